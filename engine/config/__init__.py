@@ -1,0 +1,1 @@
+"""The config: its schema, and how files and overrides become one."""

@@ -1,0 +1,286 @@
+"""Every key of the config. The docstrings are the reference in `docs/config.md`."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from ...models.architecture import Architecture, Settings
+from ...parallel_state.layout import Layout
+
+
+def _with_suffix(units: dict[str, int]) -> BeforeValidator:
+    def parse(value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError(f"expected a number, not {str(value).lower()}")
+        if not (isinstance(value, str) and (match := re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) ?([A-Za-z])", value))):
+            return value
+        if match[2].upper() not in units:
+            raise ValueError(f"{value} has an unknown suffix; use one of {', '.join(units)}")
+        return Decimal(match[1]) * units[match[2].upper()]
+
+    return BeforeValidator(parse)
+
+
+# As people speak: a 128K context and a 4M batch are powers of two, a 15T-token budget is a power of ten.
+Length = Annotated[int, _with_suffix({"K": 2**10, "M": 2**20}), Field(gt=0, le=2**30)]
+Count = Annotated[int, _with_suffix({"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}), Field(ge=0, lt=2**63)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Layers = NonNegativeInt | Literal["all"]
+
+
+class ModelConfig(Architecture):
+    """The architecture, and where its first weights come from."""
+
+    hf: str | None = None
+    """A folder, `config.json` or hub id that gives the architecture. Keys written beside or after it override it."""
+    init: str = "random"
+    """`random`; `pretrained`, for the weights of `hf`; or the path of a run, a checkpoint or a Megatron checkpoint."""
+    init_depth_scaling: bool = False
+    """Divide the deviation of the two linears that write to the residual stream by √(2 × layers)."""
+    init_keep: list[Literal["optimizer", "data"]] = []
+    """What a new stage takes from the run in `init` besides the weights: AdamW's state, the position in the data."""
+
+
+class Source(Settings):
+    """One entry of `data.train`."""
+
+    path: str
+    """A Megatron prefix, a text file, a folder or a glob."""
+    weight: NonNegativeFloat | None = None
+    """This source's share of the samples. Without weights, every token is equally likely."""
+
+
+Sources = Annotated[
+    list[Annotated[Source, BeforeValidator(lambda entry: {"path": entry} if isinstance(entry, str) else entry)]],
+    BeforeValidator(lambda entries: [entries] if isinstance(entries, str | dict) else entries),
+]
+
+
+class DataConfig(Settings):
+    """What the model reads."""
+
+    train: Sources = []
+    """Paths, or `{path: ..., weight: ...}` to blend. `python-stdlib` is the source of Python's standard library."""
+    valid: Sources = []
+    """Reserved: this version has no validation, and refuses a value."""
+    tokenizer: str | None = None
+    """For raw text: `bytes`, or a Hugging Face folder or hub id. Default: that of `model.hf`."""
+    seq_len: Length = 4096
+    """Tokens in a sample. `128K` is 131,072."""
+    shuffle: bool = True
+    """Shuffle the samples anew in each epoch, by `train.seed`."""
+    document_mask: bool = True
+    """Attention and positions restart with each document, and no token predicts the next document's first."""
+    skip_samples: list[tuple[NonNegativeInt, NonNegativeInt]] = []
+    """Ranges `[first, end)` of sample numbers to leave out, as `ithaca samples` shows them."""
+
+
+class ParallelConfig(Settings):
+    """The layout. It changes speed and memory, never the result. dp is what remains of the world."""
+
+    tp: PositiveInt = 1
+    """Tensor parallelism: splits the linears and the vocabulary."""
+    sp: PositiveInt = 1
+    """Ulysses sequence parallelism: splits the tokens, and the heads inside attention."""
+    ring: PositiveInt = 1
+    """Ring attention: splits the tokens inside attention too."""
+    ring_mode: Literal["p2p", "all_gather"] = "p2p"
+    """Pass K and V around the ring, or gather them all at once."""
+    pp: PositiveInt = 1
+    """Pipeline parallelism: splits the layers."""
+    replicas: PositiveInt = 1
+    """Copies of the sharded weights. Between them only gradients travel."""
+
+    def layout(self, world_size: int) -> Layout:
+        return Layout.for_world(world_size, tp=self.tp, sp=self.sp, ring=self.ring, pp=self.pp, replicas=self.replicas)
+
+
+class TrainConfig(Settings):
+    """The budget, the batch and the arithmetic."""
+
+    steps: Annotated[Count, Field(gt=0)] = 1000
+    """Optimizer steps."""
+    tokens: Annotated[Count, Field(gt=0)] | None = Field(default=None, exclude=True)
+    """The budget in tokens instead of `steps`, rounded up to whole steps. `20B` is 20 × 10⁹."""
+    global_batch: int = Field(default=8, gt=0, le=2**20)
+    """Sequences in a step, on all ranks together."""
+    global_batch_tokens: Length | None = Field(default=None, exclude=True)
+    """The batch in tokens instead of `global_batch`: a multiple of `data.seq_len`. `4M` is 4,194,304."""
+    micro_batch: PositiveInt = 1
+    """Sequences in one forward pass."""
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Decides the random weights and the order of the data."""
+    dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 where the device computes it natively. Master weights and AdamW's state are always fp32."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` is a GPU if torch sees one."""
+    compile: bool | Literal["auto"] = "auto"
+    """`torch.compile` for each block and the loss. `auto` compiles on a GPU."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits each time. It costs speed on a GPU and nothing on a CPU."""
+    z_loss: NonNegativeFloat = 0.0
+    """Adds this times the mean squared log-sum-exp of the logits to what is minimised."""
+
+
+class OptimizerConfig(Settings):
+    """AdamW, its schedule, and the guards in front of it."""
+
+    lr: NonNegativeFloat = 3e-4
+    """The peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """The decay of the two moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: NonNegativeFloat = 0.1
+    """For parameters of two or more dimensions."""
+    clip_grad: NonNegativeFloat | None = 1.0
+    """The largest global gradient norm. 0 or null turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """What follows the warm-up. `wsd` holds the peak, then falls linearly."""
+    warmup_steps: Count = 100
+    """Step t of the warm-up uses `lr × t / warmup_steps`."""
+    warmup_tokens: Count | None = Field(default=None, exclude=True)
+    """The warm-up in tokens instead of `warmup_steps`, rounded up to whole steps."""
+    min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
+    """The last step's rate as a share of `lr`, for the schedules that fall."""
+    decay_share: float = Field(default=0.1, gt=0, le=1)
+    """`wsd`: the share of the run, at its end, in which the rate falls."""
+    spike_factor: float | None = Field(default=None, gt=1)
+    """Skip a step whose gradient norm exceeds this many times the median of the recent ones."""
+    spike_window: int = Field(default=50, ge=2, le=10000)
+    """How many steps that median covers. The guard starts when it has seen that many."""
+    max_skipped_steps: PositiveInt = 5
+    """This many skipped steps in a row, non-finite or spikes, stop the run."""
+
+
+class MemoryConfig(Settings):
+    """Exact ways to trade time for memory. A key left at null follows the mode."""
+
+    mode: Literal["auto", "fastest", "lean", "smallest"] = "auto"
+    """`fastest` keeps all activations; `lean` recomputes all but attention; `smallest` uses every saving."""
+    recompute_layers: Layers | None = None
+    """How many layers, from the first, recompute their activations in the backward pass."""
+    keep_attention_layers: Layers | None = None
+    """How many of those keep attention's output, and so skip its quadratic forward pass."""
+    head_groups: PositiveInt | Literal["max"] | None = None
+    """Recomputed layers run attention in this many groups of heads. `max` is one head a rank."""
+    tile_tokens: Length | Literal[0] | None = None
+    """Recomputed layers run norms, projections and the MLP on this many tokens at a time. 0 is all at once."""
+    loss_tile_tokens: Length | None = None
+    """The loss holds the logits of this many tokens at a time."""
+    reshard: bool | None = None
+    """Gather weights and reduce gradients in each micro-batch. Off, it is once a step, for 6 bytes a parameter."""
+    offload_activations: bool | None = None
+    """Recomputed layers keep what they save in pinned host memory."""
+    offload_optimizer: bool | None = None
+    """Keep AdamW's moments in pinned host memory."""
+
+
+class CheckpointConfig(Settings):
+    """When to save, and what to keep."""
+
+    every: Count = 500
+    """Steps between checkpoints. There is always one at the end; 0 turns all saving off."""
+    every_minutes: PositiveFloat | None = None
+    """Also save when this much time has passed since the last save."""
+    keep: PositiveInt = 3
+    """How many of the newest checkpoints stay."""
+    milestone_every: Annotated[Count, Field(gt=0)] | None = None
+    """Steps between checkpoints that are kept for good."""
+    milestones: list[Count] = []
+    """Further steps whose checkpoints are kept for good."""
+    background: bool = True
+    """Write while training goes on."""
+    rollback_to: str | None = None
+    """Go back to this checkpoint of the run, such as `step-000500`, once. Later ones are set aside."""
+
+
+class WandbConfig(Settings):
+    """Weights & Biases."""
+
+    project: str = "ithaca"
+    """The project's name."""
+    entity: str | None = None
+    """The team or user."""
+    name: str | None = None
+    """Default: the name of `run.dir`."""
+    mode: Literal["online", "offline"] | None = None
+    """Default: wandb's own, which `WANDB_MODE` sets."""
+
+
+class LogConfig(Settings):
+    """Where metrics go besides `metrics.jsonl`."""
+
+    every: PositiveInt = 10
+    """Steps between plain lines, when the output is not a terminal."""
+    tensorboard: bool = False
+    """Write events under `run.dir`."""
+    wandb: Annotated[
+        WandbConfig | None, BeforeValidator(lambda on: {} if on is True else None if on is False else on)
+    ] = None
+    """`true`, or the settings below."""
+
+
+class RunConfig(Settings):
+    """The run's folder and its limits."""
+
+    dir: str = Field(default="runs/default", min_length=1)
+    """Default: `runs/` and the config's name. Training into a folder that has checkpoints resumes."""
+    timeout_s: float = Field(default=600, gt=0, le=10**7)
+    """The job ends if a rank makes no progress for this long."""
+    long_timeout_s: float = Field(default=1800, gt=0, le=10**7)
+    """The allowance for starting, compiling and saving, if longer than `timeout_s`."""
+    stop_at_step: Annotated[Count, Field(gt=0)] | None = None
+    """Save and leave after this step. The schedule is unchanged."""
+
+
+# A key in tokens, and the key in steps or sequences that it replaces.
+IN_TOKENS = {
+    ("train", "tokens"): "steps",
+    ("train", "global_batch_tokens"): "global_batch",
+    ("optimizer", "warmup_tokens"): "warmup_steps",
+}
+
+
+class Config(Settings):
+    """A whole run."""
+
+    model: ModelConfig
+    data: DataConfig = Field(default_factory=DataConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    memory: MemoryConfig = Field(default_factory=MemoryConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+    run: RunConfig = Field(default_factory=RunConfig)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.train.global_batch * self.data.seq_len
+
+    @model_validator(mode="after")
+    def _count_in_steps(self) -> Self:
+        if tokens := self.train.global_batch_tokens:
+            length = self.data.seq_len
+            if tokens % length:
+                raise ValueError(
+                    f"train.global_batch_tokens={tokens} is not a multiple of data.seq_len={length}; "
+                    f"the nearest is {max(1, round(tokens / length)) * length}"
+                )
+            self.train.global_batch = tokens // length
+        if self.train.tokens:
+            self.train.steps = -(-self.train.tokens // self.step_tokens)
+        if self.optimizer.warmup_tokens is not None:
+            self.optimizer.warmup_steps = -(-self.optimizer.warmup_tokens // self.step_tokens)
+        return self

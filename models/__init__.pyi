@@ -1,0 +1,1 @@
+from .architecture import Architecture as Architecture

@@ -1,0 +1,6 @@
+"""Who holds what: rank arithmetic, process groups, and collectives with their gradients."""
+
+import lazy_loader
+
+# The names are listed in `__init__.pyi` and imported on first use, so that checking a config needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,3 @@
+from .errors import Refusal as Refusal
+from .layout import Layout as Layout
+from .manager import ProcessGroupManager as ProcessGroupManager

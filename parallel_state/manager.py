@@ -1,0 +1,60 @@
+"""The process groups of one rank. One manager is built for a job and passed to whatever communicates."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .layout import SHARD_AXES, Layout
+from .torch_private import group_named, set_group_timeout
+
+
+@dataclass(frozen=True)
+class Group:
+    """This rank's group along one axis. It is plain data, so that compiled code can hold it; `Group()` is one rank."""
+
+    size: int = 1
+    rank: int = 0
+    name: str = ""
+
+    @classmethod
+    def of(cls, process_group: dist.ProcessGroup) -> "Group":
+        return cls(process_group.size(), process_group.rank(), process_group.group_name)
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        return group_named(self.name)
+
+
+class ProcessGroupManager:
+    """Orthogonal groups for a layout. Every rank of the default process group must build it, at the same point."""
+
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta = timedelta(minutes=30)) -> None:
+        if layout.world_size != dist.get_world_size():
+            raise ValueError(f"{layout} needs {layout.world_size} ranks, but the job has {dist.get_world_size()}")
+        self.layout, self.device, self.rank = layout, device, dist.get_rank()
+        self._timeout = timeout
+        # Parameters see dp, ring and sp as one axis: all three hold different tokens for the same weights.
+        sizes = {"pp": layout.pp, "replicas": layout.replicas, "shard": layout.size(*SHARD_AXES), "tp": layout.tp}
+        self.mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for process_group in self.mesh.get_all_groups():
+            set_group_timeout(process_group, timeout)
+        self.pp, self.replicas, self.shard, self.tp = (Group.of(self.mesh.get_group(axis)) for axis in sizes)
+        self.dp, self.ring, self.sp = (self.new_group(axis) for axis in SHARD_AXES)
+
+    def new_group(self, *axes: str) -> Group:
+        """The ranks that differ from this one only along `axes`. All ranks must ask together."""
+        if self.layout.size(*axes) == 1:
+            return Group()
+        own, _ = dist.new_subgroups_by_enumeration(self.layout.groups(*axes), timeout=self._timeout)
+        assert isinstance(own, dist.ProcessGroup)
+        return Group.of(own)
+
+    def index(self, *axes: str) -> int:
+        return self.layout.index(self.rank, *axes)
+
+    @property
+    def fsdp_mesh(self) -> DeviceMesh:
+        return self.mesh["replicas", "shard"] if self.layout.replicas > 1 else self.mesh["shard"]
