@@ -1,0 +1,190 @@
+"""What each key of the schema accepts, and how typed text becomes that."""
+
+import difflib
+import os
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from ...parallel_state.errors import Refusal
+from .schema import Config, Length
+from .yaml_reader import Plain
+
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SPELLINGS = {"bfloat16": "bf16", "float32": "fp32", "gpu": "cuda"}
+_LENGTHS = {"max_position_embeddings", "original_max_position_embeddings", "sliding_window"}
+# The keys that hold paths, and the words that are not paths there.
+_PATHS = {
+    "model.hf": (),
+    "model.init": ("random", "pretrained"),
+    "data.train": (),
+    "data.train.path": (),
+    "data.tokenizer": ("bytes",),
+    "checkpoint.rollback_to": (),
+    "run.dir": (),
+}
+# What other trainers call a key.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "batch_size": "global_batch",
+    "max_steps": "steps",
+    "max_grad_norm": "clip_grad",
+    "num_layers": "num_hidden_layers",
+    "sequence_length": "seq_len",
+    "output_dir": "dir",
+    "rope_parameters": "rope_scaling",
+}
+
+
+@dataclass
+class Accepts:
+    """An annotation, flattened."""
+
+    types: set[type] = field(default_factory=set)
+    words: list[Any] = field(default_factory=list)
+    section: type[BaseModel] | None = None
+    item: Any = None
+
+    @classmethod
+    @cache
+    def of(cls, annotation: Any) -> "Accepts":
+        accepts, pending = cls(), [annotation]
+        while pending:
+            kind = pending.pop(0)
+            origin, arguments = get_origin(kind), get_args(kind)
+            if origin is Annotated:
+                pending.append(arguments[0])
+            elif origin in (Union, UnionType):
+                pending += arguments
+            elif origin is Literal:
+                accepts.words += arguments
+            elif origin in (list, tuple):
+                accepts.item = arguments[0]
+            elif issubclass(kind, BaseModel):
+                accepts.section = kind
+            else:
+                accepts.types.add(kind)
+        return accepts
+
+
+def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key, each section before its own keys."""
+    for name, info in section.model_fields.items():
+        yield prefix + name, info
+        if inner := Accepts.of(info.annotation).section:
+            yield from all_keys(inner, f"{prefix}{name}.")
+
+
+def shown(value: Any) -> str:
+    """A value for a message: short, and with no control character."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 120
+    short.maxlevel = 2
+    return short.repr(value)
+
+
+def at_line(origin: str, name: Any) -> str:
+    return f"{origin}, line {name.line}" if isinstance(name, Plain) and name.line else origin
+
+
+def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
+    """`value` with its scalars read as `annotation` wants them. Unknown keys are refused; the schema does the rest."""
+    accepts = Accepts.of(annotation)
+    if accepts.item is not None:
+        if isinstance(value, list | tuple):
+            return [typed(item, accepts.item, key, origin) for item in value]
+        if value is None and get_origin(annotation) is list:
+            return []
+        if get_origin(annotation) is list and (isinstance(value, str | Mapping | os.PathLike) or type(value) is int):
+            return [typed(value, accepts.item, key, origin)]
+    if accepts.section and isinstance(value, Mapping):
+        return typed_section(value, accepts.section, key, origin)
+    if isinstance(value, bool) and accepts.types & {int, float}:
+        raise Refusal(f"{origin}: {key} must be a number, not {shown(value)}")
+    if key in _PATHS and isinstance(value, str | os.PathLike):
+        return _path(os.fspath(value), key, origin, NoneType in accepts.types)
+    if isinstance(value, str):
+        return _scalar(value, accepts, key)
+    return str(value) if accepts.types >= {str} and type(value) in (int, float) else value
+
+
+def typed_section(values: Mapping[Any, Any], section: type[BaseModel], key: str, origin: str) -> dict[str, Any]:
+    result = {}
+    for name, value in values.items():
+        # Lines are in files only. A value's own line replaces that of its section.
+        where = at_line(re.sub(r", line \d+$", "", origin), name)
+        if name == "type" and key == "model.rope_scaling" and values.get("rope_type", value) == value:
+            name = "rope_type"
+        dotted = f"{key}.{name}" if key else str(name)
+        if name not in section.model_fields:
+            raise Refusal(f"{where}: unknown key {shown(dotted)}; {_advice(dotted, section, value)}")
+        result[name] = typed(value, section.model_fields[name].annotation, dotted, where)
+    return result
+
+
+def _path(text: str, key: str, origin: str, optional: bool) -> str | None:
+    if not text.strip() or re.search("[\0\ud800-\udfff]", text):
+        raise Refusal(f"{origin}: {key}={shown(text)} is not a path; give one in UTF-8, or remove the key")
+    if optional and isinstance(text, Plain) and text.lower() == "none":
+        return None
+    if text.lower() in _PATHS[key] and not os.path.exists(text):
+        return text.lower()
+    return str(os.path.expanduser(text))
+
+
+def _scalar(text: str, accepts: Accepts, key: str) -> Any:
+    word = text.lower()
+    if _SPELLINGS.get(word, word) in accepts.words:
+        return _SPELLINGS.get(word, word)
+    if isinstance(text, Plain) and word == "none" and NoneType in accepts.types:
+        return None
+    if str in accepts.types:
+        return str(text)
+    if word in _BOOLEANS and (bool in accepts.types or accepts.section):
+        return _BOOLEANS[word]
+    if len(text) <= 100 and _NUMBER.fullmatch(text):
+        number = Decimal(text)
+        return int(number) if number == number.to_integral_value() and abs(number) < 2**64 else float(number)
+    if key.rpartition(".")[2] in _LENGTHS:
+        with suppress(ValidationError):
+            return TypeAdapter(Length).validate_python(str(text))
+    return str(text)
+
+
+def _advice(key: str, section: type[BaseModel], value: Any) -> str:
+    known = [name for name, _ in all_keys()]
+    if key in known:
+        return "in a file, write each part of it on a line of its own, indented under the one before"
+    parent, _, name = key[-200:].rpartition(".")
+    if ":" in name or "=" in name:
+        return "write `key: value`, with a space after the colon"
+    if key == "parallel.dp":
+        return "dp is not set: it is what remains of the ranks after parallel.tp, parallel.sp and the other axes"
+    name = name.strip().lower().replace("-", "_")
+    name = _OTHER_NAMES.get(name, name)
+    siblings = [f"{parent}.{each}" if parent else each for each in section.model_fields]
+    if not parent:
+        siblings.append("extends")
+
+    def likeness(other: str) -> float:
+        last = other.rpartition(".")[2]
+        return difflib.SequenceMatcher(None, name, last).ratio() + 0.15 * (other in siblings) + 0.1 * (name == last)
+
+    nearest = max(siblings + known, key=likeness)
+    if likeness(nearest) < 0.65:
+        return f"the keys here are {', '.join(each.rpartition('.')[2] for each in siblings)}"
+    if nearest in siblings and isinstance(value, Mapping) and len(value) == 1:
+        nearest = inner if (inner := f"{nearest}.{next(iter(value))}") in known else nearest
+    return f"did you mean {nearest}?"

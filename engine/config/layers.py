@@ -1,0 +1,212 @@
+"""A config is a stack of layers: files that extend one another, then the overrides. This reads and merges them."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from ...models.architecture import Architecture
+from ...models.hf_config import read_hf_config
+from ...parallel_state.errors import Refusal
+from ...parallel_state.textfiles import read_text
+from .keys import at_line, shown, typed_section
+from .schema import IN_TOKENS, Config
+from .yaml_reader import MAX_DEPTH, Plain, read_yaml
+
+MAX_BYTES = 2**23
+MAX_FILES = 256
+MAX_EXTENDS_DEPTH = 32
+RESERVED = ("lora", "slurm")
+
+_PRESETS = Path(str(resources.files("ithaca.configs")))
+
+
+@dataclass
+class Layer:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)  # by dotted key: the file and line, or the override
+
+    def add(self, data: Mapping[Any, Any], origin: str) -> "Layer":
+        # A section whose keys are all commented out is null.
+        given = {name: value for name, value in data.items() if value is not None or name not in Config.model_fields}
+        values = typed_section({name: given[name] for name in given if name not in RESERVED}, Config, "", origin)
+        values |= {name: given[name] for name in RESERVED if given.get(name) is not None}
+        for name, section in values.items():
+            if not isinstance(section, dict):
+                hint = "for a preset write `extends: NAME`, or set model.hf" if name == "model" else "indent its keys"
+                raise Refusal(f"{at_line(origin, name)}: {name} is a section of keys, not {shown(section)}; {hint}")
+        for name in RESERVED:
+            if name in values:  # Their contents have no schema to bound them.
+                values[name] = {key: shown(v) if isinstance(v, dict) else v for key, v in values[name].items()}
+        self._record(values, "", origin)
+        _merge(self.values, values)
+        return self
+
+    def _record(self, values: dict[str, Any], prefix: str, origin: str) -> None:
+        for name, value in values.items():
+            self.origins[f"{prefix}{name}"] = at_line(origin, name)
+            if isinstance(value, dict):
+                self._record(value, f"{prefix}{name}.", origin)
+
+    def get(self, section: str, name: str) -> Any:
+        return self.values.get(section, {}).get(name)
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def find(source: str, folder: Path, origin: str = "") -> Path:
+    """The file that `source` means: one in `folder`, else a preset."""
+    path = folder / os.path.expanduser(source)
+    if os.path.exists(path) and not os.path.isdir(path):
+        return path
+    if source.lower() in preset_names():
+        return _PRESETS / f"{source.lower()}.yaml"
+    if os.path.isdir(path):
+        advice = f"give a YAML file, such as {path / 'config.yaml'}"
+        if os.path.exists(path / "config.json"):
+            advice = f"for a Hugging Face model, give a YAML file or a preset, and model.hf={path}"
+        raise Refusal(f"{origin}{shown(source)} is a folder, not a config; {advice}")
+    nearby = [source + suffix for suffix in (".yaml", ".yml") if os.path.exists(f"{path}{suffix}")]
+    nearby += difflib.get_close_matches(source[:200], preset_names(), 1)
+    raise Refusal(
+        f"{origin}{shown(source)} is neither a file (looked for {shown(os.path.abspath(path))}) nor a preset; "
+        + (f"did you mean {nearby[0]}? The" if nearby else "the")
+        + f" presets are {', '.join(preset_names())}"
+    )
+
+
+class Stack:
+    """Layers, the earliest first. A file that several others extend counts once, where it first appears."""
+
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+        self._seen: set[Path] = set()
+
+    def add_file(self, path: Path, chain: tuple[Path, ...] = ()) -> None:
+        real = path.resolve()
+        if real in chain:
+            cycle = " -> ".join(map(str, (*chain[chain.index(real) :], real)))
+            raise Refusal(f"`extends` goes round in a cycle: {cycle}; remove one link")
+        if real in self._seen:
+            return
+        self._seen.add(real)
+        if len(chain) >= MAX_EXTENDS_DEPTH or len(self._seen) > MAX_FILES:
+            limits = f"{MAX_EXTENDS_DEPTH} levels or {MAX_FILES} files"
+            raise Refusal(f"{path}: `extends` goes beyond the limit of {limits}; join some of the files")
+        origin = f"preset {path.stem}" if path.parent == _PRESETS else str(path)
+        data = read_yaml(read_text(path, MAX_BYTES), origin)
+        if data is None and not chain:
+            raise Refusal(f"{origin} is empty; the shortest config is `extends: tiny`")
+        self.add_data({} if data is None else data, origin, path.parent, (*chain, real))
+
+    def add_data(self, data: Any, origin: str, folder: Path, chain: tuple[Path, ...] = ()) -> None:
+        if not isinstance(data, Mapping):
+            raise Refusal(f"{origin} must hold `key: value` pairs, such as `extends: tiny`, not {shown(data)}")
+        parents = data.get("extends")
+        for parent in parents if isinstance(parents, list | tuple) else [] if parents is None else [parents]:
+            if not isinstance(parent, str | os.PathLike):
+                raise Refusal(f"{origin}: extends takes a preset, a file or a list of them, not {shown(parent)}")
+            self.add_file(find(str(parent), folder, f"{origin}: extends: "), chain)
+        self.layers.append(Layer().add({name: data[name] for name in data if name != "extends"}, origin))
+
+    def add_overrides(self, overrides: Sequence[str]) -> None:
+        """They are one layer, so that `model.hf` among them keeps the others in whatever order they come."""
+        layer = Layer()
+        for override in overrides:
+            origin = f"override {shown(override)}"
+            layer.add(_parse_override(override, origin), origin)
+        self.layers.append(layer)
+
+    def merged(self) -> dict[str, Any]:
+        self._take_architecture_from_hf()
+        values: dict[str, Any] = {}
+        for layer in self.layers:
+            _drop_replaced(values, layer)
+            _merge(values, layer.values)
+        return values
+
+    def setter(self, key: str) -> int:
+        """The number of the last layer that gives `key`, or -1."""
+        return max((number for number, layer in enumerate(self.layers) if key in layer.origins), default=-1)
+
+    def origin(self, key: str) -> str | None:
+        return self.layers[number].origins[key] if (number := self.setter(key)) >= 0 else None
+
+    def _take_architecture_from_hf(self) -> None:
+        """The last `model.hf` replaces earlier architecture keys by a layer of its own, made from `config.json`."""
+        last = max((number for number, layer in enumerate(self.layers) if layer.get("model", "hf")), default=-1)
+        if last < 0 or not isinstance(source := self.layers[last].get("model", "hf"), str):
+            return
+        for layer in self.layers[:last]:
+            for name in Architecture.model_fields:
+                layer.values.get("model", {}).pop(name, None)
+        # Presets and resolved configs spell every key out, and so need neither the folder nor the hub.
+        given = {name for layer in self.layers[last:] for name in layer.values.get("model", {})}
+        if not given.issuperset(Architecture.model_fields):
+            try:
+                fields = read_hf_config(source)
+            except Refusal as error:
+                raise Refusal(f"{self.layers[last].origins['model.hf']}: {error}") from error
+            self.layers.insert(last, Layer().add({"model": fields}, f"the config.json of {source}"))
+
+
+def _parse_override(override: str, origin: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (equals and re.fullmatch(r"\w[\w-]*(\.[\w-]+)*", key)) or key.count(".") > MAX_DEPTH:
+        raise Refusal(f"{origin} is not of the form key=value; write, for example, optimizer.lr=3e-4")
+    if not text:
+        raise Refusal(f"{origin} has no value; to clear the key, write {key}=null")
+    if key.partition(".")[0] == "extends":
+        raise Refusal(f"{origin}: extends belongs in a file; give that file as the config")
+    # Only lists, mappings and quotes need the parser. It would cut a path at ` #` and take a glob for an alias.
+    value: Any = Plain(text)
+    if text[0] in "[{\"'!" or text in ("~", "null", "Null", "NULL"):
+        value = _without_lines(read_yaml(text, origin))
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return value
+
+
+def _without_lines(value: Any) -> Any:
+    return {str(name): _without_lines(inner) for name, inner in value.items()} if isinstance(value, dict) else value
+
+
+def _drop_replaced(earlier: dict[str, Any], layer: Layer) -> None:
+    """Takes out of `earlier` what `layer` replaces under another name."""
+    for (section, tokens), twin in IN_TOKENS.items():
+        if twin in layer.values.get(section, {}):
+            if layer.get(section, tokens) is not None:
+                raise Refusal(
+                    f"{layer.origins[f'{section}.{tokens}']}: {section}.{tokens}={shown(layer.get(section, tokens))} "
+                    f"and {section}.{twin}={shown(layer.get(section, twin))} set the same thing; keep one"
+                )
+            earlier.get(section, {}).pop(tokens, None)  # The reverse needs nothing: the schema lets tokens win.
+
+    old, new = earlier.get("model", {}), layer.values.get("model", {})
+    kinds, depth = old.get("layer_types"), new.get("num_hidden_layers")
+    if "sliding_window" in new and new["sliding_window"] is None:
+        old.pop("layer_types", None)
+    elif isinstance(kinds, list) and kinds and isinstance(depth, int) and 0 < depth <= 4096:
+        # A shallower model has the first layers. A deeper one goes on as it ended, unless its layers alternate.
+        changes = sum(kinds[index] != kinds[index - 1] for index in range(1, len(kinds)))
+        old["layer_types"] = (kinds + kinds[-1:] * depth if changes <= 1 else kinds)[:depth]
+
+
+def _merge(into: dict[str, Any], values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        old = into.get(name)
+        if isinstance(value, dict):
+            if not isinstance(old, dict) or old.get("rope_type") not in (
+                None,
+                value.get("rope_type", old.get("rope_type")),
+            ):
+                into[name] = {}
+            _merge(into[name], value)
+        elif not (value is True and name == "wandb" and isinstance(old, dict)):
+            into[name] = value

@@ -1,0 +1,121 @@
+"""From a file or preset and its overrides to a checked `Config`, and back to YAML."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from ...parallel_state.errors import Refusal
+from .keys import shown
+from .layers import Stack, find, preset_names
+from .messages import explain
+from .schema import Config
+
+__all__ = ["config_from_dict", "dump_config", "load_config", "preset_names"]
+
+# Sections of features that this version lacks, and the values at which their keys ask for nothing.
+_RESERVED: dict[str, tuple[str, dict[str, str]]] = {
+    "lora": ("LoRA", {"rank": "0", "alpha": ".*", "quantize": "none"}),
+    "slurm": ("Slurm submission", {"nodes": "1", "ranks_per_node": "8"}),
+}
+# A key, the values of it that leave other keys without effect, and those keys.
+_SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
+    ("checkpoint.every", lambda every: every == 0, ("every_minutes", "milestone_every", "milestones")),
+    ("optimizer.schedule", lambda schedule: schedule != "wsd", ("decay_share",)),
+    ("optimizer.spike_factor", lambda factor: factor is None, ("spike_window",)),
+    ("model.init", lambda init: init in ("random", "pretrained"), ("init_keep",)),
+    ("model.init", lambda init: init == "pretrained", ("init_depth_scaling",)),
+]
+_HEADER = """\
+# A resolved config: every key, with its value in this run. Train from it as it is, or from an edited copy.
+# To take the architecture from another `model.hf`, give that as an override, or delete the architecture's keys.
+"""
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """The config in a YAML file or a preset, changed by overrides such as `optimizer.lr=3e-4`."""
+    path = find(str(source), Path())
+    stack = Stack()
+    stack.add_data({"run": {"dir": f"runs/{path.stem}"}}, "the default", Path())
+    stack.add_file(path)
+    stack.add_overrides(overrides)
+    return _checked(stack, str(source))
+
+
+def config_from_dict(data: dict[str, Any]) -> Config:
+    """The config in a dict shaped like the YAML, with the same checks. `data` is left unchanged."""
+    stack = Stack()
+    stack.add_data(data, "the config", Path())
+    return _checked(stack, "the config")
+
+
+def dump_config(config: Config) -> str:
+    """YAML that loads to the same run with no other file and no network."""
+    values = config.model_dump(mode="json")
+    sources = values["data"]["train"]
+    values["data"]["train"] = [source["path"] if source["weight"] is None else source for source in sources]
+    if scaling := config.model.rope_scaling:
+        values["model"]["rope_scaling"] = scaling.model_dump(exclude_none=True)
+    return _HEADER + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        plain = text.isprintable() and text.lower() != "none"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _checked(stack: Stack, name: str) -> Config:
+    values = stack.merged()
+    _drop_reserved(values, stack)
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        raise Refusal(explain(error, values, stack, name)) from error
+    if config.data.valid:
+        raise Refusal(
+            f"{stack.origin('data.valid')}: data.valid={shown([source.path for source in config.data.valid])}: "
+            "this version does not have validation; remove the key"
+        )
+    if config.model.init == "pretrained" and not config.model.hf:
+        raise Refusal(
+            f"{stack.origin('model.init')}: model.init=pretrained takes the weights of model.hf, which is not set; "
+            "set it to a Hugging Face folder or hub id"
+        )
+    _settle_idle_keys(config, stack)
+    return config
+
+
+def _drop_reserved(values: dict[str, Any], stack: Stack) -> None:
+    for section, (feature, idle) in _RESERVED.items():
+        for name, value in values.pop(section, {}).items():
+            if value is not None and not (name in idle and re.fullmatch(idle[name], shown(value).strip("'").lower())):
+                key = f"{section}.{name}"
+                raise Refusal(
+                    f"{stack.origin(key)}: {key}={shown(value)}: this version does not have {feature}; "
+                    f"remove the {section} section"
+                )
+
+
+def _settle_idle_keys(config: Config, stack: Stack) -> None:
+    """A key without effect is a mistake, unless a later layer switched it off: then it goes back to its default."""
+    for switch, is_off, names in _SWITCHES:
+        section_name, _, switch_name = switch.partition(".")
+        section = getattr(config, section_name)
+        if not is_off(state := getattr(section, switch_name)):
+            continue
+        for name in names:
+            key, value = f"{section_name}.{name}", getattr(section, name)
+            default = type(section).model_fields[name].get_default(call_default_factory=True)
+            if value != default and stack.setter(key) >= stack.setter(switch):
+                raise Refusal(
+                    f"{stack.origin(key)}: {key}={shown(value)} has no effect with {switch}={shown(state)}; "
+                    f"remove it, or change {switch}"
+                )
+            setattr(section, name, default)
