@@ -1,0 +1,49 @@
+"""Which files an entry of `data.train` stands for."""
+
+import glob
+import os
+import sysconfig
+from collections.abc import Callable, Iterator
+
+from ...parallel_state.errors import Refusal
+
+STDLIB = "python-stdlib"
+INDEXED = (".bin", ".idx")
+
+
+def find_files(source: str) -> list[str]:
+    """The files behind a prefix, a file, a folder or a glob, in an order that depends on their names alone."""
+    path = os.path.expanduser(source)
+    if pair := [path + suffix for suffix in INDEXED if os.path.lexists(path + suffix)]:
+        return pair
+    matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True) or glob.glob(f"{path}.idx")
+    files = set()
+    for match in matches:
+        files.update(_walk(match, lambda name: name.startswith(".")) if os.path.isdir(match) else [match])
+    if not files:
+        fault = "holds no files" if matches else "matches no file, folder or Megatron prefix (.bin and .idx)"
+        raise Refusal(f"data.train: {source} {fault}. Check the path; a relative one starts at {os.getcwd()}.")
+    return sorted(files, key=os.fsencode)
+
+
+def stdlib_files() -> list[str]:
+    def left_out(name: str) -> bool:
+        tests_and_packages = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
+        return name in tests_and_packages or name.startswith(("config-", "_sysconfigdata", "sitecustomize"))
+
+    files = _walk(sysconfig.get_path("stdlib"), left_out)
+    return sorted((file for file in files if file.endswith(".py")), key=os.fsencode)
+
+
+def _walk(top: str, left_out: Callable[[str], bool]) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise Refusal(f"Cannot list {error.filename}: {error.strerror}. Check the folder's permissions.")
+
+    seen = set()
+    for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # links may form a loop
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not left_out(name))
+        yield from (os.path.join(folder, name) for name in names if not left_out(name))

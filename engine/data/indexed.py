@@ -1,0 +1,151 @@
+"""Megatron's token files: `.bin` holds the ids, `.idx` cuts them into sequences and groups those into documents."""
+
+import mmap
+import os
+import struct
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ...parallel_state.errors import Refusal
+
+MAGIC = b"MMIDIDX\x00\x00"
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, entries of the document index
+DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
+MAX_EMPTY = 2**22  # empty sequences or documents in one read: bounds what a damaged index can make us allocate
+
+
+class IndexedShard:
+    """One `.bin`/`.idx` pair.
+
+    Files are mapped for one read at a time. So any number of shards keeps none open, resident memory does not grow
+    with what was read, and a file that has shrunk since start-up is an error message instead of a bus error.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self.path, self._index_path = f"{prefix}.bin", f"{prefix}.idx"
+        self._index_bytes, self._bytes = _file_size(self._index_path), _file_size(self.path)
+        self._require(self._index_bytes >= HEADER.size, f"its {self._index_bytes} bytes do not hold a header")
+        header = _map(self._index_path, self._index_bytes, 0, HEADER.size)
+        magic, version, code, self._sequences, entries = HEADER.unpack(header)
+        self._require(magic == MAGIC, f"it starts with {magic!r}, not {MAGIC!r}")
+        self._require(version == 1, f"its version is {version}, not 1")
+        self._require(code in DTYPES, f"its dtype code {code} is not that of an integer type")
+        expected = HEADER.size + 12 * self._sequences + 8 * entries
+        self._require(
+            entries > 0 and self._index_bytes == expected,
+            f"it has {self._index_bytes} bytes and a header that counts {self._sequences} sequences and "
+            f"{entries - 1} documents, which take {expected}",
+        )
+        self._dtype = DTYPES[code]
+        self.size, self.documents = self._bytes // self._dtype.itemsize, entries - 1
+        self._check_ends()
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, int, np.ndarray]:
+        """Tokens `[start, stop)`, the index of the first one's document, and the bounds of all documents touched."""
+        width = self._dtype.itemsize
+        lengths, offsets, documents = self._index()
+        # bisect, because the tables are unaligned and np.searchsorted would copy them whole.
+        first = bisect_right(offsets, start * width, lo=1) - 1
+        end = bisect_left(offsets, stop * width, lo=first + 1)
+        first_document = bisect_right(documents, first, lo=1, hi=self.documents) - 1
+        end_document = bisect_left(documents, end, lo=first_document + 1, hi=self.documents)
+        where = f"near token {start}"
+        self._require(
+            max(end - first, end_document - first_document) <= stop - start + MAX_EMPTY,
+            f"it has over {MAX_EMPTY} empty sequences or documents {where}",
+        )
+        sizes = lengths[first:end].astype(np.int64) * width
+        edges = self._offsets_of(offsets, np.arange(first, end + 1))
+        self._require(
+            edges[0] % width == 0 and sizes.min() >= 0 and np.array_equal(np.diff(edges), sizes),
+            f"its offsets and lengths disagree {where}",
+        )
+        heads = documents[first_document : end_document + 1]
+        self._require(
+            heads[0] >= 0 and heads[-1] <= self._sequences and np.all(heads[:-1] <= heads[1:]),
+            f"its documents are out of order {where}",
+        )
+        bounds = self._offsets_of(offsets, heads) // width
+        self._require(0 <= bounds[0] <= start and stop <= bounds[-1] <= self.size, f"its offsets are wrong {where}")
+        tokens = np.frombuffer(_map(self.path, self._bytes, start * width, stop * width, ahead=True), self._dtype)
+        return tokens.astype(np.int64), first_document, bounds
+
+    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each sequence's length in tokens and offset in bytes, and each document's first sequence."""
+        tables, count = _map(self._index_path, self._index_bytes, HEADER.size, self._index_bytes), self._sequences
+        return (
+            np.frombuffer(tables[: 4 * count], "<i4"),
+            np.frombuffer(tables[4 * count : 12 * count], "<i8"),
+            np.frombuffer(tables[12 * count :], "<i8"),
+        )
+
+    def _offsets_of(self, offsets: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+        """One past the last sequence stands for the end of the file."""
+        return np.where(sequences < self._sequences, offsets[np.minimum(sequences, self._sequences - 1)], self._bytes)
+
+    def _check_ends(self) -> None:
+        lengths, offsets, documents = self._index()
+        self._require(
+            documents[0] == 0 and documents[-1] == self._sequences,
+            f"its documents cover sequences {documents[0]} to {documents[-1]}, not 0 to {self._sequences}",
+        )
+        end = 0
+        if self._sequences:
+            self._require(offsets[0] == 0, f"its first offset is {offsets[0]}, not 0")
+            end = int(offsets[-1]) + int(lengths[-1]) * self._dtype.itemsize
+        if end != self._bytes or end % self._dtype.itemsize:
+            raise Refusal(
+                f"{self.path} has {self._bytes} bytes, but {self._index_path} describes {end} bytes of "
+                f"{self._dtype.name}: one is damaged, or they are not a pair. Copy or build both again."
+            )
+
+    def _require(self, holds: bool | np.bool_, fault: str) -> None:
+        if not holds:
+            raise Refusal(f"{self._index_path} is damaged or not a Megatron index: {fault}. Copy or build it again.")
+
+
+def _file_size(path: str) -> int:
+    if not os.path.isfile(path):
+        raise Refusal(f"{path} is missing. A Megatron corpus is a pair of files, PREFIX.bin and PREFIX.idx.")
+    return os.path.getsize(path)
+
+
+def _map(path: str, size: int, start: int, stop: int, *, ahead: bool = False) -> memoryview:
+    """Bytes `[start, stop)` of a file of known size. The mapping goes with the last reference to them."""
+    aligned = start - start % mmap.ALLOCATIONGRANULARITY
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if (now := os.fstat(file.fileno()).st_size) != size:
+                raise Refusal(f"{path} changed under the run, from {size} to {now} bytes. Restore it and resume.")
+            mapped = mmap.mmap(file.fileno(), stop - aligned, access=mmap.ACCESS_READ, offset=aligned)
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from None
+    mapped.madvise(mmap.MADV_RANDOM)  # or the kernel reads megabytes around each page
+    if ahead:
+        mapped.madvise(mmap.MADV_WILLNEED)
+    return memoryview(mapped)[start - aligned :]
+
+
+def write_indexed(prefix: str | Path, documents: Iterable[ArrayLike], dtype: DTypeLike = np.int32) -> None:
+    """Write `PREFIX.bin` and `PREFIX.idx`, one sequence a document. No EOS is added."""
+    dtype = np.dtype(dtype)
+    code = next((code for code, known in DTYPES.items() if known == dtype), None)
+    if code is None:
+        raise ValueError(f"Megatron files hold {', '.join(known.name for known in DTYPES.values())}, not {dtype}")
+    lengths = []
+    with open(f"{prefix}.bin", "wb") as file:
+        for document in map(np.asarray, documents):
+            stored = document.astype(dtype)
+            if not np.array_equal(stored, document):
+                raise ValueError(f"document {len(lengths)} has ids that {dtype} cannot hold")
+            file.write(stored.tobytes())
+            lengths.append(stored.size)
+    sizes = np.array(lengths, "<i8") * dtype.itemsize
+    with open(f"{prefix}.idx", "wb") as file:
+        file.write(HEADER.pack(MAGIC, 1, code, len(lengths), len(lengths) + 1))
+        for table in np.array(lengths, "<i4"), np.cumsum(sizes) - sizes, np.arange(len(lengths) + 1, dtype="<i8"):
+            file.write(table.tobytes())

@@ -1,0 +1,103 @@
+"""The order in which one source gives its windows. Checkpoints rely on it: see `position.ORDER_VERSION`.
+
+Window `w` is tokens `[w·S, w·S + S]`. A position counts the windows taken, over all epochs.
+
+Shuffling has two levels, so that a position means something at another S. The source is cut into units whose size
+does not depend on S. An epoch permutes the units and takes them in rounds; a round permutes the windows that start
+in its units. After a whole round, the same units are used up whatever S was.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from .permutation import Permutation
+
+UNITS, MAX_UNIT_TOKENS = 2**15, 2**20
+ROUNDS, MAX_ROUND_UNITS = 32, 4096
+
+
+@dataclass(frozen=True)
+class Order:
+    size: int
+    seq_len: int
+    shuffle: bool
+    seed: int
+    stream: int
+    """The source's number in the run, so that sources of one size are not shuffled alike."""
+    inherited: tuple[int, int] | None = None
+    """An epoch that an earlier stage began, and the seed that it keeps to its end."""
+
+    @property
+    def windows(self) -> int:
+        return (self.size - 1) // self.seq_len
+
+    @property
+    def unit_tokens(self) -> int:
+        return min(1 << ((self.size - 1) // UNITS).bit_length(), MAX_UNIT_TOKENS)
+
+    def seed_of(self, epoch: int) -> int:
+        return self.inherited[1] if self.inherited and self.inherited[0] == epoch else self.seed
+
+
+class Walk:
+    """Computes an `Order`. It keeps a few tables of kilobytes, and none with an entry for each window."""
+
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self._units = -(-order.size // order.unit_tokens)
+        self._round_units = min(-(-self._units // ROUNDS), MAX_ROUND_UNITS)
+        self._round_starts = lru_cache(2)(self._find_round_starts)
+        self._round = lru_cache(2)(self._lay_out_round)
+
+    def window(self, position: int) -> int:
+        epoch, taken = divmod(position, self.order.windows)
+        if not self.order.shuffle:
+            return taken
+        starts = self._round_starts(epoch)
+        number = bisect_right(starts, taken) - 1
+        permutation, totals, ends = self._round(epoch, number)
+        rank = permutation[taken - starts[number]]
+        unit = np.searchsorted(totals, rank, side="right")
+        return int(ends[unit] - totals[unit]) + rank
+
+    def next_stage(self, position: int, seq_len: int, seed: int) -> tuple[Order, int]:
+        """The order at another length or seed, and the first position in it that lies wholly after `position`."""
+        old = self.order
+        epoch, taken = divmod(position, old.windows)
+        new = replace(old, seq_len=seq_len, seed=seed, inherited=(epoch, old.seed_of(epoch)) if taken else None)
+        if taken and seq_len != old.seq_len:
+            if old.shuffle:
+                starts = self._round_starts(epoch)
+                number = bisect_right(starts, taken) - 1
+                taken = Walk(new)._round_starts(epoch)[number + (taken > starts[number])]
+            else:
+                taken = min(-(-taken * old.seq_len // seq_len), new.windows)
+        return new, epoch * new.windows + taken
+
+    def _permutation(self, size: int, epoch: int, *key: int) -> Permutation:
+        return Permutation(size, self.order.seed_of(epoch), self.order.stream, epoch, *key)
+
+    def _windows_of_rounds(self, epoch: int, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each unit of these rounds: how many windows start in it, and the number of the first one after it."""
+        order = self.order
+        units = self._permutation(self._units, epoch).between(first * self._round_units, end * self._round_units)
+        before, after = (
+            np.minimum(-(-u * order.unit_tokens // order.seq_len), order.windows) for u in (units, units + 1)
+        )
+        return after - before, after
+
+    def _find_round_starts(self, epoch: int) -> list[int]:
+        """The windows taken before each round, and in the whole epoch."""
+        sizes = [np.zeros(1, np.int64)]
+        for first in range(0, -(-self._units // self._round_units), ROUNDS):  # some at a time, in little memory
+            counts, _ = self._windows_of_rounds(epoch, first, first + ROUNDS)
+            sizes.append(np.add.reduceat(counts, np.arange(0, len(counts), self._round_units)))
+        return np.cumsum(np.concatenate(sizes)).tolist()
+
+    def _lay_out_round(self, epoch: int, number: int) -> tuple[Permutation, np.ndarray, np.ndarray]:
+        counts, ends = self._windows_of_rounds(epoch, number, number + 1)
+        totals = np.cumsum(counts)
+        return self._permutation(int(totals[-1]), epoch, number), totals, ends
