@@ -98,6 +98,10 @@ class ParallelConfig(Settings):
     """Pass K and V around the ring, or gather them all at once."""
     pp: PositiveInt = 1
     """Pipeline parallelism: splits the layers."""
+    pp_interleave: PositiveInt = 1
+    """Stages on each pipeline rank. 1 runs the 1F1B schedule; more, the interleaved one, whose bubble is smaller."""
+    pp_layers: list[NonNegativeInt] | None = None
+    """The layers in each of the `pp × pp_interleave` stages. Default: as even as they go."""
     replicas: PositiveInt = 1
     """Copies of the sharded weights. Between them only gradients travel."""
 
@@ -174,6 +178,8 @@ class MemoryConfig(Settings):
     """How many of those keep attention's output, and so skip its quadratic forward pass."""
     head_groups: PositiveInt | Literal["max"] | None = None
     """Recomputed layers run attention in this many groups of heads. `max` is one head a rank."""
+    overlap_groups: bool | None = None
+    """Exchange the next group of heads while this one computes, at the price of its buffers."""
     tile_tokens: Length | Literal[0] | None = None
     """Recomputed layers run norms, projections and the MLP on this many tokens at a time. 0 is all at once."""
     loss_tile_tokens: Length | None = None
