@@ -1,0 +1,46 @@
+"""What a rank's program knows of the job."""
+
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import cast
+
+import torch
+import torch.distributed as dist
+
+from .pulse import Pulse
+
+
+class Job:
+    """`launch` makes one for each rank. Where the default group exists, all ranks may also call `Job()`: unwatched."""
+
+    def __init__(
+        self,
+        device: torch.device | str = "cpu",
+        *,
+        local_world_size: int | None = None,
+        backstop: timedelta = timedelta(hours=1),
+        pulse: Pulse | None = None,
+    ) -> None:
+        self.rank, self.world_size, self.device = dist.get_rank(), dist.get_world_size(), torch.device(device)
+        self.local_world_size = local_world_size or self.world_size
+        self.backstop = backstop  # for process groups: so long that the watchdog, which can name the rank, comes first
+        # For the main thread's small agreements. Another thread needs a group of its own.
+        self.host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=backstop))
+        self._pulse = pulse or Pulse()
+
+    @property
+    def stop_requested(self) -> bool:
+        """This rank was asked to save and leave. Ranks hear at different moments, so they must agree before acting."""
+        return self._pulse.stop_requested
+
+    def request_stop(self) -> None:
+        """What SIGTERM, SIGUSR1 and the first Ctrl-C do."""
+        self._pulse.request_stop()
+
+    def beat(self) -> None:
+        """Tell the watchdog of progress."""
+        self._pulse.beat()
+
+    def long_phase(self, name: str) -> AbstractContextManager[None]:
+        """While any rank is inside, the job's allowance is `run.long_timeout_s`. Phases may nest."""
+        return self._pulse.long_phase(name)

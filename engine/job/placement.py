@@ -1,0 +1,126 @@
+"""Where this process stands in a job that torchrun or srun started, and which of the node's devices and cores it gets."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...parallel_state.errors import Refusal
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """One rank's place."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    launcher: str = "ithaca"  # or torchrun, srun
+
+    @classmethod
+    def from_environment(cls, env: Mapping[str, str]) -> "Placement | None":
+        """None outside a job. torchrun's variables come first, since srun may have started torchrun."""
+        if "RANK" in env and "WORLD_SIZE" in env:
+            world_size = _number(env, "WORLD_SIZE", 1)
+            rank = _number(env, "RANK", 0, world_size)
+            local_size = _number(env, "LOCAL_WORLD_SIZE", 1) if "LOCAL_WORLD_SIZE" in env else 1
+            local_rank = _number(env, "LOCAL_RANK", 0) if "LOCAL_RANK" in env else 0
+            launcher = "torchrun"
+        # A batch script has SLURM_PROCID too, but no step. A step of one task, such as a shell, has no peers to join.
+        elif "SLURM_PROCID" in env and env.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+            world_size = _number(env, "SLURM_STEP_NUM_TASKS", 1)
+            rank = _number(env, "SLURM_PROCID", 0, world_size)
+            local_size, local_rank, launcher = _tasks_on_this_node(env), _number(env, "SLURM_LOCALID", 0), "srun"
+        else:
+            return None
+        return cls(
+            rank=rank,
+            world_size=world_size,
+            local_rank=local_rank,
+            local_world_size=max(local_size, local_rank + 1),
+            launcher=launcher,
+        )
+
+    def gpu_index(self, visible: int) -> int:
+        if visible == 1 and self.launcher == "srun":  # Slurm has bound one GPU to each task
+            return 0
+        if self.local_world_size > visible:
+            raise Refusal(
+                f"this node has {self.local_world_size} ranks but {visible} visible GPU{'s' * (visible != 1)}. "
+                "Start one rank for each GPU, check CUDA_VISIBLE_DEVICES, or set train.device=cpu."
+            )
+        return self.local_rank
+
+    def threads(self, env: Mapping[str, str]) -> int:
+        if self.launcher == "srun" and "SLURM_CPUS_PER_TASK" in env:
+            return _number(env, "SLURM_CPUS_PER_TASK", 1)
+        cores = len(os.sched_getaffinity(0))
+        with suppress(OSError, ValueError):  # a container's quota; "max" if there is none
+            quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+            cores = min(cores, int(quota) // int(period))
+        return max(1, cores // self.local_world_size)
+
+
+def master_address(place: Placement, env: Mapping[str, str]) -> tuple[str, int]:
+    """Where the ranks of a torchrun or srun job meet: rank 0's host, and a port."""
+    slurm = place.launcher == "srun"
+    if slurm and "MASTER_PORT" not in env:
+        # Below the kernel's ephemeral ports, and different for jobs and steps that share a node.
+        port = 20000 + (_number(env, "SLURM_JOB_ID", 0) * 16 + _number(env, "SLURM_STEP_ID", 0)) % 12000
+    else:
+        port = _number(env, "MASTER_PORT", 1, 2**16)
+    if slurm and "MASTER_ADDR" not in env:
+        if place.local_world_size == place.world_size:
+            return LOOPBACK, port
+        return _node_address(first_host(_text(env, "SLURM_STEP_NODELIST"))), port
+    return _text(env, "MASTER_ADDR"), port
+
+
+def first_host(node_list: str) -> str:
+    """`r4-09` of `r4-[09-10],b`."""
+    entry = re.match(r"(?:[^,\[\]\s]|\[\d[\d,-]*\])+(?=,|$)", node_list.strip())
+    if not entry:
+        raise Refusal(f"SLURM_STEP_NODELIST={node_list!r} is not a list of nodes. Set MASTER_ADDR to rank 0's host.")
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", entry[0])
+
+
+def _node_address(node: str) -> str:
+    """A node's name in Slurm need not resolve. A container has no scontrol, and there the name has to do."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=60)
+        if address := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return address[1]
+    return node
+
+
+def _tasks_on_this_node(env: Mapping[str, str]) -> int:
+    """From a list such as `8(x2),4`."""
+    counts, node = _text(env, "SLURM_STEP_TASKS_PER_NODE"), _number(env, "SLURM_NODEID", 0)
+    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    raise Refusal(f"SLURM_STEP_TASKS_PER_NODE={counts!r} has no entry for SLURM_NODEID={env['SLURM_NODEID']}.")
+
+
+def _text(env: Mapping[str, str], name: str) -> str:
+    if text := env.get(name, "").strip():
+        return text
+    raise Refusal(
+        f"the environment is that of a torchrun or srun job, but {name} is not set. "
+        "Set it, or unset RANK and SLURM_PROCID to run alone."
+    )
+
+
+def _number(env: Mapping[str, str], name: str, least: int, end: int = 2**63) -> int:
+    text = _text(env, name)
+    if not (re.fullmatch(r"[0-9]{1,18}", text) and least <= int(text) < end):
+        bound = f"from {least} to {end - 1}" if end < 2**63 else f"of at least {least}"
+        raise Refusal(f"{name}={text!r} in the environment must be a whole number {bound}.")
+    return int(text)

@@ -1,0 +1,128 @@
+"""A rank as its supervisor sees it: a child process, and the events that it gives rise to."""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..config.schema import Config
+from .placement import Placement
+from .pulse import STACK_SIGNAL, START_UP, STOP_SIGNALS
+from .referee import Blame, Fault
+from .stacks import describe_threads, read_threads
+from .wire import Message, Wire
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that a rank is told."""
+
+    main: str
+    config: Config
+    place: Placement
+    store_fd: int | None = None  # local ranks meet in this file
+    master: tuple[str, int] | None = None  # those of torchrun and srun, here
+    invitation: Message | None = None  # rank 0 passes it on: how to reach its supervisor
+
+
+class RankProcess:
+    """It has a session of its own, so a signal to the job's process group reaches neither it nor its helpers."""
+
+    def __init__(self, orders: Orders) -> None:
+        self.rank, self.ended = orders.place.rank, False
+        self._status: Message = {"kind": "status", "rank": self.rank, "changes": 0, "beats": 0, "phase": START_UP}
+        self._stack_file, self._stack_bytes = tempfile.TemporaryFile(), None  # noqa: SIM115
+        near, far = socket.socketpair()
+        self.wire = Wire(near)
+        lifeline, self._lifeline = os.pipe()
+        with far, open(lifeline, "rb"), tempfile.TemporaryFile() as orders_file:
+            orders_file.write(pickle.dumps(sys.path) + pickle.dumps(orders))
+            orders_file.seek(0)
+            fds = [orders_file.fileno(), far.fileno(), self._stack_file.fileno(), lifeline]
+            # The child inherits the mask, so a signal waits until there is a handler.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
+            try:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", f"{__package__}.rank", *map(str, fds)],
+                    env=_environment(orders.place),
+                    pass_fds=fds if orders.store_fd is None else [*fds, orders.store_fd],
+                    start_new_session=True,
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def events(self, with_status: bool) -> list[Message]:
+        exit_code = self._process.poll()  # before reading, so that its last words are not missed
+        events = []
+        for message in self.wire.receive():
+            if message["kind"] == "progress":
+                self._status |= {**message, "kind": "status", "changes": self._status["changes"] + 1}
+            else:
+                events.append({**message, "rank": self.rank})
+                self.ended |= message["kind"] == "ended"
+        if exit_code is not None and not self.ended:
+            self.ended = True
+            events.append({"kind": "ended", "rank": self.rank, "fault": asdict(self._death(exit_code))})
+        if self._stack_bytes is not None:
+            stack = self._stack()
+            if stack and len(stack) == self._stack_bytes:  # it has finished writing
+                events.append({"kind": "stack", "rank": self.rank, "threads": read_threads(stack)})
+            self._stack_bytes = None if stack and len(stack) == self._stack_bytes else len(stack)
+        if with_status and not self.ended:
+            events.append({**self._status, "stopped": self._is_stopped()})
+        return events
+
+    def ask_for_stack(self) -> None:
+        self._stack_bytes = 0
+        self._stack_file.truncate(0)
+        self._stack_file.seek(0)
+        self.signal(STACK_SIGNAL)
+        self.signal(signal.SIGCONT)
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver cannot die yet
+            self._process.wait(5)
+        self.wire.close()
+        self._stack_file.close()
+        os.close(self._lifeline)
+
+    def _stack(self) -> str:
+        return os.pread(self._stack_file.fileno(), 2**18, 0).decode(errors="replace")
+
+    def _is_stopped(self) -> bool:
+        with suppress(OSError, IndexError):
+            return Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
+        return False
+
+    def _death(self, exit_code: int) -> Fault:
+        who = f"rank {self.rank} on {os.uname().nodename}"
+        if exit_code >= 0:
+            return Fault(f"{who} exited with code {exit_code} before its work was done.", 1, Blame.DEATH)
+        name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
+        message = f"{who} was killed by {name}."
+        if name == "SIGKILL":
+            message += " If nobody sent that, the host ran out of memory."
+        if threads := read_threads(self._stack()):
+            message += f"\n{describe_threads(threads)}"
+        return Fault(message, 1, Blame.ABORT if name == "SIGABRT" else Blame.DEATH)
+
+
+def _environment(place: Placement) -> dict[str, str]:
+    env = {"OMP_NUM_THREADS": str(place.threads(os.environ)), **os.environ}
+    env |= {name.upper(): str(value) for name, value in asdict(place).items() if name != "launcher"}
+    if place.launcher == "ithaca":
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return env

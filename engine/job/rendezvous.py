@@ -1,0 +1,83 @@
+"""How a rank meets its peers, takes its device, and leaves."""
+
+import json
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ...parallel_state.errors import Failure, Refusal
+from .job import Job
+from .placement import Placement
+from .process import Orders
+from .pulse import Pulse
+from .wire import Wire, listen
+
+
+def join(orders: Orders, wire: Wire, pulse: Pulse) -> Job:
+    place, run = orders.place, orders.config.run
+    backstop = timedelta(seconds=2 * max(run.timeout_s, run.long_timeout_s) + 60)
+    if orders.master:
+        store = _network_store(place, *orders.master, backstop)
+        _link_supervisors(orders, store, wire)
+    else:
+        store = dist.FileStore(f"/proc/self/fd/{orders.store_fd}", -1)
+        store.set_timeout(backstop)
+    device = choose_device(orders.config.train.device, place, torch.cuda.device_count())
+    first_type = store.compare_set("device", "", device.type).decode()
+    if first_type != device.type:
+        raise Failure(
+            f"train.device=auto found {device.type} on rank {place.rank} ({os.uname().nodename}) but {first_type} on "
+            "another rank. Check the nodes' GPUs, or set train.device."
+        )
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=backstop)
+    return Job(device, local_world_size=place.local_world_size, backstop=backstop, pulse=pulse)
+
+
+def leave(job: Job) -> None:
+    """Closing a connection that a peer still reads aborts the peer, so all ranks finish first."""
+    job.beat()
+    dist.barrier(job.host_group)
+    with job.long_phase("leaving"):
+        dist.destroy_process_group()
+
+
+def choose_device(wanted: str, place: Placement, visible_gpus: int) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not visible_gpus):
+        return torch.device("cpu")
+    if not visible_gpus:
+        advice = "Check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "Install a CUDA build of torch"
+        raise Refusal(
+            f"train.device=cuda, but torch {torch.__version__} sees no GPU. {advice}, or set train.device=cpu."
+        )
+    return torch.device("cuda", place.gpu_index(visible_gpus))
+
+
+def _network_store(place: Placement, host: str, port: int, timeout: timedelta) -> dist.Store:
+    listener = None
+    if place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        try:
+            listener = listen(host, port, place.local_world_size == place.world_size).detach()
+        except OSError as error:
+            raise Failure(f"rank 0 cannot listen on {host}:{port}: {error}. Set MASTER_PORT to a free port.") from None
+    store = dist.TCPStore(
+        host, port, is_master=listener is not None, timeout=timeout, wait_for_workers=False, master_listen_fd=listener
+    )
+    # torchrun's store outlives a restart of its workers.
+    return dist.PrefixStore(f"ithaca-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _link_supervisors(orders: Orders, store: dist.Store, wire: Wire) -> None:
+    """No rank goes on until every supervisor has reached rank 0's. From then on, a job has one verdict."""
+    if orders.invitation:
+        store.set("invitation", json.dumps(orders.invitation))
+    else:
+        wire.send({"kind": "invitation", **json.loads(store.get("invitation"))})
+        wire.receive(wait=True)
+    if store.add("linked", 1) == orders.place.world_size:
+        store.set("all linked", "")
+    store.wait(["all linked"])

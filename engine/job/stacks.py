@@ -1,0 +1,39 @@
+"""Reads faulthandler's dumps, and tells a rank that waits for its peers from one that keeps them waiting."""
+
+import linecache
+import re
+
+Frame = tuple[str, int, str]  # file, line, function
+Threads = list[list[Frame]]  # the main thread first; in each, the innermost frame first
+
+# On a GPU a collective returns at once, and the rank waits wherever it next needs a result.
+WAITING_CALL = re.compile(r"\.(wait|item|tolist|cpu|synchronize|run_backward)\(|wait_tensor")
+MAX_FRAMES = 30
+
+
+def read_threads(dump: str) -> Threads:
+    blocks = re.split(r"^(?:Current thread|Thread) 0x.*$", dump, flags=re.MULTILINE)[1:]
+    frames = [re.findall(r'^  File "(.*)", line (\d+) in (.*)$', block, flags=re.MULTILINE) for block in blocks]
+    return [[(file, int(line), name) for file, line, name in thread] for thread in reversed(frames) if thread]
+
+
+def waits_for_peers(thread: list[Frame]) -> bool:
+    file, line, _ = next((frame for frame in thread if not frame[0].endswith("/torch/_ops.py")), thread[0])
+    return "/torch/distributed/" in file or bool(WAITING_CALL.search(linecache.getline(file, line)))
+
+
+def describe_threads(threads: Threads) -> str:
+    lines = []
+    for number, thread in enumerate(threads):
+        lines.append("Another thread:" if number else "Main thread (most recent call last):")
+        for file, line, name in reversed(thread[: 4 if number else MAX_FRAMES]):
+            lines.append(f'  File "{file}", line {line}, in {name}')
+            if source := linecache.getline(file, line).strip():
+                lines.append(f"    {source}")
+    return "\n".join(lines)
+
+
+def place_of(thread: list[Frame]) -> str:
+    """The innermost frame outside torch."""
+    file, line, name = next((frame for frame in thread if "/torch/" not in frame[0]), thread[0])
+    return f"{name} ({file}:{line})"

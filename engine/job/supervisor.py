@@ -1,0 +1,183 @@
+"""The parent of the ranks: it starts them, passes signals on, watches them, and leaves none behind.
+
+It is a process apart, without torch, so that it works when a rank holds the GIL, is stopped, or is dead.
+"""
+
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from ...parallel_state.errors import Failure, Refusal
+from ..config.schema import Config
+from .hub import Hub, call_hub
+from .placement import Placement, master_address
+from .process import Orders, RankProcess
+from .pulse import STOP_SIGNALS
+from .referee import LEAST_SILENCE_S, STATUS_EVERY_S, Blame, Fault, Referee
+from .report import say, show_error
+from .wire import Message, Wire
+
+TICK_S = 0.1
+SAME_CTRL_C_S = 0.1  # wrappers such as `timeout` deliver one signal twice
+INTERRUPTED = Fault("interrupted by a second Ctrl-C.", 130, Blame.INTERRUPT)
+
+
+def run_local(main: str, config: Config, nproc: int) -> None:
+    """The whole job, on this machine."""
+    places = [Placement(rank=n, world_size=nproc, local_rank=n, local_world_size=nproc) for n in range(nproc)]
+    with tempfile.TemporaryFile() as store:  # it has no name, so even SIGKILL leaves nothing behind
+        fault = Supervisor([Orders(main, config, place, store_fd=store.fileno()) for place in places]).run()
+    if fault:
+        error = (Refusal if fault.exit_code == Refusal.exit_code else Failure)(fault.message)
+        error.exit_code = fault.exit_code
+        raise error
+
+
+def run_joined(main: str, config: Config, place: Placement) -> None:
+    """One rank of a job that torchrun or srun started. If it fails, every rank exits with the same code."""
+    master = master_address(place, os.environ)
+    hub = Hub(master[0], place.local_world_size == place.world_size) if place.rank == 0 else None
+    supervisor = Supervisor([Orders(main, config, place, master=master, invitation=hub and hub.invitation)], hub)
+    fault = supervisor.run()
+    if fault and fault.message:
+        show_error(fault.message, first=place.rank == 0 or (place.rank == 1 and supervisor.linked))
+    if hub:  # only now: the first exit makes the launcher kill the rest
+        hub.tell_all({"kind": "verdict", "exit_code": fault.exit_code if fault else 0})
+        hub.close()
+    if fault:
+        raise SystemExit(fault.exit_code)
+
+
+class Supervisor:
+    """Its own referee judges its ranks, and those of the hub, until it is linked to rank 0's."""
+
+    def __init__(self, orders: list[Orders], hub: Hub | None = None) -> None:
+        self._orders, self._hub = orders, hub
+        self._place, run = orders[0].place, orders[0].config.run
+        ranks = range(self._place.world_size) if hub else [each.place.rank for each in orders]
+        self._referee = Referee(ranks, run.timeout_s, run.long_timeout_s)
+        self._ranks: list[RankProcess] = []
+        self._uplink: Wire | None = None
+        self._uplink_silence_s, self._most_silence_s = 0.0, max(run.timeout_s, LEAST_SILENCE_S)
+        self._first_ctrl_c: float | None = None
+        self._stopping = self._interrupted = self._asked_for_stacks = False
+        # torchrun's workers would outlive it. Ranks that were started by hand may well outlive their shell.
+        self._parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+    @property
+    def linked(self) -> bool:
+        return self._uplink is not None
+
+    def run(self) -> Fault | None:
+        with ExitStack() as cleanup:
+            self._handle(cleanup, signal.SIGTSTP, self._suspend)
+            for number in STOP_SIGNALS:
+                self._handle(cleanup, number, self._request_stop)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            cleanup.callback(self._end_ranks)
+            for orders in self._orders:
+                self._ranks.append(RankProcess(orders))
+                if self._stopping:
+                    self._ranks[-1].signal(signal.SIGTERM)
+            return self._watch()
+
+    def _watch(self) -> Fault | None:
+        before, since_status = time.monotonic(), STATUS_EVERY_S
+        while self._parent in (None, os.getppid()):
+            time.sleep(TICK_S)
+            now = time.monotonic()
+            seconds, before = min(now - before, 1), now  # time that the whole job spent suspended does not count
+            since_status += seconds
+            with_status = since_status >= STATUS_EVERY_S
+            if with_status:
+                since_status = 0
+            self._pass_events_on(with_status)
+            over, fault = self._obey(self._uplink, seconds) if self._uplink else self._judge(seconds, with_status)
+            if over:
+                return fault
+            if self._interrupted:
+                return INTERRUPTED
+        return Fault("torchrun is gone." if self._place.local_rank == 0 else "")
+
+    def _pass_events_on(self, with_status: bool) -> None:
+        events: list[Message] = []
+        if self._interrupted:
+            events.append({"kind": "ended", "rank": self._place.rank, "fault": asdict(INTERRUPTED)})
+        events += [event for rank in self._ranks for event in rank.events(with_status)]
+        for event in events + (self._hub.events() if self._hub else []):
+            if event["kind"] == "invitation" and (master := self._orders[0].master):
+                self._uplink = call_hub(master[0], event)
+            elif self._uplink:
+                self._uplink.send(event)
+            else:
+                self._referee.hear(event)
+
+    def _judge(self, seconds: float, with_status: bool) -> tuple[bool, Fault | None]:
+        self._referee.advance(seconds)
+        if self._referee.wants_stacks:
+            self._ask_for_stacks()
+        elif self._hub and with_status:
+            self._hub.tell_all({"kind": "alive"})
+        return self._referee.over, self._referee.fault
+
+    def _obey(self, uplink: Wire, seconds: float) -> tuple[bool, Fault | None]:
+        self._uplink_silence_s += seconds
+        for message in uplink.receive():
+            self._uplink_silence_s = 0
+            if message["kind"] == "welcome":
+                self._ranks[0].wire.send(message)
+            elif message["kind"] == "stacks":
+                self._ask_for_stacks()
+            elif message["kind"] == "verdict":
+                return True, Fault("", message["exit_code"]) if message["exit_code"] else None
+        if self._interrupted:  # rank 0 says so
+            return True, Fault("", INTERRUPTED.exit_code)
+        if uplink.closed:
+            return True, Fault("rank 0 is gone: it was killed, or its node failed.")
+        if self._uplink_silence_s > self._most_silence_s:
+            return True, Fault(f"rank 0 stalled: its node was silent for {self._most_silence_s:g} s (run.timeout_s).")
+        return False, None
+
+    def _ask_for_stacks(self) -> None:
+        if not self._asked_for_stacks:
+            self._asked_for_stacks = True
+            if self._hub:
+                self._hub.tell_all({"kind": "stacks"})
+            for rank in self._ranks:
+                rank.ask_for_stack()
+
+    def _end_ranks(self) -> None:
+        for rank in self._ranks:
+            rank.kill()
+        for rank in self._ranks:
+            rank.close()
+
+    @staticmethod
+    def _handle(cleanup: ExitStack, number: int, handler: Callable[[int, Any], None]) -> None:
+        cleanup.callback(signal.signal, number, signal.signal(number, handler))
+
+    def _request_stop(self, number: int, _: object) -> None:
+        self._stopping = True
+        for rank in self._ranks:
+            rank.signal(number)
+        if number != signal.SIGINT:
+            return
+        if self._first_ctrl_c is None:
+            self._first_ctrl_c = time.monotonic()
+            if self._place.rank == 0:
+                say("Stopping at the next safe point. Press Ctrl-C again to end at once.")
+        elif time.monotonic() - self._first_ctrl_c > SAME_CTRL_C_S:
+            self._interrupted = True
+
+    def _suspend(self, *_: object) -> None:
+        """Ctrl-Z reaches only this process."""
+        for rank in self._ranks:
+            rank.signal(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for rank in self._ranks:
+            rank.signal(signal.SIGCONT)

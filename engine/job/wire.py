@@ -1,0 +1,53 @@
+"""Lines of JSON on a socket: between a rank and its supervisor, and between supervisors."""
+
+import json
+import select
+import socket
+import threading
+from contextlib import suppress
+from typing import Any
+
+Message = dict[str, Any]
+MAX_LINE_BYTES = 2**22
+
+
+class Wire:
+    """A peer that is gone, or that sends anything else, closes the wire. Nothing here raises."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.closed = False
+        self._connection, self._unread, self._sending = connection, b"", threading.Lock()
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
+
+    def send(self, message: Message) -> None:
+        with self._sending, suppress(OSError):  # `receive` finds out, after reading what the peer said last
+            self._connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self, wait: bool = False) -> list[Message]:
+        """What has arrived; with `wait`, at least one message unless the wire closes."""
+        messages: list[Message] = []
+        while not self.closed and self._readable.poll(None if wait and not messages else 0):
+            try:
+                data = self._connection.recv(2**16)
+                *lines, self._unread = (self._unread + data).split(b"\n")
+                messages += [dict(json.loads(line)) for line in lines]
+                if not data or len(self._unread) > MAX_LINE_BYTES:
+                    self.close()
+            except (OSError, ValueError, TypeError, RecursionError):
+                self.close()
+        return messages
+
+    def close(self) -> None:
+        self.closed = True
+        self._connection.close()
+
+
+def listen(master: str, port: int, one_node: bool) -> socket.socket:
+    """On the master's address if the job stays on this machine; other nodes may reach it through any interface."""
+    family, *_, address = socket.getaddrinfo(master, port, type=socket.SOCK_STREAM)[0]
+    if one_node or master in ("localhost", "::1") or master.startswith("127."):
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else family
+    return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)

@@ -1,0 +1,1 @@
+"""What a run shows of itself: the terminal, `metrics.jsonl`, TensorBoard and wandb."""

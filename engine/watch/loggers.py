@@ -1,0 +1,124 @@
+"""TensorBoard and wandb. Each works in a thread of its own, so that neither a fault nor a hang reaches the run."""
+
+import importlib.util
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ...parallel_state.errors import Refusal
+from ..config.schema import Config, LogConfig
+from .metrics_file import Metrics
+
+PATIENCE_S = 120
+MAX_WAITING_ROWS = 100_000
+
+# A logger opens its service, writes rows until they end, and closes it.
+Logger = Callable[[Config, int, Iterable[Metrics]], None]
+
+
+def log_to_tensorboard(config: Config, done_steps: int, rows: Iterable[Metrics]) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # `purge_step` hides what an earlier start wrote from that step on.
+    with SummaryWriter(str(Path(config.run.dir, "tensorboard")), purge_step=done_steps + 1) as writer:
+        for row in rows:
+            for name, value in row.items():
+                if name != "step" and isinstance(value, int | float):
+                    writer.add_scalar(f"train/{name}", value, row["step"])
+            writer.flush()
+
+
+def log_to_wandb(config: Config, done_steps: int, rows: Iterable[Metrics]) -> None:
+    import wandb
+
+    settings, folder = config.log.wandb, Path(config.run.dir).resolve()
+    assert settings is not None
+    run = wandb.init(
+        id=_wandb_id(folder),
+        resume="allow",
+        project=settings.project,
+        entity=settings.entity,
+        name=settings.name or folder.name,
+        mode=settings.mode,
+        dir=folder,
+        settings=wandb.Settings(console="off", silent=True),
+    )
+    run.config.update(config.model_dump(mode="json"), allow_val_change=True)
+    # wandb drops a row whose `step=` it has passed, as after a resume. So the step is a metric, and the charts' axis.
+    run.define_metric("train/step")
+    run.define_metric("*", step_metric="train/step")
+    for row in rows:
+        run.log({f"train/{name}": value for name, value in row.items()})
+    run.finish()
+
+
+def _wandb_id(folder: Path) -> str:
+    path = folder / "wandb-id.txt"
+    if path.exists() and (kept := path.read_text("utf-8-sig").strip()):
+        return kept
+    fresh = secrets.token_hex(8)
+    path.write_text(fresh + "\n")
+    return fresh
+
+
+def check_loggers(log: LogConfig) -> dict[str, Logger]:
+    """The loggers that are switched on, by the name of their key and package."""
+    loggers = {"tensorboard": log_to_tensorboard, "wandb": log_to_wandb}
+    chosen = {name: logger for name, logger in loggers.items() if getattr(log, name)}
+    for name in chosen:
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:  # a mere folder of that name, as wandb leaves about, has no origin
+            raise Refusal(
+                f"log.{name} is on, but {name} is not installed. Run `pip install {name}`, or set log.{name}=false."
+            )
+    return chosen
+
+
+class BackgroundLogger:
+    """Runs a logger. No call waits for it but `close`, and that only as long as it is told to."""
+
+    def __init__(self, name: str, logger: Callable[[Iterable[Metrics]], None], note: Callable[[str], None]) -> None:
+        self._name, self._note = name, note
+        self._rows: queue.SimpleQueue[Metrics | None] = queue.SimpleQueue()
+        self._busy_since: float | None = time.monotonic()
+        self._error, self._complained = "", False
+        self._thread = threading.Thread(target=self._work, args=(logger,), name=name, daemon=True)
+        self._thread.start()
+
+    def record(self, metrics: Metrics) -> None:
+        busy_since = self._busy_since
+        if self._error:
+            self._complain(self._error)
+            return
+        if self._rows.qsize() < MAX_WAITING_ROWS:
+            self._rows.put(metrics)
+        else:
+            self._complain(f"is {MAX_WAITING_ROWS:,} steps behind, and misses steps until it catches up")
+        if busy_since is not None and time.monotonic() - busy_since > PATIENCE_S:
+            self._complain(f"has not answered for {PATIENCE_S} s")
+
+    def close(self, deadline: float) -> None:
+        self._rows.put(None)
+        self._thread.join(max(0, deadline - time.monotonic()))
+        if self._error or self._thread.is_alive():
+            self._complain(self._error or "did not finish in time, and may lack the last steps")
+
+    def _work(self, logger: Callable[[Iterable[Metrics]], None]) -> None:
+        try:
+            logger(iter(self._next_row, None))
+        except BaseException as error:
+            self._error = f"failed and is now off ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+
+    def _next_row(self) -> Metrics | None:
+        self._busy_since = None
+        row = self._rows.get()
+        self._busy_since = time.monotonic()
+        return row
+
+    def _complain(self, what: str) -> None:
+        if not self._complained:
+            self._complained = True
+            self._note(f"warning: {self._name} {what}. metrics.jsonl has every step.")

@@ -1,0 +1,75 @@
+"""The one object through which rank 0 reports a run."""
+
+import time
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from ...parallel_state.errors import Failure, Refusal
+from ..config.schema import Config
+from .display import Display
+from .loggers import BackgroundLogger, check_loggers
+from .metrics_file import Metrics, MetricsFile
+
+LOGGERS_CLOSE_S = 60
+
+
+class Watcher:
+    """A context manager. Make it once the run's folder is locked: it cuts `metrics.jsonl` back to `done_steps`."""
+
+    def __init__(self, config: Config, done_steps: int) -> None:
+        loggers = check_loggers(config.log)
+        try:
+            self._file = MetricsFile(Path(config.run.dir), done_steps)
+        except OSError as error:
+            advice = "Make room there, or choose another run.dir."
+            raise Refusal(f"cannot write the metrics in run.dir={config.run.dir}: {error}. {advice}") from None
+        self._display = Display(config.train.steps, done_steps, config.log.every)
+        self._loggers = [
+            BackgroundLogger(name, partial(logger, config, done_steps), self.note) for name, logger in loggers.items()
+        ]
+        self._close_s = min(LOGGERS_CLOSE_S, config.run.timeout_s / 2)  # a hung logger must not look like a stall
+        self._write_failed = False
+        if count := self._file.dropped_rows:
+            self.note(f"{count:,} rows of metrics after step {done_steps} moved to {self._file.dropped_path}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._display.close()
+        # After an error the job is about to be killed, and the error has to be told first.
+        deadline = time.monotonic() + (min(self._close_s, 1.5) if error_type else self._close_s)
+        for logger in self._loggers:
+            logger.close(deadline)
+        with closing(self._file), suppress(*([Failure] if error_type else [])):
+            self.flush()
+
+    def summary(self, rows: dict[str, str]) -> None:
+        """The table at start-up."""
+        self._display.summary(rows)
+
+    def note(self, text: str) -> None:
+        """A line above the bar."""
+        self._display.note(text)
+
+    def record(self, metrics: Metrics) -> None:
+        """One step's figures, as plain Python values."""
+        try:
+            self._file.append(metrics)
+        except OSError as error:  # the disk has until the next checkpoint to recover
+            if not self._write_failed:
+                self._write_failed = True
+                self.note(f"warning: cannot write {self._file.path}: {error.strerror}. Its rows wait in memory.")
+        self._display.record(metrics)
+        for logger in self._loggers:
+            logger.record(dict(metrics))
+
+    def flush(self) -> None:
+        """Put `metrics.jsonl` on disk, so that no checkpoint is ahead of it."""
+        try:
+            self._file.sync()
+        except OSError as error:
+            advice = "Make room there, then start the run again to resume it."
+            raise Failure(f"cannot write {self._file.path}: {error.strerror}. {advice}") from None

@@ -1,0 +1,105 @@
+"""The `ithaca` command. A verb's module is imported when it runs, so that help comes at once."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..parallel_state.errors import Failure
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the config. A value is YAML.")
+]
+Nproc = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Start N local ranks. Without it: one rank, or the job of torchrun or srun."),
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"ithaca {version('ithaca')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _ithaca(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A Megatron-style pretraining engine for long context. Try: ithaca train tiny --nproc 2"""
+
+
+@app.command()
+def train(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> None:
+    """Train, or resume if run.dir has checkpoints."""
+    from .train import train
+
+    train(config, overrides or [], nproc)
+
+
+@app.command()
+def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> None:
+    """Compare this layout's loss and gradients with one rank's."""
+    from .verify import verify
+
+    verify(config, overrides or [], nproc)
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, or one checkpoint.")],
+    out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="The folder to write.")],
+    format: Annotated[str, typer.Option(metavar="hf|megatron", help="The format to write.")] = "hf",
+    dtype: Annotated[str | None, typer.Option(metavar="D", help="The weights' type. Default: the run's.")] = None,
+) -> None:
+    """Write a checkpoint's weights for Transformers or Megatron."""
+    from .export import export
+
+    export(source, out_dir, format, dtype)
+
+
+@app.command()
+def checkpoints(
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")],
+    verify: Annotated[bool, typer.Option("--verify", help="Read every file and check its checksum.")] = False,
+) -> None:
+    """List a run's checkpoints."""
+    from .checkpoints import checkpoints
+
+    checkpoints(run_dir, verify)
+
+
+@app.command()
+def samples(
+    config: Source,
+    step: Annotated[int, typer.Option(metavar="N", help="The step, counted from 1.")],
+    overrides: Overrides = None,
+) -> None:
+    """Show which samples and documents a step holds."""
+    from .samples import samples
+
+    samples(config, overrides or [], step)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ithaca")
+    except Failure as failure:
+        from ..engine.job.placement import Placement
+        from ..engine.job.report import show_error
+
+        place = None
+        with suppress(Failure):
+            place = Placement.from_environment(os.environ)
+        show_error(str(failure), first=place is None or place.rank == 0)  # every rank refuses the same config
+        sys.exit(failure.exit_code)

@@ -1,0 +1,37 @@
+"""Runs a function on every rank of a job."""
+
+import os
+
+from ..engine.config.schema import Config
+from ..engine.job.placement import Placement
+from ..engine.job.supervisor import run_joined, run_local
+from ..parallel_state.errors import Refusal
+
+MAX_NPROC = 128
+
+
+def world_size(nproc: int | None) -> int:
+    """How many ranks `launch` would run."""
+    if place := Placement.from_environment(os.environ):
+        if nproc is not None:
+            raise Refusal(
+                f"--nproc {nproc} starts ranks of its own, but {place.launcher} has started this process as rank "
+                f"{place.rank} of {place.world_size}. Leave out --nproc, or run without {place.launcher}."
+            )
+        return place.world_size
+    if nproc is not None and not 1 <= nproc <= MAX_NPROC:
+        raise Refusal(f"--nproc {nproc} must be from 1 to {MAX_NPROC}. For several nodes, use torchrun or srun.")
+    return nproc or 1
+
+
+def launch(main: str, config: Config, nproc: int | None) -> None:
+    """Call `main`, a `module:function` of `(config, job)`, on each rank, and return when all have returned.
+
+    Local ranks' first error is raised as a `Failure`. Under torchrun or srun one process shows it, and all exit.
+    """
+    ranks = world_size(nproc)
+    config.parallel.layout(ranks)
+    if place := Placement.from_environment(os.environ):
+        run_joined(main, config, place)
+    else:
+        run_local(main, config, ranks)

@@ -1,0 +1,5 @@
+"""`ithaca samples`."""
+
+
+def samples(source: str, overrides: list[str], step: int) -> None:
+    raise NotImplementedError

@@ -1,0 +1,14 @@
+"""`ithaca train`."""
+
+import signal
+
+from ..engine.config.load import load_config
+from ..engine.watch.loggers import check_loggers
+from .launch import launch
+
+
+def train(source: str, overrides: list[str], nproc: int | None) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Slurm's warning waits until `launch` can pass it on
+    config = load_config(source, overrides)
+    check_loggers(config.log)
+    launch("ithaca.engine.loop:train", config, nproc)
