@@ -101,6 +101,8 @@ class Corpus:
         digest = xxhash.xxh3_128()
         for shard in self._shards:
             digest.update(np.array([shard.size, shard.documents], "<i8").tobytes())
+            if self.size <= WHOLE_TOKENS and isinstance(shard, IndexedShard):
+                shard.check_whole_index()
             if self.size <= WHOLE_TOKENS or isinstance(shard, TextShard):
                 starts, length = range(0, shard.size, CHUNK_TOKENS), CHUNK_TOKENS
             else:

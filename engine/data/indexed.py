@@ -17,6 +17,9 @@ HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, entr
 DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
 MAX_EMPTY = 2**22  # empty sequences or documents in one read: bounds what a damaged index can make us allocate
 
+# Each sequence's length in tokens, each sequence's offset in bytes, and each document's first sequence.
+Tables = tuple[np.ndarray, np.ndarray, np.ndarray]
+
 
 class IndexedShard:
     """One `.bin`/`.idx` pair.
@@ -46,36 +49,24 @@ class IndexedShard:
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, int, np.ndarray]:
         """Tokens `[start, stop)`, the index of the first one's document, and the bounds of all documents touched."""
-        width = self._dtype.itemsize
-        lengths, offsets, documents = self._index()
+        width, where = self._dtype.itemsize, f" near token {start}"
+        _, offsets, documents = tables = self._tables()
         # bisect, because the tables are unaligned and np.searchsorted would copy them whole.
         first = bisect_right(offsets, start * width, lo=1) - 1
         end = bisect_left(offsets, stop * width, lo=first + 1)
-        first_document = bisect_right(documents, first, lo=1, hi=self.documents) - 1
-        end_document = bisect_left(documents, end, lo=first_document + 1, hi=self.documents)
-        where = f"near token {start}"
-        self._require(
-            max(end - first, end_document - first_document) <= stop - start + MAX_EMPTY,
-            f"it has over {MAX_EMPTY} empty sequences or documents {where}",
-        )
-        sizes = lengths[first:end].astype(np.int64) * width
-        edges = self._offsets_of(offsets, np.arange(first, end + 1))
-        self._require(
-            edges[0] % width == 0 and sizes.min() >= 0 and np.array_equal(np.diff(edges), sizes),
-            f"its offsets and lengths disagree {where}",
-        )
-        heads = documents[first_document : end_document + 1]
-        self._require(
-            heads[0] >= 0 and heads[-1] <= self._sequences and np.all(heads[:-1] <= heads[1:]),
-            f"its documents are out of order {where}",
-        )
-        bounds = self._offsets_of(offsets, heads) // width
-        self._require(0 <= bounds[0] <= start and stop <= bounds[-1] <= self.size, f"its offsets are wrong {where}")
+        head = bisect_right(documents, first, lo=1, hi=self.documents) - 1
+        tail = bisect_left(documents, end, lo=head + 1, hi=self.documents)
+        # One entry more on each side, because a search can step over the entry that is out of order.
+        self._check(tables, range(first, end), range(max(head - 1, 0), tail + 1), stop - start, where)
+        bounds = self._offsets_of(offsets, documents[head : tail + 1]) // width
+        self._require(0 <= bounds[0] <= start and stop <= bounds[-1] <= self.size, f"its offsets are wrong{where}")
         tokens = np.frombuffer(_map(self.path, self._bytes, start * width, stop * width, ahead=True), self._dtype)
-        return tokens.astype(np.int64), first_document, bounds
+        return tokens.astype(np.int64), head, bounds
 
-    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each sequence's length in tokens and offset in bytes, and each document's first sequence."""
+    def check_whole_index(self) -> None:
+        self._check(self._tables(), range(self._sequences), range(self.documents), self.size, "")
+
+    def _tables(self) -> Tables:
         tables, count = _map(self._index_path, self._index_bytes, HEADER.size, self._index_bytes), self._sequences
         return (
             np.frombuffer(tables[: 4 * count], "<i4"),
@@ -83,12 +74,30 @@ class IndexedShard:
             np.frombuffer(tables[12 * count :], "<i8"),
         )
 
+    def _check(self, tables: Tables, sequences: range, documents: range, tokens: int, where: str) -> None:
+        self._require(
+            max(len(sequences), len(documents)) <= tokens + MAX_EMPTY,
+            f"it has over {MAX_EMPTY} empty sequences or documents{where}",
+        )
+        lengths, offsets, heads = tables
+        sizes = lengths[sequences.start : sequences.stop].astype(np.int64) * self._dtype.itemsize
+        edges = self._offsets_of(offsets, np.arange(sequences.start, sequences.stop + 1))
+        self._require(
+            edges[0] % self._dtype.itemsize == 0 and sizes.min() >= 0 and np.array_equal(np.diff(edges), sizes),
+            f"its offsets and lengths disagree{where}",
+        )
+        heads = heads[documents.start : documents.stop + 1]
+        self._require(
+            heads[0] >= 0 and heads[-1] <= self._sequences and np.all(heads[:-1] <= heads[1:]),
+            f"its documents are out of order{where}",
+        )
+
     def _offsets_of(self, offsets: np.ndarray, sequences: np.ndarray) -> np.ndarray:
         """One past the last sequence stands for the end of the file."""
         return np.where(sequences < self._sequences, offsets[np.minimum(sequences, self._sequences - 1)], self._bytes)
 
     def _check_ends(self) -> None:
-        lengths, offsets, documents = self._index()
+        lengths, offsets, documents = self._tables()
         self._require(
             documents[0] == 0 and documents[-1] == self._sequences,
             f"its documents cover sequences {documents[0]} to {documents[-1]}, not 0 to {self._sequences}",

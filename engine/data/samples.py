@@ -1,5 +1,6 @@
 """The samples of a run, by index."""
 
+import math
 import operator
 from bisect import bisect_right
 from functools import cache
@@ -61,16 +62,11 @@ class Samples:
         shares = dict(zip(phase.streams, map(float, exact_shares(weights)), strict=True))
         lines = []
         for stream, corpus in self._corpora.items():
-            source = end.sources[stream]
-            epochs = source.position / source.order.windows
+            epochs = end.sources[stream].position / end.sources[stream].order.windows
             lines.append(
                 f"{corpus.source}: {corpus.size:,} tokens, {corpus.documents:,} documents, "
                 f"{100 * shares.get(stream, 0):.4g}% of the samples, {epochs:,.2f} epochs"
-                + (
-                    f" (repeats: a sample is seen up to {-(-source.position // source.order.windows):,} times)"
-                    if epochs > 1
-                    else ""
-                )
+                + (f" (repeats: up to {math.ceil(epochs):,} times each)" if epochs > 1 else "")
             )
             if unused := corpus.unused_files:
                 lines.append(f"{corpus.source}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}")
@@ -134,8 +130,6 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
 def _check_entries(data: DataConfig) -> None:
     if not data.train or not all(entry.path for entry in data.train):
         raise Refusal("data.train lacks a path. Name a Megatron prefix, a text file, a folder or `python-stdlib`.")
-    if data.valid:
-        raise Refusal("data.valid is set, but this version has no validation. Leave it out.")
     for first, end in data.skip_samples:
         if first >= end:
             raise Refusal(
