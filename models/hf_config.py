@@ -145,7 +145,7 @@ def _refuse_unsupported(given: dict[str, Any]) -> None:
     known = {f"{family}forcausallm" for family in _FAMILIES}
     if not isinstance(heads, list) or (heads and not any(str(head).lower() in known for head in heads)):
         raise ValueError(
-            f"architectures={reprlib.repr(heads)} is not a causal language model that Ithaca has; "
+            f"architectures={json.dumps(heads)[:200]} is not a causal language model that Ithaca has; "
             f"use a {given['model_type'].title()}ForCausalLM"
         )
 

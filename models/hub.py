@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 
 from ..parallel_state.errors import Refusal
 
 HUB_TIMEOUT_S = 10
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_INDEX = ".safetensors.index.json"  # Only sharded weights have one.
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 
 
@@ -48,7 +50,8 @@ def _cached(repo: str, patterns: Sequence[str]) -> Path | None:
 def _is_complete(snapshot: Path, patterns: Sequence[str]) -> bool:
     # Where the hub's client has kept the repository's listing, it has already held the snapshot against it.
     listed = (snapshot.parent.parent / "trees" / f"{snapshot.name}.json").exists()
-    return _is_usable(snapshot, patterns) and (listed or all(any(snapshot.glob(each)) for each in patterns))
+    matched = all(any(snapshot.glob(pattern)) for pattern in patterns if not pattern.endswith(_INDEX))
+    return _is_usable(snapshot, patterns) and (listed or matched)
 
 
 def _is_usable(snapshot: Path, patterns: Sequence[str]) -> bool:
@@ -58,12 +61,9 @@ def _is_usable(snapshot: Path, patterns: Sequence[str]) -> bool:
         return bool(names)
     shards = [match for name in names if (match := _SHARD.fullmatch(name))]
     whole = all(sum(other[1] == shard[1] for other in shards) >= int(shard[3]) for shard in shards)
-    indexed = not shards or any(snapshot.glob("*.safetensors.index.json")) or not _wants_index(patterns)
-    return whole and indexed and any(name.endswith(".safetensors") for name in names)
-
-
-def _wants_index(patterns: Sequence[str]) -> bool:
-    return any(Path("model.safetensors.index.json").match(pattern) for pattern in patterns)
+    wants_index = bool(shards) and any(fnmatch(f"model{_INDEX}", pattern) for pattern in patterns)
+    needed = (".safetensors", _INDEX) if wants_index else (".safetensors",)
+    return whole and all(any(name.endswith(ending) for name in names) for ending in needed)
 
 
 def _fetch(repo: str, patterns: Sequence[str]) -> Path:

@@ -96,7 +96,10 @@ def shown(value: Any) -> str:
 
 
 def at_line(origin: str, name: Any) -> str:
-    return f"{origin}, line {name.line}" if isinstance(name, Plain) and name.line else origin
+    """`origin` with the line of the key `name`, in place of its section's. An override has no lines."""
+    if not isinstance(name, Plain) or origin.startswith("override "):
+        return origin
+    return re.sub(r"(, line \d+)?$", f", line {name.line}", origin, count=1)
 
 
 def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
@@ -109,7 +112,9 @@ def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
             return []
         if get_origin(annotation) is list and (isinstance(value, str | Mapping | os.PathLike) or type(value) is int):
             return [typed(value, accepts.item, key, origin)]
-    if accepts.section and isinstance(value, Mapping):
+    if isinstance(value, Mapping):
+        if not accepts.section:
+            raise Refusal(f"{origin}: {key} takes a value and has no keys of its own, so it cannot be {shown(value)}")
         return typed_section(value, accepts.section, key, origin)
     if isinstance(value, bool) and accepts.types & {int, float}:
         raise Refusal(f"{origin}: {key} must be a number, not {shown(value)}")
@@ -123,8 +128,7 @@ def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
 def typed_section(values: Mapping[Any, Any], section: type[BaseModel], key: str, origin: str) -> dict[str, Any]:
     result = {}
     for name, value in values.items():
-        # Lines are in files only. A value's own line replaces that of its section.
-        where = at_line(re.sub(r", line \d+$", "", origin), name)
+        where = at_line(origin, name)
         if name == "type" and key == "model.rope_scaling" and values.get("rope_type", value) == value:
             name = "rope_type"
         dotted = f"{key}.{name}" if key else str(name)

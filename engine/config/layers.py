@@ -39,9 +39,6 @@ class Layer:
             if not isinstance(section, dict):
                 hint = "for a preset write `extends: NAME`, or set model.hf" if name == "model" else "indent its keys"
                 raise Refusal(f"{at_line(origin, name)}: {name} is a section of keys, not {shown(section)}; {hint}")
-        for name in RESERVED:
-            if name in values:  # Their contents have no schema to bound them.
-                values[name] = {key: shown(v) if isinstance(v, dict) else v for key, v in values[name].items()}
         self._record(values, "", origin)
         _merge(self.values, values)
         return self
@@ -167,14 +164,10 @@ def _parse_override(override: str, origin: str) -> dict[str, Any]:
     # Only lists, mappings and quotes need the parser. It would cut a path at ` #` and take a glob for an alias.
     value: Any = Plain(text)
     if text[0] in "[{\"'!" or text in ("~", "null", "Null", "NULL"):
-        value = _without_lines(read_yaml(text, origin))
+        value = read_yaml(text, origin)
     for name in reversed(key.split(".")):
         value = {name: value}
     return value
-
-
-def _without_lines(value: Any) -> Any:
-    return {str(name): _without_lines(inner) for name, inner in value.items()} if isinstance(value, dict) else value
 
 
 def _drop_replaced(earlier: dict[str, Any], layer: Layer) -> None:
@@ -202,11 +195,12 @@ def _merge(into: dict[str, Any], values: dict[str, Any]) -> None:
     for name, value in values.items():
         old = into.get(name)
         if isinstance(value, dict):
-            if not isinstance(old, dict) or old.get("rope_type") not in (
-                None,
-                value.get("rope_type", old.get("rope_type")),
-            ):
+            if not isinstance(old, dict) or _changes_rope_type(old, value):
                 into[name] = {}
             _merge(into[name], value)
-        elif not (value is True and name == "wandb" and isinstance(old, dict)):
+        elif not (name == "wandb" and value is True and isinstance(old, dict)):  # It is on already: keep its settings.
             into[name] = value
+
+
+def _changes_rope_type(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    return "rope_type" in old and "rope_type" in new and old["rope_type"] != new["rope_type"]

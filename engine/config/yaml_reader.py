@@ -53,8 +53,8 @@ class _Builder:
 
     def __init__(self, events: Iterator[Any], origin: str) -> None:
         self.events, self.origin = events, origin
-        self.anchors: dict[str, tuple[Any, int]] = {}
-        self.size = 0
+        self.anchors: dict[str, tuple[Any, int, int]] = {}  # the value, its size and its height
+        self.size = self.deepest = 0
 
     def documents(self) -> list[Any]:
         starts = (event for event in self.events if isinstance(event, yaml.DocumentStartEvent))
@@ -63,8 +63,10 @@ class _Builder:
     def refusal(self, event: Any, problem: str) -> Refusal:
         return Refusal(f"{self.origin}, line {event.start_mark.line + 1}: {problem}")
 
-    def count(self, event: Any, size: int) -> None:
-        self.size += size
+    def count(self, event: Any, size: int, depth: int = 0) -> None:
+        self.size, self.deepest = self.size + size, max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self.refusal(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if self.size > MAX_VALUES:
             raise self.refusal(event, f"more than the limit of {MAX_VALUES:,} values, with aliases expanded")
 
@@ -72,15 +74,13 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self.refusal(event, f"the alias *{event.anchor} follows no complete anchor; if text, quote it")
-            value, size = self.anchors[event.anchor]
-            self.count(event, size)
+            value, size, height = self.anchors[event.anchor]
+            self.count(event, size, depth + height)
             return value
-        if depth > MAX_DEPTH:
-            raise self.refusal(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if event.tag not in _HARMLESS_TAGS:
             raise self.refusal(event, f"the tag {event.tag.replace(_TAG, '!!')!r} is not allowed; write a plain value")
-        before = self.size
-        self.count(event, 1)
+        size_before, deepest_before, self.deepest = self.size, self.deepest, 0
+        self.count(event, 1, depth)
         if isinstance(event, yaml.ScalarEvent):
             value = self.scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -88,7 +88,8 @@ class _Builder:
         else:
             value = self.mapping(depth + 1)
         if event.anchor:
-            self.anchors[event.anchor] = value, self.size - before
+            self.anchors[event.anchor] = value, self.size - size_before, self.deepest - depth
+        self.deepest = max(self.deepest, deepest_before)
         return value
 
     def until(self, end: type) -> Iterator[Any]:
