@@ -42,7 +42,7 @@ def read_hf_weights(source: str, pieces: dict[str, Piece], architecture: Archite
     for tensor in stored.values():
         if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
             raise Refusal(
-                f"{tensor.file}: {tensor.name} is {tensor.dtype}, so the model is quantised; use its unquantised release"
+                f"{tensor.file}: {tensor.name} is {tensor.dtype}, so the model is quantised; use a bf16 release of it"
             )
     if architecture.tie_word_embeddings and HEAD in stored:
         head = stored.pop(HEAD)

@@ -1,0 +1,6 @@
+"""Sharded checkpoints: saving, resuming on any layout, and exports. `docs/checkpoints.md` gives the format."""
+
+import lazy_loader
+
+# The names are listed in `__init__.pyi` and imported on first use, so that listing checkpoints needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,158 @@
+"""The files of `torch.distributed.checkpoint`, read without unpickling: where each box of a tensor lies."""
+
+import io
+import math
+import re
+import struct
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, NamedTuple
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from .files import Damage, printable, read_whole, size_of
+from .pickles import read_pickle
+
+METADATA = ".metadata"
+MAX_METADATA_BYTES = 2**30
+CHUNK_BYTES = 16 * 2**20  # tensors are stored and read in parts of about this size, which bounds a load's memory
+_DTYPES = {"FloatStorage": ("float32", 4), "BFloat16Storage": ("bfloat16", 2), "HalfStorage": ("float16", 2)}
+
+Natural = Annotated[int, Field(ge=0, lt=2**62)]
+Shape = Annotated[tuple[Natural, ...], Field(max_length=8)]
+FileName = Annotated[str, Field(pattern=r"^\.?[A-Za-z0-9_][A-Za-z0-9_.-]{0,100}$")]  # so it stays in its folder
+
+
+class Chunk(NamedTuple):
+    """A box of a tensor, stored as one `torch.save` archive at `start` in `file`."""
+
+    offset: Shape
+    shape: Shape
+    file: FileName
+    start: Natural
+    length: Natural
+    checksum: str = ""  # of the values alone
+
+
+class StoredTensor(NamedTuple):
+    shape: Shape
+    chunks: list[Chunk]
+
+    def is_tiled(self) -> bool:
+        """Whether the chunks hold each element exactly once: only then do all corners cancel."""
+        corners: Counter[tuple[int, ...]] = Counter()
+        boxes = [(chunk.offset, chunk.shape, 1) for chunk in self.chunks] + [((0,) * len(self.shape), self.shape, -1)]
+        for offset, shape, sign in boxes:
+            if not len(offset) == len(shape) == len(self.shape):
+                return False
+            for far in product((0, 1), repeat=len(shape)):
+                corner = tuple(start + size * end for start, size, end in zip(offset, shape, far, strict=True))
+                corners[corner] += sign * (-1) ** sum(far)
+        return not any(corners.values())
+
+
+_STORED_TENSOR = TypeAdapter(StoredTensor)
+
+
+def row_blocks(rows: range, row_bytes: int) -> Iterator[range]:
+    step = max(1, CHUNK_BYTES // row_bytes)
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+def read_metadata(folder: Path, keys: str = ".*") -> dict[str, StoredTensor]:
+    """The tensors whose keys match the pattern, as the folder's `.metadata` describes them."""
+    path = folder / METADATA
+    content = read_whole(path, MAX_METADATA_BYTES)
+    try:
+        metadata = read_pickle(content).state
+        places = {
+            (index.state["fqn"], _size(index.state["offset"])): place.state
+            for index, place in metadata["storage_data"].items()
+            if isinstance(index.state["fqn"], str) and index.state.get("offset") is not None
+        }
+        return {
+            key: _stored_tensor(key, tensor.state, places)
+            for key, tensor in metadata["state_dict_metadata"].items()
+            if tensor.name == "TensorStorageMetadata" and re.fullmatch(keys, key)
+        }
+    except ValidationError:
+        raise Damage(f"{path} names a file outside its folder, or an impossible size") from None
+    except ValueError as error:
+        raise Damage(f"{path} is damaged or hostile: {printable(str(error), 300)}") from None
+    except (LookupError, TypeError, AttributeError):
+        raise Damage(f"{path} is not the metadata of a checkpoint") from None
+
+
+def _stored_tensor(key: str, tensor: dict[str, Any], places: dict[Any, Any]) -> StoredTensor:
+    chunks = []
+    for chunk in tensor["chunks"]:
+        offset = _size(chunk.state["offsets"])
+        place = places.pop((key, offset))  # each serves once, so a short pickle cannot describe endless chunks
+        chunks.append((offset, _size(chunk.state["sizes"]), place["relative_path"], place["offset"], place["length"]))
+    return _STORED_TENSOR.validate_python((_size(tensor["size"]), chunks))
+
+
+def _size(size: Any) -> tuple[int, ...]:
+    values = size if isinstance(size, tuple | list) else size.args[0]
+    if len(values) > 16 or not all(isinstance(value, int) for value in values):
+        raise TypeError("not a size")
+    return tuple(values)
+
+
+def locate_values(file: BinaryIO, chunk: Chunk) -> tuple[int, str]:
+    """Where in the file the chunk's values begin, and the name of their dtype."""
+    try:
+        if chunk.start + chunk.length > size_of(file):
+            raise ValueError("the file ends too soon")
+        window = _Window(file, chunk.start, chunk.length)
+        with zipfile.ZipFile(window) as archive:
+            records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
+        pickle_bytes = _seek_record(window, records["data.pkl"])
+        storage, skipped, shape, strides = read_pickle(window.read(min(pickle_bytes, 4096))).args[:4]
+        dtype, item_bytes = _DTYPES[storage.args[1].name]
+        if _size(shape) != chunk.shape or not _is_contiguous(chunk.shape, _size(strides)):
+            raise ValueError("its shape is not the listed one")
+        if not isinstance(storage.args[2], str) or not isinstance(skipped, int) or skipped < 0:
+            raise ValueError("it is not a plain tensor")
+        if _seek_record(window, records[f"data/{storage.args[2]}"]) < (skipped + math.prod(shape)) * item_bytes:
+            raise ValueError("it has too few values")
+        return chunk.start + window.tell() + skipped * item_bytes, dtype
+    except (ValueError, zipfile.BadZipFile) as error:
+        cause = printable(str(error), 300)
+    except (LookupError, TypeError, AttributeError, NotImplementedError, struct.error):
+        cause = "it is not a plain tensor of fp32, bf16 or fp16"
+    raise Damage(f"{file.name} has a damaged or hostile tensor at byte {chunk.start:,}: {cause}")
+
+
+def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+
+
+def _seek_record(window: "_Window", record: zipfile.ZipInfo) -> int:
+    """Moves to the record's first byte, and gives its size."""
+    window.seek(record.header_offset + 26)  # the lengths of a local header's name and padding
+    first = window.seek(sum(struct.unpack("<HH", window.read(4))), io.SEEK_CUR)
+    if record.compress_type != zipfile.ZIP_STORED or first + record.file_size > window.length:
+        raise ValueError("it is compressed or cut short")
+    return record.file_size
+
+
+class _Window(io.RawIOBase):
+    """A part of a file, as a file. Only an archive's headers are read through it, and those are short."""
+
+    def __init__(self, file: BinaryIO, start: int, length: int) -> None:
+        self.file, self.start, self.length, self.position = file, start, length, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = min(max(0, offset + (0, self.position, self.length)[whence]), self.length)
+        return self.position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = self.length - self.position
+        self.file.seek(self.start + self.position)
+        content = self.file.read(min(left if size is None or size < 0 else size, left, 2**17))
+        self.position += len(content)
+        return content

@@ -1,0 +1,77 @@
+"""Reading files that may be damaged or forged, and writing files that outlive a power cut."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ...parallel_state.errors import Failure, Refusal
+
+
+class Damage(Refusal):
+    """A file is not what was saved. A file that merely cannot be read just now is a plain `Failure`."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block for ever
+            raise Damage(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise Damage(f"{path} is missing") from None
+    except OSError as error:
+        raise Failure(
+            f"{path} cannot be read: {error.strerror or error}. Check its permissions and its disk, then try again"
+        ) from error
+
+
+def size_of(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def read_whole(path: Path, limit: int) -> bytes:
+    with reading(path) as file:
+        if (size := size_of(file)) > limit:
+            raise Damage(f"{path} has {size:,} bytes, and the limit for such a file is {limit:,}")
+        return file.read()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
+def flush(path: Path) -> None:
+    """For a folder, this makes its entries durable. Some network filesystems do that unasked, and refuse the call."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    source.rename(target)
+    for folder in {target.parent, source.parent}:
+        flush(folder)
+
+
+def printable(text: str, limit: int = 120) -> str:
+    """Text from a file, made fit for a message."""
+    return ascii(text[:limit])[1:-1]

@@ -1,0 +1,165 @@
+"""Format 1: what a checkpoint folder holds besides the shards, and the checks that it is whole."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import xxhash
+from pydantic import AwareDatetime, BaseModel, TypeAdapter, ValidationError
+
+from ...parallel_state.errors import Refusal
+from .chunks import METADATA, Chunk, FileName, Natural, Shape, StoredTensor, locate_values, read_metadata
+from .files import Damage, printable, read_whole, reading, size_of, write_whole
+
+FORMAT = 1
+MANIFEST, INDEX, STATE, CONFIG = "manifest.json", "index.jsonl", "state.json", "config.yaml"
+_MAX_JSON_BYTES, _MAX_INDEX_BYTES, _MAX_CHUNK_ELEMENTS = 64 * 2**20, 2**30, 2**26
+_CHUNKS = TypeAdapter(list[Chunk])
+
+
+class FileRecord(NamedTuple):
+    size: Natural
+    checksum: str
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    step: Natural
+    saved_at: AwareDatetime
+    ranks: Natural
+    config: dict[str, Any]
+    files: dict[FileName, FileRecord]
+    tensors: dict[str, Shape]  # in the order of the index's lines
+
+
+def checksum(content: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def _first_line(body: bytes) -> bytes:
+    """The manifest's own checksum. Every later format keeps this line, so that "newer" is never taken for damage."""
+    return f'{{"checksum": "{checksum(body)}",\n'.encode()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    body = json.dumps(manifest.model_dump(mode="json"), indent=1).removeprefix("{\n").encode()
+    write_whole(folder / MANIFEST, _first_line(body) + body)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    content = read_whole(path, _MAX_JSON_BYTES)
+    body = content.partition(b"\n")[2]
+    if content != _first_line(body) + body:
+        raise Damage(f"{path} does not match its checksum")
+    fields = _parse_object(path, content)
+    if isinstance(version := fields.get("format"), int) and version > FORMAT:
+        raise Refusal(f"{folder} has format {version}, and this Ithaca reads up to format {FORMAT}; upgrade Ithaca")
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        raise Damage(f"{path} has an invalid entry, {printable(str(error.errors()[0]['loc']))}") from None
+    room = sum(record.size for record in manifest.files.values())
+    if not {METADATA, INDEX, STATE, CONFIG} <= manifest.files.keys():
+        raise Damage(f"{path} does not list all of a checkpoint's files")
+    if 4 * sum(map(math.prod, manifest.tensors.values())) > room:
+        raise Damage(f"{path} lists more values than the files can hold")
+    return manifest
+
+
+def _parse_object(path: Path, content: bytes) -> dict[str, Any]:
+    try:
+        if isinstance(fields := json.loads(content), dict):
+            return fields
+    except (ValueError, RecursionError):
+        pass
+    raise Damage(f"{path} is not a JSON object")
+
+
+@dataclass
+class Contents:
+    """A checkpoint folder, seen through its manifest. Whatever it hands out has been checked."""
+
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def of(cls, path: Path) -> "Contents":
+        return cls(path, read_manifest(path))
+
+    def state(self) -> dict[str, Any]:
+        return _parse_object(self.path / STATE, self._read(STATE, _MAX_JSON_BYTES))
+
+    def tensor(self, key: str) -> StoredTensor:
+        shape = self.manifest.tensors[key]
+        try:
+            chunks = _CHUNKS.validate_json(self._index.get(key, b""))
+        except ValidationError:
+            chunks = None
+        if chunks is None or not all(
+            chunk.file in self.manifest.files
+            and len(chunk.offset) == len(chunk.shape) == len(shape)
+            and 0 < math.prod(chunk.shape) <= _MAX_CHUNK_ELEMENTS
+            for chunk in chunks
+        ):
+            raise Damage(f"{self.path / INDEX} has an invalid entry for {printable(key)}")
+        return StoredTensor(shape, chunks)
+
+    def check_sizes(self) -> None:
+        """Finds missing and truncated files without reading them."""
+        for name in self.manifest.files:
+            with reading(self.path / name) as file:
+                self._check_size(name, file)
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Reads and checks every byte; or one share of the work, so that ranks can divide it."""
+        files = sorted(self.manifest.files, key=lambda name: -self.manifest.files[name].size)
+        checks: list[Callable[[], Any]] = [partial(self._check_file, name) for name in files]
+        checks += [self.state, *(partial(self._check_tensor, key) for key in self.manifest.tensors)]
+        for check in [*checks, self.check_metadata][share::shares]:
+            check()
+
+    def check_metadata(self) -> None:
+        """Ithaca never needs torch's pickle, but whoever opens the folder with torch itself will run it."""
+        listed = read_metadata(self.path)
+        self._check_file(METADATA)
+        for key in listed.keys() | self.manifest.tensors.keys():
+            shape, chunks = self.tensor(key) if key in self.manifest.tensors else (None, [])
+            if listed.get(key) != (shape, [chunk._replace(checksum="") for chunk in chunks]):
+                raise Damage(f"{self.path / METADATA} disagrees with {INDEX} about {printable(key)}")
+
+    @cached_property
+    def _index(self) -> dict[str, bytes]:
+        # A large job has millions of chunks, so a line is parsed only while it is needed.
+        return dict(zip(self.manifest.tensors, self._read(INDEX, _MAX_INDEX_BYTES).splitlines(), strict=False))
+
+    def _read(self, name: str, limit: int) -> bytes:
+        content = read_whole(self.path / name, limit)
+        if (len(content), checksum(content)) != self.manifest.files[name]:
+            raise Damage(f"{self.path / name} does not match its checksum")
+        return content
+
+    def _check_size(self, name: str, file: BinaryIO) -> None:
+        if (size := size_of(file)) != (saved := self.manifest.files[name].size):
+            raise Damage(f"{self.path / name} has {size:,} bytes, but was saved with {saved:,}")
+
+    def _check_file(self, name: str) -> None:
+        digest = xxhash.xxh3_64()
+        with reading(self.path / name) as file:
+            self._check_size(name, file)
+            while block := file.read(4 * 2**20):
+                digest.update(block)
+        if digest.hexdigest() != self.manifest.files[name].checksum:
+            raise Damage(f"{self.path / name} does not match its checksum")
+
+    def _check_tensor(self, key: str) -> None:
+        tensor = self.tensor(key)
+        if not tensor.is_tiled():
+            raise Damage(f"{self.path / INDEX} does not hold each element of {printable(key)} once")
+        for chunk in tensor.chunks:
+            with reading(self.path / chunk.file) as file:
+                locate_values(file, chunk)

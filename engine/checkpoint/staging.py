@@ -1,0 +1,81 @@
+"""The copy of a rank's shards that the writer works from while training changes the originals."""
+
+import math
+import mmap
+from dataclasses import dataclass
+
+import torch
+
+from ...parallel_state.errors import Failure
+from ...parallel_state.pieces import Piece
+from .chunks import row_blocks
+
+
+@dataclass(frozen=True)
+class Part:
+    """A box of a tensor that is stored as one chunk."""
+
+    key: str
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    full_shape: tuple[int, ...]
+
+
+class HostCopy:
+    """One block of host memory, reused by every save. Torch's own pinned tensors round sizes up to a power of two."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+        self._pinned_at: int | None = None
+        self._tensors: dict[Part, torch.Tensor] = {}
+
+    def take(self, pieces: dict[str, Piece]) -> dict[Part, torch.Tensor]:
+        sources = _split(pieces)
+        devices = {source.device for source in sources.values() if source.is_cuda}
+        if sources.keys() != self._tensors.keys():
+            self._allocate(list(sources), pin=bool(devices))
+        for device in devices:  # another stream may still be writing, to a tensor on the host too
+            torch.cuda.synchronize(device)
+        for part, source in sources.items():
+            self._tensors[part].copy_(source, non_blocking=True)
+        for device in devices:
+            torch.cuda.synchronize(device)
+        return self._tensors
+
+    def free(self) -> None:
+        if self._pinned_at is not None:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned_at)  # type: ignore[union-attr]
+        self._memory, self._pinned_at, self._tensors = None, None, {}
+
+    def _allocate(self, parts: list[Part], pin: bool) -> None:
+        self.free()
+        size = 4 * sum(math.prod(part.shape) for part in parts)
+        if not size:
+            return
+        try:
+            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise Failure(f"saving needs {size:,} bytes of host memory on this rank: {error.strerror}") from error
+        start = 0
+        for part in parts:  # each gets a storage of its own, since `torch.save` writes whole storages
+            count = math.prod(part.shape)
+            flat = torch.frombuffer(self._memory, dtype=torch.float32, count=count, offset=start)
+            self._tensors[part], start = flat.view(part.shape), start + 4 * count
+        if pin:
+            address = self._tensors[parts[0]].data_ptr()
+            if error := int(torch.cuda.cudart().cudaHostRegister(address, size, 1)):  # type: ignore[union-attr]
+                raise Failure(f"saving could not pin {size:,} bytes of host memory: CUDA error {error}")
+            self._pinned_at = address
+
+
+def _split(pieces: dict[str, Piece]) -> dict[Part, torch.Tensor]:
+    sources = {}
+    for key, piece in pieces.items():
+        data = piece.data.detach()
+        if data.dtype != torch.float32 or not data.dim():
+            raise ValueError(f"{key} must be fp32 with at least one dimension, not {data.dtype} {list(data.shape)}")
+        for rows in row_blocks(range(len(data)), 4 * math.prod(data.shape[1:])) if data.numel() else ():
+            offset = (piece.offset[0] + rows.start, *piece.offset[1:])
+            part = Part(key, offset, (len(rows), *data.shape[1:]), tuple(piece.full_shape))
+            sources[part] = data[rows.start : rows.stop]
+    return sources

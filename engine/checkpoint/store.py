@@ -1,0 +1,237 @@
+"""A running job's checkpoints: which one to resume, when to save, and saving while training goes on."""
+
+import json
+import re
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self, cast
+
+import torch.distributed as dist
+
+from ...parallel_state.errors import Failure, Refusal
+from ...parallel_state.pieces import Piece
+from ..config.load import dump_config
+from ..config.schema import Config
+from .files import Damage, flush
+from .folder import MILESTONE, CheckpointFolder, step_name
+from .lock import RunLock
+from .reader import Checkpoint, newest_good, open_together, verified
+from .staging import HostCopy
+from .team import Team
+from .writer import Snapshot, write_checkpoint
+
+_CRASH_GRACE_S = 5  # how long a crashing job waits for its last save
+
+
+class CheckpointStore:
+    """Holds the run's folder until it is closed. All ranks call each method together, unless it says otherwise."""
+
+    def __init__(self, config: Config, note: Callable[[str], None], timeout: timedelta) -> None:
+        self._config, self._settings = config, config.checkpoint
+        self._run_dir = Path(config.run.dir).expanduser()
+        self._folder = CheckpointFolder(self._run_dir / "checkpoints")
+        self._team = Team(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout)))
+        self._note = note if self._team.rank == 0 else lambda _: None
+        self._copy = HostCopy()
+        self._lock: RunLock | None = None  # on rank 0, which alone renames and removes
+        self._saving: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._last_step: int | None = None
+        self._last_time = time.monotonic()
+        try:
+            with _explained(f"run.dir={self._run_dir} cannot be used", "Choose a folder that can be written", Refusal):
+                self._lock_path = self._team.lead(self._claim)
+                self._team.each(self._probe)
+            self._rolled_back_to = self._roll_back()
+        except BaseException:
+            self._release()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.wait()
+            elif self._saving:  # the last save holds an earlier, sound step; but a crash must not hang on it
+                self._saving.join(None if issubclass(kind, Failure) else _CRASH_GRACE_S)
+        finally:
+            self._release()
+
+    def resume_point(self) -> Checkpoint | None:
+        """The newest good checkpoint. Damaged ones after it are set aside. None only if the run never had one."""
+        self.wait()
+        with _explained(f"{self._folder.path} cannot be read or changed", "Check its permissions and its disk"):
+            checkpoint, self._rolled_back_to = self._rolled_back_to or self._newest_good(), None
+        self._last_step, self._last_time = checkpoint.step if checkpoint else None, time.monotonic()
+        return checkpoint
+
+    def open(self, path: str | Path) -> Checkpoint:
+        """`open_checkpoint`, with the checking divided among the ranks."""
+        self.wait()
+        return open_together(Path(path), self._team, self._note)
+
+    def due(self, step: int) -> bool:
+        """By step count or milestone. No communication."""
+        return self._settings.every > 0 and (step % self._settings.every == 0 or self._is_milestone(step))
+
+    def overdue(self) -> bool:
+        """By this rank's clock. No communication."""
+        minutes = self._settings.every_minutes
+        return self._settings.every > 0 and minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
+
+    def save(self, step: int, pieces: dict[str, Piece], state: dict[str, Any]) -> None:
+        """Returns once `pieces` may change again. It does nothing with saving off, or for a step that is saved."""
+        if not self._settings.every or step == self._last_step:
+            return
+        self.wait()
+        config = self._config.model_dump(mode="json")
+        snapshot = Snapshot(step, self._copy.take(pieces), json.dumps(state), config, dump_config(self._config))
+        self._saving = threading.Thread(target=self._write, args=(snapshot,), name="checkpoint-writer", daemon=True)
+        self._saving.start()
+        if not self._settings.background:
+            self.wait()
+        self._last_step, self._last_time, self._rolled_back_to = step, time.monotonic(), None
+
+    def poll(self) -> None:
+        """Raises what a finished save met. No communication."""
+        if self._lock and self._lock.lost:
+            with _explained(f"{self._run_dir} was removed or cannot be read", "This job stops"):
+                self._lock.check()
+        if self._saving and not self._saving.is_alive():
+            self.wait()
+
+    def wait(self) -> None:
+        """Returns when the last save is whole and on disk."""
+        if self._saving:
+            self._saving.join()
+        error, self._saving, self._error = self._error, None, None
+        if error:
+            self._last_step = None
+            raise error
+
+    def _is_milestone(self, step: int) -> bool:
+        every = self._settings.milestone_every
+        return step in self._settings.milestones or (every is not None and step % every == 0)
+
+    def _claim(self) -> Path:
+        self._lock = RunLock(self._run_dir)
+        self._folder.clear_scratch()
+        if self._settings.every:
+            self._folder.path.mkdir(exist_ok=True)
+            flush(self._run_dir)
+            flush(self._run_dir.parent)
+        elif self._settings.every_minutes or self._settings.milestone_every or self._settings.milestones:
+            self._note("checkpoint.every=0 turns all saving off, by the clock and for milestones too")
+        return self._lock.path
+
+    def _probe(self) -> None:
+        if self._settings.every:
+            self._run_dir.mkdir(parents=True, exist_ok=True)  # makes NFS look again for a folder that it has missed
+            if not self._lock_path.exists():
+                raise Refusal(
+                    f"rank {self._team.rank} does not see rank 0's files in run.dir={self._run_dir}; "
+                    "choose a folder that all nodes share"
+                )
+            with tempfile.TemporaryFile(dir=self._folder.path, buffering=0) as probe:
+                probe.write(b"\0")
+
+    def _roll_back(self) -> Checkpoint | None:
+        if (name := self._settings.rollback_to) is None:
+            return None
+        key, match = f"checkpoint.rollback_to={name}", re.fullmatch(r"(?:step-)?([0-9]{1,19})", Path(name).name)
+        if not match or (Path(name).parent.name and Path(name).parent.resolve() != self._folder.path.resolve()):
+            raise Refusal(f"{key} is not a checkpoint of {self._run_dir}; give a name such as step-000500")
+        step = int(match[1])
+        marker = self._folder.rollback_marker(step)
+        with _explained(f"{key} failed", "Check the folder, then start again to finish it"):
+            if self._team.lead(marker.exists):
+                self._note(f"{key} was done before, and is not repeated; to roll back again, delete {marker}")
+                return None
+            if step not in (steps := self._team.lead(self._folder.steps)):
+                names = ", ".join(path.name for path in steps.values()) or "none"
+                raise Refusal(f"{key}: {self._folder.path} has no such checkpoint; choose one that it has: {names}")
+            try:
+                checkpoint = verified(steps[step], self._team)
+            except Damage as damage:
+                raise Refusal(f"{key}: {damage}; choose another checkpoint") from None
+            moved = self._team.lead(lambda: self._folder.roll_back(step))
+        self._note(f"Rolled back to {step_name(step)}; later checkpoints moved to {self._folder.aside}: {len(moved)}")
+        return checkpoint
+
+    def _newest_good(self) -> Checkpoint | None:
+        if not (steps := self._team.lead(self._folder.steps)):
+            if self._team.lead(self._folder.ever_had_one):
+                raise Refusal(
+                    f"{self._folder.path} has had checkpoints, and none is left; put one back, or, to start afresh, "
+                    "remove that folder or choose another run.dir"
+                )
+            return None
+        # With no good one nothing moves, so each later start stops in the same way, and a repair takes effect.
+        checkpoint, damaged = newest_good(list(steps.values()), self._team)
+        moved = self._team.lead(lambda: [self._folder.set_aside(path, "damaged") for path in damaged])
+        for damage, target in zip(damaged.values(), moved, strict=True):
+            self._note(f"Damaged checkpoint: {damage}. It is set aside as {target}; resuming {checkpoint.path.name}")
+        return checkpoint
+
+    def _write(self, snapshot: Snapshot) -> None:
+        # The lock's number keeps a killed job's last ranks out of this job's folder.
+        scratch = self._folder.scratch(f"{step_name(snapshot.step)}-{self._lock_path.name}")
+        what = f"step {snapshot.step} could not be saved in {self._folder.path}"
+        try:
+            with _explained(what, "Earlier checkpoints are unharmed; free some space or mend the folder, then resume"):
+                try:
+                    self._team.lead(lambda: self._begin(scratch, snapshot.step))
+                    write_checkpoint(scratch, snapshot, self._team)
+                    self._team.lead(lambda: self._publish(scratch, snapshot.step))
+                except (Failure, OSError):  # every rank has the same one, and has stopped writing
+                    self._team.lead(lambda: shutil.rmtree(scratch, ignore_errors=True))
+                    raise
+            self._team.lead(self._prune)
+        except BaseException as error:
+            self._error = error
+
+    def _begin(self, scratch: Path, step: int) -> None:
+        assert self._lock
+        self._lock.check()
+        if (newest := max(self._folder.steps(), default=-1)) >= step:
+            raise Failure(f"{self._folder.path} already holds step {newest}, so step {step} cannot be saved in it")
+        scratch.mkdir()
+        if self._is_milestone(step):
+            self._folder.mark(scratch / MILESTONE)
+
+    def _publish(self, scratch: Path, step: int) -> None:
+        assert self._lock
+        self._lock.check()
+        self._folder.publish(scratch, step)
+
+    def _prune(self) -> None:
+        try:
+            for step, path in self._folder.steps().items():
+                if self._is_milestone(step) and not (path / MILESTONE).exists():  # named as one after it was saved
+                    self._folder.mark(path / MILESTONE)
+            self._folder.prune(self._settings.keep)
+        except OSError as error:  # the new checkpoint is whole, so this is no reason to end a run
+            self._note(f"An old checkpoint could not be removed: {error}")
+
+    def _release(self) -> None:
+        if self._lock:
+            self._lock.release()
+        if not (self._saving and self._saving.is_alive()):
+            self._copy.free()
+
+
+@contextmanager
+def _explained(what: str, way_out: str, kind: type[Failure] = Failure) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise kind(f"{what}: {error.strerror or error}{where}. {way_out}") from error

@@ -1,0 +1,169 @@
+"""Writes one checkpoint's files, through the planner and writer of `torch.distributed.checkpoint`.
+
+`dcp.save` would drive them too, but it sends the whole job's metadata to every rank, and hides which error it was.
+"""
+
+import io
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+import xxhash
+from torch.distributed.checkpoint import ChunkStorageMetadata, DefaultSavePlanner, FileSystemWriter, Metadata
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+
+from ...parallel_state.errors import Failure
+from .chunks import Chunk, StoredTensor
+from .files import size_of, write_whole, writing
+from .manifest import CONFIG, INDEX, STATE, FileRecord, Manifest, checksum, write_manifest
+from .staging import Part
+from .team import Team
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a checkpoint records, as it was at its step."""
+
+    step: int
+    tensors: dict[Part, torch.Tensor]
+    state_json: str
+    config: dict[str, Any]
+    config_yaml: str
+
+
+class PartPlanner(DefaultSavePlanner):
+    """Torch's global plan keeps one copy of each part, on the holder that has the least to write so far."""
+
+    def __init__(self, resolve: Callable[[MetadataIndex], torch.Tensor | io.BytesIO]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._resolve = resolve
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        return self._resolve(write_item.index)
+
+
+def write_items(parts: Iterable[Part], dtype: torch.dtype) -> list[WriteItem]:
+    properties, items = TensorProperties(dtype=dtype), []
+    for part in parts:
+        chunk = ChunkStorageMetadata(torch.Size(part.offset), torch.Size(part.shape))
+        data = TensorWriteData(chunk=chunk, properties=properties, size=torch.Size(part.full_shape))
+        items.append(WriteItem(MetadataIndex(part.key, part.offset), WriteItemType.SHARD, tensor_data=data))
+    return items
+
+
+class ShardWriter(FileSystemWriter):
+    """Flushes each file, and records its checksum from the bytes as they pass."""
+
+    def __init__(self, folder: Path) -> None:
+        # Copying ahead would open a CUDA context on device 0 from the writer's thread.
+        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
+        self.fs = files = _RecordingFileSystem()
+        self.records = files.records
+
+    def storage_meta(self) -> None:
+        """Torch would pickle the folder's path, in a form that depends on Python's version."""
+
+
+def write_checkpoint(folder: Path, snapshot: Snapshot, team: Team) -> None:
+    tensors = {MetadataIndex(part.key, part.offset): tensor for part, tensor in snapshot.tensors.items()}
+    planner, writer = PartPlanner(tensors.__getitem__), ShardWriter(folder)
+    offers = team.gather(lambda: SavePlan(write_items(snapshot.tensors, torch.float32)))
+    metadata = Metadata({})
+
+    def assign() -> list[SavePlan]:
+        nonlocal metadata
+        plans, metadata = planner.create_global_plan(offers)
+        return writer.prepare_global_plan(plans)
+
+    def write_own() -> tuple[list[Any], dict[MetadataIndex, str], dict[str, FileRecord]]:
+        results = writer.write_data(plan, planner).wait() if plan.items else []
+        return results, {item.index: checksum(tensors[item.index].numpy()) for item in plan.items}, writer.records
+
+    def finish() -> None:
+        writer.finish(metadata, [results for results, _, _ in reports])
+        checksums = {index: value for _, values, _ in reports for index, value in values.items()}
+        files = writer.records | {name: record for _, _, records in reports for name, record in records.items()}
+        _describe(folder, snapshot, _stored_tensors(metadata, checksums), files, team.size)
+
+    plan = team.scatter(assign)
+    reports = team.gather(write_own)
+    team.lead(finish)
+
+
+def _stored_tensors(metadata: Metadata, checksums: dict[MetadataIndex, str]) -> dict[str, StoredTensor]:
+    tensors = {}
+    for key, tensor in metadata.state_dict_metadata.items():
+        assert isinstance(tensor, TensorStorageMetadata)
+        tensors[key] = stored = StoredTensor(tuple(tensor.size), [])
+        for chunk in tensor.chunks:
+            index = MetadataIndex(key, chunk.offsets)
+            place = metadata.storage_data[index]
+            where = (place.relative_path, place.offset, place.length)
+            stored.chunks.append(Chunk(tuple(chunk.offsets), tuple(chunk.sizes), *where, checksums[index]))
+        if not stored.is_tiled():
+            raise ValueError(f"the ranks' pieces of {key} do not make up the whole tensor")
+    return tensors
+
+
+def _describe(
+    folder: Path, snapshot: Snapshot, tensors: dict[str, StoredTensor], files: dict[str, FileRecord], ranks: int
+) -> None:
+    index = "".join(json.dumps(tensor.chunks, separators=(",", ":")) + "\n" for tensor in tensors.values())
+    for name, text in {INDEX: index, STATE: snapshot.state_json, CONFIG: snapshot.config_yaml}.items():
+        write_whole(folder / name, content := text.encode())
+        files[name] = FileRecord(len(content), checksum(content))
+    for name, record in files.items():  # an older checkpoint is about to go, on the strength of this one
+        with (folder / name).open("rb") as file:
+            if (size := size_of(file)) != record.size:
+                raise Failure(f"{folder / name} has {size:,} of the {record.size:,} bytes written; check the disk")
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    now = datetime.now(UTC).replace(microsecond=0)
+    manifest = Manifest(
+        step=snapshot.step, saved_at=now, ranks=ranks, config=snapshot.config, files=files, tensors=shapes
+    )
+    write_manifest(folder, manifest)
+
+
+class _RecordingFileSystem(FileSystem):
+    def __init__(self) -> None:
+        self.records: dict[str, FileRecord] = {}
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike, mode: str) -> Iterator[io.IOBase]:  # type: ignore[override]
+        with writing(Path(path)) as file:
+            stream = _RecordingStream(file)
+            try:
+                yield stream
+            finally:
+                if stream.error:  # `torch.save` buries a full disk under an error of its own
+                    raise stream.error
+            self.records[Path(path).name] = FileRecord(file.tell(), stream.digest.hexdigest())
+
+    def rename(self, path: str | os.PathLike, new_path: str | os.PathLike) -> None:
+        super().rename(path, new_path)
+        self.records[Path(new_path).name] = self.records.pop(Path(path).name)
+
+
+class _RecordingStream(io.IOBase):
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.digest = file, xxhash.xxh3_64()
+        self.error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        self.digest.update(content)
+        try:
+            return self.file.write(content)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+
+    def tell(self) -> int:
+        return self.file.tell()
