@@ -30,8 +30,10 @@ def read_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        tab = "; use spaces, not tabs" if "\t" in "".join(text.split("\n")[line : line + 1]) else ""
-        raise Refusal(f"{origin}, line {line + 1}: not valid YAML: {error.problem}{began}{tab}") from error
+        hint = f"; the line reads {content[:80]!r}" if (content := "".join(text.split("\n")[line : line + 1])) else ""
+        if "\xa0" in text:
+            hint += "; the text has no-break spaces, as from a web page: replace them with plain ones"
+        raise Refusal(f"{origin}, line {line + 1}: not valid YAML: {error.problem}{began}{hint}") from error
     except (yaml.YAMLError, UnicodeError) as error:
         raise Refusal(f"{origin}: not YAML text: {str(error).splitlines()[0]}") from error
     if len(documents) > 1:

@@ -28,6 +28,8 @@ REFUSED = {
     "line 3: tabs and spaces": "train:\n  steps: 1\n\tseed: 1\n",
     "line 2: not valid YAML": "train: {steps: 1\nrun: {}",
     "line 2: this is not UTF-8": "extends: tiny\nrun: {dir: café}".encode("cp1252"),
+    "no-break spaces": CLEAN.replace(": ", ":\xa0"),
+    "the line reads '```yaml'": f"```yaml\n{CLEAN}```",
     "not YAML text": b"PK\x03\x04\x00",
     "500,000 values": BOMB,
     "line 1: .*nest": "a: " + "[" * 100_000,
