@@ -82,6 +82,13 @@ def reduce_scatter(whole: Tensor, group: Group, out: Tensor | None = None) -> Pe
     return Pending(lambda: part, [work])
 
 
+def all_reduce(x: Tensor, group: Group) -> Tensor:
+    """Sum over the ranks, in place."""
+    if group.size > 1:
+        dist.all_reduce(x, group=group.process_group)
+    return x
+
+
 def assemble(parts: Sequence[Tensor], spans: Sequence[range], whole: range, dim: int) -> Tensor:
     """The tensor over `whole` from parts that cover it in order. Where parts overlap they are summed, in fp32."""
     if sum(map(len, spans)) == len(whole):
@@ -106,7 +113,9 @@ def regroup(rows: Tensor, have: Sequence[range], want: Sequence[range], group: G
 
 class _WithAdjoint(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         ctx.adjoint = adjoint
         return function(x)
 

@@ -41,8 +41,18 @@ class ProcessGroupManager:
         self.mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for process_group in self.mesh.get_all_groups():
             set_group_timeout(process_group, timeout)
+        assert dist.group.WORLD is not None
+        self.world = Group.of(dist.group.WORLD)
         self.pp, self.replicas, self.shard, self.tp = (Group.of(self.mesh.get_group(axis)) for axis in sizes)
         self.dp, self.ring, self.sp = (self.new_group(axis) for axis in SHARD_AXES)
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "ProcessGroupManager":
+        """One rank by itself, inside a job or outside any. It has no mesh, so its models are not sharded."""
+        self = cls.__new__(cls)
+        self.layout, self.device, self.rank = Layout(), device, 0
+        self.world = self.pp = self.replicas = self.shard = self.tp = self.dp = self.ring = self.sp = Group()
+        return self
 
     def new_group(self, *axes: str) -> Group:
         """The ranks that differ from this one only along `axes`. All ranks must ask together."""

@@ -12,7 +12,14 @@ from pathlib import Path
 
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest", "hypothesis"]
+    [
+        "torch._dynamo",
+        "torch.distributed.pipelining",
+        "torch.distributed.checkpoint",
+        "pytest",
+        "hypothesis",
+        "tests.oracle",
+    ]
 )
 
 

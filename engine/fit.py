@@ -1,0 +1,49 @@
+"""Whether a model can be laid out as the config asks. It needs no torch, so it runs before any rank starts."""
+
+from itertools import accumulate, pairwise
+
+from ..parallel_state.errors import Refusal
+from ..parallel_state.layout import chunks, even_parts
+from .config.schema import Config
+
+
+def check_fit(config: Config) -> None:
+    model, parallel, memory = config.model, config.parallel, config.memory
+    if parallel.tp > model.num_attention_heads:
+        raise Refusal(
+            f"parallel.tp={parallel.tp} exceeds model.num_attention_heads={model.num_attention_heads}, and each tp rank "
+            "needs a head. Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
+        )
+    split = {"vocab_size": model.vocab_size, "intermediate_size": model.intermediate_size}
+    split["num_key_value_heads × head_dim"] = model.kv_heads * model.head_size
+    for key, size in split.items():
+        if not chunks(range(size), parallel.tp)[-1]:
+            raise Refusal(f"model.{key}={size} leaves a rank of parallel.tp={parallel.tp} nothing. Lower parallel.tp.")
+    if parallel.pp == 1 and (parallel.pp_interleave > 1 or parallel.pp_layers):
+        raise Refusal(
+            "parallel.pp_interleave and parallel.pp_layers need parallel.pp above 1. Raise it, or remove them."
+        )
+    if parallel.pp > 1 and memory.reshard:
+        raise Refusal(
+            f"memory.reshard=true cannot work with parallel.pp={parallel.pp}: torch's pipeline stages gather weights "
+            "and reduce gradients once a step. Remove memory.reshard."
+        )
+    stage_layers(config)
+
+
+def stage_layers(config: Config) -> list[range]:
+    """The layers of each pipeline stage. Stage s runs on pp rank s mod pp."""
+    parallel, layers = config.parallel, config.model.num_hidden_layers
+    stages = parallel.pp * parallel.pp_interleave
+    named = f"parallel.pp={parallel.pp} × parallel.pp_interleave={parallel.pp_interleave} makes {stages} stages"
+    counts = parallel.pp_layers
+    if counts is None:
+        if stages > layers:
+            raise Refusal(f"{named}, more than model.num_hidden_layers={layers}. Lower one of the two.")
+        return even_parts(range(layers), stages)
+    if len(counts) != stages or sum(counts) != layers or not all(counts[1:-1]):
+        raise Refusal(
+            f"{named}, so parallel.pp_layers={counts} needs {stages} numbers that add up to "
+            f"model.num_hidden_layers={layers}. Only the first and the last may be 0."
+        )
+    return [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)])]

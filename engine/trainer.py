@@ -1,0 +1,100 @@
+"""A sharded model with its optimizer: everything that one step does on the device."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..models.decoder import Decoder
+from ..parallel_state.collectives import all_gather, all_reduce
+from ..parallel_state.pieces import Piece
+from .batches import Batcher, StepBatch
+from .choices import DTYPES, Choices
+from .config.schema import Config
+from .fit import stage_layers
+from .gradients import Gradients
+from .optimizer import AdamW
+from .passes import Accumulation, Pipeline
+from .sharding import piece_of, shard
+
+
+@dataclass(frozen=True)
+class Totals:
+    """One step over all ranks. Every rank has the same figures."""
+
+    loss: float
+    z_loss: float
+    grad_norm: float
+    targets: int
+    attended_pairs: int
+    highest: list[float]  # of what each rank reported
+
+
+class Trainer:
+    """Its weights are uninitialised until `weight_pieces` or `state_pieces` has been filled."""
+
+    def __init__(self, config: Config, choices: Choices, beat: Callable[[], None] = lambda: None) -> None:
+        self.config, self.groups = config, choices.groups
+        savings, dtype, stages = choices.execution.savings, DTYPES[choices.dtype], stage_layers(config)
+        self.batcher = Batcher(config, self.groups)
+        self.stages = [
+            Decoder(
+                config.model,
+                choices.execution,
+                seq_len=config.data.seq_len,
+                z_loss=config.train.z_loss,
+                layers=stages[stage],
+                first=stage == 0,
+                last=stage == len(stages) - 1,
+            )
+            for stage in range(self.groups.pp.rank, len(stages), self.groups.pp.size)
+        ]
+        for stage in self.stages:
+            shard(stage, self.groups, dtype, savings.reshard)
+        self.weights = {name: weight for stage in self.stages for name, weight in stage.named_weights().items()}
+        self.gradients = Gradients(self.weights, self.groups, config.model.tie_word_embeddings)
+        self.optimizer = AdamW(self.weights, config.optimizer, savings.offload_optimizer)
+        self._passes = (
+            Pipeline(self.stages, self.groups, self.batcher.shape, config.model.hidden_size, dtype, beat)
+            if len(stages) > 1
+            else Accumulation(self.stages[0], savings.reshard, beat)
+        )
+
+    def compute_gradients(self, batch: StepBatch, report: Callable[[], Sequence[float]] = tuple) -> Totals:
+        """All passes of a step. The host waits for the device once, at the end; `report` rides along with that."""
+        groups, device = self.groups, self.groups.device
+        self.gradients.clear()
+        own_targets = sum(micro.target_count for micro in batch.micro_batches) * (groups.index("pp", "tp") == 0)
+        targets = all_reduce(torch.full([1], own_targets, device=device), groups.world)
+        weight = 1 / targets[0].clamp(min=1)
+        sums = self._passes.run([micro.to(device, weight) for micro in batch.micro_batches])
+        self.gradients.complete()
+
+        losses = sum(sums if groups.tp.rank == 0 else [], torch.zeros(2, dtype=torch.float64, device=device))
+        pairs = batch.attended_pairs * (groups.index("pp", "ring", "sp", "tp") == 0)
+        from_host = torch.tensor([own_targets, pairs, *report()], dtype=torch.float64).to(device, non_blocking=True)
+        own = torch.cat([losses, self.gradients.squared_norm()[None], from_host])
+        by_rank = all_gather(own[None], groups.world).wait().cpu()
+        entropy, squared_lse, squared_norm, count, pairs = by_rank[:, :5].sum(0).tolist()
+        loss, z_loss = entropy / max(count, 1), self.config.train.z_loss * squared_lse / max(count, 1)
+        return Totals(loss, z_loss, math.sqrt(squared_norm), int(count), int(pairs), by_rank[:, 5:].amax(0).tolist())
+
+    def update(self, lr: float, grad_norm: float) -> None:
+        self.optimizer.step(self.gradients.shards(), lr, grad_norm)
+
+    def weight_pieces(self) -> dict[str, Piece]:
+        return {name: piece_of(weight, self.groups) for name, weight in self.weights.items()}
+
+    def gradient_pieces(self) -> dict[str, Piece]:
+        return {name: piece_of(self.weights[name], self.groups, grad) for name, grad in self.gradients.shards().items()}
+
+    def state_pieces(self) -> dict[str, Piece]:
+        """What a checkpoint stores. Offloaded moments are whole on the host when this returns."""
+        torch.get_device_module(self.groups.device).synchronize()
+        tensors = {"weights": self.weights, "exp_avg": self.optimizer.exp_avg, "exp_avg_sq": self.optimizer.exp_avg_sq}
+        return {
+            f"{kind}/{name}": piece_of(weight, self.groups, by_name[name])
+            for kind, by_name in tensors.items()
+            for name, weight in self.weights.items()
+        }

@@ -1,0 +1,1 @@
+"""Attention as a pipeline: head plan, all-to-all, optional ring, kernel."""

@@ -1,0 +1,126 @@
+"""Who sees whom, as boundaries on the host. No mask over the sequence is ever built.
+
+A micro-batch is one stream of tokens, cut into documents at `bounds`. Under ring attention the stream is dealt out in
+2 × ring chunks, and rank r takes the r-th from each end, which gives every rank the same causal work.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ...parallel_state.layout import chunks, overlap
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Separate attention problems laid end to end: the queries of segment i see only the keys of segment i.
+
+    Query j of a segment is aligned with key `j + keys - queries`. If `causal`, it sees none after that key, and it
+    never sees more than `reach` before it. Every query sees at least one key.
+    """
+
+    query_bounds: tuple[int, ...]
+    key_bounds: tuple[int, ...]
+    causal: bool
+    reach: int | None
+
+    @cached_property
+    def longest(self) -> tuple[int, int]:
+        query, key = (max(b - a for a, b in pairwise(bounds)) for bounds in (self.query_bounds, self.key_bounds))
+        return query, key
+
+    @cached_property
+    def _copies(self) -> dict[torch.device, Tensor]:
+        return {}
+
+    def bounds_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """As int32 tensors, copied once and without making the host wait."""
+        if device not in self._copies:
+            bounds = [self.query_bounds, self.key_bounds]
+            on_host = torch.tensor(bounds, dtype=torch.int32, pin_memory=device.type == "cuda")
+            self._copies[device] = on_host.to(device, non_blocking=True)
+        return self._copies[device][0], self._copies[device][1]
+
+
+@dataclass(frozen=True)
+class Block:
+    """One kernel call: a run of one rank's queries against a run of one rank's keys, counted within those ranks."""
+
+    queries: range
+    keys: range
+    mask: Mask
+
+
+class RingPlan:
+    """The work of one ring rank for one micro-batch and window. Blocks that the masks leave empty do not appear."""
+
+    def __init__(self, bounds: Sequence[int], window: int | None, ring_size: int, rank: int) -> None:
+        self.blocks = [blocks_between(bounds, window, ring_size, rank, source) for source in range(ring_size)]
+        self.wanted = [_keys_used(blocks) for blocks in self.blocks]  # of each rank's keys, by this one
+        self.offered = [  # of this rank's keys, by each
+            _keys_used(blocks_between(bounds, window, ring_size, reader, rank)) for reader in range(ring_size)
+        ]
+
+
+def ring_share(length: int, ring_size: int, rank: int) -> list[range]:
+    """The places in the stream of the tokens that a ring rank holds."""
+    if ring_size == 1:
+        return [range(length)]
+    parts = chunks(range(length), 2 * ring_size)
+    return [parts[rank], parts[-1 - rank]]
+
+
+def blocks_between(bounds: Sequence[int], window: int | None, ring_size: int, reader: int, source: int) -> list[Block]:
+    """The blocks in which `reader`'s queries see `source`'s keys. Those on the diagonal come first."""
+    reach = None if window is None else window - 1
+    blocks = []
+    for i, query_chunk in enumerate(ring_share(bounds[-1], ring_size, reader)):
+        for j, key_chunk in enumerate(ring_share(bounds[-1], ring_size, source)):
+            if key_chunk.start > query_chunk.start:
+                continue
+            if key_chunk == query_chunk:
+                block = _diagonal(bounds, reach, query_chunk)
+            elif not (block := _below_diagonal(bounds, reach, query_chunk, key_chunk)):
+                continue
+            queries = _moved(block.queries, i * len(query_chunk) - query_chunk.start)
+            blocks.append(Block(queries, _moved(block.keys, j * len(key_chunk) - key_chunk.start), block.mask))
+    return sorted(blocks, key=lambda block: not block.mask.causal)
+
+
+def attended_pairs(length: int, window: int | None) -> int:
+    """How many (query, key) pairs a document has."""
+    ramp = min(length, window or length)
+    return ramp * (ramp + 1) // 2 + (length - ramp) * ramp
+
+
+def _diagonal(bounds: Sequence[int], reach: int | None, chunk: range) -> Block:
+    inner = bounds[bisect_right(bounds, chunk.start) : bisect_left(bounds, chunk.stop)]
+    cuts = (0, *(bound - chunk.start for bound in inner), len(chunk))
+    return Block(chunk, chunk, Mask(cuts, cuts, causal=True, reach=reach))
+
+
+def _below_diagonal(bounds: Sequence[int], reach: int | None, query_chunk: range, key_chunk: range) -> Block | None:
+    """Only the document in which the query chunk starts can reach back into an earlier chunk."""
+    end = bisect_right(bounds, query_chunk.start)
+    document = range(bounds[end - 1], bounds[end])
+    queries, keys = overlap(query_chunk, document), overlap(key_chunk, document)
+    if keys and reach is not None:
+        keys = overlap(keys, range(queries.start - reach, keys.stop))
+        queries = overlap(queries, range(queries.start, keys.stop + reach))
+        reach -= queries.stop - keys.stop
+    if not keys or not queries:
+        return None
+    return Block(queries, keys, Mask((0, len(queries)), (0, len(keys)), causal=False, reach=reach))
+
+
+def _moved(span: range, by: int) -> range:
+    return range(span.start + by, span.stop + by)
+
+
+def _keys_used(blocks: list[Block]) -> range:
+    return range(min(b.keys.start for b in blocks), max(b.keys.stop for b in blocks)) if blocks else range(0)

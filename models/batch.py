@@ -1,0 +1,64 @@
+"""One rank's share of a micro-batch. Everything here is worked out on the host, ahead of the step."""
+
+import copy
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from ..parallel_state.layout import Layout, chunks
+from ..parallel_state.manager import ProcessGroupManager
+from .attention.masks import RingPlan, ring_share
+
+NO_TARGET = -100
+
+
+def padded_length(tokens: int, layout: Layout) -> int:
+    """The shortest stream that holds this many tokens and that the ranks can share evenly."""
+    unit = layout.size("ring", "sp", "tp") * (2 if layout.ring > 1 else 1)
+    return -(-tokens // unit) * unit
+
+
+class MicroBatch:
+    """A stream of documents laid end to end, with targets already shifted, cut down to this rank's tokens.
+
+    The ranks of a tp group hold the same tokens. It is no dataclass, so that FSDP passes it through untouched.
+    """
+
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        targets: np.ndarray,
+        bounds: Sequence[int],
+        windows: Iterable[int | None],
+        groups: ProcessGroupManager,
+    ) -> None:
+        """`bounds` runs from 0 to the stream's length, which must be a `padded_length`."""
+        positions = np.arange(len(tokens)) - np.repeat(bounds[:-1], np.diff(bounds))
+        ring, sp = groups.ring, groups.sp
+        places = np.concatenate([np.arange(c.start, c.stop) for c in ring_share(len(tokens), ring.size, ring.rank)])
+        share = chunks(range(len(places)), sp.size)[sp.rank]
+        own = np.stack([tokens, targets, positions])[:, places[share.start : share.stop]]
+        self.target_count = int((own[1] != NO_TARGET).sum())
+        self.plans = {window: RingPlan(bounds, window, ring.size, ring.rank) for window in windows}
+        self._rows = torch.from_numpy(np.ascontiguousarray(own, dtype=np.int64))
+        self.loss_weight = torch.ones(())
+
+    def to(self, device: torch.device, loss_weight: torch.Tensor) -> "MicroBatch":
+        """`loss_weight` is what each target counts for: one over the step's targets on all ranks."""
+        moved = copy.copy(self)
+        moved._rows = (self._rows.pin_memory() if device.type == "cuda" else self._rows).to(device, non_blocking=True)
+        moved.loss_weight = loss_weight
+        return moved
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        return self._rows[0]
+
+    @property
+    def targets(self) -> torch.Tensor:
+        return self._rows[1]
+
+    @property
+    def positions(self) -> torch.Tensor:
+        return self._rows[2]

@@ -1,0 +1,123 @@
+"""The final norm, the vocabulary-parallel head and the cross-entropy, a tile of tokens at a time.
+
+A tile's logits become their own gradient in one reused buffer, and that gradient is carried back to the hidden states
+and the weights at once. So the logits of a whole sequence never exist, and nothing is computed twice.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..parallel_state.collectives import all_gather, reduce_scatter
+from ..parallel_state.manager import Group
+from .batch import NO_TARGET
+from .layers import rms_norm
+from .regions import compiled
+from .tiles import Tiles
+
+MOST_LOGITS = 2**30  # some kernels index with 32 bits
+ROW_ALIGNMENT = 64  # tensor cores want aligned rows, whatever the vocabulary's size
+
+
+class Loss(NamedTuple):
+    objective: Tensor  # what to differentiate: the weighted cross-entropy and z-loss of this rank's targets
+    sums: Tensor  # float64 [cross-entropy, squared log-sum-exp], summed over those targets
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadLoss:
+    vocab_size: int
+    first_id: int  # of this tp rank's rows of the head
+    eps: float
+    tp: Group = Group()
+    tile_tokens: int = 4096
+    z_loss: float = 0.0
+    compile: bool = False
+
+    def __call__(self, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor, weight: Tensor) -> Loss:
+        """`x` is [tokens / tp, hidden], `targets` [tokens]. Every rank of the tp group gets the same result."""
+        if torch.is_grad_enabled():
+            return Loss(*_EagerGradients.apply(x, norm, head, targets, weight, self))  # pyright: ignore
+        return self.run(x, norm, head, targets, weight, None)
+
+    def run(
+        self, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor, weight: Tensor, grads: list[Tensor] | None
+    ) -> Loss:
+        """The loss. `grads`, if given, receives the gradient of `x`, and has those of `norm` and `head` added to it."""
+        most_tokens = MOST_LOGITS // (self.vocab_size // self.tp.size + 2 * ROW_ALIGNMENT)
+        tiles = Tiles(len(x), min(self.tile_tokens, most_tokens), self.tp.size)
+        # The extra step keeps a power-of-two vocabulary from mapping every row to the same cache lines.
+        buffer = x.new_empty(tiles.spans[0].stop * self.tp.size, (len(head) // ROW_ALIGNMENT + 1) * ROW_ALIGNMENT)
+        sums = x.new_zeros(2, dtype=torch.float64)
+        norm, head = norm.detach().requires_grad_(), head.detach()
+        for span in tiles.spans:
+            tile = x[span].detach().requires_grad_()
+            with torch.set_grad_enabled(grads is not None):
+                normed = self._fused(rms_norm)(tile, norm, self.eps)
+            hidden = all_gather(normed.detach(), self.tp).wait()
+            logits = torch.mm(hidden, head.T, out=buffer[: len(hidden), : len(head)])
+            sums += self._cross_entropy(logits, tiles.read(targets, span), None if grads is None else weight)
+            if grads is not None:
+                grad_normed = reduce_scatter(logits @ head, self.tp)
+                if grads[2].dtype == head.dtype:
+                    grads[2].addmm_(logits.T, hidden)
+                else:
+                    grads[2] += logits.T @ hidden
+                grads[0][span], grad_norm = torch.autograd.grad(normed, [tile, norm], grad_normed.wait())
+                grads[1] += grad_norm
+        return Loss(((sums[0] + self.z_loss * sums[1]) * weight).float(), sums)
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor:
+        """The tile's sums. Given a `weight`, `logits` is left holding its gradient."""
+        columns = targets - self.first_id
+        own = (columns >= 0) & (columns < logits.shape[1])
+        columns = torch.where(own, columns, 0)[:, None]
+        picked = torch.where(own, logits.gather(1, columns)[:, 0].float(), 0)
+        top, total = self._fused(_exponentiate)(logits)
+        by_rank = all_gather(torch.stack([top + total.log(), picked])[None], self.tp).wait()
+        lse, picked = by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0)
+        counted = targets != NO_TARGET
+        if weight is not None:
+            weights = counted * weight
+            softmax_weights = weights * (1 + 2 * self.z_loss * lse)
+            self._fused(_scale_rows)(logits, softmax_weights * (top - lse).exp())
+            # Worked out apart in fp32: for a well-predicted token, p - 1 would cancel to nothing in bf16.
+            at_target = (softmax_weights * (picked - lse).exp() - weights).to(logits.dtype)
+            logits.scatter_(1, columns, torch.where(own[:, None], at_target[:, None], logits.gather(1, columns)))
+        return torch.where(counted, torch.stack([lse - picked, lse.square()]), 0).sum(1, dtype=torch.float64)
+
+    def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return compiled(function) if self.compile else function
+
+
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Replace each row with exp(row - top), and give each row's top and sum in fp32."""
+    top = logits.amax(1).float()
+    powers = logits.float().sub_(top[:, None]).exp_()
+    if powers is not logits:
+        logits.copy_(powers)
+    return top, powers.sum(1)
+
+
+def _scale_rows(matrix: Tensor, factors: Tensor) -> None:
+    matrix.mul_(factors[:, None])
+
+
+class _EagerGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor, weight: Tensor, loss: HeadLoss
+    ) -> tuple[Tensor, Tensor]:
+        ctx.grads = [torch.empty_like(x), *(torch.zeros_like(w, dtype=torch.float32) for w in (norm, head))]
+        objective, sums = loss.run(x, norm, head, targets, weight, ctx.grads)
+        ctx.mark_non_differentiable(sums)
+        return objective, sums
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.grads
+        del ctx.grads
+        return *(grad.mul_(upstream[0]) for grad in grads), None, None, None

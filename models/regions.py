@@ -1,0 +1,80 @@
+"""The two token-wise halves of a block, before and after attention. They are pure functions, and what gets compiled.
+
+`x` is [tokens / tp, hidden]; Q, K, V and attention's output are [tokens, this tp rank's heads, head_size]. With
+`gradient_only`, the caller wants the backward pass and not the result, so a last matmul can be left out.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..parallel_state.layout import within
+from ..parallel_state.manager import Group
+from ..parallel_state.torch_private import allow_compiled_variants
+from .attention.heads import Heads, features
+from .layers import Linear, column_linear, rms_norm, row_linear
+from .rope import rotate
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class BeforeWeights(NamedTuple):
+    norm: Tensor
+    q: Linear
+    k: Linear
+    v: Linear
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+
+    def for_heads(self, part: Heads, whole: Heads) -> "BeforeWeights":
+        """Views of the rows that produce `part`, if these weights produce `whole`."""
+        size = len(self.q.weight) // len(whole.query)
+        query = within(features(part.query, size), features(whole.query, size))
+        kv = within(features(part.kv, size), features(whole.kv, size))
+        return self._replace(q=self.q.outputs(query), k=self.k.outputs(kv), v=self.v.outputs(kv))
+
+
+class AfterWeights(NamedTuple):
+    o: Linear
+    norm: Tensor
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+def before_attention(
+    tokens: list[Tensor], weights: BeforeWeights, gradient_only: bool = False, *, eps: float, tp: Group
+) -> list[Tensor]:
+    """`x` and the rotary tables -> Q, K and V."""
+    x, cos, sin = tokens
+    normed = rms_norm(x, weights.norm, eps)
+    skip = gradient_only and weights.q_norm is None  # the gradient of a norm needs its input
+    projected = column_linear(normed, [weights.q, weights.k, weights.v], tp, skip)
+    q, k, v = (y.unflatten(1, (-1, 2 * cos.shape[-1])) for y in projected)
+    if weights.q_norm is not None and weights.k_norm is not None:
+        q, k = rms_norm(q, weights.q_norm, eps), rms_norm(k, weights.k_norm, eps)
+    # V is copied out, or saving it would keep the whole joined projection alive.
+    return [rotate(q, cos, sin), rotate(k, cos, sin), v.clone(memory_format=torch.contiguous_format)]
+
+
+def after_attention(
+    tokens: list[Tensor], weights: AfterWeights, gradient_only: bool = False, *, eps: float, tp: Group
+) -> list[Tensor]:
+    """`x` and attention's output for each group of heads -> the block's output."""
+    x, *attended = tokens
+    heads = attended[0] if len(attended) == 1 else torch.cat(attended, dim=1)
+    x = x + row_linear(heads.flatten(1), weights.o, tp)
+    gate, up = column_linear(rms_norm(x, weights.norm, eps), [weights.gate, weights.up], tp)
+    return [x + row_linear(F.silu(gate) * up, weights.down, tp, gradient_only)]
+
+
+@cache
+def compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """One compiled function serves every block. Shapes are fixed for a run, and a graph break is an error."""
+    allow_compiled_variants(64)
+    return torch.compile(function, fullgraph=True, dynamic=False)
