@@ -1,4 +1,4 @@
-"""Where this process stands in a job that torchrun or srun started, and which of the node's devices and cores it gets."""
+"""Where a process stands in a job that torchrun or srun started, and which devices and cores are its own."""
 
 import os
 import re

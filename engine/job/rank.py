@@ -2,6 +2,7 @@
 
 import faulthandler
 import fcntl
+import io
 import os
 import pickle
 import pkgutil
@@ -38,6 +39,8 @@ def main(orders_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoRet
     faulthandler.enable(stack_fd)
     faulthandler.register(STACK_SIGNAL, stack_fd)  # in C, so it answers while the GIL is held
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # a rank may be killed at any moment
     fault = None
     try:
         _run(orders_fd, wire, pulse)

@@ -130,7 +130,7 @@ class Referee:
         if first.stopped:
             lines.append("The process was stopped, as by SIGSTOP.")
         if first.threads:
-            lines += [f"The stack of rank {stalled[0]}:", describe_threads(first.threads)]
+            lines += [f"The stack of rank {stalled[0]} (most recent call last):", describe_threads(first.threads)]
         elif first.alive_at is None:
             lines.append("It never joined the job. Check that it started, and that it can reach MASTER_ADDR.")
         else:

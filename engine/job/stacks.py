@@ -8,6 +8,7 @@ Threads = list[list[Frame]]  # the main thread first; in each, the innermost fra
 
 # On a GPU a collective returns at once, and the rank waits wherever it next needs a result.
 WAITING_CALL = re.compile(r"\.(wait|item|tolist|cpu|synchronize|run_backward)\(|wait_tensor")
+PLUMBING = re.compile(r"/torch/|/(threading|queue|concurrent/futures/\w+)\.py$")
 MAX_FRAMES = 30
 
 
@@ -24,16 +25,15 @@ def waits_for_peers(thread: list[Frame]) -> bool:
 
 def describe_threads(threads: Threads) -> str:
     lines = []
-    for number, thread in enumerate(threads):
-        lines.append("Another thread:" if number else "Main thread (most recent call last):")
-        for file, line, name in reversed(thread[: 4 if number else MAX_FRAMES]):
-            lines.append(f'  File "{file}", line {line}, in {name}')
-            if source := linecache.getline(file, line).strip():
-                lines.append(f"    {source}")
-    return "\n".join(lines)
+    for file, line, name in reversed(threads[0][:MAX_FRAMES]):
+        lines.append(f'  File "{file}", line {line}, in {name}')
+        if source := linecache.getline(file, line).strip():
+            lines.append(f"    {source}")
+    helpers = dict.fromkeys(map(place_of, threads[1:]))
+    return "\n".join(lines + [f"  Another thread is in {place}" for place in helpers])
 
 
 def place_of(thread: list[Frame]) -> str:
-    """The innermost frame outside torch."""
-    file, line, name = next((frame for frame in thread if "/torch/" not in frame[0]), thread[0])
+    """The innermost frame that says what the thread is about."""
+    file, line, name = next((frame for frame in thread if not PLUMBING.search(frame[0])), thread[0])
     return f"{name} ({file}:{line})"

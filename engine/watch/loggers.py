@@ -6,14 +6,16 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config, LogConfig
-from .metrics_file import Metrics
+from .metrics_file import Metrics, last_rows
 
 PATIENCE_S = 120
 MAX_WAITING_ROWS = 100_000
+WANDB_BUFFER_S = 120  # a job that is killed takes the rows that wandb had not yet written with it
 
 # A logger opens its service, writes rows until they end, and closes it.
 Logger = Callable[[Config, int, Iterable[Metrics]], None]
@@ -36,6 +38,10 @@ def log_to_wandb(config: Config, done_steps: int, rows: Iterable[Metrics]) -> No
 
     settings, folder = config.log.wandb, Path(config.run.dir).resolve()
     assert settings is not None
+    unfinished = folder / "wandb-unfinished"
+    lost = last_rows(folder, done_steps, WANDB_BUFFER_S) if unfinished.exists() else []
+    unfinished.touch()
+    wandb.setup(wandb.Settings(console="off", silent=True))  # given only to `init`, it would still prompt for a login
     run = wandb.init(
         id=_wandb_id(folder),
         resume="allow",
@@ -44,15 +50,16 @@ def log_to_wandb(config: Config, done_steps: int, rows: Iterable[Metrics]) -> No
         name=settings.name or folder.name,
         mode=settings.mode,
         dir=folder,
-        settings=wandb.Settings(console="off", silent=True),
     )
     run.config.update(config.model_dump(mode="json"), allow_val_change=True)
     # wandb drops a row whose `step=` it has passed, as after a resume. So the step is a metric, and the charts' axis.
     run.define_metric("train/step")
     run.define_metric("*", step_metric="train/step")
-    for row in rows:
+    received = run.summary.get("train/step", 0) if run.resumed else 0
+    for row in chain((row for row in lost if row["step"] > received), rows):
         run.log({f"train/{name}": value for name, value in row.items()})
     run.finish()
+    unfinished.unlink()
 
 
 def _wandb_id(folder: Path) -> str:

@@ -1,27 +1,34 @@
 """`metrics.jsonl`: one object a step, each step once."""
 
+import codecs
 import json
 import math
 import mmap
 import os
+from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
+from ...parallel_state.errors import Refusal
+
 Metrics = dict[str, Any]
+NAME = "metrics.jsonl"
 
 
 class MetricsFile:
     """Opening it moves the rows after `done_steps`, which are about to be trained again, to a file beside it."""
 
     def __init__(self, folder: Path, done_steps: int) -> None:
-        self.path, self.dropped_path = folder / "metrics.jsonl", folder / "metrics.dropped.jsonl"
+        self.path, self.dropped_path = folder / NAME, folder / "metrics.dropped.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
-        self._file = self.path.open("a+b", buffering=0)
-        self._unwritten = bytearray()
+        self.path.touch()
         with self.path.open("rb") as old:
+            if old.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                raise Refusal(f"{self.path} was saved as UTF-16. Save it as UTF-8, or move it away.")
             end, last_step = _end_of_step(old, done_steps)
             self.dropped_rows = _keep_dropped(old, end, self.dropped_path, range(done_steps + 1, last_step + 1))
+        self._file, self._unwritten = self.path.open("a+b", buffering=0), bytearray()
         self._file.truncate(end)
         if end and os.pread(self._file.fileno(), 1, end - 1) != b"\n":
             self._unwritten += b"\n"
@@ -43,6 +50,19 @@ class MetricsFile:
             del self._unwritten[: self._file.write(bytes(self._unwritten))]
 
 
+def last_rows(folder: Path, step: int, seconds: float) -> list[Metrics]:
+    """The rows up to `step` that took the last `seconds` of training."""
+    rows = []
+    with (folder / NAME).open("rb") as file:
+        for row, _ in _rows_backwards(file):
+            if seconds <= 0:
+                break
+            if row["step"] <= step:
+                rows.append(row)
+                seconds -= row["step_s"]
+    return rows[::-1]
+
+
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
@@ -59,19 +79,25 @@ def _row(line: bytes) -> Metrics | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def _end_of_step(file: BufferedReader, step: int) -> tuple[int, int]:
-    """Where the rows up to `step` end, and the highest step after them. It reads from the end, and only that far."""
-    end, last_step = file.seek(0, os.SEEK_END), step
-    if end:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+def _rows_backwards(file: BufferedReader) -> Iterator[tuple[Metrics, int]]:
+    """Each row and where it ends. The cost is that of the rows taken, however long the file."""
+    if end := file.seek(0, os.SEEK_END):
+        with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
             while end:
                 start = text.rfind(b"\n", 0, end - 1) + 1
                 if row := _row(text[start:end]):
-                    if row["step"] <= step:
-                        break
-                    last_step = max(last_step, row["step"])
+                    yield row, end
                 end = start
-    return end, last_step
+
+
+def _end_of_step(file: BufferedReader, step: int) -> tuple[int, int]:
+    """Where the rows up to `step` end, and the highest step after them."""
+    last_step = step
+    for row, end in _rows_backwards(file):
+        if row["step"] <= step:
+            return end, last_step
+        last_step = max(last_step, row["step"])
+    return 0, last_step
 
 
 def _identity(line: bytes, row: Metrics | None) -> int:

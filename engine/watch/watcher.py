@@ -31,8 +31,8 @@ class Watcher:
         ]
         self._close_s = min(LOGGERS_CLOSE_S, config.run.timeout_s / 2)  # a hung logger must not look like a stall
         self._write_failed = False
-        if count := self._file.dropped_rows:
-            self.note(f"{count:,} rows of metrics after step {done_steps} moved to {self._file.dropped_path}")
+        if self._file.dropped_rows:
+            self.note(f"moved the metrics after step {done_steps} to {self._file.dropped_path}")
 
     def __enter__(self) -> Self:
         return self

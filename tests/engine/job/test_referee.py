@@ -1,0 +1,115 @@
+"""The watchdog's rules, on a clock that the test advances."""
+
+from dataclasses import asdict
+
+import pytest
+
+from ithaca.engine.job.referee import Blame, Fault, Referee
+
+IN_COLLECTIVE = [("/lib/torch/distributed/distributed_c10d.py", 1, "all_reduce"), ("/loop.py", 5, "step")]
+IN_LOADER = [("/lib/threading.py", 1, "wait"), ("/loader.py", 9, "next_batch")]
+IN_FUTURE = [("/lib/threading.py", 1, "wait")]
+
+
+def run(referee, seconds, ranks):
+    """Half a second at a time, each rank repeats its status."""
+    for _ in range(2 * seconds):
+        for rank, status in ranks.items():
+            referee.hear(
+                {"kind": "status", "rank": rank, "changes": 1, "beats": 1, "phase": "", "stopped": False} | status
+            )
+        referee.advance(0.5)
+
+
+def verdict(referee, stacks):
+    assert referee.wants_stacks
+    for rank, threads in stacks.items():
+        referee.hear({"kind": "stack", "rank": rank, "threads": threads})
+    referee.advance(2)
+    assert referee.over
+    assert referee.fault.exit_code == 1
+    return referee.fault.message
+
+
+def end(referee, rank, fault=None):
+    referee.hear({"kind": "ended", "rank": rank, "fault": fault and asdict(fault)})
+    referee.advance(0.1)
+
+
+@pytest.mark.parametrize(
+    ("stacks", "beats"),
+    [
+        ([[IN_COLLECTIVE], [IN_LOADER], [IN_COLLECTIVE]], [1, 2, 1]),
+        ([[IN_COLLECTIVE], [IN_LOADER, IN_COLLECTIVE], [IN_COLLECTIVE]], [1, 1, 1]),
+        ([[IN_FUTURE, IN_COLLECTIVE], [IN_FUTURE, IN_LOADER], [IN_FUTURE, IN_COLLECTIVE]], [1, 1, 1]),
+        ([[IN_COLLECTIVE]] * 3, [2, 1, 2]),
+        ([[IN_FUTURE], [IN_LOADER], [IN_FUTURE]], [1, 1, 1]),
+        ([[IN_LOADER], [], [IN_COLLECTIVE]], [1, 2, 1]),
+    ],
+    ids=["not waiting", "only its helper waits", "its helper does not", "behind", "the odd one out", "mute"],
+)
+def test_the_rank_that_keeps_the_others_waiting_is_blamed(stacks, beats):
+    referee = Referee(range(3), 10, 100)
+    statuses = {rank: {"beats": count} for rank, count in enumerate(beats)}
+    run(referee, 10, statuses)
+    assert not referee.wants_stacks
+    run(referee, 2, statuses)
+    assert verdict(referee, dict(enumerate(stacks))).startswith("rank 1 stalled: no progress for 10 s (run.timeout_s)")
+
+
+def test_waiting_for_a_peer_that_works_or_saves_is_no_stall():
+    referee = Referee(range(2), 10, 100)
+    for change in range(5):
+        run(referee, 9, {0: {}, 1: {"changes": change}})
+    run(referee, 99, {0: {}, 1: {"changes": 10, "phase": "saving"}})
+    run(referee, 9, {0: {}, 1: {"changes": 11}})
+    assert not referee.wants_stacks
+    run(referee, 102, {0: {}, 1: {"changes": 12, "phase": "compiling"}})
+    assert "100 s in compiling (run.long_timeout_s)" in verdict(referee, {0: [IN_COLLECTIVE], 1: [IN_LOADER]})
+
+
+def test_a_long_phase_never_shortens_the_allowance():
+    referee = Referee([0], 100, 10)
+    run(referee, 100, {0: {"phase": "saving"}})
+    assert not referee.wants_stacks
+
+
+@pytest.mark.parametrize(("rank_1", "evidence"), [({1: {"stopped": True}}, "SIGSTOP"), ({}, "node may be down")])
+def test_no_phase_excuses_a_stopped_rank_or_a_silent_node(rank_1, evidence):
+    referee = Referee(range(2), 10, 100)
+    run(referee, 1, {0: {}, 1: {"phase": "saving"}})
+    run(referee, 11, {0: {"phase": "saving"}} | rank_1)
+    message = verdict(referee, {0: [IN_LOADER]})
+    assert message.startswith("rank 1 stalled: no progress for 10 s")
+    assert evidence in message
+
+
+def test_ranks_that_never_join_are_named_after_the_long_allowance():
+    referee = Referee(range(4096), 10, 20)
+    run(referee, 20, {0: {"phase": "start-up"}})
+    assert not referee.wants_stacks
+    run(referee, 2, {0: {"phase": "start-up"}})
+    message = verdict(referee, {0: [IN_COLLECTIVE]})
+    assert message.startswith("ranks 1, 2, 3, 4, 5, 6, 7, 8 and 4087 more stalled")
+    assert "never joined" in message
+
+
+def test_the_cause_is_shown_even_if_its_echo_arrives_first():
+    referee = Referee(range(5), 10, 100)
+    first = Fault("first", 2)
+    for rank, fault in enumerate(
+        [Fault("closed", 1, Blame.ECHO), Fault("abort", 1, Blame.ABORT), first, Fault("next")]
+    ):
+        end(referee, rank, fault)
+    assert not referee.over
+    run(referee, 3, {4: {}})
+    assert (referee.over, referee.fault) == (True, first)
+
+
+def test_the_job_succeeds_only_when_every_rank_has():
+    referee = Referee(range(2), 10, 100)
+    end(referee, 0)
+    end(referee, 0, Fault("its connection closed later"))
+    assert not referee.over
+    end(referee, 1)
+    assert (referee.over, referee.fault) == (True, None)
