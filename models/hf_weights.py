@@ -20,6 +20,7 @@ SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MAX_INDEX_BYTES = 64 * 2**20
 _COMPARED_ROWS = 4096
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class _Stored:
 def read_hf_weights(source: str, pieces: dict[str, Piece], architecture: Architecture) -> None:
     """Fills `pieces` from a folder or hub id. The whole model is checked, so that all ranks refuse alike."""
     folder = locate(source, ["model*.safetensors", INDEX_FILE], "model.hf")
-    stored = _list_tensors(folder.parent if folder.is_file() else folder)
+    stored = _list_tensors(folder)
     for tensor in stored.values():
         if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
             raise Refusal(
@@ -51,26 +52,26 @@ def read_hf_weights(source: str, pieces: dict[str, Piece], architecture: Archite
                 f"{source}: {HEAD} differs from {EMBEDDING}, and model.tie_word_embeddings=true would drop it; "
                 "set model.tie_word_embeddings=false"
             )
-    check_shapes(source, {name: tensor.shape for name, tensor in stored.items()}, architecture)
+    shapes = {name: tensor.shape for name, tensor in stored.items() if not _is_cut(name, architecture)}
+    check_shapes(source, shapes, architecture.parameter_shapes())
     with torch.no_grad():
         for name, piece in pieces.items():
             if piece.data.numel():
                 piece.data.copy_(stored[name].read(piece.slices))
 
 
-def check_shapes(source: str, stored: Mapping[str, tuple[int, ...]], architecture: Architecture) -> None:
-    """Refuses stored weights that are not the architecture's. Further layers are fine: fewer is a deliberate cut."""
-    expected = architecture.parameter_shapes()
+def check_shapes(source: str, stored: Shapes, expected: Shapes, head: str = HEAD) -> None:
+    """Refuses stored weights that are not exactly the model's."""
     for name, shape in expected.items():
         if name not in stored:
-            way_out = "set model.tie_word_embeddings=true" if name == HEAD else "make `model` describe these weights"
+            way_out = "set model.tie_word_embeddings=true" if name == head else "make `model` describe these weights"
             raise Refusal(f"{source} has no tensor {name}, which the model needs; {way_out}")
         if stored[name] != shape:
             raise Refusal(
                 f"{source}: {name} has shape {list(stored[name])}, but the model needs {list(shape)}; "
                 "make `model` describe these weights"
             )
-    dropped = [name for name in stored if name not in expected and not _is_cut(name, architecture)]
+    dropped = [name for name in stored if name not in expected]
     if dropped:
         more = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
         raise Refusal(
@@ -80,6 +81,7 @@ def check_shapes(source: str, stored: Mapping[str, tuple[int, ...]], architectur
 
 
 def _is_cut(name: str, architecture: Architecture) -> bool:
+    """A config with fewer layers than the file is a deliberate cut."""
     layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
     return layer is not None and int(layer[1]) >= architecture.num_hidden_layers
 

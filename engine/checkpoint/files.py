@@ -1,12 +1,13 @@
 """Reading files that may be damaged or forged, and writing files that outlive a power cut."""
 
 import errno
+import json
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ...parallel_state.errors import Failure, Refusal
 
@@ -52,6 +53,10 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, content: bytes) -> None:
     with writing(path) as file:
         file.write(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
 def flush(path: Path) -> None:

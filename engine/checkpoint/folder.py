@@ -1,26 +1,16 @@
 """A run's `checkpoints/` folder. Each change to it is one rename, so a kill at any moment leaves it in order."""
 
 import os
-import re
 import shutil
 from itertools import count
 from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
 from .files import flush, rename, write_whole
-from .manifest import INDEX, MANIFEST
+from .manifest import INDEX, MANIFEST, step_name, step_of
 
 MILESTONE = "milestone"  # an empty file in a checkpoint that is kept for good
 _SCRATCH = ".scratch-"  # saves that are not yet whole, and checkpoints on their way out
-
-
-def step_name(step: int) -> str:
-    return f"step-{step:06d}"
-
-
-def step_of(path: Path) -> int | None:
-    match = re.fullmatch(r"step-([0-9]{6,19})", path.name)
-    return int(match[1]) if match else None
 
 
 class CheckpointFolder:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -34,6 +35,15 @@ class Manifest(BaseModel):
     config: dict[str, Any]
     files: dict[FileName, FileRecord]
     tensors: dict[str, Shape]  # in the order of the index's lines
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def step_of(path: Path) -> int | None:
+    match = re.fullmatch(r"step-([0-9]{6,19})", path.name)
+    return int(match[1]) if match else None
 
 
 def checksum(content: Any) -> str:
@@ -90,6 +100,13 @@ class Contents:
     @classmethod
     def of(cls, path: Path) -> "Contents":
         return cls(path, read_manifest(path))
+
+    @classmethod
+    def in_run(cls, path: Path) -> "Contents":
+        """A run orders its checkpoints by their names, so those must be true."""
+        if (contents := cls.of(path)).manifest.step != step_of(path):
+            raise Damage(f"{path} holds step {contents.manifest.step}, which is not what its name says")
+        return contents
 
     def state(self) -> dict[str, Any]:
         return _parse_object(self.path / STATE, self._read(STATE, _MAX_JSON_BYTES))

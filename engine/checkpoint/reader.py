@@ -13,7 +13,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from .chunks import CHUNK_BYTES, Chunk, StoredTensor, locate_values, row_blocks
 from .files import Damage, reading
-from .folder import find_checkpoints, step_of
+from .folder import find_checkpoints
 from .manifest import Contents, checksum
 from .team import Team
 
@@ -64,9 +64,7 @@ def open_together(path: Path, team: Team, note: Callable[[str], None]) -> Checkp
 
 def verified(path: Path, team: Team) -> Checkpoint:
     def check() -> Checkpoint:
-        contents = Contents.of(path)
-        if contents.manifest.step != step_of(path):
-            raise Damage(f"{path} holds step {contents.manifest.step}, which is not what its name says")
+        contents = Contents.in_run(path)
         contents.verify(team.rank, team.size)
         return Checkpoint(contents)
 

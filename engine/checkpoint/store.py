@@ -19,8 +19,9 @@ from ...parallel_state.pieces import Piece
 from ..config.load import dump_config
 from ..config.schema import Config
 from .files import Damage, flush
-from .folder import MILESTONE, CheckpointFolder, step_name
+from .folder import MILESTONE, CheckpointFolder
 from .lock import RunLock
+from .manifest import step_name
 from .reader import Checkpoint, newest_good, open_together, verified
 from .staging import HostCopy
 from .team import Team

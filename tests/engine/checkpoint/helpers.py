@@ -50,7 +50,7 @@ def cut(tensors, tp=1, pp=1, replicas=1, rank=None, world=None):
         if pp > 1 and (".layers.1." in key or "lm_head" in key) != (rank >= world // 2):
             continue
         data, offset = tensor, [0] * tensor.dim()
-        tp_split = [] if "norm" in key else [(int("o_proj" in key or "down_proj" in key), tp, rank % tp)]
+        tp_split = [] if "norm" in key else [(int("o_proj.weight" in key or "down_proj.weight" in key), tp, rank % tp)]
         for axis, parts, index in [*tp_split, (0, dp, rank // tp % dp)]:
             size = -(-data.shape[axis] // parts)
             start = min(size * index, data.shape[axis])
