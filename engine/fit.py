@@ -11,8 +11,8 @@ def check_fit(config: Config) -> None:
     model, parallel, memory = config.model, config.parallel, config.memory
     if parallel.tp > model.num_attention_heads:
         raise Refusal(
-            f"parallel.tp={parallel.tp} exceeds model.num_attention_heads={model.num_attention_heads}, and each tp rank "
-            "needs a head. Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
+            f"parallel.tp={parallel.tp} exceeds model.num_attention_heads={model.num_attention_heads}, and each tp "
+            "rank needs a head. Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
         )
     split = {"vocab_size": model.vocab_size, "intermediate_size": model.intermediate_size}
     split["num_key_value_heads × head_dim"] = model.kv_heads * model.head_size

@@ -59,23 +59,25 @@ class Pipeline:
         self._is_first, self._is_last = pp.rank == 0, pp.rank == pp.size - 1
         rows = shape.tokens // groups.layout.size("ring", "sp", "tp")
         stream = torch.empty(rows, hidden_size, dtype=dtype, device="meta", requires_grad=True)
-        loss = torch.empty((), device="meta", requires_grad=True), torch.empty(2, dtype=torch.float64, device="meta")
+        objective = torch.empty((), device="meta", requires_grad=True)
         stages = []
         for i, model in enumerate(models):
             model.register_forward_pre_hook(partial(self._feed, i))
+            if model.lm_head:
+                model.register_forward_hook(self._collect)
             stage = PipelineStage(
                 model,
                 stage_index=i * pp.size + pp.rank,
                 num_stages=len(models) * pp.size,
                 device=groups.device,
                 input_args=self._numbers[:1] if model.embed_tokens else stream,
-                output_args=loss if model.lm_head else stream,
+                output_args=objective if model.lm_head else stream,
                 group=pp.process_group,
             )
             stages.append(stage)
         options: dict[str, Any] = {
             "n_microbatches": shape.micro_batches,
-            "loss_fn": self._collect,
+            "loss_fn": lambda objective, _: objective,
             "scale_grads": False,
         }
         self._schedule = (
@@ -93,6 +95,6 @@ class Pipeline:
         self._beat()
         return args[0], next(self._feeds[stage])
 
-    def _collect(self, loss: Loss, number: Tensor) -> Tensor:
+    def _collect(self, model: Decoder, args: object, loss: Loss) -> Tensor:
         self._sums.append(loss.sums)
         return loss.objective

@@ -1,4 +1,4 @@
-"""Random weights that depend on the seed alone. Each fixed tile has a stream of its own, so a rank draws only its part."""
+"""Random weights that depend on the seed alone. Each fixed tile has its own stream, so a rank draws only its part."""
 
 import hashlib
 import math

@@ -124,7 +124,7 @@ class Recomputation:
         send: Callable[[Attention], Pending[list[Tensor]]],
         work: Callable[[Attention, list[Tensor]], Pending[list[Tensor]]],
     ) -> Iterator[tuple[Attention, list[Tensor]]]:
-        """Each group's result. With `overlap`, the next group's inputs and the last one's result travel during `work`."""
+        """Each group's result. With `overlap`, the next one's inputs and the last one's result travel meanwhile."""
         if not self.overlap:
             yield from ((group, work(group, send(group).wait()).wait()) for group in self.groups)
             return

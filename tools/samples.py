@@ -1,5 +1,46 @@
-"""`ithaca samples`."""
+"""`ithaca samples`: which documents a step held, or will hold."""
+
+import json
+from itertools import chain, pairwise
+from pathlib import Path
+
+from ..engine.config.load import load_config
+from ..engine.config.schema import Config
+from ..parallel_state.errors import Refusal
 
 
 def samples(source: str, overrides: list[str], step: int) -> None:
-    raise NotImplementedError
+    from ..engine.checkpoint import open_checkpoint
+    from ..engine.origin import Origin
+
+    if step < 1:
+        raise Refusal(f"--step {step}: steps are counted from 1.")
+    config = load_config(source, overrides)
+    saved = any(Path(config.run.dir, "checkpoints").glob("step-*"))
+    origin = Origin.find(config, open_checkpoint(config.run.dir) if saved else None, open_checkpoint)
+    data, batch = origin.samples(), config.train.global_batch
+    end = data.first + (step - origin.done_steps) * batch
+    indices = _recorded(config, step) if step <= origin.done_steps else range(end - batch, end)
+    for i in indices:
+        print(f"sample {data.number(i)}")
+        for span in data.documents(i):
+            print(
+                f"  {ascii(span.file)[1:-1] if not span.file.isprintable() else span.file}: "
+                f"document {span.document}, tokens [{span.start}, {span.stop})"
+            )
+    numbers = [data.number(indices[0]), data.number(indices[-1]) + 1]
+    print(f"To leave step {step}'s samples out: data.skip_samples={json.dumps([numbers], separators=(',', ':'))}")
+
+
+def _recorded(config: Config, step: int) -> range:
+    """A past step's samples, from the run's own record, since the batch size may have changed."""
+    path = Path(config.run.dir, "metrics.jsonl")
+    try:
+        with path.open("rb") as lines:
+            rows = (json.loads(line) for line in lines if line.endswith(b"\n"))
+            for before, row in pairwise(chain([{"step": 0, "tokens": 0}], rows)):
+                if (before["step"], row["step"]) == (step - 1, step):
+                    return range(before["tokens"] // config.data.seq_len, row["tokens"] // config.data.seq_len)
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise Refusal(f"{path} has no readable record of step {step}. Restore that file, or ask for a later step.")

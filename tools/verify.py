@@ -1,5 +1,8 @@
 """`ithaca verify`."""
 
+from ..engine.config.load import load_config
+from .launch import launch
+
 
 def verify(source: str, overrides: list[str], nproc: int | None) -> None:
-    raise NotImplementedError
+    launch("ithaca.engine.verify:verify", load_config(source, overrides), nproc)

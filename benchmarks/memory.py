@@ -1,0 +1,93 @@
+"""Peak resident memory on CPU ranks, in fp32, not compiled, with freed tensors returned to the system at once."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .measure import measure
+
+MODEL = {
+    "model_type": "llama",
+    "vocab_size": 1024,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 131072,
+}
+MIB = 2**20
+
+
+def beside_deepspeed() -> None:
+    """The memory for each added token, at sp2."""
+    contenders = [
+        "ithaca --set parallel.sp=2 --set memory.mode=smallest",
+        "deepspeed-ulysses --zero-stage 3 --checkpointing --tiled-loss --tiled-mlp",
+    ]
+    print("| Contender | MiB at 8,192 | MiB at 24,576 | KiB a token | First loss at 24,576 |\n|---|---|---|---|---|")
+    for name in contenders:
+        short, long = (
+            measure(MODEL, f"{name} --seq-len {length} --global-batch 1 --steps 2 --malloc tight".split())
+            for length in (8192, 24576)
+        )
+        low, high = short["peak_memory_bytes"], long["peak_memory_bytes"]
+        per_token = (high - low) / (24576 - 8192) / 1024
+        print(
+            f"| `{name}` | {low / MIB:.0f} | {high / MIB:.0f} | {per_token:.2f} | {long['losses'][0]:.6f} |", flush=True
+        )
+
+
+def by_length_and_ranks() -> None:
+    """Memory above that of a 256-token run. A window keeps the time linear; it does not change what is stored."""
+    model = MODEL | {"model_type": "mistral", "sliding_window": 256}
+    lengths = (8192, 24576, 81920)
+    print(f"| Layout | {' | '.join(f'MiB at {length:,}' for length in lengths)} | KiB a token × ranks |")
+    print("|---" * (len(lengths) + 2) + "|")
+    for sp in (1, 2, 4):
+        settings = {"parallel": {"sp": sp}, "memory": {"mode": "lean", "tile_tokens": 64, "loss_tile_tokens": 64}}
+        base, *peaks = (_train(model, length, sp, settings)["peak_memory_bytes"] for length in (256, *lengths))
+        per_token = (peaks[-1] - peaks[0]) / (lengths[-1] - lengths[0]) * sp / 1024
+        print(
+            f"| sp{sp} | {' | '.join(f'{(peak - base) / MIB:.0f}' for peak in peaks)} | {per_token:.1f} |", flush=True
+        )
+
+
+def one_step_at_128k() -> None:
+    """One sequence of 131,072 tokens with full causal attention, at sp2."""
+    shape = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = MODEL | shape | {"vocab_size": 32768, "num_hidden_layers": 1}
+    row = _train(model, 131072, 2, {"parallel": {"sp": 2}, "memory": {"mode": "smallest"}})
+    print(f"loss {row['loss']:.4f}, {row['step_s']:.0f} s, {row['peak_memory_bytes'] / MIB:.0f} MiB on the worst rank")
+
+
+def _train(model: dict[str, Any], length: int, ranks: int, settings: dict[str, Any]) -> dict[str, Any]:
+    """The metrics of one step of `ithaca train`."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = settings | {
+            "model": model,
+            "data": {"train": "python-stdlib", "tokenizer": "bytes", "seq_len": length, "document_mask": False},
+            "train": {"steps": 1, "global_batch": 1, "dtype": "fp32", "device": "cpu", "compile": False},
+            "checkpoint": {"every": 0},
+            "run": {"dir": folder},
+        }
+        Path(folder, "benchmark.yaml").write_text(json.dumps(config))
+        command = [sys.executable, "-m", "ithaca.tools", "train", f"{folder}/benchmark.yaml", "--nproc", str(ranks)]
+        environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
+        subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+        return json.loads(Path(folder, "metrics.jsonl").read_text())
+
+
+if __name__ == "__main__":
+    parts = {"deepspeed": beside_deepspeed, "scaling": by_length_and_ranks, "128k": one_step_at_128k}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for part in [only] if only else parts:
+        print(f"\n{parts[part].__doc__}\n")
+        parts[part]()

@@ -1,0 +1,58 @@
+"""The training loop."""
+
+from contextlib import ExitStack, nullcontext
+
+from .batches import StepBatch
+from .config.schema import Config
+from .job.job import Job
+from .run import Run
+from .schedule import learning_rate
+from .watch.hardware import peak_memory_bytes
+
+
+def train(config: Config, job: Job) -> None:
+    """Train to the end, or until asked to stop, from the run's last checkpoint if it has one. All ranks call it."""
+    with ExitStack() as stack:
+        with job.long_phase("starting"):
+            run = Run(config, job, stack)
+        step = run.done_steps
+        for step, batch in stack.enter_context(run.batches()):
+            with job.long_phase("the first step") if step == run.done_steps + 1 else nullcontext():
+                if _take_step(run, job, step, batch):
+                    break
+        with job.long_phase("saving"):
+            run.store.wait()
+        run.note(_last_words(run, step))
+
+
+def _take_step(run: Run, job: Job, step: int, batch: StepBatch) -> bool:
+    """True if the ranks have agreed to stop after it."""
+    # Signals and clocks differ between ranks, so they vote, in the one collective that ends the step.
+    totals = run.trainer.compute_gradients(
+        batch, report=lambda: [job.stop_requested, run.store.overdue(), peak_memory_bytes(job.device)]
+    )
+    stop, overdue, memory = totals.highest
+    lr = learning_rate(run.config.optimizer, step, run.config.train.steps)
+    if objection := run.guard.objection(totals.loss, totals.grad_norm):
+        run.note(f"step {step} skipped: {objection}")
+    else:
+        run.trainer.update(lr, totals.grad_norm)
+    run.record(step, totals, lr, memory, skipped=bool(objection))
+    run.guard.check(step)
+    run.store.poll()
+    if stop or overdue or step == run.last_step or run.store.due(step):
+        run.save(step)
+    return bool(stop)
+
+
+def _last_words(run: Run, step: int) -> str:
+    config = run.config
+    if step == run.done_steps:
+        limit = "train.steps" if step >= config.train.steps else "run.stop_at_step"
+        return f"Nothing to do: {config.run.dir} is at step {step}. Raise {limit} to go on, or choose another run.dir."
+    if not config.checkpoint.every:
+        return f"Ended after step {step}. Nothing is saved, since checkpoint.every is 0."
+    if step < config.train.steps:
+        again = "Train again without run.stop_at_step" if step == run.last_step else "Run the same command"
+        return f"Saved and stopped after step {step}. {again} to go on."
+    return f"Finished {step} steps. The checkpoints are in {config.run.dir}."

@@ -1,0 +1,140 @@
+"""Where a run starts from: its own checkpoint, an earlier run, pretrained weights, or the seed."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from ..models.architecture import Architecture
+from ..models.hf_weights import read_hf_weights
+from ..models.random_weights import draw_weights
+from ..parallel_state.errors import Refusal
+from ..parallel_state.pieces import Piece
+from . import checkpoint as checkpoints
+from .checkpoint import Checkpoint
+from .config.difference import differences
+from .config.schema import Config
+from .data import Samples, open_samples
+
+# These decide what the stored tensors mean. Anything else about a model may change between runs.
+FIXED = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "intermediate_size": "intermediate_size",
+    "num_hidden_layers": "num_hidden_layers",
+    "num_attention_heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "tie_word_embeddings": "tie_word_embeddings",
+    "attention_bias": "attention_bias",
+    "mlp_bias": "mlp_bias",
+    "qkv_bias": "model_type",
+    "qk_norm": "model_type",
+}
+
+
+class Progress(BaseModel):
+    """What a checkpoint stores beside its tensors, step and config. The schedule follows from the last two."""
+
+    dtype: str
+    updates: NonNegativeInt  # AdamW's count: it lacks the skipped steps, and may include earlier stages
+    recent_norms: list[float]
+    skipped_in_a_row: NonNegativeInt
+    data: dict[str, Any]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Progress":
+        try:
+            return cls.model_validate(checkpoint.state)
+        except ValidationError as error:
+            key = error.errors()[0]["loc"][0]
+            raise Refusal(f"{checkpoint.path} has no valid `{key}` in its state; choose another checkpoint.") from None
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: Config
+    checkpoint: Checkpoint | None = None
+    resumes: bool = False
+
+    @classmethod
+    def find(cls, config: Config, own: Checkpoint | None, open_other: Callable[[str], Checkpoint]) -> "Origin":
+        """A run's `own` checkpoint comes before `model.init`. A config that cannot continue from it is refused."""
+        init, run_dir = config.model.init, Path(config.run.dir).resolve()
+        names_a_path = init not in ("random", "pretrained")
+        if names_a_path and Path(init).resolve().is_relative_to(run_dir):
+            raise Refusal(
+                f"model.init={init} lies in run.dir={config.run.dir}. A new stage needs a run.dir of its own; "
+                "to go back within a run, use checkpoint.rollback_to."
+            )
+        if own:
+            _check_architecture(config, own, "Set it back to resume, or choose another run.dir.")
+            return cls(config, own, resumes=True)
+        if not names_a_path:
+            return cls(config)
+        if not Path(init).exists():
+            raise Refusal(f"model.init={init} does not exist. Give `random`, `pretrained`, or a run or checkpoint.")
+        if checkpoints.is_megatron_checkpoint(init):
+            if config.model.init_keep:
+                raise Refusal(f"model.init={init} is Megatron's, and gives weights alone. Remove model.init_keep.")
+            return cls(config)
+        earlier = open_other(init)
+        _check_architecture(config, earlier, "A new stage keeps the model's shape: set it back.")
+        return cls(config, earlier)
+
+    @property
+    def done_steps(self) -> int:
+        return self.checkpoint.step if self.checkpoint and self.resumes else 0
+
+    def progress(self, part: str) -> Progress | None:
+        """The stored state, if this run carries that part of it on. A resume carries all."""
+        carried = self.resumes or part in self.config.model.init_keep
+        return Progress.of(self.checkpoint) if self.checkpoint and carried else None
+
+    def samples(self) -> Samples:
+        earlier = self.progress("data")
+        return open_samples(
+            self.config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumes
+        )
+
+    def fill_weights(self, pieces: dict[str, Piece]) -> None:
+        model = self.config.model
+        if self.checkpoint:
+            self.checkpoint.load({f"weights/{name}": piece for name, piece in pieces.items()})
+        elif model.init == "random":
+            draw_weights(pieces, model, self.config.train.seed, model.init_depth_scaling)
+        elif model.init == "pretrained":
+            read_hf_weights(model.hf or "", pieces, model)
+        else:
+            checkpoints.read_megatron_weights(model.init, pieces, model)
+
+    def describe(self) -> str:
+        model = self.config.model
+        if not self.checkpoint:
+            sources = {"random": f"random, from seed {self.config.train.seed}", "pretrained": f"from {model.hf}"}
+            return sources.get(model.init, f"from {model.init}")
+        if self.resumes:
+            return f"resumed from {self.checkpoint.path}"
+        return f"a new stage from {self.checkpoint.path}, keeping its {' and '.join(['weights', *model.init_keep])}"
+
+    def changes(self) -> list[str]:
+        """How the config differs from that of the checkpoint that it resumes."""
+        if not (self.checkpoint and self.resumes):
+            return []
+        changed = differences(self.checkpoint.config, self.config.model_dump(mode="json"))
+        return [f"changed: {key}: {json.dumps(old)} -> {json.dumps(new)}" for key, old, new in changed]
+
+
+def _check_architecture(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
+    stored = checkpoint.config.get("model", {})
+    try:
+        earlier = Architecture.model_validate({key: stored[key] for key in Architecture.model_fields if key in stored})
+    except (ValidationError, TypeError):
+        raise Refusal(f"{checkpoint.path} has no valid model in its config; choose another checkpoint.") from None
+    for attribute, key in FIXED.items():
+        if getattr(earlier, attribute) != getattr(config.model, attribute):
+            old, new = (getattr(model, key if key == "model_type" else attribute) for model in (earlier, config.model))
+            raise Refusal(f"model.{key} is {new}, but {checkpoint.path} was trained with {old}. {way_out}")

@@ -1,0 +1,116 @@
+"""A run in progress: the parts that the loop drives, opened in the order that refuses bad input soonest."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any
+
+from ..parallel_state.errors import Refusal
+from .batches import StepBatch
+from .checkpoint import CheckpointStore
+from .choices import choose
+from .config.load import dump_config
+from .config.schema import Config
+from .data import prefetch
+from .flops import step_flops
+from .guard import Guard
+from .job.job import Job
+from .origin import Origin, Progress
+from .summary import device_name, summary, warnings
+from .trainer import Totals, Trainer
+from .watch.hardware import peak_flops
+from .watch.watcher import Watcher
+
+
+class Run:
+    """All ranks make one, and call its methods together. `stack` closes what it opens."""
+
+    def __init__(self, config: Config, job: Job, stack: ExitStack) -> None:
+        self.config, self._job, self._watcher = config, job, None
+        self._choices = choose(config, job)
+        self.store = stack.enter_context(CheckpointStore(config, self.note, job.backstop))
+        origin = Origin.find(config, self.store.resume_point(), self.store.open)
+        self.done_steps, self._samples = origin.done_steps, origin.samples()
+        self.last_step = min(config.train.steps, config.run.stop_at_step or config.train.steps)
+        self.trainer = Trainer(config, self._choices, job.beat)
+        self._restore(origin)
+        if job.rank == 0:
+            self._write_config()
+            self._watcher = stack.enter_context(Watcher(config, self.done_steps))
+            self._watcher.summary(
+                summary(config, self._choices) | {"weights": origin.describe(), "run": config.run.dir}
+            )
+        for line in [*self._samples.describe(self._consumed(config.train.steps)), *origin.changes()]:
+            self.note(line)
+        for line in warnings(config, self._choices):
+            self.note(line)
+        self._peak_flops = peak_flops(device_name(job.device), self._choices.dtype)
+        self._clock = time.perf_counter()
+
+    def batches(self) -> AbstractContextManager[Iterator[tuple[int, StepBatch]]]:
+        """The remaining steps, read and cut ahead of time."""
+        steps = range(self.done_steps + 1, self.last_step + 1)
+        return prefetch(((step, self.trainer.batcher(self._samples, self._consumed(step - 1))) for step in steps), 2)
+
+    def note(self, text: str) -> None:
+        if self._watcher:
+            self._watcher.note(text)
+        elif self._job.rank == 0:
+            print(text, flush=True)
+
+    def record(self, step: int, totals: Totals, lr: float, peak_memory_bytes: float, skipped: bool) -> None:
+        config, now = self.config, time.perf_counter()
+        step_s, self._clock = now - self._clock, now
+        flops = step_flops(config.model, config.step_tokens, totals.attended_pairs) / step_s / self._job.world_size
+        metrics: dict[str, Any] = {
+            "step": step,
+            "loss": totals.loss,
+            "grad_norm": totals.grad_norm,
+            "lr": lr,
+            "tokens": self._consumed(step) * config.data.seq_len,
+            "targets": totals.targets,
+            "step_s": step_s,
+            "tokens_per_s": config.step_tokens / step_s,
+            "tflops": flops / 1e12,
+            "peak_memory_bytes": int(peak_memory_bytes),
+        }
+        optional = {"mfu": self._peak_flops and flops / self._peak_flops, "z_loss": totals.z_loss, "skipped": skipped}
+        if self._watcher:
+            self._watcher.record(metrics | {key: value for key, value in optional.items() if value})
+
+    def save(self, step: int) -> None:
+        progress = Progress(
+            dtype=self._choices.dtype,
+            updates=self.trainer.optimizer.updates,
+            recent_norms=list(self.guard.recent_norms),
+            skipped_in_a_row=self.guard.skipped_in_a_row,
+            data=self._samples.state(self._consumed(step)),
+        )
+        with self._job.long_phase("saving"):
+            if self._watcher:
+                self._watcher.flush()  # no checkpoint may be ahead of the metrics
+            self.store.save(step, self.trainer.state_pieces(), progress.model_dump())
+
+    def _consumed(self, step: int) -> int:
+        """Counted from the checkpoint, since the batch size may have been another before it."""
+        return self._samples.first + (step - self.done_steps) * self.config.train.global_batch
+
+    def _restore(self, origin: Origin) -> None:
+        if origin.checkpoint and (progress := origin.progress("optimizer")):
+            origin.checkpoint.load(self.trainer.state_pieces())
+            self.trainer.optimizer.updates = progress.updates
+        else:
+            origin.fill_weights(self.trainer.weight_pieces())
+        recent = origin.progress("guard")
+        self.guard = Guard(self.config.optimizer, *((recent.recent_norms, recent.skipped_in_a_row) if recent else ()))
+
+    def _write_config(self) -> None:
+        path = Path(self.config.run.dir, "config.yaml")
+        try:
+            path.with_suffix(".partial").write_text(dump_config(self.config), encoding="utf-8")
+            path.with_suffix(".partial").replace(path)
+        except OSError as error:
+            raise Refusal(
+                f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir."
+            ) from None

@@ -1,0 +1,75 @@
+"""What a run says of itself before its first step."""
+
+import torch
+
+from ..models.block import head_group_count
+from .batches import BatchShape
+from .choices import Choices
+from .config.schema import Config
+from .fit import stage_layers
+from .flops import parameter_count
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def summary(config: Config, choices: Choices) -> dict[str, str]:
+    model, layout, execution = config.model, choices.groups.layout, choices.execution
+    shape, steps = BatchShape.of(config, layout), config.train.steps
+    stages = f", stages of {', '.join(str(len(layers)) for layers in stage_layers(config))} layers" * (layout.pp > 1)
+    return {
+        "model": f"{model.model_type}, {parameter_count(model):,} parameters, {model.num_hidden_layers} layers",
+        "layout": f"{layout} on {device_name(choices.groups.device)}{stages}"
+        + f", ring by {execution.ring_mode}" * (layout.ring > 1),
+        "batch": f"{config.train.global_batch} × {config.data.seq_len:,} tokens a step, "
+        f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
+        "a rank": f"{shape.micro_batches} micro-batches of {shape.tokens // layout.size('ring', 'sp', 'tp'):,} tokens",
+        "kernels": f"{choices.dtype}, {'compiled' if execution.compile else 'not compiled'}, {execution.kernel.name}",
+        "memory": f"{choices.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_savings(config, choices))}",
+    }
+
+
+def _savings(config: Config, choices: Choices) -> list[str]:
+    savings, groups = choices.execution.savings, head_group_count(config.model, choices.execution)
+    used = {
+        "all activations kept": not savings.recompute_layers,
+        f"{savings.recompute_layers} layers recomputed": savings.recompute_layers,
+        f"attention kept in {savings.keep_attention_layers}": savings.keep_attention_layers,
+        f"{groups} head groups": groups > 1,
+        f"tiles of {savings.tile_tokens:,}": savings.tile_tokens,
+        f"loss in tiles of {savings.loss_tile_tokens:,}": True,
+        "activations offloaded": savings.offload_activations,
+        "optimizer offloaded": savings.offload_optimizer,
+        f"weights gathered once a {'micro-batch' if savings.reshard else 'step'}": choices.groups.shard.size > 1,
+    }
+    return [text for text, on in used.items() if on]
+
+
+def warnings(config: Config, choices: Choices) -> list[str]:
+    """Settings that work, but probably not as their author meant."""
+    model, data, parallel, layout = config.model, config.data, config.parallel, choices.groups.layout
+    shape, groups = BatchShape.of(config, layout), head_group_count(model, choices.execution)
+    padding = 1 - config.step_tokens / (shape.micro_batches * shape.tokens * layout.size("replicas", "dp"))
+    scaling = model.rope_scaling
+    reach = model.max_position_embeddings
+    if scaling:
+        reach = max(reach, int((scaling.original_max_position_embeddings or reach) * scaling.factor))
+    asked_groups = config.memory.head_groups
+    found = {
+        f"data.seq_len={data.seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
+        "a pretrained model may need model.rope_scaling": data.seq_len > reach,
+        f"{padding:.0%} of the work is padding; a larger train.global_batch, or one that divides by the "
+        f"{layout.size('replicas', 'dp') * shape.micro_batches} micro-batches of a step, would use it": padding > 0.1,
+        f"tp × sp = {layout.size('tp', 'sp')} exceeds the {model.num_attention_heads} heads, so some ranks idle in "
+        "attention; parallel.ring has no such limit": layout.size("tp", "sp") > model.num_attention_heads,
+        f"memory.head_groups={asked_groups} is more than a rank has heads; using {groups}": (
+            isinstance(asked_groups, int) and asked_groups > groups
+        ),
+        "memory.overlap_groups has no effect with one group of heads": config.memory.overlap_groups and groups == 1,
+        "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
+        f"data.tokenizer=bytes with the pretrained weights of {model.hf}; set data.tokenizer=null to use its own": (
+            model.init == "pretrained" and data.tokenizer == "bytes"
+        ),
+    }
+    return [f"warning: {text}" for text, applies in found.items() if applies]

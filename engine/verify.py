@@ -1,0 +1,180 @@
+"""Holds a layout against one rank, on the run's own first batch, weights, dtype and kernels."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..models.attention.kernels import fastest_kernel
+from ..models.block import Execution
+from ..models.decoder import Decoder
+from ..models.savings import Savings
+from ..parallel_state.collectives import all_reduce
+from ..parallel_state.errors import Failure
+from ..parallel_state.layout import Layout
+from ..parallel_state.manager import ProcessGroupManager
+from ..parallel_state.pieces import Piece
+from .batches import Batcher, BatchShape, SampleSource
+from .checkpoint import open_checkpoint
+from .choices import DTYPES, Choices, choose
+from .config.schema import Config
+from .data import open_samples
+from .job.job import Job
+from .memory import estimate_bytes
+from .origin import Origin
+from .summary import summary
+from .trainer import Trainer
+
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4  # in fp32
+BF16_ALLOWANCE = 2  # in bf16: times one rank's own error against fp32
+BF16_ROUNDING = 2**-8
+SHORTEST_CUT = 256
+
+
+@dataclass
+class Result:
+    loss: float
+    grads: dict[str, Tensor]
+
+    def errors(self, reference: "Result") -> dict[str, float]:
+        """The loss's absolute error, then each gradient's relative one."""
+        errors = {"loss": abs(self.loss - reference.loss)}
+        for name, expected in reference.grads.items():
+            difference, size = _norm(self.grads[name] - expected), _norm(expected)
+            errors[name] = difference / size if size else difference
+        return errors
+
+
+def verify(config: Config, job: Job) -> None:
+    """Prints the worst differences, and raises a `Failure` if one is beyond its tolerance. All ranks call it."""
+
+    def say(text: str) -> None:
+        if job.rank == 0:
+            print(text, flush=True)
+
+    with job.long_phase("verifying"):
+        choices, origin = choose(config, job), Origin.find(config, None, open_checkpoint)
+        small, cuts = cut_to_fit(config, choices.groups.layout, choices.capacity)
+        for label, text in summary(config, choices).items():
+            say(f"{label:>8}  {text}")
+        if cuts:
+            say(f"Cut for the check: {', '.join(cuts)}.")
+        origin, samples = replace(origin, config=small), open_samples(small)
+        result = _on_the_layout(origin, samples, choices, job)
+        if job.rank:
+            return
+        reference = _on_one_rank(origin, samples, choices, "fp32", job)
+        errors = result.errors(reference)
+        limits = dict.fromkeys(errors, GRADIENT_TOLERANCE) | {"loss": LOSS_TOLERANCE}
+        if choices.dtype == "bf16":
+            yardstick = _on_one_rank(origin, samples, choices, "bf16", job).errors(reference)
+            limits = _bf16_limits(yardstick, reference, small.step_tokens)
+            say(f"The yardstick, one rank in bf16 against fp32: {_worst(yardstick)}")
+    say(f"{choices.groups.layout} in {choices.dtype} against one rank in fp32: {_worst(errors)}")
+    if beyond := [name for name, error in errors.items() if not error <= limits[name]]:
+        listed = "; ".join(f"{name} {errors[name]:.1e} > {limits[name]:.1e}" for name in beyond[:5])
+        raise Failure(
+            f"this layout does not agree with one rank in {len(beyond)} figures: {listed}. Do not train on it."
+        )
+    say(f"OK: the loss, {result.loss:.6f}, and all {len(result.grads)} gradients agree.")
+
+
+def cut_to_fit(config: Config, layout: Layout, capacity: int) -> tuple[Config, list[str]]:
+    """The config with its batch cut to what shows accumulation, and its depth and length to what one rank holds."""
+    small, stages = config.model_copy(deep=True), layout.pp * config.parallel.pp_interleave
+    shape = BatchShape.of(config, layout)
+    enough = layout.size("replicas", "dp") * shape.rows * max(2, layout.pp)
+    small.train.global_batch = min(config.train.global_batch, enough)
+    model, shallowest = small.model, max(2, stages)
+    while True:
+        state, activations = estimate_bytes(_one_row_at_a_time(small), Layout(), Savings(), 4)
+        can_cut_depth, can_cut_length = model.num_hidden_layers > shallowest, small.data.seq_len > SHORTEST_CUT
+        if state + activations <= capacity or not (can_cut_depth or can_cut_length):
+            break
+        if can_cut_depth:  # depth first: length is what the layout is about
+            model.num_hidden_layers = max(shallowest, model.num_hidden_layers // 2)
+            small.parallel.pp_layers = None
+        else:
+            small.data.seq_len = max(SHORTEST_CUT, small.data.seq_len // 2)
+    if kinds := config.model.layer_types:  # keep both kinds of layer, if there are two
+        depth = model.num_hidden_layers
+        model.layer_types = kinds[:depth] if set(kinds[:depth]) == set(kinds) else _both_kinds(depth)  # pyright: ignore
+    sizes = {
+        "model.num_hidden_layers": (config.model.num_hidden_layers, model.num_hidden_layers),
+        "data.seq_len": (config.data.seq_len, small.data.seq_len),
+        "train.global_batch": (config.train.global_batch, small.train.global_batch),
+    }
+    return small, [f"{key} from {whole} to {cut}" for key, (whole, cut) in sizes.items() if cut != whole]
+
+
+def _both_kinds(depth: int) -> list[str]:
+    return ["full_attention"] * (depth - 1) + ["sliding_attention"]
+
+
+def _one_row_at_a_time(config: Config) -> Config:
+    alone = config.model_copy(deep=True)
+    alone.train.micro_batch, alone.parallel.pp_interleave = 1, 1
+    return alone
+
+
+def _on_the_layout(origin: Origin, samples: SampleSource, choices: Choices, job: Job) -> Result:
+    """The whole gradients end up on rank 0's host, one parameter at a time."""
+    trainer, groups = Trainer(origin.config, choices, job.beat), choices.groups
+    origin.fill_weights(trainer.weight_pieces())
+    totals = trainer.compute_gradients(trainer.batcher(samples, 0))
+    grads, pieces = {}, trainer.gradient_pieces()
+    for name, shape in origin.config.model.parameter_shapes().items():
+        whole, held = torch.zeros(shape, device=job.device), torch.zeros(1, dtype=torch.int64, device=job.device)
+        if piece := pieces.get(name):
+            whole[piece.slices] = piece.data
+            held += piece.data.numel()
+        copies = all_reduce(held, groups.world) // whole.numel()
+        all_reduce(whole, groups.world)
+        if job.rank == 0:
+            grads[name] = (whole / copies).cpu()
+        job.beat()
+    return Result(totals.loss, grads)
+
+
+def _on_one_rank(origin: Origin, samples: SampleSource, choices: Choices, dtype: str, job: Job) -> Result:
+    """With no process group, FSDP, recomputation or compiler."""
+    config, groups = _one_row_at_a_time(origin.config), ProcessGroupManager.alone(job.device)
+    execution = Execution(
+        groups=groups,
+        kernel=fastest_kernel(job.device, DTYPES[dtype], config.model.head_size),
+        savings=Savings(loss_tile_tokens=choices.execution.savings.loss_tile_tokens),
+    )
+    model = Decoder(config.model, execution, seq_len=config.data.seq_len, z_loss=config.train.z_loss)
+    model.to_empty(device=job.device)
+    if model.tied and model.lm_head and model.embed_tokens:  # leaving the meta device unties plain parameters
+        model.lm_head.weight = model.embed_tokens.weight
+    origin.fill_weights({name: Piece.whole(weight.detach()) for name, weight in model.named_weights().items()})
+    weights = model.to(DTYPES[dtype]).named_weights()
+    batches = Batcher(config, groups)(samples, 0).micro_batches
+    count = max(1, sum(batch.target_count for batch in batches))
+    result = Result(0.0, {name: torch.zeros(weight.shape) for name, weight in weights.items()})
+    for batch in batches:
+        loss = model(None, batch.to(job.device, torch.tensor(1 / count, device=job.device)))
+        for name, grad in zip(weights, torch.autograd.grad(loss.objective, list(weights.values())), strict=True):
+            result.grads[name] += grad.cpu()
+        result.loss += loss.sums[0].item() / count
+        job.beat()
+    return result
+
+
+def _bf16_limits(yardstick: dict[str, float], reference: Result, tokens: int) -> dict[str, float]:
+    """One rank's error in a scalar or a short vector can be near zero by luck, so those have floors."""
+    worst = max(error for name, error in yardstick.items() if name != "loss")
+    limits = {name: yardstick[name] if grad.dim() > 1 else worst for name, grad in reference.grads.items()}
+    limits["loss"] = max(yardstick["loss"], BF16_ROUNDING * reference.loss / math.sqrt(tokens))
+    return {name: BF16_ALLOWANCE * limit for name, limit in limits.items()}
+
+
+def _worst(errors: dict[str, float]) -> str:
+    name = max((name for name in errors if name != "loss"), key=lambda name: (math.isnan(errors[name]), errors[name]))
+    return f"loss differs by {errors['loss']:.1e}, worst gradient by {errors[name]:.1e} ({name})"
+
+
+def _norm(x: Tensor) -> float:
+    return torch.linalg.vector_norm(x, dim=-1).double().norm().item()
