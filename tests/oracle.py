@@ -39,7 +39,9 @@ def make_config(**sections):
         "model": MODEL,
         "data": {"seq_len": 32},
         "train": {"steps": 3, "global_batch": 8, "micro_batch": 2, "dtype": "fp32", "device": "cpu", "compile": False},
-        "optimizer": {"lr": 1e-3, "warmup_steps": 0, "schedule": "constant"},
+        # With eps 1e-8, AdamW makes a full-sized step of the rounding in a gradient that happens to be near zero, and
+        # Transformers in fp32 can part from itself in fp64 by 1.5e-4 at the second step.
+        "optimizer": {"lr": 1e-3, "eps": 1e-5, "warmup_steps": 0, "schedule": "constant"},
         "memory": {"mode": "fastest"},
     }
     return config_from_dict({name: defaults.get(name, {}) | sections.get(name, {}) for name in defaults | sections})

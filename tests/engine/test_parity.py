@@ -39,7 +39,9 @@ def rank_steps_of_each(configs, weights, samples):
 def test_layouts_with_and_without_document_masks(name, compiled):
     ranks, parallel = layout(name)
     configs = [
-        make_config(parallel=parallel, data={"document_mask": mask}, train={"compile": compiled})
+        make_config(
+            parallel=parallel, data={"document_mask": mask}, train={"compile": compiled}, optimizer={"eps": 1e-8}
+        )
         for mask in (True, False)
     ]
     weights, samples = loud_weights(configs[0]), uneven_samples(configs[0])
@@ -102,7 +104,8 @@ def test_heads_that_the_ranks_do_not_divide(name, heads, kv_heads, mode):
 
 @pytest.mark.parametrize(("name", "length"), [("tp2 sp2", 31), ("sp2 ring2", 13), ("sp4", 2)])
 def test_padding_never_shows(name, length):
-    assert_layout_matches(name, data={"seq_len": length}, train={"micro_batch": 3, "global_batch": 7})
+    data = {"seq_len": length, "document_mask": length > 2}  # one-token documents give Q and K no gradient to compare
+    assert_layout_matches(name, data=data, train={"micro_batch": 3, "global_batch": 7})
 
 
 @pytest.mark.parametrize("batch", [5, 1])
