@@ -1,4 +1,4 @@
-"""Holds up checkpoint writers from outside, through Python's audit hooks. A hook stays for good: use child processes."""
+"""Holds up checkpoint writers from outside, through an audit hook. A hook stays for good: use child processes."""
 
 import os
 import sys

@@ -37,6 +37,12 @@ def write_hf(weights: Weights, folder: Path, note: Callable[[str], None]) -> Non
                 write_whole(folder / name, content)
         except Failure as error:  # the weights must not be lost for want of a file that lies elsewhere
             note(f"The export has no tokenizer, so copy one into it. {printable(str(error), 600)}")
+    settings = folder / "tokenizer_config.json"
+    if config["model_type"] == "qwen2" and settings.exists() and b"Qwen2Tokenizer" not in settings.read_bytes():
+        note(
+            "For a qwen2 model, Transformers 5's AutoTokenizer normalises and splits text as Qwen does. "
+            "Load this tokenizer with PreTrainedTokenizerFast to get the ids that the run trained on."
+        )
     write_json(folder / "config.json", config)
     _write_shards(weights, folder)
 

@@ -13,12 +13,23 @@ import xxhash
 from pydantic import AwareDatetime, BaseModel, TypeAdapter, ValidationError
 
 from ...parallel_state.errors import Refusal
-from .chunks import METADATA, Chunk, FileName, Natural, Shape, StoredTensor, locate_values, read_metadata
+from .chunks import (
+    MAX_METADATA_BYTES,
+    METADATA,
+    Chunk,
+    FileName,
+    Natural,
+    Shape,
+    StoredTensor,
+    locate_values,
+    read_metadata,
+)
 from .files import Damage, printable, read_whole, reading, size_of, write_whole
 
 FORMAT = 1
 MANIFEST, INDEX, STATE, CONFIG = "manifest.json", "index.jsonl", "state.json", "config.yaml"
-_MAX_JSON_BYTES, _MAX_INDEX_BYTES, _MAX_CHUNK_ELEMENTS = 64 * 2**20, 2**30, 2**26
+MAX_BYTES = {MANIFEST: 64 * 2**20, STATE: 64 * 2**20, INDEX: 2**30, METADATA: MAX_METADATA_BYTES}
+_MAX_CHUNK_ELEMENTS = 2**26
 _CHUNKS = TypeAdapter(list[Chunk])
 
 
@@ -62,7 +73,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
-    content = read_whole(path, _MAX_JSON_BYTES)
+    content = read_whole(path, MAX_BYTES[MANIFEST])
     body = content.partition(b"\n")[2]
     if content != _first_line(body) + body:
         raise Damage(f"{path} does not match its checksum")
@@ -109,7 +120,7 @@ class Contents:
         return contents
 
     def state(self) -> dict[str, Any]:
-        return _parse_object(self.path / STATE, self._read(STATE, _MAX_JSON_BYTES))
+        return _parse_object(self.path / STATE, self._read(STATE))
 
     def tensor(self, key: str) -> StoredTensor:
         shape = self.manifest.tensors[key]
@@ -152,10 +163,10 @@ class Contents:
     @cached_property
     def _index(self) -> dict[str, bytes]:
         # A large job has millions of chunks, so a line is parsed only while it is needed.
-        return dict(zip(self.manifest.tensors, self._read(INDEX, _MAX_INDEX_BYTES).splitlines(), strict=False))
+        return dict(zip(self.manifest.tensors, self._read(INDEX).splitlines(), strict=False))
 
-    def _read(self, name: str, limit: int) -> bytes:
-        content = read_whole(self.path / name, limit)
+    def _read(self, name: str) -> bytes:
+        content = read_whole(self.path / name, MAX_BYTES[name])
         if (len(content), checksum(content)) != self.manifest.files[name]:
             raise Damage(f"{self.path / name} does not match its checksum")
         return content

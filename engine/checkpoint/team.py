@@ -1,5 +1,6 @@
 """Ranks that succeed or fail together, so that one rank's full disk never leaves the others waiting."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,18 +31,18 @@ class Team:
         if self.size == 1:
             return work()
         result: Any = None
-        own = report = None
+        report = None
         try:
             result = work()
         except (Failure, OSError) as error:
-            own = report = error
-        except Exception as error:  # a bug: it keeps its traceback here, and may not survive pickling
-            own, report = error, Failure(f"rank {self.rank} failed: {error!r}")
+            report = error
+        except Exception:  # a bug, which may not survive pickling
+            report = Failure(f"rank {self.rank} failed:\n{traceback.format_exc()}")
         reports: list[Any] = [None] * self.size
         dist.all_gather_object(reports, report, group=self.group)
-        if (first := next((rank for rank, error in enumerate(reports) if error), None)) is None:
-            return result
-        raise own if own and (first == self.rank or own is not report) else reports[first]
+        if error := next(filter(None, reports), None):
+            raise error
+        return result
 
     def lead(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result."""

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from ...parallel_state.errors import Failure
 from .chunks import Chunk, StoredTensor
 from .files import size_of, write_whole, writing
-from .manifest import CONFIG, INDEX, STATE, FileRecord, Manifest, checksum, write_manifest
+from .manifest import CONFIG, INDEX, MAX_BYTES, STATE, FileRecord, Manifest, checksum, write_manifest
 from .staging import Part
 from .team import Team
 
@@ -124,6 +124,8 @@ def _describe(
         with (folder / name).open("rb") as file:
             if (size := size_of(file)) != record.size:
                 raise Failure(f"{folder / name} has {size:,} of the {record.size:,} bytes written; check the disk")
+        if size > MAX_BYTES.get(name, size):
+            raise Failure(f"{folder / name} has {size:,} bytes, over the {MAX_BYTES[name]:,} that could be read back")
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
     now = datetime.now(UTC).replace(microsecond=0)
     manifest = Manifest(

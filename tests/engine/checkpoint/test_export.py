@@ -92,9 +92,14 @@ def test_exports_give_the_same_logits(runs, name, tmp_path, small_parts, megatro
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_byte_tokenizer_is_exported_as_a_real_one(runs, family, tmp_path):
+def test_the_byte_tokenizer_is_exported_as_a_real_one(runs, family, tmp_path, capsys):
     export(runs / family, tmp_path, "hf", None)
+    needs_plain_class = "Load this tokenizer with PreTrainedTokenizerFast" in capsys.readouterr().err
+    assert needs_plain_class == (family == "qwen2")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer("Ithaca, Ἰθάκη 123\n").input_ids == list("Ithaca, Ἰθάκη 123\n".encode())
+    if needs_plain_class:
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     text = "".join(map(chr, range(2048))) + " a . b  e\u0301 \U0001f9ed\r\n<|endoftext|>"
     assert tokenizer(text).input_ids == list(text.encode()) and tokenizer.decode(list(text.encode())) == text
     assert tokenizer.eos_token_id == 256 == json.loads((tmp_path / "config.json").read_text())["eos_token_id"]

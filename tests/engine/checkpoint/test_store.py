@@ -56,9 +56,9 @@ def test_stages_and_replicas_write_one_copy_between_them(tmp_path):
     assert len(written) == 4 and max(written.values()) < 1.5 * min(written.values())
 
 
-def test_pieces_that_leave_a_hole_are_not_saved(one_rank, tmp_path):
-    with pytest.raises(ValueError, match="do not make up"):
-        save_steps(tmp_path, [1], {"rank": 0, "world": 2})
+def test_pieces_that_leave_a_hole_are_not_saved(tmp_path):
+    with pytest.raises(Failure, match="rank 0 failed"):
+        run_ranks(2, save_steps, tmp_path, [1], {"rank": 0, "world": 2})
     assert steps_in(tmp_path) == []
 
 
