@@ -48,6 +48,22 @@ def train(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> N
 
 
 @app.command()
+def plan(
+    config: Source,
+    overrides: Overrides = None,
+    ranks: Annotated[int | None, typer.Option(metavar="N", help="How many ranks the job has.")] = None,
+    hardware: Annotated[str, typer.Option(metavar="h100|h200|a100|cpu|FILE", help="What each rank runs on.")] = "h100",
+    search: Annotated[bool, typer.Option("--search", help="Try every layout and memory mode.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    rehearse: Annotated[bool, typer.Option("--rehearse", help="Run one rank's step here, and measure it.")] = False,
+) -> None:
+    """Estimate a job's memory and speed before it runs."""
+    from .plan import plan
+
+    plan(config, overrides or [], ranks, hardware, search, as_json, rehearse)
+
+
+@app.command()
 def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> None:
     """Compare this layout's loss and gradients with one rank's."""
     from .verify import verify

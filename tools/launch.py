@@ -3,6 +3,7 @@
 import os
 
 from ..engine.config.schema import Config
+from ..engine.fit import check_fit
 from ..engine.job.placement import Placement
 from ..engine.job.supervisor import run_joined, run_local
 from ..parallel_state.errors import Refusal
@@ -31,6 +32,7 @@ def launch(main: str, config: Config, nproc: int | None) -> None:
     """
     ranks = world_size(nproc)
     config.parallel.layout(ranks)
+    check_fit(config)
     if place := Placement.from_environment(os.environ):
         run_joined(main, config, place)
     else:
