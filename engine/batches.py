@@ -8,11 +8,12 @@ from typing import Protocol
 import numpy as np
 
 from ..models.attention.masks import attended_pairs
-from ..models.batch import NO_TARGET, MicroBatch, padded_length
-from ..parallel_state.layout import Layout, even_parts
+from ..models.batch import NO_TARGET, MicroBatch
+from ..parallel_state.layout import even_parts
 from ..parallel_state.manager import ProcessGroupManager
 from .config.schema import Config
 from .data import Sample
+from .fit import BatchShape
 
 
 class SampleSource(Protocol):
@@ -23,24 +24,6 @@ class SampleSource(Protocol):
 class StepBatch:
     micro_batches: list[MicroBatch]
     attended_pairs: int  # (query, key) pairs in this data-parallel rank's samples, over all layers
-
-
-@dataclass(frozen=True)
-class BatchShape:
-    """Every rank runs equally many micro-batches of one length: FSDP needs the first, and compiled code the second."""
-
-    micro_batches: int
-    rows: int
-    tokens: int  # of a micro-batch, padding included, before it is split along the sequence
-
-    @classmethod
-    def of(cls, config: Config, layout: Layout) -> "BatchShape":
-        most_rows = -(-config.train.global_batch // layout.size("replicas", "dp"))
-        count = max(-(-most_rows // config.train.micro_batch), layout.pp)  # a pipeline must be filled
-        if config.parallel.pp_interleave > 1:
-            count += -count % layout.pp
-        rows = -(-most_rows // count)
-        return cls(count, rows, padded_length(rows * config.data.seq_len, layout))
 
 
 class Batcher:

@@ -1,10 +1,29 @@
 """Whether a model can be laid out as the config asks. It needs no torch, so it runs before any rank starts."""
 
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from ..parallel_state.errors import Refusal
-from ..parallel_state.layout import chunks, even_parts
+from ..parallel_state.layout import Layout, chunks, even_parts, padded_length
 from .config.schema import Config
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """Every rank runs equally many micro-batches of one length: FSDP needs the first, and compiled code the second."""
+
+    micro_batches: int
+    rows: int
+    tokens: int  # of a micro-batch, padding included, before it is split along the sequence
+
+    @classmethod
+    def of(cls, config: Config, layout: Layout) -> "BatchShape":
+        most_rows = -(-config.train.global_batch // layout.size("replicas", "dp"))
+        count = max(-(-most_rows // config.train.micro_batch), layout.pp)  # a pipeline must be filled
+        if config.parallel.pp_interleave > 1:
+            count += -count % layout.pp
+        rows = -(-most_rows // count)
+        return cls(count, rows, padded_length(rows * config.data.seq_len, layout))
 
 
 def check_fit(config: Config) -> None:

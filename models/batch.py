@@ -6,17 +6,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from ..parallel_state.layout import Layout, chunks
+from ..parallel_state.layout import chunks
 from ..parallel_state.manager import ProcessGroupManager
 from .attention.masks import RingPlan, ring_share
 
 NO_TARGET = -100
-
-
-def padded_length(tokens: int, layout: Layout) -> int:
-    """The shortest stream that holds this many tokens and that the ranks can share evenly."""
-    unit = layout.size("ring", "sp", "tp") * (2 if layout.ring > 1 else 1)
-    return -(-tokens // unit) * unit
 
 
 class MicroBatch:

@@ -64,6 +64,12 @@ class Layout:
         return " × ".join(f"{axis}{self.size(axis)}" for axis in reversed(AXES) if self.size(axis) > 1) or "one rank"
 
 
+def padded_length(tokens: int, layout: Layout) -> int:
+    """The shortest stream that holds this many tokens and that the ranks can share evenly."""
+    unit = layout.size("ring", "sp", "tp") * (2 if layout.ring > 1 else 1)
+    return -(-tokens // unit) * unit
+
+
 def chunks(whole: range, parts: int) -> list[range]:
     """Split as `torch.chunk`, DTensor and FSDP do: equal parts first, then a short one, then empty ones."""
     size = -(-len(whole) // parts)
