@@ -21,8 +21,8 @@ from .choices import DTYPES, Choices, choose
 from .config.schema import Config
 from .data import open_samples
 from .job.job import Job
-from .memory import estimate_bytes
 from .origin import Origin
+from .plan.estimate import one_rank_bytes
 from .summary import summary
 from .trainer import Trainer
 
@@ -88,9 +88,8 @@ def cut_to_fit(config: Config, layout: Layout, capacity: int) -> tuple[Config, l
     small.train.global_batch = min(config.train.global_batch, enough)
     model, shallowest = small.model, max(2, stages)
     while True:
-        state, activations = estimate_bytes(_one_row_at_a_time(small), Layout(), Savings(), 4)
         can_cut_depth, can_cut_length = model.num_hidden_layers > shallowest, small.data.seq_len > SHORTEST_CUT
-        if state + activations <= capacity or not (can_cut_depth or can_cut_length):
+        if one_rank_bytes(small) <= capacity or not (can_cut_depth or can_cut_length):
             break
         if can_cut_depth:  # depth first: length is what the layout is about
             model.num_hidden_layers = max(shallowest, model.num_hidden_layers // 2)

@@ -1,0 +1,165 @@
+"""The bytes of activations in one block and in the loss, following the order in which the model's tensors die."""
+
+import math
+from typing import NamedTuple
+
+from .work import HeadCounts, Work
+
+MOST_LOGITS = 2**30  # as in the loss
+MOST_SCORES = 2**26  # as in the attention that a GPU runs in fp32
+
+
+class Moment(NamedTuple):
+    """What a block needs at one moment, beyond its weights and what the blocks below it have saved."""
+
+    activations: float
+    gradients: float = 0  # of its weights, before FSDP takes them
+
+
+class Activations:
+    def __init__(self, work: Work) -> None:
+        self._work, model, layout = work, work.config.model, work.layout
+        self._wide = 4 / work.value_bytes  # an fp32 copy, in sizes of the original
+        self._x = work.stream_bytes
+        self._head = work.tokens * model.head_size * work.value_bytes
+        self._mlp = work.tokens * math.ceil(model.intermediate_size / layout.tp) * work.value_bytes
+        self._mlp_weight = model.hidden_size * math.ceil(model.intermediate_size / layout.tp) * work.value_bytes
+        self._gathered = self._x * layout.tp if layout.tp > 1 else 0
+        # Gloo's reduce-scatter receives every term before it sums them.
+        self._scattered = self._gathered * (2 if work.device == "cpu" else 1)
+        self._fused_norm = work.compiled or work.device == "cuda"
+
+    @property
+    def saved_whole(self) -> float:
+        """By a block that keeps everything."""
+        heads = self._work.heads(False)
+        q, kv = self._on_heads(heads.attended)
+        exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 else 0
+        return self._saved_before(heads.projected) + q + 2 * kv + self._kept(False) + exchanged + self._saved_after()
+
+    def saved_recomputed(self, with_attention: bool) -> list[float]:
+        """Each tensor's size, since pinned memory rounds them up one by one."""
+        heads = self._work.heads(True)
+        out = self._on_heads(heads.all_attended)[0] / heads.groups
+        return [self._x, *[out, self._lse(out)] * (heads.groups * with_attention)]
+
+    def backward_whole(self) -> list[Moment]:
+        heads, block = self._work.heads(False), self._work.units.block * self._work.value_bytes
+        q, kv = self._on_heads(heads.attended)
+        before = self._saved_before(heads.projected) + self._x
+        below_mlp = self.saved_whole - self._saved_after()
+        incoming = q if self._work.layout.sp > 1 else 0
+        in_attention = q + 2 * kv + self._kept(False) + q + incoming + self._attention_backward(q, kv)
+        return [
+            *(Moment(below_mlp + self._x + moment.activations, moment.gradients) for moment in self._after_backward(1)),
+            Moment(before + self._x + in_attention, block),
+        ]
+
+    def backward_recomputed(self, parked_below: float) -> list[Moment]:
+        """`parked_below` is what arrives from the host meanwhile."""
+        work, heads = self._work, self._work.heads(True)
+        tiles = work.tiles(work.savings.tile_tokens)
+        totals = work.units.block * (work.value_bytes if tiles == heads.groups == 1 else 4)
+        held = 2 * self._x + self._kept(True) + self._on_tokens(heads.projected)[0] + parked_below
+        (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
+        # A tile of tensors that are gathered over tp, or of several groups, is a copy.
+        copied = ((tiles > 1 and work.layout.tp > 1) + (heads.groups > 1)) * self._on_tokens(heads.projected)[0] / tiles
+        inputs, results = 2 * own_q + 2 * own_kv, own_q + 2 * own_kv
+        if work.layout.sp > 1:
+            moments = [q + 2 * kv + 2 * inputs, inputs - q + self._attention_backward(own_q, own_kv)]
+            travelling = 2 * inputs + 2 * results * (heads.groups > 2)
+        else:
+            moments, travelling = [results + self._attention_backward(own_q, own_kv)], results
+        moments.append((q + 2 * kv) * (tiles > 1) + self._before_forward(heads.group) / tiles)
+        moments.append(2 * kv - own_q + self._before_backward(heads.group) / tiles)
+        if heads.groups > 1 and work.savings.overlap_groups:
+            moments = [moment + travelling for moment in moments]
+        return [
+            *(Moment(held + copied + m.activations, totals + m.gradients) for m in self._after_backward(tiles)),
+            Moment(held + max(moments), totals),
+        ]
+
+    def loss(self) -> list[Moment]:
+        """With the last block's output and its gradient."""
+        work, model = self._work, self._work.config.model
+        vocabulary = math.ceil(model.vocab_size / work.layout.tp)
+        tiles = work.tiles(min(work.savings.loss_tile_tokens, MOST_LOGITS // (vocabulary + 128)))
+        logits = work.tokens / tiles * (vocabulary + 64) * work.value_bytes
+        held = 2 * self._x + logits + (4 * self._x + self._gathered + self._scattered) / tiles
+        head, narrow = work.units.vocabulary, work.value_bytes < 4
+        return [
+            Moment(held + logits * self._wide * (narrow and not work.compiled), 4 * head),
+            Moment(held, (4 + work.value_bytes * narrow) * head),
+        ]
+
+    def lookup(self) -> float:
+        """The embedding's rows for all of a tp group's tokens, in fp32 and in the run's dtype."""
+        rows = self._x * self._work.layout.tp
+        return max(rows * (1 + self._wide * (self._wide > 1)), self._gathered + self._scattered)
+
+    def _on_tokens(self, heads: HeadCounts) -> tuple[float, float]:
+        """Q, and K alone, before the exchange."""
+        return heads.query * self._head, heads.kv * self._head
+
+    def _on_heads(self, heads: HeadCounts) -> tuple[float, float]:
+        q, kv = self._on_tokens(heads)
+        return q * self._work.layout.sp, kv * self._work.layout.sp
+
+    def _lse(self, out: float) -> float:
+        return out * self._wide / self._work.config.model.head_size
+
+    def _kept(self, recomputed: bool) -> float:
+        out = self._on_heads(self._work.heads(recomputed).all_attended)[0]
+        return out + self._lse(out)
+
+    def _norm(self, size: float) -> float:
+        """Fused, a norm saves its input. Otherwise it saves that and the scaled input, both in fp32."""
+        return size if self._fused_norm else 2 * self._wide * size
+
+    def _saved_before(self, heads: HeadCounts) -> float:
+        q, kv = self._on_tokens(heads)
+        of_heads = self._norm(q + kv) + kv * (self._fused_norm or self._wide == 1)  # a view keeps V alive too
+        return self._norm(self._x) + self._x + of_heads * self._work.config.model.qk_norm
+
+    def _saved_after(self) -> float:
+        return self._norm(self._x) + self._x + (3 if self._work.compiled else 4) * self._mlp
+
+    def _rotating(self, heads: HeadCounts) -> float:
+        return 0 if self._work.compiled else 2 * self._wide * self._on_tokens(heads)[0]
+
+    def _before_forward(self, heads: HeadCounts) -> float:
+        q, kv = self._on_tokens(heads)
+        normed = (q + kv) * self._work.config.model.qk_norm
+        return self._x + q + 2 * kv + max(self._gathered, normed + max(self._rotating(heads), q + 2 * kv))
+
+    def _before_backward(self, heads: HeadCounts) -> float:
+        q, kv = self._on_tokens(heads)
+        projection = q + 2 * kv + self._gathered + self._scattered + self._x
+        norm = 2 * self._x if self._fused_norm else 4 * self._wide * self._x
+        return self._saved_before(heads) + q + 2 * kv + max(projection, norm, q + 2 * kv + self._rotating(heads))
+
+    def _after_backward(self, tiles: int) -> list[Moment]:
+        """Through the down projection, the gate, and the joined gate and up projections."""
+        saved, mlp, weight = self._saved_after() + self._x, self._mlp, self._mlp_weight
+        joined = self._norm(self._x) + 3 * self._x + 2 * mlp + self._gathered + self._scattered
+        return [
+            Moment((saved + max(mlp + self._gathered, 2 * mlp)) / tiles, weight),
+            Moment(joined / tiles, 3 * weight),
+        ]
+
+    def _attention_backward(self, q: float, kv: float) -> float:
+        """The gradients of Q, K and V, and what the kernel and the ring need to make them."""
+        work, wide, ring = self._work, self._wide, self._work.layout.ring
+        kernel = q + 2 * kv
+        if work.device == "cuda" and wide > 1:  # flash attention sums dq in fp32, and makes dk and dv by query head
+            kernel += wide * q + 2 * q * (kv < q)
+        elif work.device == "cuda":
+            kernel += 5 * 4 * min(MOST_SCORES, q / 4 / work.config.model.head_size * work.config.data.seq_len)
+        returning = 3 * (q + 2 * kv) if work.layout.sp > 1 else 0
+        if ring == 1:
+            return max(kernel, returning - 2 * q - 2 * kv)
+        if work.config.parallel.ring_mode == "p2p":
+            keys = 2 * kv * (2 + (ring > 2) * 3 + 2 * wide)
+        else:
+            keys = 2 * kv * (1 + wide + ring * wide + ring * max(1, wide * (work.device == "cpu")))
+        return wide * q + keys + kernel  # the kernel takes half of the tokens, beside the last call's results

@@ -1,0 +1,158 @@
+"""One layout with one set of savings on some hardware; and the fastest savings that fit."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...models.savings import Savings
+from ...parallel_state.errors import Refusal
+from ...parallel_state.layout import Layout
+from ..config.schema import Config, ParallelConfig
+from ..fit import check_fit
+from ..memory import savings_for
+from .hardware import Hardware
+from .peak import Peak, peak
+from .speed import step_seconds, useful_flops
+from .traffic import traffic
+from .work import Work
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hardware: Hardware
+    ranks: int
+    ranks_per_node: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every figure is an estimate."""
+
+    config: Config  # with `memory.mode`, `train.dtype` and `train.compile` settled
+    layout: Layout
+    savings: Savings
+    cluster: Cluster
+
+    @cached_property
+    def work(self) -> Work:
+        train, device = self.config.train, self.cluster.hardware.device
+        return Work(
+            self.config, self.layout, self.savings, 2 if train.dtype == "bf16" else 4, device, train.compile is True
+        )
+
+    @cached_property
+    def peak(self) -> Peak:
+        return peak(self.work)
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.cluster.hardware.usable_bytes(self.cluster.ranks_per_node)
+
+    @property
+    def node_host_bytes(self) -> int:
+        on_host = sum(self.peak.host_parts.values()) + self.peak.bytes * (self.work.device == "cpu")
+        return self.cluster.ranks_per_node * on_host
+
+    @property
+    def load(self) -> float:
+        """The share of the device's usable memory that is needed, or of the node's, if that is larger."""
+        host = self.node_host_bytes / max(1, self.cluster.hardware.usable_host_bytes)
+        return max(self.peak.bytes / max(1, self.usable_bytes), host)
+
+    @property
+    def fits(self) -> bool:
+        return self.load <= 1
+
+    @cached_property
+    def traffic(self) -> dict[str, float]:
+        return traffic(self.work)
+
+    @cached_property
+    def seconds(self) -> dict[str, float]:
+        return step_seconds(self.work, self.traffic, self.cluster.hardware, self.cluster.ranks_per_node)
+
+    @property
+    def step_s(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.config.step_tokens / self.step_s
+
+    @property
+    def mfu(self) -> float:
+        peak_flops = self.cluster.ranks * self.cluster.hardware.peak_flops(self.config.train.dtype)
+        return useful_flops(self.config) / self.step_s / peak_flops
+
+
+def changed(config: Config, **sections: dict[str, Any]) -> Config:
+    """A copy with some keys replaced. The values are not checked again."""
+    return config.model_copy(
+        update={name: getattr(config, name).model_copy(update=keys) for name, keys in sections.items()}
+    )
+
+
+def for_hardware(config: Config, hardware: Hardware) -> Config:
+    """The config with the dtype and the compiling that `auto` means there."""
+    train = config.train
+    dtype = train.dtype if train.dtype != "auto" else "bf16" if hardware.bf16_tflops else "fp32"
+    compiles = hardware.device == "cuda" if train.compile == "auto" else train.compile
+    return changed(config, train={"dtype": dtype, "compile": compiles})
+
+
+def plan_for(config: Config, cluster: Cluster) -> Plan:
+    """The config's own layout. With `memory.mode: auto` it has the fastest savings that fit, or else the smallest."""
+    check_fit(config)
+    layout, config = config.parallel.layout(cluster.ranks), for_hardware(config, cluster.hardware)
+    return best([Plan(option, layout, savings, cluster) for option, savings in options(config, cluster.hardware)])
+
+
+def one_rank_bytes(config: Config) -> int:
+    """The tensors of one rank that trains alone, a row at a time, in fp32 and with no saving."""
+    alone = changed(config, parallel=ParallelConfig().model_dump(), train={"micro_batch": 1}, checkpoint={"every": 0})
+    return peak(Work(alone, Layout(), Savings(), 4, "cpu")).tensor_bytes
+
+
+def best(plans: list[Plan]) -> Plan:
+    """The first is the mode `fastest`, or the only one. It is taken if it fits, whatever the estimates of speed say."""
+    if plans[0].fits:
+        return plans[0]
+    by_speed = sorted(plans, key=lambda plan: plan.step_s)
+    return next((plan for plan in by_speed if plan.fits), None) or min(plans, key=lambda plan: plan.load)
+
+
+def options(config: Config, hardware: Hardware) -> list[tuple[Config, Savings]]:
+    """What `memory.mode: auto` chooses between. Keys that the config sets stay as they are."""
+    if config.memory.mode != "auto":
+        return [(config, savings_for(config, config.memory.mode, hardware.device))]
+    savings_for(config, "fastest", hardware.device)  # refuses keys that contradict each other
+    given, found = config.memory.model_dump(exclude={"mode"}, exclude_none=True), {}
+    for keys in _ladder(config, hardware.device):
+        option = changed(config, memory=keys | given)
+        with suppress(Refusal):  # a saving that the config's own keys rule out
+            found.setdefault(savings_for(option, keys["mode"], hardware.device), option)
+    return [(option, savings) for savings, option in found.items()]
+
+
+def _ladder(config: Config, device: str) -> Iterator[dict[str, Any]]:
+    """The three modes, and steps between them."""
+    layers = config.model.num_hidden_layers
+    some = [layers * quarters // 4 for quarters in (1, 2, 3) if layers * quarters >= 4]
+    yield from ({"mode": mode} for mode in ("fastest", "lean", "smallest"))
+    if config.parallel.pp == 1:
+        yield {"mode": "fastest", "reshard": True}
+        yield {"mode": "lean", "reshard": False}
+    yield from ({"mode": "lean", "recompute_layers": count} for count in some)
+    for optimizer in ({}, {"offload_optimizer": True}):
+        yield {"mode": "lean"} | optimizer
+        yield {"mode": "lean", "head_groups": 4} | optimizer
+        if device == "cuda":
+            yield {"mode": "lean", "offload_activations": True} | optimizer
+            yield {"mode": "lean", "offload_activations": True, "head_groups": 4} | optimizer
+    yield {"mode": "smallest", "keep_attention_layers": "all"}
+    yield {"mode": "smallest", "offload_optimizer": False}
+    for optimizer in ({}, {"offload_optimizer": False}):  # for nodes with little host memory
+        yield {"mode": "smallest", "offload_activations": False} | optimizer
+        yield {"mode": "smallest", "offload_activations": False, "keep_attention_layers": layers // 2} | optimizer

@@ -1,0 +1,126 @@
+"""The machines that a job is planned for: a small YAML file each."""
+
+import os
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from ...models.architecture import Settings
+from ...parallel_state.errors import Refusal
+from ...parallel_state.textfiles import read_text
+from ..config.keys import at_line, shown, typed
+from ..config.yaml_reader import read_yaml
+
+GIB = 2**30
+MAX_BYTES = 2**20
+USABLE_SHARE = 0.9  # the rest is for fragmentation, and for the estimate's error
+CUDA_RUNTIME_BYTES = 2 * GIB  # the context and NCCL's buffers, which torch's allocator does not count
+
+_BUILT_IN = Path(str(resources.files("ithaca.configs"))) / "hardware"
+
+Figure = Annotated[float, Field(ge=1e-6, le=1e6)]
+Share = Annotated[float, Field(ge=0.001, le=1)]
+
+
+class Hardware(Settings):
+    """`docs/planning.md` explains each key. Rates are one device's, and links count one direction."""
+
+    name: str
+    device: Literal["cuda", "cpu"] = "cuda"
+    memory_gib: Figure | None = None
+    bf16_tflops: Figure | None = None
+    fp32_tflops: Figure
+    memory_gb_per_s: Figure
+    devices_per_node: int = Field(gt=0, le=2**16)
+    host_memory_gib: Figure
+    node_link_gb_per_s: Figure
+    network_gb_per_s: Figure
+    host_link_gb_per_s: Figure
+    matmul_efficiency: Share = 0.65
+    attention_efficiency: Share = 0.35
+    link_efficiency: Share = 0.75
+
+    def peak_flops(self, dtype: str) -> float:
+        return 1e12 * (self.bf16_tflops if dtype == "bf16" and self.bf16_tflops else self.fp32_tflops)
+
+    def usable_bytes(self, ranks_per_node: int) -> int:
+        """What one rank's peak may be."""
+        if self.memory_gib is None:
+            return self.usable_host_bytes // ranks_per_node
+        return max(0, int(USABLE_SHARE * (self.memory_gib * GIB - CUDA_RUNTIME_BYTES)))
+
+    @property
+    def usable_host_bytes(self) -> int:
+        return int(USABLE_SHARE * self.host_memory_gib * GIB)
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
+
+
+def load_hardware(source: str) -> Hardware:
+    """A built-in name or a file."""
+    path = Path(os.path.expanduser(source))
+    if source.lower() in built_in_names():
+        path = _BUILT_IN / f"{source.lower()}.yaml"
+    elif not os.path.isfile(path):
+        raise Refusal(f"the hardware {shown(source)} is neither a file nor one of {', '.join(built_in_names())}")
+    values = {"name": path.stem} | _read(path)
+    if values.get("device") == "cpu":
+        values.setdefault("host_memory_gib", host_memory_bytes() / GIB)
+        if path.parent == _BUILT_IN and _cpu_has_bf16():
+            values["bf16_tflops"] = 4 * values["fp32_tflops"]
+    try:
+        hardware = Hardware.model_validate(values)
+    except ValidationError as error:
+        raise Refusal("\n".join(_problem(path, values, problem) for problem in error.errors())) from None
+    if hardware.device == "cuda" and hardware.memory_gib is None:
+        raise Refusal(f"{path}: memory_gib is missing; give one GPU's memory, or start with `extends: h100`")
+    if hardware.device == "cpu" and hardware.memory_gib is not None:
+        raise Refusal(f"{path}: with device: cpu the ranks share host_memory_gib; remove memory_gib")
+    return hardware
+
+
+def host_memory_bytes() -> int:
+    """This machine's memory, or less if a container or a Slurm job limits this process."""
+    limits, root = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], Path("/sys/fs/cgroup")
+    own = Path()
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+    for group in (own, *own.parents):
+        with suppress(OSError, ValueError):  # no such group, or one without a limit
+            limits.append(int((root / group / "memory.max").read_text()))
+    return min(limits)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    data = read_yaml(read_text(path, MAX_BYTES), str(path))
+    if not isinstance(data, dict):
+        raise Refusal(f"{path} must hold `key: value` pairs, such as `extends: h100`, not {shown(data)}")
+    values = {}
+    if (base := data.pop("extends", None)) is not None:
+        if str(base).lower() not in built_in_names():
+            raise Refusal(f"{path}: extends={shown(base)} must be one of {', '.join(built_in_names())}")
+        values = _read(_BUILT_IN / f"{base.lower()}.yaml")
+    for key, value in data.items():
+        origin = at_line(str(path), key)
+        if key not in Hardware.model_fields:
+            raise Refusal(f"{origin}: unknown key {shown(key)}; the keys are {', '.join(Hardware.model_fields)}")
+        values[str(key)] = typed(value, Hardware.model_fields[key].annotation, key, origin)
+    return values
+
+
+def _problem(path: Path, values: dict[str, Any], problem: Any) -> str:
+    key = problem["loc"][0]
+    if problem["type"] == "missing":
+        return f"{path}: {key} is missing; give it, or start with `extends: h100`"
+    return f"{path}: {key}={shown(values[key])} {problem['msg'].removeprefix('Input ')}"
+
+
+def _cpu_has_bf16() -> bool:
+    with suppress(OSError):
+        return not {"avx512_bf16", "amx_tile"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False

@@ -1,0 +1,99 @@
+"""A plan as text and as JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ...parallel_state.layout import AXES
+from ..config.schema import Config
+from ..flops import parameter_count
+from .estimate import Plan
+from .speed import links
+
+
+def size_text(size: float) -> str:
+    power = min(4, max(1, (int(size).bit_length() - 1) // 10))
+    return f"{size / 1024**power:,.1f} {'KMGT'[power - 1]}iB"
+
+
+def overrides(plan: Plan, config: Config) -> list[str]:
+    """What turns `config` into the plan's."""
+    found = []
+    for section in ("parallel", "train", "memory"):
+        old, new = getattr(config, section).model_dump(), getattr(plan.config, section).model_dump()
+        keys = [key for key in new if new[key] != old[key] and key not in ("dtype", "compile")]
+        found += [f"{section}.{key}={'null' if new[key] is None else str(new[key]).lower()}" for key in keys]
+    return found
+
+
+def memory_text(plan: Plan) -> str:
+    keys = plan.config.memory.model_dump(exclude_none=True)
+    return ", ".join([keys.pop("mode"), *(f"{key}={str(value).lower()}" for key, value in keys.items())])
+
+
+def as_data(plan: Plan) -> dict[str, Any]:
+    config, cluster, link = plan.config, plan.cluster, links(plan.layout, plan.cluster.ranks_per_node)
+    return {
+        "estimated": True,
+        "hardware": cluster.hardware.name,
+        "ranks": cluster.ranks,
+        "parallel": config.parallel.model_dump(),
+        "dp": plan.layout.dp,
+        "micro_batch": config.train.micro_batch,
+        "dtype": config.train.dtype,
+        "compile": config.train.compile,
+        "memory": {"mode": config.memory.mode} | asdict(plan.savings),
+        "fits": plan.fits,
+        "peak_memory_bytes": plan.peak.bytes,
+        "usable_memory_bytes": plan.usable_bytes,
+        "peak_phase": plan.peak.phase,
+        "memory_bytes": plan.peak.parts,
+        "host_memory_bytes": plan.peak.host_parts,
+        "node_host_memory_bytes": plan.node_host_bytes,
+        "usable_host_memory_bytes": cluster.hardware.usable_host_bytes,
+        "checkpoint_bytes": 12 * parameter_count(config.model),
+        "traffic": {axis: {"bytes": round(size), "link": link[axis]} for axis, size in plan.traffic.items() if size},
+        "step_s": plan.step_s,
+        "tokens_per_s": plan.tokens_per_s,
+        "mfu": plan.mfu,
+        "days": config.train.steps * plan.step_s / 86400,
+    }
+
+
+def as_text(plan: Plan) -> str:
+    config, cluster, data, shape = plan.config, plan.cluster, as_data(plan), plan.work.shape
+    name = "".join(filter(str.isprintable, cluster.hardware.name))
+    stage = f", on pipeline rank {plan.peak.pp_rank}" * (plan.layout.pp > 1)
+    sent = [f"{axis} {size_text(way['bytes'])} ({way['link']})" for axis, way in data["traffic"].items()]
+    times = [f"{part} {time / plan.step_s:.0%}" for part, time in plan.seconds.items() if time >= 0.005 * plan.step_s]
+    rows = {
+        "model": f"{config.model.model_type}, {parameter_count(config.model):,} parameters, {config.train.dtype}, "
+        + ("compiled" if config.train.compile else "not compiled"),
+        "layout": f"{plan.layout} on {cluster.ranks:,} × {name}, {cluster.ranks_per_node} in a node",
+        "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step; a rank runs "
+        f"{shape.micro_batches} micro-batches of {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",
+        "savings": memory_text(plan),
+        "peak": f"{size_text(plan.peak.bytes)} of {size_text(plan.usable_bytes)} usable, in {plan.peak.phase}{stage}",
+        "by part": _sizes(plan.peak.parts),
+        "host": f"a node needs {size_text(plan.node_host_bytes)} of {size_text(data['usable_host_memory_bytes'])}",
+        "a rank's": _sizes(plan.peak.host_parts),
+        "checkpoint": size_text(data["checkpoint_bytes"]),
+        "traffic": f"a rank sends in a step: {', '.join(sent)}" if sent else "none",
+        "speed": f"{plan.tokens_per_s:,.0f} tokens/s ({plan.tokens_per_s / cluster.ranks:,.0f} a rank), "
+        f"MFU {plan.mfu:.0%}, {data['days']:,.2f} days for {config.train.steps:,} steps",
+        "a step": f"{plan.step_s:,.2f} s: {', '.join(times)}",
+    }
+    lines = [f"{label:>10}  {text}" for label, text in rows.items() if text]
+    return "\n".join(["Every figure is an estimate.", *lines, verdict(plan)])
+
+
+def verdict(plan: Plan) -> str:
+    if plan.fits:
+        return "It fits."
+    if plan.peak.bytes > plan.usable_bytes:
+        return f"It does not fit: a rank needs {size_text(plan.peak.bytes)} and may use {size_text(plan.usable_bytes)}."
+    usable = size_text(plan.cluster.hardware.usable_host_bytes)
+    return f"It does not fit: a node needs {size_text(plan.node_host_bytes)} of host memory and may use {usable}."
+
+
+def _sizes(parts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {size_text(size)}" for name, size in parts.items() if size)

@@ -1,0 +1,37 @@
+"""Settles a config's `auto` choices ahead of its run."""
+
+from dataclasses import dataclass
+
+from ...parallel_state.errors import Refusal
+from ..config.schema import Config
+from .estimate import Cluster, changed, plan_for
+from .hardware import load_hardware
+from .report import as_text
+
+MAX_RANKS = 2**20
+
+
+@dataclass(frozen=True)
+class Settled:
+    config: Config
+    fits: bool
+    report: str
+
+
+def settle(config: Config, ranks: int, hardware: str) -> Settled:
+    """`memory.mode`, with any savings that `auto` adds to it, and what the hardware decides of the arithmetic."""
+    plan = plan_for(config, cluster_for(config, ranks, hardware))
+    settled, report = plan.config, as_text(plan)
+    if plan.cluster.hardware.device == "cpu":  # a node's CPU may not be this machine's
+        settled = changed(settled, train={"dtype": config.train.dtype})
+    if not plan.fits:
+        report += " `ithaca plan --search` finds a layout that does."
+    return Settled(settled.model_copy(deep=True), plan.fits, report)
+
+
+def cluster_for(config: Config, ranks: int, hardware: str) -> Cluster:
+    if not 1 <= ranks <= MAX_RANKS:
+        raise Refusal(f"a plan is for 1 to {MAX_RANKS:,} ranks, not {ranks}. Change --ranks.")
+    machine, slurm = load_hardware(hardware), config.slurm
+    as_submitted = ranks == slurm.ranks
+    return Cluster(machine, ranks, min(slurm.ranks_per_node if as_submitted else ranks, machine.devices_per_node))

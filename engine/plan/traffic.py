@@ -1,0 +1,109 @@
+"""The bytes that a rank sends in a step. `docs/planning.md` gives the same formulas, and a test counts real ranks'."""
+
+import math
+from functools import lru_cache
+
+from ...models.attention.heads import Heads, features
+from ...models.savings import Savings
+from ...parallel_state.layout import Layout, chunks, overlap
+from ..config.schema import Config
+from .work import Shapes, Units, Work, split_dim, units_of
+
+
+def bytes_sent(config: Config, layout: Layout, savings: Savings, value_bytes: int) -> dict[str, float]:
+    """By axis, as the mean over ranks, for full causal attention. `fsdp` is dp × ring × sp."""
+    return traffic(Work(config, layout, savings, value_bytes))
+
+
+def traffic(work: Work) -> dict[str, float]:
+    layout, model = work.layout, work.config.model
+    units = _mean_units(work.unit_shapes, layout.tp, work.shards)
+    tied_twice = model.tie_word_embeddings and layout.pp > 1
+    tables = 1 if model.tie_word_embeddings and not tied_twice else 2
+    parameters = model.num_hidden_layers * units.block + tables * units.vocabulary + units.norm
+    # A pipeline's ranks share these totals out between them.
+    totals = {
+        "tp": _tp(work) if layout.tp > 1 else 0,
+        "sp": _sp(work),
+        "ring": _ring(work),
+        "pp": 2 * (len(work.stages) - 1) * work.shape.micro_batches * work.stream_bytes
+        + tied_twice * 2 * 4 * model.vocab_size * model.hidden_size / layout.tp / work.shards,
+        "fsdp": _fsdp(work, units, parameters),
+        "replicas": 2 * (1 - 1 / layout.replicas) * 4 * parameters / work.shards,
+    }
+    return {axis: total / layout.pp for axis, total in totals.items()}
+
+
+def tp_collectives(work: Work) -> int:
+    """All-gathers and reduce-scatters of the residual stream, for one micro-batch in the whole model."""
+    model = work.config.model
+    kinds, groups = work.kinds(range(model.num_hidden_layers)), work.heads(True).groups
+    recomputed = 9 + groups * (4 + model.qk_norm)
+    return 10 * kinds.whole + recomputed * kinds.with_attention + (recomputed + groups) * kinds.bare + 4
+
+
+def _tp(work: Work) -> float:
+    model, tp = work.config.model, work.layout.tp
+    stream = tp_collectives(work) * work.stream_bytes + 2 * 4 * work.tokens  # and two numbers a token for the loss
+    query, kv = _rows_moved(model.num_attention_heads, model.kv_heads, model.head_size, tp)
+    moved = (query + 2 * kv) * (model.hidden_size + model.qkv_bias) + query * model.hidden_size
+    regrouped = 2 * model.num_hidden_layers * moved * work.value_bytes / tp
+    in_block, outside = _replicated(work.unit_shapes)
+    summed = 2 * (1 - 1 / tp) * 4 * (model.num_hidden_layers * in_block + outside) / work.shards
+    return work.shape.micro_batches * ((tp - 1) * stream + regrouped) + summed
+
+
+def _sp(work: Work) -> float:
+    kinds = work.kinds(range(work.config.model.num_hidden_layers))
+    whole, grouped = work.heads(False).exchanged, work.heads(True).exchanged
+    heads = kinds.whole * 4 * (whole.query + whole.kv) + kinds.with_attention * 6 * (grouped.query + grouped.kv)
+    heads += kinds.bare * (7 * grouped.query + 8 * grouped.kv)
+    return (1 - 1 / work.layout.sp) * heads * _head_bytes(work)
+
+
+def _ring(work: Work) -> float:
+    kinds = work.kinds(range(work.config.model.num_hidden_layers))
+    # Point to point, half of the readers want only the first half of a rank's keys. Gathered, gradients go in fp32.
+    keys, gradients = (0.75, 0.75) if work.config.parallel.ring_mode == "p2p" else (1, 4 / work.value_bytes)
+    whole, grouped = work.heads(False).exchanged.kv, work.heads(True).exchanged.kv
+    heads = (kinds.whole * whole + kinds.with_attention * grouped) * (2 * keys + gradients)
+    heads += kinds.bare * grouped * (3 * keys + gradients)
+    return (work.layout.ring - 1) * 2 * heads * _head_bytes(work)
+
+
+def _fsdp(work: Work, units: Units, parameters: float) -> float:
+    model, sent = work.config.model, (work.value_bytes + 4) * parameters
+    if work.savings.reshard:
+        again = model.num_hidden_layers * units.block + (not model.tie_word_embeddings) * units.vocabulary
+        sent = work.shape.micro_batches * (sent + work.value_bytes * again)
+    return (1 - 1 / work.shards) * sent
+
+
+def _head_bytes(work: Work) -> int:
+    """One head of a rank's tokens, over a step."""
+    return work.shape.micro_batches * work.tokens * work.config.model.head_size * work.value_bytes
+
+
+@lru_cache(maxsize=4096)
+def _mean_units(shapes: Shapes, tp: int, shards: int) -> Units:
+    by_rank = [units_of(shapes, tp, rank, shards) for rank in range(tp)]
+    return Units(*(sum(sizes) / tp for sizes in zip(*by_rank, strict=True)))
+
+
+@lru_cache(maxsize=16)
+def _replicated(shapes: Shapes) -> tuple[int, int]:
+    """Parameters that every tp rank holds whole: in a block, and outside the blocks."""
+    sizes = {name: math.prod(shape) for name, shape in shapes if split_dim(name, shape) is None}
+    return sum(sizes.values()) - sizes["model.norm.weight"], sizes["model.norm.weight"]
+
+
+@lru_cache(maxsize=256)
+def _rows_moved(query: int, kv: int, size: int, tp: int) -> tuple[int, int]:
+    """Rows of Q's and of K's weight that tp ranks compute with but do not store, over all of them."""
+    shares = Heads(range(query), query // kv).over_ranks(tp)
+
+    def moved(used: list[range], heads: int) -> int:
+        pairs = zip((features(span, size) for span in used), chunks(range(heads * size), tp), strict=True)
+        return sum(len(wanted) - len(overlap(wanted, stored)) for wanted, stored in pairs)
+
+    return moved([share.query for share in shares], query), moved([share.kv for share in shares], kv)
