@@ -1,12 +1,15 @@
 """Every call into torch that has no public name. Each has a test, so that a torch upgrade fails here first."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch._library import custom_ops
 from torch.distributed import distributed_c10d
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _aten = cast(Any, torch.ops.aten)
 
@@ -17,6 +20,9 @@ cuda_flash_forward = _aten._flash_attention_forward
 cuda_flash_backward = _aten._flash_attention_backward
 
 tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
+
+# A dispatch mode sees every operator, in the backward pass too. `read_scalar` is the one behind `Tensor.item`.
+DispatchMode, read_scalar = _python_dispatch.TorchDispatchMode, _aten._local_scalar_dense.default
 
 
 def group_named(name: str) -> dist.ProcessGroup:
@@ -48,3 +54,30 @@ def cpp_compiler_found() -> bool:
         return bool(cpp_builder.get_cpp_compiler())
     except exc.InvalidCxxCompiler:
         return False
+
+
+def start_fake_world(rank: int, world_size: int) -> None:
+    """Make this process one rank of a job whose collectives send nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """Inside, new tensors have a shape, a device and a storage's size, but no data."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Suspends `fake_tensors`."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
+def body_of(operator: Any) -> Callable[..., Any] | None:
+    """The Python function behind an operator that `torch.library.custom_op` made."""
+    definition = custom_ops._maybe_get_opdef(operator)
+    return definition._init_fn if definition else None

@@ -26,7 +26,7 @@ class Activations:
         self._mlp_weight = model.hidden_size * math.ceil(model.intermediate_size / layout.tp) * work.value_bytes
         self._gathered = self._x * layout.tp if layout.tp > 1 else 0
         # Gloo's reduce-scatter receives every term before it sums them.
-        self._scattered = self._gathered * (2 if work.device == "cpu" else 1)
+        self._scattered = self._gathered * (1 if work.device == "cuda" else 2)
         self._fused_norm = work.compiled or work.device == "cuda"
 
     @property
@@ -161,5 +161,5 @@ class Activations:
         if work.config.parallel.ring_mode == "p2p":
             keys = 2 * kv * (2 + (ring > 2) * 3 + 2 * wide)
         else:
-            keys = 2 * kv * (1 + wide + ring * wide + ring * max(1, wide * (work.device == "cpu")))
+            keys = 2 * kv * (1 + wide + ring * wide + ring * max(1, wide * (work.device != "cuda")))
         return wide * q + keys + kernel  # the kernel takes half of the tokens, beside the last call's results

@@ -156,7 +156,7 @@ class _Rank:
     def _reducing(self, name: str, done: float, unit: float, saved: float) -> Phase:
         """FSDP frees a unit's weights, copies its gradients into one fp32 buffer, and reduces that into a shard."""
         work, size = self._work, self._work.value_bytes
-        terms = 4 * unit * (work.device == "cpu" or work.shards == 1)
+        terms = 4 * unit * (work.device != "cuda" or work.shards == 1)
         beside = max(
             0 if self._accumulates else size * unit, 4 * unit / work.shards + terms - 4 * unit * self._accumulates
         )

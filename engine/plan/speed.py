@@ -12,6 +12,7 @@ from .work import Work
 LATENCY_S = {"node": 1e-5, "network": 3e-5}  # of one collective
 TP_HIDDEN = 0.3  # a column linear's backward pass runs its collectives beside matmuls
 OVERLAP_COST = 0.1  # traffic beside arithmetic still takes some of the device
+RING_COST = 0.05  # of attention: the kernel's calls are smaller, and each round waits for the slowest rank
 HALF_RATE_ROWS = {"cuda": 256, "cpu": 16}  # a matmul of this many tokens runs at half the rate
 LAUNCH_S = {"cuda": 4e-4, "cpu": 2e-4}  # the host's time for one pass of a tile or a group of heads
 
@@ -42,7 +43,9 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
     cover = busy if savings.reshard else 0 if layout.pp > 1 else busy / count
     ring_cover = seconds["attention"] * (1 if work.config.parallel.ring_mode == "p2p" else 1 / layout.ring)
     latency = (layout.tp > 1) * count * tp_collectives(work) * tiles / layout.pp * LATENCY_S[link["tp"]]
-    latency += calls * groups * (4 * (layout.sp > 1) * LATENCY_S[link["sp"]] + (layout.ring - 1) * 3e-5)
+    latency += (
+        calls * groups * (4 * (layout.sp > 1) * LATENCY_S[link["sp"]] + 3 * (layout.ring - 1) * LATENCY_S[link["ring"]])
+    )
     seconds["traffic"] = (
         (1 - TP_HIDDEN) * wire["tp"]
         + exchanging
@@ -86,6 +89,7 @@ def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
 
     features = work.heads(False).attended.query * model.head_size
     attention = 4 * work.shape.rows * _pairs(config) / layout.ring * features * (3 + kinds.bare / layers) / peak
+    attention *= 1 + RING_COST * (layout.ring > 1)
 
     width = 30 * work.stream_bytes + work.tokens * size * (12 * down + 6 * qkv) / model.hidden_size
     moved = width * (layers + (1 + groups / 8) * savings.recompute_layers / 2) * (1 if work.compiled else 3.5)

@@ -53,7 +53,7 @@ class Work:
     layout: Layout
     savings: Savings
     value_bytes: int
-    device: str = "cuda"
+    device: str = "cuda"  # or cpu; or fake, which runs the CPU's code but offloads as a GPU does
     compiled: bool = False
 
     @cached_property

@@ -1,0 +1,159 @@
+"""Tries the layouts of a job, each with its fastest savings that fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from ...parallel_state.errors import Refusal
+from ...parallel_state.layout import Layout
+from ..config.schema import Config, MemoryConfig, ParallelConfig
+from ..fit import check_fit
+from .estimate import Cluster, Plan, best, changed, for_hardware, options
+
+SHOWN = 8
+WIDEST = {"tp": 16, "sp": 128, "ring": 512, "pp": 64}
+FULL_MICRO_BATCH = 8192  # tokens on a tp group; more gain no speed
+LONGEST = 2**30
+MORE_RANKS = (2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Findings:
+    ranked: list[Plan]  # the fastest that fit, best first
+    winner: Plan  # the first of those, or else the nearest miss
+    longest: Plan | None  # the longest context that fits
+    with_more_ranks: Plan | None  # if nothing fits
+
+
+def search(config: Config, cluster: Cluster) -> Findings:
+    """The layout and `train.micro_batch` are chosen anew. What the config says under `memory` is kept."""
+    config = for_hardware(config, cluster.hardware)
+    space = _Space(config, cluster)
+    ranked, longest = space.fastest(), space.longest()
+    if ranked:
+        return Findings(ranked, ranked[0], longest, None)
+    larger = (_Space(config, _grown(cluster, factor)).fastest() for factor in MORE_RANKS)
+    return Findings([], space.nearest_miss(), longest, next((plans[0] for plans in larger if plans), None))
+
+
+def _grown(cluster: Cluster, factor: int) -> Cluster:
+    one_node = cluster.ranks == cluster.ranks_per_node
+    per_node = min(cluster.ranks * factor, cluster.hardware.devices_per_node) if one_node else cluster.ranks_per_node
+    return replace(cluster, ranks=cluster.ranks * factor, ranks_per_node=per_node)
+
+
+class _Space:
+    def __init__(self, config: Config, cluster: Cluster) -> None:
+        self._cluster = cluster
+        config = changed(config, parallel=ParallelConfig().model_dump(), train={"micro_batch": 1})
+        self._options = {
+            pipelined: options(changed(config, parallel={"pp": 1 + pipelined}), cluster.hardware)
+            for pipelined in (False, True)
+        }
+        self._layouts = list(_layouts(config, cluster))
+
+    def fastest(self) -> list[Plan]:
+        """No savings make a layout faster than its bound, so most layouts need no look at their memory."""
+        bounds = [
+            (min(plan.step_s for plan in self._plans(variant, layout, _unconstrained)), variant, layout)
+            for config, layout in self._layouts
+            for variant in _variants(config, layout)
+        ]
+        found: dict[Layout, Plan] = {}
+        ranked: list[Plan] = []
+        for bound, config, layout in sorted(bounds, key=lambda entry: entry[0]):
+            if len(ranked) == SHOWN and bound >= ranked[-1].step_s:
+                break
+            if not any(plan.fits for plan in self._plans(config, layout, _frugal)):
+                continue
+            plan = best(list(self._plans(config, layout)))
+            if layout not in found or plan.step_s < found[layout].step_s:
+                found[layout] = plan
+                ranked = sorted(found.values(), key=lambda plan: plan.step_s)[:SHOWN]
+        return ranked
+
+    def nearest_miss(self) -> Plan:
+        plans = (plan for config, layout in self._layouts for plan in self._plans(config, layout, _frugal))
+        return min(plans, key=lambda plan: plan.load)
+
+    def longest(self) -> Plan | None:
+        """At the config's batch, to within about 3%. A layout is searched only if it beats the best so far."""
+        found, length = None, 0
+        for config, layout in sorted(self._layouts, key=lambda entry: -entry[1].size("ring", "sp", "tp")):
+            if layout.replicas > 1:  # they never save memory
+                continue
+            low, high = length, LONGEST + 1
+            trial = _next_length(low)
+            while trial < high:
+                if any(plan.fits for plan in self._plans(changed(config, data={"seq_len": trial}), layout, _frugal)):
+                    low, found = trial, (config, layout)
+                else:
+                    high = trial
+                trial = max(_next_length(low), _rounded(min(2 * low, (low + high) // 2)))
+            length = low
+        return found and best(list(self._plans(changed(found[0], data={"seq_len": length}), found[1])))
+
+    def _plans(
+        self, config: Config, layout: Layout, wanted: Callable[[MemoryConfig], bool] | None = None
+    ) -> Iterator[Plan]:
+        choices = self._options[layout.pp > 1]
+        for option, savings in [choice for choice in choices if wanted and wanted(choice[0].memory)] or choices:
+            yield Plan(config.model_copy(update={"memory": option.memory}), layout, savings, self._cluster)
+
+
+def _unconstrained(memory: MemoryConfig) -> bool:
+    return memory.mode == "fastest"
+
+
+def _frugal(memory: MemoryConfig) -> bool:
+    """If any savings fit, one of these does: `smallest`, less what the host has no room for."""
+    return memory.mode == "smallest" and memory.keep_attention_layers is None
+
+
+def _layouts(config: Config, cluster: Cluster) -> Iterator[tuple[Config, Layout]]:
+    """tp stays inside a node, and no rank is left without a head."""
+    ranks, heads = cluster.ranks, config.model.num_attention_heads
+    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+
+    def sizes(axis: str, left: int, most: int) -> list[int]:
+        return [size for size in divisors if left % size == 0 and size <= min(most, WIDEST[axis])]
+
+    for tp in sizes("tp", ranks, min(cluster.ranks_per_node, heads)):
+        for sp in sizes("sp", ranks // tp, heads // tp):
+            for ring in sizes("ring", ranks // (tp * sp), ranks):
+                for pp in sizes("pp", ranks // (tp * sp * ring), config.model.num_hidden_layers):
+                    rest = ranks // (tp * sp * ring * pp)
+                    yield from _with_replicas(config, Layout(tp=tp, sp=sp, ring=ring, pp=pp, dp=rest), cluster)
+
+
+def _with_replicas(config: Config, layout: Layout, cluster: Cluster) -> Iterator[tuple[Config, Layout]]:
+    """None; or as many as leave one copy of the weights to a node, or to 8 or 32 nodes."""
+    sizes = {axis: layout.size(axis) for axis in WIDEST}
+    try:
+        check_fit(changed(config, parallel=sizes))
+    except Refusal:
+        return
+    stage = cluster.ranks // layout.pp
+    counts = {1, *(stage // (nodes * cluster.ranks_per_node) for nodes in (1, 8, 32))}
+    for replicas in sorted(count for count in counts if count and layout.dp % count == 0):
+        parallel = sizes | {"replicas": replicas}
+        yield changed(config, parallel=parallel), replace(layout, replicas=replicas, dp=layout.dp // replicas)
+
+
+def _variants(config: Config, layout: Layout) -> Iterator[Config]:
+    """Larger micro-batches where samples are short, and the interleaved schedule where there are layers for it."""
+    rows = -(-config.train.global_batch // layout.size("replicas", "dp", "pp"))
+    filling = FULL_MICRO_BATCH * layout.size("ring", "sp") // config.data.seq_len
+    micro_batches = sorted({1, max(1, min(rows, filling // 4)), max(1, min(rows, filling))})
+    interleaves = [1, 2] if 1 < layout.pp <= config.model.num_hidden_layers // 2 else [1]
+    for micro_batch, interleave in product(micro_batches, interleaves):
+        yield changed(config, parallel={"pp_interleave": interleave}, train={"micro_batch": micro_batch})
+
+
+def _rounded(length: int) -> int:
+    """Down to six leading bits, and to a multiple of 64."""
+    return length - length % max(64, 1 << max(0, length.bit_length() - 6))
+
+
+def _next_length(length: int) -> int:
+    return _rounded(length + max(64, length // 32))

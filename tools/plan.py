@@ -1,0 +1,100 @@
+"""`ithaca plan`."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from ..engine.config.load import load_config
+from ..engine.config.schema import Config
+from ..engine.plan import report
+from ..engine.plan.estimate import Plan, plan_for
+from ..engine.plan.search import Findings
+from ..engine.plan.search import search as search_layouts
+from ..engine.plan.settled import cluster_for
+
+Part = tuple[dict[str, Any], list[str]]  # of the answer: as JSON, and as lines
+
+
+def plan(
+    config: str,
+    overrides: list[str],
+    ranks: int | None,
+    hardware: str | None = "h100",
+    search: bool = False,
+    as_json: bool = False,
+    rehearse: bool = False,
+) -> None:
+    loaded = load_config(config, overrides)
+    machine = hardware or ("h100" if loaded.slurm.hardware == "auto" else loaded.slurm.hardware)
+    cluster = cluster_for(loaded, loaded.slurm.ranks if ranks is None else ranks, machine)
+    findings = search_layouts(loaded, cluster) if search else None
+    chosen = findings.winner if findings else plan_for(loaded, cluster)
+    parts: list[Part] = [(report.as_data(chosen), [report.as_text(chosen)])]
+    if findings:
+        parts += [_ranking(findings, loaded), _limits(findings, loaded)]
+    elif not chosen.fits:
+        parts.append(({}, ["Add --search to find what would."]))
+    if not as_json:  # the plan is shown before a rehearsal, which takes a while and may run out of memory
+        print("\n".join(line for _, lines in parts for line in lines), flush=True)
+    if rehearse:
+        parts.append(_rehearsal(chosen))
+    if as_json:
+        print(json.dumps({key: value for data, _ in parts for key, value in data.items()}))
+    elif rehearse:
+        print("\n".join(parts[-1][1]))
+
+
+def _ranking(findings: Findings, config: Config) -> Part:
+    entries = [report.as_data(plan) | {"overrides": report.overrides(plan, config)} for plan in findings.ranked]
+    data = {"overrides": report.overrides(findings.winner, config), "ranked": entries}
+    if not findings.ranked:
+        return data, ["", "No layout fits; the one above comes nearest."]
+    lines = ["", f"{'tokens/s':>12} {'MFU':>4} {'peak':>10}  layout and savings (estimates)"]
+    for plan in findings.ranked:
+        interleave, rows = plan.config.parallel.pp_interleave, plan.config.train.micro_batch
+        layout = f"{plan.layout}" + ", interleaved" * (interleave > 1) + f", micro-batch {rows}" * (rows > 1)
+        figures = f"{plan.tokens_per_s:>12,.0f} {plan.mfu:>4.0%} {report.size_text(plan.peak.bytes):>10}"
+        lines.append(f"{figures}  {layout}; {report.memory_text(plan)}")
+    return data, [*lines, "", "The fastest:", _pasteable(data["overrides"])]
+
+
+def _limits(findings: Findings, config: Config) -> Part:
+    data: dict[str, Any] = {"longest_context": None, "ranks_that_fit": None}
+    lines = ["No context fits on these ranks."]
+    if longest := findings.longest:
+        length = longest.config.data.seq_len
+        # The batch is named, since one that the config gives in tokens would change with the length.
+        keys = [f"data.seq_len={length}", f"train.global_batch={config.train.global_batch}"]
+        keys += report.overrides(longest, config)
+        data |= {"longest_context": length, "longest_context_overrides": keys}
+        lines = [f"The longest context that fits is about {length:,} tokens:", _pasteable(keys)]
+    if larger := findings.with_more_ranks:
+        keys = report.overrides(larger, config)
+        data |= {"ranks_that_fit": larger.cluster.ranks, "ranks_that_fit_overrides": keys}
+        lines += [f"As it is, the job would fit on {larger.cluster.ranks:,} ranks:", _pasteable(keys)]
+    elif not findings.ranked:
+        lines.append("Nor would many more ranks do. Leave `memory` to auto, or try larger hardware or a smaller model.")
+    return data, lines
+
+
+def _rehearsal(plan: Plan) -> Part:
+    from ..engine.plan.rehearsal import Trace, rehearse
+
+    found, size = rehearse(plan), report.size_text
+    if isinstance(found, Trace):
+        lines = [
+            f"Rehearsed rank {found.rank} with fake tensors: {size(found.tensor_bytes)} at the peak, and "
+            f"{size(found.offloaded_bytes)} offloaded. The estimate for the traced code is "
+            f"{size(found.estimated_tensor_bytes)}.",
+            "The trace runs the CPU's code. It cannot see compiled fusion, kernels' workspaces or NCCL's buffers.",
+        ]
+    else:
+        lines = [
+            f"Rehearsed rank {found.rank} on {found.device}: {size(found.peak_memory_bytes)} at the peak, and "
+            f"{found.compute_s:,.2f} s of computing a step. Traffic and NCCL's buffers come on top."
+        ]
+    return {"rehearsal": {"kind": type(found).__name__.lower()} | asdict(found)}, ["", *lines]
+
+
+def _pasteable(overrides: list[str]) -> str:
+    return f"  {' '.join(overrides) or '(the config as it is)'}"
