@@ -3,8 +3,10 @@
 from contextlib import ExitStack, nullcontext
 
 from .batches import StepBatch
+from .cluster.health import check_health
 from .config.schema import Config
 from .job.job import Job
+from .job.keeper_words import Word, is_kept, on_failure_tell, tell_keeper
 from .run import Run
 from .schedule import learning_rate
 from .watch.hardware import peak_memory_bytes
@@ -14,6 +16,8 @@ def train(config: Config, job: Job) -> None:
     """Train to the end, or until asked to stop, from the run's last checkpoint if it has one. All ranks call it."""
     with ExitStack() as stack:
         with job.long_phase("starting"):
+            if is_kept():
+                check_health(job)
             run = Run(config, job, stack)
         step = run.done_steps
         for step, batch in stack.enter_context(run.batches()):
@@ -23,6 +27,8 @@ def train(config: Config, job: Job) -> None:
         with job.long_phase("saving"):
             run.store.wait()
         run.note(_last_words(run, step))
+        if job.rank == 0:
+            tell_keeper(Word.FINISHED if step >= run.last_step else Word.PAUSED)
 
 
 def _take_step(run: Run, job: Job, step: int, batch: StepBatch) -> bool:
@@ -38,7 +44,8 @@ def _take_step(run: Run, job: Job, step: int, batch: StepBatch) -> bool:
     else:
         run.trainer.update(lr, totals.grad_norm)
     run.record(step, totals, lr, memory, skipped=bool(objection))
-    run.guard.check(step)
+    with on_failure_tell(Word.DIVERGED):
+        run.guard.check(step)
     run.store.poll()
     if stop or overdue or step == run.last_step or run.store.due(step):
         run.save(step)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..parallel_state.errors import Failure
+from ..parallel_state.errors import Failure, Refusal
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -64,6 +64,33 @@ def plan(
 
 
 @app.command()
+def submit(
+    config: Source,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and print the script. Submit nothing.")] = False,
+    run: Annotated[
+        str, typer.Option(metavar="VERB", help="train, verify, plan, export or checkpoints; quote it with its options.")
+    ] = "train",
+    after: Annotated[str | None, typer.Option(metavar="JOB", help="Start when this job has succeeded.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Submit although the plan does not fit.")] = False,
+) -> None:
+    """Check a run and queue it on Slurm. Prints the job's id."""
+    from .submit import submit
+
+    submit(config, overrides or [], dry_run, run, after, force)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def keep(
+    config: Source, words: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...] -- COMMAND")] = None
+) -> None:
+    """In a batch script: run COMMAND, which trains CONFIG, and requeue the job if the run should go on."""
+    from .keep import keep
+
+    keep(config, words or [])
+
+
+@app.command()
 def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> None:
     """Compare this layout's loss and gradients with one rank's."""
     from .verify import verify
@@ -111,9 +138,12 @@ def main() -> None:
     try:
         app(prog_name="ithaca")
     except Failure as failure:
+        from ..engine.job.keeper_words import Word, tell_keeper
         from ..engine.job.placement import Placement
         from ..engine.job.report import show_error
 
+        if failure.exit_code == Refusal.exit_code:
+            tell_keeper(Word.REFUSED)
         place = None
         with suppress(Failure):
             place = Placement.from_environment(os.environ)

@@ -32,6 +32,9 @@ _PATHS = {
     "data.tokenizer": ("bytes",),
     "checkpoint.rollback_to": (),
     "run.dir": (),
+    "slurm.hardware": ("auto", "h100", "h200", "a100", "cpu"),
+    "slurm.container": (),
+    "slurm.mounts": (),
 }
 # What other trainers call a key.
 _OTHER_NAMES = {
@@ -70,6 +73,8 @@ class Accepts:
                 accepts.words += arguments
             elif origin in (list, tuple):
                 accepts.item = arguments[0]
+            elif origin is dict:
+                accepts.types.add(dict)
             elif issubclass(kind, BaseModel):
                 accepts.section = kind
             else:
@@ -112,6 +117,10 @@ def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
             return []
         if get_origin(annotation) is list and (isinstance(value, str | Mapping | os.PathLike) or type(value) is int):
             return [typed(value, accepts.item, key, origin)]
+    if dict in accepts.types and value is not None:
+        if not isinstance(value, Mapping):
+            raise Refusal(f"{origin}: {key} takes `NAME: value` pairs, not {shown(value)}")
+        return {str(name): typed(entry, str, f"{key}.{name}", origin) for name, entry in value.items()}
     if isinstance(value, Mapping):
         if not accepts.section:
             raise Refusal(f"{origin}: {key} takes a value and has no keys of its own, so it cannot be {shown(value)}")

@@ -20,7 +20,7 @@ from .yaml_reader import MAX_DEPTH, Plain, read_yaml
 MAX_BYTES = 2**23
 MAX_FILES = 256
 MAX_EXTENDS_DEPTH = 32
-RESERVED = ("lora", "slurm")
+RESERVED = ("lora",)
 
 _PRESETS = Path(str(resources.files("ithaca.configs")))
 

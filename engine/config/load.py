@@ -19,7 +19,6 @@ __all__ = ["config_from_dict", "dump_config", "load_config", "preset_names"]
 # Sections of features that this version lacks, and the values at which their keys ask for nothing.
 _RESERVED: dict[str, tuple[str, dict[str, str]]] = {
     "lora": ("LoRA", {"rank": "0", "alpha": ".*", "quantize": "none"}),
-    "slurm": ("Slurm submission", {"nodes": "1", "ranks_per_node": "8"}),
 }
 # A key, the values of it that leave other keys without effect, and those keys.
 _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
@@ -28,6 +27,7 @@ _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("optimizer.spike_factor", lambda factor: factor is None, ("spike_window",)),
     ("model.init", lambda init: init in ("random", "pretrained"), ("init_keep",)),
     ("model.init", lambda init: init == "pretrained", ("init_depth_scaling",)),
+    ("slurm.container", lambda image: image is None, ("container_runtime", "mounts")),
 ]
 _HEADER = """\
 # A resolved config: every key, with its value in this run. Train from it as it is, or from an edited copy.

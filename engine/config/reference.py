@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from .keys import Accepts, all_keys
 
 MARKER = "<!-- Generated from the schema by `python -m ithaca.engine.config.reference docs/config.md`. -->\n"
-_TYPE_NAMES = {int: "integer", float: "number", str: "text", bool: "boolean"}
+_TYPE_NAMES = {int: "integer", float: "number", str: "text", bool: "boolean", dict: "mapping"}
 
 
 def reference() -> str:

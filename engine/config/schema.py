@@ -16,6 +16,7 @@ from pydantic import (
 
 from ...models.architecture import Architecture, Settings
 from ...parallel_state.layout import Layout
+from .slurm import SlurmConfig
 
 
 def _with_suffix(units: dict[str, int]) -> BeforeValidator:
@@ -269,6 +270,7 @@ class Config(Settings):
     memory: MemoryConfig = Field(default_factory=MemoryConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    slurm: SlurmConfig = Field(default_factory=SlurmConfig)
     run: RunConfig = Field(default_factory=RunConfig)
 
     @property

@@ -58,9 +58,10 @@ class Placement:
         return self.local_rank
 
     def threads(self, env: Mapping[str, str]) -> int:
-        if self.launcher == "srun" and "SLURM_CPUS_PER_TASK" in env:
-            return _number(env, "SLURM_CPUS_PER_TASK", 1)
         cores = len(os.sched_getaffinity(0))
+        granted = self.launcher == "srun" and "SLURM_CPUS_PER_TASK" in env and _number(env, "SLURM_CPUS_PER_TASK", 1)
+        if 0 < granted <= cores:  # Slurm may be told of more CPUs than a node has
+            return granted
         with suppress(OSError, ValueError):  # a container's quota; "max" if there is none
             quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
             cores = min(cores, int(quota) // int(period))

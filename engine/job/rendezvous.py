@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ...parallel_state.errors import Failure, Refusal
 from .job import Job
+from .keeper_words import Word, on_failure_tell, tell_keeper
 from .placement import Placement
 from .process import Orders
 from .pulse import Pulse
@@ -24,15 +25,18 @@ def join(orders: Orders, wire: Wire, pulse: Pulse) -> Job:
     else:
         store = dist.FileStore(f"/proc/self/fd/{orders.store_fd}", -1)
         store.set_timeout(backstop)
-    device = choose_device(orders.config.train.device, place, torch.cuda.device_count())
-    first_type = store.compare_set("device", "", device.type).decode()
-    if first_type != device.type:
+    with on_failure_tell(Word.UNFIT):
+        device = choose_device(orders.config.train.device, place, torch.cuda.device_count())
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+    store.add("gpus", int(device.type == "cuda"))
+    _meet(store, "chosen", place.world_size)
+    if device.type == "cpu" and store.add("gpus", 0):
+        tell_keeper(Word.UNFIT)
         raise Failure(
-            f"train.device=auto found {device.type} on rank {place.rank} ({os.uname().nodename}) but {first_type} on "
-            "another rank. Check the nodes' GPUs, or set train.device."
+            f"train.device=auto found no GPU on rank {place.rank} ({os.uname().nodename}), but other ranks have one. "
+            "Check the nodes' GPUs, or set train.device."
         )
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=backstop)
     return Job(device, local_world_size=place.local_world_size, backstop=backstop, pulse=pulse)
@@ -78,6 +82,10 @@ def _link_supervisors(orders: Orders, store: dist.Store, wire: Wire) -> None:
     else:
         wire.send({"kind": "invitation", **json.loads(store.get("invitation"))})
         wire.receive(wait=True)
-    if store.add("linked", 1) == orders.place.world_size:
-        store.set("all linked", "")
-    store.wait(["all linked"])
+    _meet(store, "linked", orders.place.world_size)
+
+
+def _meet(store: dist.Store, name: str, world_size: int) -> None:
+    if store.add(name, 1) == world_size:
+        store.set(f"all {name}", "")
+    store.wait([f"all {name}"])

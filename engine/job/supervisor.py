@@ -15,6 +15,7 @@ from typing import Any
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
 from .hub import Hub, call_hub
+from .keeper_words import Word, tell_keeper
 from .placement import Placement, master_address
 from .process import Orders, RankProcess
 from .pulse import STOP_SIGNALS
@@ -44,6 +45,8 @@ def run_joined(main: str, config: Config, place: Placement) -> None:
     hub = Hub(master[0], place.local_world_size == place.world_size) if place.rank == 0 else None
     supervisor = Supervisor([Orders(main, config, place, master=master, invitation=hub and hub.invitation)], hub)
     fault = supervisor.run()
+    if fault and fault.exit_code == Refusal.exit_code:
+        tell_keeper(Word.REFUSED)
     if fault and fault.message:
         show_error(fault.message, first=place.rank == 0 or (place.rank == 1 and supervisor.linked))
     if hub:  # only now: the first exit makes the launcher kill the rest

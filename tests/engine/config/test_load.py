@@ -105,7 +105,7 @@ def test_values_mean_the_same_in_a_file_and_in_an_override(write, key, text, exp
         ("data.valid=held-out", "this version does not have validation"),
         ("lora.rank=8", "this version does not have LoRA"),
         ("lora.quantize=nf4", "this version does not have LoRA"),
-        ("slurm.time=12:00:00", "this version does not have Slurm"),
+        ("slurm.mounts=/data", "no effect with slurm.container=null"),
         ("run.dir=''", "is not a path"),
         ("run.dir=", "has no value"),
         ("optimizer.lr", "key=value"),
@@ -295,7 +295,7 @@ _VALUES = st.recursive(
     ),
     max_leaves=4,
 )
-_KEYS = [key for key, _ in all_keys() if key != "model.hf"] + ["lora", "slurm.nodes"]
+_KEYS = [key for key, _ in all_keys() if key != "model.hf"] + ["lora", "slurm.environment.A"]
 
 
 @settings(max_examples=200)

@@ -103,6 +103,7 @@ def test_threads_follow_slurm_or_share_the_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(13))
     monkeypatch.setattr("pathlib.Path.read_text", lambda _: "max 100000")
     assert place(SRUN).threads({"SLURM_CPUS_PER_TASK": "12"}) == 12
+    assert place(SRUN).threads({"SLURM_CPUS_PER_TASK": "14"}) == 3  # more than the node really has
     assert place(TORCHRUN).threads({"SLURM_CPUS_PER_TASK": "12"}) == 3
     monkeypatch.setattr("pathlib.Path.read_text", lambda _: "200000 100000")
     assert place(TORCHRUN).threads({}) == 1

@@ -1,0 +1,85 @@
+"""Slurm's commands."""
+
+import os
+import re
+import signal
+import subprocess
+from dataclasses import dataclass
+
+from ...parallel_state.errors import Failure, Refusal
+
+TIMEOUT_S = 120
+# Defaults for squeue and sinfo could hide the job or its nodes.
+_FILTERS = re.compile(r"(SQUEUE|SINFO)_")
+# The job or the rank from which one submits must not leak into the new job.
+_PLACE = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_ADDR$|TORCHELASTIC_|ITHACA_KEEPER$")
+_ALLOCATION = re.compile(r"SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SRUN_|PMIX?_|CUDA_VISIBLE_DEVICES$")
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    state: str
+    reason: str
+    may_requeue: bool  # not so for salloc, srun or --no-requeue
+    partition: str
+    nodes: int
+
+    @classmethod
+    def of(cls, job: str) -> "JobRecord":
+        fields = ("State", "Reason", "BatchFlag", "Requeue", "Partition", "NumNodes")
+        columns = ",".join(f"{name}:0|" for name in fields)
+        lines = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}").splitlines()
+        try:
+            state, reason, batch, requeue, partition, nodes, _ = map(str.strip, lines[0].split("|"))
+            return cls(state, reason, batch != "0" and requeue == "1", partition, int(nodes))
+        except (IndexError, ValueError):
+            raise Failure(f"squeue does not describe job {job}: {lines[:1]}") from None
+
+
+def requeue(job: str) -> None:
+    _run("scontrol", "requeue", job)
+
+
+def exclude(job: str, nodes: set[str]) -> None:
+    """Slurm takes this only for a pending job."""
+    _run("scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join(sorted(nodes))}")
+
+
+def excluded_nodes(job: str) -> set[str]:
+    node_list = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%x").strip()
+    return set(_run("scontrol", "show", "hostnames", node_list).split()) if node_list not in ("", "(null)") else set()
+
+
+def partition_nodes(partition: str | None) -> dict[str, str]:
+    """The nodes of a partition, by default the cluster's, each with its generic resources and features."""
+    chosen = [f"--partition={partition}"] if partition else []
+    rows = (line.split("|", 2) for line in _run("sinfo", "-hN", "--format=%N|%P|%G %f", *chosen).splitlines())
+    return {row[0]: row[2] for row in rows if len(row) == 3 and (partition or row[1].endswith("*"))}
+
+
+def sbatch(script: str) -> str:
+    """The new job's id."""
+    in_a_job = "SLURM_JOB_ID" in os.environ
+    leaks = [name for name in os.environ if _PLACE.match(name) or (in_a_job and _ALLOCATION.match(name))]
+    try:
+        answer = _run("sbatch", "--parsable", script, without=leaks)
+    except Failure as error:
+        raise Refusal(f"{error}\nCheck the config's slurm section. The script is {script}.") from None
+    if not (jobs := re.findall(r"^(\d+)(?:;\S+)?$", answer, re.MULTILINE)):
+        raise Failure(f"sbatch gave no job id, but {answer.strip()!r}. Look at squeue before you submit again.")
+    return jobs[-1]
+
+
+def _run(*command: str, without: list[str] | None = None) -> str:
+    env = {name: value for name, value in os.environ.items() if not (_FILTERS.match(name) or name in (without or ()))}
+    # The command inherits the mask. A requeue sends SIGTERM to all of the job's processes, and would end it midway.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1))
+    try:
+        done = subprocess.run(command, env=env, capture_output=True, errors="replace", timeout=TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Failure(f"cannot run {command[0]}: {error}") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if done.returncode:
+        raise Failure(f"{command[0]} failed: {(done.stderr or done.stdout).strip()}")
+    return done.stdout

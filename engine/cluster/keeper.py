@@ -1,0 +1,148 @@
+"""The batch script's process: it runs srun, and requeues the job if the run should go on.
+
+It stands outside the ranks and their container, so it has Slurm's commands and outlives any rank.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TypeVar
+
+from ...parallel_state.errors import Failure, Refusal
+from ..checkpoint.folder import CheckpointFolder
+from ..config.schema import Config
+from ..job.keeper_words import FOLDER_VARIABLE, read_words
+from ..job.report import say
+from . import commands
+from .commands import JobRecord
+from .policy import Decision, Ending, History, decide
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+RETRY_WAITS_S = (2, 10, 30)  # a busy controller drops requests
+T = TypeVar("T")
+
+
+class Keeper:
+    def __init__(self, config: Config, job: str) -> None:
+        self._config, self._job = config, job
+        folder = Path(config.run.dir, "slurm").absolute()
+        self._words, self._history_file = folder / f"{job}.words", folder / f"{job}.json"
+        self._signalled = False
+
+    def run(self, command: list[str]) -> int:
+        """The job's exit code."""
+        for number in SIGNALS:  # a requeue sends SIGTERM, with work still to do
+            signal.signal(number, self._note_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        start = int(os.environ.get("SLURM_RESTART_COUNT") or 0) + 1
+        history, before = self._read_history() if start > 1 else History(), self._newest_checkpoint()
+        self._say(f"start {start} on {os.environ.get('SLURM_JOB_NODELIST')}")
+        exit_code = self._wait(self._start(command))
+        record = _patiently(lambda: JobRecord.of(self._job))
+        ending = Ending(
+            exit_code=exit_code,
+            words=read_words(self._words),
+            saved=self._newest_checkpoint() not in (before, None),
+            out_of_time=_out_of_time(record),
+            nodes=record.nodes,
+        )
+        shutil.rmtree(self._words, ignore_errors=True)
+        decision = decide(ending, history, self._config.slurm.max_restarts, self._config.checkpoint.every > 0)
+        self._act(decision, record, History(0, True) if ending.saved else history)
+        return decision.exit_code
+
+    def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
+        try:
+            shutil.rmtree(self._words, ignore_errors=True)
+            self._words.mkdir(parents=True)
+            return subprocess.Popen(command, env=os.environ | {FOLDER_VARIABLE: str(self._words)})
+        except OSError as error:
+            raise Refusal(f"cannot start the ranks: {error}. Check run.dir, and the command after `--`.") from None
+
+    def _wait(self, srun: subprocess.Popen[bytes]) -> int:
+        while srun.poll() is None:
+            time.sleep(0.1)
+            if self._signalled:
+                self._signalled = False
+                srun.send_signal(signal.SIGUSR1)  # srun passes this on; SIGTERM would make it kill the ranks
+                with suppress(Failure):
+                    if _out_of_time(JobRecord.of(self._job)):  # SIGKILL is near, so the requeue cannot wait for srun
+                        return 1
+        return srun.returncode
+
+    def _act(self, decision: Decision, record: JobRecord, history: History) -> None:
+        if not decision.requeue:
+            self._write_history(History())  # a requeue by hand starts afresh
+            self._say(decision.reason + "; not requeued" * bool(decision.exit_code))
+        elif not record.may_requeue:
+            self._say("the run is not finished; an interactive job, or one with --no-requeue, is not requeued")
+        elif record.state != "RUNNING" and not _out_of_time(record):  # `scontrol requeue` would revive a cancelled job
+            self._write_history(history)
+            self._say("the job was cancelled, or Slurm has requeued it itself")
+        else:
+            self._write_history(decision.requeue)
+            excluded = self._to_exclude(decision.exclude, record)
+            self._say(f"{decision.reason}; requeuing" + f" without {', '.join(sorted(excluded))}" * bool(excluded))
+            _patiently(self._requeue)
+            if excluded:  # the job stays pending at least until this process has ended
+                commands.exclude(self._job, excluded)
+
+    def _requeue(self) -> None:
+        record = JobRecord.of(self._job)  # anew for each try: a scancel may have come since
+        if record.state == "RUNNING" or _out_of_time(record):
+            commands.requeue(self._job)
+
+    def _to_exclude(self, unfit: frozenset[str], record: JobRecord) -> set[str]:
+        if not unfit:
+            return set()
+        excluded = _patiently(lambda: commands.excluded_nodes(self._job)) | unfit
+        if len(_patiently(lambda: commands.partition_nodes(record.partition)).keys() - excluded) >= record.nodes:
+            return excluded
+        self._say(f"{', '.join(sorted(unfit))} stays in: without it, partition {record.partition} has too few nodes")
+        return set()
+
+    def _newest_checkpoint(self) -> int | None:
+        with suppress(OSError):
+            return max(CheckpointFolder(Path(self._config.run.dir, "checkpoints")).steps(), default=None)
+
+    def _read_history(self) -> History:
+        with suppress(OSError, ValueError, TypeError):
+            return History(**json.loads(self._history_file.read_bytes()))
+        return History()
+
+    def _write_history(self, history: History) -> None:
+        partial = self._history_file.with_suffix(".partial")
+        try:
+            if history == History():
+                return self._history_file.unlink(missing_ok=True)
+            partial.write_text(json.dumps(asdict(history)))
+            partial.replace(self._history_file)
+        except OSError as error:  # without the count, the restarts would have no bound
+            raise Failure(
+                f"cannot write {self._history_file}: {error.strerror}. The job ends; make room, and submit again."
+            ) from None
+
+    def _note_signal(self, *_: object) -> None:
+        self._signalled = True
+
+    def _say(self, text: str) -> None:
+        say(f"ithaca: job {self._job}, {time.strftime('%Y-%m-%d %H:%M:%S')}: {text}")
+
+
+def _out_of_time(record: JobRecord) -> bool:
+    return record.state in ("COMPLETING", "TIMEOUT") and record.reason == "TimeLimit"
+
+
+def _patiently(ask: Callable[[], T]) -> T:
+    for wait_s in RETRY_WAITS_S:
+        with suppress(Failure):
+            return ask()
+        time.sleep(wait_s)
+    return ask()

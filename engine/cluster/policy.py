@@ -1,0 +1,59 @@
+"""Whether a job goes on after a start has ended. It is a pure function of what the keeper saw."""
+
+from dataclasses import dataclass, field
+
+from ..job.keeper_words import Word
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    exit_code: int  # srun's
+    words: dict[str, set[str]] = field(default_factory=dict)  # what was said, and by which nodes
+    saved: bool = False  # this start left a new checkpoint
+    out_of_time: bool = False  # the time limit came before the ranks had left
+    nodes: int = 1
+
+
+@dataclass(frozen=True)
+class History:
+    """What a job remembers between its starts."""
+
+    restarts: int = 0  # since the last new checkpoint
+    has_saved: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    reason: str
+    exit_code: int = 1  # 0 lets chained jobs start, so it is for a finished run alone
+    requeue: History | None = None
+    exclude: frozenset[str] = frozenset()
+
+
+def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> Decision:
+    words, unfit = ending.words, frozenset(ending.words.get(Word.UNFIT, ()))
+    if ending.saved:
+        history = History(0, has_saved=True)
+    if Word.FINISHED in words and (ending.exit_code == 0 or saves):  # a rank that dies while leaving undoes nothing
+        return Decision("the run is done", 0)
+    if Word.DIVERGED in words:
+        return Decision("the gradient guard stopped the run, and would again")
+    # A missing GPU is a refusal too. It is the node's fault if the config works on other nodes, or has worked before.
+    node_at_fault = unfit and (len(unfit) < ending.nodes or history.has_saved)
+    if (Word.REFUSED in words or ending.exit_code == 2) and not node_at_fault:
+        return Decision("the input was refused, and a retry would not help", 2)
+    if Word.PAUSED in words:
+        if not saves:
+            return Decision("the run was stopped, and with checkpoint.every=0 it has nothing to resume from")
+        return Decision("the run was saved and stopped", requeue=history)
+    if ending.exit_code == 0 and not ending.out_of_time:
+        return Decision("the command ended with no word from `ithaca train`; it must run that, and see run.dir")
+    cause = "the time ran out" if ending.out_of_time else f"the ranks failed with exit code {ending.exit_code}"
+    if unfit:
+        cause = f"{', '.join(sorted(unfit))} failed the start-up check"
+    if history.restarts >= max_restarts:
+        return Decision(f"{cause}, after {history.restarts} restarts without a new checkpoint (slurm.max_restarts)")
+    again = History(history.restarts + 1, history.has_saved)
+    # Several nodes that all fail at once have a setting in common, not a defect.
+    exclude = unfit if len(unfit) < ending.nodes or ending.nodes == 1 else frozenset()
+    return Decision(f"{cause}; restart {again.restarts} of {max_restarts}", requeue=again, exclude=exclude)

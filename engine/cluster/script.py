@@ -1,0 +1,154 @@
+"""From a config to a batch script. A template runs as it is, so rendering replaces whole lines of it."""
+
+import os
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from ...parallel_state.errors import Refusal
+from ..config.schema import Config
+from ..config.slurm import DIRECTIVE, SlurmConfig
+
+_SITE = "# The site's modules and environment."
+_KEEPER = "# `keep` runs"
+# A directive of the user's, and the template's that it cannot stand beside.
+_REPLACES = {"no-requeue": "requeue", "mem-per-cpu": "mem", "mem-per-gpu": "mem"}
+_REPLACES |= dict.fromkeys(("gpus", "gpus-per-task"), "gpus-per-node")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What one job runs."""
+
+    verb: str
+    arguments: list[str]
+    nodes: int
+    tasks_per_node: int
+    gpus: bool
+    after: str | None = None
+    offline: bool = False  # all that it needs from the hub is in the cache
+    outputs: tuple[str, ...] = ()  # paths that it writes outside run.dir
+
+
+def render(config: Config, request: Request) -> str:
+    slurm = config.slurm
+    name = _runtime(slurm) or ("one-node" if request.nodes == 1 else "multi-node")
+    template = (resources.files("ithaca.slurm") / f"{name}.sbatch").read_text("utf-8")
+    lines = template.partition(_KEEPER)[0].splitlines()
+    given = dict(match.groups() for line in lines if (match := DIRECTIVE.fullmatch(line.removeprefix("#SBATCH "))))
+    script = [*lines[:2], *(_directive(*each) for each in _directives(given, config, request).items())]
+    for line in lines[lines.index("set -e") :]:
+        if line == _SITE:
+            script += [line, *_site(slurm, request.offline)]
+        elif line.startswith("image="):
+            image = slurm.container or ""
+            script.append(f"image={_word(os.path.abspath(image) if os.path.exists(image) else image)}")
+        elif line.startswith("mounts="):
+            script.append(f"mounts={_word(','.join(_mounts(config, request)))}")
+        else:
+            script.append(line if request.gpus else line.replace(" --nv", ""))
+    return "\n".join([*script, _command(slurm, request), ""])
+
+
+def _runtime(slurm: SlurmConfig) -> str | None:
+    if slurm.container and slurm.container_runtime == "auto":
+        return "apptainer" if slurm.container.lower().endswith(".sif") else "pyxis"
+    return slurm.container and slurm.container_runtime
+
+
+def _directives(given: dict[str, str | None], config: Config, request: Request) -> dict[str, str | None]:
+    slurm, run_dir = config.slurm, Path(os.path.abspath(config.run.dir))
+    if "\\" in str(run_dir):
+        raise Refusal(f"run.dir={str(run_dir)!r} has a backslash, which Slurm drops from a log's path. Choose another.")
+    chosen = {
+        "job-name": slurm.name or run_dir.name + f"-{request.verb}" * (request.verb != "train"),
+        "nodes": request.nodes,
+        "ntasks-per-node": request.tasks_per_node,
+        "gpus-per-node": request.gpus and request.tasks_per_node,
+        "cpus-per-task": slurm.cpus_per_rank,
+        "mem": slurm.memory or "0",
+        "time": slurm.time,
+        "signal": request.verb == "train" and f"USR1@{slurm.warning_s}",  # it would kill the other verbs
+        "output": f"{str(run_dir).replace('%', '%%')}/slurm/%j.log",
+        "chdir": os.getcwd(),
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "dependency": request.after and f"afterok:{request.after}",
+        "kill-on-invalid-dep": request.after and "yes",
+    }
+    directives = {name: value and str(value) for name, value in (given | chosen).items() if chosen.get(name, True)}
+    for match in filter(None, map(DIRECTIVE.fullmatch, slurm.directives)):
+        name, value = match[1], match[2] and re.sub(r"""^(["'])(.*)\1$""", r"\2", match[2])
+        directives.pop("gpus-per-node" if name == "gres" and "gpu" in (value or "") else _REPLACES.get(name, ""), None)
+        directives[name] = value
+    return directives
+
+
+def _directive(name: str, value: str | None) -> str:
+    """sbatch has a parser of its own: it knows quotes and backslashes, and expands nothing."""
+    if value is not None and not re.fullmatch(r"[\w%@:,./=+-]+", _printable(value), re.ASCII):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH --{name}" + (f"={value}" if value else "")
+
+
+def _site(slurm: SlurmConfig, offline: bool) -> list[str]:
+    lines = []
+    if slurm.modules:
+        lines.append("type module >/dev/null 2>&1 || source /etc/profile || true")
+        lines += [f"module load {_word(module)}" for module in slurm.modules]
+    environment: dict[str, str | None] = {"HF_HUB_OFFLINE": "1"} if offline else {}
+    if slurm.container:
+        environment["HF_HUB_CACHE"] = _hub_cache()
+    for name, value in (environment | slurm.environment).items():
+        lines.append(f"unset {name}" if value is None else f"export {name}={_word(value)}")
+    return lines
+
+
+def _command(slurm: SlurmConfig, request: Request) -> str:
+    own = f"{_word(sys.executable)} -P -m ithaca.tools"  # this installation, whatever the job's PATH
+    arguments = " ".join(map(_word, request.arguments))
+    ranks = f'"${{launch[@]}}" {"ithaca" if slurm.container else own} {request.verb} {arguments}'
+    return f"exec {own} keep {arguments} -- \\\n  {ranks}" if request.verb == "train" else f"exec {ranks}"
+
+
+def _mounts(config: Config, request: Request) -> list[str]:
+    """The folders that the job names, at the same paths inside, and then the user's."""
+    model, data = config.model, config.data
+    inputs = [path for path in (model.hf, model.init, data.tokenizer, _hub_cache()) if path and os.path.exists(path)]
+    folders = {Path.cwd(), Path(os.path.abspath(config.run.dir))}
+    for path in (*inputs, *(source.path for source in data.train), *request.outputs):
+        whole = Path(os.path.abspath(path))
+        folders.add(next(folder for folder in (whole, *whole.parents) if os.path.isdir(folder)))
+    folders.discard(Path("/"))
+    mounts = []
+    for folder in sorted(str(folder) for folder in folders if folders.isdisjoint(folder.parents)):
+        if re.search(r"""[,:"\\]""", folder):
+            raise Refusal(f'a container cannot mount {folder!r}: it has one of , : " \\. Rename it, or link to it.')
+        mounts.append(f"{folder}:{folder}")
+    for mount in config.slurm.mounts:
+        if "," in mount:
+            raise Refusal(f"slurm.mounts: {mount!r} has a comma. Give each folder as an entry of its own.")
+        mounts.append(mount if ":" in mount else ":".join([os.path.abspath(mount)] * 2))
+    return mounts
+
+
+def _hub_cache() -> str:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return HF_HUB_CACHE
+
+
+def _word(text: str) -> str:
+    return shlex.quote(_printable(text))
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise Refusal(
+            f"{text!r} has a line break or another unprintable character, which a batch script cannot hold. "
+            "Change run.dir, the working directory or the argument that it comes from."
+        )
+    return text

@@ -1,0 +1,141 @@
+"""The config's `slurm` section. Its values reach a script, so each is checked here or quoted there."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from ...models.architecture import Settings
+
+DIRECTIVE = re.compile(r"--([a-z][a-z-]*)(?:(?:=| +)(.+))?")
+_TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?", re.ASCII)
+# Directives that would undo what the job is checked for or relies on, and what to use instead.
+_TAKEN = {
+    "nodes": "slurm.nodes",
+    "ntasks": "slurm.nodes and slurm.ranks_per_node",
+    "ntasks-per-node": "slurm.ranks_per_node",
+    "cpus-per-task": "slurm.cpus_per_rank",
+    "partition": "slurm.partition",
+    "time": "slurm.time",
+    "signal": "slurm.save_s",
+    "dependency": "--after",
+    "chdir": "the working directory",
+    "array": "one submission for each run",
+    "wrap": "a copy of a template",
+}
+
+
+def _one_line(text: str) -> str:
+    if not (text.strip() and text.isprintable()):
+        raise ValueError(f"{text[:100]!r} must be one line of printable text")
+    return text
+
+
+Line = Annotated[str, Field(max_length=4096), AfterValidator(_one_line)]
+
+
+def seconds_of(time: str) -> int:
+    """Of Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`; 0 for anything else."""
+    if not (match := _TIME.fullmatch(time)):
+        return 0
+    days, *parts = (int(part or 0) for part in match.groups())
+    units = (3600, 60, 1) if match[1] or match[4] else (60, 1, 0)
+    return days * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=True))
+
+
+class SlurmConfig(Settings):
+    """What `ithaca submit` asks Slurm for. See [clusters.md](clusters.md)."""
+
+    nodes: int = Field(default=1, gt=0, le=2**16)
+    """How many nodes."""
+    ranks_per_node: int = Field(default=8, gt=0, le=1024)
+    """One for each GPU."""
+    cpus_per_rank: PositiveInt = 8
+    """CPUs that each rank is bound to."""
+    memory: Line | None = None
+    """Host memory on each node, such as `500G`. Default: all of it."""
+    hardware: Line = "auto"
+    """What to plan for: `h100`, `h200`, `a100`, `cpu` or a file. `auto` asks Slurm for the partition's GPUs."""
+    partition: Line | None = None
+    """Default: the cluster's."""
+    account: Line | None = None
+    """Default: yours."""
+    name: Line | None = None
+    """The job's name. Default: the name of `run.dir`."""
+    time: Line | None = None
+    """The limit of one start, such as `12:00:00` or `2-00:00:00`. Default: the partition's."""
+    save_s: int | None = Field(default=None, gt=0, lt=2**16)
+    """Seconds before the limit at which the job saves and requeues. Default: 600, or a quarter of a shorter `time`."""
+    max_restarts: NonNegativeInt = 3
+    """How many times in a row the job restarts after a failure without having saved a new checkpoint."""
+    container: Line | None = None
+    """An image that has Ithaca installed."""
+    container_runtime: Literal["auto", "pyxis", "apptainer"] = "auto"
+    """`auto` is Apptainer for a `.sif` file, else Pyxis."""
+    mounts: list[Line] = []
+    """For the container: `FOLDER` or `FOLDER:INSIDE[:ro]`, besides the folders that the config names."""
+    modules: list[Line] = []
+    """For `module load`."""
+    environment: Annotated[dict[str, str | None], BeforeValidator(lambda pairs: pairs or {})] = {}
+    """Variables for the job. Values are plain text, with no `$` expanded; null unsets."""
+    directives: list[Line] = []
+    """Further sbatch options, such as `--qos=high`."""
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def warning_s(self) -> int:
+        return self.save_s or (min(600, max(1, seconds_of(self.time) // 4)) if self.time else 600)
+
+    @field_validator("time")
+    @classmethod
+    def _is_a_time(cls, time: str | None) -> str | None:
+        if time is not None and not seconds_of(time):
+            raise ValueError(f"{time!r} is not a time limit; write minutes, HH:MM:SS or D-HH:MM:SS, or remove the key")
+        if time and time.isdecimal() and int(time) >= 3600:
+            as_seconds = f"{int(time) // 3600}:{int(time) // 60 % 60:02}:{int(time) % 60:02}"
+            raise ValueError(f"{time} may be minutes, or what a YAML tool made of {as_seconds}; write 'HH:MM:SS'")
+        return time
+
+    @field_validator("memory")
+    @classmethod
+    def _is_a_size(cls, memory: str | None) -> str | None:
+        if memory is not None and not re.fullmatch(r"[0-9]{1,12}([KMGT]B?)?", memory.upper()):
+            raise ValueError(f"{memory!r} is not a size; write a whole number and M, G or T, such as 500G")
+        return memory and memory.upper().removesuffix("B")
+
+    @field_validator("environment")
+    @classmethod
+    def _are_variables(cls, environment: dict[str, str | None]) -> dict[str, str | None]:
+        for name, value in environment.items():
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise ValueError(f"{name[:100]!r} is not a variable's name; use letters, digits and _")
+            if value:
+                _one_line(value)
+        return environment
+
+    @field_validator("directives")
+    @classmethod
+    def _are_options(cls, directives: list[str]) -> list[str]:
+        for directive in directives:
+            if not (match := DIRECTIVE.fullmatch(directive)) or re.search(r"\s--[a-z]", directive):
+                raise ValueError(f"{directive!r} is not one long option; write --name or --name=value in each entry")
+            if match[1] in _TAKEN:
+                raise ValueError(f"--{match[1]} cannot be set here; use {_TAKEN[match[1]]}")
+        return directives
+
+    @model_validator(mode="after")
+    def _leaves_time_to_train(self) -> Self:
+        if self.time and self.warning_s >= seconds_of(self.time):
+            raise ValueError(f"save_s={self.warning_s} leaves nothing of time={self.time}; lower it, or raise time")
+        return self

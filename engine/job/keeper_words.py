@@ -1,0 +1,51 @@
+"""What ranks tell `ithaca keep`: empty files in a folder. srun's exit code cannot, as it may be a killed peer's."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import StrEnum
+from pathlib import Path
+
+FOLDER_VARIABLE = "ITHACA_KEEPER"
+
+
+class Word(StrEnum):
+    FINISHED = "finished"  # at train.steps or run.stop_at_step
+    PAUSED = "paused"  # by a signal
+    REFUSED = "refused"
+    DIVERGED = "diverged"  # the guard stopped the run, and would again
+    UNFIT = "unfit"  # this node is at fault
+
+
+def is_kept() -> bool:
+    return FOLDER_VARIABLE in os.environ
+
+
+def tell_keeper(word: Word) -> None:
+    if is_kept():
+        with suppress(OSError):  # without a word, the keeper takes the start for a crash
+            Path(os.environ[FOLDER_VARIABLE], f"{word}.{node_name()}").touch()
+
+
+@contextmanager
+def on_failure_tell(word: Word) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        tell_keeper(word)
+        raise
+
+
+def read_words(folder: Path) -> dict[str, set[str]]:
+    """Each word that was said, and the nodes that said it."""
+    words: dict[str, set[str]] = {}
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            word, _, node = name.partition(".")
+            words.setdefault(word, set()).add(node)
+    return words
+
+
+def node_name() -> str:
+    """As Slurm knows it."""
+    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename

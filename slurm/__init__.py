@@ -1,0 +1,1 @@
+"""The sbatch templates, and the recipe of a container."""

@@ -1,0 +1,27 @@
+#!/bin/bash
+# Ithaca on one node.
+# By hand: sbatch one-node.sbatch CONFIG [key=value ...]
+#SBATCH --job-name=ithaca
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=0
+#SBATCH --time=24:00:00
+#SBATCH --signal=USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --output=ithaca-%j.log
+set -e
+
+# The site's modules and environment.
+
+# Compile caches stay on the node: on a shared disk, ranks would race for them.
+export TORCHINDUCTOR_CACHE_DIR="${TORCHINDUCTOR_CACHE_DIR:-${SLURM_TMPDIR:-/tmp}/ithaca-inductor-$UID}"
+export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-${SLURM_TMPDIR:-/tmp}/ithaca-triton-$UID}"
+
+# One task a rank. Each sees all of its node's GPUs, as NCCL needs, and takes that of its local rank.
+launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores)
+
+# `keep` runs what follows `--`, and requeues the job if the run should go on.
+exec ithaca keep "$@" -- "${launch[@]}" ithaca train "$@"

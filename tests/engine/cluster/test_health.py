@@ -1,0 +1,88 @@
+import os
+import threading
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ithaca.engine.cluster.health import check_health, neighbour_rounds, suspects
+from ithaca.engine.config.load import load_config
+from ithaca.engine.job.job import Job
+from ithaca.engine.job.keeper_words import FOLDER_VARIABLE, read_words
+from ithaca.engine.loop import train
+from ithaca.parallel_state.errors import Failure
+from tests.ranks import run_ranks
+
+NODES = "aabcd"
+
+
+def check(fault):
+    """Rank 2, which is node b, has the fault."""
+    os.environ["SLURMD_NODENAME"] = NODES[dist.get_rank()]
+    job, limit_s = Job(), 120
+    if job.rank == 2 and fault == "hang":
+        torch.mm, limit_s = lambda *_: threading.Event().wait(), 0.2
+    elif job.rank == 2 and fault:
+        name, least_ranks = fault
+        real = getattr(dist, name)
+
+        def garbled(output, *args, group, **kwargs):
+            real(output, *args, group=group, **kwargs)
+            if group.size() >= least_ranks:
+                output.view(-1)[5] += 1
+
+        setattr(dist, name, garbled)
+    try:
+        return check_health(job, limit_s)
+    except Failure as failure:
+        return str(failure)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (None, None),
+        ("hang", "rank 2 on b failed the start-up check of its device: no answer in 0.2 s"),
+        (("reduce_scatter", 1), "rank 2 on b failed the start-up check of collectives inside the node: reduce_scatter"),
+        (("all_reduce", 2), "between a and b failed the start-up check: all_reduce gave 1 wrong values"),
+        (("all_to_all_single", 2), "between b and c failed the start-up check: all_to_all gave 1 wrong values"),
+    ],
+)
+def test_all_ranks_fail_alike_and_only_the_faulty_node_is_blamed(fault, message, tmp_path, monkeypatch):
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    (result,) = set(run_ranks(len(NODES), check, fault, timeout_s=100))
+    assert message in result if fault else result is None
+    assert read_words(tmp_path) == ({"unfit": {"b"}} if fault else {})
+
+
+@pytest.mark.parametrize("count", range(1, 9))
+def test_each_node_meets_both_neighbours_and_one_at_a_time(count):
+    rounds = neighbour_rounds([f"n{number}" for number in range(count)])
+    for pairs in rounds:
+        assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
+    meetings = Counter(node for pairs in rounds for pair in pairs for node in pair)
+    assert [meetings[f"n{number}"] for number in range(count)] == [min(count - 1, 2)] * count
+
+
+def test_no_node_is_blamed_without_evidence():
+    assert suspects([("a", "b")], 2) == suspects([("a", "b")], 5) == set()
+    assert suspects([("a", "b"), ("b", "c"), ("c", "a")], 3) == set()
+
+
+def train_alone(config):
+    train(config, Job())
+
+
+def test_stop_at_step_counts_as_finished(tmp_path, monkeypatch):
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/text.txt").write_text("some text " * 20)
+    settings = [
+        f"run.dir={tmp_path}/run",
+        f"data.train={tmp_path}/run/text.txt",
+        "data.seq_len=8",
+        "run.stop_at_step=1",
+    ]
+    run_ranks(1, train_alone, load_config("tiny", settings))
+    assert set(read_words(tmp_path)) == {"run", "finished"}

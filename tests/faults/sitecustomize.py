@@ -1,0 +1,38 @@
+"""Faults for the ranks of a test's Slurm job, which has this folder in its PYTHONPATH and names them in variables."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def break_matmuls():
+    import torch
+
+    mm = torch.mm
+    torch.mm = lambda a, b: mm(a, b) + 1
+
+
+def hold_at(held_step, start):
+    """After this step each rank shows its pid and waits to be stopped, so that no test races with the run."""
+    from ithaca.engine.run import Run
+
+    record = Run.record
+
+    def record_and_hold(run, step, *args, **kwargs):
+        record(run, step, *args, **kwargs)
+        if step == held_step:
+            run.store.wait()
+            Path(run.config.run.dir, f"held-{start}-{os.environ['RANK']}-{os.getpid()}").touch()
+            while not run._job.stop_requested:
+                time.sleep(0.05)
+
+    Run.record = record_and_hold
+
+
+if "ithaca.engine.job.rank" in sys.orig_argv:
+    start = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if os.environ.get("TEST_BROKEN_NODE") == os.environ["SLURMD_NODENAME"]:
+        break_matmuls()
+    elif steps := os.environ.get("TEST_HOLD_AT", "").split()[start:]:
+        hold_at(int(steps[0]), start)

@@ -1,0 +1,204 @@
+"""`ithaca submit` against stand-ins for Slurm's commands. test_slurm.py has the real ones."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ithaca.engine.cluster.preflight import find_hardware
+from ithaca.engine.config.load import load_config
+from ithaca.tools import cli
+
+AWKWARD = """a "b" c's 100% #$HOME `id`"""
+
+
+def program(name, body):
+    Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
+    Path("bin", name).chmod(0o755)
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    Path("bin").mkdir()
+    Path("text.txt").write_text("some text " * 1000)
+    program("sbatch", 'cp "$2" submitted; env >environment; echo "a site\'s greeting"; echo "41;cluster"')
+    program("sinfo", "echo 'n1|gpu*|gpu:8 (null)'")
+
+
+@pytest.fixture
+def submit(monkeypatch, capsys):
+    def submit(*arguments, config="tiny", exit_code=0):
+        monkeypatch.setattr(sys, "argv", ["ithaca", "submit", config, "data.train=text.txt", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        output = capsys.readouterr()
+        assert stop.value.code == exit_code, output.err
+        return output
+
+    return submit
+
+
+def directives(script):
+    return {line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")}
+
+
+def frozen():
+    (path,) = Path("runs").glob("*/slurm/config-*.yaml")
+    return load_config(path)
+
+
+def test_a_dry_run_prints_the_script_and_leaves_nothing(submit):
+    site = ["slurm.partition=big", "slurm.account=lab", "slurm.time=20:00", "slurm.nodes=4", "slurm.memory=1T"]
+    extra = "slurm.directives=[--qos high, --exclusive, '--gres=gpu:h100:8']"
+    assert directives(submit(*site, extra, "--after", "7,8", "--dry-run").out) == {
+        *("--job-name=tiny", "--nodes=4", "--ntasks-per-node=8", "--cpus-per-task=8", "--mem=1T", "--time=20:00"),
+        *("--signal=USR1@300", "--requeue", "--open-mode=append", "--partition=big", "--account=lab"),
+        *(f"--output={Path.cwd()}/runs/tiny/slurm/%j.log", f"--chdir={Path.cwd()}"),
+        *("--dependency=afterok:7:8", "--kill-on-invalid-dep=yes", "--qos=high", "--exclusive", "--gres=gpu:h100:8"),
+    }
+    assert sorted(os.listdir()) == ["bin", "text.txt"]
+
+
+def test_a_later_submission_changes_nothing_of_an_earlier_one(submit, monkeypatch):
+    for name in ("SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SLURM_CONF", "MASTER_ADDR"):
+        monkeypatch.setenv(name, "1")
+    assert submit("optimizer.lr=0.5").out == "41\n"
+    names = {line.partition("=")[0] for line in Path("environment").read_text().splitlines()}
+    assert names & {"SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SLURM_CONF", "MASTER_ADDR"} == {"SLURM_CONF"}
+    before = {path: path.read_text() for path in Path("runs/tiny/slurm").iterdir()}
+    assert frozen().optimizer.lr == 0.5
+    submit("optimizer.lr=0.25")
+    assert {path: path.read_text() for path in before} == before
+    assert len(os.listdir("runs/tiny/slurm")) == 4
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("slurm.hardware=auto", ("auto", "auto", "auto")),
+        ("slurm.hardware=h200", ("cuda", "bf16", True)),
+    ],
+)
+def test_only_known_hardware_settles_the_arithmetic(submit, override, expected):
+    assert ("assumes h100" in submit(override).err) == (override == "slurm.hardware=auto")
+    config = frozen()
+    assert (config.train.device, config.train.dtype, config.train.compile) == expected
+    assert config.memory.mode == "fastest"
+    assert "--gpus-per-node=8" in directives(Path("submitted").read_text())
+
+
+def test_a_cpu_job_asks_for_no_gpu(submit):
+    submit("slurm.hardware=cpu")
+    assert frozen().train.device == "cpu"
+    assert "--gpus" not in Path("submitted").read_text()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        (["a|main*|gpu:h100:8(S:0-1) (null)", "b|main*|gpu:8 ib,H100", "c|other|gpu:a100:8 (null)"], "h100"),
+        (["a|main*|gpu:nvidia_a100-sxm4-80gb:8 (null)"], "a100"),
+        (["a|main*|gpu:a100_40gb:8 (null)"], None),
+        (["a|main*|gpu:gh200:1 (null)"], None),
+        (["a|main*|gpu:a1000:1 (null)"], None),
+        (["a|main*|gpu:h100:8 (null)", "b|main*|gpu:h200:8 (null)"], None),
+        ([], None),
+    ],
+)
+def test_the_hardware_is_that_of_all_of_the_partitions_nodes(nodes, expected):
+    program("sinfo", "cat <<E\n" + "\n".join(nodes) + "\nE")
+    assert find_hardware(load_config("tiny")) == expected
+
+
+def test_a_plan_that_does_not_fit_needs_force(submit):
+    big = ["data.tokenizer=bytes", "slurm.ranks_per_node=1", "model.hf=null"]
+    assert "does not fit on 1 ranks" in submit(*big, config="llama3.1-70b", exit_code=2).err
+    assert not Path("submitted").exists()
+    assert submit(*big, "--force", config="llama3.1-70b").out == "41\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["parallel.sp=3"], "slurm.nodes=1 × slurm.ranks_per_node=8"),
+        (["parallel.tp=16", "slurm.nodes=2"], "exceeds model.num_attention_heads"),
+        (["data.train=missing"], "missing matches no file"),
+        (["model.init=runs/earlier"], "runs/earlier does not exist"),
+        (["train.device=cuda", "slurm.hardware=cpu"], "cannot run on slurm.hardware=cpu"),
+        (['run.dir="a\\nb"'], "line break"),
+        (["run.dir=a\\b"], "backslash"),
+        (["run.dir=text.txt"], "cannot write"),
+        (["run.dir=/a,b", "slurm.container=a.sif"], "cannot mount '/a,b'"),
+        (["--after", "7; id"], "not a job's id"),
+        (["--run", "eval"], "must be one of"),
+        (["--run", "train --nproc 2"], "takes no options"),
+        (["--run", "export --fromat hf"], "--fromat"),
+    ],
+)
+def test_refusals_submit_nothing(submit, arguments, expected):
+    assert expected in submit(*arguments, exit_code=2).err
+    assert sorted(os.listdir()) == ["bin", "text.txt"]
+
+
+def test_a_chained_stage_may_start_from_what_does_not_exist_yet(submit):
+    assert "unless job 7 mends this" in submit("model.init=runs/earlier", "--after", "7").err
+    assert "HF_HUB_OFFLINE" not in Path("submitted").read_text()
+
+
+def test_weights_are_fetched_for_offline_nodes_but_not_by_a_dry_run(submit, monkeypatch):
+    fetched = []
+    Path("model.safetensors").touch()
+    Path("resolved.yaml").write_text(json.dumps({"model": load_config("tiny").model.model_dump() | {"hf": "a/b"}}))
+    monkeypatch.setattr("ithaca.engine.cluster.preflight.locate", lambda *call: fetched.append(call[0]) or Path())
+    arguments = ["model.init=pretrained", "data.tokenizer=bytes"]
+    submit(*arguments, "--dry-run", config="resolved.yaml")
+    assert not fetched
+    submit(*arguments, config="resolved.yaml")
+    assert fetched == ["a/b"]
+    assert "export HF_HUB_OFFLINE=1" in Path("submitted").read_text()
+
+
+def words_of_srun(script):
+    program("srun", r'printf "%s\n" "$NOTE" "$@"')
+    program("module", r'printf "%s\n" "$@" >loaded')
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
+    return done.stdout.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        ("export", "export {run} {run}/export"),
+        ("export --format megatron", "export {run} {run}/export --format megatron"),
+        ("export --dtype fp32 out", "export {run} --dtype fp32 out"),
+        ("checkpoints --verify", "checkpoints {run} --verify"),
+        ("plan --rehearse", ".yaml --ranks=16 --hardware=h100 --rehearse"),
+    ],
+)
+def test_the_verbs_of_one_process(submit, run, expected):
+    script = submit("slurm.nodes=2", "--run", run, "--dry-run").out
+    assert " ".join(words_of_srun(script)).endswith(expected.format(run=Path("runs/tiny").absolute()))
+    assert {"--nodes=1", "--ntasks-per-node=1"} < directives(script)
+    assert ("--gpus-per-node=1" in script) == run.startswith("plan")
+    assert "--signal" not in script
+
+
+@pytest.mark.parametrize("suffix", [".sqsh", ".sif"])
+def test_awkward_text_reaches_the_container_as_it_is(submit, suffix, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no cache")
+    data = tmp_path_factory.mktemp("data")
+    (data / "a.txt").write_text("some text " * 1000)
+    settings = {"container": f"/{AWKWARD}{suffix}", "environment.NOTE": AWKWARD, "modules": AWKWARD, "mounts": "/x y"}
+    overrides = [f"slurm.{key}={value}" for key, value in settings.items()]
+    note, *words = words_of_srun(submit(*overrides, f"data.train={data}/*.txt", "--run=verify", "--dry-run").out)
+    mounts = ",".join(f"{folder}:{folder}" for folder in (*sorted([str(data), os.getcwd()]), "/x y"))
+    image, cwd = settings["container"], os.getcwd()
+    pyxis = [f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={cwd}"]
+    apptainer = ["apptainer", "exec", "--nv", "--bind", mounts, "--pwd", cwd, image]
+    assert words[3:-1] == [*(apptainer if suffix == ".sif" else pyxis), "ithaca", "verify"]
+    assert (note, Path("loaded").read_text()) == (AWKWARD, f"load\n{AWKWARD}\n")

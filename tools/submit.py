@@ -1,0 +1,121 @@
+"""`ithaca submit`. The job's id, or with --dry-run the script, is all that goes to standard output."""
+
+import hashlib
+import os
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+
+from ..engine.cluster import preflight
+from ..engine.cluster.commands import sbatch
+from ..engine.cluster.script import Request, render
+from ..engine.config.load import dump_config, load_config
+from ..engine.config.schema import Config
+from ..engine.job.report import say
+from ..engine.watch.loggers import check_loggers
+from ..parallel_state.errors import Refusal
+from .cli import app
+
+VERBS = ("train", "verify", "plan", "export", "checkpoints")
+
+
+def submit(source: str, overrides: list[str], dry_run: bool, run: str, after: str | None, force: bool) -> None:
+    verb, options = _split(run)
+    if after is not None and not re.fullmatch(r"[0-9]{1,10}([:,][0-9]{1,10})*", after):
+        raise Refusal(f"--after {after!r} is not a job's id. Give the number that `ithaca submit` printed, or 12,13.")
+    config, offline = load_config(source, overrides), False
+    if verb in ("train", "verify", "plan"):
+        preflight.check_layout(config)
+    if verb == "train" and not config.slurm.container:
+        check_loggers(config.log)
+    if verb in ("train", "verify"):
+        preflight.uses_gpus(config)
+        config = preflight.settled(config, force)
+        offline = _check_inputs(config, dry_run, after)
+    elif verb == "export" and not dry_run:
+        preflight.fetch_tokenizer(config)
+    folder, frozen = Path(os.path.abspath(config.run.dir), "slurm"), dump_config(config)
+    frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
+    request = _request(config, verb, options, str(frozen_file))
+    script = render(config, replace(request, after=after and after.replace(",", ":"), offline=offline))
+    if dry_run:
+        print(script, end="")
+        return
+    script_file = _named_by_content(folder, verb, script, ".sbatch")
+    _write(frozen_file, frozen)
+    _write(script_file, script)
+    job = sbatch(str(script_file))
+    say(f"Submitted {script_file}\nIts log is {folder / job}.log")
+    print(job)
+
+
+def _split(run: str) -> tuple[str, list[str]]:
+    try:
+        verb, *options = shlex.split(run)
+    except ValueError:
+        verb, options = "", []
+    if verb.lower() not in VERBS:
+        raise Refusal(f"--run {run!r} must be one of {', '.join(VERBS)}, with any options: --run 'export out/hf'.")
+    if options and verb.lower() in ("train", "verify"):
+        raise Refusal(f"--run {run!r}: {verb} takes no options here. Give key=value after CONFIG.")
+    return verb.lower(), options
+
+
+def _check_inputs(config: Config, dry_run: bool, after: str | None) -> bool:
+    """Whether all inputs are there now."""
+    try:
+        preflight.check_inputs(config, fetch_weights=not dry_run)
+    except Refusal as error:
+        if not after:
+            raise
+        say(f"warning: this job will be refused unless job {after} mends this: {error}")
+        return False
+    return True
+
+
+def _request(config: Config, verb: str, options: list[str], frozen_file: str) -> Request:
+    slurm, run_dir = config.slurm, os.path.abspath(config.run.dir)
+    gpus = verb not in ("export", "checkpoints") and preflight.uses_gpus(config)
+    if verb in ("train", "verify"):
+        return Request(
+            verb=verb, arguments=[frozen_file], nodes=slurm.nodes, tasks_per_node=slurm.ranks_per_node, gpus=gpus
+        )
+    if verb == "plan":
+        hardware = preflight.find_hardware(config) or preflight.ASSUMED_GPU
+        options = [option for option in options if option != "--rehearse"]
+        arguments = [frozen_file, f"--ranks={slurm.ranks}", f"--hardware={hardware}", "--rehearse", *options]
+    elif verb == "export" and not _parsed(verb, [run_dir, *options], lenient=True).get("out_dir"):
+        arguments = [run_dir, os.path.join(run_dir, "export"), *options]
+    else:
+        arguments = [run_dir, *options]
+    out_dir = _parsed(verb, arguments).get("out_dir")
+    outputs = (os.path.dirname(os.path.abspath(out_dir)),) if out_dir else ()
+    return Request(verb=verb, arguments=arguments, nodes=1, tasks_per_node=1, gpus=gpus, outputs=outputs)
+
+
+def _parsed(verb: str, arguments: list[str], lenient: bool = False) -> dict[str, str]:
+    """As the job will read them: a typing error should show now, not after the run that it waits for."""
+    command = typer.main.get_group(app).commands[verb]
+    try:
+        return command.make_context(verb, list(arguments), resilient_parsing=lenient).params
+    except Exception as error:  # typer's usage errors have no public class
+        reason = getattr(error, "format_message", error.__str__)()
+        raise Refusal(f"--run {verb}: {reason.rstrip('.')}. See `ithaca {verb} --help`.") from None
+
+
+def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:
+    """So that no later submission changes what a queued job reads."""
+    return folder / f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:12]}{suffix}"
+
+
+def _write(path: Path, text: str) -> None:
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None
