@@ -41,50 +41,57 @@ class Recomputation:
     def __call__(self, x: Tensor, weights: Weights) -> Tensor:
         leaves, structure = tree_flatten(weights)
         if not torch.is_grad_enabled():
-            return self.forward(x, weights, None)
+            return self.forward(x, weights)[0]
         return _Recomputed.apply(x, self, structure, *leaves)  # pyright: ignore[reportReturnType]
 
-    def forward(self, x: Tensor, weights: Weights, kept: list[Tensor] | None) -> Tensor:
-        attended = self._attend(x, weights[0], kept)
-        return self.tiles.forward(self.after, [x, *attended], weights[1])[0]
+    def forward(self, x: Tensor, weights: Weights) -> tuple[Tensor, list[Tensor]]:
+        """The output, and what to keep of attention."""
+        attended, lses = self._attend(x, weights[0])
+        (y,) = self.tiles.forward(self.after, [x, *attended], weights[1])
+        return y, attended + lses if self.keep_attention else []
 
     def backward(self, grad: Tensor, x: Tensor, weights: Weights, kept: list[Tensor]) -> Weights:
         """Turns `grad` into the gradient of `x`, in place, and returns the gradients of the weights."""
-        if kept:
-            arriving = [g.exchange.to_tokens([out], []) for g, out in zip(self.groups, kept[::2], strict=True)]
-            attended = [pending.wait()[0] for pending in arriving]
-        else:
-            attended = self._attend(x, weights[0], kept)
-        if self.groups[0].exchange.is_local:  # then these are the kept tensors themselves
-            attended = [heads.clone() for heads in attended]
-        summed_once = len(self.tiles.spans) == len(self.groups) == 1
+        count = len(self.groups)
+        attended, lses = (kept[:count], kept[count:]) if kept else self._attend(x, weights[0])
+        kept.clear()
+        summed_once = len(self.tiles.spans) == count == 1
         totals: Weights = tree_map_only(
             Tensor, lambda weight: torch.zeros_like(weight, dtype=None if summed_once else torch.float32), weights
         )
-        self.tiles.backward(
-            self.after,
-            [x, *attended],
-            weights[1],
-            [grad],
-            token_grads=[grad, *attended],
-            weight_grads=totals[1],
-            store=Tensor.copy_,
-        )
-        self._attend_backward(grad, x, weights[0], totals[0], attended, kept)
+        ratios = self._after_backward(grad, x, attended, weights[1], totals[1])
+        self._attend_backward(grad, x, weights[0], totals[0], attended, ratios, lses)
         return totals
 
-    def _attend(self, x: Tensor, weights: BeforeWeights, kept: list[Tensor] | None) -> list[Tensor]:
-        """Each group's output for this rank's tokens. `kept` gains its output and log-sum-exp, by heads."""
+    def _attend(self, x: Tensor, weights: BeforeWeights) -> tuple[list[Tensor], list[Tensor]]:
+        """Each group's output for this rank's tokens, and its log-sum-exp for this rank's heads."""
+        lses = []
 
         def attend(group: Attention, qkv: list[Tensor]) -> Pending[list[Tensor]]:
             out, lse = group.ring.forward(qkv[0], qkv[1], qkv[2], self.plan)
             qkv.clear()
-            if kept is not None:
-                kept.extend([out, lse])
+            lses.append(lse)
             return group.exchange.to_tokens([out], [])
 
         results = self._by_group(lambda group: self._send(group, x, weights, []), attend)
-        return [heads[0] for _, heads in results]
+        return [heads[0] for _, heads in results], lses
+
+    def _after_backward(
+        self, grad: Tensor, x: Tensor, attended: list[Tensor], weights: AfterWeights, totals: AfterWeights
+    ) -> list[Tensor]:
+        """Overwrites `attended` with its gradient, and returns all that attention's backward pass still needs of it.
+
+        That pass sees a head's output only through its dot product with the output's gradient. So a multiple of the
+        gradient with the same product serves as well, and one ratio a head is kept and exchanged instead of the output.
+        """
+        tiles = self.tiles
+        ratios = [heads.new_empty(*heads.shape[:2], 1, dtype=torch.float32) for heads in attended]
+        for span, grads in tiles.backward(self.after, [x, *attended], 1 + len(attended), weights, [grad], totals):
+            grad[span] = grads.pop(0)
+            for heads, ratio in zip(attended, ratios, strict=True):
+                tiles.write(ratio, span, _projection_ratio(tiles.read(heads, span), grads[0]))
+                tiles.write(heads, span, grads.pop(0))
+        return ratios
 
     def _attend_backward(
         self,
@@ -93,25 +100,25 @@ class Recomputation:
         weights: BeforeWeights,
         totals: BeforeWeights,
         grads: list[Tensor],
-        kept: list[Tensor],
+        ratios: list[Tensor],
+        lses: list[Tensor],
     ) -> None:
+        def send(group: Attention) -> Pending[list[Tensor]]:
+            ratio = group.exchange.to_heads([ratios.pop(0)], [])
+            return self._send(group, x, weights, grads).then(lambda tensors: tensors + ratio.wait())
+
         def differentiate(group: Attention, tensors: list[Tensor]) -> Pending[list[Tensor]]:
-            grad, q, k, v = tensors
+            grad, q, k, v, ratio = tensors
             tensors.clear()
-            dq, dk, dv = group.ring.backward(grad, q, k, v, kept.pop(0), kept.pop(0), self.plan)
-            del grad, q, k, v
+            out = torch.mul(grad, ratio, out=grad.new_empty(grad.shape))
+            dq, dk, dv = group.ring.backward(grad, q, k, v, out, lses.pop(0), self.plan)
+            del grad, q, k, v, out
             return group.exchange.to_tokens([dq], [dk, dv])
 
-        for group, grad_qkv in self._by_group(lambda group: self._send(group, x, weights, grads), differentiate):
-            self.tiles.backward(
-                self.before,
-                [x, *self.rotary],
-                weights.for_heads(group.heads, self.heads),
-                grad_qkv,
-                token_grads=[grad_x],
-                weight_grads=totals.for_heads(group.heads, self.heads),
-                store=Tensor.add_,
-            )
+        for group, grad_qkv in self._by_group(send, differentiate):
+            own, own_totals = (tensors.for_heads(group.heads, self.heads) for tensors in (weights, totals))
+            for span, parts in self.tiles.backward(self.before, [x, *self.rotary], 1, own, grad_qkv, own_totals):
+                grad_x[span] += parts.pop()
             grad_qkv.clear()
 
     def _send(self, group: Attention, x: Tensor, weights: BeforeWeights, grads: list[Tensor]) -> Pending[list[Tensor]]:
@@ -139,12 +146,18 @@ class Recomputation:
         yield self.groups[-1], leaving.pop().wait()
 
 
+def _projection_ratio(x: Tensor, onto: Tensor) -> Tensor:
+    """r such that (r × onto) · onto = x · onto, along the last axis, in fp32."""
+    onto = onto.float()
+    return (x * onto).sum(-1, keepdim=True) / onto.square().sum(-1, keepdim=True).clamp(min=1e-37)
+
+
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, block: Recomputation, structure: Any, *leaves: Tensor | None) -> Tensor:
-        saved = [x.detach()]
         weights = tree_map_only(Tensor, Tensor.detach, tree_unflatten(leaves, structure))
-        y = block.forward(saved[0], weights, saved if block.keep_attention else None)
+        y, kept = block.forward(x.detach(), weights)
+        saved = [x.detach(), *kept]
         ctx.block, ctx.structure = block, structure
         ctx.parcel = block.offloader.park(saved) if block.offloader else Parcel(saved)
         ctx.save_for_backward(*leaves)

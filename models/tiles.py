@@ -1,6 +1,6 @@
 """Runs a token-wise function on a few tokens at a time, in both directions, without keeping its activations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,10 @@ class Tiles:
     def read(self, tensor: Tensor, span: slice) -> Tensor:
         return self._view(tensor, span).flatten(0, 1)
 
+    def write(self, tensor: Tensor, span: slice, part: Tensor) -> None:
+        view = self._view(tensor, span)
+        view.copy_(part.unflatten(0, view.shape[:2]))
+
     def forward(self, region: Region, tokens: Sequence[Tensor], weights: Any) -> list[Tensor]:
         if len(self.spans) == 1:
             return region(list(tokens), weights)
@@ -35,43 +39,30 @@ class Tiles:
             rows = span.stop - span.start
             results = results or [part.new_empty(len(part) // rows * self._rows, *part.shape[1:]) for part in parts]
             for result, part in zip(results, parts, strict=True):
-                self._store(Tensor.copy_, result, span, part)
+                self.write(result, span, part)
         return results
 
     def backward(
-        self,
-        region: Region,
-        tokens: Sequence[Tensor],
-        weights: Any,
-        grads: Sequence[Tensor],
-        *,
-        token_grads: Sequence[Tensor],
-        weight_grads: Any,
-        store: Callable[[Tensor, Tensor], Tensor],
-    ) -> None:
-        """Recompute each tile, add to `weight_grads`, and `store` the gradients of the leading `tokens`.
+        self, region: Region, tokens: Sequence[Tensor], leading: int, weights: Any, grads: Sequence[Tensor], totals: Any
+    ) -> Iterator[tuple[slice, list[Tensor]]]:
+        """Recompute each tile, add its weights' gradients to `totals`, and yield those of the `leading` tokens.
 
-        A tile is read before it is written, so `token_grads` may be the very tensors in `tokens` or `grads`.
+        The caller may then overwrite that tile of `tokens` and of `grads`.
         """
         weights = tree_map_only(Tensor, lambda weight: weight.detach().requires_grad_(), weights)
         for span in self.spans:
-            inputs = [self.read(x, span).detach().requires_grad_(i < len(token_grads)) for i, x in enumerate(tokens)]
+            inputs = [self.read(x, span).detach().requires_grad_(i < leading) for i, x in enumerate(tokens)]
             with torch.enable_grad():
                 outputs = region(inputs, weights, True)
-            sources = [*tensors_in(weights), *inputs[: len(token_grads)]]
-            results = iter(torch.autograd.grad(outputs, sources, [self.read(grad, span) for grad in grads]))
-            for total in tensors_in(weight_grads):
-                total += next(results)
-            for target in token_grads:
-                self._store(store, target, span, next(results))
-            del outputs, results  # before the next tile allocates its own
+            sources = [*tensors_in(weights), *inputs[:leading]]
+            results = list(torch.autograd.grad(outputs, sources, [self.read(grad, span) for grad in grads]))
+            del outputs
+            for total in tensors_in(totals):
+                total += results.pop(0)
+            yield span, results
 
     def _view(self, tensor: Tensor, span: slice) -> Tensor:
         return tensor.unflatten(0, (len(tensor) // self._rows, self._rows))[:, span]
-
-    def _store(self, store: Callable[[Tensor, Tensor], Tensor], tensor: Tensor, span: slice, part: Tensor) -> None:
-        view = self._view(tensor, span)
-        store(view, part.unflatten(0, view.shape[:2]))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

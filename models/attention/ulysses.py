@@ -18,12 +18,11 @@ class Exchange:
         self.heads, self._sp = heads, sp
         self._shares = heads.over_ranks(sp.size)
         self.own = self._shares[sp.rank]
-        self.is_local = sp.size == 1
 
     def to_heads(self, query_like: list[Tensor], kv_like: list[Tensor]) -> Pending[list[Tensor]]:
         """The results are views of the receive buffer. A KV head goes to every rank that reads it."""
         tensors = query_like + kv_like
-        if self.is_local:
+        if self._sp.size == 1:
             return ready(tensors)
         wholes, spans = self._spans(len(query_like), len(kv_like))
         tokens, _, head_size = tensors[0].shape
@@ -40,7 +39,7 @@ class Exchange:
     def to_tokens(self, query_like: list[Tensor], kv_like: list[Tensor]) -> Pending[list[Tensor]]:
         """What several ranks hold for one KV head is summed."""
         tensors = query_like + kv_like
-        if self.is_local:
+        if self._sp.size == 1:
             return ready(tensors)
         wholes, spans = self._spans(len(query_like), len(kv_like))
         tokens, head_size = len(tensors[0]) // self._sp.size, tensors[0].shape[2]
