@@ -1,0 +1,73 @@
+"""The CPU tests' promises, on CUDA. Tests that need more GPUs than the machine has are skipped."""
+
+import pytest
+import torch
+
+from ithaca.models.attention.kernels import CudaFlash, Matmuls
+from tests.engine.runs import column, run, run_config, stored
+from tests.engine.test_verify import rank_verify
+from tests.models.attention.test_kernels import MASKS, kernel_and_dense
+from tests.oracle import assert_matches, loud_weights, make_config, start_trainer, uneven_samples
+from tests.ranks import run_ranks
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")]
+MODEL = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
+TUNED = {"device": "cuda", "dtype": "bf16", "compile": True}
+
+
+def needs(gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_kernels_equal_dense_attention(mask):
+    plain = kernel_and_dense(Matmuls(), MASKS[mask], device="cuda")
+    torch.testing.assert_close(*plain, atol=1e-5, rtol=1e-5)
+    flash = kernel_and_dense(CudaFlash(), MASKS[mask], device="cuda", dtype=torch.bfloat16)
+    torch.testing.assert_close(*flash, atol=2**-5, rtol=2**-6)  # a few roundings of bf16, on values near 1
+
+
+@pytest.mark.parametrize("mode", ["fastest", "lean", "smallest"])
+def test_fp32_matches_transformers(mode):
+    assert_matches(1, train={"device": "cuda"}, memory={"mode": mode})
+
+
+@pytest.mark.parametrize("mode", ["fastest", "smallest"])
+@pytest.mark.parametrize("axes", ["", "dp", "tp", "sp", "ring", "pp", "tp sp", "sp ring pp"])
+def test_the_tuned_path_verifies(tmp_path, axes, mode):
+    needs(gpus := 2 ** len(axes.split()))
+    parallel = {axis: 2 for axis in axes.split() if axis != "dp"}
+    model, data = (
+        MODEL | {"sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]},
+        {"seq_len": 256},
+    )
+    config = run_config(tmp_path, "run", model=model, data=data, parallel=parallel, train=TUNED, memory={"mode": mode})
+    said = run_ranks(gpus, rank_verify, config, backend="nccl")[0]
+    assert CudaFlash.name in said and "OK" in said
+
+
+def passes_without_synchronising(config):
+    trainer = start_trainer(config, loud_weights(config))
+    trainer.compute_gradients(trainer.batcher(uneven_samples(config), 0))
+    weight, batch = torch.ones((), device="cuda"), trainer.batcher(uneven_samples(config), 8)
+    torch.cuda.set_sync_debug_mode("error")
+    sums = trainer._passes.run([micro.to(weight.device, weight) for micro in batch.micro_batches])
+    torch.cuda.set_sync_debug_mode("default")
+    return sum(sums)[0].item()
+
+
+@pytest.mark.parametrize("mode", ["fastest", "smallest"])
+def test_the_host_never_waits_inside_a_micro_batch(mode):
+    config = make_config(model=MODEL, train=TUNED, memory={"mode": mode})
+    assert run_ranks(1, passes_without_synchronising, config, backend="nccl")[0] > 0
+
+
+@pytest.mark.parametrize("mode", ["fastest", "smallest"])
+def test_a_deterministic_resume_is_bit_equal(tmp_path, mode):
+    settings = {"model": MODEL, "train": TUNED | {"deterministic": True}, "memory": {"mode": mode}}
+    run(tmp_path, "unbroken", **settings)
+    run(tmp_path, "broken", run={"stop_at_step": 4}, **settings)
+    run(tmp_path, "broken", **settings)
+    assert column(tmp_path / "broken", "loss") == column(tmp_path / "unbroken", "loss")
+    torch.testing.assert_close(stored(tmp_path / "broken")[0], stored(tmp_path / "unbroken")[0], atol=0, rtol=0)
