@@ -35,12 +35,12 @@ class Activations:
         heads = self._work.heads(False)
         q, kv = self._on_heads(heads.attended)
         exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 else 0
-        return self._saved_before(heads.projected) + q + 2 * kv + self._kept(False) + exchanged + self._saved_after()
+        return self._saved_before(heads.projected) + 2 * q + 2 * kv + self._lse(q) + exchanged + self._saved_after()
 
     def saved_recomputed(self, with_attention: bool) -> list[float]:
         """Each tensor's size, since pinned memory rounds them up one by one."""
         heads = self._work.heads(True)
-        out = self._on_heads(heads.all_attended)[0] / heads.groups
+        out = self._on_tokens(heads.projected)[0] / heads.groups
         return [self._x, *[out, self._lse(out)] * (heads.groups * with_attention)]
 
     def backward_whole(self) -> list[Moment]:
@@ -49,9 +49,9 @@ class Activations:
         before = self._saved_before(heads.projected) + self._x
         below_mlp = self.saved_whole - self._saved_after()
         incoming = q if self._work.layout.sp > 1 else 0
-        in_attention = q + 2 * kv + self._kept(False) + q + incoming + self._attention_backward(q, kv)
+        in_attention = 3 * q + 2 * kv + self._lse(q) + incoming + self._attention_backward(q, kv)
         return [
-            *(Moment(below_mlp + self._x + moment.activations, moment.gradients) for moment in self._after_backward(1)),
+            *(Moment(below_mlp + moment.activations, moment.gradients) for moment in self._after_backward(1)),
             Moment(before + self._x + in_attention, block),
         ]
 
@@ -60,16 +60,16 @@ class Activations:
         work, heads = self._work, self._work.heads(True)
         tiles = work.tiles(work.savings.tile_tokens)
         totals = work.units.block * (work.value_bytes if tiles == heads.groups == 1 else 4)
-        held = 2 * self._x + self._kept(True) + self._on_tokens(heads.projected)[0] + parked_below
+        held = self._x + sum(self.saved_recomputed(with_attention=True)) + parked_below
         (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
         # A tile of tensors that are gathered over tp, or of several groups, is a copy.
         copied = ((tiles > 1 and work.layout.tp > 1) + (heads.groups > 1)) * self._on_tokens(heads.projected)[0] / tiles
         inputs, results = 2 * own_q + 2 * own_kv, own_q + 2 * own_kv
         if work.layout.sp > 1:
-            moments = [q + 2 * kv + 2 * inputs, inputs - q + self._attention_backward(own_q, own_kv)]
+            moments = [q + 2 * kv + 2 * inputs, inputs + own_q - q + self._attention_backward(own_q, own_kv)]
             travelling = 2 * inputs + 2 * results * (heads.groups > 2)
         else:
-            moments, travelling = [results + self._attention_backward(own_q, own_kv)], results
+            moments, travelling = [inputs + self._attention_backward(own_q, own_kv)], results
         moments.append((q + 2 * kv) * (tiles > 1) + self._before_forward(heads.group) / tiles)
         moments.append(2 * kv - own_q + self._before_backward(heads.group) / tiles)
         if heads.groups > 1 and work.savings.overlap_groups:
@@ -107,10 +107,6 @@ class Activations:
 
     def _lse(self, out: float) -> float:
         return out * self._wide / self._work.config.model.head_size
-
-    def _kept(self, recomputed: bool) -> float:
-        out = self._on_heads(self._work.heads(recomputed).all_attended)[0]
-        return out + self._lse(out)
 
     def _norm(self, size: float) -> float:
         """Fused, a norm saves its input. Otherwise it saves that and the scaled input, both in fp32."""
@@ -157,9 +153,9 @@ class Activations:
             kernel += 5 * 4 * min(MOST_SCORES, q / 4 / work.config.model.head_size * work.config.data.seq_len)
         returning = 3 * (q + 2 * kv) if work.layout.sp > 1 else 0
         if ring == 1:
-            return max(kernel, returning - 2 * q - 2 * kv)
+            return max(kernel, returning - 3 * q - 2 * kv)
         if work.config.parallel.ring_mode == "p2p":
             keys = 2 * kv * (2 + (ring > 2) * 3 + 2 * wide)
         else:
-            keys = 2 * kv * (1 + wide + ring * wide + ring * max(1, wide * (work.device != "cuda")))
+            keys = 2 * kv * (1 + wide + ring * (1 + wide + wide * (work.device != "cuda")))
         return wide * q + keys + kernel  # the kernel takes half of the tokens, beside the last call's results

@@ -9,7 +9,7 @@ from .activations import Activations, Moment
 from .work import Work
 
 MIB = 2**20
-INTERPRETER_BYTES = 330 * MIB  # Python with torch loaded and a step run, on a CPU
+INTERPRETER_BYTES = 360 * MIB  # Python with torch loaded and a step run, on a CPU
 COMPILER_BYTES = 130 * MIB
 CUDA_PROCESS_BYTES = 6144 * MIB  # on the host: CUDA's libraries, NCCL and the compiler's workers
 CUBLAS_BYTES = 64 * MIB
@@ -190,7 +190,8 @@ class _Rank:
             return 0
         links = 2 * len(self._stages) - self._first - self._last
         # The interleaved schedule also keeps all that it has sent, until the step ends.
-        return links * (work.shape.micro_batches * (1 + (len(self._stages) > 1)) + 1) * work.stream_bytes
+        keeps_sent = len(self._stages) > 1 and work.device != "fake"
+        return links * (work.shape.micro_batches * (1 + keeps_sent) + 1) * work.stream_bytes
 
     def _tables(self) -> float:
         return 4 * self._work.tokens * self._work.config.model.head_size

@@ -56,8 +56,10 @@ def _tp(work: Work) -> float:
 def _sp(work: Work) -> float:
     kinds = work.kinds(range(work.config.model.num_hidden_layers))
     whole, grouped = work.heads(False).exchanged, work.heads(True).exchanged
-    heads = kinds.whole * 4 * (whole.query + whole.kv) + kinds.with_attention * 6 * (grouped.query + grouped.kv)
+    heads = kinds.whole * 4 * (whole.query + whole.kv) + kinds.with_attention * (5 * grouped.query + 6 * grouped.kv)
     heads += kinds.bare * (7 * grouped.query + 8 * grouped.kv)
+    # A recomputed layer also sends one fp32 number for each token and head, in place of attention's output.
+    heads += work.savings.recompute_layers * grouped.query * 4 / (work.config.model.head_size * work.value_bytes)
     return (1 - 1 / work.layout.sp) * heads * _head_bytes(work)
 
 

@@ -20,13 +20,12 @@ class HeadCounts(NamedTuple):
 
 
 class HeadPlan(NamedTuple):
-    """The first four are the worst rank's."""
+    """The first three counts of heads are the worst rank's."""
 
     groups: int
     projected: HeadCounts  # by a tp rank
     group: HeadCounts  # of those, in the largest group
     attended: HeadCounts  # of that group, by one sp rank
-    all_attended: HeadCounts  # of all groups, by one sp rank
     exchanged: HeadCounts  # a tp rank's mean, with a KV head counted for each group and sp rank that reads it
 
 
@@ -138,23 +137,16 @@ def units_of(shapes: Shapes, tp: int, tp_rank: int, shards: int) -> Units:
 def _head_plan(query: int, kv: int, tp: int, sp: int, most_groups: int) -> HeadPlan:
     by_tp = Heads(range(query), query // kv).over_ranks(tp)
     count = min(most_groups, math.ceil(query // tp / sp))
-    groups = [heads.in_groups(count, sp) for heads in by_tp]
-    shares = [[group.over_ranks(sp) for group in of_rank] for of_rank in groups]  # by tp rank, group and sp rank
-    every_share = [share for of_rank in shares for of_group in of_rank for share in of_group]
-    by_sp = [_total(list(of_sp)) for of_rank in shares for of_sp in zip(*of_rank, strict=True)]
+    groups = [group for heads in by_tp for group in heads.in_groups(count, sp)]
+    shares = [share for group in groups for share in group.over_ranks(sp)]
     return HeadPlan(
         groups=count,
         projected=_most(by_tp),
-        group=_most([group for of_rank in groups for group in of_rank]),
-        attended=_most(every_share),
-        all_attended=max(by_sp),
-        exchanged=HeadCounts(*(total / tp for total in _total(every_share))),
+        group=_most(groups),
+        attended=_most(shares),
+        exchanged=HeadCounts(sum(len(share.query) for share in shares) / tp, sum(len(share.kv) for share in shares) / tp),
     )
 
 
 def _most(sets: list[Heads]) -> HeadCounts:
     return HeadCounts(max(len(heads.query) for heads in sets), max(len(heads.kv) for heads in sets))
-
-
-def _total(sets: list[Heads]) -> HeadCounts:
-    return HeadCounts(sum(len(heads.query) for heads in sets), sum(len(heads.kv) for heads in sets))
