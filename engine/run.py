@@ -102,8 +102,9 @@ class Run:
             self.trainer.optimizer.updates = progress.updates
         else:
             origin.fill_weights(self.trainer.weight_pieces())
-        recent = origin.progress("guard")
-        self.guard = Guard(self.config.optimizer, *((recent.recent_norms, recent.skipped_in_a_row) if recent else ()))
+        self.guard = Guard(self.config.optimizer)
+        if recent := origin.progress("guard"):
+            self.guard = Guard(self.config.optimizer, recent.recent_norms, recent.skipped_in_a_row)
 
     def _write_config(self) -> None:
         path = Path(self.config.run.dir, "config.yaml")

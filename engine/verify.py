@@ -119,7 +119,7 @@ def _one_row_at_a_time(config: Config) -> Config:
 
 def _on_the_layout(origin: Origin, samples: SampleSource, choices: Choices, job: Job) -> Result:
     """The whole gradients end up on rank 0's host, one parameter at a time."""
-    trainer, groups = Trainer(origin.config, choices, job.beat), choices.groups
+    trainer, groups = Trainer(origin.config, choices, lambda: _beat(job)), choices.groups
     origin.fill_weights(trainer.weight_pieces())
     totals = trainer.compute_gradients(trainer.batcher(samples, 0))
     grads, pieces = {}, trainer.gradient_pieces()
@@ -132,7 +132,7 @@ def _on_the_layout(origin: Origin, samples: SampleSource, choices: Choices, job:
         all_reduce(whole, groups.world)
         if job.rank == 0:
             grads[name] = (whole / copies).cpu()
-        job.beat()
+        _beat(job)
     return Result(totals.loss, grads)
 
 
@@ -158,8 +158,14 @@ def _on_one_rank(origin: Origin, samples: SampleSource, choices: Choices, dtype:
         for name, grad in zip(weights, torch.autograd.grad(loss.objective, list(weights.values())), strict=True):
             result.grads[name] += grad.cpu()
         result.loss += loss.sums[0].item() / count
-        job.beat()
+        _beat(job)
     return result
+
+
+def _beat(job: Job) -> None:
+    job.beat()
+    if job.stop_requested:  # there is nothing to save
+        raise Failure("interrupted before the check was done.")
 
 
 def _bf16_limits(yardstick: dict[str, float], reference: Result, tokens: int) -> dict[str, float]:

@@ -198,9 +198,15 @@ def assert_same(steps, expected):
         assert relative_error(steps[-1].weights[name], weight) <= GRADIENT_TOLERANCE, name
 
 
+_references = {}  # many layouts share one
+
+
 def assert_matches(ranks, samples=None, **sections):
     config = make_config(**sections)
     weights, samples = loud_weights(config), samples(config) if samples else uneven_samples(config)
     steps = run_ithaca(ranks, config, weights, samples)
-    assert_same(steps, reference(config, weights, samples))
+    key = repr([config.model, config.data, config.optimizer, config.train.global_batch, config.train.z_loss, samples])
+    if key not in _references:
+        _references[key] = reference(config, weights, samples)
+    assert_same(steps, _references[key])
     return steps

@@ -39,5 +39,6 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         attention: Attention = ctx.attention
         (grad,) = attention.exchange.to_heads([grads[0].contiguous()], []).wait()
-        dq, dk, dv = attention.ring.backward(grad, *ctx.saved_tensors, ctx.plan)
+        q, k, v, out, lse = ctx.saved_tensors
+        dq, dk, dv = attention.ring.backward(grad, q, k, v, out, lse, ctx.plan)
         return *attention.exchange.to_tokens([dq], [dk, dv]).wait(), None, None

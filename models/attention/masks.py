@@ -21,7 +21,8 @@ class Mask:
     """Separate attention problems laid end to end: the queries of segment i see only the keys of segment i.
 
     Query j of a segment is aligned with key `j + keys - queries`. If `causal`, it sees none after that key, and it
-    never sees more than `reach` before it. Every query sees at least one key.
+    never sees more than `reach` before it. Every query sees at least one key. A segment with a `reach` has no more
+    queries than keys, because flash attention would then cut the window on its right too.
     """
 
     query_bounds: tuple[int, ...]
@@ -76,20 +77,18 @@ def ring_share(length: int, ring_size: int, rank: int) -> list[range]:
 
 
 def blocks_between(bounds: Sequence[int], window: int | None, ring_size: int, reader: int, source: int) -> list[Block]:
-    """The blocks in which `reader`'s queries see `source`'s keys. Those on the diagonal come first."""
+    """The blocks in which `reader`'s queries see `source`'s keys."""
     reach = None if window is None else window - 1
     blocks = []
     for i, query_chunk in enumerate(ring_share(bounds[-1], ring_size, reader)):
         for j, key_chunk in enumerate(ring_share(bounds[-1], ring_size, source)):
             if key_chunk.start > query_chunk.start:
                 continue
-            if key_chunk == query_chunk:
-                block = _diagonal(bounds, reach, query_chunk)
-            elif not (block := _below_diagonal(bounds, reach, query_chunk, key_chunk)):
-                continue
-            queries = _moved(block.queries, i * len(query_chunk) - query_chunk.start)
-            blocks.append(Block(queries, _moved(block.keys, j * len(key_chunk) - key_chunk.start), block.mask))
-    return sorted(blocks, key=lambda block: not block.mask.causal)
+            on_diagonal = key_chunk == query_chunk
+            for block in (_diagonal if on_diagonal else _below_diagonal)(bounds, reach, query_chunk, key_chunk):
+                queries = _moved(block.queries, i * len(query_chunk) - query_chunk.start)
+                blocks.append(Block(queries, _moved(block.keys, j * len(key_chunk) - key_chunk.start), block.mask))
+    return blocks
 
 
 def attended_pairs(length: int, window: int | None) -> int:
@@ -98,24 +97,28 @@ def attended_pairs(length: int, window: int | None) -> int:
     return ramp * (ramp + 1) // 2 + (length - ramp) * ramp
 
 
-def _diagonal(bounds: Sequence[int], reach: int | None, chunk: range) -> Block:
+def _diagonal(bounds: Sequence[int], reach: int | None, chunk: range, _: range) -> list[Block]:
     inner = bounds[bisect_right(bounds, chunk.start) : bisect_left(bounds, chunk.stop)]
     cuts = (0, *(bound - chunk.start for bound in inner), len(chunk))
-    return Block(chunk, chunk, Mask(cuts, cuts, causal=True, reach=reach))
+    return [Block(chunk, chunk, Mask(cuts, cuts, causal=True, reach=reach))]
 
 
-def _below_diagonal(bounds: Sequence[int], reach: int | None, query_chunk: range, key_chunk: range) -> Block | None:
+def _below_diagonal(bounds: Sequence[int], reach: int | None, query_chunk: range, key_chunk: range) -> list[Block]:
     """Only the document in which the query chunk starts can reach back into an earlier chunk."""
     end = bisect_right(bounds, query_chunk.start)
     document = range(bounds[end - 1], bounds[end])
     queries, keys = overlap(query_chunk, document), overlap(key_chunk, document)
+    parts: list[tuple[range, int | None]] = [(queries, None)]
     if keys and reach is not None:
         keys = overlap(keys, range(queries.start - reach, keys.stop))
         queries = overlap(queries, range(queries.start, keys.stop + reach))
-        reach -= queries.stop - keys.stop
-    if not keys or not queries:
-        return None
-    return Block(queries, keys, Mask((0, len(queries)), (0, len(keys)), causal=False, reach=reach))
+        surplus = max(0, len(queries) - len(keys))  # these queries see every key
+        parts = [(queries[:surplus], None), (queries[surplus:], reach - (queries.stop - keys.stop))]
+    return [
+        Block(rows, keys, Mask((0, len(rows)), (0, len(keys)), causal=False, reach=back))
+        for rows, back in parts
+        if rows and keys
+    ]
 
 
 def _moved(span: range, by: int) -> range:

@@ -92,6 +92,13 @@ def test_on_the_same_layout_a_resume_is_bit_equal(tmp_path, train):
     assert stored(tmp_path / "broken")[1] == stored(tmp_path / "unbroken")[1]
 
 
+def test_the_schedule_is_the_formulas_after_every_resume(tmp_path):
+    for stop in (2, 4, 15, None):
+        run(tmp_path, "run", train={"steps": 20, "global_batch": 1}, run={"stop_at_step": stop})
+    shares = [t / 4 if t <= 4 else 0.55 + 0.45 * math.cos(math.pi * (t - 4) / 16) for t in range(1, 21)]
+    assert column(tmp_path / "run", "lr") == pytest.approx([1e-3 * share for share in shares])
+
+
 def test_a_damaged_checkpoint_is_passed_over(folder):
     shutil.copytree(folder / "unbroken", folder / "c")
     (folder / "c/checkpoints/step-000009/__0_0.distcp").unlink()

@@ -8,14 +8,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ithaca.engine.batches import Batcher
 from ithaca.engine.config.schema import OptimizerConfig
+from ithaca.engine.data import Sample
 from ithaca.engine.fit import check_fit
 from ithaca.engine.flops import step_flops
 from ithaca.engine.guard import Guard
 from ithaca.engine.memory import savings_for
 from ithaca.engine.schedule import learning_rate
 from ithaca.models.parameters import local
-from ithaca.parallel_state import Failure, Refusal
+from ithaca.parallel_state import Failure, ProcessGroupManager, Refusal
 from tests.oracle import (
     joined_steps,
     loud_weights,
@@ -76,6 +78,19 @@ def test_bf16_is_no_worse_than_transformers_in_bf16(ranks, parallel, memory):
     for names in [vectors, *([name] for name in exact if name not in vectors)]:
         mine, other, wanted = (torch.cat([grads[name] for name in names]) for grads in (ours, theirs, exact))
         assert 1e-3 < relative_error(mine, wanted) <= 1.5 * relative_error(other, wanted), names
+
+
+def own_tokens_and_targets(config):
+    batcher = Batcher(config, ProcessGroupManager(config.parallel.layout(dist.get_world_size()), torch.device("cpu")))
+    (batch,) = batcher([Sample(np.arange(33), np.empty(0, np.int64))] * 2, 0).micro_batches
+    return torch.stack([batch.tokens, batch.positions, batch.targets], dim=1).tolist()
+
+
+@pytest.mark.parametrize("parallel", [{"sp": 2}, {"ring": 2}, {"sp": 2, "ring": 2}], ids=str)
+def test_targets_are_shifted_before_the_split(parallel):
+    config = make_config(parallel=parallel, train={"global_batch": 2})
+    by_rank = run_ranks(2 ** len(parallel), own_tokens_and_targets, config)
+    assert sorted(row for rows in by_rank for row in rows) == sorted([[i, i, i + 1] for i in range(32)] * 2)
 
 
 def operators_of_the_passes(config):

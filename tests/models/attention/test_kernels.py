@@ -13,7 +13,7 @@ MASKS = {
     "only itself": Mask((0, 9, 20), (0, 9, 20), causal=True, reach=0),
     "below the diagonal": Mask((0, 7), (0, 19), causal=False, reach=None),
     "a window below the diagonal": Mask((0, 300), (0, 320), causal=False, reach=40),
-    "more queries than keys": Mask((0, 19), (0, 7), causal=False, reach=2),
+    "more queries than keys": Mask((0, 19), (0, 7), causal=False, reach=None),
 }
 
 

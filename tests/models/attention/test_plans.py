@@ -1,5 +1,5 @@
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ithaca.models.attention.heads import Heads
@@ -7,6 +7,7 @@ from ithaca.models.attention.masks import RingPlan, attended_pairs, ring_share
 from tests.models.attention.dense import seen_by, visible
 
 
+@settings(max_examples=400)
 @given(st.integers(1, 4), st.integers(1, 6), st.none() | st.integers(1, 30), st.data())
 def test_a_rings_blocks_cover_each_visible_pair_once(ring, chunk, window, data):
     length = 2 * ring * chunk
@@ -20,6 +21,7 @@ def test_a_rings_blocks_cover_each_visible_pair_once(ring, chunk, window, data):
             for block in blocks:
                 seen = seen_by(block.mask)
                 assert seen.any(0).all() and seen.any(1).all(), "a block has a key or a query to spare"
+                assert block.mask.reach is None or len(block.queries) <= len(block.keys)
                 covered[places[rank][block.queries, None], places[source][block.keys]] += seen
     assert torch.equal(covered, visible(bounds, window).long())
     assert covered.sum() == sum(attended_pairs(n, window) for n in torch.tensor(bounds).diff().tolist())
