@@ -38,7 +38,8 @@ def render(config: Config, request: Request) -> str:
     name = _runtime(slurm) or ("one-node" if request.nodes == 1 else "multi-node")
     template = (resources.files("ithaca.slurm") / f"{name}.sbatch").read_text("utf-8")
     lines = template.partition(_KEEPER)[0].splitlines()
-    given = dict(match.groups() for line in lines if (match := DIRECTIVE.fullmatch(line.removeprefix("#SBATCH "))))
+    matches = (DIRECTIVE.fullmatch(line.removeprefix("#SBATCH ")) for line in lines)
+    given: dict[str, str | None] = {match[1]: match[2] for match in matches if match}
     script = [*lines[:2], *(_directive(*each) for each in _directives(given, config, request).items())]
     for line in lines[lines.index("set -e") :]:
         if line == _SITE:
