@@ -20,6 +20,7 @@ import torch.distributed as dist
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.schema import Config
 from ithaca.engine.job.job import Job
+from ithaca.engine.job.rank import LOST_PEER
 from ithaca.engine.loop import train
 
 SETTINGS = (
@@ -89,8 +90,13 @@ def _rank(config: Config, rank: int, store: str) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
-    train(config, Job())
-    dist.barrier()
+    try:
+        train(config, Job())
+        dist.barrier()
+    except RuntimeError as error:
+        if not LOST_PEER.search(str(error)):  # that is just the other rank's kill
+            raise
+        os._exit(1)
     os._exit(0)
 
 

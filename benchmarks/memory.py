@@ -44,14 +44,14 @@ def beside_deepspeed() -> None:
 
 
 def by_length_and_ranks() -> None:
-    """Memory above that of a 256-token run. A window keeps the time linear; it does not change what is stored."""
-    model = MODEL | {"model_type": "mistral", "sliding_window": 256}
+    """Memory above that of a 512-token run. A window keeps the time linear; it does not change what is stored."""
+    model = MODEL | {"model_type": "mistral", "sliding_window": 256, "hidden_size": 256, "intermediate_size": 512}
     lengths = (8192, 24576, 81920)
     print(f"| Layout | {' | '.join(f'MiB at {length:,}' for length in lengths)} | KiB a token × ranks |")
     print("|---" * (len(lengths) + 2) + "|")
     for sp in (1, 2, 4):
-        settings = {"parallel": {"sp": sp}, "memory": {"mode": "lean", "tile_tokens": 64, "loss_tile_tokens": 64}}
-        base, *peaks = (_train(model, length, sp, settings)["peak_memory_bytes"] for length in (256, *lengths))
+        settings = {"parallel": {"sp": sp}, "memory": {"mode": "lean", "tile_tokens": 128, "loss_tile_tokens": 128}}
+        base, *peaks = (_train(model, length, sp, settings)["peak_memory_bytes"] for length in (512, *lengths))
         per_token = (peaks[-1] - peaks[0]) / (lengths[-1] - lengths[0]) * sp / 1024
         print(
             f"| sp{sp} | {' | '.join(f'{(peak - base) / MIB:.0f}' for peak in peaks)} | {per_token:.1f} |", flush=True
