@@ -66,7 +66,9 @@ class Activations:
         copied = ((tiles > 1 and work.layout.tp > 1) + (heads.groups > 1)) * self._on_tokens(heads.projected)[0] / tiles
         inputs, results = 2 * own_q + 2 * own_kv, own_q + 2 * own_kv
         if work.layout.sp > 1:
-            moments = [q + 2 * kv + 2 * inputs, inputs + own_q - q + self._attention_backward(own_q, own_kv)]
+            # A CPU's receive buffer takes no memory until it is written, and by then Q, K and V are gone.
+            sending = q + 2 * kv + inputs * (1 if work.device == "cpu" else 2)
+            moments = [sending, 2 * inputs - q, inputs + own_q - q + self._attention_backward(own_q, own_kv)]
             travelling = 2 * inputs + 2 * results * (heads.groups > 2)
         else:
             moments, travelling = [inputs + self._attention_backward(own_q, own_kv)], results

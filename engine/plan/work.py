@@ -139,12 +139,13 @@ def _head_plan(query: int, kv: int, tp: int, sp: int, most_groups: int) -> HeadP
     count = min(most_groups, math.ceil(query // tp / sp))
     groups = [group for heads in by_tp for group in heads.in_groups(count, sp)]
     shares = [share for group in groups for share in group.over_ranks(sp)]
+    read = HeadCounts(query / tp, sum(len(share.kv) for share in shares) / tp)
     return HeadPlan(
         groups=count,
         projected=_most(by_tp),
         group=_most(groups),
         attended=_most(shares),
-        exchanged=HeadCounts(sum(len(share.query) for share in shares) / tp, sum(len(share.kv) for share in shares) / tp),
+        exchanged=read,
     )
 
 

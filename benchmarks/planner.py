@@ -1,0 +1,133 @@
+"""The planner's peak memory beside real runs on a CPU and beside rehearsals; its figures beside published ones."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ithaca.engine.config.load import load_config, preset_names
+from ithaca.engine.plan.estimate import Plan, plan_for
+from ithaca.engine.plan.report import memory_text
+from ithaca.engine.plan.search import search
+from ithaca.engine.plan.settled import cluster_for
+
+MIB, GIB = 2**20, 2**30
+# A window keeps long samples cheap, and does not change what is stored.
+BASE = (
+    "model.model_type=mistral model.sliding_window=64 model.hidden_size=128 model.intermediate_size=448 "
+    "model.num_hidden_layers=4 model.vocab_size=1024 data.document_mask=false data.seq_len=16K train.steps=1 "
+    "train.global_batch=1 train.dtype=fp32 train.device=cpu checkpoint.every=0"
+)
+WIDE = "model.hidden_size=768 model.intermediate_size=3072 model.vocab_size=16384 data.seq_len=32 train.steps=2"
+LONG = "model.num_hidden_layers=2 data.seq_len=128K memory.tile_tokens=4K"
+RUNS = [
+    (1, "memory.mode=fastest"),
+    (1, f"memory.mode=lean {LONG}"),
+    (2, "memory.mode=fastest parallel.tp=2 data.seq_len=32K"),
+    (2, "memory.mode=fastest parallel.sp=2 data.seq_len=32K"),
+    (2, f"memory.mode=lean parallel.sp=2 {LONG}"),
+    (2, f"memory.mode=lean parallel.ring=2 {LONG}"),
+    (2, f"memory.mode=lean parallel.ring=2 parallel.ring_mode=all_gather {LONG}"),
+    (2, f"memory.mode=smallest parallel.sp=2 {LONG}"),
+    (2, "memory.mode=fastest parallel.pp=2 train.global_batch=3"),
+    (4, "memory.mode=fastest parallel.tp=2 parallel.sp=2 data.seq_len=32K"),
+    (1, f"memory.mode=fastest {WIDE} train.dtype=bf16 data.seq_len=8"),
+    (1, "memory.mode=fastest train.compile=true"),
+    (2, f"memory.mode=fastest {WIDE} train.global_batch=4"),
+    (2, f"memory.mode=lean {WIDE} train.global_batch=4"),
+    (2, f"memory.mode=smallest {WIDE} parallel.tp=2 model.tie_word_embeddings=true checkpoint.every=1"),
+    (2, f"memory.mode=lean {WIDE} parallel.pp=2 train.global_batch=2"),
+    (4, f"memory.mode=lean {WIDE} parallel.replicas=2 train.global_batch=4"),
+]
+SEARCHES = [("qwen3-4b", "256K", 4), ("qwen2.5-72b", "128K", 64), ("llama3.1-8b", "1M", 8)]
+
+
+def planned(source: str, overrides: str, ranks: int | None = None, hardware: str = "h100") -> Plan:
+    config = load_config(source, overrides.split())
+    return plan_for(config, cluster_for(config, ranks or config.slurm.ranks, hardware))
+
+
+def predicted_and_measured(ranks: int, overrides: str) -> tuple[int, int]:
+    """`peak_memory_bytes` of the plan, and of the last step of `ithaca train`."""
+    overrides = f"{BASE} {overrides}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "ithaca.tools", "train", "tiny", *overrides.split(), f"run.dir={folder}"]
+        environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
+        subprocess.run([*command, "--nproc", str(ranks)], env=environment, stdout=subprocess.DEVNULL, check=True)
+        last = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
+    return planned("tiny", overrides, ranks, "cpu").peak.bytes, last["peak_memory_bytes"]
+
+
+def on_a_cpu() -> None:
+    """Peak resident memory of the worst rank."""
+    print("| Ranks | Settings | Estimated MiB | Measured MiB | Error |\n|---|---|---|---|---|")
+    for ranks, overrides in RUNS:
+        predicted, measured = predicted_and_measured(ranks, overrides)
+        figures = f"{predicted / MIB:,.0f} | {measured / MIB:,.0f} | {predicted / measured - 1:+.1%}"
+        print(f"| {ranks} | {overrides.replace(WIDE, 'wide').replace(LONG, 'long')} | {figures} |", flush=True)
+
+
+def rehearsed() -> None:
+    """The recipes' peaks in GiB, beside a trace with fake tensors."""
+    from ithaca.engine.plan.rehearsal import trace
+
+    print("| Recipe | Traced | Estimate for the traced code | Estimate for the GPU |\n|---|---|---|---|")
+    for name in [name for name in preset_names() if name.endswith(("-8k", "-128k"))]:
+        found = trace(plan := planned(name, ""))
+        estimates = (found.estimated_tensor_bytes, plan.peak.bytes)
+        figures = " | ".join(f"{size / GIB:.1f} ({size / found.tensor_bytes - 1:+.1%})" for size in estimates)
+        print(f"| `{name}` | {found.tensor_bytes / GIB:.1f} | {figures} |", flush=True)
+
+
+def searched() -> None:
+    """The fastest layouts on H100s, for 8 sequences a step. All figures are estimates."""
+    print("| Job | Layout | Peak GiB | Tokens/s |\n|---|---|---|---|")
+    for name, length, ranks in SEARCHES:
+        config = load_config(name, [f"data.seq_len={length}"])
+        plan = search(config, cluster_for(config, ranks, "h100")).winner
+        layout = f"{plan.layout}; {memory_text(plan)}"
+        print(f"| `{name}`, {length}, {ranks} | {layout} | {plan.peak.bytes / GIB:.1f} | {plan.tokens_per_s:,.0f} |")
+
+
+def beside_published() -> None:
+    """Estimates for the work of published figures, on H100s."""
+    for length in ("8K", "32K", "64K", "96K", "128K"):
+        keys = "parallel.sp=4 train.global_batch=1 memory.mode=lean memory.keep_attention_layers=0"
+        plan = planned("qwen3-4b", f"{keys} memory.offload_optimizer=true data.seq_len={length}", 4)
+        print(f"Qwen3-4B, sp4, {length}: {plan.peak.bytes / 1e9:.1f} GB, {plan.tokens_per_s:,.0f} tokens/s")
+    for ranks in (1, 8, 32):
+        config = load_config("llama3.1-8b", ["train.global_batch=1"])
+        longest = search(config, cluster_for(config, ranks, "h100")).longest
+        print(f"Llama 8B, longest context on {ranks}: {longest and (longest.config.data.seq_len, str(longest.layout))}")
+    llama2 = "model.vocab_size=32000 model.intermediate_size=11008 model.num_key_value_heads=32"
+    llama405 = (
+        "model.hidden_size=16384 model.intermediate_size=53248 model.num_hidden_layers=126 "
+        "model.num_attention_heads=128"
+    )
+    for label, overrides, ranks in [
+        ("Llama 8B, 8K, not compiled", "data.seq_len=8K train.global_batch=16 train.compile=false", 8),
+        ("Llama 8B, 8K", "data.seq_len=8K train.global_batch=16", 8),
+        ("Llama 8B, 8K, 128 a step", "data.seq_len=8K train.global_batch=128", 8),
+        *((f"Llama 8B, {n}", f"data.seq_len={n} train.global_batch=1", 8) for n in ("32K", "64K", "128K")),
+        ("Llama 2 7B, 128K", f"{llama2} data.seq_len=128K train.global_batch=32", 128),
+        ("Llama 405B, 128K", f"{llama405} data.seq_len=128K train.global_batch=128", 16384),
+    ]:
+        config = load_config("llama3.1-8b", overrides.split())
+        plan = search(config, cluster_for(config, ranks, "h100")).winner
+        figures = (
+            f"{plan.tokens_per_s / ranks:,.0f} tokens/s and {plan.mfu * 989:.0f} TFLOP/s a GPU, MFU {plan.mfu:.0%}"
+        )
+        print(f"{label}, {ranks} GPUs: {figures} ({plan.layout}; {memory_text(plan)})")
+
+
+if __name__ == "__main__":
+    parts = {"cpu": on_a_cpu, "rehearsal": rehearsed, "search": searched, "published": beside_published}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for part in [only] if only else parts:
+        print(f"\n{parts[part].__doc__}\n")
+        parts[part]()

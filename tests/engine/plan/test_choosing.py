@@ -1,0 +1,140 @@
+"""`memory.mode: auto`, `settle`, the recipes, and what an out-of-memory error says."""
+
+import re
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.planner import planned
+from ithaca.engine import choices
+from ithaca.engine.config.load import dump_config, load_config, preset_names
+from ithaca.engine.job.job import Job
+from ithaca.engine.out_of_memory import explained_out_of_memory
+from ithaca.engine.plan import settle
+from ithaca.engine.plan.estimate import Plan, for_hardware, options
+from ithaca.parallel_state.errors import Refusal
+from tests.ranks import run_ranks
+
+RECIPES = {
+    "llama3.2-1b-8k": (8192, 8),
+    "llama3.1-8b-8k": (8192, 8),
+    "llama3.1-70b-8k": (8192, 64),
+    "qwen3-4b-128k": (131072, 4),
+    "llama3.1-8b-128k": (131072, 8),
+    "qwen2.5-72b-128k": (131072, 64),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_fits_its_h100s_and_wastes_nothing_on_padding(name):
+    assert {preset for preset in preset_names() if preset.endswith("k")} == set(RECIPES)
+    plan = planned(name, "")
+    assert (plan.config.data.seq_len, plan.cluster.ranks) == RECIPES[name]
+    assert plan.fits
+    assert plan.work.shape.micro_batches * plan.work.shape.tokens * plan.layout.dp == plan.config.step_tokens
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 2048), st.sampled_from(["tp=2", "sp=8", "ring=4", "pp=4", "replicas=2"]))
+def test_auto_takes_the_fastest_savings_that_fit(thousands, axis):
+    keys = f"data.seq_len={thousands}K parallel.{axis}"
+    plan, config = planned("llama3.1-8b", keys, 8), load_config("llama3.1-8b", keys.split())
+    hardware = plan.cluster.hardware
+    others = [
+        Plan(c, plan.layout, savings, plan.cluster) for c, savings in options(for_hardware(config, hardware), hardware)
+    ]
+    fitting = [other.step_s for other in others if other.fits]
+    assert plan.fits == bool(fitting)
+    assert not fitting or plan.step_s == min(fitting) or plan.savings == others[0].savings
+
+
+def test_auto_saves_more_as_the_context_grows():
+    lengths = ("16K", "256K", "4M")
+    plans = [planned("llama3.1-8b", f"parallel.sp=8 train.global_batch=1 data.seq_len={n}", 8) for n in lengths]
+    assert [(plan.config.memory.mode, plan.fits) for plan in plans] == [
+        ("fastest", True),
+        ("lean", True),
+        ("smallest", True),
+    ]
+
+
+def test_auto_keeps_the_keys_that_are_set():
+    plan = planned("llama3.1-8b", "data.seq_len=1M parallel.sp=8 memory.offload_activations=false", 8)
+    assert plan.fits
+    assert not plan.savings.offload_activations
+    assert not planned("llama3.1-8b", "data.seq_len=1M parallel.sp=8 memory.recompute_layers=0", 8).fits
+    with pytest.raises(Refusal, match="Remove one of the two"):
+        planned("llama3.1-8b", "memory.recompute_layers=0 memory.head_groups=2", 8)
+
+
+def test_fitting_includes_the_hosts_memory(tmp_path):
+    (small := tmp_path / "small.yaml").write_text("extends: h100\nhost_memory_gib: 256")
+    keys = "data.seq_len=1M parallel.sp=8"
+    assert planned("llama3.1-8b", keys, 8).savings.offload_activations
+    plan = planned("llama3.1-8b", keys, 8, str(small))
+    assert plan.fits
+    assert not plan.savings.offload_activations
+    forced = settle(load_config("llama3.1-8b", [*keys.split(), "memory.mode=smallest"]), 8, str(small))
+    assert not forced.fits
+    assert "of host memory" in forced.report
+
+
+def test_a_settled_config_is_frozen(tmp_path):
+    config = load_config("llama3.1-8b-8k")
+    settled = settle(config, 8, "h100").config
+    assert (settled.memory.mode, settled.train.dtype, settled.train.compile) == ("fastest", "bf16", True)
+    assert config == load_config("llama3.1-8b-8k")
+    (frozen := tmp_path / "frozen.yaml").write_text(dump_config(settled))
+    assert planned(str(frozen), "", 8, "h200").savings == planned("llama3.1-8b-8k", "").savings
+    assert planned("llama3.1-8b-8k", "", 8, "h200").savings != planned("llama3.1-8b-8k", "").savings
+    assert settle(load_config("tiny"), 2, "cpu").config.train.dtype == "auto"
+
+
+def savings_when_one_rank_has(gibs):
+    config, found = load_config("tiny", ["data.seq_len=256K", "train.dtype=fp32"]), []
+    for gib in gibs:
+        with mock.patch.object(choices, "host_memory_bytes", return_value=2**30 * (gib if dist.get_rank() else 100)):
+            found.append(choices.choose(config, Job()).execution.savings)
+    return found
+
+
+def test_all_ranks_choose_for_the_poorest():
+    first, second = run_ranks(2, savings_when_one_rank_has, [100, 5])
+    assert first == second
+    assert [savings.recompute_layers for savings in first] == [0, 2]
+
+
+def in_a_pipeline_stage():
+    raise RuntimeError("failed to run forward") from torch.OutOfMemoryError(
+        "CUDA out of memory. Tried to allocate 2 GiB"
+    )
+
+
+def explaining(overrides):
+    plan = planned("llama3.1-8b", overrides, 8)
+    chosen = SimpleNamespace(plan=plan, groups=SimpleNamespace(rank=3))
+    return explained_out_of_memory(load_config("llama3.1-8b", overrides.split()), chosen)
+
+
+@pytest.mark.parametrize("fail", [lambda: torch.empty(2**58), lambda: bytearray(2**60), in_a_pipeline_stage])
+def test_running_out_of_memory_says_what_would_fit(fail):
+    keys = "data.seq_len=64K memory.mode=fastest"
+    with pytest.raises(Refusal, match="rank 3 ran out of memory") as caught, explaining(keys):
+        fail()
+    advice = re.search(r"set (memory\S+(?: memory\S+)*)", str(caught.value))[1]
+    assert planned("llama3.1-8b", f"{keys} {advice}", 8).fits
+
+
+def test_with_every_saving_on_the_advice_is_the_layout_and_other_errors_pass():
+    with (
+        pytest.raises(Refusal, match="To need less, use more ranks"),
+        explaining("data.seq_len=1M memory.mode=smallest"),
+    ):
+        raise MemoryError
+    with pytest.raises(RuntimeError, match="shapes"), explaining(""):
+        torch.ones(2, 3) @ torch.ones(2, 3)

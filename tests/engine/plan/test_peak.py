@@ -1,0 +1,84 @@
+"""The estimate of peak memory against real runs, and against traces of the real step."""
+
+import pytest
+import torch
+
+from benchmarks.planner import WIDE, planned, predicted_and_measured
+from ithaca.engine.plan.peak import INTERPRETER_BYTES
+from ithaca.engine.plan.rehearsal import measure, trace
+
+GIB = 2**30
+SHALLOW = "model.num_hidden_layers=2 model.vocab_size=8192 memory.loss_tile_tokens=64K"
+LONG = f"{SHALLOW} train.global_batch=1 data.seq_len=512K"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (1, "memory.mode=fastest data.seq_len=12K"),
+        (2, f"memory.mode=lean {WIDE} train.global_batch=2 train.steps=1"),
+    ],
+)
+def test_the_estimate_is_near_a_real_runs_peak(ranks, overrides):
+    predicted, measured = predicted_and_measured(ranks, overrides)
+    assert measured > 2 * INTERPRETER_BYTES, "the tensors should outweigh the interpreter"
+    assert predicted == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("preset", "ranks", "overrides"),
+    [
+        ("qwen3-4b", 8, f"{LONG} memory.mode=fastest parallel.tp=2 parallel.sp=2 parallel.ring=2"),
+        (
+            "llama3.1-8b",
+            4,
+            f"{LONG} memory.mode=lean memory.tile_tokens=64K parallel.ring=4 parallel.ring_mode=all_gather",
+        ),
+        ("llama3.1-8b", 4, f"{SHALLOW} memory.mode=fastest parallel.pp=2 data.seq_len=32K train.dtype=fp32"),
+        ("llama3.2-1b", 8, "model.num_hidden_layers=2 memory.mode=lean parallel.replicas=2 data.seq_len=1K"),
+        ("qwen2.5-72b", 64, "data.seq_len=128K train.global_batch=1 parallel.tp=8 parallel.sp=8 memory.mode=lean"),
+    ],
+)
+def test_the_estimate_is_near_the_trace(preset, ranks, overrides):
+    plan = planned(preset, overrides, ranks)
+    found = trace(plan)
+    assert found.estimated_tensor_bytes == pytest.approx(found.tensor_bytes, rel=0.1)
+    assert found.offloaded_bytes == 0
+    if preset == "qwen2.5-72b":  # the whole model, as a rank of 64
+        assert plan.fits
+        assert plan.peak.bytes == pytest.approx(found.tensor_bytes, rel=0.1)
+
+
+def test_the_trace_counts_offloaded_tensors_as_the_hosts():
+    keys = f"{LONG} model.num_hidden_layers=4 parallel.sp=8 memory.mode=lean memory.tile_tokens=0"
+    kept = trace(planned("llama3.1-8b", keys, 8))
+    plan = planned("llama3.1-8b", f"{keys} memory.offload_activations=true memory.offload_optimizer=true", 8)
+    parked = trace(plan)
+    block, table = 218_112_000, 8192 * 4096
+    moments, layer = 8 * (4 * block + 2 * table + 4096) // 8, 2 * 65536 * 4096 * 2 + 65536 * 32 * 4
+    assert parked.offloaded_bytes == moments + 4 * layer
+    # Two layers are back on the device. The peak moves down two blocks, where FSDP holds their gradients' shards, and
+    # a block's reduce buffer in place of the head's.
+    later = 2 * 4 * block / 8 + 4 * (block - table)
+    assert kept.tensor_bytes - parked.tensor_bytes == pytest.approx(moments + 2 * layer - later, rel=0.01)
+    assert parked.estimated_tensor_bytes == pytest.approx(parked.tensor_bytes, rel=0.1)
+    assert parked.offloaded_bytes <= plan.peak.host_parts["optimizer"] + plan.peak.host_parts["activations"]
+
+
+def test_pinned_tensors_are_rounded_up_to_powers_of_two():
+    keys = "memory.mode=smallest train.global_batch=1 data.seq_len="
+    at_64k, beyond = (planned("llama3.1-8b", keys + length, 1).peak.host_parts for length in ("64K", "65K"))
+    assert at_64k["activations"] == 32 * GIB // 2
+    assert beyond["activations"] == 32 * GIB
+
+
+@pytest.mark.parametrize("layout", ["parallel.tp=2 parallel.sp=2", "parallel.pp=4 model.num_hidden_layers=4"])
+def test_a_rank_can_be_played_with_real_tensors(layout, monkeypatch):
+    # The fake broadcast, which only a CPU uses, leaves what the allocator gave. A GPU's fake all-gather fills it.
+    real = torch.distributed.broadcast
+    monkeypatch.setattr(torch.distributed, "broadcast", lambda part, **rest: real(part.fill_(1), **rest))
+    plan = planned("tiny", f"{layout} data.seq_len=32 train.dtype=fp32", 4, "cpu")
+    found = measure(plan, torch.device("cpu"))
+    assert found.rank == plan.peak.pp_rank
+    assert found.peak_memory_bytes > plan.peak.tensor_bytes
+    assert not torch.distributed.is_initialized()

@@ -1,0 +1,103 @@
+"""The formulas against the bytes that real ranks hand to torch.distributed."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from ithaca.engine.choices import DTYPES, choose
+from ithaca.engine.job.job import Job
+from ithaca.engine.plan.traffic import bytes_sent
+from ithaca.engine.trainer import Trainer
+from ithaca.parallel_state.manager import Group
+from tests.oracle import make_config, uneven_samples
+from tests.ranks import run_ranks
+
+MEMORIES = [
+    {"mode": "fastest"},
+    {"mode": "lean"},
+    {"mode": "smallest", "tile_tokens": 24, "loss_tile_tokens": 24},
+    {"mode": "lean", "recompute_layers": 2, "keep_attention_layers": 1, "head_groups": 2, "reshard": False},
+]
+ODD_HEADS = {"model_type": "qwen2", "num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 30}
+
+
+def counted_step(config):
+    """The second step's bytes by axis: a pipeline's first step also agrees on shapes."""
+    choices = choose(config, Job())
+    groups, trainer, sent = choices.groups, Trainer(config, choices), Counter()
+    for piece in trainer.weight_pieces().values():
+        piece.data.fill_(0.01)
+    groups.world = Group.of(dist.new_group())  # an axis that spans the job shares the world's group
+    axes = {getattr(groups, axis).name: axis for axis in ("tp", "sp", "ring", "pp", "replicas")}
+    axes[groups.shard.name] = "fsdp"
+
+    def counting(name, size):
+        real = getattr(dist, name)
+
+        def call(*args, **kwargs):
+            group, count = size(*args, **kwargs)
+            sent[axes.get(group.group_name, "world")] += count
+            return real(*args, **kwargs)
+
+        return mock.patch.object(dist, name, call)
+
+    def all_to_all(received, send, receive_sizes, send_sizes, group, **_):
+        return group, send.nbytes - (send.nbytes and send_sizes[group.rank()] * send[0].nbytes)
+
+    def broadcast(part, group, group_src, **_):
+        return group, part.nbytes * (group.size() - 1) * (group_src == group.rank())
+
+    def all_reduce(x, group, **_):
+        return group, 2 * x.nbytes * (group.size() - 1) / group.size()
+
+    def point_to_point(op, tensor, peer, group):
+        return group, tensor.nbytes * (op is dist.isend)
+
+    batch = trainer.batcher(uneven_samples(config), 0)
+    if groups.pp.size > 1:
+        trainer.compute_gradients(batch)
+    with (
+        counting("all_to_all_single", all_to_all),
+        counting("broadcast", broadcast),
+        counting("all_reduce", all_reduce),
+        counting("P2POp", point_to_point),
+    ):
+        trainer.compute_gradients(batch)
+    return sent, bytes_sent(config, groups.layout, choices.execution.savings, DTYPES[choices.dtype].itemsize)
+
+
+def counted_steps(configs):
+    return [counted_step(config) for config in configs]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "parallel", "model", "dtype"),
+    [
+        (2, {"tp": 2}, {}, "fp32"),
+        (4, {"tp": 4}, ODD_HEADS, "bf16"),
+        (4, {"sp": 4}, {"num_key_value_heads": 2}, "fp32"),
+        (4, {"tp": 2, "sp": 2}, ODD_HEADS | {"tie_word_embeddings": True}, "fp32"),
+        (3, {"ring": 3}, {}, "bf16"),
+        (4, {"ring": 2, "sp": 2, "ring_mode": "all_gather"}, {"num_key_value_heads": 1}, "bf16"),
+        (4, {"pp": 2}, {"tie_word_embeddings": True}, "bf16"),
+        (2, {"pp": 2, "pp_interleave": 2}, {}, "fp32"),
+        (4, {"replicas": 2}, {}, "bf16"),
+    ],
+    ids=str,
+)
+def test_the_formulas_give_what_ranks_send(ranks, parallel, model, dtype):
+    sections = {
+        "parallel": parallel,
+        "model": model | {"num_hidden_layers": 4 if "pp_interleave" in parallel else 3},
+        "data": {"seq_len": 48, "document_mask": False},
+        "train": {"dtype": dtype, "micro_batch": 1, "global_batch": 8 if "replicas" in parallel else 2},
+    }
+    configs = [make_config(memory=memory, **sections) for memory in MEMORIES]
+    for memory, by_rank in zip(MEMORIES, zip(*run_ranks(ranks, counted_steps, configs), strict=True), strict=True):
+        predicted = by_rank[0][1]
+        counted = {axis: sum(sent[axis] for sent, _ in by_rank) / ranks for axis in predicted}
+        assert counted == pytest.approx(predicted, rel=1e-12), memory
+        assert all(counted[axis] for axis in parallel.keys() & counted.keys())
+        assert max(sent["world"] for sent, _ in by_rank) < 200
