@@ -42,6 +42,10 @@ RUNS = [
     (2, f"memory.mode=lean {WIDE} parallel.pp=2 train.global_batch=2"),
     (4, f"memory.mode=lean {WIDE} parallel.replicas=2 train.global_batch=4"),
 ]
+REHEARSALS = [
+    ("qwen2.5-72b-128k", "parallel.tp=8 parallel.sp=8 train.global_batch=1 memory.mode=lean"),
+    *((name, "") for name in preset_names() if name.endswith(("-8k", "-128k"))),
+]
 SEARCHES = [("qwen3-4b", "256K", 4), ("qwen2.5-72b", "128K", 64), ("llama3.1-8b", "1M", 8)]
 
 
@@ -75,11 +79,11 @@ def rehearsed() -> None:
     from ithaca.engine.plan.rehearsal import trace
 
     print("| Recipe | Traced | Estimate for the traced code | Estimate for the GPU |\n|---|---|---|---|")
-    for name in [name for name in preset_names() if name.endswith(("-8k", "-128k"))]:
-        found = trace(plan := planned(name, ""))
+    for name, overrides in REHEARSALS:
+        found = trace(plan := planned(name, overrides))
         estimates = (found.estimated_tensor_bytes, plan.peak.bytes)
         figures = " | ".join(f"{size / GIB:.1f} ({size / found.tensor_bytes - 1:+.1%})" for size in estimates)
-        print(f"| `{name}` | {found.tensor_bytes / GIB:.1f} | {figures} |", flush=True)
+        print(f"| `{f'{name} {overrides}'.strip()}` | {found.tensor_bytes / GIB:.1f} | {figures} |", flush=True)
 
 
 def searched() -> None:
