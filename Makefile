@@ -16,7 +16,7 @@ demo: .venv/has-base
 	@echo "  ithaca export runs/demo runs/demo-hf                         # a folder that Transformers loads"
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/has-test
 	$(BIN)/ruff check .

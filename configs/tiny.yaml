@@ -15,6 +15,7 @@ data:
 train:
   steps: 200
   global_batch: 8
+  micro_batch: 4
 optimizer:
   lr: 3e-3
   warmup_steps: 20

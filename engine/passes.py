@@ -53,7 +53,8 @@ class Pipeline:
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
         pp, self._beat = groups.pp, beat
-        self._numbers = torch.arange(shape.micro_batches)  # the schedule wants an input and a target to split
+        # The schedule wants an input and a target to split.
+        self._numbers = torch.arange(shape.micro_batches, device=groups.device)
         self._feeds: list[Iterator[MicroBatch]] = [iter(()) for _ in models]
         self._sums: list[Tensor] = []
         self._is_first, self._is_last = pp.rank == 0, pp.rank == pp.size - 1

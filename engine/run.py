@@ -17,6 +17,7 @@ from .flops import step_flops
 from .guard import Guard
 from .job.job import Job
 from .origin import Origin, Progress
+from .out_of_memory import explained_out_of_memory
 from .summary import device_name, summary, warnings
 from .trainer import Totals, Trainer
 from .watch.hardware import peak_flops
@@ -29,6 +30,7 @@ class Run:
     def __init__(self, config: Config, job: Job, stack: ExitStack) -> None:
         self.config, self._job, self._watcher = config, job, None
         self._choices = choose(config, job)
+        stack.enter_context(explained_out_of_memory(config, self._choices))
         self.store = stack.enter_context(CheckpointStore(config, self.note, job.backstop))
         origin = Origin.find(config, self.store.resume_point(), self.store.open)
         self.done_steps, self._samples = origin.done_steps, origin.samples()

@@ -68,7 +68,9 @@ class Trainer:
         own_targets = sum(micro.target_count for micro in batch.micro_batches) * (groups.index("pp", "tp") == 0)
         targets = all_reduce(torch.full([1], own_targets, device=device), groups.world)
         weight = 1 / targets[0].clamp(min=1)
-        sums = self._passes.run([micro.to(device, weight) for micro in batch.micro_batches])
+        # Recomputation compiles during the backward pass, and the compiler's settings hold only in this thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            sums = self._passes.run([micro.to(device, weight) for micro in batch.micro_batches])
         self.gradients.complete()
 
         losses = sum(sums if groups.tp.rank == 0 else [], torch.zeros(2, dtype=torch.float64, device=device))

@@ -22,6 +22,7 @@ from .config.schema import Config
 from .data import open_samples
 from .job.job import Job
 from .origin import Origin
+from .out_of_memory import explained_out_of_memory
 from .plan.estimate import one_rank_bytes
 from .summary import summary
 from .trainer import Trainer
@@ -61,7 +62,8 @@ def verify(config: Config, job: Job) -> None:
         if cuts:
             say(f"Cut for the check: {', '.join(cuts)}.")
         origin, samples = replace(origin, config=small), open_samples(small)
-        result = _on_the_layout(origin, samples, choices, job)
+        with explained_out_of_memory(config, choices):
+            result = _on_the_layout(origin, samples, choices, job)
         if job.rank:
             return
         reference = _on_one_rank(origin, samples, choices, "fp32", job)

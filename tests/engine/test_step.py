@@ -43,6 +43,7 @@ def norm_gradient_from_256_and_1(config):
         weight = local(norm.weight)
         weight.register_hook(lambda grad: torch.full_like(grad, share))
         assert weight.dtype == torch.bfloat16
+        assert not torch.autograd.is_multithreading_enabled(), "on a GPU, the backward pass would leave this thread"
         return weight
 
     norm.local = with_planted_gradient
@@ -57,12 +58,19 @@ def test_gradients_are_summed_over_tp_in_fp32():
 
 @pytest.mark.parametrize(
     ("ranks", "parallel", "memory"),
-    [(4, {"tp": 2, "sp": 2}, {}), (4, {"ring": 2, "pp": 2}, {"mode": "smallest", "tile_tokens": 4})],
-    ids=["tp2 sp2", "ring2 pp2 smallest"],
+    [
+        (4, {"tp": 2, "sp": 2}, {}),
+        (1, {}, {"mode": "lean"}),
+        (4, {"ring": 2, "pp": 2}, {"mode": "smallest", "tile_tokens": 4}),
+    ],
+    ids=["tp2 sp2", "lean and compiled", "ring2 pp2 smallest"],
 )
 def test_bf16_is_no_worse_than_transformers_in_bf16(ranks, parallel, memory):
     config = make_config(
-        parallel=parallel, memory=memory, train={"dtype": "bf16", "steps": 1}, data={"document_mask": False}
+        parallel=parallel,
+        memory=memory,
+        train={"dtype": "bf16", "steps": 1, "compile": ranks == 1},
+        data={"document_mask": False},
     )
     weights, samples = loud_weights(config), uneven_samples(config)
     exact, ours = reference(config, weights, samples)[0].grads, run_ithaca(ranks, config, weights, samples)[0].grads
