@@ -7,7 +7,7 @@ import torch
 from ithaca.engine.config.load import load_config
 from ithaca.engine.flops import step_flops
 from ithaca.engine.watch.hardware import peak_flops
-from ithaca.models.attention.masks import attended_pairs
+from ithaca.models.architecture import attended_pairs
 from ithaca.models.hf_config import to_hf_config
 
 from .measure import OutOfMemory, measure

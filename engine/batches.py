@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..models.attention.masks import attended_pairs
+from ..models.architecture import attended_pairs
 from ..models.batch import NO_TARGET, MicroBatch
 from ..parallel_state.layout import even_parts
 from ..parallel_state.manager import ProcessGroupManager

@@ -165,3 +165,9 @@ class Architecture(Settings):
         if self.pad_token_id is not None and not -self.vocab_size <= self.pad_token_id < self.vocab_size:
             raise ValueError(f"pad_token_id={self.pad_token_id} is beyond vocab_size={self.vocab_size}; set it to null")
         return self
+
+
+def attended_pairs(length: int, window: int | None) -> int:
+    """How many (query, key) pairs a document has."""
+    ramp = min(length, window or length)
+    return ramp * (ramp + 1) // 2 + (length - ramp) * ramp

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..parallel_state.manager import ProcessGroupManager
 from .architecture import Architecture
 from .attention.function import Attention
-from .attention.heads import Heads, features
+from .attention.heads import Heads, features, group_count
 from .attention.kernels import Kernel
 from .batch import MicroBatch
 from .layers import ColumnParallelLinear, RMSNorm, RowParallelLinear
@@ -120,8 +120,6 @@ class Block(nn.Module):
 
 
 def head_group_count(architecture: Architecture, execution: Execution, layer: int = 0) -> int:
-    """The same on every tp rank, since each group's projection is a collective over tp."""
-    if layer >= execution.savings.recompute_layers:
-        return 1
-    fewest_heads = architecture.num_attention_heads // execution.groups.tp.size
-    return min(execution.savings.head_groups, -(-fewest_heads // execution.groups.sp.size))
+    savings, layout = execution.savings, execution.groups.layout
+    asked = savings.head_groups if layer < savings.recompute_layers else 1
+    return group_count(asked, architecture.num_attention_heads, layout.tp, layout.sp)

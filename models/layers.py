@@ -137,7 +137,7 @@ class VocabParallelEmbedding(nn.Module):
         weight = local(self.weight)
         rows = tokens - self.ids.start
         clamped = rows.clamp(0, len(self.ids) - 1) if self.tp.size > 1 else rows
-        # Looked up in fp32, or a CPU would sum a frequent token's gradient in bf16.
+        # In fp32, or a CPU would sum a frequent token's gradient in bf16. FSDP needs as large a buffer just after.
         x = F.embedding(clamped, weight.float(), self._padding_row).to(weight.dtype)
         if self.tp.size == 1:
             return x

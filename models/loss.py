@@ -16,9 +16,9 @@ from ..parallel_state.manager import Group
 from .batch import NO_TARGET
 from .layers import rms_norm
 from .regions import compiled
+from .savings import MOST_LOGITS
 from .tiles import Tiles
 
-MOST_LOGITS = 2**30  # some kernels index with 32 bits
 ROW_ALIGNMENT = 64  # tensor cores want aligned rows, whatever the vocabulary's size
 
 

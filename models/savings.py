@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+MOST_LOGITS = 2**30  # in a tile of the loss: some kernels index with 32 bits
+MOST_SCORES = 2**26  # in a band of the attention that runs on plain matmuls
+
 
 @dataclass(frozen=True, kw_only=True)
 class Savings:

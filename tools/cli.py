@@ -52,7 +52,9 @@ def plan(
     config: Source,
     overrides: Overrides = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="How many ranks the job has.")] = None,
-    hardware: Annotated[str, typer.Option(metavar="h100|h200|a100|cpu|FILE", help="What each rank runs on.")] = "h100",
+    hardware: Annotated[
+        str | None, typer.Option(metavar="h100|h200|a100|cpu|FILE", help="Default: slurm.hardware, else h100.")
+    ] = None,
     search: Annotated[bool, typer.Option("--search", help="Try every layout and memory mode.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run one rank's step here, and measure it.")] = False,

@@ -19,7 +19,7 @@ def plan(
     config: str,
     overrides: list[str],
     ranks: int | None,
-    hardware: str | None = "h100",
+    hardware: str | None = None,
     search: bool = False,
     as_json: bool = False,
     rehearse: bool = False,

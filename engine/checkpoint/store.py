@@ -35,7 +35,7 @@ class CheckpointStore:
 
     def __init__(self, config: Config, note: Callable[[str], None], timeout: timedelta) -> None:
         self._config, self._settings = config, config.checkpoint
-        self._run_dir = Path(config.run.dir).expanduser()
+        self._run_dir = Path(config.run.dir)
         self._folder = CheckpointFolder(self._run_dir / "checkpoints")
         self._team = Team(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout)))
         self._note = note if self._team.rank == 0 else lambda _: None

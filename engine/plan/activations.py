@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
+from ...models.savings import MOST_LOGITS, MOST_SCORES
 from .work import HeadCounts, Work
 
-MOST_LOGITS = 2**30  # as in the loss
-MOST_SCORES = 2**26  # as in the attention that a GPU runs in fp32
+MULTIPROCESSORS = 132  # of an H100
 
 
 class Moment(NamedTuple):
@@ -150,7 +150,10 @@ class Activations:
         work, wide, ring = self._work, self._wide, self._work.layout.ring
         kernel = q + 2 * kv
         if work.device == "cuda" and wide > 1:  # flash attention sums dq in fp32, and makes dk and dv by query head
-            kernel += wide * q + 2 * q * (kv < q)
+            # Deterministic, it gives each multiprocessor that works on a head a dq of its own.
+            heads = q / self._head / work.layout.sp
+            copies = math.ceil(MULTIPROCESSORS / heads) if work.config.train.deterministic else 1
+            kernel += wide * q * copies + 2 * q * (kv < q)
         elif work.device == "cuda":
             kernel += 5 * 4 * min(MOST_SCORES, q / 4 / work.config.model.head_size * work.config.data.seq_len)
         returning = 3 * (q + 2 * kv) if work.layout.sp > 1 else 0

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from ...models.architecture import attended_pairs
 from ...parallel_state.layout import AXES, Layout
 from ..config.schema import Config
 from ..flops import step_flops
@@ -114,8 +115,7 @@ def _pairs(config: Config) -> int:
     """(query, key) pairs of one sample, over all layers."""
     model, length = config.model, config.data.seq_len
     full = Counter(model.layer_types)["full_attention"]
-    ramp = min(length, model.sliding_window or length)
-    windowed = ramp * (ramp + 1) // 2 + (length - ramp) * ramp
+    windowed = attended_pairs(length, model.sliding_window)
     return full * length * (length + 1) // 2 + (model.num_hidden_layers - full) * windowed
 
 

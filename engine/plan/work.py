@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from ...models.attention.heads import Heads
+from ...models.attention.heads import Heads, group_count
 from ...models.savings import Savings
 from ...parallel_state.layout import SHARD_AXES, Layout, chunks
 from ..config.schema import Config
@@ -136,7 +136,7 @@ def units_of(shapes: Shapes, tp: int, tp_rank: int, shards: int) -> Units:
 @lru_cache(maxsize=4096)
 def _head_plan(query: int, kv: int, tp: int, sp: int, most_groups: int) -> HeadPlan:
     by_tp = Heads(range(query), query // kv).over_ranks(tp)
-    count = min(most_groups, math.ceil(query // tp / sp))
+    count = group_count(most_groups, query, tp, sp)
     groups = [group for heads in by_tp for group in heads.in_groups(count, sp)]
     shares = [share for group in groups for share in group.over_ranks(sp)]
     read = HeadCounts(query / tp, sum(len(share.kv) for share in shares) / tp)

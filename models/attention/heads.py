@@ -40,3 +40,8 @@ class Heads:
 def features(heads: range, head_size: int) -> range:
     """The rows of a projection that produce these heads."""
     return range(heads.start * head_size, heads.stop * head_size)
+
+
+def group_count(asked: int, query_heads: int, tp: int, sp: int) -> int:
+    """The same on every tp rank, since each group's projection is a collective over tp."""
+    return min(asked, -(-(query_heads // tp) // sp))

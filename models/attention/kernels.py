@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...parallel_state import torch_private
+from ..savings import MOST_SCORES
 from .masks import Mask
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -187,7 +188,7 @@ class Matmuls(_DenseKernel):
 
     name = "plain matmuls in bands (slow: no fused kernel takes this dtype or head size)"
 
-    def __init__(self, most_scores: int = 2**26) -> None:
+    def __init__(self, most_scores: int = MOST_SCORES) -> None:
         self._most_scores = most_scores
 
     def runs(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:

@@ -91,12 +91,6 @@ def blocks_between(bounds: Sequence[int], window: int | None, ring_size: int, re
     return blocks
 
 
-def attended_pairs(length: int, window: int | None) -> int:
-    """How many (query, key) pairs a document has."""
-    ramp = min(length, window or length)
-    return ramp * (ramp + 1) // 2 + (length - ramp) * ramp
-
-
 def _diagonal(bounds: Sequence[int], reach: int | None, chunk: range, _: range) -> list[Block]:
     inner = bounds[bisect_right(bounds, chunk.start) : bisect_left(bounds, chunk.stop)]
     cuts = (0, *(bound - chunk.start for bound in inner), len(chunk))

@@ -221,6 +221,11 @@ def test_bad_gradients_never_reach_the_weights(tmp_path):
         )
 
 
+def test_running_out_of_memory_is_explained(tmp_path):
+    with pytest.raises(Refusal, match=r"(?s)rank 0 ran out of memory.*To need less"):
+        run(tmp_path, "run", model={"vocab_size": 2**24, "hidden_size": 2**22})
+
+
 def test_saving_by_the_clock(tmp_path):
     run(tmp_path, "g", 2, checkpoint={"every_minutes": 1e-9, "keep": 2}, train={"steps": 3})
     assert sorted(path.name for path in tmp_path.glob("g/checkpoints/step-*")) == ["step-000002", "step-000003"]

@@ -53,6 +53,12 @@ def test_auto_takes_the_fastest_savings_that_fit(thousands, axis):
     assert not fitting or plan.step_s == min(fitting) or plan.savings == others[0].savings
 
 
+def test_deterministic_flash_attentions_buffer_is_counted():
+    keys = "data.seq_len=512K parallel.sp=8 memory.mode=smallest"
+    plain, exact = (planned("llama3.1-8b", f"{keys} train.deterministic={on}", 8).peak.bytes for on in (False, True))
+    assert exact - plain == pytest.approx(131 * 512 * 1024 * 128 * 4, rel=0.2)
+
+
 def test_auto_saves_more_as_the_context_grows():
     lengths = ("16K", "256K", "4M")
     plans = [planned("llama3.1-8b", f"parallel.sp=8 train.global_batch=1 data.seq_len={n}", 8) for n in lengths]

@@ -2,8 +2,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ithaca.models.architecture import attended_pairs
 from ithaca.models.attention.heads import Heads
-from ithaca.models.attention.masks import RingPlan, attended_pairs, ring_share
+from ithaca.models.attention.masks import RingPlan, ring_share
 from tests.models.attention.dense import seen_by, visible
 
 
