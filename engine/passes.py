@@ -15,9 +15,21 @@ from ..parallel_state.manager import ProcessGroupManager
 from .batches import BatchShape
 
 
+def report_progress(model: Decoder, beat: Callable[[], None]) -> None:
+    """After each block, both ways: at a million tokens, one micro-batch takes longer than a stall is allowed to."""
+
+    def on_the_way_up(block: object, args: object, output: Tensor) -> None:
+        beat()
+        if output.requires_grad:
+            output.register_hook(lambda grad: beat())
+
+    for block in model.layers.values():
+        block.register_forward_hook(on_the_way_up)
+
+
 class Accumulation:
-    def __init__(self, model: Decoder, reshard: bool, beat: Callable[[], None]) -> None:
-        self._model, self._reshard, self._beat = model, reshard, beat
+    def __init__(self, model: Decoder, reshard: bool) -> None:
+        self._model, self._reshard = model, reshard
 
     def run(self, batches: list[MicroBatch]) -> list[Tensor]:
         """Each micro-batch's loss sums. The gradients are left on FSDP's shards."""
@@ -31,7 +43,6 @@ class Accumulation:
             loss: Loss = self._model(None, batch)
             loss.objective.backward()
             sums.append(loss.sums)
-            self._beat()
         return sums
 
 
@@ -48,11 +59,10 @@ class Pipeline:
         shape: BatchShape,
         hidden_size: int,
         dtype: torch.dtype,
-        beat: Callable[[], None],
     ) -> None:
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-        pp, self._beat = groups.pp, beat
+        pp = groups.pp
         # The schedule wants an input and a target to split.
         self._numbers = torch.arange(shape.micro_batches, device=groups.device)
         self._feeds: list[Iterator[MicroBatch]] = [iter(()) for _ in models]
@@ -93,7 +103,6 @@ class Pipeline:
         return self._sums
 
     def _feed(self, stage: int, model: Decoder, args: tuple[Tensor]) -> tuple[Tensor, MicroBatch]:
-        self._beat()
         return args[0], next(self._feeds[stage])
 
     def _collect(self, model: Decoder, args: object, loss: Loss) -> Tensor:

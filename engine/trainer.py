@@ -15,7 +15,7 @@ from .config.schema import Config
 from .fit import stage_layers
 from .gradients import Gradients
 from .optimizer import AdamW
-from .passes import Accumulation, Pipeline
+from .passes import Accumulation, Pipeline, report_progress
 from .sharding import piece_of, shard
 
 
@@ -52,13 +52,14 @@ class Trainer:
         ]
         for stage in self.stages:
             shard(stage, self.groups, dtype, savings.reshard)
+            report_progress(stage, beat)
         self.weights = {name: weight for stage in self.stages for name, weight in stage.named_weights().items()}
         self.gradients = Gradients(self.weights, self.groups, config.model.tie_word_embeddings)
         self.optimizer = AdamW(self.weights, config.optimizer, savings.offload_optimizer)
         self._passes = (
-            Pipeline(self.stages, self.groups, self.batcher.shape, config.model.hidden_size, dtype, beat)
+            Pipeline(self.stages, self.groups, self.batcher.shape, config.model.hidden_size, dtype)
             if len(stages) > 1
-            else Accumulation(self.stages[0], savings.reshard, beat)
+            else Accumulation(self.stages[0], savings.reshard)
         )
 
     def compute_gradients(self, batch: StepBatch, report: Callable[[], Sequence[float]] = tuple) -> Totals:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from ..parallel_state.errors import Refusal
 from ..parallel_state.pieces import Piece
 from .architecture import Architecture
-from .hub import locate
+from .hub import WEIGHT_FILES, locate
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -38,7 +38,7 @@ class _Stored:
 
 def read_hf_weights(source: str, pieces: dict[str, Piece], architecture: Architecture) -> None:
     """Fills `pieces` from a folder or hub id. The whole model is checked, so that all ranks refuse alike."""
-    folder = locate(source, ["model*.safetensors", INDEX_FILE], "model.hf")
+    folder = locate(source, WEIGHT_FILES, "model.hf")
     stored = _list_tensors(folder)
     for tensor in stored.values():
         if tensor.dtype not in ("F64", "F32", "F16", "BF16"):

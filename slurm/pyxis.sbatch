@@ -20,6 +20,8 @@ set -e
 export TORCHINDUCTOR_CACHE_DIR="${TORCHINDUCTOR_CACHE_DIR:-${SLURM_TMPDIR:-/tmp}/ithaca-inductor-$UID}"
 export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-${SLURM_TMPDIR:-/tmp}/ithaca-triton-$UID}"
 
+export SLURM_EXPORT_ENV=ALL  # the ranks get this script's environment, also under --export=NONE
+
 # One task a rank. Each sees all of its node's GPUs, as NCCL needs, and takes that of its local rank.
 launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores)
 image=./ithaca.sqsh

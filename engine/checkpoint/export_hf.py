@@ -11,17 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ...models.hf_config import to_hf_config
 from ...models.hf_weights import INDEX_FILE, SINGLE_FILE
-from ...models.hub import locate
+from ...models.hub import TOKENIZER_FILES, VOCABULARIES, locate
 from ...parallel_state.errors import Failure, Refusal
 from .files import printable, read_whole, write_json, write_whole, writing
 from .weights import SHARD_BYTES, Weights
 
 _SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
-_TOKENIZER_FILES = [
-    *_VOCABULARIES,
-    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-]
 _BYTES_EOS = "<|endoftext|>"
 
 
@@ -88,11 +83,11 @@ def _tokenizer_files(tokenizer: Any, hf: str | None) -> dict[str, bytes]:
     key, source = ("data.tokenizer", str(tokenizer)) if tokenizer else ("model.hf", hf)
     if not source:
         raise Refusal("The run sets neither data.tokenizer nor model.hf.")
-    folder, named = locate(source, _TOKENIZER_FILES, key), Path(source).expanduser()
-    paths = {name: folder / name for name in _TOKENIZER_FILES if (folder / name).is_file()}
-    if tokenizer and named.is_file() and named.name not in (*_TOKENIZER_FILES, "config.json"):
+    folder, named = locate(source, TOKENIZER_FILES, key), Path(source).expanduser()
+    paths = {name: folder / name for name in TOKENIZER_FILES if (folder / name).is_file()}
+    if tokenizer and named.is_file() and named.name not in (*TOKENIZER_FILES, "config.json"):
         paths["tokenizer.json"] = named
-    if not paths.keys() & _VOCABULARIES:
+    if not paths.keys() & VOCABULARIES:
         raise Refusal(f"{key}={source} has none.")
     files = {name: read_whole(path, 2**30) for name, path in paths.items()}
     if "tokenizer.json" in files:

@@ -50,10 +50,10 @@ def excluded_nodes(job: str) -> set[str]:
     return set(_run("scontrol", "show", "hostnames", node_list).split()) if node_list not in ("", "(null)") else set()
 
 
-def partition_nodes(partition: str | None) -> dict[str, str]:
-    """The nodes of a partition, by default the cluster's, each with its generic resources and features."""
+def partition_nodes(partition: str | None, columns: str = "%G %f") -> dict[str, str]:
+    """The nodes of a partition, by default the cluster's, each with `columns`: its generic resources and features."""
     chosen = [f"--partition={partition}"] if partition else []
-    rows = (line.split("|", 2) for line in _run("sinfo", "-hN", "--format=%N|%P|%G %f", *chosen).splitlines())
+    rows = (line.split("|", 2) for line in _run("sinfo", "-hN", f"--format=%N|%P|{columns}", *chosen).splitlines())
     return {row[0]: row[2] for row in rows if len(row) == 3 and (partition or row[1].endswith("*"))}
 
 

@@ -18,14 +18,15 @@ from typing import TypeVar
 from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint.folder import CheckpointFolder
 from ..config.schema import Config
-from ..job.keeper_words import FOLDER_VARIABLE, read_words
+from ..job.keeper_words import FOLDER_VARIABLE, Word, read_words
 from ..job.report import say
 from . import commands
 from .commands import JobRecord
 from .policy import Decision, Ending, History, decide
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-RETRY_WAITS_S = (2, 10, 30)  # a busy controller drops requests
+RETRY_WAITS_S = (2, 10, 30, 60, 120)  # a busy controller drops requests
+_FINISHED = JobRecord("RUNNING", "", may_requeue=False, partition="", nodes=1)
 T = TypeVar("T")
 
 
@@ -45,10 +46,12 @@ class Keeper:
         history, before = self._read_history() if start > 1 else History(), self._newest_checkpoint()
         self._say(f"start {start} on {os.environ.get('SLURM_JOB_NODELIST')}")
         exit_code = self._wait(self._start(command))
-        record = _patiently(lambda: JobRecord.of(self._job))
+        words = read_words(self._words)
+        # A finished run must not fail, and take its chained jobs with it, because the controller is away.
+        record = _FINISHED if Word.FINISHED in words and not exit_code else _patiently(lambda: JobRecord.of(self._job))
         ending = Ending(
             exit_code=exit_code,
-            words=read_words(self._words),
+            words=words,
             saved=self._newest_checkpoint() not in (before, None),
             out_of_time=_out_of_time(record),
             nodes=record.nodes,

@@ -1,13 +1,15 @@
 """What is checked, fetched and settled on the login node, so that a job does not queue for hours only to be refused."""
 
+import math
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
-from ...models.hub import locate
+from ...models.hub import TOKENIZER_FILES, WEIGHT_FILES, locate
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
+from ..config.slurm import SlurmConfig, seconds_of
 from ..fit import check_fit
 from ..job.report import say
 from ..plan import settle
@@ -16,8 +18,6 @@ from .commands import partition_nodes
 
 KNOWN_GPUS = ("h100", "h200", "a100")
 ASSUMED_GPU = "h100"
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-_TOKENIZER = ["tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.jinja"]
 
 
 def check_layout(config: Config) -> None:
@@ -39,9 +39,9 @@ def check_inputs(config: Config, fetch_weights: bool) -> None:
     if any(Path(config.run.dir, "checkpoints").glob("step-*")):  # it resumes, and needs no first weights
         return
     if model.init == "pretrained" and fetch_weights:
-        if not any(locate(model.hf or "", _WEIGHTS, "model.hf").glob(_WEIGHTS[0])):
+        if not any(locate(model.hf or "", WEIGHT_FILES, "model.hf").glob(WEIGHT_FILES[0])):
             raise Refusal(
-                f"model.hf={model.hf} has no {_WEIGHTS[0]}. Give a folder that has, or set model.init=random."
+                f"model.hf={model.hf} has no {WEIGHT_FILES[0]}. Give a folder that has, or set model.init=random."
             )
     elif model.init not in ("random", "pretrained") and not os.path.exists(model.init):
         raise Refusal(f"model.init={model.init} does not exist. Give `random`, `pretrained`, or a run or checkpoint.")
@@ -51,7 +51,7 @@ def fetch_tokenizer(config: Config) -> None:
     """For an export, which does without one if it must."""
     if (source := config.data.tokenizer or config.model.hf) not in (None, "bytes"):
         try:
-            locate(source or "", _TOKENIZER, "data.tokenizer" if config.data.tokenizer else "model.hf")
+            locate(source or "", TOKENIZER_FILES, "data.tokenizer" if config.data.tokenizer else "model.hf")
         except Refusal as error:
             say(f"warning: the export may have no tokenizer: {error}")
 
@@ -83,11 +83,14 @@ def find_hardware(config: Config) -> str | None:
 def settled(config: Config, force: bool) -> Config:
     """The config with the `auto` choices that the plan was made for."""
     hardware = find_hardware(config)
-    plan = settle(config, config.slurm.ranks, hardware or ASSUMED_GPU)
+    plan = settle(config, config.slurm.ranks, hardware or ASSUMED_GPU, _node_memory_gib(config))
     say(plan.report)
     result = plan.config
     if hardware is None:
-        say(f"Slurm does not say which GPUs the nodes have, so this plan assumes {ASSUMED_GPU}. Set slurm.hardware.")
+        say(
+            f"Slurm does not say which GPUs the nodes have, so this plan assumes {ASSUMED_GPU}. "
+            "Smaller ones may run out of memory with its savings: set slurm.hardware."
+        )
         result.train = config.train  # the nodes choose the device, the dtype and whether to compile
     else:  # a node whose GPUs are gone then fails, and does not train on its CPUs
         result.train.device = load_hardware(hardware).device
@@ -96,4 +99,26 @@ def settled(config: Config, force: bool) -> Config:
             f"the plan does not fit on {config.slurm.ranks} ranks of {hardware or ASSUMED_GPU}. "
             "Change the layout or the nodes, correct slurm.hardware, or submit with --force."
         )
+    result.slurm = _with_time_to_save(config.slurm, plan.step_s, force)
     return result
+
+
+def _node_memory_gib(config: Config) -> float | None:
+    with suppress(Failure, ValueError):
+        sizes = [int(size) for size in partition_nodes(config.slurm.partition, "%m").values()]
+        return min(size for size in sizes if size > 1) / 1024  # a node whose memory is not configured has 1 MiB
+    return None
+
+
+def _with_time_to_save(slurm: SlurmConfig, step_s: float, force: bool) -> SlurmConfig:
+    """The ranks can save only between steps, so the warning must come at least a step before the limit."""
+    if slurm.save_s is None and step_s > slurm.warning_s / 4:
+        slurm = slurm.model_copy(update={"save_s": min(slurm.warning_s + round(1.5 * step_s), 2**16 - 1)})
+    limit_s = seconds_of(slurm.time) if slurm.time else math.inf
+    if not step_s < slurm.warning_s < limit_s and not force:
+        raise Refusal(
+            f"a step takes an estimated {step_s:,.0f} s, so with slurm.time={slurm.time} and a warning "
+            f"{slurm.warning_s} s before the limit (slurm.save_s), the job could not save in time. "
+            "Raise them, or submit with --force."
+        )
+    return slurm if slurm.warning_s < limit_s else slurm.model_copy(update={"save_s": None})

@@ -83,7 +83,12 @@ def _directives(given: dict[str, str | None], config: Config, request: Request) 
     directives = {name: value and str(value) for name, value in (given | chosen).items() if chosen.get(name, True)}
     for match in filter(None, map(DIRECTIVE.fullmatch, slurm.directives)):
         name, value = match[1], match[2] and re.sub(r"""^(["'])(.*)\1$""", r"\2", match[2])
-        directives.pop("gpus-per-node" if name == "gres" and "gpu" in (value or "") else _REPLACES.get(name, ""), None)
+        replaced = "gpus-per-node" if name == "gres" and "gpu" in (value or "") else _REPLACES.get(name, name)
+        if replaced == "gpus-per-node" and request.verb not in ("train", "verify"):  # one process, with one GPU or none
+            if not request.gpus:
+                continue
+            value = re.sub(r"(^|:)\d+$", r"\g<1>1", value or "")
+        directives.pop(replaced, None)
         directives[name] = value
     return directives
 

@@ -73,7 +73,8 @@ class SlurmConfig(Settings):
     time: Line | None = None
     """The limit of one start, such as `12:00:00` or `2-00:00:00`. Default: the partition's."""
     save_s: int | None = Field(default=None, gt=0, lt=2**16)
-    """Seconds before the limit at which the job saves and requeues. Default: 600, or a quarter of a shorter `time`."""
+    """Seconds before the limit at which the job saves and requeues. Default: 600, or a quarter of a shorter `time`,
+    and more where steps are long."""
     max_restarts: NonNegativeInt = 3
     """How many times in a row the job restarts after a failure without having saved a new checkpoint."""
     container: Line | None = None
@@ -92,6 +93,12 @@ class SlurmConfig(Settings):
     @property
     def ranks(self) -> int:
         return self.nodes * self.ranks_per_node
+
+    @property
+    def memory_gib(self) -> float | None:
+        """None if the job takes all of a node's. Slurm's default unit is the mebibyte."""
+        size = self.memory or "0"
+        return int(size.rstrip("KMGT")) * {"K": 2**-20, "G": 1, "T": 2**10}.get(size[-1], 2**-10) or None
 
     @property
     def warning_s(self) -> int:

@@ -1,6 +1,5 @@
 """Under torchrun or srun each rank has its own supervisor. All report to rank 0's, which gives the verdict."""
 
-import resource
 import secrets
 import socket
 from contextlib import suppress
@@ -18,8 +17,6 @@ class Hub:
     """Rank 0's end. Only those who read the invitation, which travels through the job's store, are heard."""
 
     def __init__(self, master: str, one_node: bool) -> None:
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one socket for each rank
         try:
             self._listener = listen(master, 0, one_node)
         except OSError as error:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import socket
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -13,7 +15,7 @@ from .keeper_words import Word, on_failure_tell, tell_keeper
 from .placement import Placement
 from .process import Orders
 from .pulse import Pulse
-from .wire import Wire, listen
+from .wire import Wire, interface_towards, listen
 
 
 def join(orders: Orders, wire: Wire, pulse: Pulse) -> Job:
@@ -22,6 +24,7 @@ def join(orders: Orders, wire: Wire, pulse: Pulse) -> Job:
     if orders.master:
         store = _network_store(place, *orders.master, backstop)
         _link_supervisors(orders, store, wire)
+        _steer_gloo(orders.master[0])
     else:
         store = dist.FileStore(f"/proc/self/fd/{orders.store_fd}", -1)
         store.set_timeout(backstop)
@@ -73,6 +76,17 @@ def _network_store(place: Placement, host: str, port: int, timeout: timedelta) -
     )
     # torchrun's store outlives a restart of its workers.
     return dist.PrefixStore(f"ithaca-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _steer_gloo(master: str) -> None:
+    """Gloo offers its peers the host name's address, which Debian and Ubuntu map to loopback."""
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    with suppress(OSError):
+        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return
+    if interface := interface_towards(master):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 
 def _link_supervisors(orders: Orders, store: dist.Store, wire: Wire) -> None:

@@ -4,6 +4,7 @@ It is a process apart, without torch, so that it works when a rank holds the GIL
 """
 
 import os
+import resource
 import signal
 import tempfile
 import time
@@ -77,6 +78,9 @@ class Supervisor:
         return self._uplink is not None
 
     def run(self) -> Fault | None:
+        # The hub has a socket for each rank, and each rank one for each peer in each gloo group. Ranks inherit this.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         with ExitStack() as cleanup:
             self._handle(cleanup, signal.SIGTSTP, self._suspend)
             for number in STOP_SIGNALS:

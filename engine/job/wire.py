@@ -1,5 +1,6 @@
 """Lines of JSON on a socket: between a rank and its supervisor, and between supervisors."""
 
+import fcntl
 import json
 import select
 import socket
@@ -9,6 +10,7 @@ from typing import Any
 
 Message = dict[str, Any]
 MAX_LINE_BYTES = 2**22
+SIOCGIFADDR = 0x8915
 
 
 class Wire:
@@ -51,3 +53,15 @@ def listen(master: str, port: int, one_node: bool) -> socket.socket:
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else family
     return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+
+
+def interface_towards(host: str) -> str | None:
+    """The name of the interface through which this machine reaches an IPv4 host. Nothing is sent."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # it has no address
+                if fcntl.ioctl(probe, SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24] == own:
+                    return name
+    return None

@@ -16,22 +16,26 @@ class Settled:
     config: Config
     fits: bool
     report: str
+    step_s: float
 
 
-def settle(config: Config, ranks: int, hardware: str) -> Settled:
+def settle(config: Config, ranks: int, hardware: str, node_gib: float | None = None) -> Settled:
     """`memory.mode`, with any savings that `auto` adds to it, and what the hardware decides of the arithmetic."""
-    plan = plan_for(config, cluster_for(config, ranks, hardware))
+    plan = plan_for(config, cluster_for(config, ranks, hardware, node_gib))
     settled, report = plan.config, as_text(plan)
     if plan.cluster.hardware.device == "cpu":  # a node's CPU may not be this machine's
         settled = changed(settled, train={"dtype": config.train.dtype})
     if not plan.fits:
         report += " `ithaca plan --search` finds a layout that does."
-    return Settled(settled.model_copy(deep=True), plan.fits, report)
+    return Settled(settled.model_copy(deep=True), plan.fits, report, plan.step_s)
 
 
-def cluster_for(config: Config, ranks: int, hardware: str) -> Cluster:
+def cluster_for(config: Config, ranks: int, hardware: str, node_gib: float | None = None) -> Cluster:
+    """A node's host memory is the least of the hardware's, `slurm.memory`, and `node_gib`, which Slurm reports."""
     if not 1 <= ranks <= MAX_RANKS:
         raise Refusal(f"a plan is for 1 to {MAX_RANKS:,} ranks, not {ranks}. Change --ranks.")
     machine, slurm = load_hardware(hardware), config.slurm
+    host_gib = min(filter(None, [machine.host_memory_gib, slurm.memory_gib, node_gib]))
+    machine = machine.model_copy(update={"host_memory_gib": host_gib})
     as_submitted = ranks == slurm.ranks
     return Cluster(machine, ranks, min(slurm.ranks_per_node if as_submitted else ranks, machine.devices_per_node))

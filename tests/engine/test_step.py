@@ -9,13 +9,16 @@ import torch
 import torch.distributed as dist
 
 from ithaca.engine.batches import Batcher
+from ithaca.engine.choices import choose
 from ithaca.engine.config.schema import OptimizerConfig
 from ithaca.engine.data import Sample
 from ithaca.engine.fit import check_fit
 from ithaca.engine.flops import step_flops
 from ithaca.engine.guard import Guard
+from ithaca.engine.job.job import Job
 from ithaca.engine.memory import savings_for
 from ithaca.engine.schedule import learning_rate
+from ithaca.engine.trainer import Trainer
 from ithaca.models.parameters import local
 from ithaca.parallel_state import Failure, ProcessGroupManager, Refusal
 from tests.oracle import (
@@ -125,6 +128,17 @@ def test_no_host_synchronisation_no_square_mask_and_no_needless_attention(mode, 
         assert largest < 2048 * 2048 / 12  # also less than this rank's logits
         flash = "_scaled_dot_product_flash_attention_for_cpu"
         assert operators.count(flash) == attention_passes * operators.count(f"{flash}_backward") > 0
+
+
+def beats_in_a_step(config):
+    beats = []
+    trainer = Trainer(config, choose(config, Job()), lambda: beats.append(1))
+    trainer.compute_gradients(trainer.batcher(uneven_samples(config), 0))
+    return len(beats)
+
+
+def test_the_watchdog_hears_of_each_block_in_each_direction():
+    assert run_ranks(1, beats_in_a_step, make_config(train={"global_batch": 2}, memory={"mode": "lean"})) == [4]
 
 
 def exchanges_in_a_forward_pass(config):

@@ -115,6 +115,27 @@ def test_the_hardware_is_that_of_all_of_the_partitions_nodes(nodes, expected):
     assert find_hardware(load_config("tiny")) == expected
 
 
+def test_the_plan_counts_on_no_more_host_memory_than_the_job_gets(submit):
+    assert "of 180.0 GiB" in submit("slurm.memory=200G", "--dry-run").err
+    program("sinfo", "[[ $2 == *%m ]] && printf 'a|main*|102400\\nb|main*|999999\\n'")
+    assert "of 90.0 GiB" in submit("--dry-run").err
+
+
+def test_the_warning_comes_more_than_a_step_before_the_limit(submit):
+    Path("text.txt").write_text("some text " * 110000)
+    long = ["data.tokenizer=bytes", "data.seq_len=1M", "parallel.sp=8", "--dry-run"]
+    (signal,) = (line for line in directives(submit(*long, config="llama3.1-8b").out) if line.startswith("--signal"))
+    assert int(signal.partition("@")[2]) > 3000
+    for short in ("slurm.save_s=600", "slurm.time=30"):
+        assert "could not save in time" in submit(*long, short, config="llama3.1-8b", exit_code=2).err
+
+
+@pytest.mark.parametrize(("run", "asked"), [("train", ["8"]), ("plan", ["1"]), ("export", [])])
+def test_a_directive_for_gpus_gives_each_verb_what_it_needs(submit, run, asked):
+    script = submit("slurm.directives=[--gpus-per-node=h100:8]", "--run", run, "--dry-run").out
+    assert [line for line in directives(script) if "--gpus" in line] == [f"--gpus-per-node=h100:{n}" for n in asked]
+
+
 def test_a_plan_that_does_not_fit_needs_force(submit):
     big = ["data.tokenizer=bytes", "slurm.ranks_per_node=1", "model.hf=null"]
     assert "does not fit on 1 ranks" in submit(*big, config="llama3.1-70b", exit_code=2).err

@@ -79,6 +79,11 @@ def test_a_busy_controller_is_asked_again(slurm):
     assert slurm.start("touch paused.a") == (1, ["requeue"])
 
 
+def test_a_finished_run_succeeds_without_the_controller(slurm):
+    slurm.records = [None]
+    assert slurm.start("touch finished.a") == (0, [])
+
+
 def test_exclusion_adds_to_the_earlier_ones_unless_the_job_could_then_never_start(slurm, capsys):
     assert slurm.start("touch unfit.a; exit 1") == (1, ["requeue", {"a", "d"}])
     slurm.nodes = "a b d"

@@ -107,3 +107,13 @@ def test_threads_follow_slurm_or_share_the_cores(monkeypatch):
     assert place(TORCHRUN).threads({"SLURM_CPUS_PER_TASK": "12"}) == 3
     monkeypatch.setattr("pathlib.Path.read_text", lambda _: "200000 100000")
     assert place(TORCHRUN).threads({}) == 1
+
+
+@pytest.mark.parametrize(("own_address", "interface"), [("127.0.1.1", "lo"), ("192.0.2.7", None)])
+def test_gloo_is_steered_to_the_master_if_the_host_name_is_loopback(monkeypatch, own_address, interface):
+    from ithaca.engine.job import rendezvous
+
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    monkeypatch.setattr("socket.gethostbyname", lambda name: own_address)
+    rendezvous._steer_gloo("127.0.0.1")
+    assert rendezvous.os.environ.get("GLOO_SOCKET_IFNAME") == interface
