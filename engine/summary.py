@@ -24,7 +24,7 @@ def summary(config: Config, choices: Choices) -> dict[str, str]:
         + f", ring by {execution.ring_mode}" * (layout.ring > 1),
         "batch": f"{config.train.global_batch} × {config.data.seq_len:,} tokens a step, "
         f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
-        "a rank": f"{shape.micro_batches} micro-batches of {shape.tokens // layout.size('ring', 'sp', 'tp'):,} tokens",
+        "a rank": f"{shape.micro_batches} × {shape.tokens // layout.size('ring', 'sp', 'tp'):,} tokens a step",
         "kernels": f"{choices.dtype}, {'compiled' if execution.compile else 'not compiled'}, {execution.kernel.name}",
         "memory": f"{choices.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_savings(config, choices))}",
     }

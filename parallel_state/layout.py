@@ -29,7 +29,7 @@ class Layout:
             factors = " × ".join(f"parallel.{axis}={size}" for axis, size in sizes.items() if size > 1)
             raise Refusal(
                 f"{factors} needs a multiple of {fixed} ranks, but the job has {world_size}. "
-                f"Start it with --nproc {fixed} (or a multiple), or lower those sizes."
+                f"Give it {fixed} ranks or a multiple (--nproc {fixed}; for `plan`, --ranks), or lower those sizes."
             )
         return cls(dp=world_size // fixed, **sizes)
 

@@ -28,8 +28,9 @@ def samples(source: str, overrides: list[str], step: int) -> None:
                 f"  {ascii(span.file)[1:-1] if not span.file.isprintable() else span.file}: "
                 f"document {span.document}, tokens [{span.start}, {span.stop})"
             )
-    numbers = [data.number(indices[0]), data.number(indices[-1]) + 1]
-    print(f"To leave step {step}'s samples out: data.skip_samples={json.dumps([numbers], separators=(',', ':'))}")
+    # A list in a config replaces the one before it, so the earlier ranges have to be repeated.
+    ranges = sorted({*config.data.skip_samples, (data.number(indices[0]), data.number(indices[-1]) + 1)})
+    print(f"To leave step {step}'s samples out: data.skip_samples={json.dumps(ranges, separators=(',', ':'))}")
 
 
 def _recorded(config: Config, step: int) -> range:

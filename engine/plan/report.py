@@ -70,7 +70,7 @@ def as_text(plan: Plan) -> str:
         + ("compiled" if config.train.compile else "not compiled"),
         "layout": f"{plan.layout} on {cluster.ranks:,} × {name}, {cluster.ranks_per_node} in a node",
         "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step; a rank runs "
-        f"{shape.micro_batches} micro-batches of {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",
+        f"{shape.micro_batches} × {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",
         "savings": memory_text(plan),
         "peak": f"{size_text(plan.peak.bytes)} of {size_text(plan.usable_bytes)} usable, in {plan.peak.phase}{stage}",
         "by part": _sizes(plan.peak.parts),

@@ -66,6 +66,7 @@ class Display:
         self._console.print(table, "")
 
     def note(self, text: str) -> None:
+        self._show_line()  # the step that the note follows
         if self._console:
             self._console.print(Text(_as_text(text)), soft_wrap=True)
         else:
@@ -96,9 +97,9 @@ class Display:
             self._bar.stop()
 
     def _show_line(self) -> None:
-        if self._unshown:
-            self.note(self._unshown)
-            self._unshown = ""
+        line, self._unshown = self._unshown, ""
+        if line:
+            self.note(line)
 
     def _draw(self, console: Console, step: int, count: str, figures: str) -> None:
         if self._bar is None:

@@ -183,7 +183,8 @@ def test_after_a_spike_roll_back_once_and_skip_the_samples(folder, capsys):
     targets = column(folder / "unbroken", "targets")
     assert column(folder / "d", "targets")[:8] == targets[:4] + targets[5:] != targets[:8]
     samples(*config, step=5)
-    assert capsys.readouterr().out.startswith("sample 20\n")
+    again = capsys.readouterr().out
+    assert again.startswith("sample 20\n") and "data.skip_samples=[[16,20],[20,24]]" in again
 
 
 def train_with_bad_gradients(config, bad_steps):
