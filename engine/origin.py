@@ -18,6 +18,8 @@ from .checkpoint import Checkpoint
 from .config.difference import differences
 from .config.schema import Config
 from .data import Samples, open_samples
+from .guard import Guard
+from .trainer import Trainer
 
 # These decide what the stored tensors mean. Anything else about a model may change between runs.
 FIXED = {
@@ -99,6 +101,18 @@ class Origin:
         return open_samples(
             self.config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumes
         )
+
+    def restore(self, trainer: Trainer) -> None:
+        if self.checkpoint and (progress := self.progress("optimizer")):
+            self.checkpoint.load(trainer.state_pieces())
+            trainer.optimizer.updates = progress.updates
+        else:
+            self.fill_weights(trainer.weight_pieces())
+
+    def guard(self) -> Guard:
+        if recent := self.progress("guard"):
+            return Guard(self.config.optimizer, recent.recent_norms, recent.skipped_in_a_row)
+        return Guard(self.config.optimizer)
 
     def fill_weights(self, pieces: dict[str, Piece]) -> None:
         model = self.config.model

@@ -14,7 +14,6 @@ from .config.load import dump_config
 from .config.schema import Config
 from .data import prefetch
 from .flops import step_flops
-from .guard import Guard
 from .job.job import Job
 from .origin import Origin, Progress
 from .out_of_memory import explained_out_of_memory
@@ -36,7 +35,8 @@ class Run:
         self.done_steps, self._samples = origin.done_steps, origin.samples()
         self.last_step = min(config.train.steps, config.run.stop_at_step or config.train.steps)
         self.trainer = Trainer(config, self._choices, job.beat)
-        self._restore(origin)
+        origin.restore(self.trainer)
+        self.guard = origin.guard()
         if job.rank == 0:
             self._write_config()
             self._watcher = stack.enter_context(Watcher(config, self.done_steps))
@@ -97,16 +97,6 @@ class Run:
     def _consumed(self, step: int) -> int:
         """Counted from the checkpoint, since the batch size may have been another before it."""
         return self._samples.first + (step - self.done_steps) * self.config.train.global_batch
-
-    def _restore(self, origin: Origin) -> None:
-        if origin.checkpoint and (progress := origin.progress("optimizer")):
-            origin.checkpoint.load(self.trainer.state_pieces())
-            self.trainer.optimizer.updates = progress.updates
-        else:
-            origin.fill_weights(self.trainer.weight_pieces())
-        self.guard = Guard(self.config.optimizer)
-        if recent := origin.progress("guard"):
-            self.guard = Guard(self.config.optimizer, recent.recent_norms, recent.skipped_in_a_row)
 
     def _write_config(self) -> None:
         path = Path(self.config.run.dir, "config.yaml")

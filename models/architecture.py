@@ -1,10 +1,13 @@
 """What a model computes, under the names that a Hugging Face `config.json` uses."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Collection
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 Size = Annotated[int, Field(gt=0, le=2**24)]
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+PROJECTIONS: tuple[Projection, ...] = get_args(Projection)
 
 
 class Settings(BaseModel):
@@ -143,6 +146,19 @@ class Architecture(Settings):
         shapes["model.norm.weight"] = (hidden,)
         if not self.tie_word_embeddings:
             shapes["lm_head.weight"] = (self.vocab_size, hidden)
+        return shapes
+
+    def projection_shapes(self, targets: Collection[str] = PROJECTIONS) -> dict[str, tuple[int, ...]]:
+        """The weights of the blocks' linears."""
+        endings = tuple(f".{target}.weight" for target in targets)
+        return {name: shape for name, shape in self.parameter_shapes().items() if name.endswith(endings)}
+
+    def adapter_shapes(self, rank: int, targets: Collection[str]) -> dict[str, tuple[int, ...]]:
+        """The two matrices of each adapter, named as in PEFT."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, (outputs, inputs) in self.projection_shapes(targets).items():
+            linear = name.removesuffix(".weight")
+            shapes |= {f"{linear}.lora_A.weight": (rank, inputs), f"{linear}.lora_B.weight": (outputs, rank)}
         return shapes
 
     @model_validator(mode="after")

@@ -9,17 +9,10 @@ from typing import Annotated
 import typer
 
 from ..parallel_state.errors import Failure, Refusal
+from . import doctor, evaluate, prepare, ui
+from .arguments import Nproc, Overrides, Source
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the config. A value is YAML.")
-]
-Nproc = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Start N local ranks. Without it: one rank, or the job of torchrun or srun."),
-]
 
 
 def _show_version(asked: bool) -> None:
@@ -134,6 +127,12 @@ def samples(
     from .samples import samples
 
     samples(config, overrides or [], step)
+
+
+app.command()(prepare.prepare)
+app.command("eval")(evaluate.evaluate)
+app.command()(doctor.doctor)
+app.command()(ui.ui)
 
 
 def main() -> None:

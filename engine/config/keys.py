@@ -16,7 +16,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from ...parallel_state.errors import Refusal
-from .schema import Config, Length
+from .numbers import Length
+from .schema import Config
 from .yaml_reader import Plain
 
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
@@ -29,6 +30,8 @@ _PATHS = {
     "model.init": ("random", "pretrained"),
     "data.train": (),
     "data.train.path": (),
+    "data.valid": (),
+    "data.valid.path": (),
     "data.tokenizer": ("bytes",),
     "checkpoint.rollback_to": (),
     "run.dir": (),

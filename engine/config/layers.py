@@ -20,7 +20,6 @@ from .yaml_reader import MAX_DEPTH, Plain, read_yaml
 MAX_BYTES = 2**23
 MAX_FILES = 256
 MAX_EXTENDS_DEPTH = 32
-RESERVED = ("lora",)
 
 _PRESETS = Path(str(resources.files("ithaca.configs")))
 
@@ -33,8 +32,7 @@ class Layer:
     def add(self, data: Mapping[Any, Any], origin: str) -> "Layer":
         # A section whose keys are all commented out is null.
         given = {name: value for name, value in data.items() if value is not None or name not in Config.model_fields}
-        values = typed_section({name: given[name] for name in given if name not in RESERVED}, Config, "", origin)
-        values |= {name: given[name] for name in RESERVED if given.get(name) is not None}
+        values = typed_section(given, Config, "", origin)
         for name, section in values.items():
             if not isinstance(section, dict):
                 hint = "for a preset write `extends: NAME`, or set model.hf" if name == "model" else "indent its keys"

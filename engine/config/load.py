@@ -1,6 +1,5 @@
 """From a file or preset and its overrides to a checked `Config`, and back to YAML."""
 
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,6 @@ from .schema import Config
 
 __all__ = ["config_from_dict", "dump_config", "load_config", "preset_names"]
 
-# Sections of features that this version lacks, and the values at which their keys ask for nothing.
-_RESERVED: dict[str, tuple[str, dict[str, str]]] = {
-    "lora": ("LoRA", {"rank": "0", "alpha": ".*", "quantize": "none"}),
-}
 # A key, the values of it that leave other keys without effect, and those keys.
 _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("checkpoint.every", lambda every: every == 0, ("every_minutes", "milestone_every", "milestones")),
@@ -27,6 +22,7 @@ _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("optimizer.spike_factor", lambda factor: factor is None, ("spike_window",)),
     ("model.init", lambda init: init in ("random", "pretrained"), ("init_keep",)),
     ("model.init", lambda init: init == "pretrained", ("init_depth_scaling",)),
+    ("lora.rank", lambda rank: rank == 0, ("alpha", "targets", "quantize")),
     ("slurm.container", lambda image: image is None, ("container_runtime", "mounts")),
 ]
 _HEADER = """\
@@ -73,16 +69,10 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def _checked(stack: Stack, name: str) -> Config:
     values = stack.merged()
-    _drop_reserved(values, stack)
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
         raise Refusal(explain(error, values, stack, name)) from error
-    if config.data.valid:
-        raise Refusal(
-            f"{stack.origin('data.valid')}: data.valid={shown([source.path for source in config.data.valid])}: "
-            "this version does not have validation; remove the key"
-        )
     if config.model.init == "pretrained" and not config.model.hf:
         raise Refusal(
             f"{stack.origin('model.init')}: model.init=pretrained takes the weights of model.hf, which is not set; "
@@ -90,17 +80,6 @@ def _checked(stack: Stack, name: str) -> Config:
         )
     _settle_idle_keys(config, stack)
     return config
-
-
-def _drop_reserved(values: dict[str, Any], stack: Stack) -> None:
-    for section, (feature, idle) in _RESERVED.items():
-        for name, value in values.pop(section, {}).items():
-            if value is not None and not (name in idle and re.fullmatch(idle[name], shown(value).strip("'").lower())):
-                key = f"{section}.{name}"
-                raise Refusal(
-                    f"{stack.origin(key)}: {key}={shown(value)}: this version does not have {feature}; "
-                    f"remove the {section} section"
-                )
 
 
 def _settle_idle_keys(config: Config, stack: Stack) -> None:

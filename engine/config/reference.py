@@ -43,6 +43,8 @@ def _values(accepts: Accepts) -> str:
 
 
 def _default(info: FieldInfo) -> str:
+    if info.default_factory:
+        return "see below"
     if info.is_required():
         return "required"
     return f"`{info.default if isinstance(info.default, str) else json.dumps(info.default)}`"

@@ -1,8 +1,6 @@
 """Every key of the config. The docstrings are the reference in `docs/config.md`."""
 
-import re
-from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -14,27 +12,14 @@ from pydantic import (
     model_validator,
 )
 
-from ...models.architecture import Architecture, Settings
+from ...models.architecture import PROJECTIONS, Architecture, Projection, Settings
 from ...parallel_state.layout import Layout
+from .data import DataConfig
+from .evaluation import EvalConfig
+from .numbers import Count, Length
+from .profile import ProfileConfig
 from .slurm import SlurmConfig
 
-
-def _with_suffix(units: dict[str, int]) -> BeforeValidator:
-    def parse(value: Any) -> Any:
-        if isinstance(value, bool):
-            raise ValueError(f"expected a number, not {str(value).lower()}")
-        if not (isinstance(value, str) and (match := re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) ?([A-Za-z])", value))):
-            return value
-        if match[2].upper() not in units:
-            raise ValueError(f"{value} has an unknown suffix; use one of {', '.join(units)}")
-        return Decimal(match[1]) * units[match[2].upper()]
-
-    return BeforeValidator(parse)
-
-
-# As people speak: a 128K context and a 4M batch are powers of two, a 15T-token budget is a power of ten.
-Length = Annotated[int, _with_suffix({"K": 2**10, "M": 2**20}), Field(gt=0, le=2**30)]
-Count = Annotated[int, _with_suffix({"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}), Field(ge=0, lt=2**63)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Layers = NonNegativeInt | Literal["all"]
 
@@ -50,40 +35,6 @@ class ModelConfig(Architecture):
     """Divide the deviation of the two linears that write to the residual stream by √(2 × layers)."""
     init_keep: list[Literal["optimizer", "data"]] = []
     """What a new stage takes from the run in `init` besides the weights: AdamW's state, the position in the data."""
-
-
-class Source(Settings):
-    """One entry of `data.train`."""
-
-    path: str
-    """A Megatron prefix, a text file, a folder or a glob."""
-    weight: NonNegativeFloat | None = None
-    """This source's share of the samples. Without weights, every token is equally likely."""
-
-
-Sources = Annotated[
-    list[Annotated[Source, BeforeValidator(lambda entry: {"path": entry} if isinstance(entry, str) else entry)]],
-    BeforeValidator(lambda entries: [entries] if isinstance(entries, str | dict) else entries),
-]
-
-
-class DataConfig(Settings):
-    """What the model reads."""
-
-    train: Sources = []
-    """Paths, or `{path: ..., weight: ...}` to blend. `python-stdlib` is the source of Python's standard library."""
-    valid: Sources = []
-    """Reserved: this version has no validation, and refuses a value."""
-    tokenizer: str | None = None
-    """For raw text: `bytes`, or a Hugging Face folder or hub id. Default: that of `model.hf`."""
-    seq_len: Length = 4096
-    """Tokens in a sample. `128K` is 131,072."""
-    shuffle: bool = True
-    """Shuffle the samples anew in each epoch, by `train.seed`."""
-    document_mask: bool = True
-    """Attention and positions restart with each document, and no token predicts the next document's first."""
-    skip_samples: list[tuple[NonNegativeInt, NonNegativeInt]] = []
-    """Ranges `[first, end)` of sample numbers to leave out, as `ithaca samples` shows them."""
 
 
 class ParallelConfig(Settings):
@@ -193,6 +144,32 @@ class MemoryConfig(Settings):
     """Keep AdamW's moments in pinned host memory."""
 
 
+class KernelsConfig(Settings):
+    """Which code does the arithmetic. On a GPU each choice is held against a plain reference before the first step."""
+
+    attention: Literal["auto", "flash4", "flash3", "cudnn", "flash2", "torch", "cpu", "matmuls"] = "auto"
+    """`auto` is the fastest that is installed and can run the model. `torch` is torch's own flash kernel."""
+    fp8: Literal["off", "auto", "transformer_engine", "torchao", "emulated"] = "off"
+    """The blocks' matmuls in FP8. `auto` prefers Transformer Engine. `emulated` rounds alike on any device, slowly."""
+    adam: Literal["torch", "apex"] = "torch"
+    """Whose fused AdamW. A checkpoint of either resumes with the other."""
+    norm: Literal["torch", "apex"] = "torch"
+    """Whose RMSNorm."""
+
+
+class LoraConfig(Settings):
+    """Low-rank adapters on a frozen model."""
+
+    rank: int = Field(default=0, ge=0, le=4096)
+    """0 trains the whole model."""
+    alpha: PositiveFloat = 16
+    """An adapter's output is multiplied by `alpha / rank`."""
+    targets: list[Projection] = Field(default=list(PROJECTIONS), min_length=1)
+    """The linears of each block that get an adapter."""
+    quantize: Literal["none", "nf4"] = "none"
+    """`nf4` keeps the blocks' frozen linears in 4 bits (QLoRA)."""
+
+
 class CheckpointConfig(Settings):
     """When to save, and what to keep."""
 
@@ -268,6 +245,10 @@ class Config(Settings):
     train: TrainConfig = Field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     memory: MemoryConfig = Field(default_factory=MemoryConfig)
+    kernels: KernelsConfig = Field(default_factory=KernelsConfig)
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    profile: ProfileConfig = Field(default_factory=ProfileConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
@@ -276,6 +257,12 @@ class Config(Settings):
     @property
     def step_tokens(self) -> int:
         return self.train.global_batch * self.data.seq_len
+
+    def trained_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The parameters that learn, which are what a checkpoint holds."""
+        if self.lora.rank:
+            return self.model.adapter_shapes(self.lora.rank, self.lora.targets)
+        return self.model.parameter_shapes()
 
     @model_validator(mode="after")
     def _count_in_steps(self) -> Self:

@@ -8,7 +8,8 @@ from itertools import accumulate
 from typing import Any
 
 from ...parallel_state.errors import Refusal
-from ..config.schema import Config, DataConfig
+from ..config.data import DataConfig
+from ..config.schema import Config
 from .blend import MIN_SHARE, SizeBlend, WeightedBlend, exact_shares
 from .corpus import Corpus, DocumentSpan, Sample
 from .order import Walk

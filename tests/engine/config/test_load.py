@@ -102,9 +102,7 @@ def test_values_mean_the_same_in_a_file_and_in_an_override(write, key, text, exp
         ("model.init=pretrained", "model.hf, which is not set"),
         ("model.init_keep=[data]", "no effect with model.init='random'"),
         ("optimizer.spike_window=9", "no effect with optimizer.spike_factor=null"),
-        ("data.valid=held-out", "this version does not have validation"),
-        ("lora.rank=8", "this version does not have LoRA"),
-        ("lora.quantize=nf4", "this version does not have LoRA"),
+        ("lora.quantize=nf4", "has no effect with lora.rank=0"),
         ("slurm.mounts=/data", "no effect with slurm.container=null"),
         ("run.dir=''", "is not a path"),
         ("run.dir=", "has no value"),
@@ -257,7 +255,7 @@ def test_odd_but_valid_settings_and_idle_reserved_sections(write):
     )
     config = load_config(run)
     assert (config.optimizer.lr, config.optimizer.warmup_steps, config.train.global_batch) == (0, 99, 7)
-    assert "lora" not in dump_config(config)
+    assert config.lora.rank == 0
 
 
 def test_a_dump_stands_alone_and_can_be_edited(write, hf_folder):
@@ -295,7 +293,7 @@ _VALUES = st.recursive(
     ),
     max_leaves=4,
 )
-_KEYS = [key for key, _ in all_keys() if key != "model.hf"] + ["lora", "slurm.environment.A"]
+_KEYS = [key for key, _ in all_keys() if key != "model.hf"] + ["slurm.environment.A"]
 
 
 @settings(max_examples=200)

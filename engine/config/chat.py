@@ -1,0 +1,7 @@
+"""The `data.chat` section."""
+
+from ...models.architecture import Settings
+
+
+class ChatConfig(Settings):
+    """How conversations become tokens."""

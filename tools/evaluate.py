@@ -1,0 +1,2 @@
+def evaluate() -> None:
+    """To be written."""
