@@ -1,0 +1,234 @@
+"""Records of JSON Lines, JSON array and Parquet files, read as a stream."""
+
+import io
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import IO, Any, NamedTuple
+
+from ...parallel_state.errors import Refusal
+from .streams import CHUNK, as_file, as_text, between, open_raw, suffix_of, unpacked
+
+PARQUET = {".parquet", ".pq"}
+SUFFIXES = {".json", ".jsonl", ".jsonlines", ".ndjson", *PARQUET}
+MAX_RECORD_CHARACTERS = 2**27
+TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
+NOT_ONE_A_LINE = re.compile(r"\s*(\[\s*[{\]]|[\[{][ \t]*[\r\n])")  # an array, or indented objects
+SPACE = re.compile(r"[ \t\n]*")
+
+
+class Place(NamedTuple):
+    """Where a record stands. JSON Lines has lines, Parquet has rows, and an array has both. They count from 1."""
+
+    path: str
+    line: int = 0
+    row: int = 0
+    lines_before: Callable[[], int] = int
+    """Of a reader that starts inside a file. They are counted only when a message needs them."""
+
+    def __str__(self) -> str:
+        if not self.line:
+            return f"{self.path}, row {self.row}"
+        return f"{self.path}, line {self.lines_before() + self.line}" + (f" (record {self.row})" if self.row else "")
+
+
+class Broken(NamedTuple):
+    """In place of a record that cannot be read, where the next one can."""
+
+    fault: str
+
+
+Scan = Iterator[tuple[Place, dict[str, Any] | Broken]]
+
+
+def is_record_file(path: str) -> bool:
+    return suffix_of(path) in SUFFIXES
+
+
+def read_records(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record with its number: the line in JSON Lines, the row in an array or in Parquet."""
+    return ((place.row or place.line, record) for place, record in placed_records(path))
+
+
+def placed_records(path: str) -> Iterator[tuple[Place, dict[str, Any]]]:
+    with open_raw(path) as raw:
+        for place, record in scan(path, raw):
+            if isinstance(record, Broken):
+                raise Refusal(f"{place}: {record.fault}. Mend or remove the record.")
+            yield place, record
+
+
+def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | None = None) -> Scan:
+    """The records that begin in `part` of the file's bytes. Parquet reads only `column`, if it has it.
+
+    Parts that tile a file give each record once. A file that cannot be entered in the middle, being compressed, an
+    array or not UTF-8, belongs to the part that holds its middle byte.
+    """
+    size = raw.seek(0, io.SEEK_END)
+    part = range(size) if part is None else part
+    content = unpacked(raw)
+    head, is_plain = content.read(4096), content is raw
+    encoding = json.detect_encoding(head)
+    is_parquet = head.startswith(b"PAR1") or (suffix_of(path) in PARQUET and not head.startswith(b"{"))
+    is_lines = not is_parquet and not NOT_ONE_A_LINE.match(head.decode(encoding, "replace"))
+    try:
+        if is_plain and is_parquet:
+            yield from _parquet(path, raw, part, column)
+        elif is_plain and is_lines and encoding.startswith("utf-8"):
+            start, stop = _line_start(raw, part.start), _line_start(raw, part.stop)
+            before = cache(lambda: _count_lines(path, start))
+            yield from _lines(Place(path, lines_before=before), _decoded(as_file(between(raw, start, stop)), encoding))
+        elif size // 2 not in part:
+            return
+        elif is_parquet:
+            with tempfile.TemporaryFile() as copy:  # Parquet is read from its end
+                shutil.copyfileobj(unpacked(raw), copy)
+                yield from _parquet(path, copy, range(copy.tell()), column)
+        else:
+            text = _decoded(unpacked(raw), encoding)
+            yield from _lines(Place(path), text) if is_lines else _Values(path, text).records()
+    except UnicodeError as error:
+        raise Refusal(f"{path} is not {encoding.upper()} text: {error}. Save it as UTF-8.") from None
+
+
+def _decoded(content: IO[bytes], encoding: str) -> IO[str]:
+    """Bytes that are not UTF-8 get through as surrogates, so that `_checked` can blame their record."""
+    return as_text(content, encoding, "surrogateescape")
+
+
+def _checked(value: Any, source: str) -> dict[str, Any] | Broken:
+    try:
+        source.encode()
+    except UnicodeEncodeError as error:
+        return Broken(f"byte {ord(source[error.start]) & 0xFF:#04x} is not UTF-8: the file has another encoding")
+    return value if isinstance(value, dict) else Broken(f"{source.strip()[:40]!r} is not a JSON object")
+
+
+def _explain(error: ValueError | RecursionError) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20].strip()
+        return f"this is not JSON ({error.msg.removesuffix(' at')}, near {near!r})"
+    return "the record is nested too deeply" if isinstance(error, RecursionError) else "a number has too many digits"
+
+
+def _lines(file: Place, text: IO[str]) -> Scan:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), 1):
+        place = Place(file.path, number, 0, file.lines_before)
+        if len(line) == MAX_RECORD_CHARACTERS and not line.endswith("\n"):
+            raise Refusal(f"{place}: {TOO_LONG}. JSON Lines has one record a line.")
+        line = line.removeprefix("\ufeff")  # also where files were joined
+        if line and not line.isspace():
+            try:
+                record = _checked(json.loads(line), line)
+            except (ValueError, RecursionError) as error:
+                record = Broken(_explain(error))
+            yield place, record
+
+
+def _line_start(raw: IO[bytes], offset: int) -> int:
+    """Of the first line that begins at or after `offset`."""
+    if offset == 0:
+        return 0
+    raw.seek(offset - 1)
+    while (line := raw.readline(CHUNK)) and not line.endswith(b"\n"):
+        pass
+    return raw.tell()
+
+
+def _count_lines(path: str, stop: int) -> int:
+    with open_raw(path) as raw:
+        return sum(chunk.count(b"\n") for chunk in between(raw, 0, stop))
+
+
+class _Values:
+    """An array's items, or objects that follow one another, parsed from a window that slides over the text."""
+
+    def __init__(self, path: str, text: IO[str]) -> None:
+        self._path, self._text, self._decode = path, text, json.JSONDecoder().raw_decode
+        self._window, self._at, self._line, self._row = "", 0, 1, 0
+
+    def records(self) -> Scan:
+        in_array = self._take("[")
+        while not (in_array and self._take("]")) and (in_array or self._peek()):
+            if in_array and self._row and not self._take(","):
+                raise self._refusal("a comma is missing" if self._peek() else "the file ends inside the array")
+            self._row += 1
+            self._peek()
+            yield Place(self._path, self._line, self._row), self._value()
+        if self._peek():
+            raise self._refusal("more follows the end of the array")
+
+    def _value(self) -> dict[str, Any] | Broken:
+        while True:
+            try:
+                value, end = self._decode(self._window, self._at)
+                if end + 16 < len(self._window) or not self._widen():  # a number may go on
+                    return _checked(value, self._advance(end))
+            except json.JSONDecodeError as error:
+                at_the_edge = error.pos + 16 > len(self._window) or error.msg.startswith("Unterminated")
+                if not (at_the_edge and self._widen()):
+                    self._advance(error.pos)
+                    raise self._refusal(_explain(error)) from None
+            except UnicodeError:
+                raise
+            except (ValueError, RecursionError) as error:
+                raise self._refusal(_explain(error)) from None
+
+    def _widen(self) -> bool:
+        if (left := len(self._window) - self._at) >= MAX_RECORD_CHARACTERS:
+            raise self._refusal(TOO_LONG)
+        if more := self._text.read(max(left, CHUNK)):  # doubling keeps a long record's cost linear
+            self._window, self._at = self._window[self._at :] + more, 0
+        return bool(more)
+
+    def _advance(self, end: int) -> str:
+        passed, self._at = self._window[self._at : end], end
+        self._line += passed.count("\n")
+        return passed
+
+    def _peek(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
+        while space := SPACE.match(self._window, self._at):
+            self._advance(space.end())
+            if self._at < len(self._window) or not self._widen():
+                break
+        return self._window[self._at : self._at + 1]
+
+    def _take(self, mark: str) -> bool:
+        return self._peek() == mark and bool(self._advance(self._at + 1))
+
+    def _refusal(self, fault: str) -> Refusal:
+        return Refusal(f"{Place(self._path, self._line, self._row)}: {fault}. Mend the file, or save it again.")
+
+
+def _parquet(path: str, raw: IO[bytes], part: range, column: str | None) -> Scan:
+    import pyarrow
+    from pyarrow import parquet
+
+    row, size = 0, raw.seek(0, io.SEEK_END)
+    try:
+        file = parquet.ParquetFile(raw, buffer_size=CHUNK, pre_buffer=False, page_checksum_verification=True)
+        columns = [column] if column in file.schema_arrow.names else None
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        rows = sum(group.num_rows for group in groups)
+        if rows != file.metadata.num_rows:
+            raise ValueError("its counts of rows disagree")
+        for index, group in enumerate(groups):
+            end = row + group.num_rows
+            if end > row and (row + end) * size // (2 * rows) in part:  # as if all rows were of one size
+                at_once = min(max(group.num_rows * CHUNK // max(group.total_byte_size, 1), 1), 256)
+                for batch in file.iter_batches(at_once, [index], columns, use_threads=False):
+                    batch.validate(full=True)
+                    for record in batch.to_pylist():
+                        row += 1
+                        yield Place(path, row=row), record
+                if row != end:
+                    raise ValueError("a group of rows is not as long as the footer says")
+            row = end
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        cause = " ".join(str(error).split())[:200]
+        place = f"{path}, after row {row}," if row else path
+        raise Refusal(f"{place} cannot be read as Parquet: {cause} Copy or download it again.") from None
