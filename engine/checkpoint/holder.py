@@ -1,0 +1,58 @@
+"""Who holds a run's lock, as others see it, and the error that its last job ended with."""
+
+import json
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FOLDER = ".lock"
+ERROR = "error.txt"  # in that folder; it counts if it is no older than the holder's last beat
+
+
+def identity(pid: int, folder: Path) -> dict[str, Any]:
+    """What a record needs so that its process can be found again."""
+    return {"place": place_of(folder), "pid": pid, "started": start_time(pid)}
+
+
+def is_alive(record: dict[str, Any], folder: Path) -> bool | None:
+    """None if the record's process cannot be seen from here."""
+    if (place := place_of(folder)) is None or record.get("place") != place:
+        return None
+    return record.get("started") is not None and start_time(record.get("pid")) == record["started"]
+
+
+def note_error(run_dir: str, message: str) -> None:
+    """For those who watch the folder. A run that has never started has none, and gets none."""
+    with suppress(OSError):
+        Path(run_dir, FOLDER, ERROR).write_text(message, "utf-8", "replace")
+
+
+def turns(folder: Path) -> list[int]:
+    return [int(name) for name in os.listdir(folder) if name.isdecimal()]
+
+
+def parse_record(content: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError, RecursionError):  # its holder is writing it, or died doing so
+        return {}
+
+
+def place_of(folder: Path) -> str | None:
+    """Equal for two processes only if they can see each other, and mean the same folder rather than a copy."""
+    try:
+        boot, pids = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return None
+    return f"{socket.gethostname()} {boot} {pids} {os.getuid()} {folder.stat().st_ino}"
+
+
+def start_time(pid: Any) -> str | None:
+    """With its id, this tells a living process from a later one that has the same id."""
+    try:
+        fields = Path(f"/proc/{int(pid)}/stat").read_text().rpartition(")")[2].split()
+    except (OSError, ValueError, TypeError, OverflowError):
+        return None
+    return None if fields[0] in "ZX" else fields[19]
