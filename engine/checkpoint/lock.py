@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ...parallel_state.errors import Failure, Refusal
+from .holder import FOLDER, parse_record, place_of, start_time, turns
 
 BEAT_S = 1.0
 LEASE_S = 20.0  # a holder on another node that is silent for this long is dead
@@ -24,19 +25,19 @@ _RECORD_BYTES = 1024  # fixed, so that a beat overwrites in place and works on a
 
 class RunLock:
     def __init__(self, run_dir: Path, lease_s: float = LEASE_S, beat_s: float = BEAT_S) -> None:
-        self._run_dir, self._folder, self._lease_s, self._beat_s = run_dir, run_dir / ".lock", lease_s, beat_s
+        self._run_dir, self._folder, self._lease_s, self._beat_s = run_dir, run_dir / FOLDER, lease_s, beat_s
         self._folder.mkdir(parents=True, exist_ok=True)
         self._released, self.lost = threading.Event(), False
         pid, job = os.getpid(), os.environ.get("SLURM_JOB_ID")
         name = f"process {pid} on {socket.gethostname()}" + (f", Slurm job {job[:40]}" if job else "")
-        self._record = {"name": name, "place": self._place(), "pid": pid, "started": _start_time(pid)}
+        self._record = {"name": name, "place": self._place(), "pid": pid, "started": start_time(pid)}
         self.path = self._acquire()
         self._beating = threading.Thread(target=self._beat, name="run-lock", daemon=True)
         self._beating.start()
 
     def check(self) -> None:
         """A holder that was frozen for longer than the lease must change nothing when it wakes."""
-        if self.lost or self._released.is_set() or max(self._turns(), default=0) != int(self.path.name):
+        if self.lost or self._released.is_set() or max(turns(self._folder), default=0) != int(self.path.name):
             raise Failure(f"another job has taken over {self._run_dir}, or the folder was removed; this job stops")
 
     def release(self) -> None:
@@ -47,7 +48,7 @@ class RunLock:
 
     def _acquire(self) -> Path:
         while True:
-            last = max(self._turns(), default=0)
+            last = max(turns(self._folder), default=0)
             if last:
                 self._wait_until_gone(self._folder / str(last))
             own = self._folder / str(last + 1)
@@ -58,8 +59,8 @@ class RunLock:
             except OSError:
                 own.unlink(missing_ok=True)
                 raise
-            if max(turns := self._turns()) == last + 1:
-                for turn in set(turns) - {last + 1}:
+            if max(taken := turns(self._folder)) == last + 1:
+                for turn in set(taken) - {last + 1}:
                     (self._folder / str(turn)).unlink(missing_ok=True)
                 return own
 
@@ -67,7 +68,7 @@ class RunLock:
         first, deadline = _read(path), time.monotonic() + self._lease_s
         while (record := _read(path)) is not None and not record.get("released"):
             is_here = self._record["place"] is not None and record.get("place") == self._record["place"]
-            if is_here and _start_time(record.get("pid")) != record.get("started"):
+            if is_here and start_time(record.get("pid")) != record.get("started"):
                 return
             expired = time.monotonic() > deadline
             if record != first or (expired and is_here):
@@ -93,32 +94,13 @@ class RunLock:
         with path.open(mode) as file:  # opened anew each time: NFS shows a change to other nodes on closing
             file.write(json.dumps(self._record | status).encode().ljust(_RECORD_BYTES))
 
-    def _turns(self) -> list[int]:
-        return [int(name) for name in os.listdir(self._folder) if name.isdecimal()]
-
     def _place(self) -> str | None:
-        """Equal for two processes only if they can see each other, and mean the same folder rather than a copy."""
-        try:
-            boot, pids = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")
-        except OSError:
-            return None
-        return f"{socket.gethostname()} {boot} {pids} {os.getuid()} {self._folder.stat().st_ino}"
+        return place_of(self._folder)
 
 
 def _read(path: Path) -> dict[str, Any] | None:
     try:
         with path.open("rb") as file:
-            return dict(json.loads(file.read(2 * _RECORD_BYTES)))
+            return parse_record(file.read(2 * _RECORD_BYTES))
     except FileNotFoundError:
         return None
-    except (ValueError, TypeError, RecursionError):  # its holder is writing it, or died doing so
-        return {}
-
-
-def _start_time(pid: Any) -> str | None:
-    """With its id, this tells a living process from a later one that has the same id."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if fields[0] in "ZX" else fields[19]
