@@ -2,14 +2,12 @@
 
 from contextlib import ExitStack, nullcontext
 
-from .batches import StepBatch
 from .cluster.health import check_health
 from .config.schema import Config
 from .job.job import Job
 from .job.keeper_words import Word, is_kept, on_failure_tell, tell_keeper
-from .run import Run
+from .run import Report, Run
 from .schedule import learning_rate
-from .watch.hardware import peak_memory_bytes
 
 
 def train(config: Config, job: Job) -> None:
@@ -20,9 +18,10 @@ def train(config: Config, job: Job) -> None:
                 check_health(job)
             run = Run(config, job, stack)
         step = run.done_steps
-        for step, batch in stack.enter_context(run.batches()):
-            with job.long_phase("the first step") if step == run.done_steps + 1 else nullcontext():
-                if _take_step(run, job, step, batch):
+        for step in run.steps:
+            patience = job.long_phase("the first step") if step == run.steps[0] else nullcontext()
+            with patience, run.profiler.step(step, run.stopwatch):
+                if _take_step(run, step):
                     break
         with job.long_phase("saving"):
             run.store.wait()
@@ -31,25 +30,22 @@ def train(config: Config, job: Job) -> None:
             tell_keeper(Word.FINISHED if step >= run.last_step else Word.PAUSED)
 
 
-def _take_step(run: Run, job: Job, step: int, batch: StepBatch) -> bool:
+def _take_step(run: Run, step: int) -> bool:
     """True if the ranks have agreed to stop after it."""
-    # Signals and clocks differ between ranks, so they vote, in the one collective that ends the step.
-    totals = run.trainer.compute_gradients(
-        batch, report=lambda: [job.stop_requested, run.store.overdue(), peak_memory_bytes(job.device)]
-    )
-    stop, overdue, memory = totals.highest
+    totals = run.trainer.compute_gradients(run.next_batch(), run.report)
+    agreed = Report(*totals.highest)
     lr = learning_rate(run.config.optimizer, step, run.config.train.steps)
     if objection := run.guard.objection(totals.loss, totals.grad_norm):
         run.note(f"step {step} skipped: {objection}")
     else:
         run.trainer.update(lr, totals.grad_norm)
-    run.record(step, totals, lr, memory, skipped=bool(objection))
+    run.record(step, totals, lr, skipped=bool(objection))
     with on_failure_tell(Word.DIVERGED):
         run.guard.check(step)
     run.store.poll()
-    if stop or overdue or step == run.last_step or run.store.due(step):
+    if agreed.stop or agreed.save_overdue or step == run.last_step or run.store.due(step):
         run.save(step)
-    return bool(stop)
+    return bool(agreed.stop)
 
 
 def _last_words(run: Run, step: int) -> str:

@@ -1,10 +1,8 @@
 """A run in progress: the parts that the loop drives, opened in the order that refuses bad input soonest."""
 
-import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..parallel_state.errors import Refusal
 from .batches import StepBatch
@@ -17,10 +15,22 @@ from .flops import step_flops
 from .job.job import Job
 from .origin import Origin, Progress
 from .out_of_memory import explained_out_of_memory
+from .profiling import Profiler
 from .summary import device_name, summary, warnings
 from .trainer import Totals, Trainer
-from .watch.hardware import peak_flops
+from .watch.hardware import peak_flops, peak_memory_bytes
+from .watch.stopwatch import Stopwatch
 from .watch.watcher import Watcher
+
+
+class Report(NamedTuple):
+    """Signals, clocks and memory differ between ranks. Each reports its own with the step, and the highest counts."""
+
+    stop: float
+    save_overdue: float
+    peak_memory_bytes: float
+    data_s: float
+    save_s: float
 
 
 class Run:
@@ -34,6 +44,7 @@ class Run:
         origin = Origin.find(config, self.store.resume_point(), self.store.open)
         self.done_steps, self._samples = origin.done_steps, origin.samples()
         self.last_step = min(config.train.steps, config.run.stop_at_step or config.train.steps)
+        self.profiler = Profiler(config, job, self.done_steps, self.note)
         self.trainer = Trainer(config, self._choices, job.beat)
         origin.restore(self.trainer)
         self.guard = origin.guard()
@@ -48,12 +59,19 @@ class Run:
         for line in warnings(config, self._choices):
             self.note(line)
         self._peak_flops = peak_flops(device_name(job.device), self._choices.dtype)
-        self._clock = time.perf_counter()
+        self.steps = range(self.done_steps + 1, self.last_step + 1)
+        batches = (self.trainer.batcher(self._samples, self._consumed(step - 1)) for step in self.steps)
+        self._batches = stack.enter_context(prefetch(batches, 2))
+        self.stopwatch = Stopwatch()
 
-    def batches(self) -> AbstractContextManager[Iterator[tuple[int, StepBatch]]]:
-        """The remaining steps, read and cut ahead of time."""
-        steps = range(self.done_steps + 1, self.last_step + 1)
-        return prefetch(((step, self.trainer.batcher(self._samples, self._consumed(step - 1))) for step in steps), 2)
+    def next_batch(self) -> StepBatch:
+        with self.stopwatch.phase("data"):
+            return next(self._batches)
+
+    def report(self) -> Report:
+        job, seconds = self._job, self.stopwatch.seconds
+        memory = peak_memory_bytes(job.device)
+        return Report(job.stop_requested, self.store.overdue(), memory, seconds["data"], seconds["save"])
 
     def note(self, text: str) -> None:
         if self._watcher:
@@ -61,9 +79,9 @@ class Run:
         elif self._job.rank == 0:
             print(text, flush=True)
 
-    def record(self, step: int, totals: Totals, lr: float, peak_memory_bytes: float, skipped: bool) -> None:
-        config, now = self.config, time.perf_counter()
-        step_s, self._clock = now - self._clock, now
+    def record(self, step: int, totals: Totals, lr: float, skipped: bool) -> None:
+        config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
+        step_s = lap_s - phases["valid"]
         flops = step_flops(config.model, config.step_tokens, totals.attended_pairs) / step_s / self._job.world_size
         metrics: dict[str, Any] = {
             "step": step,
@@ -73,11 +91,14 @@ class Run:
             "tokens": self._consumed(step) * config.data.seq_len,
             "targets": totals.targets,
             "step_s": step_s,
+            "data_s": report.data_s,
+            "save_s": report.save_s,
             "tokens_per_s": config.step_tokens / step_s,
             "tflops": flops / 1e12,
-            "peak_memory_bytes": int(peak_memory_bytes),
+            "peak_memory_bytes": int(report.peak_memory_bytes),
         }
         optional = {"mfu": self._peak_flops and flops / self._peak_flops, "z_loss": totals.z_loss, "skipped": skipped}
+        optional["restart"] = step == self.done_steps + 1 > 1
         if self._watcher:
             self._watcher.record(metrics | {key: value for key, value in optional.items() if value})
 
@@ -89,7 +110,7 @@ class Run:
             skipped_in_a_row=self.guard.skipped_in_a_row,
             data=self._samples.state(self._consumed(step)),
         )
-        with self._job.long_phase("saving"):
+        with self._job.long_phase("saving"), self.stopwatch.phase("save"):
             if self._watcher:
                 self._watcher.flush()  # no checkpoint may be ahead of the metrics
             self.store.save(step, self.trainer.state_pieces(), progress.model_dump())

@@ -71,7 +71,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _row(line: bytes) -> Metrics | None:
+def parse_row(line: bytes) -> Metrics | None:
     try:
         row = json.loads(line.decode("utf-8-sig"))
     except (ValueError, RecursionError):
@@ -85,7 +85,7 @@ def _rows_backwards(file: BufferedReader) -> Iterator[tuple[Metrics, int]]:
         with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
             while end:
                 start = text.rfind(b"\n", 0, end - 1) + 1
-                if row := _row(text[start:end]):
+                if row := parse_row(text[start:end]):
                     yield row, end
                 end = start
 
@@ -114,12 +114,12 @@ def _keep_dropped(file: BufferedReader, start: int, path: Path, steps: range) ->
     with path.open("a+b") as dropped:
         dropped.seek(0)
         for line in dropped:
-            if not (row := _row(line)) or row["step"] in steps:
+            if not (row := parse_row(line)) or row["step"] in steps:
                 known.add(_identity(line, row))
         if not line.endswith(b"\n"):
             dropped.write(b"\n")
         for line in file:
-            row = _row(line)
+            row = parse_row(line)
             count += row is not None
             torn = row is None and not line.endswith(b"\n")
             if line.strip() and not torn and _identity(line, row) not in known:

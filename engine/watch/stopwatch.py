@@ -1,0 +1,35 @@
+"""Where the host's time goes between two rows of the metrics."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.profiler import record_function
+
+MARK = "ithaca: "  # before a phase's name in a trace
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # by phase, in this lap
+        self._lap_start = time.perf_counter()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with record_function(MARK + name):
+            yield
+        self.seconds[name] += time.perf_counter() - start
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._lap_start += time.perf_counter() - start
+
+    def lap(self) -> tuple[float, defaultdict[str, float]]:
+        """Ends the lap, and gives its seconds in all and by phase."""
+        start, self._lap_start = self._lap_start, time.perf_counter()
+        phases, self.seconds = self.seconds, defaultdict(float)
+        return self._lap_start - start, phases
