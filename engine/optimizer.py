@@ -1,16 +1,32 @@
-"""torch's fused AdamW on plain fp32 shards, with clipping folded into the same pass."""
+"""Fused AdamW on plain fp32 shards, by torch or by NVIDIA's apex. The state is the same with either."""
+
+from collections.abc import Iterator
+from importlib import import_module
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ..models.libraries import INSTALL_APEX, apex_problem, gpu_problem, refusal
 from ..models.parameters import local
+from ..models.proof import Comparison, normal_numbers, verdict
 from .config.schema import OptimizerConfig
 
 
+def choose_adam(asked: str, device: torch.device) -> str:
+    if asked == "apex":
+        unfit, missing = gpu_problem(device), apex_problem("amp_C")
+        if unfit or missing:
+            raise refusal("adam", asked, [unfit, missing], missing and INSTALL_APEX, "torch")
+    return asked
+
+
 class AdamW:
-    def __init__(self, weights: dict[str, torch.nn.Parameter], config: OptimizerConfig, offload: bool) -> None:
+    def __init__(
+        self, weights: dict[str, torch.nn.Parameter], config: OptimizerConfig, offload: bool, backend: str = "torch"
+    ) -> None:
         self._weights, self._config, self._offload = weights, config, offload
+        self._fused = {"torch": self._by_torch, "apex": self._by_apex}[backend]
         self.updates = 0
         self.exp_avg = {name: self._moment(weight) for name, weight in weights.items()}
         self.exp_avg_sq = {name: self._moment(weight) for name, weight in weights.items()}
@@ -30,13 +46,23 @@ class AdamW:
         device = grads[names[0]].device
         stored = [moments[name] for moments in (self.exp_avg, self.exp_avg_sq) for name in names]
         on_device = [moment.to(device, non_blocking=True, copy=self._offload) for moment in stored]
+        weights, count = [local(self._weights[name]) for name in names], len(names)
+        self._fused([weights, [grads[name] for name in names], on_device[:count], on_device[count:]], lr, decay, shrink)
+        if self._offload:
+            for moment, updated in zip(stored, on_device, strict=True):
+                moment.copy_(updated, non_blocking=True)
+
+    def _by_torch(self, tensors: list[list[Tensor]], lr: float, decay: float, shrink: float) -> None:
+        """Clipping is folded into the same pass."""
+        weights, grads, exp_avg, exp_avg_sq = tensors
+        device = grads[0].device
         adamw(
-            [local(self._weights[name]) for name in names],
-            [grads[name] for name in names],
-            on_device[: len(names)],
-            on_device[len(names) :],
+            weights,
+            grads,
+            exp_avg,
+            exp_avg_sq,
             [],
-            list(torch.full([len(names)], float(self.updates), device=device)),
+            list(torch.full([len(grads)], float(self.updates), device=device)),
             fused=True,
             grad_scale=torch.full((), shrink, device=device) if shrink > 1 else None,
             amsgrad=False,
@@ -47,11 +73,45 @@ class AdamW:
             eps=self._config.eps,
             maximize=False,
         )
-        if self._offload:
-            for moment, updated in zip(stored, on_device, strict=True):
-                moment.copy_(updated, non_blocking=True)
+
+    def _by_apex(self, tensors: list[list[Tensor]], lr: float, decay: float, shrink: float) -> None:
+        """The call that its FusedAdam makes. That class would keep a state of its own."""
+        kernels, launch = import_module("amp_C"), import_module("apex.multi_tensor_apply").multi_tensor_applier
+        weights, grads, *moments = tensors
+        grads = [grad.contiguous() for grad in grads]
+        overflowed = grads[0].new_zeros(1, dtype=torch.int32)
+        if shrink > 1:
+            launch(kernels.multi_tensor_scale, overflowed, [grads, grads], 1 / shrink)
+        decoupled_decay = bias_correction = 1
+        settings = lr, *self._config.betas, self._config.eps, self.updates + 1, decoupled_decay, bias_correction, decay
+        launch(kernels.multi_tensor_adam, overflowed, [grads, weights, *moments], *settings)
 
     @torch.no_grad()
     def _moment(self, weight: Tensor) -> Tensor:
         shard = local(weight)
         return torch.zeros(shard.shape, pin_memory=shard.is_cuda) if self._offload else torch.zeros_like(shard)
+
+
+def prove_adam(backend: str, device: torch.device) -> str | None:
+    """Three clipped steps beside torch's plain AdamW in float64. Every setting is large enough to be missed."""
+
+    def comparisons() -> Iterator[Comparison]:
+        normal = normal_numbers(device, torch.float32)
+        config = OptimizerConfig(lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.3, clip_grad=1)
+        weights = {"a matrix": torch.nn.Parameter(normal(300, 250)), "a vector": torch.nn.Parameter(normal(37))}
+        plain = {name: weight.detach().double() for name, weight in weights.items()}
+        groups = [{"params": [x], "weight_decay": config.weight_decay * (x.dim() > 1)} for x in plain.values()]
+        reference = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, foreach=False)
+        optimizer = AdamW(weights, config, False, backend)
+        for grad_norm in 30.0, 0.5, 4.0:
+            grads = {name: normal(*weight.shape) for name, weight in weights.items()}
+            for name, weight in plain.items():
+                weight.grad = grads[name].double() / max(1, grad_norm)
+            optimizer.step(grads, config.lr, grad_norm)
+            reference.step()
+            for name, weight in plain.items():
+                yield f"the update of {name}", weights[name], weight
+                yield f"the first moment of {name}", optimizer.exp_avg[name], reference.state[weight]["exp_avg"]
+                yield f"the second moment of {name}", optimizer.exp_avg_sq[name], reference.state[weight]["exp_avg_sq"]
+
+    return verdict(f"AdamW by {backend}", comparisons(), tolerance=1e-4)

@@ -1,6 +1,7 @@
 """Every call into torch that has no public name. Each has a test, so that a torch upgrade fails here first."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, cast
@@ -18,11 +19,16 @@ cpu_flash_forward = _aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
 cuda_flash_forward = _aten._flash_attention_forward
 cuda_flash_backward = _aten._flash_attention_backward
+cudnn_forward = _aten._scaled_dot_product_cudnn_attention
+cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward
 
 tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
 
 # A dispatch mode sees every operator, in the backward pass too. `read_scalar` is the one behind `Tensor.item`.
 DispatchMode, read_scalar = _python_dispatch.TorchDispatchMode, _aten._local_scalar_dense.default
+
+# What pytorch.org/memory_viz reads. torch documents both, under these names.
+record_cuda_memory, dump_cuda_memory = torch.cuda.memory._record_memory_history, torch.cuda.memory._dump_snapshot
 
 
 def group_named(name: str) -> dist.ProcessGroup:
@@ -81,3 +87,9 @@ def body_of(operator: Any) -> Callable[..., Any] | None:
     """The Python function behind an operator that `torch.library.custom_op` made."""
     definition = custom_ops._maybe_get_opdef(operator)
     return definition._init_fn if definition else None
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    """`torch.library.custom_op` hides the signature of the function that it wraps."""
+    body = function._init_fn if isinstance(function, custom_ops.CustomOpDef) else function
+    return inspect.signature(body).parameters

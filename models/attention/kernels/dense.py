@@ -1,69 +1,18 @@
-"""Attention kernels behind one interface.
-
-Tensors are [tokens, heads, head_size] with a last stride of 1; the log-sum-exp is [heads, tokens] in fp32. The backward
-pass takes the output and log-sum-exp of the whole row, so it also serves for one block of a longer attention.
-"""
+"""The kernels that know nothing of documents or windows: the CPU's, and plain matmuls."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...parallel_state import torch_private
-from ..savings import MOST_SCORES
-from .masks import Mask
-
-Gradients = tuple[Tensor, Tensor, Tensor]
-
-
-class Kernel(ABC):
-    name: str
-
-    @abstractmethod
-    def runs(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool: ...
-
-    @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]: ...
-
-    @abstractmethod
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask
-    ) -> Gradients: ...
-
-
-class CudaFlash(Kernel):
-    name = "torch's variable-length flash attention"
-
-    def runs(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-        if device.type != "cuda" or dtype != torch.bfloat16 or head_size % 8:
-            return False
-        capability = torch.cuda.get_device_capability(device)
-        return capability >= (8, 0) and head_size <= (192 if capability in [(8, 6), (8, 9), (12, 0)] else 256)
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-        problem = (*mask.bounds_on(q.device), *mask.longest, 0.0, mask.causal)
-        out, lse, *_ = torch_private.cuda_flash_forward(q, k, v, *problem, False, **self._window(mask))
-        return out, lse
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask
-    ) -> Gradients:
-        problem = (*mask.bounds_on(q.device), *mask.longest, 0.0, mask.causal)
-        no_dropout = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
-        tensors = grad, q, k, v, out, lse.contiguous()
-        return torch_private.cuda_flash_backward(*tensors, *problem, *no_dropout, **self._window(mask))
-
-    @staticmethod
-    def _window(mask: Mask) -> dict[str, int]:
-        if mask.reach is None or mask.reach >= mask.longest[1] - 1:
-            return {}
-        if mask.causal:
-            return {"window_size_left": mask.reach, "window_size_right": 0}
-        return {"window_size_left": mask.reach, "window_size_right": -1}
+from ....parallel_state import torch_private
+from ...savings import MOST_SCORES
+from ..masks import Mask
+from .interface import Gradients, Kernel, Needs, segments
 
 
 class _Call(NamedTuple):
@@ -121,11 +70,7 @@ class _DenseKernel(Kernel):
         return dq, dk.to(k.dtype), dv.to(v.dtype)
 
     def _calls(self, q: Tensor, mask: Mask) -> Iterator[_Call]:
-        segments = [
-            (range(*queries), range(*keys))
-            for queries, keys in zip(pairwise(mask.query_bounds), pairwise(mask.key_bounds), strict=True)
-        ]
-        for (_, length), alike in groupby(segments, lambda segment: (len(segment[0]), len(segment[1]))):
+        for (_, length), alike in groupby(segments(mask), lambda segment: (len(segment[0]), len(segment[1]))):
             run = list(alike)
             if self._needs_bands(length, mask):
                 for queries, keys in run:
@@ -165,10 +110,10 @@ def _packed(x: Tensor) -> Tensor:
 
 
 class CpuFlash(_DenseKernel):
-    name = "torch's CPU flash attention"
+    key, name = "cpu", "torch's CPU flash attention"
 
-    def runs(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-        return device.type == "cpu"
+    def unfit(self, needs: Needs) -> str | None:
+        return None if needs.device.type == "cpu" else "it runs on a CPU only"
 
     def _band_rows(self, q: Tensor, mask: Mask) -> int:
         return 256
@@ -186,13 +131,13 @@ class CpuFlash(_DenseKernel):
 class Matmuls(_DenseKernel):
     """For what no fused kernel takes, such as fp32 on a GPU. It holds the scores of one band at a time."""
 
-    name = "plain matmuls in bands (slow: no fused kernel takes this dtype or head size)"
+    key, name = "matmuls", "plain matmuls in bands (slow)"
 
     def __init__(self, most_scores: int = MOST_SCORES) -> None:
         self._most_scores = most_scores
 
-    def runs(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-        return True
+    def unfit(self, needs: Needs) -> str | None:
+        return None
 
     def _band_rows(self, q: Tensor, mask: Mask) -> int:
         return max(1, self._most_scores // (q.shape[1] * mask.longest[1]))
@@ -215,7 +160,3 @@ class Matmuls(_DenseKernel):
     @staticmethod
     def _by_kv_head(x: Tensor, k: Tensor) -> Tensor:
         return x.unflatten(1, (k.shape[1], -1)).to(torch.promote_types(x.dtype, torch.float32))
-
-
-def fastest_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
-    return next(kernel for kernel in (CudaFlash(), CpuFlash(), Matmuls()) if kernel.runs(device, dtype, head_size))

@@ -1,0 +1,50 @@
+"""Attention kernels behind one interface, and the choice among them."""
+
+import torch
+
+from ...libraries import capability, refusal
+from .cudnn import Cudnn
+from .dense import CpuFlash, Matmuls
+from .flash2 import Flash2
+from .flash3 import Flash3
+from .flash4 import Flash4
+from .interface import Gradients, Kernel, Needs
+from .torch_flash import CudaFlash
+
+__all__ = [
+    "KERNELS",
+    "CpuFlash",
+    "CudaFlash",
+    "Gradients",
+    "Kernel",
+    "Matmuls",
+    "Needs",
+    "candidates",
+    "choose_kernel",
+    "fastest_kernel",
+]
+
+KERNELS: tuple[Kernel, ...] = Flash2(), CudaFlash(), Cudnn(), Flash3(), Flash4(), CpuFlash(), Matmuls()
+# What has code of its own for a generation of GPUs, fastest first. The others follow in the order above.
+_AHEAD = {9: ["flash3", "flash4", "cudnn"], 10: ["flash4", "cudnn"], 11: ["flash4", "cudnn"]}
+
+
+def candidates(asked: str, needs: Needs) -> list[Kernel]:
+    """The kernels that `kernels.attention` allows and that can do the work, fastest first. There is at least one."""
+    by_key = {kernel.key: kernel for kernel in KERNELS}
+    if asked == "auto":
+        order = dict.fromkeys([*_AHEAD.get(capability(needs.device)[0], []), *by_key])
+        return [by_key[key] for key in order if not by_key[key].why_not(needs)]
+    kernel = by_key[asked]
+    unfit, missing = kernel.unfit(needs), kernel.missing()
+    if unfit or missing:
+        raise refusal("attention", asked, [unfit, missing], missing and kernel.install, "auto")
+    return [kernel]
+
+
+def choose_kernel(asked: str, needs: Needs) -> Kernel:
+    return candidates(asked, needs)[0]
+
+
+def fastest_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+    return choose_kernel("auto", Needs(device, dtype, head_size))

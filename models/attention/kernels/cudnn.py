@@ -1,0 +1,109 @@
+"""cuDNN's attention, through torch.
+
+It takes one dense problem at a time and builds a plan for every new shape, which packed documents would make it do in
+each step. So it gets only the long documents, where the time goes, padded to one of a few lengths. Short documents and
+windows go to a variable-length kernel.
+"""
+
+from functools import lru_cache
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ....parallel_state import torch_private
+from ...libraries import capability
+from ..masks import Mask
+from .interface import Gradients, Kernel, Needs, fused_unfit, segments
+from .torch_flash import CudaFlash
+
+LENGTHS_AN_OCTAVE = 16
+
+
+class Cudnn(Kernel):
+    key, name = "cudnn", "cuDNN, with torch's flash attention for short documents and windows"
+
+    def __init__(self, rest: Kernel = CudaFlash(), shortest: int = 2048) -> None:  # noqa: B008
+        self._rest, self.shortest = rest, shortest
+
+    def missing(self) -> str | None:
+        return self._rest.missing() if _version() >= 90000 else "this torch was built without cuDNN 9"
+
+    def unfit(self, needs: Needs) -> str | None:
+        if needs.deterministic:
+            return "it cannot do train.deterministic=true"
+        return fused_unfit(needs, (8, 0), 256 if capability(needs.device) == (9, 0) and _version() >= 91000 else 128)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+        results = []
+        for queries, keys, rest in _parts(mask, self.shortest):
+            qkv = q[queries], k[keys], v[keys]
+            results.append(self._rest.forward(*qkv, rest) if rest else _forward(*qkv, mask.causal))
+        outs, lses = zip(*results, strict=True)
+        return results[0] if len(results) == 1 else (torch.cat(outs), torch.cat(lses, dim=1))
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask
+    ) -> Gradients:
+        results = []
+        for queries, keys, rest in _parts(mask, self.shortest):
+            tensors = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[:, queries]
+            results.append(self._rest.backward(*tensors, rest) if rest else _backward(*tensors, mask.causal))
+        dq, dk, dv = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+        return dq, dk, dv
+
+
+def _version() -> int:
+    return torch.backends.cudnn.version() or 0
+
+
+def _padded(length: int) -> int:
+    step = max(1, 2 ** (length.bit_length() - 1) // LENGTHS_AN_OCTAVE)
+    return -(-length // step) * step
+
+
+@lru_cache(maxsize=64)  # so that all layers share each mask's copy on the device
+def _parts(mask: Mask, shortest: int) -> list[tuple[slice, slice, Mask | None]]:
+    """Queries and keys: one segment for cuDNN, or a run of them with the mask for the other kernel."""
+
+    def suits(segment: tuple[range, range]) -> bool:
+        queries, keys = map(len, segment)
+        # Padding after the last key must stay out of sight, and only a causal mask hides it.
+        exact = queries == keys if mask.causal else keys == _padded(keys)
+        return exact and min(queries, keys) >= shortest and (mask.reach is None or mask.reach >= keys - 1)
+
+    parts = []
+    for dense, run in groupby(segments(mask), suits):
+        for group in ([segment] for segment in run) if dense else [list(run)]:
+            sides = list(zip(*group, strict=True))
+            queries, keys = (slice(side[0].start, side[-1].stop) for side in sides)
+            bounds = [(0, *(span.stop - side[0].start for span in side)) for side in sides]
+            parts.append((queries, keys, None if dense else Mask(bounds[0], bounds[1], mask.causal, mask.reach)))
+    return parts
+
+
+def _dense(x: Tensor) -> Tensor:
+    """Always in one layout: torch finds a plan by the strides of Q, K and V, and trusts that the others' match."""
+    missing = _padded(len(x)) - len(x)
+    return (F.pad(x, (0, 0, 0, 0, 0, missing)) if missing else x).contiguous()[None].transpose(1, 2)
+
+
+def _packed(x: Tensor, like: Tensor) -> Tensor:
+    return x[0].transpose(0, 1)[: len(like)]
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = torch_private.cudnn_forward(*map(_dense, (q, k, v)), None, True, 0.0, causal)
+    return _packed(out, q), lse.reshape(q.shape[1], -1)[:, : len(q)]
+
+
+def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool) -> Gradients:
+    """A padded query has a gradient of zero, so it adds nothing to any key's."""
+    queries, keys = _padded(len(q)), _padded(len(k))
+    lse = F.pad(lse, (0, queries - len(q))).contiguous()[None, :, :, None]
+    seed = q.new_zeros((), dtype=torch.int64)
+    no_dropout_bias_or_bounds = seed, seed, None, None, None
+    tensors = *map(_dense, (grad, q, k, v, out)), lse
+    dq, dk, dv = torch_private.cudnn_backward(*tensors, *no_dropout_bias_or_bounds, queries, keys, 0.0, causal)
+    return _packed(dq, q), _packed(dk, k), _packed(dv, v)
