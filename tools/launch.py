@@ -5,7 +5,7 @@ import os
 from ..engine.config.schema import Config
 from ..engine.fit import check_fit
 from ..engine.job.placement import Placement
-from ..engine.job.supervisor import run_joined, run_local
+from ..engine.job.supervisor import OnError, run_joined, run_local
 from ..parallel_state.errors import Refusal
 
 MAX_NPROC = 128
@@ -25,15 +25,22 @@ def world_size(nproc: int | None) -> int:
     return nproc or 1
 
 
-def launch(main: str, config: Config, nproc: int | None) -> None:
-    """Call `main`, a `module:function` of `(config, job)`, on each rank, and return when all have returned.
+def launch(
+    main: str,
+    config: Config,
+    nproc: int | None,
+    on_error: OnError = lambda message: None,
+    arguments: tuple[object, ...] = (),
+) -> None:
+    """Call `main`, a `module:function` of `(config, job, *arguments)`, on each rank, and return when all have returned.
 
     Local ranks' first error is raised as a `Failure`. Under torchrun or srun one process shows it, and all exit.
+    Before that, rank 0's supervisor gives it to `on_error`.
     """
     ranks = world_size(nproc)
     config.parallel.layout(ranks)
     check_fit(config)
     if place := Placement.from_environment(os.environ):
-        run_joined(main, config, place)
+        run_joined(main, config, place, on_error, arguments)
     else:
-        run_local(main, config, ranks)
+        run_local(main, config, ranks, on_error, arguments)

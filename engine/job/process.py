@@ -26,6 +26,7 @@ class Orders:
     main: str
     config: Config
     place: Placement
+    arguments: tuple[object, ...] = ()  # for `main`, after the config and the job
     store_fd: int | None = None  # local ranks meet in this file
     master: tuple[str, int] | None = None  # those of torchrun and srun, here
     invitation: Message | None = None  # rank 0 passes it on: how to reach its supervisor

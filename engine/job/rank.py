@@ -73,7 +73,7 @@ def _run(orders_fd: int, wire: Wire, pulse: Pulse) -> None:
 
         job = join(orders, wire, pulse)
         program = pkgutil.resolve_name(orders.main)
-    program(orders.config, job)
+    program(orders.config, job, *orders.arguments)
     leave(job)
 
 

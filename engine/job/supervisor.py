@@ -27,28 +27,33 @@ from .wire import Message, Wire
 TICK_S = 0.1
 SAME_CTRL_C_S = 0.1  # wrappers such as `timeout` deliver one signal twice
 INTERRUPTED = Fault("interrupted by a second Ctrl-C.", 130, Blame.INTERRUPT)
+OnError = Callable[[str], None]
 
 
-def run_local(main: str, config: Config, nproc: int) -> None:
+def run_local(main: str, config: Config, nproc: int, on_error: OnError, arguments: tuple[object, ...]) -> None:
     """The whole job, on this machine."""
     places = [Placement(rank=n, world_size=nproc, local_rank=n, local_world_size=nproc) for n in range(nproc)]
     with tempfile.TemporaryFile() as store:  # it has no name, so even SIGKILL leaves nothing behind
-        fault = Supervisor([Orders(main, config, place, store_fd=store.fileno()) for place in places]).run()
+        fault = Supervisor([Orders(main, config, place, arguments, store.fileno()) for place in places]).run()
     if fault:
+        on_error(fault.message)
         error = (Refusal if fault.exit_code == Refusal.exit_code else Failure)(fault.message)
         error.exit_code = fault.exit_code
         raise error
 
 
-def run_joined(main: str, config: Config, place: Placement) -> None:
+def run_joined(main: str, config: Config, place: Placement, on_error: OnError, arguments: tuple[object, ...]) -> None:
     """One rank of a job that torchrun or srun started. If it fails, every rank exits with the same code."""
     master = master_address(place, os.environ)
     hub = Hub(master[0], place.local_world_size == place.world_size) if place.rank == 0 else None
-    supervisor = Supervisor([Orders(main, config, place, master=master, invitation=hub and hub.invitation)], hub)
+    orders = Orders(main, config, place, arguments, master=master, invitation=hub and hub.invitation)
+    supervisor = Supervisor([orders], hub)
     fault = supervisor.run()
     if fault and fault.exit_code == Refusal.exit_code:
         tell_keeper(Word.REFUSED)
     if fault and fault.message:
+        if place.rank == 0:
+            on_error(fault.message)
         show_error(fault.message, first=place.rank == 0 or (place.rank == 1 and supervisor.linked))
     if hub:  # only now: the first exit makes the launcher kill the rest
         hub.tell_all({"kind": "verdict", "exit_code": fault.exit_code if fault else 0})
