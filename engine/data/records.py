@@ -10,7 +10,7 @@ from functools import cache
 from typing import IO, Any, NamedTuple
 
 from ...parallel_state.errors import Refusal
-from .streams import CHUNK, as_file, as_text, between, open_raw, suffix_of, unpacked
+from .streams import CHUNK, as_file, as_text, between, open_raw, owns_whole, suffix_of, unpacked
 
 PARQUET = {".parquet", ".pq"}
 SUFFIXES = {".json", ".jsonl", ".jsonlines", ".ndjson", *PARQUET}
@@ -64,11 +64,9 @@ def placed_records(path: str) -> Iterator[tuple[Place, dict[str, Any]]]:
 def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | None = None) -> Scan:
     """The records that begin in `part` of the file's bytes. Parquet reads only `column`, if it has it.
 
-    Parts that tile a file give each record once. A file that cannot be entered in the middle, being compressed, an
-    array or not UTF-8, belongs to the part that holds its middle byte.
+    Parts that tile a file give each record once. One of them gets all of an array, a compressed file or UTF-16.
     """
-    size = raw.seek(0, io.SEEK_END)
-    part = range(size) if part is None else part
+    part = range(raw.seek(0, io.SEEK_END)) if part is None else part
     content = unpacked(raw)
     head, is_plain = content.read(4096), content is raw
     encoding = json.detect_encoding(head)
@@ -78,10 +76,10 @@ def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | Non
         if is_plain and is_parquet:
             yield from _parquet(path, raw, part, column)
         elif is_plain and is_lines and encoding.startswith("utf-8"):
-            start, stop = _line_start(raw, part.start), _line_start(raw, part.stop)
-            before = cache(lambda: _count_lines(path, start))
+            stop, start = _line_start(raw, part.stop), _line_start(raw, part.start)
+            before = cache(lambda: _count_lines(raw, start) if start else 0)
             yield from _lines(Place(path, lines_before=before), _decoded(as_file(between(raw, start, stop)), encoding))
-        elif size // 2 not in part:
+        elif not owns_whole(raw, part):
             return
         elif is_parquet:
             with tempfile.TemporaryFile() as copy:  # Parquet is read from its end
@@ -138,9 +136,11 @@ def _line_start(raw: IO[bytes], offset: int) -> int:
     return raw.tell()
 
 
-def _count_lines(path: str, stop: int) -> int:
-    with open_raw(path) as raw:
-        return sum(chunk.count(b"\n") for chunk in between(raw, 0, stop))
+def _count_lines(raw: IO[bytes], stop: int) -> int:
+    position = raw.tell()
+    count = sum(chunk.count(b"\n") for chunk in between(raw, 0, stop))
+    raw.seek(position)
+    return count
 
 
 class _Values:

@@ -1,10 +1,10 @@
-"""A data file's bytes, whatever it is compressed with and wherever it lies."""
+"""A data file's bytes, whatever it is compressed with."""
 
 import gzip
 import io
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import IO, Any, cast
@@ -13,7 +13,6 @@ import zstandard
 
 from ...parallel_state.errors import Refusal
 
-HUB = "hf://"
 CHUNK = 2**20
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
 GZIP, ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a frame to skip
@@ -25,13 +24,17 @@ def suffix_of(path: str) -> str:
     return next((suffix for suffix in reversed(suffixes) if suffix not in COMPRESSED and not suffix[1:].isdigit()), "")
 
 
-@contextmanager
-def open_raw(path: str) -> Iterator[IO[bytes]]:
-    """The file as stored. What goes wrong while it is read or unpacked becomes a refusal."""
-    if not path.startswith(HUB) and not os.path.isfile(path):
+def open_local(path: str) -> IO[bytes]:
+    if not os.path.isfile(path):
         raise Refusal(f"{path} is missing, or is a broken link, a pipe or a device. It must be readable as a file.")
+    return open(path, "rb")
+
+
+@contextmanager
+def open_raw(path: str, opener: Callable[[str], IO[bytes]] = open_local) -> Iterator[IO[bytes]]:
+    """The file as stored. What goes wrong while it is read or unpacked becomes a refusal."""
     try:
-        with _open_on_hub(path) if path.startswith(HUB) else open(path, "rb") as raw:
+        with opener(path) as raw:
             yield raw
     except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
         raise Refusal(f"{path} is damaged or cut short: {error}. Copy or download it again.") from None
@@ -47,6 +50,12 @@ def unpacked(raw: IO[bytes]) -> IO[bytes]:
     if magic.startswith(GZIP):
         return cast(IO[bytes], gzip.GzipFile(fileobj=raw, mode="rb"))
     return as_file(_unzstd(raw)) if magic in ZSTD else raw
+
+
+def owns_whole(raw: IO[bytes], part: range) -> bool:
+    """A file that cannot be entered in the middle belongs to the part that holds its middle byte."""
+    size = raw.seek(0, io.SEEK_END)
+    return size // 2 in part or size == 0
 
 
 def between(raw: IO[bytes], start: int, stop: int) -> Iterator[bytes]:
@@ -89,9 +98,3 @@ def _unzstd(raw: IO[bytes]) -> Iterator[bytes]:
             packed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
     if frame:
         raise EOFError("it ends inside a zstd frame")
-
-
-def _open_on_hub(path: str) -> IO[bytes]:
-    from huggingface_hub import HfFileSystem
-
-    return cast(IO[bytes], HfFileSystem().open(path, "rb", block_size=16 * CHUNK))

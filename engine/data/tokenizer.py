@@ -1,81 +1,135 @@
 """Tokenizers for raw text: the built-in `bytes`, or one in Hugging Face's format."""
 
 import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
+import xxhash
 
 from ...models.hub import locate
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 
-# In the order in which they are asked for the EOS.
+# In the order in which they are asked for the EOS and the BOS.
 CONFIG_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"]
+OLDER_FILES = ["*.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
+CONVERT = """import sys, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
+print("\\n" + tokenizer.backend_tokenizer.to_str())"""
+# Part of the digests that `ithaca prepare` stores. It tells tokenizers apart that share a vocabulary.
+PROBE = "Sing, O Muse: it's 1234567 LEAGUES  to Ithaca!\n\n\tdef f(x): café Ἰθάκη 漢字 🚢"
 
 
 class ByteTokenizer:
     """UTF-8 bytes are ids 0 to 255, and EOS is 256."""
 
-    max_file_bytes = 2**30
+    name, size, eos = "bytes", 257, 256
+    max_characters = 2**30
+
+    def ids(self, texts: list[str]) -> list[Sequence[int]]:
+        return [memoryview(text.encode()) for text in texts]
 
     def encode(self, text: str) -> np.ndarray:
-        return np.concatenate([np.frombuffer(text.encode(), np.uint8), np.array([256], np.uint16)])
+        return np.concatenate([np.frombuffer(text.encode(), np.uint8), np.array([self.eos], np.uint16)])
+
+    def digest(self, size: int) -> str:
+        return self.name
 
 
 class HuggingFaceTokenizer:
-    max_file_bytes = 2**25  # the library needs over 100 bytes of memory for each byte of a document
+    max_characters = 2**25  # at once: the library needs over 100 bytes of memory for each
 
-    def __init__(self, source: str, key: str) -> None:
-        folder, named = locate(source, ["tokenizer.json", *CONFIG_FILES], key), Path(source).expanduser()
-        is_the_file = key == "data.tokenizer" and named.is_file() and named.name not in CONFIG_FILES
-        file = named if is_the_file else folder / "tokenizer.json"
-        if not file.is_file():
-            raise Refusal(
-                f"{key}={source} has no tokenizer.json, and raw text needs a tokenizer. "
-                "Set data.tokenizer to `bytes`, or to a folder or hub id that has that file."
-            )
-        definition = json.dumps(_read_json(file))
+    def __init__(self, source: str, key: str, eos: str | None = None) -> None:
+        self.folder, named = locate(source, ["tokenizer.json", *CONFIG_FILES], key), Path(source).expanduser()
+        self.name = str(named.absolute()) if named.exists() else source
+        is_the_file = key != "model.hf" and named.is_file() and named.name not in CONFIG_FILES
+        file = named if is_the_file else self.folder / "tokenizer.json"
+        definition = json.dumps(_read_json(file)) if file.is_file() else _converted(source, key)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+            self.backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing more specific
             raise Refusal(f"{file} is not a tokenizer: {error}. Copy it again, or change {key}.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        if isinstance(model := self._tokenizer.model, tokenizers.models.BPE):
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        if isinstance(model := self.backend.model, tokenizers.models.BPE):
             model.dropout = None  # ranks must agree on the tokens
-        self._eos = self._find_eos(folder)
+        self.eos = self.special("eos") if eos is None else self._id_of(eos, "--eos is")
+
+    @property
+    def size(self) -> int:
+        """One more than the largest id."""
+        return max([self.eos, *self.backend.get_vocab().values()]) + 1
+
+    def ids(self, texts: list[str]) -> list[Sequence[int]]:
+        """With no special token added."""
+        try:
+            return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:
+            raise Refusal(f"The tokenizer {self.name} cannot encode the text: {error}. Choose another.") from None
 
     def encode(self, text: str) -> np.ndarray:
-        return np.array([*self._tokenizer.encode(text, add_special_tokens=False).ids, self._eos], np.uint32)
+        return np.array([*self.ids([text])[0], self.eos], np.uint32)
 
-    def _find_eos(self, folder: Path) -> int:
-        for file in filter(Path.is_file, (folder / name for name in CONFIG_FILES)):
+    def digest(self, size: int) -> str:
+        """Of what the ids below `size` mean. Tokens added later, and the way the files were saved, do not count."""
+        vocabulary = sorted((number, token) for token, number in self.backend.get_vocab().items() if number < size)
+        probe = None
+        with suppress(Refusal):
+            probe = self.ids([PROBE])
+        return xxhash.xxh3_128_hexdigest(json.dumps([vocabulary, probe]).encode())
+
+    def special(self, kind: str) -> int:
+        """The id of the `eos` or the `bos`."""
+        for file in filter(Path.is_file, (self.folder / name for name in CONFIG_FILES)):
             settings = _read_json(file)
-            token, number = settings.get("eos_token"), settings.get("eos_token_id")
+            token, number = settings.get(f"{kind}_token"), settings.get(f"{kind}_token_id")
             token = token.get("content") if isinstance(token, dict) else token
             number = number[0] if isinstance(number, list) and number else number
             if isinstance(token, str):
-                if (number := self._tokenizer.token_to_id(token)) is None:
-                    raise Refusal(f"{file} has eos_token {token!r}, which the tokenizer lacks. Name one that it has.")
+                return self._id_of(token, f"{file} has {kind}_token")
+            if isinstance(number, int) and 0 <= number < 2**31:
                 return number
-            if isinstance(number, int) and 0 <= number < 2**32:
-                return number
-        raise Refusal(f"{folder} names no EOS to end documents with. Set `eos_token` in its tokenizer_config.json.")
+        raise Refusal(f"{self.folder} names no {kind.upper()}. Set `{kind}_token` in its tokenizer_config.json.")
+
+    def _id_of(self, token: str, origin: str) -> int:
+        if (number := self.backend.token_to_id(token)) is None:
+            raise Refusal(f"{origin} {token!r}, which the tokenizer lacks. Name one that it has.")
+        return number
 
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer
 
 
+def tokenizer_named(name: str, key: str) -> Tokenizer:
+    return ByteTokenizer() if name == "bytes" and key != "model.hf" else HuggingFaceTokenizer(name, key)
+
+
 def open_tokenizer(config: Config) -> Tokenizer:
-    if config.data.tokenizer == "bytes":
-        return ByteTokenizer()
     if config.data.tokenizer:
-        return HuggingFaceTokenizer(config.data.tokenizer, "data.tokenizer")
+        return tokenizer_named(config.data.tokenizer, "data.tokenizer")
     if config.model.hf:
-        return HuggingFaceTokenizer(config.model.hf, "model.hf")
+        return tokenizer_named(config.model.hf, "model.hf")
     raise Refusal("data.train has raw text, so set data.tokenizer: `bytes`, or a Hugging Face folder or hub id.")
+
+
+def _converted(source: str, key: str) -> str:
+    """An older tokenizer, through Transformers. That brings in torch, so it has a process of its own."""
+    folder = locate(source, [*OLDER_FILES, *CONFIG_FILES], key)
+    fault = f"{key}={source} has no tokenizer.json"
+    if any(file for pattern in OLDER_FILES for file in folder.glob(pattern)):
+        command = [sys.executable, "-P", "-X", "utf8", "-c", CONVERT, str(folder)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        if not done.returncode:
+            return done.stdout.splitlines()[-1].decode()
+        cause = " ".join(done.stderr.decode(errors="replace").splitlines()[-1:])[:200]
+        fault += f", and its other files could not be converted ({cause}), which needs `pip install transformers`"
+    raise Refusal(f"{fault}. Give as the tokenizer `bytes`, or a folder or hub id that has that file.")
 
 
 def _read_json(file: Path) -> dict[str, Any]:

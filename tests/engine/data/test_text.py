@@ -7,6 +7,7 @@ import tokenizers
 
 from ithaca.engine.data import text
 from ithaca.engine.data.files import stdlib_files
+from ithaca.engine.data.tokenizer import HuggingFaceTokenizer
 from ithaca.parallel_state.errors import Refusal
 
 from .helpers import opened
@@ -42,10 +43,10 @@ def test_a_folder_is_its_files_in_order_and_is_left_as_it_was(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.JSONL", b'{"text": "hello"}\n', r"is a \.jsonl file"),
-        ("a.jsonl.001", b'{"text": "hello"}\n', r"is a \.jsonl file"),
-        ("a.txt.gz", gzip.compress(b"hello"), r"is a \.gz file"),
-        ("a.parquet", b"PAR1", r"is a \.parquet file"),
+        ("a.CSV.gz", gzip.compress(b"text\nhello\n"), r"is a \.csv file"),
+        ("a.jsonl", b'{"body": "hello"}\n', "line 1: the record has no field 'text'.*--field"),
+        ("a.txt.gz", gzip.compress(b"hello")[:-1], "is damaged or cut short"),
+        ("a.parquet", b"PAR1", "cannot be read as Parquet"),
         ("a.txt", "café au lait".encode("latin-1"), r"is not UTF-8 text \(byte 3 is 0xe9\)"),
         ("a.txt", "no byte order mark".encode("utf-16-le"), "holds NUL"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "is not UTF-16"),
@@ -55,11 +56,11 @@ def test_a_folder_is_its_files_in_order_and_is_left_as_it_was(tmp_path):
 )
 def test_what_is_not_text_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(Refusal, match=f"{name} {message}"):
+    with pytest.raises(Refusal, match=f"{name},? {message}"):
         opened(tmp_path / name, tokenizer="bytes")
 
 
-def test_limits_pipes_and_missing_settings(tmp_path):
+def test_limits_pipes_and_missing_settings(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text(TEXT)
     with pytest.raises(Refusal, match=r"set data\.tokenizer"):
         opened(tmp_path / "a.txt")
@@ -68,6 +69,10 @@ def test_limits_pipes_and_missing_settings(tmp_path):
     os.truncate(tmp_path / "a.txt", text.MAX_SOURCE_BYTES + 1)
     with pytest.raises(Refusal, match="over the limit"):
         opened(tmp_path / "a.txt", tokenizer="bytes")
+    (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"a" * 1001))
+    monkeypatch.setattr(text, "MAX_SOURCE_BYTES", 1000)
+    with pytest.raises(Refusal, match="over the limit"):
+        opened(tmp_path / "b.txt.gz", tokenizer="bytes")
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(Refusal, match="a pipe"):
         opened(tmp_path / "pipe", tokenizer="bytes")
@@ -110,7 +115,7 @@ def test_a_hugging_face_tokenizer(model, name, content, encoding):
         assert whole(model.parent / "a.txt", 5, **settings).tokens.tolist() == [2, 70000, 70000, 2, 1]
 
 
-def test_a_tokenizer_that_cannot_be_used(model):
+def test_a_tokenizer_that_cannot_be_used(model, monkeypatch):
     def refused(message):
         with pytest.raises(Refusal, match=message):
             whole(model.parent / "a.txt", 5, str(model))
@@ -119,8 +124,8 @@ def test_a_tokenizer_that_cannot_be_used(model):
     (model / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
     refused("which the tokenizer lacks")
     (model / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
-    os.truncate(model.parent / "a.txt", 2**25 + 1)
-    refused("takes as one document")
+    monkeypatch.setattr(HuggingFaceTokenizer, "max_characters", 6)
+    refused("takes at once")
     (model / "tokenizer.json").write_text("{}")
     refused("is not a tokenizer")
     (model / "tokenizer.json").write_text("{")

@@ -1,0 +1,104 @@
+"""The texts in a file of any kind: one for each record, or one for a plain text file."""
+
+import codecs
+import io
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from ...parallel_state.errors import Refusal
+from .records import Broken, is_record_file, scan
+from .streams import CHUNK, owns_whole, suffix_of, unpacked
+
+NOT_TEXT = {
+    *(".csv", ".tsv", ".arrow", ".npy", ".npz", ".pt", ".pkl", ".h5"),
+    *(".bz2", ".xz", ".lz4", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".rtf"),
+}
+# What a data set's repository holds beside its records.
+ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_infos?\.json|_success", re.IGNORECASE)
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+LEAVE_OUT = "leave it out with a glob such as '*.txt'"
+
+# A stretch of a document, and whether the document ends with it.
+Stretch = tuple[str, bool]
+
+
+def data_files(files: list[str]) -> list[str]:
+    """Those of a folder's or a glob's files that are to be read."""
+    data = [file for file in files if not ABOUT_THE_DATA.fullmatch(os.path.basename(file))]
+    files = data if any(map(is_record_file, data)) else files
+    for file in files:
+        if (suffix := suffix_of(file)) in NOT_TEXT:
+            raise Refusal(f"{file} is a {suffix} file. Convert it to text, JSON Lines or Parquet, or {LEAVE_OUT}.")
+    return files
+
+
+def holds_records(path: str, raw: IO[bytes]) -> bool:
+    """By name. A dump such as RC_2020.zst has none that tells, so there the content does."""
+    if suffix_of(path) or (content := unpacked(raw)) is raw:
+        return is_record_file(path)
+    return content.read(4).startswith((b'{"', b"PAR1"))
+
+
+def record_texts(
+    path: str, raw: IO[bytes], part: range | None, field: str, on_broken: Callable[[str], None]
+) -> Iterator[Stretch]:
+    for place, record in scan(path, raw, part, field):
+        text = record if isinstance(record, Broken) else _text_of(record, field)
+        if isinstance(text, Broken):
+            on_broken(f"{place}: {text.fault}")
+        else:
+            yield text, True
+
+
+def _text_of(record: dict[str, Any], field: str) -> str | Broken:
+    if field not in record:
+        return Broken(f"the record has no field {field!r}, only {reprlib.repr(list(record))}")
+    try:
+        text = record[field].decode() if isinstance(record[field], bytes) else record[field]
+        if not isinstance(text, str):
+            return Broken(f"the field {field!r} is {'null' if text is None else reprlib.repr(text)}, not text")
+        text.encode()
+    except UnicodeError as error:
+        return Broken(f"the field {field!r} is not valid Unicode ({getattr(error, 'reason', error)})")
+    return text
+
+
+def plain_texts(path: str, raw: IO[bytes], part: range | None, separator: str | None) -> Iterator[Stretch]:
+    """The file as one document, or those between its separators."""
+    if part is not None and not owns_whole(raw, part):
+        return
+    held = ""  # what may be the start of a separator
+    for text in _decode(path, unpacked(raw)):
+        if separator:
+            *whole, rest = (held + text).split(separator)
+            yield from ((document, True) for document in whole)
+            edge = max(len(rest) - len(separator) + 1, 0)
+            text, held = rest[:edge], rest[edge:]
+        yield text, False
+    yield held, True
+
+
+def _decode(path: str, content: IO[bytes]) -> Iterator[str]:
+    chunk, position = content.read(CHUNK), 0
+    encoding = next((name for name, marks in MARKS.items() if chunk.startswith(marks)), "utf-8")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    way_out = f"Save it as UTF-8, or {LEAVE_OUT}."
+    while True:
+        try:
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeDecodeError as error:
+            byte = position + len(chunk) - len(error.object) + error.start
+            raise Refusal(
+                f"{path} is not {encoding.upper()} text (byte {byte} is {error.object[error.start]:#04x}): "
+                f"it is binary, or in another encoding. {way_out}"
+            ) from None
+        if "\0" in text:
+            raise Refusal(f"{path} holds NUL characters: it is binary, or UTF-16 without a byte order mark. {way_out}")
+        yield text if position else text.removeprefix("\ufeff")
+        if not chunk:
+            return
+        position, chunk = position + len(chunk), content.read(CHUNK)

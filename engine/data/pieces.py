@@ -1,0 +1,80 @@
+"""From texts to tokens in batches of bounded size. A long document is cut where that changes none of its tokens."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...parallel_state.errors import Refusal
+from .documents import Stretch
+from .tokenizer import Tokenizer
+
+PIECE, BATCH, CONTEXT = 2**19, 2**17, 1024  # characters
+WORD_END = re.compile(r"(?<=\w)(?=\W)")
+
+
+class Piece(NamedTuple):
+    text: str
+    repeated: int
+    """Tokens at the start that the piece before has given. Some tokenizers treat a text's start in their own way."""
+    first: bool
+    last: bool
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    ends: np.ndarray
+    """The offsets in `ids` at which documents end."""
+
+
+def cut(path: str, stretches: Iterable[Stretch], tokenizer: Tokenizer) -> Iterator[Piece]:
+    """An empty text is no document."""
+    held, repeated, first, at = "", 0, True, PIECE
+    for text, last in stretches:
+        held, start = held + text, 0
+        while word := WORD_END.search(held, at, len(held) - CONTEXT):
+            end = word.start()
+            before, across = tokenizer.ids([held[end - CONTEXT : end], held[end - CONTEXT : end + CONTEXT]])
+            at = end + CONTEXT
+            if across[: len(before)] == before:  # no token spans the cut, and none before it depends on what follows
+                _check_length(path, end - start, tokenizer)
+                yield Piece(held[start:end], repeated, first, False)
+                start, repeated, first, at = end - CONTEXT, len(before), False, end + PIECE
+        held, at = held[start:], max(at, len(held) - CONTEXT - 1) - start
+        _check_length(path, len(held), tokenizer)
+        if last:
+            if held:
+                yield Piece(held, repeated, first, True)
+            held, repeated, first, at = "", 0, True, PIECE
+
+
+def _check_length(path: str, length: int, tokenizer: Tokenizer) -> None:
+    if length > tokenizer.max_characters:
+        raise Refusal(
+            f"{path} has a text that goes on for over {tokenizer.max_characters:,} characters without the end of a "
+            "word, which is more than this tokenizer takes at once. Split it into several documents."
+        )
+
+
+def batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text) + 32  # for the work that even a short one makes
+        if size >= BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def tokenise(batch: list[Piece], tokenizer: Tokenizer, bos: int | None = None) -> Tokens:
+    runs, ends, size = [], [], 0
+    head, tail = np.array([] if bos is None else [bos], np.int32), np.array([tokenizer.eos], np.int32)
+    for piece, ids in zip(batch, tokenizer.ids([piece.text for piece in batch]), strict=True):
+        run = np.array(ids, np.int32)[piece.repeated :]
+        runs += [head] * piece.first + [run] + [tail] * piece.last
+        size += len(head) * piece.first + len(run) + piece.last
+        ends += [size] * piece.last
+    return Tokens(np.concatenate(runs), np.array(ends, np.int64))
