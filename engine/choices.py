@@ -1,6 +1,7 @@
 """Settles every `auto` of a config for the machine at hand, the same way on all ranks."""
 
 import os
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from ..models.block import Execution
 from ..parallel_state.errors import Refusal
 from ..parallel_state.manager import ProcessGroupManager
 from ..parallel_state.torch_private import cpp_compiler_found, cpu_computes_bf16
+from .backends import Backends, choose_backends
 from .config.schema import Config
 from .job.job import Job
 from .plan.estimate import Cluster, Plan, plan_for
@@ -23,18 +25,29 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 class Choices:
     plan: Plan
     execution: Execution
+    backends: Backends
 
     @classmethod
     def of(cls, plan: Plan, groups: ProcessGroupManager) -> "Choices":
-        config = plan.config
+        config, device, dtype = plan.config, groups.device, DTYPES[plan.config.train.dtype]
+        if plan.work.device == device.type:
+            backends = choose_backends(config, device, dtype, prove=device.type == "cuda")
+        else:  # a CPU plays a GPU's rank, without its libraries
+            backends = Backends(fastest_kernel(device, dtype, config.model.head_size))
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)  # the references of the proofs are no part of the run
         execution = Execution(
             savings=plan.savings,
             groups=groups,
-            kernel=fastest_kernel(groups.device, DTYPES[config.train.dtype], config.model.head_size),
+            kernel=backends.attention,
             ring_mode=config.parallel.ring_mode,
+            sp_overlap=config.parallel.sp_overlap,
             compile=config.train.compile is True,
+            fp8=backends.fp8,
+            norm=backends.norm,
         )
-        return cls(plan, execution)
+        return cls(plan, execution, backends)
 
     @property
     def dtype(self) -> str:
@@ -63,7 +76,11 @@ def choose(config: Config, job: Job) -> Choices:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # pyright: ignore[reportAttributeAccessIssue]
-    return Choices.of(plan, ProcessGroupManager(plan.layout, job.device, job.backstop))
+    choices = Choices.of(plan, ProcessGroupManager(plan.layout, job.device, job.backstop))
+    if job.rank % job.local_world_size == 0:  # a node's ranks share their libraries
+        for problem in choices.backends.passed_over:
+            print(f"warning: rank {job.rank} passes over a kernel: {problem}", file=sys.stderr)
+    return choices
 
 
 def _cluster(job: Job) -> Cluster:

@@ -1,6 +1,7 @@
 """Whether a model can be laid out as the config asks. It needs no torch, so it runs before any rank starts."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import accumulate, pairwise
 
 from ..parallel_state.errors import Refusal
@@ -47,6 +48,8 @@ def check_fit(config: Config) -> None:
             f"memory.reshard=true cannot work with parallel.pp={parallel.pp}: torch's pipeline stages gather weights "
             "and reduce gradients once a step. Remove memory.reshard."
         )
+    if config.lora.quantize == "nf4" and not find_spec("bitsandbytes"):
+        raise Refusal('lora.quantize=nf4 needs bitsandbytes. In the checkout, run: pip install -e ".[tuning]"')
     stage_layers(config)
 
 

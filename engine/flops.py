@@ -3,15 +3,22 @@
 import math
 
 from ..models.architecture import Architecture
+from .config.schema import Config
 
 
 def parameter_count(model: Architecture) -> int:
     return sum(map(math.prod, model.parameter_shapes().values()))
 
 
-def step_flops(model: Architecture, tokens: int, attended_pairs: int) -> int:
-    """Forward and backward: 6 for each token and matmul parameter, 12 for each pair and attention feature."""
+def trained_count(config: Config) -> int:
+    return sum(map(math.prod, config.trained_shapes().values()))
+
+
+def step_flops(config: Config, tokens: int, attended_pairs: int) -> int:
+    """Forward and backward: 6 a token and matmul parameter, or 4 if it is frozen; 12 a pair and attention feature."""
+    model, lora = config.model, config.lora
     query, kv = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
     block = model.hidden_size * (2 * query + 2 * kv + 3 * model.intermediate_size)
-    matmul_parameters = model.num_hidden_layers * block + model.vocab_size * model.hidden_size
-    return 6 * tokens * matmul_parameters + 12 * attended_pairs * query
+    matmuls = model.num_hidden_layers * block + model.vocab_size * model.hidden_size
+    a_token = 4 * matmuls + 6 * trained_count(config) if lora.rank else 6 * matmuls
+    return tokens * a_token + 12 * attended_pairs * query

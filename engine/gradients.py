@@ -24,7 +24,7 @@ class Gradients:
         """Sum the parts that copies of one parameter hold."""
         shards = self.shards()
         if self._groups.tp.size > 1 and self._on_every_tp_rank:
-            parts = [shards[name] for name in self._on_every_tp_rank]
+            parts = [shards[name].view(-1) for name in self._on_every_tp_rank]
             totals = all_reduce(torch.cat(parts), self._groups.tp).split([len(part) for part in parts])
             for part, total in zip(parts, totals, strict=True):
                 part.copy_(total)

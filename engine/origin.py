@@ -3,22 +3,24 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from ..models.architecture import Architecture
-from ..models.hf_weights import read_hf_weights
 from ..models.random_weights import draw_weights
 from ..parallel_state.errors import Refusal
 from ..parallel_state.pieces import Piece
 from . import checkpoint as checkpoints
+from .base_weights import Base, holds_adapters
 from .checkpoint import Checkpoint
 from .config.difference import differences
 from .config.schema import Config
 from .data import Samples, open_samples
 from .guard import Guard
+from .sharded_model import ShardedModel
 from .trainer import Trainer
 
 # These decide what the stored tensors mean. Anything else about a model may change between runs.
@@ -46,6 +48,7 @@ class Progress(BaseModel):
     recent_norms: list[float]
     skipped_in_a_row: NonNegativeInt
     data: dict[str, Any]
+    base: str | None = None  # the fingerprint of the frozen weights, in a run with adapters
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Progress":
@@ -74,6 +77,7 @@ class Origin:
             )
         if own:
             _check_architecture(config, own, "Set it back to resume, or choose another run.dir.")
+            _check_adapters(config, own, "Set it back to resume, or choose another run.dir.")
             return cls(config, own, resumes=True)
         if not names_a_path:
             return cls(config)
@@ -85,6 +89,8 @@ class Origin:
             return cls(config)
         earlier = open_other(init)
         _check_architecture(config, earlier, "A new stage keeps the model's shape: set it back.")
+        if holds_adapters(earlier) or "optimizer" in config.model.init_keep:
+            _check_adapters(config, earlier, "Set it back, or start from the folder that `ithaca export` writes.")
         return cls(config, earlier)
 
     @property
@@ -102,12 +108,26 @@ class Origin:
             self.config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumes
         )
 
+    @cached_property
+    def base(self) -> Base:
+        return Base.of(self.config, None if self.resumes else self.checkpoint)
+
+    @cached_property
+    def base_fingerprint(self) -> str | None:
+        """For the checkpoints of a run with adapters."""
+        return self.base.fingerprint() if self.config.lora.rank else None
+
     def restore(self, trainer: Trainer) -> None:
+        self.load_weights(trainer)
         if self.checkpoint and (progress := self.progress("optimizer")):
-            self.checkpoint.load(trainer.state_pieces())
+            pieces = trainer.state_pieces()
+            self.checkpoint.load({key: piece for key, piece in pieces.items() if not key.startswith("weights/")})
             trainer.optimizer.updates = progress.updates
-        else:
-            self.fill_weights(trainer.weight_pieces())
+
+    def load_weights(self, model: ShardedModel) -> None:
+        if self.config.lora.rank:
+            model.fill_frozen(self.base.fill)
+        self.fill_weights(model.weight_pieces())
 
     def guard(self) -> Guard:
         if recent := self.progress("guard"):
@@ -115,15 +135,16 @@ class Origin:
         return Guard(self.config.optimizer)
 
     def fill_weights(self, pieces: dict[str, Piece]) -> None:
-        model = self.config.model
-        if self.checkpoint:
+        """Those that learn."""
+        adapts = bool(self.config.lora.rank)
+        if self.checkpoint and holds_adapters(self.checkpoint) == adapts:
+            if adapts:
+                self.base.check_under(self.checkpoint)
             self.checkpoint.load({f"weights/{name}": piece for name, piece in pieces.items()})
-        elif model.init == "random":
-            draw_weights(pieces, model, self.config.train.seed, model.init_depth_scaling)
-        elif model.init == "pretrained":
-            read_hf_weights(model.hf or "", pieces, model)
+        elif adapts:
+            draw_weights(pieces, self.config.model, self.config.train.seed)
         else:
-            checkpoints.read_megatron_weights(model.init, pieces, model)
+            self.base.fill(pieces)
 
     def describe(self) -> str:
         model = self.config.model
@@ -152,3 +173,14 @@ def _check_architecture(config: Config, checkpoint: Checkpoint, way_out: str) ->
         if getattr(earlier, attribute) != getattr(config.model, attribute):
             old, new = (getattr(model, key if key == "model_type" else attribute) for model in (earlier, config.model))
             raise Refusal(f"model.{key} is {new}, but {checkpoint.path} was trained with {old}. {way_out}")
+
+
+def _check_adapters(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
+    stored, lora = checkpoint.config.get("lora", {}), config.lora
+    pairs = {"rank": (stored.get("rank", 0), lora.rank)}
+    if lora.rank:  # another alpha or base precision would silently change what the stored adapters compute
+        pairs |= {key: (stored.get(key), getattr(lora, key)) for key in ("alpha", "quantize")}
+        pairs["targets"] = sorted(set(stored.get("targets", ()))), sorted(set(lora.targets))
+    for key, (old, new) in pairs.items():
+        if old != new:
+            raise Refusal(f"lora.{key} is {new}, but {checkpoint.path} was trained with {old}. {way_out}")

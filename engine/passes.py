@@ -102,9 +102,11 @@ class Pipeline:
         self._schedule.step(*inputs, target=self._numbers if self._is_last else None, return_outputs=False)
         return self._sums
 
-    def _feed(self, stage: int, model: Decoder, args: tuple[Tensor]) -> tuple[Tensor, MicroBatch]:
-        return args[0], next(self._feeds[stage])
+    def _feed(self, stage: int, model: Decoder, args: tuple[Tensor]) -> tuple[Tensor, MicroBatch] | None:
+        return (args[0], next(self._feeds[stage])) if torch.is_grad_enabled() else None  # scoring needs no schedule
 
-    def _collect(self, model: Decoder, args: object, loss: Loss) -> Tensor:
+    def _collect(self, model: Decoder, args: object, loss: Loss) -> Tensor | None:
+        if not torch.is_grad_enabled():
+            return None
         self._sums.append(loss.sums)
         return loss.objective

@@ -47,7 +47,7 @@ class Run:
         self.profiler = Profiler(config, job, self.done_steps, self.note)
         self.trainer = Trainer(config, self._choices, job.beat)
         origin.restore(self.trainer)
-        self.guard = origin.guard()
+        self.guard, self._base_fingerprint = origin.guard(), origin.base_fingerprint
         if job.rank == 0:
             self._write_config()
             self._watcher = stack.enter_context(Watcher(config, self.done_steps))
@@ -82,7 +82,7 @@ class Run:
     def record(self, step: int, totals: Totals, lr: float, skipped: bool) -> None:
         config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
         step_s = lap_s - phases["valid"]
-        flops = step_flops(config.model, config.step_tokens, totals.attended_pairs) / step_s / self._job.world_size
+        flops = step_flops(config, config.step_tokens, totals.attended_pairs) / step_s / self._job.world_size
         metrics: dict[str, Any] = {
             "step": step,
             "loss": totals.loss,
@@ -109,6 +109,7 @@ class Run:
             recent_norms=list(self.guard.recent_norms),
             skipped_in_a_row=self.guard.skipped_in_a_row,
             data=self._samples.state(self._consumed(step)),
+            base=self._base_fingerprint,
         )
         with self._job.long_phase("saving"), self.stopwatch.phase("save"):
             if self._watcher:

@@ -7,7 +7,7 @@ from .batches import BatchShape
 from .choices import Choices
 from .config.schema import Config
 from .fit import stage_layers
-from .flops import parameter_count
+from .flops import parameter_count, trained_count
 
 
 def device_name(device: torch.device) -> str:
@@ -19,13 +19,15 @@ def summary(config: Config, choices: Choices) -> dict[str, str]:
     shape, steps = BatchShape.of(config, layout), config.train.steps
     stages = f", stages of {', '.join(str(len(layers)) for layers in stage_layers(config))} layers" * (layout.pp > 1)
     return {
-        "model": f"{model.model_type}, {parameter_count(model):,} parameters, {model.num_hidden_layers} layers",
+        "model": f"{model.model_type}, {parameter_count(model):,} parameters, {model.num_hidden_layers} layers"
+        + f"; {trained_count(config):,} in adapters of rank {config.lora.rank}" * bool(config.lora.rank)
+        + " on a 4-bit base" * (config.lora.quantize == "nf4"),
         "layout": f"{layout} on {device_name(choices.groups.device)}{stages}"
         + f", ring by {execution.ring_mode}" * (layout.ring > 1),
         "batch": f"{config.train.global_batch} × {config.data.seq_len:,} tokens a step, "
         f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
         "a rank": f"{shape.micro_batches} × {shape.tokens // layout.size('ring', 'sp', 'tp'):,} tokens a step",
-        "kernels": f"{choices.dtype}, {'compiled' if execution.compile else 'not compiled'}, {execution.kernel.name}",
+        "kernels": f"{choices.dtype}, {'compiled' if execution.compile else 'not compiled'}, {choices.backends}",
         "memory": f"{choices.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_savings(config, choices))}",
     }
 
@@ -55,6 +57,8 @@ def warnings(config: Config, choices: Choices) -> list[str]:
     reach = model.max_position_embeddings
     if scaling:
         reach = max(reach, int((scaling.original_max_position_embeddings or reach) * scaling.factor))
+    kept_groups = head_group_count(model, choices.execution, model.num_hidden_layers)
+    recomputes_all = choices.execution.savings.recompute_layers == model.num_hidden_layers
     asked_groups = config.memory.head_groups
     found = {
         f"data.seq_len={data.seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
@@ -67,6 +71,15 @@ def warnings(config: Config, choices: Choices) -> list[str]:
             isinstance(asked_groups, int) and asked_groups > groups
         ),
         "memory.overlap_groups has no effect with one group of heads": config.memory.overlap_groups and groups == 1,
+        f"parallel.sp_overlap={parallel.sp_overlap} is more than a rank has heads; using {kept_groups}": (
+            parallel.sp_overlap > kept_groups
+        ),
+        "parallel.sp_overlap has no effect, since every layer is recomputed; memory.head_groups overlaps those": (
+            parallel.sp_overlap > 1 and recomputes_all
+        ),
+        "lora.rank adapts random weights; set model.init=pretrained, or name a run": (
+            config.lora.rank and model.init == "random"
+        ),
         "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
         f"data.tokenizer=bytes with the pretrained weights of {model.hf}; set data.tokenizer=null to use its own": (
             model.init == "pretrained" and data.tokenizer == "bytes"

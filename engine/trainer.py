@@ -6,17 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
-from ..models.decoder import Decoder
 from ..parallel_state.collectives import all_gather, all_reduce
 from ..parallel_state.pieces import Piece
-from .batches import Batcher, StepBatch
-from .choices import DTYPES, Choices
+from .batches import StepBatch
+from .choices import Choices
 from .config.schema import Config
-from .fit import stage_layers
 from .gradients import Gradients
 from .optimizer import AdamW
-from .passes import Accumulation, Pipeline, report_progress
-from .sharding import piece_of, shard
+from .passes import Accumulation, Pipeline
+from .sharded_model import ShardedModel
+from .sharding import piece_of
 
 
 @dataclass(frozen=True)
@@ -31,34 +30,15 @@ class Totals:
     highest: list[float]  # of what each rank reported
 
 
-class Trainer:
-    """Its weights are uninitialised until `weight_pieces` or `state_pieces` has been filled."""
-
+class Trainer(ShardedModel):
     def __init__(self, config: Config, choices: Choices, beat: Callable[[], None] = lambda: None) -> None:
-        self.config, self.groups = config, choices.groups
-        savings, dtype, stages = choices.execution.savings, DTYPES[choices.dtype], stage_layers(config)
-        self.batcher = Batcher(config, self.groups)
-        self.stages = [
-            Decoder(
-                config.model,
-                choices.execution,
-                seq_len=config.data.seq_len,
-                z_loss=config.train.z_loss,
-                layers=stages[stage],
-                first=stage == 0,
-                last=stage == len(stages) - 1,
-            )
-            for stage in range(self.groups.pp.rank, len(stages), self.groups.pp.size)
-        ]
-        for stage in self.stages:
-            shard(stage, self.groups, dtype, savings.reshard)
-            report_progress(stage, beat)
-        self.weights = {name: weight for stage in self.stages for name, weight in stage.named_weights().items()}
-        self.gradients = Gradients(self.weights, self.groups, config.model.tie_word_embeddings)
-        self.optimizer = AdamW(self.weights, config.optimizer, savings.offload_optimizer)
+        super().__init__(config, choices, beat)
+        savings = choices.execution.savings
+        self.gradients = Gradients(self.weights, self.groups, config.model.tie_word_embeddings and not config.lora.rank)
+        self.optimizer = AdamW(self.weights, config.optimizer, savings.offload_optimizer, choices.backends.adam)
         self._passes = (
-            Pipeline(self.stages, self.groups, self.batcher.shape, config.model.hidden_size, dtype)
-            if len(stages) > 1
+            Pipeline(self.stages, self.groups, self.batcher.shape, config.model.hidden_size, self.dtype)
+            if self.groups.pp.size > 1
             else Accumulation(self.stages[0], savings.reshard)
         )
 
@@ -85,9 +65,6 @@ class Trainer:
 
     def update(self, lr: float, grad_norm: float) -> None:
         self.optimizer.step(self.gradients.shards(), lr, grad_norm)
-
-    def weight_pieces(self) -> dict[str, Piece]:
-        return {name: piece_of(weight, self.groups) for name, weight in self.weights.items()}
 
     def gradient_pieces(self) -> dict[str, Piece]:
         return {name: piece_of(self.weights[name], self.groups, grad) for name, grad in self.gradients.shards().items()}

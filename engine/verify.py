@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..models.attention.kernels import fastest_kernel
 from ..models.block import Execution
-from ..models.decoder import Decoder
+from ..models.random_weights import draw_weights
 from ..models.savings import Savings
 from ..parallel_state.collectives import all_reduce
 from ..parallel_state.errors import Failure
@@ -24,12 +24,13 @@ from .job.job import Job
 from .origin import Origin
 from .out_of_memory import explained_out_of_memory
 from .plan.estimate import one_rank_bytes
+from .sharded_model import build_stage, fill_packed
 from .summary import summary
 from .trainer import Trainer
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4  # in fp32
-BF16_ALLOWANCE = 2  # in bf16: times one rank's own error against fp32
-BF16_ROUNDING = 2**-8
+ALLOWANCE = 2  # in bf16 or FP8: times one rank's own error against fp32
+BF16_ROUNDING, FP8_ROUNDING = 2**-8, 2**-4
 SHORTEST_CUT = 256
 
 
@@ -66,14 +67,16 @@ def verify(config: Config, job: Job) -> None:
             result = _on_the_layout(origin, samples, choices, job)
         if job.rank:
             return
-        reference = _on_one_rank(origin, samples, choices, "fp32", job)
+        reference = _on_one_rank(origin, samples, choices, job, as_the_run=False)
         errors = result.errors(reference)
         limits = dict.fromkeys(errors, GRADIENT_TOLERANCE) | {"loss": LOSS_TOLERANCE}
-        if choices.dtype == "bf16":
-            yardstick = _on_one_rank(origin, samples, choices, "bf16", job).errors(reference)
-            limits = _bf16_limits(yardstick, reference, small.step_tokens)
-            say(f"The yardstick, one rank in bf16 against fp32: {_worst(yardstick)}")
-    say(f"{choices.groups.layout} in {choices.dtype} against one rank in fp32: {_worst(errors)}")
+        precision = choices.dtype + " with FP8" * (choices.backends.fp8 != "off")
+        if precision != "fp32":
+            yardstick = _on_one_rank(origin, samples, choices, job, as_the_run=True).errors(reference)
+            rounding = BF16_ROUNDING if choices.backends.fp8 == "off" else FP8_ROUNDING
+            limits = _rounded_limits(yardstick, reference, rounding / math.sqrt(small.step_tokens))
+            say(f"The yardstick, one rank in {precision} against fp32: {_worst(yardstick)}")
+    say(f"{choices.groups.layout} in {precision} against one rank in fp32: {_worst(errors)}")
     if beyond := [name for name, error in errors.items() if not error <= limits[name]]:
         listed = "; ".join(f"{name} {errors[name]:.1e} > {limits[name]:.1e}" for name in beyond[:5])
         raise Failure(
@@ -122,10 +125,11 @@ def _one_row_at_a_time(config: Config) -> Config:
 def _on_the_layout(origin: Origin, samples: SampleSource, choices: Choices, job: Job) -> Result:
     """The whole gradients end up on rank 0's host, one parameter at a time."""
     trainer, groups = Trainer(origin.config, choices, lambda: _beat(job)), choices.groups
-    origin.fill_weights(trainer.weight_pieces())
+    origin.load_weights(trainer)
+    _stir_adapters(origin.config, trainer.weight_pieces())
     totals = trainer.compute_gradients(trainer.batcher(samples, 0))
     grads, pieces = {}, trainer.gradient_pieces()
-    for name, shape in origin.config.model.parameter_shapes().items():
+    for name, shape in origin.config.trained_shapes().items():
         whole, held = torch.zeros(shape, device=job.device), torch.zeros(1, dtype=torch.int64, device=job.device)
         if piece := pieces.get(name):
             whole[piece.slices] = piece.data
@@ -138,20 +142,28 @@ def _on_the_layout(origin: Origin, samples: SampleSource, choices: Choices, job:
     return Result(totals.loss, grads)
 
 
-def _on_one_rank(origin: Origin, samples: SampleSource, choices: Choices, dtype: str, job: Job) -> Result:
-    """With no process group, FSDP, recomputation or compiler."""
+def _on_one_rank(origin: Origin, samples: SampleSource, choices: Choices, job: Job, as_the_run: bool) -> Result:
+    """With no process group, FSDP, recomputation or compiler: in the run's precision, or else in fp32."""
+    dtype = DTYPES[choices.dtype] if as_the_run else torch.float32
     config, groups = _one_row_at_a_time(origin.config), ProcessGroupManager.alone(job.device)
     execution = Execution(
         groups=groups,
-        kernel=fastest_kernel(job.device, DTYPES[dtype], config.model.head_size),
+        kernel=choices.backends.attention if as_the_run else fastest_kernel(job.device, dtype, config.model.head_size),
+        fp8=choices.backends.fp8 if as_the_run else "off",
         savings=Savings(loss_tile_tokens=choices.execution.savings.loss_tile_tokens),
     )
-    model = Decoder(config.model, execution, seq_len=config.data.seq_len, z_loss=config.train.z_loss)
+    model = build_stage(config, execution, DTYPES[choices.dtype])
     model.to_empty(device=job.device)
     if model.tied and model.lm_head and model.embed_tokens:  # leaving the meta device unties plain parameters
         model.lm_head.weight = model.embed_tokens.weight
-    origin.fill_weights({name: Piece.whole(weight.detach()) for name, weight in model.named_weights().items()})
-    weights = model.to(DTYPES[dtype]).named_weights()
+    trained = config.trained_shapes()
+    pieces = {name: Piece.whole(weight.detach()) for name, weight in model.named_weights().items()}
+    if config.lora.rank:
+        origin.base.fill({name: piece for name, piece in pieces.items() if name not in trained})
+        fill_packed(model, DTYPES[choices.dtype], origin.base.fill)
+    origin.fill_weights({name: pieces[name] for name in trained})
+    _stir_adapters(config, pieces)
+    weights = {name: weight for name, weight in model.to(dtype).named_weights().items() if name in trained}
     batches = Batcher(config, groups)(samples, 0).micro_batches
     count = max(1, sum(batch.target_count for batch in batches))
     result = Result(0.0, {name: torch.zeros(weight.shape) for name, weight in weights.items()})
@@ -164,18 +176,24 @@ def _on_one_rank(origin: Origin, samples: SampleSource, choices: Choices, dtype:
     return result
 
 
+def _stir_adapters(config: Config, pieces: dict[str, Piece]) -> None:
+    """A new adapter's second matrix is 0, which would leave its first one no gradient to compare."""
+    second = {name.replace("lora_B", "stirred"): piece for name, piece in pieces.items() if "lora_B" in name}
+    draw_weights(second, config.model, config.train.seed)
+
+
 def _beat(job: Job) -> None:
     job.beat()
     if job.stop_requested:  # there is nothing to save
         raise Failure("interrupted before the check was done.")
 
 
-def _bf16_limits(yardstick: dict[str, float], reference: Result, tokens: int) -> dict[str, float]:
+def _rounded_limits(yardstick: dict[str, float], reference: Result, loss_floor: float) -> dict[str, float]:
     """One rank's error in a scalar or a short vector can be near zero by luck, so those have floors."""
     worst = max(error for name, error in yardstick.items() if name != "loss")
     limits = {name: yardstick[name] if grad.dim() > 1 else worst for name, grad in reference.grads.items()}
-    limits["loss"] = max(yardstick["loss"], BF16_ROUNDING * reference.loss / math.sqrt(tokens))
-    return {name: BF16_ALLOWANCE * limit for name, limit in limits.items()}
+    limits["loss"] = max(yardstick["loss"], loss_floor * reference.loss)
+    return {name: ALLOWANCE * limit for name, limit in limits.items()}
 
 
 def _worst(errors: dict[str, float]) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from ..parallel_state.layout import chunks
+from ..parallel_state.layout import chunks, ring_share
 from ..parallel_state.manager import ProcessGroupManager
-from .attention.masks import RingPlan, ring_share
+from .attention.masks import RingPlan
 
 NO_TARGET = -100
 
@@ -32,7 +32,8 @@ class MicroBatch:
         ring, sp = groups.ring, groups.sp
         places = np.concatenate([np.arange(c.start, c.stop) for c in ring_share(len(tokens), ring.size, ring.rank)])
         share = chunks(range(len(places)), sp.size)[sp.rank]
-        own = np.stack([tokens, targets, positions])[:, places[share.start : share.stop]]
+        self.places = places = places[share.start : share.stop]  # of this rank's tokens in the stream, on the host
+        own = np.stack([tokens, targets, positions])[:, places]
         self.target_count = int((own[1] != NO_TARGET).sum())
         self.plans = {window: RingPlan(bounds, window, ring.size, ring.rank) for window in windows}
         self._rows = torch.from_numpy(np.ascontiguousarray(own, dtype=np.int64))

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from ..parallel_state.manager import ProcessGroupManager
 from .architecture import Architecture
-from .attention.function import Attention
-from .attention.heads import Heads, features, group_count
+from .attention.function import Attention, attend_in_groups
+from .attention.heads import features, group_count, heads_over_tp
 from .attention.kernels import Kernel
 from .batch import MicroBatch
-from .layers import ColumnParallelLinear, RMSNorm, RowParallelLinear
+from .layers import Arithmetic, ColumnParallelLinear, RMSNorm, RowParallelLinear
 from .offload import Offloader
 from .recompute import Recomputation
 from .regions import AfterWeights, BeforeWeights, after_attention, before_attention, compiled
@@ -27,12 +27,13 @@ class Execution:
     kernel: Kernel
     savings: Savings = Savings()
     ring_mode: str = "p2p"
+    sp_overlap: int = 1
     compile: bool = False
+    fp8: str = "off"
+    norm: str = "torch"
 
-
-def heads_over_tp(architecture: Architecture, tp_size: int) -> list[Heads]:
-    count = architecture.num_attention_heads
-    return Heads(range(count), count // architecture.kv_heads).over_ranks(tp_size)
+    def arithmetic(self, architecture: Architecture) -> Arithmetic:
+        return Arithmetic(self.groups.tp, architecture.rms_norm_eps, self.fp8, self.norm)
 
 
 class AttentionWeights(nn.Module):
@@ -68,11 +69,11 @@ class Block(nn.Module):
         self.mlp = MlpWeights(architecture, groups)
 
         self.window = architecture.window(layer)
-        self._savings, self._tp = savings, groups.tp
+        self._savings, self._tp, self._head_size = savings, groups.tp, architecture.head_size
         self._recomputes = layer < savings.recompute_layers
         self._keeps_attention = layer < savings.keep_attention_layers
         self._before, self._after = (
-            partial(compiled(region) if execution.compile else region, eps=architecture.rms_norm_eps, tp=groups.tp)
+            partial(compiled(region) if execution.compile else region, ops=execution.arithmetic(architecture))
             for region in (before_attention, after_attention)
         )
         self._heads = heads_over_tp(architecture, groups.tp.size)[groups.tp.rank]
@@ -87,8 +88,8 @@ class Block(nn.Module):
         before, after = self._weights()
         plan = batch.plans[self.window]
         if not self._recomputes:
-            q, k, v = self._before([x, *rotary], before)
-            return self._after([x, self._attention[0](q, k, v, plan)], after)[0]
+            attended = attend_in_groups(self._attention, partial(self._project, [x, *rotary], before), plan)
+            return self._after([x, *attended], after)[0]
         recomputation = Recomputation(
             before=self._before,
             after=self._after,
@@ -102,6 +103,11 @@ class Block(nn.Module):
             plan=plan,
         )
         return recomputation(x, (before, after))
+
+    def _project(self, tokens: list[Tensor], weights: BeforeWeights, group: Attention) -> list[Tensor]:
+        if group.heads != self._heads:
+            weights = weights.for_heads(group.heads, self._heads, self._head_size)
+        return self._before(tokens, weights)
 
     def _weights(self) -> tuple[BeforeWeights, AfterWeights]:
         attention, mlp = self.self_attn, self.mlp
@@ -121,5 +127,5 @@ class Block(nn.Module):
 
 def head_group_count(architecture: Architecture, execution: Execution, layer: int = 0) -> int:
     savings, layout = execution.savings, execution.groups.layout
-    asked = savings.head_groups if layer < savings.recompute_layers else 1
+    asked = savings.head_groups if layer < savings.recompute_layers else execution.sp_overlap
     return group_count(asked, architecture.num_attention_heads, layout.tp, layout.sp)

@@ -1,13 +1,14 @@
 """The model: embedding, blocks, head and loss. It is built on the meta device, and may be one stage of a pipeline."""
 
+import torch
 from torch import Tensor, nn
 
 from ..parallel_state.layout import chunks
 from .architecture import Architecture
 from .batch import MicroBatch
 from .block import Block, Execution
-from .layers import RMSNorm, VocabParallelEmbedding
-from .loss import HeadLoss, Loss
+from .layers import ParallelLinear, RMSNorm, VocabParallelEmbedding
+from .loss import HeadLoss, Loss, Scores
 from .offload import Offloader
 from .parameters import local, tp_parameter
 from .rope import Rotary
@@ -28,9 +29,12 @@ class VocabParallelHead(nn.Module):
             tile_tokens=execution.savings.loss_tile_tokens,
             z_loss=z_loss,
             compile=execution.compile,
+            norm_backend=execution.norm,
         )
 
-    def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch) -> Loss:
+    def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch) -> Loss | Scores:
+        if not torch.is_grad_enabled():
+            return self._loss.scores(x, norm, local(self.weight), batch.targets)
         return self._loss(x, norm, local(self.weight), batch.targets, batch.loss_weight)
 
 
@@ -62,11 +66,16 @@ class Decoder(nn.Module):
         self._rotary = Rotary(architecture, seq_len, groups.device)
         self._offloader = Offloader(groups.device) if execution.savings.offload_activations else None
 
-    def forward(self, x: Tensor | None, batch: MicroBatch) -> Tensor | Loss:
-        """`x` comes from the stage before, if there is one. All stages but the last give the next one's `x`."""
+    def forward(self, x: Tensor | None, batch: MicroBatch) -> Tensor | Loss | Scores:
+        """`x` comes from the stage before, if there is one, and all stages but the last give the next one's.
+
+        The last gives the loss, or, with gradients off, each token's scores.
+        """
         if self.embed_tokens:
             x = self.embed_tokens(batch.tokens)
         assert x is not None
+        if torch.is_grad_enabled() and not x.requires_grad:  # FSDP and pipelines hang their hooks on this gradient
+            x = x + x.new_zeros((), requires_grad=True)
         rotary = self._rotary.tables(batch.positions)
         for block in self.layers.values():
             x = block(x, rotary, batch, self._offloader)
@@ -75,6 +84,10 @@ class Decoder(nn.Module):
         if self.norm and self.lm_head:
             return self.lm_head(x, self.norm.local(), batch)
         return x  # pyright: ignore[reportReturnType]
+
+    def named_linears(self) -> dict[str, ParallelLinear]:
+        """By the Hugging Face name of their weight."""
+        return {f"model.{name}.weight": m for name, m in self.named_modules() if isinstance(m, ParallelLinear)}
 
     def named_weights(self) -> dict[str, nn.Parameter]:
         """The parameters under their Hugging Face names. A tied head goes by the embedding's, on any stage."""

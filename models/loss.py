@@ -14,7 +14,7 @@ from torch import Tensor
 from ..parallel_state.collectives import all_gather, reduce_scatter
 from ..parallel_state.manager import Group
 from .batch import NO_TARGET
-from .layers import rms_norm
+from .norms import rms_norm
 from .regions import compiled
 from .savings import MOST_LOGITS
 from .tiles import Tiles
@@ -27,6 +27,21 @@ class Loss(NamedTuple):
     sums: Tensor  # float64 [cross-entropy, squared log-sum-exp], summed over those targets
 
 
+class Scores(NamedTuple):
+    """By token. Where there is no target, both are zero."""
+
+    losses: Tensor  # the cross-entropy, in fp32
+    top: Tensor  # whether the target is the likeliest token
+
+
+class _Rows(NamedTuple):
+    columns: Tensor  # of the targets in this rank's logits
+    own: Tensor  # whether the target is among them
+    top: Tensor  # of this rank's logits
+    lse: Tensor  # over the whole vocabulary
+    picked: Tensor  # the target's logit
+
+
 @dataclass(frozen=True, kw_only=True)
 class HeadLoss:
     vocab_size: int
@@ -36,57 +51,78 @@ class HeadLoss:
     tile_tokens: int = 4096
     z_loss: float = 0.0
     compile: bool = False
+    norm_backend: str = "torch"
 
     def __call__(self, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor, weight: Tensor) -> Loss:
         """`x` is [tokens / tp, hidden], `targets` [tokens]. Every rank of the tp group gets the same result."""
-        if torch.is_grad_enabled():
-            return Loss(*_EagerGradients.apply(x, norm, head, targets, weight, self))  # pyright: ignore
-        return self.run(x, norm, head, targets, weight, None)
+        return Loss(*_EagerGradients.apply(x, norm, head, targets, weight, self))  # pyright: ignore
 
-    def run(
-        self, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor, weight: Tensor, grads: list[Tensor] | None
-    ) -> Loss:
-        """The loss. `grads`, if given, receives the gradient of `x`, and has those of `norm` and `head` added to it."""
+    @torch.no_grad()
+    def scores(self, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor) -> Scores:
+        (tiles, buffer), losses = self._tiles(x, head), targets.new_empty(len(targets), dtype=torch.float32)
+        top = torch.empty_like(targets, dtype=torch.bool)
+        for span in tiles.spans:
+            hidden = all_gather(self._norm(x[span], norm.detach()), self.tp).wait()
+            logits = torch.mm(hidden, head.T, out=buffer[: len(hidden), : len(head)])
+            rows = self._softmax(logits, tiles.read(targets, span))
+            tiles.write(losses, span, rows.lse - rows.picked)
+            tiles.write(top, span, rows.picked >= all_gather(rows.top[None], self.tp).wait().amax(0))
+        return Scores(torch.where(targets != NO_TARGET, losses, 0), top & (targets != NO_TARGET))
+
+    def run(self, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor, weight: Tensor, grads: list[Tensor]) -> Loss:
+        """The loss. `grads` receives the gradient of `x`, and, unless they are frozen, those of `norm` and `head`."""
+        (tiles, buffer), sums = self._tiles(x, head), x.new_zeros(2, dtype=torch.float64)
+        grad_x, *grad_weights = grads
+        norm, head = norm.detach().requires_grad_(bool(grad_weights)), head.detach()
+        for span in tiles.spans:
+            tile = x[span].detach().requires_grad_()
+            with torch.enable_grad():
+                normed = self._norm(tile, norm)
+            hidden = all_gather(normed.detach(), self.tp).wait()
+            logits = torch.mm(hidden, head.T, out=buffer[: len(hidden), : len(head)])
+            sums += self._cross_entropy(logits, tiles.read(targets, span), weight)
+            grad_normed = reduce_scatter(logits @ head, self.tp)
+            if not grad_weights:
+                (grad_x[span],) = torch.autograd.grad(normed, [tile], grad_normed.wait())
+                continue
+            if grad_weights[1].dtype == head.dtype:
+                grad_weights[1].addmm_(logits.T, hidden)
+            else:
+                grad_weights[1] += logits.T @ hidden
+            grad_x[span], grad_norm = torch.autograd.grad(normed, [tile, norm], grad_normed.wait())
+            grad_weights[0] += grad_norm
+        return Loss(((sums[0] + self.z_loss * sums[1]) * weight).float(), sums)
+
+    def _tiles(self, x: Tensor, head: Tensor) -> tuple[Tiles, Tensor]:
+        """And a buffer for one tile's logits."""
         most_tokens = MOST_LOGITS // (self.vocab_size // self.tp.size + 2 * ROW_ALIGNMENT)
         tiles = Tiles(len(x), min(self.tile_tokens, most_tokens), self.tp.size)
         # The extra step keeps a power-of-two vocabulary from mapping every row to the same cache lines.
-        buffer = x.new_empty(tiles.spans[0].stop * self.tp.size, (len(head) // ROW_ALIGNMENT + 1) * ROW_ALIGNMENT)
-        sums = x.new_zeros(2, dtype=torch.float64)
-        norm, head = norm.detach().requires_grad_(), head.detach()
-        for span in tiles.spans:
-            tile = x[span].detach().requires_grad_()
-            with torch.set_grad_enabled(grads is not None):
-                normed = self._fused(rms_norm)(tile, norm, self.eps)
-            hidden = all_gather(normed.detach(), self.tp).wait()
-            logits = torch.mm(hidden, head.T, out=buffer[: len(hidden), : len(head)])
-            sums += self._cross_entropy(logits, tiles.read(targets, span), None if grads is None else weight)
-            if grads is not None:
-                grad_normed = reduce_scatter(logits @ head, self.tp)
-                if grads[2].dtype == head.dtype:
-                    grads[2].addmm_(logits.T, hidden)
-                else:
-                    grads[2] += logits.T @ hidden
-                grads[0][span], grad_norm = torch.autograd.grad(normed, [tile, norm], grad_normed.wait())
-                grads[1] += grad_norm
-        return Loss(((sums[0] + self.z_loss * sums[1]) * weight).float(), sums)
+        return tiles, x.new_empty(tiles.spans[0].stop * self.tp.size, (len(head) // ROW_ALIGNMENT + 1) * ROW_ALIGNMENT)
 
-    def _cross_entropy(self, logits: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor:
-        """The tile's sums. Given a `weight`, `logits` is left holding its gradient."""
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._fused(rms_norm)(x, weight, self.eps, self.norm_backend)
+
+    def _softmax(self, logits: Tensor, targets: Tensor) -> _Rows:
+        """`logits` is left holding exp(logit - top)."""
         columns = targets - self.first_id
         own = (columns >= 0) & (columns < logits.shape[1])
         columns = torch.where(own, columns, 0)[:, None]
         picked = torch.where(own, logits.gather(1, columns)[:, 0].float(), 0)
         top, total = self._fused(_exponentiate)(logits)
         by_rank = all_gather(torch.stack([top + total.log(), picked])[None], self.tp).wait()
-        lse, picked = by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0)
+        return _Rows(columns, own, top, by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0))
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+        """The tile's sums. `logits` is left holding its gradient."""
+        columns, own, top, lse, picked = self._softmax(logits, targets)
         counted = targets != NO_TARGET
-        if weight is not None:
-            weights = counted * weight
-            softmax_weights = weights * (1 + 2 * self.z_loss * lse)
-            self._fused(_scale_rows)(logits, softmax_weights * (top - lse).exp())
-            # Worked out apart in fp32: for a well-predicted token, p - 1 would cancel to nothing in bf16.
-            at_target = (softmax_weights * (picked - lse).exp() - weights).to(logits.dtype)
-            logits.scatter_(1, columns, torch.where(own[:, None], at_target[:, None], logits.gather(1, columns)))
+        weights = counted * weight
+        softmax_weights = weights * (1 + 2 * self.z_loss * lse)
+        self._fused(_scale_rows)(logits, softmax_weights * (top - lse).exp())
+        # Worked out apart in fp32: for a well-predicted token, p - 1 would cancel to nothing in bf16.
+        at_target = (softmax_weights * (picked - lse).exp() - weights).to(logits.dtype)
+        logits.scatter_(1, columns, torch.where(own[:, None], at_target[:, None], logits.gather(1, columns)))
         return torch.where(counted, torch.stack([lse - picked, lse.square()]), 0).sum(1, dtype=torch.float64)
 
     def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -111,7 +147,8 @@ class _EagerGradients(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor, weight: Tensor, loss: HeadLoss
     ) -> tuple[Tensor, Tensor]:
-        ctx.grads = [torch.empty_like(x), *(torch.zeros_like(w, dtype=torch.float32) for w in (norm, head))]
+        trained = (norm, head) if head.requires_grad else ()
+        ctx.grads = [torch.empty_like(x), *(torch.zeros_like(w, dtype=torch.float32) for w in trained)]
         objective, sums = loss.run(x, norm, head, targets, weight, ctx.grads)
         ctx.mark_non_differentiable(sums)
         return objective, sums
@@ -120,4 +157,4 @@ class _EagerGradients(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads
-        return *(grad.mul_(upstream[0]) for grad in grads), None, None, None
+        return *(grad.mul_(upstream[0]) for grad in grads), *[None] * (6 - len(grads))

@@ -16,16 +16,19 @@ TILE = (64, 2048)  # few rows, because FSDP cuts along them; changing it changes
 
 
 def draw_weights(pieces: dict[str, Piece], architecture: Architecture, seed: int, depth_scaling: bool = False) -> None:
-    """Fill pieces, named as in Hugging Face: matrices from a normal distribution, norms with 1, biases with 0."""
+    """Fill pieces, named as in Hugging Face: matrices from a normal distribution, norms with 1, biases with 0.
+
+    An adapter starts as no change: its second matrix is 0, and its first has the deviation that PEFT gives it.
+    """
 
     def fill(name: str, piece: Piece) -> None:
-        if len(piece.full_shape) == 1:
-            piece.data.fill_(0 if name.endswith(".bias") else 1)
+        if len(piece.full_shape) == 1 or "lora_B" in name:
+            piece.data.fill_(1 if "norm" in name else 0)
             return
-        deviation = architecture.initializer_range
+        deviation = (3 * piece.full_shape[1]) ** -0.5 if "lora_A" in name else architecture.initializer_range
         if depth_scaling and name.endswith(("o_proj.weight", "down_proj.weight")):
             deviation /= math.sqrt(2 * architecture.num_hidden_layers)
-        piece.data.copy_(torch.from_numpy(_standard_normal(piece, f"{seed} {name}"))).mul_(deviation)
+        piece.data.copy_(torch.from_numpy(_standard_normal(piece, f"{seed} {name}")).mul_(deviation))
         if name == "model.embed_tokens.weight" and architecture.pad_token_id is not None:
             row = architecture.pad_token_id % architecture.vocab_size
             piece.data[within(overlap(range(row, row + 1), piece.ranges[0]), piece.ranges[0])] = 0

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from ..parallel_state.collectives import Pending
-from ..parallel_state.torch_private import tree_flatten, tree_map_only, tree_unflatten
+from ..parallel_state.torch_private import tree_map_only
 from .attention.function import Attention
 from .attention.heads import Heads
 from .attention.masks import RingPlan
 from .offload import Offloader, Parcel
 from .regions import AfterWeights, BeforeWeights
-from .tiles import Region, Tiles
+from .tiles import Region, Tiles, detached, tensors_in, trained
 
 Weights = tuple[BeforeWeights, AfterWeights]
 
@@ -39,10 +39,9 @@ class Recomputation:
     plan: RingPlan
 
     def __call__(self, x: Tensor, weights: Weights) -> Tensor:
-        leaves, structure = tree_flatten(weights)
         if not torch.is_grad_enabled():
             return self.forward(x, weights)[0]
-        return _Recomputed.apply(x, self, structure, *leaves)  # pyright: ignore[reportReturnType]
+        return _Recomputed.apply(x, self, weights, *trained(weights))  # pyright: ignore[reportReturnType]
 
     def forward(self, x: Tensor, weights: Weights) -> tuple[Tensor, list[Tensor]]:
         """The output, and what to keep of attention."""
@@ -50,18 +49,18 @@ class Recomputation:
         (y,) = self.tiles.forward(self.after, [x, *attended], weights[1])
         return y, attended + lses if self.keep_attention else []
 
-    def backward(self, grad: Tensor, x: Tensor, weights: Weights, kept: list[Tensor]) -> Weights:
-        """Turns `grad` into the gradient of `x`, in place, and returns the gradients of the weights."""
+    def backward(self, grad: Tensor, x: Tensor, weights: Weights, kept: list[Tensor]) -> list[Tensor]:
+        """Turns `grad` into the gradient of `x`, in place, and returns the gradients of the trained weights."""
         count = len(self.groups)
-        attended, lses = (kept[:count], kept[count:]) if kept else self._attend(x, weights[0])
+        attended, lses = (kept[:count], kept[count:]) if kept else self._attend(x, detached(weights[0]))
         kept.clear()
-        summed_once = len(self.tiles.spans) == count == 1
+        dtype = None if len(self.tiles.spans) == count == 1 else torch.float32  # what is summed once needs no more
         totals: Weights = tree_map_only(
-            Tensor, lambda weight: torch.zeros_like(weight, dtype=None if summed_once else torch.float32), weights
+            Tensor, lambda weight: torch.zeros_like(weight, dtype=dtype) if weight.requires_grad else None, weights
         )
         ratios = self._after_backward(grad, x, attended, weights[1], totals[1])
-        self._attend_backward(grad, x, weights[0], totals[0], attended, ratios, lses)
-        return totals
+        self._attend_backward(grad, x, detached(weights[0]), totals[0], attended, ratios, lses)
+        return tensors_in(totals)
 
     def _attend(self, x: Tensor, weights: BeforeWeights) -> tuple[list[Tensor], list[Tensor]]:
         """Each group's output for this rank's tokens, and its log-sum-exp for this rank's heads."""
@@ -116,15 +115,18 @@ class Recomputation:
             return group.exchange.to_tokens([dq], [dk, dv])
 
         for group, grad_qkv in self._by_group(send, differentiate):
-            own, own_totals = (tensors.for_heads(group.heads, self.heads) for tensors in (weights, totals))
+            own, own_totals = self._rows_for(group, weights), self._rows_for(group, totals)
             for span, parts in self.tiles.backward(self.before, [x, *self.rotary], 1, own, grad_qkv, own_totals):
                 grad_x[span] += parts.pop()
             grad_qkv.clear()
 
     def _send(self, group: Attention, x: Tensor, weights: BeforeWeights, grads: list[Tensor]) -> Pending[list[Tensor]]:
         """Start a group's Q, K and V on their way, behind the next of `grads` if there is one."""
-        q, k, v = self.tiles.forward(self.before, [x, *self.rotary], weights.for_heads(group.heads, self.heads))
+        q, k, v = self.tiles.forward(self.before, [x, *self.rotary], self._rows_for(group, weights))
         return group.exchange.to_heads([grads.pop(0), q] if grads else [q], [k, v])
+
+    def _rows_for(self, group: Attention, weights: BeforeWeights) -> BeforeWeights:
+        return weights.for_heads(group.heads, self.heads, 2 * self.rotary[0].shape[-1])
 
     def _by_group(
         self,
@@ -154,19 +156,16 @@ def _projection_ratio(x: Tensor, onto: Tensor) -> Tensor:
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, block: Recomputation, structure: Any, *leaves: Tensor | None) -> Tensor:
-        weights = tree_map_only(Tensor, Tensor.detach, tree_unflatten(leaves, structure))
-        y, kept = block.forward(x.detach(), weights)
+    def forward(ctx: Any, x: Tensor, block: Recomputation, weights: Weights, *_trained: Tensor) -> Tensor:
+        y, kept = block.forward(x.detach(), detached(weights))
         saved = [x.detach(), *kept]
-        ctx.block, ctx.structure = block, structure
+        ctx.block, ctx.weights = block, weights
         ctx.parcel = block.offloader.park(saved) if block.offloader else Parcel(saved)
-        ctx.save_for_backward(*leaves)
         return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad = grads[0].contiguous()  # the block above made it for this one alone, so it may be overwritten
-        weights = tree_map_only(Tensor, Tensor.detach, tree_unflatten(ctx.saved_tensors, ctx.structure))
         saved = ctx.parcel.open()
-        totals = ctx.block.backward(grad, saved.pop(0), weights, saved)
-        return grad, None, None, *tree_flatten(totals)[0]
+        weights, ctx.weights = ctx.weights, None
+        return grad, None, None, *ctx.block.backward(grad, saved.pop(0), weights, saved)

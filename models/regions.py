@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..parallel_state.layout import within
-from ..parallel_state.manager import Group
 from ..parallel_state.torch_private import allow_compiled_variants
 from .attention.heads import Heads, features
-from .layers import Linear, column_linear, rms_norm, row_linear
+from .layers import Arithmetic, Linear
 from .rope import rotate
 
 P = ParamSpec("P")
@@ -31,9 +30,8 @@ class BeforeWeights(NamedTuple):
     q_norm: Tensor | None
     k_norm: Tensor | None
 
-    def for_heads(self, part: Heads, whole: Heads) -> "BeforeWeights":
+    def for_heads(self, part: Heads, whole: Heads, size: int) -> "BeforeWeights":
         """Views of the rows that produce `part`, if these weights produce `whole`."""
-        size = len(self.q.weight) // len(whole.query)
         query = within(features(part.query, size), features(whole.query, size))
         kv = within(features(part.kv, size), features(whole.kv, size))
         return self._replace(q=self.q.outputs(query), k=self.k.outputs(kv), v=self.v.outputs(kv))
@@ -48,29 +46,29 @@ class AfterWeights(NamedTuple):
 
 
 def before_attention(
-    tokens: list[Tensor], weights: BeforeWeights, gradient_only: bool = False, *, eps: float, tp: Group
+    tokens: list[Tensor], weights: BeforeWeights, gradient_only: bool = False, *, ops: Arithmetic
 ) -> list[Tensor]:
     """`x` and the rotary tables -> Q, K and V."""
     x, cos, sin = tokens
-    normed = rms_norm(x, weights.norm, eps)
+    normed = ops.norm(x, weights.norm)
     skip = gradient_only and weights.q_norm is None  # the gradient of a norm needs its input
-    projected = column_linear(normed, [weights.q, weights.k, weights.v], tp, skip)
+    projected = ops.column(normed, [weights.q, weights.k, weights.v], skip)
     q, k, v = (y.unflatten(1, (-1, 2 * cos.shape[-1])) for y in projected)
     if weights.q_norm is not None and weights.k_norm is not None:
-        q, k = rms_norm(q, weights.q_norm, eps), rms_norm(k, weights.k_norm, eps)
+        q, k = ops.norm(q, weights.q_norm), ops.norm(k, weights.k_norm)
     # V is copied out, or saving it would keep the whole joined projection alive.
     return [rotate(q, cos, sin), rotate(k, cos, sin), v.clone(memory_format=torch.contiguous_format)]
 
 
 def after_attention(
-    tokens: list[Tensor], weights: AfterWeights, gradient_only: bool = False, *, eps: float, tp: Group
+    tokens: list[Tensor], weights: AfterWeights, gradient_only: bool = False, *, ops: Arithmetic
 ) -> list[Tensor]:
     """`x` and attention's output for each group of heads -> the block's output."""
     x, *attended = tokens
     heads = attended[0] if len(attended) == 1 else torch.cat(attended, dim=1)
-    x = x + row_linear(heads.flatten(1), weights.o, tp)
-    gate, up = column_linear(rms_norm(x, weights.norm, eps), [weights.gate, weights.up], tp)
-    return [x + row_linear(F.silu(gate) * up, weights.down, tp, gradient_only)]
+    x = x + ops.row(heads.flatten(1), weights.o)
+    gate, up = ops.column(ops.norm(x, weights.norm), [weights.gate, weights.up])
+    return [x + ops.row(F.silu(gate) * up, weights.down, gradient_only)]
 
 
 @cache

@@ -47,14 +47,17 @@ class Tiles:
     ) -> Iterator[tuple[slice, list[Tensor]]]:
         """Recompute each tile, add its weights' gradients to `totals`, and yield those of the `leading` tokens.
 
-        The caller may then overwrite that tile of `tokens` and of `grads`.
+        `totals` has None for a frozen weight. The caller may overwrite a yielded tile of `tokens` and `grads`.
         """
-        weights = tree_map_only(Tensor, lambda weight: weight.detach().requires_grad_(), weights)
+        weights = detached(weights)
+        for weight, total in zip(tree_flatten(weights)[0], tree_flatten(totals)[0], strict=True):
+            if isinstance(total, Tensor):
+                weight.requires_grad_()
         for span in self.spans:
             inputs = [self.read(x, span).detach().requires_grad_(i < leading) for i, x in enumerate(tokens)]
             with torch.enable_grad():
                 outputs = region(inputs, weights, True)
-            sources = [*tensors_in(weights), *inputs[:leading]]
+            sources = [*trained(weights), *inputs[:leading]]
             results = list(torch.autograd.grad(outputs, sources, [self.read(grad, span) for grad in grads]))
             del outputs
             for total in tensors_in(totals):
@@ -66,4 +69,12 @@ class Tiles:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(tree)[0] if leaf is not None]
+    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, Tensor)]
+
+
+def trained(tree: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(tree) if tensor.requires_grad]
+
+
+def detached(tree: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.detach, tree)

@@ -90,3 +90,11 @@ def overlap(a: range, b: range) -> range:
 def within(part: range, whole: range) -> slice:
     """Where `part` lies in an array that holds `whole`."""
     return slice(part.start - whole.start, part.stop - whole.start) if part else slice(0, 0)
+
+
+def ring_share(length: int, ring_size: int, rank: int) -> list[range]:
+    """The places in the stream of the tokens that a ring rank holds."""
+    if ring_size == 1:
+        return [range(length)]
+    parts = chunks(range(length), 2 * ring_size)
+    return [parts[rank], parts[-1 - rank]]

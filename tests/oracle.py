@@ -1,5 +1,6 @@
 """Holds Ithaca against Transformers on one plain process, which runs each document by itself, without any mask."""
 
+import re
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -52,7 +53,7 @@ def loud_weights(config, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return {
         name: 0.2 * torch.randn(shape, generator=generator) + ("norm" in name)
-        for name, shape in config.model.parameter_shapes().items()
+        for name, shape in (config.model.parameter_shapes() | config.trained_shapes()).items()
     }
 
 
@@ -91,12 +92,27 @@ def documents(config, sample):
     return [(tokens[a : b - 1], tokens[a + 1 : b]) for a, b in pairwise([0, *starts, length + 1]) if b - a > 1]
 
 
-def reference(config, weights, samples):
-    model, settings = transformers_model(config.model), config.optimizer
-    parameters = dict(model.named_parameters())
+def reference_model(config, weights):
+    """And its trained parameters, under Ithaca's names. Adapters are PEFT's, and 4-bit weights bitsandbytes'."""
+    model, lora = transformers_model(config.model), config.lora
+    if lora.rank:
+        import peft
+
+        settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets)
+        model = peft.inject_adapter_in_model(settings, model)
+    parameters = {re.sub(r"\.(base_layer|default)", "", name): p for name, p in model.named_parameters()}
     assert parameters.keys() == weights.keys()
     for name, parameter in parameters.items():
         parameter.data.copy_(weights[name])
+        if lora.quantize == "nf4" and name.endswith("_proj.weight"):
+            from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+            parameter.data.copy_(dequantize_4bit(*quantize_4bit(weights[name], quant_type="nf4")))
+    return model, {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+
+
+def reference(config, weights, samples):
+    (model, parameters), settings = reference_model(config, weights), config.optimizer
     groups = [
         {"params": [p for p in parameters.values() if p.dim() > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in parameters.values() if p.dim() == 1], "weight_decay": 0},
@@ -127,9 +143,13 @@ def rank_job(config):
 
 
 def start_trainer(config, weights):
+    def fill(pieces):
+        for name, piece in pieces.items():
+            piece.data.copy_(weights[name][piece.slices])
+
     trainer = Trainer(config, choose(config, rank_job(config)))
-    for name, piece in trainer.weight_pieces().items():
-        piece.data.copy_(weights[name][piece.slices])
+    trainer.fill_frozen(fill)
+    fill(trainer.weight_pieces())
     return trainer
 
 
@@ -206,6 +226,7 @@ def assert_matches(ranks, samples=None, **sections):
     weights, samples = loud_weights(config), samples(config) if samples else uneven_samples(config)
     steps = run_ithaca(ranks, config, weights, samples)
     key = repr([config.model, config.data, config.optimizer, config.train.global_batch, config.train.z_loss, samples])
+    key += repr(config.lora)
     if key not in _references:
         _references[key] = reference(config, weights, samples)
     assert_same(steps, _references[key])

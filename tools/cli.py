@@ -97,10 +97,10 @@ def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> 
 def export(
     source: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, or one checkpoint.")],
     out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="The folder to write.")],
-    format: Annotated[str, typer.Option(metavar="hf|megatron", help="The format to write.")] = "hf",
+    format: Annotated[str, typer.Option(metavar="hf|megatron|peft", help="The format to write.")] = "hf",
     dtype: Annotated[str | None, typer.Option(metavar="D", help="The weights' type. Default: the run's.")] = None,
 ) -> None:
-    """Write a checkpoint's weights for Transformers or Megatron."""
+    """Write a checkpoint's weights for Transformers, Megatron or PEFT."""
     from .export import export
 
     export(source, out_dir, format, dtype)

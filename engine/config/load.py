@@ -22,6 +22,7 @@ _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("optimizer.spike_factor", lambda factor: factor is None, ("spike_window",)),
     ("model.init", lambda init: init in ("random", "pretrained"), ("init_keep",)),
     ("model.init", lambda init: init == "pretrained", ("init_depth_scaling",)),
+    ("parallel.sp", lambda sp: sp == 1, ("sp_overlap",)),
     ("lora.rank", lambda rank: rank == 0, ("alpha", "targets", "quantize")),
     ("slurm.container", lambda image: image is None, ("container_runtime", "mounts")),
 ]

@@ -1,10 +1,13 @@
 """Exchange, ring and kernel as one differentiable function."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from ...parallel_state.collectives import Pending
 from ...parallel_state.manager import Group
 from .heads import Heads
 from .kernels import Kernel
@@ -23,22 +26,66 @@ class Attention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, plan: RingPlan) -> Tensor:
         """[this rank's tokens, heads, head_size], in and out."""
-        return _Attend.apply(q, k, v, self, plan)  # pyright: ignore[reportReturnType]
+        return attend_in_groups([self], lambda _: [q, k, v], plan)[0]
+
+
+def attend_in_groups(
+    groups: Sequence[Attention], project: Callable[[Attention], list[Tensor]], plan: RingPlan
+) -> list[Tensor]:
+    """Each group's exchanges run beside the next group's projection and attention.
+
+    Autograd takes the three stages in the opposite order, so the backward pass overlaps in the same way. It knows
+    nothing of tensors in transit: an empty ticket stands for them.
+    """
+    trips = [_Trip(group, plan) for group in groups]
+    tickets = [_Send.apply(trip, *project(trip.attention)) for trip in trips]
+    tickets = [_Attend.apply(trip, ticket) for trip, ticket in zip(trips, tickets, strict=True)]
+    return [cast(Tensor, _Receive.apply(trip, ticket)) for trip, ticket in zip(trips, tickets, strict=True)]
+
+
+@dataclass
+class _Trip:
+    attention: Attention
+    plan: RingPlan
+    in_transit: Pending[list[Tensor]] = field(init=False)
+
+
+class _Send(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, trip: _Trip, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ctx.trip, trip.in_transit = trip, trip.attention.exchange.to_heads([q.detach()], [k.detach(), v.detach()])
+        return q.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *tickets: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.trip.in_transit.wait()
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, attention: Attention, plan: RingPlan) -> Tensor:
-        q, k, v = attention.exchange.to_heads([q], [k, v]).wait()
-        out, lse = attention.ring.forward(q, k, v, plan)
+    def forward(ctx: Any, trip: _Trip, ticket: Tensor) -> Tensor:
+        q, k, v = trip.in_transit.wait()
+        out, lse = trip.attention.ring.forward(q, k, v, trip.plan)
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.attention, ctx.plan = attention, plan
-        return attention.exchange.to_tokens([out], []).wait()[0]
+        ctx.trip, trip.in_transit = trip, trip.attention.exchange.to_tokens([out], [])
+        return ticket.clone()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        attention: Attention = ctx.attention
-        (grad,) = attention.exchange.to_heads([grads[0].contiguous()], []).wait()
+    def backward(ctx: Any, *tickets: Tensor) -> tuple[None, Tensor]:
+        trip: _Trip = ctx.trip
         q, k, v, out, lse = ctx.saved_tensors
-        dq, dk, dv = attention.ring.backward(grad, q, k, v, out, lse, ctx.plan)
-        return *attention.exchange.to_tokens([dq], [dk, dv]).wait(), None, None
+        dq, dk, dv = trip.attention.ring.backward(trip.in_transit.wait()[0], q, k, v, out, lse, trip.plan)
+        trip.in_transit = trip.attention.exchange.to_tokens([dq], [dk, dv])
+        return None, tickets[0]
+
+
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, trip: _Trip, ticket: Tensor) -> Tensor:
+        ctx.trip = trip
+        return trip.in_transit.wait()[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        ctx.trip.in_transit = ctx.trip.attention.exchange.to_heads([grads[0].contiguous()], [])
+        return None, grads[0].new_empty(0)

@@ -13,7 +13,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ...parallel_state.layout import chunks, overlap
+from ...parallel_state.layout import overlap, ring_share
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,6 @@ class RingPlan:
         self.offered = [  # of this rank's keys, by each
             _keys_used(blocks_between(bounds, window, ring_size, reader, rank)) for reader in range(ring_size)
         ]
-
-
-def ring_share(length: int, ring_size: int, rank: int) -> list[range]:
-    """The places in the stream of the tokens that a ring rank holds."""
-    if ring_size == 1:
-        return [range(length)]
-    parts = chunks(range(length), 2 * ring_size)
-    return [parts[rank], parts[-1 - rank]]
 
 
 def blocks_between(bounds: Sequence[int], window: int | None, ring_size: int, reader: int, source: int) -> list[Block]:

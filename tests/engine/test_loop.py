@@ -50,7 +50,7 @@ def test_the_folder_and_the_metrics(folder):
     for tflops, seconds, rate in zip(*(column(metrics, k) for k in ("tflops", "step_s", "tokens_per_s")), strict=True):
         assert rate * seconds == pytest.approx(128)
         assert (
-            step_flops(config.model, 128, 0) < tflops * 1e12 * seconds <= step_flops(config.model, 128, 2 * 4 * 528) + 1
+            step_flops(config, 128, 0) < tflops * 1e12 * seconds <= step_flops(config, 128, 2 * 4 * 528) + 1
         )
 
 

@@ -144,6 +144,18 @@ def test_the_clipped_norm_counts_each_element_once():
     assert all(step.grad_norm > 0.01 for step in steps)
 
 
+@pytest.mark.parametrize(("name", "kv_heads"), [("sp2", 4), ("tp2 sp2", 1)])
+def test_exchanges_overlapped_in_groups_of_heads(name, kv_heads):
+    assert_layout_matches(name, parallel={"sp_overlap": 2}, model={"num_key_value_heads": kv_heads})
+
+
+def test_tp_collectives_overlapped_in_slices():
+    """Only a long micro-batch and a wide model are sliced."""
+    model = {"hidden_size": 2050, "intermediate_size": 6, "num_hidden_layers": 1, "num_attention_heads": 4}
+    train = {"steps": 1, "global_batch": 193, "micro_batch": 193}
+    assert_layout_matches("tp3", rows_with(*[[]] * 193), model=model, train=train)
+
+
 def test_z_loss():
     assert_layout_matches("tp2 sp2", train={"z_loss": 0.05})
 

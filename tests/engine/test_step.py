@@ -231,10 +231,10 @@ def test_the_guard_skips_spikes_and_stops_after_several():
 def test_flops_equal_torchs_count():
     from torch.utils.flop_counter import FlopCounterMode
 
-    model = make_config().model
+    config = make_config()
     with FlopCounterMode(display=False) as counter:
-        transformers_model(model)(torch.zeros(1, 32, dtype=torch.int64)).logits.sum().backward()
-    assert step_flops(model, 32, 2 * 32 * 32) == counter.get_total_flops()  # eager attention computes every pair
+        transformers_model(config.model)(torch.zeros(1, 32, dtype=torch.int64)).logits.sum().backward()
+    assert step_flops(config, 32, 2 * 32 * 32) == counter.get_total_flops()  # eager attention computes every pair
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ import torch
 from ithaca.models.attention.function import Attention
 from ithaca.models.attention.heads import Heads
 from ithaca.models.attention.kernels import CpuFlash
-from ithaca.models.attention.masks import RingPlan, ring_share
+from ithaca.models.attention.masks import RingPlan
 from ithaca.models.attention.ulysses import Exchange
 from ithaca.parallel_state import Layout, ProcessGroupManager
+from ithaca.parallel_state.layout import ring_share
 from tests.models.attention.dense import dense_attention, random_qkv_and_grad, visible
 from tests.oracle import relative_error
 from tests.ranks import run_ranks

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from ithaca.models.architecture import attended_pairs
 from ithaca.models.attention.heads import Heads
-from ithaca.models.attention.masks import RingPlan, ring_share
+from ithaca.models.attention.masks import RingPlan
+from ithaca.parallel_state.layout import ring_share
 from tests.models.attention.dense import seen_by, visible
 
 

@@ -1,0 +1,101 @@
+"""LoRA and QLoRA on every layout give the loss and the gradients of PEFT on one process."""
+
+import shutil
+
+import pytest
+import torch
+
+from ithaca.engine.choices import choose
+from ithaca.engine.job.job import Job
+from ithaca.engine.trainer import Trainer
+from ithaca.engine.verify import verify
+from ithaca.parallel_state.errors import Refusal
+from tests.engine.runs import column, run, run_config, stored
+from tests.engine.test_parity import assert_layout_matches
+from tests.oracle import make_config
+from tests.ranks import run_ranks
+
+LORA = {"rank": 3, "alpha": 5}
+# tp2 cuts both row-parallel linears inside a block of 64.
+WIDE = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 24}
+
+
+@pytest.mark.parametrize(
+    ("name", "memory"),
+    [
+        ("dp1", {"recompute_layers": 1}),
+        ("tp2", {}),
+        ("tp2 sp2", {}),
+        ("tp2 sp2", {"mode": "smallest", "tile_tokens": 10}),
+        ("dp2 ring2", {"mode": "lean"}),
+    ],
+)
+def test_adapters_on_every_linear(name, memory):
+    assert_layout_matches(name, lora=LORA, memory=memory)
+
+
+def test_some_targets_with_biases_and_heads_that_tp_does_not_divide():
+    model = {"model_type": "qwen2", "num_attention_heads": 9, "num_key_value_heads": 3}
+    lora = LORA | {"targets": ["v_proj", "o_proj"]}
+    steps = assert_layout_matches("tp2 replicas2", lora=lora, model=model, memory={"head_groups": 2})
+    assert {name.split(".")[-3] for name in steps[0].grads} == {"v_proj", "o_proj"}
+
+
+def test_pipeline_stages_that_have_nothing_to_train():
+    parallel = {"pp_interleave": 2, "pp_layers": [0, 1, 1, 0]}
+    assert_layout_matches("pp2 dp2", lora=LORA, parallel=parallel, model={"tie_word_embeddings": True})
+
+
+@pytest.mark.parametrize(("name", "mode"), [("dp2", "fastest"), ("tp2 sp2", "smallest")])
+def test_a_4_bit_base_computes_as_its_dequantised_weights(name, mode):
+    assert_layout_matches(name, lora=LORA | {"quantize": "nf4"}, model=WIDE, memory={"mode": mode})
+
+
+def held_bytes(config):
+    trainer = Trainer(config, choose(config, Job()))
+    moments = [*trainer.optimizer.exp_avg.values(), *trainer.optimizer.exp_avg_sq.values()]
+    return sum(x.numel() * x.element_size() for x in [*trainer.stages[0].state_dict().values(), *moments])
+
+
+@pytest.mark.parametrize(("quantize", "bits"), [("none", 16), ("nf4", 4.5)])
+def test_frozen_weights_have_no_master_copy_or_moments(quantize, bits):
+    config = make_config(lora=LORA | {"quantize": quantize}, model=WIDE, train={"dtype": "bf16"})
+    whole, linears, adapters = (
+        sum(torch.Size(shape).numel() for shape in shapes.values())
+        for shapes in (config.model.parameter_shapes(), config.model.projection_shapes(), config.trained_shapes())
+    )
+    assert run_ranks(1, held_bytes, config) == [2 * (whole - linears) + bits / 8 * linears + 12 * adapters]
+
+
+def rank_verify(config):
+    verify(config, Job())
+
+
+def test_verify_in_bf16(tmp_path):
+    sections = {"lora": LORA | {"quantize": "nf4"}, "parallel": {"tp": 2}, "train": {"dtype": "bf16"}}
+    run_ranks(2, rank_verify, run_config(tmp_path, "run", **sections))
+
+
+def test_a_run_stores_its_adapters_alone_and_resumes_on_another_layout(tmp_path):
+    run(tmp_path, "base", train={"steps": 2})
+    tuning = {"lora": LORA | {"quantize": "nf4"}, "model": {"init": str(tmp_path / "base")}}
+    run(tmp_path, "unbroken", **tuning)
+    run(tmp_path, "broken", 2, parallel={"tp": 2}, run={"stop_at_step": 4}, **tuning)
+    shutil.copytree(tmp_path / "broken", tmp_path / "paused")
+    run(tmp_path, "broken", 2, parallel={"sp": 2}, **tuning)
+    assert column(tmp_path / "broken", "loss") == pytest.approx(column(tmp_path / "unbroken", "loss"), abs=5e-6)
+    tensors, _ = stored(tmp_path / "broken")
+    assert len(tensors) == 3 * 2 * 7 * 2 and all(".lora_" in key for key in tensors)
+
+    # A new stage finds the base behind the adapters.
+    stage = {"init": str(tmp_path / "paused"), "init_keep": ["data"]}
+    run(tmp_path, "stage", lora=tuning["lora"], model=stage, train={"steps": 1})
+    assert column(tmp_path / "stage", "loss") == pytest.approx(column(tmp_path / "unbroken", "loss")[4:5], abs=5e-6)
+
+    with pytest.raises(Refusal, match=r"lora\.rank is 0, but .* ithaca export"):
+        run(tmp_path, "full", model=stage)
+    with pytest.raises(Refusal, match=r"lora\.alpha is 6"):
+        run(tmp_path, "paused", **tuning | {"lora": tuning["lora"] | {"alpha": 6}})
+    run(tmp_path, "base", train={"steps": 3})
+    with pytest.raises(Refusal, match="were trained on other weights than"):
+        run(tmp_path, "paused", **tuning)
