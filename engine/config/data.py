@@ -1,6 +1,6 @@
 """The `data` section."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
 
@@ -10,12 +10,18 @@ from .numbers import Length
 
 
 class Source(Settings):
-    """One entry of `data.train`."""
+    """One entry of `data.train` or `data.valid`."""
 
     path: str
-    """A Megatron prefix, a text file, a folder or a glob."""
+    """A Megatron prefix, a file of text or conversations, a folder or a glob."""
     weight: NonNegativeFloat | None = None
     """This source's share of the samples. Without weights, every token is equally likely."""
+    min_tokens: Length | None = None
+    """Use only the documents that have this many tokens or more."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.path} (min_tokens={self.min_tokens})" if self.min_tokens else self.path
 
 
 Sources = Annotated[
@@ -31,6 +37,8 @@ class DataConfig(Settings):
     """Paths, or `{path: ..., weight: ...}` to blend. `python-stdlib` is the source of Python's standard library."""
     valid: Sources = []
     """Sources to validate on, each reported by itself."""
+    valid_share: float = Field(default=0, ge=0, lt=1)
+    """Hold this share of each training source, its last documents, out of training, and validate on it."""
     tokenizer: str | None = None
     """For raw text: `bytes`, or a Hugging Face folder or hub id. Default: that of `model.hf`."""
     seq_len: Length = 4096
@@ -39,6 +47,12 @@ class DataConfig(Settings):
     """Shuffle the samples anew in each epoch, by `train.seed`."""
     document_mask: bool = True
     """Attention and positions restart with each document, and no token predicts the next document's first."""
+    pack: bool = False
+    """Fill samples with whole documents and a little padding. Only a document longer than a sample is cut."""
+    balance: bool | Literal["auto"] = "auto"
+    """Deal a step's samples to data-parallel ranks by attention cost. `auto`: if attention can be a fifth of a step."""
+    megatron_order: bool = False
+    """Take the samples, their shuffle and their blend from megatron-core, to compare with a Megatron-LM run."""
     skip_samples: list[tuple[NonNegativeInt, NonNegativeInt]] = []
     """Ranges `[first, end)` of sample numbers to leave out, as `ithaca samples` shows them."""
     chat: ChatConfig = Field(default_factory=ChatConfig)

@@ -1,25 +1,14 @@
-"""One source: its shards laid end to end as one run of tokens."""
+"""One source as one run of tokens, and the samples that are cut from it."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
-import xxhash
 
 from ...parallel_state.errors import Refusal
-from .files import INDEXED, STDLIB, find_files, stdlib_files
-from .indexed import IndexedShard
-from .text import TextShard, read_texts
-from .tokenizer import Tokenizer
-
-Shard = IndexedShard | TextShard
-
-# These decide the fingerprints that checkpoints store.
-WHOLE_TOKENS = 2**24  # a source up to this size is read whole at start-up
-CHUNK_TOKENS = 2**20
-PROBES, PROBE_TOKENS = 32, 1024  # of a larger one, this many places and both ends of each shard
+from .shards import Found, LongDocuments, MemoryShard, Shard, Stretch
 
 
 @dataclass(frozen=True)
@@ -28,6 +17,8 @@ class Sample:
     """int64, `seq_len + 1` ids: the inputs and, one further on, their targets."""
     document_starts: np.ndarray
     """int64, ascending and distinct: the offsets in `1..seq_len` at which a new document begins."""
+    learned: np.ndarray | None = None
+    """bool, for each token: whether it may be a target. Prompts and padding may not. None stands for all."""
 
 
 @dataclass(frozen=True)
@@ -41,75 +32,87 @@ class DocumentSpan:
     stop: int
 
 
+@dataclass
 class Corpus:
-    def __init__(self, source: str, vocab_size: int, get_tokenizer: Callable[[], Tokenizer]) -> None:
-        files = stdlib_files() if source == STDLIB else find_files(source)
-        prefixes = dict.fromkeys(file[:-4] for file in files if file.endswith(INDEXED))
-        others = [file for file in files if not file.endswith(INDEXED)]
-        shards: Sequence[Shard] = [*map(IndexedShard, prefixes)] or read_texts(source, others, get_tokenizer)
-        self.source = source
-        self.unused_files = others if prefixes else []
-        self._vocab_size = vocab_size
-        self._shards = [shard for shard in shards if shard.size]
-        self._starts = [0, *accumulate(shard.size for shard in self._shards)]
-        self.size, self.documents = self._starts[-1], sum(shard.documents for shard in shards)
-        if not self.size:
-            raise Refusal(f"data.train: {source} is empty: it has no tokens. Name a source that has some.")
-        self.fingerprint = self._survey()
+    """Parts of shards, laid end to end."""
 
-    def sample(self, start: int, stop: int) -> Sample:
-        tokens, heads, filled = [], [], 0
-        for shard, low, high in self._pieces(start, stop):
-            ids, _, bounds = self._read(shard, low, high)
-            tokens.append(ids)
-            heads.append(bounds[:-1] - low + filled)
-            filled += high - low
-        starts = np.unique(np.concatenate(heads))
-        return Sample(np.concatenate(tokens), starts[(starts > 0) & (starts < filled)])
+    source: str
+    parts: Sequence[Stretch | LongDocuments]
+    vocab_size: int
+    fingerprint: str
+    packed: bool
+    notes: list[str]
 
-    def spans(self, start: int, stop: int) -> list[DocumentSpan]:
-        spans = []
-        for shard, low, high in self._pieces(start, stop):
-            _, first, bounds = shard.read(low, high)
-            spans += [
-                DocumentSpan(self.source, shard.path, document, max(head, low) - head, min(end, high) - head)
-                for document, (head, end) in enumerate(pairwise(bounds.tolist()), first)
-                if head < end
-            ]
-        return spans
+    def __post_init__(self) -> None:
+        self.parts = [part for part in self.parts if part.size]
+        self._starts = [0, *accumulate(part.size for part in self.parts)]
+        self.size, self.documents = self._starts[-1], sum(part.documents for part in self.parts)
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
+    def find(self, start: int, stop: int) -> Iterator[Found]:
         index = bisect_right(self._starts, start) - 1
         while (offset := self._starts[index]) < stop:
-            shard = self._shards[index]
-            yield shard, max(start - offset, 0), min(stop - offset, shard.size)
+            part = self.parts[index]
+            yield part.find(max(start - offset, 0), min(stop - offset, part.size))
             index += 1
 
-    def _read(self, shard: Shard, start: int, stop: int) -> tuple[np.ndarray, int, np.ndarray]:
-        tokens, first, bounds = shard.read(start, stop)
-        if tokens.min() < 0 or tokens.max() >= self._vocab_size:
-            at = int(np.argmax((tokens < 0) | (tokens >= self._vocab_size)))
-            raise Refusal(
-                f"{shard.path} has token id {tokens[at]} at token {start + at}, outside the vocabulary of "
-                f"model.vocab_size={self._vocab_size}. Tokenise the data with the model's tokenizer, "
-                + ("or restore the file if it is damaged." if tokens[at] < 0 else "or raise model.vocab_size.")
-            )
-        return tokens, first, bounds
+    def bounds(self, start: int, stop: int) -> np.ndarray:
+        """Of the documents that tokens `[start, stop)` touch."""
+        found = list(self.find(start, stop))
+        head = start - (found[0].starts[0] - found[0].heads[0])
+        return np.cumsum(np.concatenate([[head], *(each.ends - each.heads for each in found)]))
 
-    def _survey(self) -> str:
-        """Check as much as start-up can afford, and return a digest of what was seen."""
-        digest = xxhash.xxh3_128()
-        for shard in self._shards:
-            digest.update(np.array([shard.size, shard.documents], "<i8").tobytes())
-            if self.size <= WHOLE_TOKENS and isinstance(shard, IndexedShard):
-                shard.check_whole_index()
-            if self.size <= WHOLE_TOKENS or isinstance(shard, TextShard):
-                starts, length = range(0, shard.size, CHUNK_TOKENS), CHUNK_TOKENS
-            else:
-                gaps, last = 1 + PROBES * shard.size // self.size, max(shard.size - PROBE_TOKENS, 0)
-                starts, length = [last * probe // gaps for probe in range(gaps + 1)], PROBE_TOKENS
-            for start in starts:
-                tokens, _, bounds = self._read(shard, start, min(start + length, shard.size))
-                digest.update(tokens.astype("<u4").tobytes())
-                digest.update(bounds.astype("<i8").tobytes())
-        return digest.hexdigest()
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a sample's tokens lie. Padding fills what the pieces leave of `seq_len + 1`."""
+
+    corpus: Corpus
+    seq_len: int
+    pieces: Sequence[Sequence[int]]
+    """Ranges `[start, stop)` of the corpus."""
+    undivided: bool = False
+    """No piece crosses a document's end."""
+
+    def lengths(self) -> np.ndarray:
+        """Of its documents. This reads no token."""
+        if self.undivided:
+            return np.diff(self.pieces)[:, 0]
+        return np.concatenate([found.stops - found.starts for found in self._found()])
+
+    def sample(self) -> Sample:
+        tokens, learned = np.zeros(self.seq_len + 1, np.int64), np.zeros(self.seq_len + 1, bool)
+        lengths, filled = [], 0
+        for shard, _, _, _, starts, stops in self._found():
+            lengths.append(stops - starts)
+            mask = shard.learned if isinstance(shard, MemoryShard) else None
+            gaps = starts[1:] != stops[:-1]  # neighbours are read at once
+            for start, stop in zip(starts[np.r_[True, gaps]].tolist(), stops[np.r_[gaps, True]].tolist(), strict=True):
+                place = slice(filled, filled := filled + stop - start)
+                tokens[place] = checked_tokens(shard, start, stop, self.corpus.vocab_size)
+                learned[place] = True if mask is None else mask[start:stop]
+        ends = np.cumsum(np.concatenate(lengths))
+        return Sample(tokens, ends[ends <= self.seq_len], None if learned.all() else learned)
+
+    def spans(self) -> list[DocumentSpan]:
+        spans = []
+        for shard, numbers, heads, _, starts, stops in self._found():
+            origins = shard.origins if isinstance(shard, MemoryShard) else ()
+            for number, start, stop in np.stack([numbers, starts - heads, stops - heads], 1).tolist():
+                file, document = origins[number] if origins else (shard.path, number)
+                spans.append(DocumentSpan(self.corpus.source, file, document, start, stop))
+        return spans
+
+    def _found(self) -> Iterator[Found]:
+        return (found for start, stop in self.pieces for found in self.corpus.find(start, stop))
+
+
+def checked_tokens(shard: Shard, start: int, stop: int, vocab_size: int) -> np.ndarray:
+    tokens = shard.tokens(start, stop)
+    if tokens.min() < 0 or tokens.max() >= vocab_size:
+        at = int(np.argmax((tokens < 0) | (tokens >= vocab_size)))
+        raise Refusal(
+            f"{shard.path} has token id {tokens[at]} at token {start + at}, outside the vocabulary of "
+            f"model.vocab_size={vocab_size}. Tokenise the data with the model's tokenizer, "
+            + ("or restore the file if it is damaged." if tokens[at] < 0 else "or raise model.vocab_size.")
+        )
+    return tokens

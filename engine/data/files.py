@@ -1,4 +1,4 @@
-"""Which files an entry of `data.train` stands for."""
+"""Which files an entry of `data.train` or `data.valid` stands for."""
 
 import glob
 import os
@@ -6,23 +6,26 @@ import sysconfig
 from collections.abc import Callable, Iterator
 
 from ...parallel_state.errors import Refusal
+from .prepared import shard_files
 
 STDLIB = "python-stdlib"
 INDEXED = (".bin", ".idx")
 
 
-def find_files(source: str) -> list[str]:
+def find_files(source: str, key: str = "data.train") -> list[str]:
     """The files behind a prefix, a file, a folder or a glob, in an order that depends on their names alone."""
     path = os.path.expanduser(source)
     if pair := [path + suffix for suffix in INDEXED if os.path.lexists(path + suffix)]:
         return pair
+    if shards := shard_files(path):
+        return shards
     matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True) or glob.glob(f"{path}.idx")
     files = set()
     for match in matches:
         files.update(_walk(match, lambda name: name.startswith(".")) if os.path.isdir(match) else [match])
     if not files:
         fault = "holds no files" if matches else "matches no file, folder or Megatron prefix (.bin and .idx)"
-        raise Refusal(f"data.train: {source} {fault}. Check the path; a relative one starts at {os.getcwd()}.")
+        raise Refusal(f"{key}: {source} {fault}. Check the path; a relative one starts at {os.getcwd()}.")
     return sorted(files, key=os.fsencode)
 
 

@@ -4,11 +4,9 @@ import mmap
 import os
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from ...parallel_state.errors import Refusal
 
@@ -33,22 +31,22 @@ class IndexedShard:
         self._index_bytes, self._bytes = _file_size(self._index_path), _file_size(self.path)
         self._require(self._index_bytes >= HEADER.size, f"its {self._index_bytes} bytes do not hold a header")
         header = _map(self._index_path, self._index_bytes, 0, HEADER.size)
-        magic, version, code, self._sequences, entries = HEADER.unpack(header)
+        magic, version, code, self.sequences, entries = HEADER.unpack(header)
         self._require(magic == MAGIC, f"it starts with {magic!r}, not {MAGIC!r}")
         self._require(version == 1, f"its version is {version}, not 1")
         self._require(code in DTYPES, f"its dtype code {code} is not that of an integer type")
-        expected = HEADER.size + 12 * self._sequences + 8 * entries
+        expected = HEADER.size + 12 * self.sequences + 8 * entries
         self._require(
             entries > 0 and self._index_bytes == expected,
-            f"it has {self._index_bytes} bytes and a header that counts {self._sequences} sequences and "
+            f"it has {self._index_bytes} bytes and a header that counts {self.sequences} sequences and "
             f"{entries - 1} documents, which take {expected}",
         )
         self._dtype = DTYPES[code]
         self.size, self.documents = self._bytes // self._dtype.itemsize, entries - 1
         self._check_ends()
 
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, int, np.ndarray]:
-        """Tokens `[start, stop)`, the index of the first one's document, and the bounds of all documents touched."""
+    def bounds(self, start: int, stop: int) -> tuple[int, np.ndarray]:
+        """The number of the first document that tokens `[start, stop)` touch, and the bounds of all that they do."""
         width, where = self._dtype.itemsize, f" near token {start}"
         _, offsets, documents = tables = self._tables()
         # bisect, because the tables are unaligned and np.searchsorted would copy them whole.
@@ -59,15 +57,26 @@ class IndexedShard:
         # One entry more on each side, because a search can step over the entry that is out of order.
         self._check(tables, range(first, end), range(max(head - 1, 0), tail + 1), stop - start, where)
         bounds = self._offsets_of(offsets, documents[head : tail + 1]) // width
-        self._require(0 <= bounds[0] <= start and stop <= bounds[-1] <= self.size, f"its offsets are wrong{where}")
+        self._require(
+            0 <= bounds[0] <= start < bounds[1] and bounds[-2] < stop <= bounds[-1] <= self.size,
+            f"its offsets are wrong{where}",
+        )
+        return head, bounds
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        width = self._dtype.itemsize
         tokens = np.frombuffer(_map(self.path, self._bytes, start * width, stop * width, ahead=True), self._dtype)
-        return tokens.astype(np.int64), head, bounds
+        return tokens.astype(np.int64)
+
+    def sequence_starts(self, sequences: ArrayLike) -> np.ndarray:
+        """Each sequence's first token. One past the last sequence gives the size."""
+        return self._offsets_of(self._tables()[1], np.asarray(sequences)) // self._dtype.itemsize
 
     def check_whole_index(self) -> None:
-        self._check(self._tables(), range(self._sequences), range(self.documents), self.size, "")
+        self._check(self._tables(), range(self.sequences), range(self.documents), self.size, "")
 
     def _tables(self) -> Tables:
-        tables, count = _map(self._index_path, self._index_bytes, HEADER.size, self._index_bytes), self._sequences
+        tables, count = _map(self._index_path, self._index_bytes, HEADER.size, self._index_bytes), self.sequences
         return (
             np.frombuffer(tables[: 4 * count], "<i4"),
             np.frombuffer(tables[4 * count : 12 * count], "<i8"),
@@ -88,22 +97,22 @@ class IndexedShard:
         )
         heads = heads[documents.start : documents.stop + 1]
         self._require(
-            heads[0] >= 0 and heads[-1] <= self._sequences and np.all(heads[:-1] <= heads[1:]),
+            heads[0] >= 0 and heads[-1] <= self.sequences and np.all(heads[:-1] <= heads[1:]),
             f"its documents are out of order{where}",
         )
 
     def _offsets_of(self, offsets: np.ndarray, sequences: np.ndarray) -> np.ndarray:
         """One past the last sequence stands for the end of the file."""
-        return np.where(sequences < self._sequences, offsets[np.minimum(sequences, self._sequences - 1)], self._bytes)
+        return np.where(sequences < self.sequences, offsets[np.minimum(sequences, self.sequences - 1)], self._bytes)
 
     def _check_ends(self) -> None:
         lengths, offsets, documents = self._tables()
         self._require(
-            documents[0] == 0 and documents[-1] == self._sequences,
-            f"its documents cover sequences {documents[0]} to {documents[-1]}, not 0 to {self._sequences}",
+            documents[0] == 0 and documents[-1] == self.sequences,
+            f"its documents cover sequences {documents[0]} to {documents[-1]}, not 0 to {self.sequences}",
         )
         end = 0
-        if self._sequences:
+        if self.sequences:
             self._require(offsets[0] == 0, f"its first offset is {offsets[0]}, not 0")
             end = int(offsets[-1]) + int(lengths[-1]) * self._dtype.itemsize
         if end != self._bytes or end % self._dtype.itemsize:
@@ -137,24 +146,3 @@ def _map(path: str, size: int, start: int, stop: int, *, ahead: bool = False) ->
     if ahead:
         mapped.madvise(mmap.MADV_WILLNEED)
     return memoryview(mapped)[start - aligned :]
-
-
-def write_indexed(prefix: str | Path, documents: Iterable[ArrayLike], dtype: DTypeLike = np.int32) -> None:
-    """Write `PREFIX.bin` and `PREFIX.idx`, one sequence a document. No EOS is added."""
-    dtype = np.dtype(dtype)
-    code = next((code for code, known in DTYPES.items() if known == dtype), None)
-    if code is None:
-        raise ValueError(f"Megatron files hold {', '.join(known.name for known in DTYPES.values())}, not {dtype}")
-    lengths = []
-    with open(f"{prefix}.bin", "wb") as file:
-        for document in map(np.asarray, documents):
-            stored = document.astype(dtype)
-            if not np.array_equal(stored, document):
-                raise ValueError(f"document {len(lengths)} has ids that {dtype} cannot hold")
-            file.write(stored.tobytes())
-            lengths.append(stored.size)
-    sizes = np.array(lengths, "<i8") * dtype.itemsize
-    with open(f"{prefix}.idx", "wb") as file:
-        file.write(HEADER.pack(MAGIC, 1, code, len(lengths), len(lengths) + 1))
-        for table in np.array(lengths, "<i4"), np.cumsum(sizes) - sizes, np.arange(len(lengths) + 1, dtype="<i8"):
-            file.write(table.tobytes())

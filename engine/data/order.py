@@ -29,6 +29,8 @@ class Order:
     """The source's number in the run, so that sources of one size are not shuffled alike."""
     inherited: tuple[int, int] | None = None
     """An epoch that an earlier stage began, and the seed that it keeps to its end."""
+    packed: bool = False
+    """The source gives packed samples, not windows: see `packing.py`."""
 
     @property
     def windows(self) -> int:
@@ -38,8 +40,19 @@ class Order:
     def unit_tokens(self) -> int:
         return min(1 << ((self.size - 1) // UNITS).bit_length(), MAX_UNIT_TOKENS)
 
+    @property
+    def units(self) -> int:
+        return -(-self.size // self.unit_tokens)
+
     def seed_of(self, epoch: int) -> int:
         return self.inherited[1] if self.inherited and self.inherited[0] == epoch else self.seed
+
+    def permutation(self, size: int, epoch: int, *key: int) -> Permutation:
+        return Permutation(size, self.seed_of(epoch), self.stream, epoch, *key)
+
+    def in_stage(self, seq_len: int, seed: int, packed: bool, epoch_under_way: int | None) -> "Order":
+        inherited = None if epoch_under_way is None else (epoch_under_way, self.seed_of(epoch_under_way))
+        return replace(self, seq_len=seq_len, seed=seed, packed=packed, inherited=inherited)
 
 
 class Walk:
@@ -47,8 +60,7 @@ class Walk:
 
     def __init__(self, order: Order) -> None:
         self.order = order
-        self._units = -(-order.size // order.unit_tokens)
-        self._round_units = min(-(-self._units // ROUNDS), MAX_ROUND_UNITS)
+        self._round_units = min(-(-self.order.units // ROUNDS), MAX_ROUND_UNITS)
         self._round_starts = lru_cache(2)(self._find_round_starts)
         self._round = lru_cache(2)(self._lay_out_round)
 
@@ -63,27 +75,37 @@ class Walk:
         unit = np.searchsorted(totals, rank, side="right")
         return int(ends[unit] - totals[unit]) + rank
 
+    def frontier(self, position: int) -> tuple[int, int]:
+        """The epoch, and how many tokens of its units, in its order, hold all that was taken in it."""
+        epoch, taken = divmod(position, self.order.windows)
+        if not (self.order.shuffle and taken):
+            return epoch, taken * self.order.seq_len
+        starts = self._round_starts(epoch)
+        number = bisect_right(starts, taken) - 1
+        return epoch, (number + (taken > starts[number])) * self._round_units * self.order.unit_tokens
+
+    def beyond(self, epoch: int, frontier: int) -> int:
+        """The first position that lies wholly after a frontier."""
+        order = self.order
+        if order.shuffle:
+            starts = self._round_starts(epoch)
+            taken = starts[min(-(-frontier // (self._round_units * order.unit_tokens)), len(starts) - 1)]
+        else:
+            taken = min(-(-frontier // order.seq_len), order.windows)
+        return epoch * order.windows + taken
+
     def next_stage(self, position: int, seq_len: int, seed: int) -> tuple[Order, int]:
         """The order at another length or seed, and the first position in it that lies wholly after `position`."""
-        old = self.order
-        epoch, taken = divmod(position, old.windows)
-        new = replace(old, seq_len=seq_len, seed=seed, inherited=(epoch, old.seed_of(epoch)) if taken else None)
-        if taken and seq_len != old.seq_len:
-            if old.shuffle:
-                starts = self._round_starts(epoch)
-                number = bisect_right(starts, taken) - 1
-                taken = Walk(new)._round_starts(epoch)[number + (taken > starts[number])]
-            else:
-                taken = min(-(-taken * old.seq_len // seq_len), new.windows)
+        epoch, taken = divmod(position, self.order.windows)
+        new = self.order.in_stage(seq_len, seed, False, epoch if taken else None)
+        if taken and seq_len != self.order.seq_len:
+            return new, Walk(new).beyond(*self.frontier(position))
         return new, epoch * new.windows + taken
-
-    def _permutation(self, size: int, epoch: int, *key: int) -> Permutation:
-        return Permutation(size, self.order.seed_of(epoch), self.order.stream, epoch, *key)
 
     def _windows_of_rounds(self, epoch: int, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """For each unit of these rounds: how many windows start in it, and the number of the first one after it."""
         order = self.order
-        units = self._permutation(self._units, epoch).between(first * self._round_units, end * self._round_units)
+        units = order.permutation(order.units, epoch).between(first * self._round_units, end * self._round_units)
         before, after = (
             np.minimum(-(-u * order.unit_tokens // order.seq_len), order.windows) for u in (units, units + 1)
         )
@@ -92,7 +114,7 @@ class Walk:
     def _find_round_starts(self, epoch: int) -> list[int]:
         """The windows taken before each round, and in the whole epoch."""
         sizes = [np.zeros(1, np.int64)]
-        for first in range(0, -(-self._units // self._round_units), ROUNDS):  # some at a time, in little memory
+        for first in range(0, -(-self.order.units // self._round_units), ROUNDS):  # some at a time, in little memory
             counts, _ = self._windows_of_rounds(epoch, first, first + ROUNDS)
             sizes.append(np.add.reduceat(counts, np.arange(0, len(counts), self._round_units)))
         return np.cumsum(np.concatenate(sizes)).tolist()
@@ -100,4 +122,4 @@ class Walk:
     def _lay_out_round(self, epoch: int, number: int) -> tuple[Permutation, np.ndarray, np.ndarray]:
         counts, ends = self._windows_of_rounds(epoch, number, number + 1)
         totals = np.cumsum(counts)
-        return self._permutation(int(totals[-1]), epoch, number), totals, ends
+        return self.order.permutation(int(totals[-1]), epoch, number), totals, ends

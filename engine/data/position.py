@@ -1,20 +1,31 @@
 """What a checkpoint stores about the data, and how a run takes it over."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from .blend import exact_shares
-from .corpus import Corpus
 from .order import Order, Walk
+from .packing import Groups
 
-# Covers permutation.py, order.py, blend.py and the fingerprints. Any change to their results needs a new version,
-# beside this one.
+# Covers permutation.py, order.py, packing.py, blend.py and the fingerprints. Any change to their results needs a new
+# version, beside this one.
 ORDER_VERSION = 1
+NEW_STAGE = "start a new stage: another run.dir, with model.init naming this run"
 
 Range = tuple[NonNegativeInt, NonNegativeInt]
+
+
+class Stream(Protocol):
+    """What has a position of its own: a corpus, or Megatron's blend of them all."""
+
+    source: str
+    fingerprint: str
+    size: int
+    packed: bool
 
 
 class SourcePosition(BaseModel):
@@ -22,9 +33,11 @@ class SourcePosition(BaseModel):
     fingerprint: str
     order: Order
     position: NonNegativeInt = 0
-    """Windows taken, over all epochs."""
+    """Samples taken, over all epochs."""
     tokens: NonNegativeInt = 0
     """Tokens trained on, over all stages."""
+    anchor: Range = (0, 0)
+    """If packed: the group that has `position`, and the position of that group's first sample."""
 
 
 class Phase(BaseModel):
@@ -34,6 +47,8 @@ class Phase(BaseModel):
     streams: list[NonNegativeInt]
     weights: list[float] | None
     positions: list[NonNegativeInt]
+    sizes: list[PositiveInt] | None = None
+    """Without weights, if a source is packed: each one's samples in an epoch."""
 
     def blends_like(self, other: "Phase") -> bool:
         mine, theirs = (phase.weights and exact_shares(phase.weights) for phase in (self, other))
@@ -49,35 +64,47 @@ class Position(BaseModel):
     phases: list[Phase] = []
     sources: list[SourcePosition] = []
     """By stream. Sources that left the blend stay, and go on from their position if they come back."""
+    megatron_samples: NonNegativeInt | None = None
+    """The length of run that Megatron's order was drawn for, if it is in use."""
 
     @property
     def next_number(self) -> int:
         return self.consumed + sum(end - first for first, end in self.skipped)
 
 
-def take_over(
-    config: Config, corpora: list[Corpus], earlier: dict[str, Any] | None, new_stage: bool
-) -> tuple[Position, dict[int, Corpus], list[str]]:
-    """The position to start from, the corpora by stream, and what the user should know about the handover."""
+def earlier_position(config: Config, earlier: dict[str, Any] | None, new_stage: bool) -> Position:
+    """A checkpoint's position, if the config can go on from it."""
     state = Position() if earlier is None else _parse(earlier)
     if state.phases:
-        _check_settings(config, state.sources[state.phases[-1].streams[0]].order, new_stage)
+        _check_settings(config, state, new_stage)
+    return state
+
+
+def take_over(
+    config: Config, state: Position, corpora: Sequence[Stream], entry_weights: Sequence[float | None], new_stage: bool
+) -> tuple[Position, list[int], list[str]]:
+    """The position to start from, each corpus's stream, and what the user should know about the handover."""
     known, notes = len(state.sources), []
     streams = _match(config, state, corpora)
     if known and not new_stage and min(streams) >= known:
         raise Refusal(
             f"data.train ({', '.join(corpus.source for corpus in corpora)}) has nothing in common with the data of "
-            f"the checkpoint ({', '.join(source.path for source in state.sources)}). Restore that data, or start a "
-            "new stage: another run.dir, with model.init naming this run."
+            f"the checkpoint ({', '.join(source.path for source in state.sources)}). Restore that data, or "
+            f"{NEW_STAGE}."
         )
     for stream, corpus in zip(streams, corpora, strict=True):
         state.sources[stream].path = corpus.source
         if known and stream >= known:
             notes.append(f"{corpus.source}: new to this run, and read from its start")
-        notes += _enter_stage(config, state.sources[stream])
+        if state.sources[stream].order.packed != corpus.packed and not new_stage and stream in state.phases[-1].streams:
+            raise Refusal(
+                f"data.pack is {str(corpus.packed).lower()}, but the checkpoint's position in {corpus.source} holds "
+                f"for {str(not corpus.packed).lower()}. Set it back, or {NEW_STAGE}."
+            )
+        notes += _enter_stage(config, state.sources[stream], corpus.packed)
     if new_stage:
         state = Position(sources=state.sources)
-    weights = dict(zip(streams, (entry.weight for entry in config.data.train), strict=True))
+    weights = dict(zip(streams, entry_weights, strict=True))
     active = sorted(stream for stream in streams if weights[stream] != 0)
     phase = Phase(
         start=state.next_number,
@@ -89,7 +116,7 @@ def take_over(
         if state.phases:
             notes.append(f"the blend changes at sample {phase.start:,}; each source goes on from its position")
         state.phases.append(phase)
-    return state, dict(zip(streams, corpora, strict=True)), notes
+    return state, streams, notes
 
 
 def _parse(earlier: dict[str, Any]) -> Position:
@@ -108,12 +135,18 @@ def _parse(earlier: dict[str, Any]) -> Position:
         ) from None
 
 
-def _check_settings(config: Config, was: Order, new_stage: bool) -> None:
-    fixed: dict[str, tuple[int, int]] = {"data.shuffle": (was.shuffle, config.data.shuffle)}
+def _check_settings(config: Config, state: Position, new_stage: bool) -> None:
+    was = state.sources[state.phases[-1].streams[0]].order
+    fixed: dict[str, tuple[int, int]] = {
+        "data.shuffle": (was.shuffle, config.data.shuffle),
+        "data.megatron_order": (state.megatron_samples is not None, config.data.megatron_order),
+    }
     way_out = "leave `data` out of model.init_keep"
+    if new_stage and config.data.megatron_order:
+        raise Refusal(f"With data.megatron_order, a new stage cannot go on from an earlier position: {way_out}.")
     if not new_stage:
         fixed |= {"data.seq_len": (was.seq_len, config.data.seq_len), "train.seed": (was.seed, config.train.seed)}
-        way_out = "start a new stage: another run.dir, with model.init naming this run"
+        way_out = NEW_STAGE
     for key, (old, new) in fixed.items():
         if old != new:
             raise Refusal(
@@ -122,7 +155,7 @@ def _check_settings(config: Config, was: Order, new_stage: bool) -> None:
             )
 
 
-def _match(config: Config, state: Position, corpora: list[Corpus]) -> list[int]:
+def _match(config: Config, state: Position, corpora: Sequence[Stream]) -> list[int]:
     """Each corpus's stream. Content identifies a source; the path only tells copies apart. New ones join `state`."""
     free, streams = dict(enumerate(state.sources)), {}
     for moved in False, True:
@@ -139,25 +172,49 @@ def _match(config: Config, state: Position, corpora: list[Corpus]) -> list[int]:
             raise Refusal(
                 f"{corpus.source} has changed since the checkpoint: it had {old.order.size:,} tokens with fingerprint "
                 f"{old.fingerprint[:8]}, and has {corpus.size:,} with {corpus.fingerprint[:8]}. Restore the files "
-                "(and, for raw text, the tokenizer), or add the new data as a source under another path."
+                "and the settings that select their tokens (the tokenizer, data.valid_share, data.chat; the weights "
+                "with data.megatron_order), or add the new data as a source under another path."
             )
         streams[index] = len(state.sources)
-        order = Order(corpus.size, config.data.seq_len, config.data.shuffle, config.train.seed, streams[index])
+        data, seed = config.data, config.train.seed
+        order = Order(corpus.size, data.seq_len, data.shuffle, seed, streams[index], packed=corpus.packed)
         state.sources.append(SourcePosition(path=corpus.source, fingerprint=corpus.fingerprint, order=order))
     return [streams[index] for index in range(len(corpora))]
 
 
-def _enter_stage(config: Config, source: SourcePosition) -> list[str]:
-    """Carry a position over to this run's length and seed."""
-    old, seq_len = source.order, config.data.seq_len
-    if (old.seq_len, old.seed) == (seq_len, config.train.seed):
+def _enter_stage(config: Config, source: SourcePosition, packed: bool) -> list[str]:
+    """Carry a position over to this run's length, seed and packing."""
+    old, seq_len, seed = source.order, config.data.seq_len, config.train.seed
+    if (old.seq_len, old.seed, old.packed) == (seq_len, seed, packed):
         return []
-    epochs = source.position / old.windows
-    source.order, source.position = Walk(old).next_stage(source.position, seq_len, config.train.seed)
-    if old.seq_len == seq_len or not epochs:
+    before = _epochs(source)
+    if not (old.packed or packed):
+        source.order, source.position = Walk(old).next_stage(source.position, seq_len, seed)
+    elif (old.seq_len, old.packed) == (seq_len, packed):
+        epoch, number = divmod(source.anchor[0], Groups(old).count)
+        begun = number or source.position > source.anchor[1]
+        source.order = old.in_stage(seq_len, seed, packed, epoch if begun else None)
+    else:
+        position = source.position
+        epoch, frontier = Groups(old).frontier(source.anchor, position) if old.packed else Walk(old).frontier(position)
+        source.order = new = old.in_stage(seq_len, seed, packed, epoch if frontier else None)
+        if packed:
+            source.anchor = Groups(new).beyond(epoch, frontier), position
+        else:
+            source.position, source.anchor = Walk(new).beyond(epoch, frontier), (0, 0)
+    after = _epochs(source)
+    if (old.seq_len, old.packed) == (seq_len, packed) or not (before or after):
         return []
-    passed = max(source.position / source.order.windows - epochs, 0)
-    note = f"{source.path}: the change from seq_len {old.seq_len:,} passes over {passed:.2%} of an epoch"
+    was = f"seq_len {old.seq_len:,}" if old.seq_len != seq_len else f"data.pack={str(old.packed).lower()}"
+    note = f"{source.path}: the change from {was} passes over {'at most ' * old.packed}{max(after - before, 0):.2%}"
+    note += " of an epoch"
     if old.shuffle and max(seq_len, old.seq_len) > old.unit_tokens:
         note += f"; it is shuffled in units of {old.unit_tokens:,} tokens, so longer samples overlap earlier ones"
     return [note]
+
+
+def _epochs(source: SourcePosition) -> float:
+    """If packed, up to the start of the group under way."""
+    if source.order.packed:
+        return source.anchor[0] / Groups(source.order).count
+    return source.position / source.order.windows

@@ -3,28 +3,32 @@
 import math
 import operator
 from bisect import bisect_right
-from functools import cache
 from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from ...parallel_state.errors import Refusal
 from ..config.data import DataConfig
 from ..config.schema import Config
 from .blend import MIN_SHARE, SizeBlend, WeightedBlend, exact_shares
-from .corpus import Corpus, DocumentSpan, Sample
-from .order import Walk
-from .position import Phase, Position, Range, take_over
-from .tokenizer import open_tokenizer
+from .corpus import Corpus, Cut, DocumentSpan, Sample
+from .megatron_order import MegatronBlend
+from .packing import Packs
+from .position import Phase, Position, Range, earlier_position, take_over
+from .sources import Sources
+from .windows import Windows
+
+Feed = Windows | Packs | MegatronBlend
 
 
 class Samples:
-    """Index `i` counts the samples that this run trains on. Lookups are pure, direct and safe from any thread."""
+    """Index `i` counts the samples that this run trains on. Lookups are pure, and safe from any thread."""
 
-    def __init__(self, start: Position, corpora: dict[int, Corpus], skip: list[Range], notes: list[str]) -> None:
+    def __init__(self, start: Position, feeds: dict[int, Feed], skip: list[Range], notes: list[str]) -> None:
         self.first = start.consumed
         """The index to go on from: 0, unless this is a resume."""
-        self._start, self._corpora = start, corpora
-        self._walks = [Walk(source.order) for source in start.sources]
+        self._start, self._feeds = start, feeds
         self._blends = [self._blend(phase) for phase in start.phases]
         # What lies behind the position is history, which the config can no longer change.
         ahead = [(max(first, start.next_number), end) for first, end in skip if end > start.next_number]
@@ -38,13 +42,15 @@ class Samples:
         ]
 
     def __getitem__(self, i: int) -> Sample:
-        corpus, start, stop = self._locate(i)
-        return corpus.sample(start, stop)
+        return self._cut(i).sample()
+
+    def lengths(self, i: int) -> np.ndarray:
+        """Of sample `i`'s documents, without reading its tokens."""
+        return self._cut(i).lengths()
 
     def documents(self, i: int) -> list[DocumentSpan]:
         """What sample `i` is made of, in order. Indices before `first` give what the run had then."""
-        corpus, start, stop = self._locate(i)
-        return corpus.spans(start, stop)
+        return self._cut(i).spans()
 
     def number(self, i: int) -> int:
         """The sample's number, as `data.skip_samples` counts: `i`, moved past the skipped ranges."""
@@ -54,44 +60,45 @@ class Samples:
 
     def state(self, consumed: int) -> dict[str, Any]:
         """JSON for a checkpoint taken after samples `[0, consumed)`, to be given to `open_samples`."""
-        return self._after(consumed).model_dump(mode="json")
+        state = self._after(consumed)
+        for stream, feed in self._feeds.items():
+            if isinstance(feed, Packs):
+                state.sources[stream].anchor = feed.anchor(state.sources[stream].position)
+        return state.model_dump(mode="json")
 
     def describe(self, planned_samples: int) -> list[str]:
         """Start-up lines, for a run that ends after samples `[0, planned_samples)`. They are plain text."""
         end, phase = self._after(max(planned_samples, self.first)), self._start.phases[-1]
-        weights = phase.weights or [self._walks[stream].order.windows for stream in phase.streams]
+        weights = phase.weights or self._sizes(phase)
         shares = dict(zip(phase.streams, map(float, exact_shares(weights)), strict=True))
         lines = []
-        for stream, corpus in self._corpora.items():
-            epochs = end.sources[stream].position / end.sources[stream].order.windows
-            lines.append(
-                f"{corpus.source}: {corpus.size:,} tokens, {corpus.documents:,} documents, "
-                f"{100 * shares.get(stream, 0):.4g}% of the samples, {epochs:,.2f} epochs"
-                + (f" (repeats: up to {math.ceil(epochs):,} times each)" if epochs > 1 else "")
-            )
-            if unused := corpus.unused_files:
-                lines.append(f"{corpus.source}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}")
-        return lines + self._notes
+        for stream, feed in self._feeds.items():
+            position = end.sources[stream].position
+            if isinstance(feed, MegatronBlend):
+                lines += [line for use in feed.uses(position) for line in _use(*use)] + feed.describe(position)
+            else:
+                lines += _use(feed.corpus, shares.get(stream, 0), feed.epochs(position))
+                lines += feed.describe() if isinstance(feed, Packs) else []
+        return list(dict.fromkeys(lines + self._notes))
+
+    def _sizes(self, phase: Phase) -> list[int]:
+        return phase.sizes or [max(self._start.sources[stream].order.windows, 1) for stream in phase.streams]
 
     def _blend(self, phase: Phase) -> SizeBlend | WeightedBlend:
-        if phase.weights:
-            return WeightedBlend(exact_shares(phase.weights))
-        return SizeBlend([self._walks[stream].order.windows for stream in phase.streams])
+        return WeightedBlend(exact_shares(phase.weights)) if phase.weights else SizeBlend(self._sizes(phase))
 
-    def _locate(self, i: int) -> tuple[Corpus, int, int]:
+    def _cut(self, i: int) -> Cut:
         number = self.number(i)
         index = bisect_right(self._start.phases, number, key=lambda phase: phase.start) - 1
         phase = self._start.phases[index]
         member, drawn = self._blends[index].pick(number - phase.start)
         stream = phase.streams[member]
-        if stream not in self._corpora:
+        if stream not in self._feeds:
             raise Refusal(
                 f"Sample {number} came from {self._start.sources[stream].path}, which data.train no longer has. "
                 "Add it again to look at it."
             )
-        walk = self._walks[stream]
-        start = walk.window(phase.positions[member] + drawn) * walk.order.seq_len
-        return self._corpora[stream], start, start + walk.order.seq_len + 1
+        return self._feeds[stream].cut(phase.positions[member] + drawn)
 
     def _after(self, consumed: int) -> Position:
         if consumed < self.first:
@@ -116,20 +123,41 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
     """Open and check `data.train`. `earlier` is a checkpoint's `Samples.state`, to resume or to begin a stage from."""
     data = config.data
     _check_entries(data)
-    get_tokenizer = cache(lambda: open_tokenizer(config))
-    corpora = [Corpus(entry.path, config.model.vocab_size, get_tokenizer) for entry in data.train]
+    state, sources = earlier_position(config, earlier, new_stage), Sources(config)
+    corpora = [sources.for_training(entry) for entry in data.train]
     for corpus in corpora:
-        if corpus.size <= data.seq_len:
+        if corpus.size <= data.seq_len and not corpus.packed:
             raise Refusal(
                 f"{corpus.source} has {corpus.size:,} tokens, and one sample of data.seq_len={data.seq_len} takes "
-                f"{data.seq_len + 1:,}. Lower data.seq_len, or join more files into the source with a folder or glob."
+                f"{data.seq_len + 1:,}. Lower data.seq_len, set data.pack=true, or join more files into the source "
+                "with a folder or glob."
             )
-    start, by_stream, notes = take_over(config, corpora, earlier, new_stage)
-    return Samples(start, by_stream, data.skip_samples, notes)
+    if data.megatron_order:
+        state.megatron_samples = state.megatron_samples or config.train.steps * config.train.global_batch
+        blend = MegatronBlend(config, corpora, state.megatron_samples)
+        start, (stream,), notes = take_over(config, state, [blend], [None], new_stage)
+        return Samples(start, {stream: blend}, data.skip_samples, notes)
+    start, streams, notes = take_over(config, state, corpora, [entry.weight for entry in data.train], new_stage)
+    feeds: dict[int, Windows | Packs] = {}
+    for stream, corpus in zip(streams, corpora, strict=True):
+        source = start.sources[stream]
+        feeds[stream] = Packs(corpus, source.order, source.anchor) if corpus.packed else Windows(corpus, source.order)
+    phase = start.phases[-1]
+    if not (phase.weights or phase.sizes) and any(corpus.packed for corpus in corpora):
+        phase.sizes = [feeds[stream].per_epoch for stream in phase.streams]
+    return Samples(start, {**feeds}, data.skip_samples, notes)
+
+
+def _use(corpus: Corpus, share: float, epochs: float) -> list[str]:
+    line = (
+        f"{corpus.source}: {corpus.size:,} tokens, {corpus.documents:,} documents, "
+        f"{100 * share:.4g}% of the samples, {epochs:,.2f} epochs"
+    )
+    return [line + (f" (repeats: up to {math.ceil(epochs):,} times each)" if epochs > 1 else ""), *corpus.notes]
 
 
 def _check_entries(data: DataConfig) -> None:
-    if not data.train or not all(entry.path for entry in data.train):
+    if not data.train:
         raise Refusal("data.train lacks a path. Name a Megatron prefix, a text file, a folder or `python-stdlib`.")
     for first, end in data.skip_samples:
         if first >= end:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.engine.data import DocumentSpan, corpus, write_indexed
+from ithaca.engine.data import DocumentSpan, sources, write_indexed
 from ithaca.parallel_state.errors import Refusal
 
 from .helpers import counting, heads, opened
@@ -77,7 +77,7 @@ def test_ids_do_not_wrap(tmp_path, suffix):
 
 @pytest.mark.parametrize("bad", [-1, 100])
 def test_a_bad_id_that_start_up_cannot_see_is_refused_when_read(tmp_path, monkeypatch, bad):
-    monkeypatch.setattr(corpus, "WHOLE_TOKENS", 1000)
+    monkeypatch.setattr(sources, "WHOLE_TOKENS", 1000)
     tokens = np.zeros(200_000, np.int32)
     tokens[2001] = bad
     write_indexed(tmp_path / "c", [tokens])

@@ -1,0 +1,158 @@
+"""`data.megatron_order`: megatron-core's `GPTDataset` and `BlendedDataset` decide what each sample is.
+
+Their indices say where the tokens lie, and our own reader fetches and checks them.
+"""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ...parallel_state.errors import Refusal
+from ..config.schema import Config
+from .blend import exact_shares
+from .corpus import Corpus, Cut
+from .indexed import IndexedShard
+from .shards import Shard, Stretch, document_at
+
+MAX_ENTRIES = 2**31 - 1  # sequences over all epochs, or samples: Megatron's indices have an entry for each
+
+
+class MegatronBlend:
+    """All of `data.train` as one stream. Each shard is one prefix of Megatron's `--data-path`."""
+
+    source, packed = "data.train, in Megatron's order", False
+
+    def __init__(self, config: Config, corpora: list[Corpus], samples: int) -> None:
+        """The order depends on `samples`, the length of the run."""
+        _check(config)
+        self._corpora, self._seq_len, self._planned = corpora, config.data.seq_len, samples
+        self._members: list[tuple[int, IndexedShard, int]] = []  # a corpus's number, a shard, and its offset there
+        weights = []
+        for number, (entry, corpus) in enumerate(zip(config.data.train, corpora, strict=True)):
+            offsets = accumulate((part.size for part in corpus.parts), initial=0)
+            for part, offset in zip(corpus.parts if entry.weight != 0 else [], offsets, strict=False):
+                assert isinstance(part, Stretch)
+                shard = _indexed(entry.path, part.shard)
+                shard.check_whole_index()  # megatron-core's C++ trusts it
+                self._members.append((number, shard, offset))
+                weights.append(entry.weight and entry.weight * (part.size / corpus.size))
+        self.size = sum(corpus.size for corpus in corpora)
+        described = [(corpus.fingerprint for corpus in corpora), exact_shares(weights) if all(weights) else []]
+        self.fingerprint = xxhash.xxh3_128_hexdigest(str([*map(list, described)]).encode())
+        shards = [shard for _, shard, _ in self._members]
+        self._dataset = _build(config, shards, weights if all(weights) else None, samples)
+        self._datasets = getattr(self._dataset, "datasets", [self._dataset])
+
+    def cut(self, position: int) -> Cut:
+        member, index = 0, position % len(self._dataset)
+        if self._datasets[0] is not self._dataset:
+            member, index = self._dataset.dataset_index[index], self._dataset.dataset_sample_index[index]
+        dataset, (number, shard, offset) = self._datasets[member], self._members[member]
+        index = int(dataset.shuffle_index[index])
+        (first, skipped), (last, end) = dataset.sample_index[index : index + 2].tolist()
+        sequences = dataset.document_index[first : last + 1].astype(np.int64)
+        pieces = offset + shard.sequence_starts(np.stack([sequences, sequences + 1], 1))
+        pieces[-1, 1] = pieces[-1, 0] + end + 1
+        pieces[0, 0] += skipped
+        return Cut(self._corpora[number], self._seq_len, pieces[pieces[:, 0] < pieces[:, 1]].tolist(), undivided=True)
+
+    def uses(self, position: int) -> list[tuple[Corpus, float, float]]:
+        """Each corpus with its share, and its epochs after `position` samples."""
+        counts = np.bincount(getattr(self._dataset, "dataset_index", [0]), minlength=len(self._members))
+        owners = [number for number, _, _ in self._members]
+        shares = np.bincount(owners, counts / counts.sum(), len(self._corpora)).tolist()
+        pairs = zip(self._corpora, shares, strict=True)
+        return [(corpus, share, position * share * self._seq_len / corpus.size) for corpus, share in pairs]
+
+    def describe(self, position: int) -> list[str]:
+        line = f"the samples are in Megatron's order for a run of {self._planned:,}"
+        ends = f"; it ends after {len(self._dataset):,}, and then starts again"
+        return [line + ends * (position > len(self._dataset))]
+
+
+def split_points(source: str, shards: Sequence[Shard], share: float) -> list[int]:
+    """Where each shard's held-out tokens begin: as by Megatron's `--split`, and then at the next document."""
+    cuts = []
+    for shard in shards:
+        shard = _indexed(source, shard)
+        cut = int(shard.sequence_starts(_training_sequences(shard, share)))
+        cuts.append(cut and document_at(shard, cut - 1).stop)
+    return cuts
+
+
+def _training_sequences(shard: IndexedShard, share: float) -> int:
+    return round(_training_share(share) * shard.sequences)
+
+
+def _training_share(valid_share: float) -> float:
+    return round(1 - valid_share, 15)  # 0.969 for 0.031, as Megatron has it from `969,30,1`
+
+
+def _indexed(source: str, shard: Shard) -> IndexedShard:
+    if not isinstance(shard, IndexedShard):
+        raise Refusal(
+            f"data.megatron_order needs .bin/.idx files, and {source} has none. Convert it with `ithaca prepare`, "
+            "or remove the key."
+        )
+    return shard
+
+
+def _check(config: Config) -> None:
+    data = config.data
+    clashes = {
+        "data.shuffle=false": not data.shuffle,
+        "data.pack=true": data.pack,
+        "min_tokens in data.train": any(entry.min_tokens for entry in data.train),
+        f"train.seed={config.train.seed}, which is over 2³² - 1": config.train.seed >= 2**32,
+    }
+    if clash := next((name for name, found in clashes.items() if found), None):
+        raise Refusal(f"data.megatron_order cannot work with {clash}: Megatron has no such order. Change one of them.")
+
+
+def _build(config: Config, shards: list[IndexedShard], weights: list[Any] | None, samples: int) -> Any:
+    """Under torch.distributed, all ranks call it: the builder has barriers."""
+    data, tokens = config.data, sum(shard.size for shard in shards)
+    epochs = -(-samples * data.seq_len // tokens)
+    if (entries := max(samples, epochs * sum(shard.sequences for shard in shards))) > MAX_ENTRIES:
+        raise Refusal(
+            f"data.megatron_order needs an index of about {entries:,} entries on each rank, over the limit of "
+            f"{MAX_ENTRIES:,}. Lower train.steps, or remove the key: Ithaca's own order needs no index."
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about the GPU libraries that it lacks
+            from megatron.core.datasets import blended_megatron_dataset_builder as builder
+            from megatron.core.datasets import gpt_dataset, helpers  # noqa: F401 (compiled, so it can be missing)
+    except ImportError as error:
+        raise Refusal(
+            f'data.megatron_order needs megatron-core ({error}). Run `pip install -e ".[megatron]"` in the checkout.'
+        ) from None
+    logging.getLogger("megatron.core.datasets").setLevel(logging.ERROR)  # it warns that it has no cache
+    tokenizer: Any = SimpleNamespace(vocab_size=None, unique_identifiers={})
+    settings = gpt_dataset.GPTDatasetConfig(
+        random_seed=config.train.seed,
+        sequence_length=data.seq_len,
+        blend=([shard.path.removesuffix(".bin") for shard in shards], weights),
+        split="1,0,0",
+        path_to_cache="",  # None would write beside the data
+        mmap_bin_files=False,
+        tokenizer=tokenizer,
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+    )
+    splits: Any = [(0.0, _training_share(data.valid_share)), None, None]
+    settings.split_matrix = splits
+    try:
+        built = builder.BlendedMegatronDatasetBuilder(gpt_dataset.GPTDataset, [samples, 0, 0], lambda: True, settings)
+        return built.build()[0]
+    except (AssertionError, IndexError) as error:
+        raise Refusal(
+            f"data.megatron_order: megatron-core cannot blend data.train ({error or 'an assertion failed'}). "
+            "Check that each shard has more than data.seq_len tokens, or remove the key."
+        ) from None

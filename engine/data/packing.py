@@ -1,0 +1,175 @@
+"""Samples of whole documents. Checkpoints rely on this order: see `position.ORDER_VERSION`.
+
+An epoch takes the units of `order.py` in groups. The documents that begin in a group's units are packed together, and
+their samples are shuffled. How many samples a group gives is known only once it is packed, so a position comes with an
+anchor: a group, counted over all epochs, and the position of its first sample. Lookups count from there.
+"""
+
+import threading
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from ...parallel_state.errors import Refusal
+from .corpus import Corpus, Cut
+from .order import Order
+
+# A group has at least this many samples, for little padding, and this many units, for a good shuffle.
+GROUP_SAMPLES, GROUP_UNITS = 256, 128
+
+Anchor = tuple[int, int]
+
+
+class Groups:
+    """Which units are packed together. This needs no file."""
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self.count = max(1, order.units // max(GROUP_UNITS, GROUP_SAMPLES * order.seq_len // order.unit_tokens))
+
+    def ranges(self, group: int) -> list[tuple[int, int]]:
+        """A group's tokens, in the source's order."""
+        order, (epoch, number) = self._order, divmod(group, self.count)
+        units = np.arange(self._edge(number), self._edge(number + 1))
+        if order.shuffle and self.count > 1:
+            units = np.sort(order.permutation(order.units, epoch).between(units[0], units[-1] + 1))
+        gaps = np.diff(units) > 1
+        starts, stops = units[np.r_[True, gaps]] * order.unit_tokens, (units[np.r_[gaps, True]] + 1) * order.unit_tokens
+        return list(zip(starts.tolist(), np.minimum(stops, order.size).tolist(), strict=True))
+
+    def frontier(self, anchor: Anchor, position: int) -> tuple[int, int]:
+        """As `Walk.frontier`. A group that was begun counts whole."""
+        epoch, number = divmod(anchor[0] + (position > anchor[1]), self.count)
+        return epoch, self._edge(number) * self._order.unit_tokens
+
+    def beyond(self, epoch: int, frontier: int) -> int:
+        """The first group that lies wholly after a frontier."""
+        units = -(-frontier // self._order.unit_tokens)
+        return epoch * self.count + bisect_left(range(self.count), units, key=self._edge)
+
+    def _edge(self, number: int) -> int:
+        return number * self._order.units // self.count
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One group. Sample `i` is the ranges `pieces[edges[i] : edges[i + 1]]`."""
+
+    pieces: np.ndarray
+    edges: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+
+class Packs:
+    """A source's packed samples, by position. Any thread may ask."""
+
+    def __init__(self, corpus: Corpus, order: Order, anchor: Anchor = (0, 0)) -> None:
+        self.corpus, self._order, self._near = corpus, order, anchor
+        self.groups, self._lock = Groups(order), threading.Lock()
+        self._packed = lru_cache(16)(self._pack)
+        self._count = lru_cache(4096)(lambda group: len(self._packed(group)))
+        if corpus.size == corpus.documents:
+            raise _no_targets(corpus)
+
+    @cached_property
+    def per_epoch(self) -> int:
+        """Exact for a source of one group, and otherwise estimated from the first."""
+        packed = self._packed(0)
+        if self.groups.count == 1 or not len(packed):
+            return len(packed) or self._order.windows
+        return max(1, round(len(packed) * self._order.size / np.diff(packed.pieces).sum()))
+
+    def cut(self, position: int) -> Cut:
+        group, first = self.anchor(position)
+        packed, index = self._packed(group * (self.groups.count > 1)), position - first
+        if self._order.shuffle:
+            epoch, number = divmod(group, self.groups.count)
+            index = self._order.permutation(len(packed), epoch, number)[index]
+        pieces = packed.pieces[packed.edges[index] : packed.edges[index + 1]]
+        return Cut(self.corpus, self._order.seq_len, pieces.tolist(), undivided=True)
+
+    def anchor(self, position: int) -> Anchor:
+        """The group that has this position. All groups between it and the last one asked for get packed."""
+        with self._lock:
+            group, first = self._near
+            if self.groups.count == 1 and (count := self._count(0)):  # every epoch packs the same documents
+                epochs = (position - first) // count
+                return group + epochs, first + epochs * count
+            while position < first:
+                group -= 1
+                first -= self._count(group)
+            last_with_samples = group
+            while position >= first + (count := self._count(group)):
+                group, first = group + 1, first + count
+                if count:
+                    last_with_samples = group
+                elif group - last_with_samples > 2 * self.groups.count:
+                    raise _no_targets(self.corpus)
+            self._near = group, first
+            return self._near
+
+    def epochs(self, position: int) -> float:
+        """Estimated from the last anchor, so that nothing more is packed."""
+        group, first = self._near
+        return group / self.groups.count + (position - first) / self.per_epoch
+
+    def in_one_epoch(self) -> int:
+        """The first epoch's samples, exactly. It packs them all."""
+        return sum(map(self._count, range(self.groups.count)))
+
+    def describe(self) -> list[str]:
+        packed = self._packed(0)
+        padding = 1 - np.diff(packed.pieces).sum() / max(len(packed) * (self._order.seq_len + 1), 1)
+        about = "about " * (self.groups.count > 1)
+        return [f"{self.corpus.source}: packed into {about}{self.per_epoch:,} samples, with {padding:.1%} padding"]
+
+    def _pack(self, group: int) -> Packed:
+        seq_len = self._order.seq_len
+        pieces = np.concatenate(
+            [_pieces(self.corpus.bounds(*span), *span, seq_len) for span in self.groups.ranges(group)]
+        )
+        bins = best_fit(np.diff(pieces)[:, 0], seq_len + 1)
+        # Samples, and the pieces inside each, come in the order of the source.
+        _, firsts, members = np.unique(bins, return_index=True, return_inverse=True)
+        leaders = firsts[members]
+        edges = np.r_[0, np.cumsum(np.unique(leaders, return_counts=True)[1])]
+        return Packed(pieces[np.argsort(leaders, kind="stable")], edges)
+
+
+def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """Each item's bin. From the longest down, an item goes where it leaves the least room."""
+    order, total = np.argsort(-lengths, kind="stable"), len(lengths)
+    chosen, opened, shortest = [], 0, int(lengths.min(initial=capacity))
+    rooms: list[int] = []  # room × total + bin, ascending
+    for length in lengths[order].tolist():
+        if (place := bisect_left(rooms, length * total)) < len(rooms):
+            room, number = divmod(rooms.pop(place), total)
+        else:
+            room, number, opened = capacity, opened, opened + 1
+        chosen.append(number)
+        if room - length >= shortest:
+            insort(rooms, (room - length) * total + number)
+    bins = np.empty(total, np.int64)
+    bins[order] = chosen
+    return bins
+
+
+def _pieces(bounds: np.ndarray, start: int, stop: int, seq_len: int) -> np.ndarray:
+    """The documents that begin in `[start, stop)`, as rows of (start, stop). One of a single token has no target.
+
+    A document too long for a sample counts as its windows, which overlap by a token so that no target is lost.
+    """
+    heads, ends = bounds[:-1], bounds[1:]
+    first = np.maximum(-(-(start - heads) // seq_len), 0)
+    counts = np.maximum(-(-(np.minimum(ends - 1, stop) - heads) // seq_len) - first, 0)
+    windows = np.arange(counts.sum()) + np.repeat(first + counts - np.cumsum(counts), counts)
+    starts = np.repeat(heads, counts) + windows * seq_len
+    return np.stack([starts, np.minimum(starts + seq_len + 1, np.repeat(ends, counts))], 1)
+
+
+def _no_targets(corpus: Corpus) -> Refusal:
+    return Refusal(f"{corpus.source} has no document of two tokens or more, so packing leaves no target. Remove it.")

@@ -1,0 +1,126 @@
+"""The parts that a source is made of: a shard, a stretch of one, or the long documents of a stretch."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from ...parallel_state.errors import Refusal
+from .indexed import IndexedShard
+
+RUN_TOKENS = 2**24  # long documents are counted in runs of this size, and found again by reading the run's index
+
+
+@dataclass(frozen=True)
+class MemoryShard:
+    """Text or conversations that were tokenised at start-up."""
+
+    path: str
+    ids: np.ndarray
+    edges: np.ndarray
+    """The documents' bounds, from 0 to the size."""
+    learned: np.ndarray | None = None
+    origins: Sequence[tuple[str, int]] = ()
+    """Each document's file and record, if they are not `path` and the document's number."""
+
+    @property
+    def size(self) -> int:
+        return len(self.ids)
+
+    @property
+    def documents(self) -> int:
+        return len(self.edges) - 1
+
+    def bounds(self, start: int, stop: int) -> tuple[int, np.ndarray]:
+        first = int(np.searchsorted(self.edges, start, "right")) - 1
+        return first, self.edges[first : np.searchsorted(self.edges, stop) + 1]
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        return self.ids[start:stop].astype(np.int64)
+
+
+Shard = IndexedShard | MemoryShard
+
+
+class Found(NamedTuple):
+    """Documents of one shard, none empty: their numbers, where each begins and ends, and which tokens are wanted."""
+
+    shard: Shard
+    numbers: np.ndarray
+    heads: np.ndarray
+    ends: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+class Stretch:
+    """Tokens `[start, stop)` of a shard, which are whole documents."""
+
+    def __init__(self, shard: Shard, start: int, stop: int) -> None:
+        self.shard, self.start, self.size = shard, start, stop - start
+        self.documents = self._documents_before(stop) - self._documents_before(start)
+
+    def find(self, low: int, high: int) -> Found:
+        """Tokens `[low, high)`, counted from the stretch's start."""
+        low, high = self.start + low, self.start + high
+        first, bounds = self.shard.bounds(low, high)
+        full = np.flatnonzero(np.diff(bounds))
+        heads, ends = bounds[full], bounds[full + 1]
+        return Found(self.shard, first + full, heads, ends, np.maximum(heads, low), np.minimum(ends, high))
+
+    def runs(self) -> Iterator["Stretch"]:
+        start, end = self.start, self.start + self.size
+        while start < end:
+            stop = document_at(self.shard, min(start + RUN_TOKENS, end) - 1).stop
+            yield Stretch(self.shard, start, stop)
+            start = stop
+
+    def _documents_before(self, edge: int) -> int:
+        if 0 < edge < self.shard.size:
+            return self.shard.bounds(edge, edge + 1)[0]
+        return self.shard.documents if edge else 0
+
+
+class LongDocuments:
+    """The documents of a stretch that have `shortest` tokens or more, end to end. It keeps no entry for each."""
+
+    def __init__(self, stretch: Stretch, shortest: int) -> None:
+        self._stretch, self._shortest = stretch, shortest
+        _, heads, ends = self._select()
+        self.size, self.documents = int((ends - heads).sum()), len(heads)
+
+    def find(self, low: int, high: int) -> Found:
+        shard, (numbers, heads, ends) = self._stretch.shard, self._select()
+        totals = np.cumsum(ends - heads)
+        if totals[-1:].sum() != self.size:
+            raise Refusal(f"The index of {shard.path} changed under the run. Restore it and resume.")
+        kept = slice(np.searchsorted(totals, low, "right"), np.searchsorted(totals, high) + 1)
+        heads, ends, shift = heads[kept], ends[kept], (ends - totals)[kept]
+        return Found(shard, numbers[kept], heads, ends, np.maximum(heads, low + shift), np.minimum(ends, high + shift))
+
+    def _select(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        stretch = self._stretch
+        first, bounds = stretch.shard.bounds(stretch.start, stretch.start + stretch.size)
+        long = np.flatnonzero(np.diff(bounds) >= self._shortest)
+        return first + long, bounds[long], bounds[long + 1]
+
+
+def document_at(shard: Shard, token: int) -> range:
+    bounds = shard.bounds(token, token + 1)[1]
+    return range(int(bounds[0]), int(bounds[-1]))
+
+
+def held_out_from(shards: Sequence[Shard], share: float) -> list[int]:
+    """Where each shard's held-out tokens begin: the source's last documents, which have at least `share` of its tokens.
+
+    If those would be all, the first document stays out of them.
+    """
+    starts = [0, *accumulate(shard.size for shard in shards)]
+    token = min(int(starts[-1] * (1 - share)), starts[-1] - 1)
+    index = bisect_right(starts, token) - 1
+    document = document_at(shards[index], token - starts[index])
+    cut = starts[index] + document.start or document.stop
+    return [min(max(cut - start, 0), shard.size) for start, shard in zip(starts, shards, strict=False)]

@@ -1,0 +1,58 @@
+"""The samples to validate and evaluate on: every target of a source once, in the source's order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...parallel_state.errors import Refusal
+from ..config.schema import Config
+from .corpus import Corpus, Cut, Sample
+from .order import Order
+from .packing import Packs
+from .sources import Sources
+from .windows import window
+
+
+class ValidationSamples(Sequence[Sample]):
+    def __init__(self, corpus: Corpus, seq_len: int) -> None:
+        if corpus.size < 2:
+            raise Refusal(f"{corpus.source} has one token to validate on, and a target takes two. Give it more.")
+        self.notes = corpus.notes
+        """Lines for the start of a run, such as the counts of conversations that were left out."""
+        self._corpus, self._seq_len = corpus, seq_len
+        self._packs = Packs(corpus, Order(corpus.size, seq_len, False, 0, 0, packed=True)) if corpus.packed else None
+        self._count = self._packs.in_one_epoch() if self._packs else -(-(corpus.size - 1) // seq_len)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, i: Any) -> Any:
+        return [self[j] for j in range(self._count)[i]] if isinstance(i, slice) else self._cut(i).sample()
+
+    def lengths(self, i: int) -> np.ndarray:
+        return self._cut(i).lengths()
+
+    def _cut(self, i: int) -> Cut:
+        i = range(self._count)[i]
+        return self._packs.cut(i) if self._packs else window(self._corpus, self._seq_len, i)
+
+
+def open_validation(config: Config) -> dict[str, ValidationSamples]:
+    """By name: the sources of `data.valid`, and what `data.valid_share` holds out of each training source."""
+    data, sources = config.data, Sources(config)
+    if weighted := [entry.path for entry in data.valid if entry.weight is not None]:
+        raise Refusal(f"data.valid: {weighted[0]} has a weight, but each source is validated by itself. Remove it.")
+    corpora = {entry.name: sources.for_validation(entry) for entry in data.valid}
+    if data.valid_share:
+        taken = set(corpora)
+        corpora |= {entry.name + " (held out)" * (entry.name in taken): sources.held_out(entry) for entry in data.train}
+    return {name: ValidationSamples(corpus, data.seq_len) for name, corpus in corpora.items()}
+
+
+def open_for_evaluation(config: Config) -> dict[str, ValidationSamples]:
+    """The validation data or, if there is none, all of `data.train`."""
+    sources, data = Sources(config), config.data
+    return open_validation(config) or {
+        entry.name: ValidationSamples(sources.for_training(entry), data.seq_len) for entry in data.train
+    }
