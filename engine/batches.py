@@ -39,9 +39,9 @@ class Batcher:
         self.shape = BatchShape.of(config, groups.layout)
         self._config, self._groups = config, groups
         self._layers = Counter(map(config.model.window, range(config.model.num_hidden_layers)))  # by window
-        model, data = config.model, config.data
-        attention = step_flops(model, 0, self._pairs([data.seq_len]))
-        worth_it = attention >= WORTH_BALANCING * (attention + step_flops(model, data.seq_len, 0))
+        data = config.data
+        attention = step_flops(config, 0, self._pairs([data.seq_len]))
+        worth_it = attention >= WORTH_BALANCING * (attention + step_flops(config, data.seq_len, 0))
         self._balances = data.document_mask and worth_it if data.balance == "auto" else data.balance
 
     def __call__(self, samples: SampleSource, first: int, count: int | None = None) -> StepBatch:
