@@ -1,0 +1,87 @@
+"""The one call, and each rank's share of a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ...parallel_state.collectives import all_reduce
+from ...parallel_state.errors import Refusal
+from ...parallel_state.layout import Layout
+from ...parallel_state.manager import ProcessGroupManager
+from ..attention.masks import ring_share
+from ..batch import NO_TARGET
+from . import attention
+from .loaders import loader_of_shares
+from .stream import stream
+
+
+class SequenceParallel:
+    """Gives a Transformers causal language model Ulysses attention over `sp` ranks and ring attention over `ring`.
+
+    Each `sp × ring` neighbouring ranks form a group that works on one batch. Every rank makes this call, once the
+    process group is up and before the model is wrapped. DDP, FSDP or DeepSpeed then spans all ranks, as usual.
+    """
+
+    def __init__(self, model: Any, sp: int = 1, ring: int = 1, ring_mode: str = "p2p") -> None:
+        if not all(isinstance(size, int) and size > 0 for size in (sp, ring)) or ring_mode not in ("p2p", "all_gather"):
+            raise Refusal(
+                f"Got sp={sp!r}, ring={ring!r} and ring_mode={ring_mode!r}. "
+                "The sizes must be whole numbers from 1, and the mode 'p2p' or 'all_gather'."
+            )
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        if ranks % (sp * ring):
+            raise Refusal(
+                f"sp={sp} × ring={ring} needs a multiple of {sp * ring} ranks, but the job has {ranks}. Start it with "
+                "torchrun, and create the `Accelerator` or the process group first (on CPUs, with cpu or use_cpu on)."
+            )
+        attention.install(model)
+        self._model, self._ring_mode = model, ring_mode
+        on_gpus = dist.is_initialized() and torch.cuda.is_available() and dist.get_backend() != "gloo"
+        device = torch.device("cuda" if on_gpus else "cpu")
+        layout = Layout.for_world(ranks, sp=sp, ring=ring)
+        self.groups = ProcessGroupManager(layout, device) if ranks > 1 else ProcessGroupManager.alone(device)
+        self.group = self.groups.new_group("ring", "sp")
+
+    def prepare(self, loader: DataLoader, accelerator: Any) -> DataLoader:
+        """In place of `accelerator.prepare(loader)`: batches go to groups, and come `split` and `weighted`."""
+        return loader_of_shares(loader, accelerator, self)
+
+    def split(self, batch: Mapping[str, Any], source: int = 0) -> dict[str, Any]:
+        """The model's keywords for this rank's share, as one row, of the batch that the group's rank `source` has."""
+        if not attention.installed(self._model):
+            raise Refusal(
+                f'The model\'s attention was changed. Call `model.set_attn_implementation("{attention.NAME}")`.'
+            )
+        # One rank's batch is sent to the others, so that a random collator or transform cannot set them apart.
+        parcel = [{name: x.cpu() if isinstance(x, Tensor) else x for name, x in batch.items() if x is not None}]
+        if self.group.size > 1:
+            dist.broadcast_object_list(parcel, group=self.group.process_group, group_src=source)
+        columns, bounds = stream(parcel[0], self.groups.layout)
+        sp, ring = self.groups.sp, self.groups.ring
+        places = torch.cat([torch.arange(c.start, c.stop) for c in ring_share(bounds[-1], ring.size, ring.rank)])
+        own = places.chunk(sp.size)[sp.rank]
+        device = self.groups.device if self.groups.device.type == "cuda" else self._model.device
+        share: dict[str, Any] = {name: column[None, own].to(device) for name, column in columns.items()}
+        if "shift_labels" in share:
+            # `labels` only switches the loss on. It is empty so that code which would shift again fails aloud.
+            share["labels"] = share["shift_labels"][:, :0]
+        return share | {
+            "use_cache": False,
+            attention.KEYWORD: attention.Documents(bounds, self.groups, self._ring_mode),
+        }
+
+    def weighted(self, shares: Sequence[dict[str, Any]], divided_by: int = 1) -> list[dict[str, Any]]:
+        """One step's shares, such that the model's losses, summed over them and averaged over all ranks as DDP, FSDP
+        and DeepSpeed do, are the mean over the step's targets. `divided_by` undoes a loop's own division of the loss.
+        """
+        divisor = self.count_targets(shares) / (self.groups.world.size * divided_by)
+        return [share | {"num_items_in_batch": divisor} for share in shares]
+
+    def count_targets(self, shares: Sequence[dict[str, Any]]) -> int:
+        """On all ranks. At least 1, so that a step without any has a loss of 0."""
+        own = sum(int((share["shift_labels"] != NO_TARGET).sum()) for share in shares if "shift_labels" in share)
+        return max(1, int(all_reduce(torch.tensor(own, device=self.groups.device), self.groups.world)))

@@ -1,0 +1,1 @@
+"""A drop-in for `torch.nn.MultiheadAttention`, for sequences that it cannot hold."""
