@@ -1,2 +1,72 @@
-def prepare() -> None:
-    """To be written."""
+"""`ithaca prepare`. The report is all that goes to standard output."""
+
+import os
+import re
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ..parallel_state.errors import Refusal
+
+
+def prepare(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...",
+            help="Files, folders or globs of JSON Lines, JSON, Parquet or text, plain, gzip or zstd; "
+            "or OWNER/NAME of a data set on the Hugging Face hub.",
+        ),
+    ],
+    tokenizer: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="A Hugging Face hub id or folder, or `bytes`.")],
+    output: Annotated[str, typer.Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")],
+    field: Annotated[str, typer.Option(metavar="NAME", help="The field of a record that holds its text.")] = "text",
+    separator: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help=r"Split plain text files into documents here, as in '\n\n'."),
+    ] = None,
+    bos: Annotated[bool, typer.Option("--bos", help="Start each document with the tokenizer's BOS.")] = False,
+    eos: Annotated[
+        str | None, typer.Option(metavar="TOKEN", help="End each document with this. Default: the tokenizer's EOS.")
+    ] = None,
+    subset: Annotated[str | None, typer.Option(metavar="NAME", help="Of a data set on the hub.")] = None,
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Of a data set on the hub. Default: train.")] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Do only part I of N equal parts, counted from 0.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=1024, help="Processes that tokenise. Default: one a core.")
+    ] = None,
+    skip_broken: Annotated[bool, typer.Option("--skip-broken", help="Count broken records, and go on.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output made from other inputs.")] = False,
+) -> None:
+    """Tokenise text into Megatron .bin and .idx files."""
+    from ..engine.prepare import conversion
+
+    options = conversion.Options(
+        inputs=inputs,
+        tokenizer=tokenizer,
+        output=output,
+        field=field,
+        separator=separator and separator.replace(r"\n", "\n").replace(r"\t", "\t"),
+        bos=bos,
+        eos=eos,
+        subset=subset,
+        split=split,
+        shard=None if shard is None else _parse_shard(shard),
+        workers=workers,
+        skip_broken=skip_broken,
+        overwrite=overwrite,
+    )
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
+    print(conversion.prepare(options))
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,5})\s*/\s*([0-9]{1,5})\s*", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise Refusal(f"--shard {text!r} must be I/N, with I from 0 to N - 1 and N up to 99999: 0/8 to 7/8, say.")
+    return int(match[1]), int(match[2])

@@ -18,7 +18,6 @@ from ..config.schema import Config
 from .tokenizer import tokenizer_named
 
 RECORD = ".prepared.json"
-MAX_SHARDS = 99_999
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
 
 

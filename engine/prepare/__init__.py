@@ -1,0 +1,1 @@
+"""`ithaca prepare`: from text and records to Megatron's token files. Nothing here imports torch."""

@@ -1,0 +1,83 @@
+"""Which files the inputs stand for, and which of their bytes belong to a shard."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import IO
+
+from ...parallel_state.errors import Refusal
+from ..data.documents import data_files
+from ..data.files import find_files
+from ..data.prepared import RECORD
+from ..data.records import is_record_file
+from ..data.streams import open_local, open_raw, suffix_of
+from . import hub
+
+DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Input:
+    path: str
+    size: int
+    changed: int
+    opener: Callable[[str], IO[bytes]]
+    part: range
+
+
+def find_inputs(entries: list[str], subset: str | None, split: str | None) -> list[Input]:
+    """In the order given, and by name within a folder or a glob. A file that is named twice is read once."""
+    inputs, from_hub = {}, False
+    for entry in entries:
+        path = os.path.expanduser(entry)
+        if matches := [path] if os.path.lexists(path) else glob.glob(path, recursive=True):
+            for file in _local_files(entry, matches):
+                inputs.setdefault(os.path.abspath(file), _local(file))
+        elif _is_dataset(entry):
+            sizes, from_hub = hub.dataset_files(entry.removeprefix(hub.SCHEME), subset, split or "train"), True
+            for file in data_files(list(sizes)):
+                inputs[file] = Input(file, sizes[file], 0, hub.open_file, range(sizes[file]))
+        else:
+            raise Refusal(
+                f"{entry} matches no file or folder. Check the path; a relative one starts at {os.getcwd()}. "
+                f"A data set on the Hugging Face hub is OWNER/NAME, or {hub.SCHEME}OWNER/NAME."
+            )
+    if (subset or split) and not from_hub:
+        raise Refusal("--subset and --split choose from a data set on the hub, but all inputs are files. Drop them.")
+    return list(inputs.values())
+
+
+def _is_dataset(entry: str) -> bool:
+    like_a_path = os.path.isdir(os.path.dirname(entry)) or is_record_file(entry) or suffix_of(entry) == ".txt"
+    return entry.startswith(hub.SCHEME) or (bool(DATASET.fullmatch(entry)) and not like_a_path)
+
+
+def _local_files(entry: str, matches: list[str]) -> list[str]:
+    files = set()
+    for match in matches:
+        files.update(find_files(os.path.join(match, ""), "INPUT") if os.path.isdir(match) else [match])
+    # The output may lie among the inputs.
+    files = sorted((file for file in files if not file.endswith((".bin", ".idx", RECORD))), key=os.fsencode)
+    if not files:
+        raise Refusal(f"{entry} holds no files to tokenise. Name text, JSON Lines, JSON or Parquet files.")
+    return data_files(files)
+
+
+def _local(file: str) -> Input:
+    with open_raw(file) as raw:
+        status = os.fstat(raw.fileno())
+    return Input(file, status.st_size, status.st_mtime_ns, open_local, range(status.st_size))
+
+
+def shard_of(inputs: list[Input], index: int, count: int) -> list[Input]:
+    """With the files laid end to end, one of `count` equal runs of bytes."""
+    total = sum(max(file.size, 1) for file in inputs)  # an empty file must fall to some shard too
+    start, stop, chosen = total * index // count, total * (index + 1) // count, []
+    for file in inputs:
+        size = max(file.size, 1)
+        if part := range(max(start, 0), min(stop, size)):
+            chosen.append(replace(file, part=part))
+        start, stop = start - size, stop - size
+    return chosen

@@ -1,0 +1,78 @@
+"""A shard's three files. They are written under hidden names, and the index, which makes them a corpus, comes last."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from ...parallel_state.errors import Failure, Refusal
+from ..data.indexed import HEADER
+from ..data.prepared import RECORD, Prepared, read_record, shard_files
+
+SUFFIXES = (RECORD, ".bin", ".idx")
+
+
+def check_name(name: str, count: int | None) -> None:
+    """Training would mix, or overlook, what a run with another --shard has left under the same name."""
+    if os.path.basename(name) in ("", ".", ".."):
+        raise Refusal(f"--output {name!r} is a folder. Give the start of the files' names, such as corpus/web.")
+    others = [file for file in shard_files(name) if int(file[-9:-4]) != count]
+    others += [f"{name}.idx"] * (count is not None and os.path.exists(f"{name}.idx"))
+    if others:
+        raise Refusal(
+            f"{others[0]} is from a run with another number of shards. Delete that run's files, or change --output."
+        )
+
+
+def finished(prefix: str) -> Prepared | None:
+    """The record, if the files are all there and as long as it says."""
+    try:
+        record, sizes = read_record(prefix), (os.path.getsize(f"{prefix}.bin"), os.path.getsize(f"{prefix}.idx"))
+    except (OSError, Refusal):
+        return None
+    return record if record and sizes == (record.bin_bytes, HEADER.size + 20 * sum(record.documents) + 8) else None
+
+
+@contextmanager
+def staged(prefix: str) -> Iterator[list[IO[bytes]]]:
+    """A file for each of `SUFFIXES`. If the block succeeds they take their names; otherwise they go."""
+    folder = Path(prefix).parent
+    partials = [folder / f".{Path(prefix).name}{suffix}.partial" for suffix in SUFFIXES]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = _claim(folder / f".{Path(prefix).name}.lock", prefix)
+    except OSError as error:
+        raise Refusal(f"Cannot write in {folder}: {error.strerror}. Choose another --output.") from None
+    try:
+        with ExitStack() as stack:
+            files: list[IO[bytes]] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
+            yield files
+            for file in files:
+                file.flush()
+                os.fsync(file.fileno())
+        Path(f"{prefix}.idx").unlink(missing_ok=True)  # so that it never describes the new tokens
+        for partial, suffix in zip(partials, SUFFIXES, strict=True):
+            partial.replace(prefix + suffix)
+    except OSError as error:
+        raise Failure(f"Cannot write {prefix}.bin: {error.strerror}. Mend that, and run the command again.") from None
+    finally:
+        with lock:
+            for path in (*partials, Path(lock.name)):
+                path.unlink(missing_ok=True)
+
+
+def _claim(path: Path, prefix: str) -> IO[bytes]:
+    """The lock goes with its process, so what a killed run left is simply written over."""
+    file = path.open("ab")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # its last holder may just have removed it
+    except OSError as error:
+        is_ours = error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT)  # some file systems have no locks
+    if not is_ours:
+        file.close()
+        raise Refusal(f"Another `ithaca prepare` is writing {prefix}. Wait for it, or change --output.")
+    return file

@@ -1,0 +1,63 @@
+"""The progress bar, and what is printed at the end."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from rich import progress
+from rich.console import Console
+
+from ..data.prepared import Prepared
+from ..job.report import say
+
+LOG_EVERY_S = 60
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[int, int], None]]:
+    """Yields what to call with the bytes read and the tokens written. A log gets a line a minute instead."""
+    console, logged = Console(stderr=True), time.monotonic()
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn(), "{task.description}"
+    with progress.Progress(
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console,
+        refresh_per_second=2,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("", total=total)
+
+        def show(done: int, tokens: int) -> None:
+            nonlocal logged
+            bar.update(task, completed=done, description=f"{tokens:,} tokens")
+            if bar.disable and time.monotonic() > logged + LOG_EVERY_S:
+                logged = time.monotonic()
+                say(f"{done / max(total, 1):.1%} of {total:,} bytes, {tokens:,} tokens")
+
+        yield show
+
+
+def count(record: Prepared, lengths: np.ndarray) -> None:
+    classes = np.frexp(lengths)[1] - 1
+    record.documents = (np.bincount(classes, minlength=32) + record.documents).tolist()
+    record.tokens = (np.bincount(classes, lengths, minlength=32).astype(np.int64) + record.tokens).tolist()
+    record.longest = int(lengths.max(initial=record.longest))
+
+
+def summary(name: str, records: list[Prepared]) -> str:
+    """With the share of the tokens that lie in documents of each length or more: what a long context can use."""
+    documents = np.sum([record.documents for record in records], 0)
+    tokens = np.sum([record.tokens for record in records], 0)
+    lines = [f"{name}: {documents.sum():,} documents, {tokens.sum():,} tokens"]
+    if len(used := np.flatnonzero(documents)):
+        longest = max(record.longest for record in records)
+        lines[0] += f"; mean length {tokens.sum() / documents.sum():,.0f}, longest {longest:,}"
+        lines.append(f"{'length from':>13}{'documents':>16}{'tokens':>20}{'tokens from here up':>22}")
+        for k in range(used[0], used[-1] + 1):
+            lines.append(f"{2**k:>13,}{documents[k]:>16,}{tokens[k]:>20,}{tokens[k:].sum() / tokens.sum():>22.1%}")
+    empty, broken = sum(record.empty for record in records), sum(record.broken for record in records)
+    if empty or broken:
+        lines.append(f"Skipped: {broken:,} broken records, {empty:,} empty texts")
+    return "\n".join(lines)

@@ -1,0 +1,67 @@
+"""Tokenises batches on all cores and gives them back in order.
+
+Processes, not the tokenizer's own threads: turning its results into arrays holds the GIL, which would cap the rate.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+
+from ...parallel_state.errors import Failure
+from ..data.pieces import Piece, Tokens
+
+AHEAD = 4  # batches a worker, so that one long batch does not leave the others idle
+
+_work: Callable[[list[Piece]], Tokens]  # set in workers only
+
+
+@contextmanager
+def worker_pool(
+    work: Callable[[list[Piece]], Tokens], workers: int
+) -> Iterator[Callable[[Iterable[list[Piece]]], Iterator[Tokens]]]:
+    """Forked, so that the workers share the tokenizer's memory."""
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+
+    def in_order(batches: Iterable[list[Piece]]) -> Iterator[Tokens]:
+        pending = deque()
+        for batch in batches:
+            pending.append(pool.submit(_run, batch))
+            if len(pending) > AHEAD * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    try:
+        pool.submit(int).result()  # forks them now, before the readers and the progress bar start threads
+        yield in_order
+    except BrokenProcessPool:
+        raise Failure(
+            f"One of {workers} workers was killed, perhaps for lack of memory. Try fewer --workers."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(work: Callable[[list[Piece]], Tokens]) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+
+
+def _leave_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run(batch: list[Piece]) -> Tokens:
+    return _work(batch)
