@@ -1,18 +1,14 @@
-"""Times one contender on local ranks. `measure` starts them; this module is also what each of them runs."""
+"""Times one contender's steps on local ranks. `start` starts them; this module is also what each of them runs."""
 
 import argparse
 import ctypes
-import importlib
-import json
-import os
+import pkgutil
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
+
+from .ranks import Ranks, join, serve
 
 CONTENDERS = {
     "ithaca": "with_ithaca:ithaca",
@@ -21,42 +17,21 @@ CONTENDERS = {
     "deepspeed-ulysses": "with_deepspeed:deepspeed_peer",
     "deepspeed-zero": "with_deepspeed:deepspeed_peer",
     "megatron-tp": "with_megatron:megatron_tp",
-}
-ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "MASTER_ADDR": "127.0.0.1",  # DeepSpeed wants these two; the ranks meet through a file
-    "MASTER_PORT": "29731",
-    "HF_HUB_OFFLINE": "1",
-    "DS_ACCELERATOR": "cpu",
+    "megatron-te": "with_megatron:megatron_te",
 }
 
 
-class OutOfMemory(Exception):
-    pass
+def start(model: dict[str, Any], arguments: Sequence[str], ranks: int = 2) -> Ranks:
+    """A contender for the model with this `config.json`. Each `ask` is a step; all contenders see the same tokens."""
+    return Ranks("benchmarks.measure", model, arguments, ranks)
 
 
-def measure(model: dict[str, Any], arguments: Sequence[str], ranks: int = 2) -> dict[str, Any]:
-    """The figures of one contender, for the model with this `config.json`."""
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
-        Path(folder, "config.json").write_text(json.dumps(model))
-        command = [sys.executable, "-m", "benchmarks.measure", *arguments, "--hf-config", folder]
-        places = [{"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
-        processes = [
-            subprocess.Popen(command, env=os.environ | ENVIRONMENT | place, stdout=log, stderr=log) for place in places
-        ]
-        try:
-            while None in (codes := [process.poll() for process in processes]) and not any(codes):
-                time.sleep(0.2)
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
-        if any(codes):
-            output = Path(log.name).read_text()
-            raise (OutOfMemory if "OutOfMemoryError" in output else RuntimeError)(f"{arguments}:\n{output[-4000:]}")
-        return json.loads(Path(folder, "result.json").read_text())
+def measure(model: dict[str, Any], arguments: Sequence[str], ranks: int = 2, steps: int = 4) -> dict[str, Any]:
+    """The figures of one contender by itself. Its first step is not timed."""
+    with start(model, arguments, ranks) as contender:
+        rows = [contender.ask() for _ in range(steps)]
+    rate = statistics.median(row["tokens_per_s"] for row in rows[1:] or rows)
+    return rows[-1] | {"tokens_per_s": rate, "losses": [row["loss"] for row in rows]}
 
 
 def _set_malloc(mode: str) -> None:
@@ -72,18 +47,19 @@ def _set_malloc(mode: str) -> None:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
+    add("folder", help="where the ranks meet; it has the model's config.json")
     add("contender", choices=CONTENDERS)
-    add("--hf-config", required=True, metavar="DIR")
     add("--seq-len", type=int, required=True)
     add("--global-batch", type=int, required=True, help="sequences a step")
     add("--micro-batch", type=int, default=1, help="sequences a forward pass")
-    add("--steps", type=int, default=4, help="the first of them is not timed")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--dtype", choices=["bf16", "fp32"], default="fp32")
     add("--compile", action="store_true", help="each block, and the loss")
     add("--malloc", choices=["keep", "tight"], default="keep", help="keep for speed, tight for memory")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="Ithaca: an override")
     add("--checkpointing", action="store_true", help="the peers: recompute each block")
+    add("--context-parallel", type=int, default=1, help="megatron-te: ranks that share a sequence")
+    add("--fp8", action="store_true", help="megatron-te: the blocks' matmuls in FP8")
     add("--zero-stage", type=int, default=3, choices=[1, 2, 3], help="DeepSpeed")
     add("--default-buckets", action="store_true", help="DeepSpeed: keep its default bucket size")
     add("--tiled-loss", action="store_true", help="DeepSpeed: TiledFusedLogitsLoss")
@@ -102,16 +78,15 @@ def _run_rank(args: argparse.Namespace) -> None:
 
     from .contenders.common import across_ranks
 
-    rank, world, on_gpu = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), args.device == "cuda"
-    args.device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
-    torch.get_device_module(args.device).set_device(args.device)
     _set_malloc(args.malloc)
-    config = transformers.AutoConfig.from_pretrained(args.hf_config, use_cache=False)
-    backend, store = "cpu:gloo,cuda:nccl" if on_gpu else "gloo", dist.FileStore(f"{args.hf_config}/store", world)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world)
-    module, _, function = CONTENDERS[args.contender].partition(":")
-    step = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), function)(args, config)
-    if on_gpu:
+    args.device = join(args.folder, args.device)
+    config = transformers.AutoConfig.from_pretrained(args.folder, use_cache=False)
+    build = pkgutil.resolve_name(f"benchmarks.contenders.{CONTENDERS[args.contender]}")
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # imports the model's code
+    imports = peak_memory_bytes(args.device)
+    step, generator = build(args, config), torch.Generator().manual_seed(1)
+    if args.device.type == "cuda":  # the whole model that the weights came from is gone
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
     def now() -> float:
@@ -119,22 +94,21 @@ def _run_rank(args: argparse.Namespace) -> None:
         across_ranks(0, dist.ReduceOp.SUM)
         return time.perf_counter()
 
-    generator, rows = torch.Generator().manual_seed(1), []
-    for _ in range(args.steps):
+    def timed_step() -> dict[str, float]:
         tokens = torch.randint(config.vocab_size, (args.global_batch, args.seq_len + 1), generator=generator)
-        start = now()
-        rows.append((*step(tokens), now() - start))
-    losses, norms, seconds = map(list, zip(*rows, strict=True))
-    result = {
-        "tokens_per_s": args.global_batch * args.seq_len / statistics.median(seconds[1:] or seconds),
-        "peak_memory_bytes": across_ranks(peak_memory_bytes(args.device), dist.ReduceOp.MAX)[0],
-        "losses": [total / world for total in across_ranks(losses, dist.ReduceOp.SUM)],
-        "grad_norms": norms,
-    }
-    if rank == 0:
-        Path(args.hf_config, "result.json").write_text(json.dumps(result))
-    now()
-    os._exit(0)  # the interpreter's own teardown sometimes hangs on gloo's threads
+        started = now()
+        loss, grad_norm = step(tokens)
+        seconds = now() - started
+        peak, imported = across_ranks([peak_memory_bytes(args.device), imports], dist.ReduceOp.MAX)
+        return {
+            "tokens_per_s": args.global_batch * args.seq_len / seconds,
+            "loss": across_ranks(loss, dist.ReduceOp.SUM)[0] / dist.get_world_size(),
+            "grad_norm": grad_norm,
+            "peak_memory_bytes": peak,
+            "import_bytes": imported,
+        }
+
+    serve(args.folder, timed_step)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def beside_deepspeed() -> None:
     print("| Contender | MiB at 8,192 | MiB at 24,576 | KiB a token | First loss at 24,576 |\n|---|---|---|---|---|")
     for name in contenders:
         short, long = (
-            measure(MODEL, f"{name} --seq-len {length} --global-batch 1 --steps 2 --malloc tight".split())
+            measure(MODEL, f"{name} --seq-len {length} --global-batch 1 --malloc tight".split(), steps=2)
             for length in (8192, 24576)
         )
         low, high = short["peak_memory_bytes"], long["peak_memory_bytes"]

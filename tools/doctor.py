@@ -1,2 +1,41 @@
-def doctor() -> None:
-    """To be written."""
+"""`ithaca doctor`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .arguments import Nproc
+
+# Without a CONFIG: a model that fits any layout, with the head size of most.
+ANY_MODEL = (
+    *("model.num_attention_heads=64", "model.head_dim=128", "model.hidden_size=8192", "model.intermediate_size=8192"),
+    *("model.num_hidden_layers=128", "model.vocab_size=32768"),
+)
+
+
+def doctor(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG] [key=value ...]", help="They give the axes, the head size and the kernels."),
+    ] = None,
+    nproc: Nproc = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a hardware file for `plan`.")] = None,
+) -> None:
+    """Check and measure the devices, the kernels and the links."""
+    from ..engine.config.load import load_config
+    from ..engine.doctor.nccl_log import logging_variables
+    from .launch import launch
+
+    words = words or []
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):
+        config = load_config(words[0], words[1:])
+    else:
+        own_model = any(word.startswith("model.hf=") for word in words)
+        config = load_config("tiny", [*(() if own_model else ANY_MODEL), *words])
+    with tempfile.TemporaryDirectory(prefix="ithaca-doctor-") as folder:
+        os.environ.update(logging_variables(os.environ, folder))
+        target = output and Path(os.path.expanduser(output))
+        launch("ithaca.engine.doctor.examine:examine", config, nproc, arguments=(target,))

@@ -11,16 +11,16 @@ from torch import Tensor
 # [sequences, seq_len + 1] tokens -> a loss whose mean over the ranks is the step's, and the gradient norm
 Step = Callable[[Tensor], tuple[float, float]]
 
-LR, CLIP = 3e-4, 1.0
+LR, BETAS, DECAY, CLIP = 3e-4, (0.9, 0.95), 0.1, 1.0
 
 
 def adamw(parameters: Iterable[Tensor]) -> torch.optim.AdamW:
     parameters = list(parameters)
     groups = [
-        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": 0.1},
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": DECAY},
         {"params": [p for p in parameters if p.dim() == 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95), eps=1e-8, fused=True)
+    return torch.optim.AdamW(groups, lr=LR, betas=BETAS, eps=1e-8, fused=True)
 
 
 def across_ranks(value: float | list[float], op: dist.ReduceOp.RedOpType) -> list[float]:

@@ -17,7 +17,7 @@ from .common import CLIP, LR, Step, build_hf_model
 
 def ithaca(args: Namespace, hf_config: transformers.PretrainedConfig) -> Step:
     settings = {
-        "model.hf": args.hf_config,
+        "model.hf": args.folder,
         "data.seq_len": args.seq_len,
         "train.global_batch": args.global_batch,
         "train.micro_batch": args.micro_batch,

@@ -1,31 +1,136 @@
-"""megatron-core on CPU ranks."""
+"""megatron-core: tensor parallel on CPU ranks, and with Transformer Engine and its own optimizer on GPUs."""
 
 import contextlib
 import math
 from argparse import Namespace
+from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.optimizer import AdamOptimizerConfig, get_megatron_optimizer
+from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from megatron.core.utils import get_batch_on_this_cp_rank
 from torch import Tensor
 
-from .common import CLIP, Step, across_ranks, adamw, build_hf_model, split
+from ithaca.engine.checkpoint.megatron import spans
+from ithaca.engine.config.load import load_config
+
+from .common import BETAS, CLIP, DECAY, LR, Step, across_ranks, adamw, build_hf_model, split
+
+
+def build_gpt(args: Namespace, config: transformers.PretrainedConfig, spec: ModuleSpec, **settings: object) -> GPTModel:
+    rope = config.rope_parameters
+    if config.model_type not in ("llama", "qwen3") or rope["rope_type"] not in ("default", "llama3") or args.compile:
+        raise SystemExit(
+            "the Megatron contenders take Llama or Qwen3, with plain or llama3 positions, and no --compile"
+        )
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return GPTModel(
+        TransformerConfig(
+            num_layers=config.num_hidden_layers,
+            hidden_size=config.hidden_size,
+            ffn_hidden_size=config.intermediate_size,
+            num_attention_heads=config.num_attention_heads,
+            num_query_groups=config.num_key_value_heads,
+            kv_channels=config.head_dim,
+            normalization="RMSNorm",
+            layernorm_epsilon=config.rms_norm_eps,
+            qk_layernorm=config.model_type == "qwen3",
+            gated_linear_unit=True,
+            activation_func=F.silu,
+            add_bias_linear=False,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            bf16=args.dtype == "bf16",
+            params_dtype=torch.bfloat16 if args.dtype == "bf16" else torch.float32,
+            **(recompute if args.checkpointing else {}),
+            **settings,
+        ),
+        spec,
+        vocab_size=config.vocab_size,
+        max_sequence_length=args.seq_len,
+        share_embeddings_and_output_weights=config.tie_word_embeddings,
+        position_embedding_type="rope",
+        rotary_base=rope["rope_theta"],
+        rope_scaling=rope["rope_type"] == "llama3",
+        rope_scaling_factor=rope.get("factor", 1.0),
+    )
+
+
+def megatron_te(args: Namespace, config: transformers.PretrainedConfig) -> Step:
+    """GPTModel on Transformer Engine's layers, with the fusions, the overlap and the distributed optimizer on."""
+    parallel_state.initialize_model_parallel(context_parallel_size=args.context_parallel)
+    megatron_random.model_parallel_cuda_manual_seed(0)
+    model = build_gpt(
+        args,
+        config,
+        gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.model_type == "qwen3"),
+        context_parallel_size=args.context_parallel,
+        apply_rope_fusion=True,
+        bias_activation_fusion=True,
+        bias_dropout_fusion=True,
+        cross_entropy_loss_fusion=True,
+        cross_entropy_fusion_impl="te",
+        gradient_accumulation_fusion=bool(find_spec("fused_weight_gradient_mlp_cuda")),  # apex's, for the head
+        **({"fp8": "hybrid", "fp8_recipe": "tensorwise"} if args.fp8 else {}),
+    ).to(args.device)
+    _copy_weights(model, args, config)
+    settings = model.config
+    overlap = {"use_distributed_optimizer": True, "overlap_param_gather": True}
+    ddp = DistributedDataParallel(
+        settings,
+        DistributedDataParallelConfig(grad_reduce_in_fp32=True, overlap_grad_reduce=True, **overlap),
+        Float16Module(settings, model) if settings.bf16 else model,
+    )
+    adam = {"lr": LR, "adam_beta1": BETAS[0], "adam_beta2": BETAS[1], "weight_decay": DECAY, "clip_grad": CLIP}
+    types = {"bf16": settings.bf16, "params_dtype": settings.params_dtype}
+    optimizer = get_megatron_optimizer(AdamOptimizerConfig(**adam, **types, **overlap), [ddp])
+    for group in optimizer.param_groups:  # Megatron leaves this to its scheduler
+        group["weight_decay"] = DECAY * group["wd_mult"]
+    positions = torch.arange(args.seq_len, device=args.device).repeat(args.micro_batch, 1)
+    replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
+
+    def step(tokens: Tensor) -> tuple[float, float]:
+        batches, losses = split(tokens.chunk(replicas)[replica].to(args.device), args.micro_batch), []
+        ddp.zero_grad_buffer()
+        optimizer.zero_grad()
+        model.set_is_first_microbatch()  # or FP8 would go on with the last step's weights
+        for i, rows in enumerate(batches, 1):
+            whole = {"input_ids": rows[:, :-1], "labels": rows[:, 1:], "position_ids": positions}
+            own = get_batch_on_this_cp_rank({name: x.contiguous() for name, x in whole.items()})
+            with contextlib.nullcontext() if i == len(batches) else ddp.no_sync():
+                loss = ddp(**own, attention_mask=None).mean() / len(batches)
+                loss.backward()
+            losses.append(loss.detach())
+        finalize_model_grads([ddp])
+        _, norm, _ = optimizer.step()
+        return sum(losses).item(), float(norm)
+
+    return step
+
+
+def _copy_weights(model: GPTModel, args: Namespace, config: transformers.PretrainedConfig) -> None:
+    hf, own = build_hf_model(args, config).state_dict(), dict(model.named_parameters())
+    for span in spans(load_config("tiny", [f"model.hf={args.folder}"]).model, stacked=False):
+        if len(span.shape) > 1:  # norms start at 1 on both sides
+            rows = hf[span.name][span.rows.start : span.rows.stop]
+            own[span.key].data[span.first_row : span.first_row + len(rows)] = rows
 
 
 def megatron_tp(args: Namespace, config: transformers.PretrainedConfig) -> Step:
-    """megatron-core's GPTModel (local spec, unfused attention), tensor parallel over all ranks.
+    """GPTModel on its local layers, with unfused attention, tensor parallel over all ranks.
 
     Only the model is Megatron's: accumulation, clipping and master weights are plain PyTorch.
     """
-    from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.tensor_parallel import random as megatron_random
-    from megatron.core.transformer import TransformerConfig
-
-    if config.model_type != "llama" or config.tie_word_embeddings or args.compile:
-        raise SystemExit("megatron-tp takes an untied Llama config and no --compile")
+    if config.model_type != "llama" or config.tie_word_embeddings:
+        raise SystemExit("megatron-tp takes an untied Llama")
     hf = build_hf_model(args, config).state_dict()
 
     # What Megatron needs to run without CUDA. Dropout is off, so the RNG state does not matter.
@@ -36,36 +141,10 @@ def megatron_tp(args: Namespace, config: transformers.PretrainedConfig) -> Step:
 
     world, rank = dist.get_world_size(), dist.get_rank()
     parallel_state.initialize_model_parallel(tensor_model_parallel_size=world)
-    dtype = torch.bfloat16 if args.dtype == "bf16" else torch.float32
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    model = GPTModel(
-        TransformerConfig(
-            num_layers=config.num_hidden_layers,
-            hidden_size=config.hidden_size,
-            ffn_hidden_size=config.intermediate_size,
-            num_attention_heads=config.num_attention_heads,
-            num_query_groups=config.num_key_value_heads,
-            kv_channels=config.head_dim,
-            normalization="RMSNorm",
-            layernorm_epsilon=config.rms_norm_eps,
-            gated_linear_unit=True,
-            activation_func=F.silu,
-            add_bias_linear=False,
-            hidden_dropout=0.0,
-            attention_dropout=0.0,
-            tensor_model_parallel_size=world,
-            use_cpu_initialization=True,
-            perform_initialization=False,
-            bf16=args.dtype == "bf16",
-            params_dtype=dtype,
-            **(recompute if args.checkpointing else {}),
-        ),
-        get_gpt_layer_local_spec(normalization="RMSNorm"),
-        vocab_size=config.vocab_size,
-        max_sequence_length=args.seq_len,
-        position_embedding_type="rope",
-        rotary_base=config.rope_parameters["rope_theta"],
-    ).to(dtype)
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+    on_cpu = {"use_cpu_initialization": True, "perform_initialization": False}
+    model = build_gpt(args, config, spec, tensor_model_parallel_size=world, **on_cpu)
+    model.to(model.config.params_dtype)
 
     def shard(name: str, dim: int = 0) -> Tensor:
         return hf[name + ".weight"].chunk(world, dim)[rank]

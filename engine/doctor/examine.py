@@ -1,0 +1,111 @@
+"""What each rank of `ithaca doctor` does. Rank 0 shows a part as soon as it is known, in case the next one hangs."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ...models.attention.kernels import Needs, choose_kernel
+from ...parallel_state.errors import Failure
+from ...parallel_state.manager import ProcessGroupManager
+from ...parallel_state.torch_private import cpu_computes_bf16
+from ..choices import DTYPES
+from ..cluster.health import check_health
+from ..config.schema import Config
+from ..job.job import Job
+from . import findings, rates, report
+from .facts import Facts, Rates, Verdict, ranks_by_node
+from .hardware_file import check_target, write_hardware
+from .kernels import judge_kernels
+from .links import measure_axes, measure_links
+from .machine import look_around
+from .nccl_log import own_transports
+
+ATTENTION_SHAPE = {"cuda": (16384, 16), "cpu": (1024, 2)}  # tokens and heads
+
+T = TypeVar("T")
+
+
+def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]:
+    """All ranks call it together. A kernel that is wrong, or asked for and unusable, is a `Failure` at the end."""
+
+    def show(text: str) -> None:
+        if job.rank == 0:
+            print(text, end="", flush=True)
+
+    if output and job.rank == 0:
+        check_target(output)
+    machines = _from_all(job, look_around(job.device))
+    show(report.machines_text(machines))
+    check_health(job)
+
+    on_gpu, model = job.device.type == "cuda", config.model
+    bf16 = all(
+        _from_all(job, torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_computes_bf16())
+    )
+    dtype = ("bf16" if bf16 else "fp32") if config.train.dtype == "auto" else config.train.dtype
+    windowed = any(map(model.window, range(model.num_hidden_layers)))
+    needs = Needs(job.device, DTYPES[dtype], model.head_size, windowed, config.train.deterministic)
+    if needs.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    with job.long_phase("proving the kernels"):
+        verdicts = judge_kernels(config.kernels, needs)
+    case = f"{dtype}, heads of {model.head_size}{', a window' * windowed}{', deterministic' * needs.deterministic}"
+    show("\n" + report.kernels_text(_from_all(job, verdicts), case))
+
+    groups = ProcessGroupManager(config.parallel.layout(job.world_size), job.device, job.backstop)
+    own = Facts(
+        machine=machines[job.rank],
+        verdicts=verdicts,
+        rates=_measure_device(needs, dtype, bf16, verdicts, job),
+        collectives=measure_axes(groups, config.parallel.ring_mode, job),
+        links=measure_links(list(ranks_by_node(machines).values()), groups.world, job),
+        transports=own_transports() if on_gpu else None,
+    )
+    facts = _from_all(job, own)
+    if job.rank == 0:
+        show(report.rates_text(facts))
+        _conclude(facts, output)
+    return facts
+
+
+def _measure_device(needs: Needs, dtype: str, bf16: bool, verdicts: list[Verdict], job: Job) -> Rates:
+    device, chosen = job.device, [each.name for each in verdicts if each.key == "attention" and each.chosen]
+    shape = (*ATTENTION_SHAPE[device.type], needs.head_size)
+    dist.barrier(job.host_group)
+    matmuls = {name: rates.matmul_tflops(device, DTYPES[name]) for name in ["bf16"] * bf16 + ["fp32"]}
+    attention = rates.attention_tflops(choose_kernel(chosen[0], needs), device, needs.dtype, shape) if chosen else None
+    dist.barrier(job.host_group)
+    return Rates(
+        dtype=dtype,
+        matmul_tflops=matmuls,
+        attention_tflops=attention,
+        memory_gb_per_s=rates.memory_gb_per_s(device),
+        host_link_gb_per_s=rates.host_link_gb_per_s(device) if device.type == "cuda" else None,
+    )
+
+
+def _conclude(facts: list[Facts], output: Path | None) -> None:
+    warnings, errors = findings.warnings(facts), findings.errors(facts)
+    for text in warnings:
+        print(f"warning: {text}")
+    if not warnings and not errors:
+        print("Nothing is amiss.")
+    if output:
+        write_hardware(output, facts)
+        print(f"Wrote {output}, for `ithaca plan CONFIG --hardware {shlex.quote(str(output))}`.", flush=True)
+    else:
+        print("With --output FILE, these rates are saved for `ithaca plan --hardware FILE`.", flush=True)
+    if errors:
+        raise Failure("\n".join(errors))
+
+
+def _from_all(job: Job, own: T) -> list[T]:
+    values: list[Any] = [None] * job.world_size
+    dist.all_gather_object(values, own, job.host_group)
+    job.beat()
+    return values

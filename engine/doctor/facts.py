@@ -1,0 +1,105 @@
+"""What the ranks find out, as plain values. The findings, the report and the hardware file follow from these alone."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """A rank's surroundings."""
+
+    node: str
+    versions: dict[str, str]
+    device_type: str
+    device_name: str
+    memory_bytes: int | None = None  # a GPU's
+    host_memory_bytes: int
+    cores: frozenset[int]  # that it may run on
+    threads: int
+    place: str = ""  # a GPU's PCI address and NUMA node
+    adapters: tuple[str, ...] = ()  # the node's RDMA ports
+
+
+class Verdict(NamedTuple):
+    """On one value of one `kernels.*` key."""
+
+    key: str
+    name: str
+    text: str
+    chosen: bool = False
+    wrong: bool = False  # it disagrees with the reference, or the config asks for it and it cannot run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates:
+    """One device's, while all work at once."""
+
+    dtype: str  # the run's, in which attention is measured
+    matmul_tflops: dict[str, float]  # by dtype
+    attention_tflops: float | None  # None without a sound kernel
+    memory_gb_per_s: float
+    host_link_gb_per_s: float | None = None
+
+
+class Collective(NamedTuple):
+    axis: str
+    name: str
+    ranks: tuple[int, ...]
+    gb_per_s: float  # that a rank sends
+
+
+class Transports(NamedTuple):
+    """What NCCL's log says."""
+
+    used: frozenset[str]  # such as P2P, SHM, NET/IB/GDRDMA
+    tcp: bool
+    clues: tuple[str, ...]  # its lines on why there is no faster network
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """One rank's. A list of them is in the order of the ranks."""
+
+    machine: Machine
+    verdicts: list[Verdict]
+    rates: Rates
+    collectives: list[Collective] = field(default_factory=list)
+    links: dict[int, float] = field(default_factory=dict)  # GB/s in each direction, by peer
+    transports: Transports | None = None
+
+
+def ranks_by_node(machines: list[Machine]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for rank, machine in enumerate(machines):
+        found.setdefault(machine.node, []).append(rank)
+    return found
+
+
+def link_rates(facts: list[Facts], across_nodes: bool) -> dict[tuple[int, int], float]:
+    """Each link of one kind, at the lower of its two ends' figures."""
+    return {
+        (rank, peer): min(rate, facts[peer].links[rank])
+        for rank, own in enumerate(facts)
+        for peer, rate in own.links.items()
+        if rank < peer and (own.machine.node != facts[peer].machine.node) == across_nodes
+    }
+
+
+def group_rates(facts: list[Facts]) -> dict[tuple[str, str], dict[tuple[int, ...], float]]:
+    """For each axis and collective, each group at the pace of its slowest rank."""
+    found: dict[tuple[str, str], dict[tuple[int, ...], float]] = {}
+    for axis, name, ranks, rate in (each for own in facts for each in own.collectives):
+        groups = found.setdefault((axis, name), {})
+        groups[ranks] = min(rate, groups.get(ranks, rate))
+    return found
+
+
+def spans(numbers: list[int] | tuple[int, ...] | frozenset[int]) -> str:
+    """`0-3, 8` of 0, 1, 2, 3 and 8."""
+    members = set(numbers)
+    starts, ends = (sorted(n for n in members if n + step not in members) for step in (-1, 1))
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+
+
+def named(ranks: list[int] | tuple[int, ...]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"

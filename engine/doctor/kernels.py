@@ -1,0 +1,69 @@
+"""Every value of the `kernels.*` keys: why it cannot run here, or how it did in its proof."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from ...models.attention.kernels import KERNELS, Kernel, Needs, candidates
+from ...models.fp8 import choose_fp8, fp8_candidates
+from ...models.libraries import gpu_problem
+from ...models.norms import choose_norm
+from ...models.proof import prove_attention, prove_fp8, prove_norm
+from ...parallel_state.errors import Refusal
+from ..config.schema import KernelsConfig
+from ..optimizer import choose_adam, prove_adam
+from .facts import Verdict
+
+SOUND = "agrees with the reference"
+Trial = tuple[str | None, Callable[[], str | None]]  # what keeps it from running, and its proof
+
+
+def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
+    device, dtype = needs.device, needs.dtype
+
+    def obstacle(key: str, name: str, choose: Callable[..., object]) -> str | None:
+        if name not in ("torch", getattr(asked, key)) and (problem := gpu_problem(device)):
+            return problem  # without importing the library, which takes seconds
+        try:
+            choose(name, device)
+        except Refusal as refusal:
+            return re.sub(r"^.*? cannot run here: |\. (Or set|Set) kernels\..*$", "", str(refusal))
+        return None
+
+    fp8_names = ["transformer_engine", "torchao"] + ["emulated"] * (asked.fp8 == "emulated")
+    trials: dict[str, dict[str, Trial]] = {
+        "attention": {each.key: (_obstacle(each, needs), partial(prove_attention, each, needs)) for each in KERNELS},
+        "fp8": {n: (obstacle("fp8", n, choose_fp8), partial(prove_fp8, n, device, dtype)) for n in fp8_names},
+        "adam": {n: (obstacle("adam", n, choose_adam), partial(prove_adam, n, device)) for n in ("torch", "apex")},
+        "norm": {
+            n: (obstacle("norm", n, choose_norm), partial(prove_norm, n, device, dtype)) for n in ("torch", "apex")
+        },
+    }
+    allowed = {key: [getattr(asked, key)] for key in trials}
+    if asked.attention == "auto":
+        allowed["attention"] = [kernel.key for kernel in candidates("auto", needs)]
+    if asked.fp8 == "auto":
+        allowed["fp8"] = fp8_names
+        with suppress(Refusal):
+            allowed["fp8"] = fp8_candidates("auto", device)
+    return [verdict for key in trials for verdict in _verdicts(key, trials[key], allowed[key])]
+
+
+def _obstacle(kernel: Kernel, needs: Needs) -> str | None:
+    if unfit := kernel.unfit(needs):
+        return unfit
+    missing = kernel.missing()
+    return f"{missing}. It installs with `{kernel.install}`" if missing and kernel.install else missing
+
+
+def _verdicts(key: str, trials: dict[str, Trial], allowed: list[str]) -> list[Verdict]:
+    """`allowed` is what the config lets a run take, the preferred first."""
+    faults = {name: prove() for name, (obstacle, prove) in trials.items() if not obstacle}
+    chosen = next((name for name in allowed if name in faults and not faults[name]), None)
+    return [
+        Verdict(key, name, f"cannot run: {obstacle}", wrong=name in allowed and not chosen)
+        if obstacle
+        else Verdict(key, name, faults[name] or SOUND, chosen=name == chosen, wrong=bool(faults[name]))
+        for name, (obstacle, _) in trials.items()
+    ]

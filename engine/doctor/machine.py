@@ -1,0 +1,73 @@
+"""Versions, devices and topology, as one rank sees them."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from ..job.keeper_words import node_name
+from ..plan.hardware import host_memory_bytes
+from .facts import Machine
+
+PACKAGES = (
+    *("ithaca", "torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "transformer-engine", "torchao"),
+    *("apex", "transformers", "megatron-core"),
+)
+RDMA = Path("/sys/class/infiniband")
+
+
+def look_around(device: torch.device) -> Machine:
+    name, memory, place = _found(r"model name\s*:\s*(.*)", Path("/proc/cpuinfo")) or platform.machine(), None, ""
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        name, memory = gpu.name, gpu.total_memory
+        place = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        if numa := _found(r"^(\d+)", Path("/sys/bus/pci/devices", place, "numa_node")):
+            place += f", NUMA node {numa}"
+    return Machine(
+        node=node_name(),
+        versions=_versions(device),
+        device_type=device.type,
+        device_name=name,
+        memory_bytes=memory,
+        host_memory_bytes=host_memory_bytes(),
+        cores=frozenset(os.sched_getaffinity(0)),
+        threads=torch.get_num_threads(),
+        place=place,
+        adapters=rdma_ports(RDMA),
+    )
+
+
+def rdma_ports(root: Path) -> tuple[str, ...]:
+    """Such as `mlx5_0:1 InfiniBand 400 Gb/sec ACTIVE`."""
+    fields = {"link_layer": r"(\w+)", "rate": r"([\d.]+ \S+)", "state": r": (\w+)"}
+    return tuple(
+        " ".join([f"{port.parts[-3]}:{port.name}", *(_found(pattern, port / name) for name, pattern in fields.items())])
+        for port in sorted(root.glob("*/ports/*"))
+    )
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    found = {"Python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    if device.type == "cuda":
+        found |= {
+            "driver": _found(r"NVRM version:.*?\s(\d+\.\d[\d.]*)\s", Path("/proc/driver/nvidia/version")) or "unknown",
+            "CUDA": str(torch.version.cuda),
+            "cuDNN": str(torch.backends.cudnn.version()),
+            "NCCL": ".".join(map(str, torch.cuda.nccl.version())),  # pyright: ignore[reportAttributeAccessIssue]
+        }
+    return found
+
+
+def _found(pattern: str, path: Path) -> str:
+    with suppress(OSError):
+        if match := re.search(pattern, path.read_text(errors="replace")):
+            return match[1]
+    return ""

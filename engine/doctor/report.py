@@ -1,0 +1,79 @@
+"""The doctor's report, a section at a time. Ranks that say the same share a line."""
+
+from collections.abc import Iterable
+from statistics import median
+
+from ..plan.report import size_text
+from .facts import Facts, Machine, Verdict, group_rates, link_rates, named, ranks_by_node, spans
+from .findings import ranks_with
+
+
+def section(title: str, rows: Iterable[tuple[str, ...]]) -> str:
+    """Nothing if there are no rows. The last column is not padded, so it may be long."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([title, *lines, "", ""]) if rows else ""
+
+
+def machines_text(machines: list[Machine]) -> str:
+    versions = ranks_with(each.versions.items() for each in machines)
+    nodes = {node: [machines[rank] for rank in ranks] for node, ranks in ranks_by_node(machines).items()}
+    rows = []
+    for node, ranks in ranks_by_node(machines).items():
+        first, cores = nodes[node][0], frozenset(core for each in nodes[node] for core in each.cores)
+        host = f"{size_text(first.host_memory_bytes)} of memory, cores {spans(cores)}"
+        rows.append((node, named(ranks), host))
+        for device, places in ranks_with([_device(each)] for each in nodes[node]).items():
+            rows.append(("", named([ranks[place] for place in places]), device))
+        rows += [("", "RDMA", port) for port in first.adapters or ["no adapter"] * (len(nodes) > 1)]
+    some = [(name, version + _where(ranks, len(machines))) for (name, version), ranks in versions.items()]
+    return section("Versions", some) + section("Nodes and devices", rows)
+
+
+def kernels_text(verdicts: list[list[Verdict]], case: str) -> str:
+    rows = [
+        ("*" * each.chosen, f"kernels.{each.key}={each.name}", each.text + _where(ranks, len(verdicts)))
+        for each, ranks in ranks_with(verdicts).items()
+    ]
+    return section(f"Kernels, for {case} (* is what a run would use)", rows)
+
+
+def rates_text(facts: list[Facts]) -> str:
+    rates = [own.rates for own in facts]
+    device = {f"matmul, {name}": [each.matmul_tflops.get(name) for each in rates] for name in ("bf16", "fp32")}
+    device[f"attention, {rates[0].dtype}"] = [each.attention_tflops for each in rates]
+    rows = [(name, _spread(values, "TFLOP/s")) for name, values in device.items() if any(values)]
+    copies = {
+        "memory": [each.memory_gb_per_s for each in rates],
+        "to the host": [each.host_link_gb_per_s for each in rates],
+        "to a rank of the node": list(link_rates(facts, across_nodes=False).values()),
+        "to another node": list(link_rates(facts, across_nodes=True).values()),
+    }
+    rows += [(name, _spread(values, "GB/s")) for name, values in copies.items() if any(values)]
+    axes = []
+    for (axis, name), groups in group_rates(facts).items():
+        nodes = max(len({facts[rank].machine.node for rank in ranks}) for ranks in groups)
+        reach = f"{len(next(iter(groups)))} ranks on {nodes} node{'s' * (nodes > 1)}"
+        axes.append((axis, reach, name, _spread(groups.values(), "GB/s")))
+    transports = ranks_with(sorted(own.transports.used) if own.transports else () for own in facts)
+    return (
+        section("Rates of a rank: the median (and the range)", rows)
+        + section("Collectives on each axis, in bytes that a rank sends", axes)
+        + section("NCCL's transports", [(name, named(ranks)) for name, ranks in transports.items()])
+    )
+
+
+def _device(machine: Machine) -> str:
+    memory = machine.memory_bytes and size_text(machine.memory_bytes)
+    threads = f"{machine.threads} thread{'s' * (machine.threads > 1)} a rank"
+    return ", ".join(filter(None, [machine.device_name, memory, machine.place, threads]))
+
+
+def _where(ranks: list[int], world_size: int) -> str:
+    return f" ({named(ranks)})" if len(ranks) < world_size else ""
+
+
+def _spread(values: Iterable[float | None], unit: str) -> str:
+    known = [value for value in values if value]
+    return f"{median(known):.4g} {unit}" + f" ({min(known):.4g} to {max(known):.4g})" * (len(known) > 1)
