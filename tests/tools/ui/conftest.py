@@ -1,0 +1,28 @@
+import pytest
+
+from ithaca.engine.cluster import jobs
+from tests.tools.ui.helpers import Api
+
+
+class FakeSlurm:
+    def __init__(self):
+        self.queue, self.commands = "", []
+
+    def __call__(self, *command):
+        if command[0] != "squeue":
+            self.commands.append(" ".join(command))
+        return self.queue
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    monkeypatch.setattr(jobs, "_run", fake := FakeSlurm())
+    monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_EVERY_S", 0)
+    monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_WAIT_S", 60)
+    return fake
+
+
+@pytest.fixture
+def api(tmp_path, monkeypatch, slurm):
+    monkeypatch.chdir(tmp_path)
+    return Api(tmp_path / "runs")

@@ -1,0 +1,75 @@
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from starlette.testclient import TestClient
+
+from ithaca.engine.config.load import dump_config, load_config
+from ithaca.tools.ui.server import make_app
+
+TOKEN = "the-token"
+TINY = {"preset": "tiny", "seq_len": "32", "hardware": "cpu", "ranks": 1}
+SMALL = "model.hidden_size=32 model.intermediate_size=64 train.global_batch=2 train.dtype=fp32"
+# Every name but loopback's fails, so the browser reaches nothing else.
+BROWSER_FLAGS = [
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-domain-reliability",
+    "--disable-sync",
+    "--no-pings",
+    "--no-proxy-server",
+    "--disable-gpu",
+]
+
+
+class Api:
+    """A server on a folder, without a socket."""
+
+    def __init__(self, root):
+        self.root = root
+        self.client = TestClient(make_app(root, TOKEN), base_url="http://127.0.0.1:8765")
+
+    def get(self, route, status=200, **query):
+        return self._checked(self.client.get(f"/api/{route}", params=query | {"token": TOKEN}), status)
+
+    def post(self, route, status=200, **body):
+        return self._checked(self.client.post(f"/api/{route}", params={"token": TOKEN}, json=body), status)
+
+    def state(self, name):
+        return self.get("run", name=name)["state"]
+
+    @staticmethod
+    def _checked(response, status):
+        assert response.status_code == status, response.text
+        return response.json()
+
+
+def lines(steps, **values):
+    return "".join(json.dumps({"step": step, "loss": 1 + 1 / step} | values) + "\n" for step in steps)
+
+
+def make_run(path, done=0, steps=10, saved=None):
+    path.mkdir(parents=True)
+    (path / "config.yaml").write_text(dump_config(load_config("tiny", [f"train.steps={steps}"])))
+    (path / "metrics.jsonl").write_text(lines(range(1, done + 1)))
+    if saved := done if saved is None else saved:
+        (path / f"checkpoints/step-{saved:06d}").mkdir(parents=True)
+    return path
+
+
+def find_browser():
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
+@contextmanager
+def server(folder, cwd=None):
+    """`ithaca ui`, and the address that it printed."""
+    command = [sys.executable, "-m", "ithaca.tools", "ui", str(folder), "--port", "0"]
+    with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            yield process, process.stdout.readline().strip()
+        finally:
+            process.kill()

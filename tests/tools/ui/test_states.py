@@ -1,0 +1,120 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from ithaca.engine.checkpoint import holder
+from ithaca.engine.checkpoint.lock import RunLock
+from tests.local_cluster import until
+from tests.tools.ui.helpers import TINY, make_run
+
+
+def write_lock(run, age_s=0, **record):
+    (run / ".lock").mkdir(exist_ok=True)
+    (run / ".lock/1").write_text(json.dumps({"name": "process 1 on n1", "place": "another node"} | record))
+    os.utime(run / ".lock/1", (time.time() - age_s,) * 2)
+
+
+@pytest.fixture
+def bystander():
+    """A process that looks like a rank."""
+    with subprocess.Popen(
+        [sys.executable, "-c", "input()", "ithaca.engine.job.rank"], stdin=subprocess.PIPE
+    ) as process:
+        yield process
+        process.kill()
+
+
+def test_runs_of_the_command_line(api):
+    for name, done, saved in (("finished", 10, 10), ("sweep/paused", 4, 4), ("unsaved", 6, 4), ("error", 6, 4)):
+        RunLock(make_run(api.root / name, done, saved=saved)).release()
+    holder.note_error(str(api.root / "error"), "rank 1 failed:\nthe reason")
+    write_lock(make_run(api.root / "elsewhere", 3))
+    write_lock(make_run(api.root / "killed", 3), age_s=60)
+    lock = RunLock(make_run(api.root / "here", 3), beat_s=10**6)
+    holder.note_error(str(api.root / "here"), "a second job was refused")
+    (api.root / "not a run").mkdir()
+    assert {run["name"]: run["state"] for run in api.get("runs")["runs"]} == {
+        "finished": "finished",
+        "sweep/paused": "paused",
+        "elsewhere": "running",
+        "here": "running",
+    } | dict.fromkeys(("unsaved", "error", "killed"), "failed")
+    assert api.get("run", name="error")["error"] == "rank 1 failed:\nthe reason"
+    assert "process 1 on n1" in api.get("run", name="killed")["error"]
+    assert "is running" in api.post("resume", 400, name="here", where="local")["error"]
+    assert "higher train.steps" in api.post("resume", 400, name="finished", where="local")["error"]
+    assert "multiple of 2" in api.post("resume", 400, name="error", where="local", overrides="parallel.sp=2")["error"]
+    os.utime(api.root / "here/.lock/error.txt", (1, 1))
+    lock.release()
+    assert api.state("here") == "paused"
+
+
+def test_a_real_runs_checkpoints(api):
+    shutil.copytree(Path(__file__).parents[2] / "engine/format_1/run", api.root / "run")
+    (api.root / "run/checkpoints/step-000002").mkdir()
+    run = api.get("run", name="run")
+    assert (run["state"], run["step"], run["ranks"]) == ("paused", 4, 2)
+    assert [(each["step"], "problem" in each) for each in run["checkpoints"]] == [(2, True), (4, False)]
+
+
+def test_only_the_runs_own_process_is_signalled(api, bystander):
+    run = make_run(api.root / "run", 3)
+    (run / ".lock").mkdir()
+    own = holder.identity(bystander.pid, run / ".lock")
+    write_lock(run, **own | {"started": "1"})  # the id has been given out again
+    assert "failed already" in api.post("stop", 400, name="run")["error"]
+    write_lock(run, **own | {"place": "another node"})
+    assert "process 1 on n1, out of this server's reach" in api.post("stop", 400, name="run")["error"]
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        write_lock(run, **holder.identity(other.pid, run / ".lock"))
+        assert "not started by `ithaca train`" in api.post("stop", 400, name="run")["error"]
+    assert other.returncode == 0 and bystander.poll() is None
+
+    write_lock(run, **own)
+    bystander.send_signal(signal.SIGSTOP)  # as if it were saving
+    until(lambda: ") T" in Path(f"/proc/{bystander.pid}/stat").read_text())
+    api.post("stop", name="run")
+    assert api.state("run") == "stopping"
+    bystander.send_signal(signal.SIGCONT)
+    assert bystander.wait() == -signal.SIGTERM
+
+
+def test_jobs_of_slurm(api, slurm):
+    run = make_run(api.root / "a|b", 3)
+    (run / "slurm").mkdir()
+    (script := run / "slurm/train-0123.sbatch").touch()
+    os.utime(script, (1, 1))
+    others = f"5|RUNNING|None|{run}/slurm/export-0123.sbatch\n6|RUNNING|None|/other/slurm/train-0123.sbatch\n"
+    slurm.queue = f"{others}7|PENDING|Priority|{script}\n"
+    assert api.get("run", name="a|b")["owner"] == "Slurm job 7, waiting (Priority)" and api.state("a|b") == "queued"
+    slurm.queue = f"{others}7|RUNNING|None|{script}\n"
+    assert api.state("a|b") == "starting"
+    write_lock(run, name="process 1 on n1, Slurm job 7")
+    assert api.state("a|b") == "running"
+    api.post("stop", name="a|b")
+    assert slurm.commands == ["scontrol update JobId=7 Requeue=0", "scancel --signal=USR1 7"]
+    assert api.state("a|b") == "stopping"
+
+    write_lock(run, name="process 1 on n1, Slurm job 8", released=True, age_s=5)  # a script of the user's own
+    slurm.queue = f"{others}8|PENDING|BeginTime|/mine.sbatch\n"
+    assert api.state("a|b") == "queued"
+    slurm.queue = f"{others}8|RUNNING|None|/mine.sbatch\n"  # it has gone on to other work
+    assert "paused already" in api.post("stop", 400, name="a|b")["error"]
+    start = "ithaca: job 8, today: start 1 on n1\n"
+    (run / "slurm/8.log").write_text(f"{start}error: an old one\n{start}error: out of\nmemory\nsrun: error: n1\n")
+    shown = api.get("run", name="a|b")
+    assert (shown["state"], shown["error"], shown["on_slurm"]) == ("failed", "out of\nmemory", True)
+
+
+def test_a_launch_that_fails_before_it_trains_shows_its_error(api):
+    api.post("launch", choices=TINY | {"data": "'no such corpus'"}, name="run", where="local")
+    until(lambda: api.state("run") == "failed", lambda: api.get("run", name="run"))
+    assert "no such corpus" in api.get("run", name="run")["error"]
+    assert "taken" in api.post("launch", 400, choices=TINY, name="run", where="local")["error"]

@@ -1,2 +1,0 @@
-def ui() -> None:
-    """To be written."""

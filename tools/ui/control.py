@@ -1,0 +1,175 @@
+"""Launching, stopping and resuming, by the same commands that a user would type."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from ...engine.checkpoint import holder
+from ...engine.cluster import jobs
+from ...engine.config.load import dump_config, load_config
+from ...engine.config.schema import Config
+from ...engine.fit import check_fit
+from ...engine.plan import report
+from ...engine.plan.estimate import changed, plan_for
+from ...models.architecture import Architecture
+from ...parallel_state.errors import Failure, Refusal
+from ..launch import world_size
+from .choices import Choices, Invalid, blaming, checked_overrides, new_run
+from .folder import DIRECTORY, LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder
+from .states import ACTIVE, RunState, States
+
+Where = Literal["local", "slurm"]
+ITHACA = [sys.executable, "-P", "-m", "ithaca.tools"]
+
+
+class Control:
+    def __init__(self, folder: RunsFolder, states: States) -> None:
+        self._folder, self._states = folder, states
+        self._busy: dict[Path, object] = {}
+
+    def launch(self, choices: Choices, name: str, where: Where) -> dict[str, Any]:
+        config, cluster = choices.load(self._folder)
+        with blaming("layout"):
+            plan = plan_for(config, cluster)
+        if not plan.fits:
+            raise Refusal(f"{report.verdict(plan)} Pick a layout that does.")
+        if not config.data.train:
+            raise Invalid("data", "A run needs data: give Megatron prefixes, or raw files.")
+        run = new_run(self._folder, name)
+        if os.path.lexists(run) or any(other in run.parents for other in self._folder.runs().values()):
+            raise Invalid("name", "This name is taken, or lies inside a run. Choose another, or resume it under Runs.")
+        with self._alone(run):
+            run.mkdir(parents=True)
+            try:
+                self._start(run, config, where, cluster.ranks, Path.cwd())
+            except Refusal:
+                shutil.rmtree(run)  # nothing has started, so the name is free again
+                raise
+        return {"name": str(run.relative_to(self._folder.root))}
+
+    def resume(self, name: str, where: Where, ranks: int = 1, overrides: str = "") -> dict[str, Any]:
+        """`ranks` is for a local start. Slurm gets the nodes that the config names."""
+        with self._alone(path := self._folder.run(name)):
+            run = self._fresh_state(path)
+            if run.state in ACTIVE:
+                raise Refusal(f"The run is {run.state} ({run.owner}). Stop it first.")
+            config = self._own_config(run, checked_overrides(overrides, self._folder))
+            if (config.run.stop_at_step or float("inf")) <= run.saved_step:
+                config = changed(config, run={"stop_at_step": None})
+            if run.saved_step >= config.train.steps and not config.checkpoint.rollback_to:
+                raise Refusal(f"The run is at step {run.saved_step:,}. To go on, give a higher train.steps.")
+            self._start(path, config, where, ranks, _working_directory(run, config))
+        return {}
+
+    def stop(self, name: str) -> dict[str, Any]:
+        with self._alone(path := self._folder.run(name)):
+            run = self._fresh_state(path)
+            if run.job and run.held and run.job.id == run.last_job and not run.job.waits:
+                jobs.save_and_end(run.job.id)
+            elif run.job:  # it has nothing to save
+                jobs.cancel(run.job.id)
+            elif run.process:
+                _terminate(run.process)
+            elif run.owner:
+                raise Refusal(f"The run is {run.owner}, out of this server's reach. Send it SIGTERM there: it saves.")
+            else:
+                raise Refusal(f"The run is {run.state} already.")
+            _write(path / STOP, run.owner)
+            if run.job:
+                self._states.refresh()
+        return {}
+
+    def _start(self, run: Path, config: Config, where: Where, ranks: int, cwd: Path) -> None:
+        if where == "local":
+            config.parallel.layout(world_size(ranks))
+            check_fit(config)
+        _write(run / LAUNCH_CONFIG, dump_config(changed(config, run={"dir": str(run)})))
+        _write(run / DIRECTORY, str(cwd))
+        _write(run / STOP, "")
+        if where == "slurm":
+            _submit(run, cwd)
+            self._states.refresh()
+        else:
+            _train(run, cwd, ranks)
+
+    def _fresh_state(self, run: Path) -> RunState:
+        self._folder.check_writable(run)
+        if os.path.isdir(run / "slurm"):
+            self._states.refresh()
+        return self._states.of(run)
+
+    def _own_config(self, run: RunState, overrides: list[str]) -> Config:
+        """A resolved config loads with no other file. Another user's could make the job run anything."""
+        model = run.config.get("model")
+        resolved = (
+            "extends" not in run.config and isinstance(model, dict) and set(Architecture.model_fields) <= set(model)
+        )
+        if not (resolved and run.config_path.stat().st_uid == os.getuid()):
+            raise Refusal("The run has no resolved config.yaml of yours. Resume it from the command line.")
+        return load_config(run.config_path, overrides)
+
+    @contextmanager
+    def _alone(self, run: Path) -> Iterator[None]:
+        """A second click must not start a second job."""
+        if self._busy.setdefault(run, mine := object()) is not mine:
+            raise Refusal("The run is being started or stopped already.")
+        try:
+            yield
+        finally:
+            del self._busy[run]
+
+
+def _train(run: Path, cwd: Path, ranks: int) -> None:
+    """In a session of its own and with no pipe to the server, so that it outlives the server."""
+    with (run / LOG).open("a") as log:
+        print(f"ithaca: {time.strftime('%Y-%m-%d %H:%M:%S')}: start on {socket.gethostname()}", file=log, flush=True)
+        command = [*ITHACA, "train", str(run / LAUNCH_CONFIG), f"--nproc={ranks}"]
+        process = subprocess.Popen(
+            command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+    record = {"name": f"process {process.pid} on {socket.gethostname()}", "ranks": ranks}
+    _write(run / LAUNCH, json.dumps(record | holder.identity(process.pid, run)))
+    threading.Thread(target=process.wait, daemon=True).start()
+
+
+def _submit(run: Path, cwd: Path) -> None:
+    command = [*ITHACA, "submit", str(run / LAUNCH_CONFIG)]
+    done = subprocess.run(command, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    if done.returncode:
+        kind = Refusal if done.returncode == Refusal.exit_code else Failure
+        raise kind(f"\n{done.stderr}".split("\nerror: ", 1)[-1].strip())
+
+
+def _terminate(record: dict[str, Any]) -> None:
+    """The id may have gone to another process since the record was read, and a record may be forged."""
+    with suppress(ProcessLookupError, FileNotFoundError):
+        words = Path(f"/proc/{int(record['pid'])}/cmdline").read_bytes().split(b"\0")
+        if holder.start_time(record["pid"]) == record["started"]:
+            if not {b"ithaca.tools", b"ithaca.engine.job.rank"} & set(words):
+                raise Refusal(f"{record.get('name')} was not started by `ithaca train`. Stop it where it was started.")
+            os.kill(int(record["pid"]), signal.SIGTERM)
+
+
+def _working_directory(run: RunState, config: Config) -> Path:
+    """Where its relative paths begin. A relative `run.dir` gives that away; for an absolute one, the page notes it."""
+    parts = Path(config.run.dir).parts
+    if not os.path.isabs(config.run.dir) and parts == run.path.parts[len(run.path.parts) - len(parts) :]:
+        return Path(*run.path.parts[: len(run.path.parts) - len(parts)])
+    noted = run.folder.tail(run.path / DIRECTORY).text
+    return Path(noted) if os.path.isdir(noted) else Path.cwd()
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.with_suffix(".partial").write_text(text, "utf-8", "replace")
+    path.with_suffix(".partial").replace(path)

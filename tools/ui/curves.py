@@ -1,0 +1,139 @@
+"""A run's metrics as curves: read once, then only what is new, and thinned so that no spike is lost."""
+
+import codecs
+import json
+import os
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from ...engine.watch.metrics_file import parse_row
+from ...parallel_state.errors import Refusal
+
+KEYS = ("loss", "grad_norm", "tokens_per_s", "mfu", "peak_memory_bytes", "valid_loss")
+FLAGS = ("restart", "skipped")
+BUCKETS = 600  # about a chart's width in pixels
+MAX_SOURCES = 64
+BLOCK_BYTES = 2**22
+LINE_BYTES = 2**16  # a longer line is no row
+THREADS = min(8, len(os.sched_getaffinity(0)))
+_SOURCE = re.compile(rb'"valid_loss/(?:[^"\\\n]|\\.)*"')
+
+Curve = tuple[np.ndarray, np.ndarray]  # steps, and their finite values
+Part = dict[str, Curve]
+
+pa.array([0]).to_numpy()  # the first call imports pandas, if it is installed: better now than when a run is opened
+
+
+class Curves:
+    def __init__(self) -> None:
+        self._curves: Part = {}
+        self._end, self._last_bytes, self._lock = 0, b"", threading.Lock()
+
+    def update(self, file: BinaryIO) -> None:
+        fd = file.fileno()
+        with self._lock:
+            if os.pread(fd, len(self._last_bytes), self._end - len(self._last_bytes)) != self._last_bytes:
+                self._curves, self._end = {}, 0  # a resume has cut the file back, and it may have grown again
+            if os.pread(fd, 2, 0) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                raise Refusal("metrics.jsonl was saved as UTF-16. Save it as UTF-8.")
+            end = max(self._end, _end_of_rows(fd))
+            last_bytes = os.pread(fd, min(end, 4096), max(0, end - 4096))
+            inner = range(self._end + BLOCK_BYTES, end - LINE_BYTES, BLOCK_BYTES)
+            cuts = [self._end, *(at + os.pread(fd, LINE_BYTES, at).find(b"\n") + 1 for at in inner), end]
+            if end > self._end:
+                with ThreadPoolExecutor(THREADS) as pool:
+                    parts = pool.map(lambda cut: _parse(os.pread(fd, cut[1] - cut[0], cut[0])), pairwise(cuts))
+                    self._curves = _joined([self._curves, *parts])
+            self._end, self._last_bytes = end, last_bytes
+
+    def thinned(self, first: float, last: float) -> dict[str, list[list[float]]]:
+        """Each curve's steps and values, from just before `first` to just after `last`."""
+        found = {}
+        for key, (steps, values) in self._curves.items():
+            start, stop = max(0, int(np.searchsorted(steps, first)) - 1), np.searchsorted(steps, last, "right") + 1
+            kept = start + _extremes(values[start:stop])
+            found[key] = [steps[kept].tolist(), [float(f"{value:.7g}") for value in values[kept].tolist()]]
+        return found
+
+
+def _extremes(values: np.ndarray) -> np.ndarray:
+    """The places of both ends, and of each bucket's lowest and highest value."""
+    if (count := len(values)) <= 2 * BUCKETS:
+        return np.arange(count)
+    width = -(-count // BUCKETS)
+    buckets = np.pad(values, (0, -count % width), "edge").reshape(-1, width)
+    starts = np.arange(0, count, width)
+    return np.unique(np.concatenate([[0, count - 1], starts + buckets.argmin(1), starts + buckets.argmax(1)]))
+
+
+def _end_of_rows(fd: int) -> int:
+    """A last line that is half-written waits for its other half."""
+    start = max(0, os.fstat(fd).st_size - LINE_BYTES)
+    tail = os.pread(fd, LINE_BYTES, start)
+    lines = tail.rfind(b"\n") + 1
+    return start + (len(tail) if parse_row(tail[lines:]) else lines)
+
+
+def _parse(lines: bytes) -> Part:
+    """Arrow is fast but takes all or nothing, so a block with a bad line is halved until Python can do the rest."""
+    keys = [*KEYS, *_sources(lines)]
+    if lines.startswith(b"{"):
+        with suppress(pa.ArrowException):
+            return _curves_of(_with_arrow(lines, keys))
+    if len(lines) > LINE_BYTES and (middle := lines.find(b"\n", len(lines) // 2, -1) + 1):
+        return _joined([_parse(lines[:middle]), _parse(lines[middle:])])
+    rows = [row for line in lines.splitlines() if (row := parse_row(line))]
+    return _curves_of({key: np.array([_number(row.get(key)) for row in rows]) for key in ("step", *keys, *FLAGS)})
+
+
+def _with_arrow(lines: bytes, keys: list[str]) -> dict[str, np.ndarray]:
+    schema = pa.schema({"step": pa.int64()} | dict.fromkeys(keys, pa.float64()) | dict.fromkeys(FLAGS, pa.bool_()))
+    table = pyarrow.json.read_json(
+        pa.BufferReader(lines),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines)),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+    )
+    return {key: table[key].cast(pa.float64(), safe=False).to_numpy() for key in schema.names}
+
+
+def _curves_of(columns: dict[str, np.ndarray]) -> Part:
+    """A flag's curve has the steps that set it. A step whose loss is not finite counts as skipped."""
+    steps = columns.pop("step")
+    columns["skipped"] = np.where(np.isfinite(columns["loss"]), columns["skipped"], 1)
+    is_row, curves = (steps >= 0) & (steps < 2**53), {}
+    for key, values in columns.items():
+        if (given := is_row & (values == 1 if key in FLAGS else np.isfinite(values))).any():
+            curves[key] = steps[given].astype(np.int64), values[given]
+    return curves
+
+
+def _sources(lines: bytes) -> list[str]:
+    """The keys `valid_loss/<source>`. They change only with a restart, so a sample of the lines finds them."""
+    found, at = set(), lines.find(b"/")
+    while at >= 0:
+        start, end = lines.rfind(b"\n", 0, at) + 1, lines.find(b"\n", at) % (len(lines) + 1)
+        for key in _SOURCE.findall(lines, start, min(end, start + LINE_BYTES)):
+            with suppress(ValueError):
+                found.add(json.loads(key).encode().decode())
+        at = lines.find(b"/", max(end, start + len(lines) // 64))
+    return sorted(found)[:MAX_SOURCES]
+
+
+def _joined(parts: list[Part]) -> Part:
+    joined = {}
+    for key in dict.fromkeys(key for part in parts for key in part):
+        steps, values = zip(*(part[key] for part in parts if key in part), strict=True)
+        joined[key] = np.concatenate(steps), np.concatenate(values)
+    return joined
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e308 else np.nan

@@ -1,0 +1,51 @@
+"""What each rank of a plan holds, from the arithmetic that the ranks themselves use."""
+
+from typing import Any
+
+from ...engine.plan.estimate import Plan
+from ...models.attention.heads import heads_over_tp
+from ...parallel_state.layout import AXES, Layout, chunks, even_parts, overlap, ring_share
+
+Spans = list[tuple[int, int]]
+
+
+def picture(plan: Plan) -> dict[str, Any]:
+    """A rank's shares depend on its place along one or two axes, so they are tables by those places."""
+    layout, model, tokens = plan.layout, plan.config.model, plan.work.shape.tokens
+    ranks, batch = range(layout.world_size), plan.config.train.global_batch
+    heads = [share.over_ranks(layout.sp) for share in heads_over_tp(model, layout.tp)]
+    return {
+        "ranks_per_node": plan.cluster.ranks_per_node,
+        "axes": {
+            axis: {"size": layout.size(axis), "places": [layout.index(rank, axis) for rank in ranks]}
+            | {"groups": [layout.index(rank, *set(AXES) - {axis}) for rank in ranks]}
+            for axis in reversed(AXES)
+        },
+        "totals": {
+            "tokens": tokens,
+            "heads": model.num_attention_heads,
+            "kv_heads": model.kv_heads,
+            "layers": model.num_hidden_layers,
+            "samples": batch,
+        },
+        "tokens": [_tokens(tokens, layout, ring) for ring in range(layout.ring)],  # by ring, then sp
+        "attended": [_spans(ring_share(tokens, layout.ring, ring)) for ring in range(layout.ring)],
+        "heads": [[_spans([share.query]) for share in shares] for shares in heads],  # by tp, then sp
+        "kv_heads": [[_spans([share.kv]) for share in shares] for shares in heads],
+        "layers": [_spans(plan.work.stages[pp :: layout.pp]) for pp in range(layout.pp)],
+        "samples": [_spans([part]) for part in even_parts(range(batch), layout.size("replicas", "dp"))],
+    }
+
+
+def _tokens(length: int, layout: Layout, ring: int) -> list[Spans]:
+    """The sp ranks split the ring rank's parts, laid end to end."""
+    parts = ring_share(length, layout.ring, ring)
+    size, found = len(parts[0]), []
+    for share in chunks(range(size * len(parts)), layout.sp):
+        cuts = [overlap(range(share.start - i * size, share.stop - i * size), range(size)) for i in range(len(parts))]
+        found.append(_spans([part[cut.start : cut.stop] for part, cut in zip(parts, cuts, strict=True)]))
+    return found
+
+
+def _spans(parts: list[range]) -> Spans:
+    return [(part.start, part.stop) for part in parts if part]

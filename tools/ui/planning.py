@@ -1,0 +1,85 @@
+"""What the page shows of a plan."""
+
+import shlex
+import shutil
+import threading
+from functools import lru_cache
+from typing import Any
+
+from ...engine.config.load import dump_config, load_config, preset_names
+from ...engine.flops import parameter_count
+from ...engine.plan import report
+from ...engine.plan.estimate import Plan, changed, plan_for
+from ...engine.plan.hardware import GIB, built_in_names, load_hardware
+from ...engine.plan.search import search
+from ...parallel_state.errors import Refusal
+from .choices import Choices, blaming, new_run, preset_path
+from .folder import RunsFolder
+from .picture import picture
+
+
+class Planner:
+    def __init__(self, folder: RunsFolder) -> None:
+        self._folder, self._searching = folder, threading.Lock()
+        self._search = lru_cache(64)(self._ranking)
+
+    def options(self) -> dict[str, Any]:
+        machines = {name: load_hardware(name) for name in built_in_names()}
+        return {
+            "folder": str(self._folder.root),
+            "slurm": bool(shutil.which("sbatch")),
+            "presets": [_preset(name) for name in preset_names()],
+            "hardware": [{"name": name, "gib": each.memory_gib} for name, each in machines.items()],
+        }
+
+    def plan(self, choices: Choices, name: str = "") -> dict[str, Any]:
+        config, cluster = choices.load(self._folder)
+        with blaming("layout"):
+            plan = plan_for(config, cluster)
+        run = {"dir": str(new_run(self._folder, name or choices.preset))}
+        return _figures(plan) | {
+            "verdict": report.verdict(plan),
+            "card_bytes": cluster.hardware.memory_gib and cluster.hardware.memory_gib * GIB,
+            "steps": config.train.steps,
+            "step_tokens": config.step_tokens,
+            "picture": picture(plan),
+            "yaml": dump_config(changed(config, run=run)),
+        }
+
+    def search(self, choices: Choices) -> dict[str, Any]:
+        with self._searching:  # one at a time, on a node that others use too
+            return self._search(choices.model_copy(update={"layout": ""}))
+
+    def _ranking(self, choices: Choices) -> dict[str, Any]:
+        config, cluster = choices.load(self._folder)
+        with blaming("overrides"):
+            findings = search(config, cluster)
+        try:
+            own = _figures(plan_for(config, cluster))
+        except Refusal as error:
+            own = {"error": str(error)}
+        return {
+            "own": own,
+            "ranked": [
+                _figures(plan) | {"overrides": shlex.join(report.overrides(plan, config))} for plan in findings.ranked
+            ],
+            "longest_context": findings.longest and findings.longest.config.data.seq_len,
+            "ranks_that_fit": findings.with_more_ranks and findings.with_more_ranks.cluster.ranks,
+        }
+
+
+def _figures(plan: Plan) -> dict[str, Any]:
+    return report.as_data(plan) | {"layout": str(plan.layout), "savings": report.memory_text(plan)}
+
+
+@lru_cache
+def _preset(name: str) -> dict[str, Any]:
+    config = load_config(preset_path(name))
+    is_recipe = "nodes" in config.slurm.model_fields_set
+    return {
+        "name": name,
+        "parameters": parameter_count(config.model),
+        "seq_len": config.data.seq_len,
+        "ranks": config.slurm.ranks if is_recipe else None,
+        "data": shlex.join(source.path for source in config.data.train),
+    }

@@ -1,0 +1,261 @@
+"""A run's state, from its folder and from Slurm. The server remembers nothing, so any server finds any run."""
+
+import os
+import re
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from ...engine.checkpoint import holder
+from ...engine.checkpoint.lock import LEASE_S
+from ...engine.checkpoint.manifest import step_of
+from ...engine.cluster import jobs
+from ...engine.config.yaml_reader import read_yaml
+from ...engine.watch.metrics_file import NAME as METRICS
+from ...engine.watch.metrics_file import parse_row
+from ...parallel_state.errors import Failure
+from .folder import LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder, Tail
+
+ACTIVE = ("queued", "starting", "running", "stopping")
+QUEUE_EVERY_S = 10  # the controller serves everyone
+QUEUE_WAIT_S = 2
+MAX_CONFIG_BYTES = 2**20
+_START = re.compile(r"^ithaca: .*: start\b.*", re.MULTILINE)  # as the keeper and the page begin each start's log
+_ERROR = re.compile(r"^error: (.*?)(?=^(?:ithaca|srun|slurmstepd): |\Z)", re.MULTILINE | re.DOTALL)
+
+
+class States:
+    def __init__(self, folder: RunsFolder) -> None:
+        self.folder, self.slurm_error = folder, ""
+        self._jobs: list[jobs.Job] = []
+        self._asked_at, self._asking = -float("inf"), threading.Lock()
+
+    def of(self, run: Path) -> "RunState":
+        return RunState(self.folder, run, self._queue() if os.path.isdir(run / "slurm") else [])
+
+    def refresh(self) -> None:
+        """Ask Slurm now. If it does not answer, the last answer stands."""
+        with self._asking:
+            try:
+                self._jobs, self.slurm_error = jobs.own_jobs(), ""
+            except Failure as error:
+                self.slurm_error = str(error)
+            self._asked_at = time.monotonic()
+
+    def _queue(self) -> list[jobs.Job]:
+        """A slow controller must not hold up the page."""
+        if time.monotonic() > self._asked_at + QUEUE_EVERY_S and not self._asking.locked():
+            asking = threading.Thread(target=self.refresh, daemon=True)
+            asking.start()
+            asking.join(QUEUE_WAIT_S)
+        return self._jobs
+
+
+@dataclass
+class RunState:
+    """A run at one moment. Its files' times say which of its starts was the last."""
+
+    folder: RunsFolder
+    path: Path
+    queue: list[jobs.Job]
+
+    @cached_property
+    def state(self) -> str:
+        if self.job and self.job.waits:
+            return "queued"
+        if not self.owner:
+            return "failed" if self.error else "finished" if self._at_end(self.step) else "paused"
+        leaving = not self.held and (self._at_end(self.step) if self.job else self._lock.changed_at > self._begun_at)
+        if leaving or self._read(STOP).text == self.owner or (self.job and self.job.state == "COMPLETING"):
+            return "stopping"
+        return "running" if self.held else "starting"
+
+    @cached_property
+    def error(self) -> str:
+        if self.owner:
+            return ""
+        noted, log = self._read(f"{holder.FOLDER}/{holder.ERROR}", 2**18), self.log
+        last_sign = max(self._lock.changed_at, self._begun_at)
+        if noted.content and noted.changed_at >= last_sign:
+            return noted.text
+        if log.changed_at >= last_sign and (logged := _ERROR.search(_START.split(log.text)[-1])):
+            return logged[1].strip()
+        if self._launch.changed_at == last_sign > 0 and self._read(STOP).text != _process_name(self.launch):
+            return "The job ended before it began to train."
+        if self._lock.changed_at < last_sign or not last_sign or self._at_end(self.saved_step):
+            return ""
+        if not self.lock.get("released"):
+            return f"The job ({self.lock.get('name')}) is gone without a word: it was killed, or its node failed."
+        unsaved = self.saves and self.step > self.saved_step and not self._at_end(self.step)
+        return f"The job ended after step {self.step:,} without saving it. Its output says why." * unsaved
+
+    @cached_property
+    def owner(self) -> str:
+        """What runs it now, or is about to."""
+        if self.job:
+            return f"Slurm job {self.job.id}"
+        return _process_name(self.process or self.lock) if self.process or self.held else ""
+
+    @cached_property
+    def job(self) -> jobs.Job | None:
+        """The job that was submitted for this run, or one of a user's own script that keeps it or has requeued."""
+        mine = [
+            job
+            for job in self.queue
+            if (_is_script(Path(job.command)) and os.path.realpath(Path(job.command).parent) == str(self._slurm))
+            or os.path.isdir(self._slurm / f"{job.id}.words")
+            or (job.waits and job.id == self.last_job and not self._at_end(self.step))
+        ]
+        return min(mine, key=lambda job: (job.waits, job.id != self.last_job), default=None)
+
+    @cached_property
+    def process(self) -> dict[str, Any] | None:
+        """The record of a living process of this run on this machine: the one that the page started, or rank 0."""
+        with suppress(OSError):
+            if self.launch and holder.is_alive(self.launch, self.path):
+                return self.launch
+            if self.held and holder.is_alive(self.lock, self.path / holder.FOLDER):
+                return self.lock
+        return None
+
+    @cached_property
+    def held(self) -> bool:
+        with suppress(OSError):
+            if self._lock.changed_at and not self.lock.get("released"):
+                alive = holder.is_alive(self.lock, self.path / holder.FOLDER)
+                return time.time() < self._lock.changed_at + LEASE_S if alive is None else alive
+        return False
+
+    @cached_property
+    def lock(self) -> dict[str, Any]:
+        return holder.parse_record(self._lock.content)
+
+    @cached_property
+    def launch(self) -> dict[str, Any]:
+        return holder.parse_record(self._launch.content)
+
+    @property
+    def last_job(self) -> str | None:
+        """The Slurm job that last held the lock."""
+        return match[1] if (match := re.search(r", Slurm job ([0-9]+)$", str(self.lock.get("name")))) else None
+
+    @property
+    def on_slurm(self) -> bool:
+        """Whether its last start was a batch job."""
+        if self._lock.changed_at > self._begun_at:
+            return bool(self.last_job) and os.path.isdir(self._slurm)
+        return self._begun_at > self._launch.changed_at
+
+    @cached_property
+    def log_path(self) -> Path:
+        if self.job:
+            return self._slurm / f"{self.job.id}.log"
+        if not self.on_slurm:
+            return self.path / LOG
+        if self._lock.changed_at > self._begun_at:
+            return self._slurm / f"{self.last_job}.log"
+        return self._newest_in_slurm("*.log")
+
+    @cached_property
+    def log(self) -> Tail:
+        return self.folder.tail(self.log_path)
+
+    @cached_property
+    def config_path(self) -> Path:
+        """What it last trained with; else what it was to train with."""
+        written = (self.path / name for name in ("config.yaml", LAUNCH_CONFIG))
+        return next(filter(self.folder.changed_at, written), None) or self._newest_in_slurm("config-*.yaml")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """As written: loading it could read files elsewhere."""
+        return _settings(self.folder.tail(self.config_path, MAX_CONFIG_BYTES).text)
+
+    @property
+    def steps(self) -> int | None:
+        return self._count("train", "steps")
+
+    @property
+    def saves(self) -> bool:
+        return self._count("checkpoint", "every") != 0
+
+    @cached_property
+    def last_row(self) -> dict[str, Any]:
+        return next(filter(None, map(parse_row, reversed(self._metrics.content.splitlines()))), {})
+
+    @property
+    def step(self) -> int:
+        return self.last_row.get("step", 0)
+
+    @cached_property
+    def checkpoints(self) -> dict[int, Path]:
+        entries = self.folder.entries(self.path / "checkpoints")
+        return dict(sorted((step, entry) for entry in entries if (step := step_of(entry)) is not None))
+
+    @property
+    def saved_step(self) -> int:
+        return max(self.checkpoints, default=0)
+
+    @property
+    def changed_at(self) -> float:
+        return max(self._metrics.changed_at, self._begun_at)
+
+    @cached_property
+    def _metrics(self) -> Tail:
+        return self._read(METRICS)
+
+    @cached_property
+    def _lock(self) -> Tail:
+        with suppress(OSError, ValueError):
+            if self.folder.contains(self.path / holder.FOLDER):
+                return self._read(f"{holder.FOLDER}/{max(holder.turns(self.path / holder.FOLDER))}")
+        return Tail()
+
+    @cached_property
+    def _launch(self) -> Tail:
+        return self._read(LAUNCH)
+
+    @cached_property
+    def _begun_at(self) -> float:
+        """When it was last launched by the page, or submitted."""
+        scripts = filter(_is_script, self.folder.entries(self._slurm))
+        return max([self._launch.changed_at, *map(self.folder.changed_at, scripts)])
+
+    @property
+    def _slurm(self) -> Path:
+        return self.path / "slurm"
+
+    def _newest_in_slurm(self, pattern: str) -> Path:
+        paths = (path for path in self.folder.entries(self._slurm) if path.match(pattern))
+        return max(paths, key=self.folder.changed_at, default=self._slurm / "none")
+
+    def _at_end(self, step: int) -> bool:
+        return self.steps is not None and step >= self.steps
+
+    def _count(self, section: str, key: str) -> int | None:
+        with suppress(KeyError, TypeError, ValueError):
+            return int(self.config[section][key])
+        return None
+
+    def _read(self, name: str, most_bytes: int = 2**16) -> Tail:
+        return self.folder.tail(self.path / name, most_bytes)
+
+
+def _is_script(path: Path) -> bool:
+    return path.match("slurm/train-*.sbatch")
+
+
+def _process_name(record: dict[str, Any]) -> str:
+    return str(record.get("name", "a process that is starting"))
+
+
+@lru_cache(maxsize=1024)
+def _settings(text: str) -> dict[str, Any]:
+    with suppress(Failure):
+        if isinstance(settings := read_yaml(text, "config.yaml"), dict):
+            return settings
+    return {}
