@@ -72,15 +72,13 @@ class Packs:
         self.groups, self._lock = Groups(order), threading.Lock()
         self._packed = lru_cache(16)(self._pack)
         self._count = lru_cache(4096)(lambda group: len(self._packed(group)))
-        if corpus.size == corpus.documents:
-            raise _no_targets(corpus)
 
     @cached_property
     def per_epoch(self) -> int:
         """Exact for a source of one group, and otherwise estimated from the first."""
         packed = self._packed(0)
         if self.groups.count == 1 or not len(packed):
-            return len(packed) or self._order.windows
+            return len(packed) or max(self._order.windows, 1)
         return max(1, round(len(packed) * self._order.size / np.diff(packed.pieces).sum()))
 
     def cut(self, position: int) -> Cut:
@@ -108,7 +106,7 @@ class Packs:
                 if count:
                     last_with_samples = group
                 elif group - last_with_samples > 2 * self.groups.count:
-                    raise _no_targets(self.corpus)
+                    raise no_targets(self.corpus)
             self._near = group, first
             return self._near
 
@@ -171,5 +169,5 @@ def _pieces(bounds: np.ndarray, start: int, stop: int, seq_len: int) -> np.ndarr
     return np.stack([starts, np.minimum(starts + seq_len + 1, np.repeat(ends, counts))], 1)
 
 
-def _no_targets(corpus: Corpus) -> Refusal:
-    return Refusal(f"{corpus.source} has no document of two tokens or more, so packing leaves no target. Remove it.")
+def no_targets(corpus: Corpus) -> Refusal:
+    return Refusal(f"{corpus.source} has no document of two tokens or more, so it has no target. Remove it.")

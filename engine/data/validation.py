@@ -9,20 +9,20 @@ from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from .corpus import Corpus, Cut, Sample
 from .order import Order
-from .packing import Packs
+from .packing import Packs, no_targets
 from .sources import Sources
 from .windows import window
 
 
 class ValidationSamples(Sequence[Sample]):
     def __init__(self, corpus: Corpus, seq_len: int) -> None:
-        if corpus.size < 2:
-            raise Refusal(f"{corpus.source} has one token to validate on, and a target takes two. Give it more.")
         self.notes = corpus.notes
         """Lines for the start of a run, such as the counts of conversations that were left out."""
         self._corpus, self._seq_len = corpus, seq_len
         self._packs = Packs(corpus, Order(corpus.size, seq_len, False, 0, 0, packed=True)) if corpus.packed else None
         self._count = self._packs.in_one_epoch() if self._packs else -(-(corpus.size - 1) // seq_len)
+        if not self._count:
+            raise no_targets(corpus)
 
     def __len__(self) -> int:
         return self._count

@@ -9,7 +9,8 @@ from ithaca.engine.data import open_samples, write_indexed
 def config(train, *, seq_len=8, shuffle=False, seed=0, vocab_size=2**24, hf=None, **data):
     model = dict(vocab_size=vocab_size, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
     entries = train if isinstance(train, list) else [train]
-    entries = [{"path": str(e[0]), "weight": e[1]} if isinstance(e, tuple) else str(e) for e in entries]
+    entries = [{"path": str(e[0]), "weight": e[1]} if isinstance(e, tuple) else e for e in entries]
+    entries = [entry if isinstance(entry, dict) else str(entry) for entry in entries]
     data = {"train": entries, "seq_len": seq_len, "shuffle": shuffle, **data}
     return Config.model_validate({"model": model | {"hf": hf}, "data": data, "train": {"seed": seed}})
 
@@ -27,3 +28,17 @@ def counting(prefix, size, base=0):
 
 def heads(samples, start, stop):
     return [int(samples[i].tokens[0]) for i in range(start, stop)]
+
+
+def numbered(prefix, lengths, base=0):
+    """Documents of these lengths, in which no id comes twice."""
+    documents = [part.tolist() for part in np.split(np.arange(base, base + sum(lengths)), np.cumsum(lengths))[:-1]]
+    write_indexed(prefix, documents, np.int32)
+    return documents
+
+
+def targets(sample):
+    """With data.document_mask."""
+    learned = np.ones(len(sample.tokens), bool) if sample.learned is None else sample.learned.copy()
+    learned[[0, *sample.document_starts]] = False
+    return sample.tokens[learned].tolist()

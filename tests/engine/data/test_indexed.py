@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.engine.data import DocumentSpan, sources, write_indexed
+from ithaca.engine.data import DocumentSpan, open_validation, sources, write_indexed
 from ithaca.parallel_state.errors import Refusal
 
-from .helpers import counting, heads, opened
+from .helpers import config, counting, heads, opened
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +174,27 @@ def test_any_damage_is_refused_or_leaves_the_tokens_right(tmp_path_factory, edit
         for i in range(6):
             assert samples[i].tokens.tolist() == list(range(8 * i, 8 * i + 9))
             assert sum(span.stop - span.start for span in samples.documents(i)) == 9
+    except Refusal as refusal:
+        assert str(prefix) in str(refusal)
+
+
+@settings(max_examples=200)
+@given(st.lists(edits, min_size=1, max_size=3), st.booleans(), st.sampled_from([None, 5]), st.sampled_from([0, 0.3]))
+def test_damage_that_start_up_misses_never_crashes_packing_or_selecting(tmp_path_factory, edits, pack, shortest, share):
+    prefix = counting(tmp_path_factory.getbasetemp() / "damaged", 50)
+    with open(f"{prefix}.idx", "r+b") as file:
+        for offset, data in edits:
+            file.seek(max(offset, 34))  # past the header
+            file.write(data)
+    entry, options = {"path": str(prefix), "min_tokens": shortest}, {"pack": pack, "valid_share": share}
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sources, "WHOLE_TOKENS", 0)
+            patch.setattr(sources, "PROBES", 0)
+            patch.setattr(sources, "PROBE_TOKENS", 1)
+            samples, held = opened(entry, **options), open_validation(config(entry, **options))
+        for sample in [*map(samples.__getitem__, range(8)), *(s for source in held.values() for s in source)]:
+            assert len(sample.tokens) == 9 and sample.tokens.max() < 50
     except Refusal as refusal:
         assert str(prefix) in str(refusal)
 

@@ -1,0 +1,85 @@
+"""Which documents a source gives to training and to validation."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ithaca.engine.data import open_for_evaluation, open_validation, shards
+from ithaca.parallel_state.errors import Refusal
+
+from .helpers import config, counting, heads, numbered, opened, targets
+
+
+def all_targets(samples):
+    return [token for sample in samples for token in targets(sample)]
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.lists(st.integers(0, 15), max_size=8), min_size=3, max_size=3),
+    st.sampled_from([0.01, 0.3, 0.5, 0.99]),
+    st.sampled_from([None, 2, 9]),
+    st.booleans(),
+)
+def test_training_and_validation_share_out_whole_documents(tmp_path_factory, lengths, share, min_tokens, pack):
+    folder, documents = tmp_path_factory.mktemp("shared"), []
+    for shard, sizes in enumerate([[9, *lengths[0]], lengths[1], [*lengths[2], 12]]):
+        documents += numbered(folder / f"s{shard}", sizes, base=1000 * shard)
+    cut, total = len(documents) - 1, sum(map(len, documents))
+    while cut > 1 and sum(map(len, documents[:cut])) > total * (1 - share):
+        cut -= 1
+    train, held = ([d for d in part if len(d) >= (min_tokens or 1)] for part in (documents[:cut], documents[cut:]))
+    entry, options = {"path": str(folder), "min_tokens": min_tokens}, {"valid_share": share, "seq_len": 5, "pack": pack}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards, "RUN_TOKENS", 20)
+        (validation,), samples = open_validation(config(entry, **options)).values(), opened(entry, **options)
+    assert sorted(all_targets(validation)) == [token for document in held for token in document[1:]]
+    assert all(len(sample.tokens) == 6 for sample in validation)
+    stream = [token for document in train for token in document]
+    assert f"{len(stream)} tokens" in samples.describe(1)[0]
+    for i in range(count := (len(stream) - 1) // 5 + 2):
+        assert set(targets(samples[i])) <= set(stream)
+        if not pack:
+            assert samples[i].tokens.tolist() == stream[i % (count - 2) * 5 :][:6]
+
+
+def test_long_documents_are_a_source_of_their_own(tmp_path):
+    documents = numbered(tmp_path / "c", [3, 20, 0, 4, 13, 12])
+    whole, long = (
+        {"path": str(tmp_path / "c"), "weight": 1},
+        {"path": str(tmp_path / "c"), "weight": 1, "min_tokens": 13},
+    )
+    samples = opened([whole, long], opened(whole).state(2), new_stage=True)
+    assert heads(samples, 0, 6) == [16, 3, 24, 11, 32, 19]
+    assert [(span.document, span.start, span.stop) for span in samples.documents(5)] == [(1, 16, 20), (4, 0, 5)]
+    assert samples[5].tokens.tolist() == documents[1][16:] + documents[4][:5]
+    assert "c (min_tokens=13): 33 tokens, 2 documents, 50%" in samples.describe(6)[1]
+    with pytest.raises(Refusal, match="no document of min_tokens=21"):
+        opened(long | {"min_tokens": 21})
+
+
+def test_validation_sources_by_name(tmp_path):
+    train, short = str(counting(tmp_path / "train", 50)), str(tmp_path / "short")
+    numbered(short, [3])
+    assert open_validation(config(train)) == {}
+    assert [len(samples) for samples in open_for_evaluation(config(train)).values()] == [7]
+    found = open_for_evaluation(config(train, valid=[short, train], valid_share=0.2, shuffle=True))
+    assert list(found) == [short, train, f"{train} (held out)"]
+    assert all_targets(found[short]) == [1, 2] and all_targets(found[f"{train} (held out)"]) == [*range(41, 50)]
+    assert all_targets(found[train]) == [token for token in range(50) if token % 10]
+
+
+def test_what_cannot_be_validated_is_refused(tmp_path):
+    train, one = str(counting(tmp_path / "train", 50)), str(tmp_path / "one")
+    numbered(one, [1])
+    for options, message in (
+        ({"valid": str(tmp_path / "none")}, r"data\.valid: .*none matches no file"),
+        ({"valid": {"path": train, "weight": 1}}, "has a weight"),
+        ({"valid": one}, "one has no document of two tokens"),
+    ):
+        with pytest.raises(Refusal, match=message):
+            open_validation(config(train, **options))
+    with pytest.raises(Refusal, match=r"valid_share=0\.1 holds out whole documents.*too few"):
+        opened(one, valid_share=0.1)
+    with pytest.raises(Refusal, match=r"has changed.*data\.valid_share"):
+        opened(train, opened(train).state(1), valid_share=0.1)
