@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from .config.schema import OptimizerConfig
 
 def choose_adam(asked: str, device: torch.device) -> str:
     if asked == "apex":
-        unfit, missing = gpu_problem(device), apex_problem("amp_C")
+        unfit, missing = gpu_problem(device), apex_problem()
         if unfit or missing:
             raise refusal("adam", asked, [unfit, missing], missing and INSTALL_APEX, "torch")
     return asked
@@ -26,7 +27,7 @@ class AdamW:
         self, weights: dict[str, torch.nn.Parameter], config: OptimizerConfig, offload: bool, backend: str = "torch"
     ) -> None:
         self._weights, self._config, self._offload = weights, config, offload
-        self._fused = {"torch": self._by_torch, "apex": self._by_apex}[backend]
+        self._apex = _apex_adam(config) if backend == "apex" else None
         self.updates = 0
         self.exp_avg = {name: self._moment(weight) for name, weight in weights.items()}
         self.exp_avg_sq = {name: self._moment(weight) for name, weight in weights.items()}
@@ -47,7 +48,8 @@ class AdamW:
         stored = [moments[name] for moments in (self.exp_avg, self.exp_avg_sq) for name in names]
         on_device = [moment.to(device, non_blocking=True, copy=self._offload) for moment in stored]
         weights, count = [local(self._weights[name]) for name in names], len(names)
-        self._fused([weights, [grads[name] for name in names], on_device[:count], on_device[count:]], lr, decay, shrink)
+        tensors = [weights, [grads[name] for name in names], on_device[:count], on_device[count:]]
+        (self._by_apex if self._apex else self._by_torch)(tensors, lr, decay, shrink)
         if self._offload:
             for moment, updated in zip(stored, on_device, strict=True):
                 moment.copy_(updated, non_blocking=True)
@@ -75,21 +77,25 @@ class AdamW:
         )
 
     def _by_apex(self, tensors: list[list[Tensor]], lr: float, decay: float, shrink: float) -> None:
-        """The call that its FusedAdam makes. That class would keep a state of its own."""
-        kernels, launch = import_module("amp_C"), import_module("apex.multi_tensor_apply").multi_tensor_applier
-        weights, grads, *moments = tensors
-        grads = [grad.contiguous() for grad in grads]
-        overflowed = grads[0].new_zeros(1, dtype=torch.int32)
-        if shrink > 1:
-            launch(kernels.multi_tensor_scale, overflowed, [grads, grads], 1 / shrink)
-        decoupled_decay = bias_correction = 1
-        settings = lr, *self._config.betas, self._config.eps, self.updates + 1, decoupled_decay, bias_correction, decay
-        launch(kernels.multi_tensor_adam, overflowed, [grads, weights, *moments], *settings)
+        """Its optimizer borrows our state for one step, and keeps nothing."""
+        apex: Any = self._apex
+        for shard, grad, exp_avg, exp_avg_sq in zip(*tensors, strict=True):
+            weight = shard.detach()
+            weight.grad = (grad.div_(shrink) if shrink > 1 else grad).contiguous()
+            apex.state[weight] = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        apex.param_groups[0].update(params=list(apex.state), lr=lr, weight_decay=decay, step=self.updates)
+        apex.step()
+        apex.state.clear()
+        apex.param_groups[0]["params"].clear()
 
     @torch.no_grad()
     def _moment(self, weight: Tensor) -> Tensor:
         shard = local(weight)
         return torch.zeros(shard.shape, pin_memory=shard.is_cuda) if self._offload else torch.zeros_like(shard)
+
+
+def _apex_adam(config: OptimizerConfig) -> Any:
+    return import_module("apex.optimizers").FusedAdam([{"params": []}], betas=config.betas, eps=config.eps)
 
 
 def prove_adam(backend: str, device: torch.device) -> str | None:

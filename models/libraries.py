@@ -50,16 +50,17 @@ def interface_problem(module: str, functions: Iterable[str], keywords: Iterable[
     return None
 
 
-def apex_problem(extension: str) -> str | None:
+def apex_problem() -> str | None:
     spec = find_spec("apex")
     if spec is None:
         return "it is not installed"
     # Its neighbours on disk tell the two apart, since PyPI's does not even import on a current Python.
     if not PathFinder.find_spec("multi_tensor_apply", list(spec.submodule_search_locations or [])):
         return "the installed `apex` is PyPI's unrelated web package, which `pip uninstall apex` removes"
-    if find_spec(extension) is None:
-        return f"it was built without its CUDA extension {extension}"
-    return import_problem(extension)
+    if problem := import_problem("apex.multi_tensor_apply"):
+        return problem
+    loaded = import_module("apex.multi_tensor_apply").multi_tensor_applier.available
+    return None if loaded else "it was built without its CUDA extensions, or for another torch"
 
 
 def refusal(key: str, asked: str, problems: Iterable[str | None], install: str | None, otherwise: str) -> Refusal:

@@ -10,7 +10,7 @@ from .libraries import INSTALL_APEX, apex_problem, gpu_problem, interface_proble
 def choose_norm(asked: str, device: torch.device) -> str:
     if asked == "apex":
         # Only a version with this operator can stand in a compiled region.
-        missing = apex_problem("fused_layer_norm_cuda") or interface_problem(
+        missing = apex_problem() or interface_problem(
             "apex.normalization.fused_layer_norm", ["fused_rms_norm_affine_fwd"]
         )
         if (unfit := gpu_problem(device)) or missing:

@@ -1,8 +1,28 @@
+import sys
+import types
+import typing
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from ithaca.models.attention.kernels import CpuFlash, CudaFlash, Matmuls, fastest_kernel
-from ithaca.models.attention.masks import Mask
+from ithaca.engine.config.schema import KernelsConfig
+from ithaca.models.attention.kernels import (
+    KERNELS,
+    CpuFlash,
+    CudaFlash,
+    Matmuls,
+    Needs,
+    candidates,
+    choose_kernel,
+    cudnn,
+    fastest_kernel,
+)
+from ithaca.models.attention.masks import Mask, blocks_between
+from ithaca.models.proof import prove_attention
+from ithaca.parallel_state import torch_private
+from ithaca.parallel_state.errors import Refusal
 from tests.models.attention.dense import dense_attention, random_qkv_and_grad, seen_by
 
 DOCUMENTS = (0, 5, 6, 20, 34, 48, 600)
@@ -33,16 +53,117 @@ def test_a_kernel_equals_dense_attention(kernel, mask):
     torch.testing.assert_close(*kernel_and_dense(kernel, MASKS[mask]), atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
-def test_the_cuda_kernels_calls_fit_torchs_operators(mask):
-    """On meta tensors, so this holds signatures and shapes, not numbers."""
+def assert_shapes_fit(kernel, mask, device="meta", head_size=16):
     queries, keys = mask.query_bounds[-1], mask.key_bounds[-1]
-    q, k, v, grad = random_qkv_and_grad(queries, keys, 6, 2, 16, torch.bfloat16, "meta")
-    out, lse = CudaFlash().forward(q, k, v, mask)
+    q = torch.empty(queries, 6, head_size, dtype=torch.bfloat16, device=device)
+    k, v = q.new_empty(keys, 2, 2, head_size).unbind(1)
+    out, lse = kernel.forward(q, k, v, mask)
     assert (out.shape, lse.shape, lse.dtype) == (q.shape, (6, queries), torch.float32)
-    assert [x.shape for x in CudaFlash().backward(grad, q, k, v, out, lse, mask)] == [q.shape, k.shape, v.shape]
+    assert [x.shape for x in kernel.backward(q, q, k, v, out, lse, mask)] == [q.shape, k.shape, v.shape]
 
 
-def test_the_device_and_dtype_pick_the_kernel():
+@pytest.mark.parametrize("kernel", [CudaFlash(), cudnn.Cudnn(shortest=7)], ids=["torch", "cudnn"])
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+def test_the_cuda_kernels_calls_fit_torchs_operators(kernel, mask):
+    """On meta tensors, so this holds signatures and shapes, not numbers."""
+    assert_shapes_fit(kernel, mask)
+
+
+@pytest.fixture
+def cudnn_shapes(monkeypatch):
+    """torch's CPU operators, which are dense too, in the place of cuDNN's. This tests our cutting and padding."""
+    shapes = []
+
+    def forward(q, k, v, bias, with_lse, dropout, causal):
+        shapes.append((q.shape[2], k.shape[2]))
+        out, lse = torch_private.cpu_flash_forward(q, k, v, dropout, causal)
+        return out, lse[..., None]
+
+    def backward(*arguments):
+        *tensors, lse = arguments[:6]
+        assert lse.is_contiguous() and all(x.transpose(1, 2).is_contiguous() for x in tensors)
+        return torch_private.cpu_flash_backward(*tensors, lse[..., 0], *arguments[-2:])
+
+    monkeypatch.setattr(torch_private, "cudnn_forward", forward)
+    monkeypatch.setattr(torch_private, "cudnn_backward", backward)
+    return shapes
+
+
+@settings(max_examples=25)
+@given(cuts=st.sets(st.integers(1, 279), max_size=4), ring=st.integers(1, 2), window=st.none() | st.integers(1, 200))
+def test_cudnns_share_and_the_rest_make_up_any_ring_block(cudnn_shapes, cuts, ring, window):
+    kernel, bounds = cudnn.Cudnn(CpuFlash(), shortest=33), [0, *sorted(cuts), 280]
+    for block in (block for source in range(ring) for block in blocks_between(bounds, window, ring, 0, source)):
+        torch.testing.assert_close(*kernel_and_dense(kernel, block.mask), atol=1e-5, rtol=1e-5)
+
+
+def test_the_proof_reaches_cudnn_with_and_without_a_causal_mask(cudnn_shapes):
+    kernel = cudnn.Cudnn(CpuFlash(), shortest=512)
+    assert prove_attention(kernel, Needs(torch.device("cpu"), torch.float32, 8)) is None
+    assert cudnn_shapes == [(576, 576), (576, 512)]
+
+
+def test_cudnn_meets_few_shapes_and_little_padding():
+    lengths = range(cudnn.Cudnn().shortest, 131072 + 1)
+    assert len(set(map(cudnn._padded, lengths))) == 97
+    assert all(1 <= cudnn._padded(length) / length <= 1.0625 for length in lengths)
+
+
+def pretend_gpu(monkeypatch, capability):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91500)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    return torch.device("cuda")
+
+
+@pytest.mark.parametrize(
+    "capability, needs, order",
+    [
+        ((9, 0), {}, "flash3 flash4 cudnn flash2 torch"),
+        ((9, 0), {"deterministic": True}, "flash3 flash4 flash2 torch"),
+        ((9, 0), {"deterministic": True, "head_size": 256}, "flash4 flash2 torch"),
+        ((9, 0), {"head_size": 100}, ""),
+        ((9, 0), {"dtype": torch.float32}, ""),
+        ((10, 0), {}, "flash4 cudnn flash2 torch"),
+        ((10, 0), {"head_size": 192}, "flash2 torch"),
+        ((12, 0), {"deterministic": True}, "flash2 torch"),
+        ((8, 0), {}, "flash2 torch cudnn flash3"),
+        ((7, 5), {}, ""),
+    ],
+)
+def test_auto_takes_the_fastest_that_can(monkeypatch, capability, needs, order):
+    needs = Needs(pretend_gpu(monkeypatch, capability), torch.bfloat16, 128)._replace(**needs)
+    for kernel in KERNELS:
+        monkeypatch.setattr(type(kernel), "missing", lambda _: None)
+    assert [kernel.key for kernel in candidates("auto", needs)] == [*order.split(), "matmuls"]
+
+
+def test_each_word_of_the_config_is_a_kernel_and_a_cpu_gets_its_own():
+    words = typing.get_args(KernelsConfig.model_fields["attention"].annotation)
+    assert sorted(words) == sorted(["auto", *(kernel.key for kernel in KERNELS)])
     assert isinstance(fastest_kernel(torch.device("cpu"), torch.bfloat16, 64), CpuFlash)
-    assert isinstance(fastest_kernel(torch.device("cuda"), torch.float32, 64), Matmuls)
+
+
+def test_a_missing_or_unfit_kernel_is_passed_over_or_refused(monkeypatch, tmp_path):
+    needs = Needs(pretend_gpu(monkeypatch, (9, 0)), torch.bfloat16, 128)
+
+    def refused(key, **changes):
+        with pytest.raises(Refusal, match=f"kernels.attention={key} .* kernels.attention=auto") as caught:
+            choose_kernel(key, needs._replace(**changes))
+        return str(caught.value)
+
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", None)
+    monkeypatch.setattr("ithaca.models.attention.kernels.flash4.MODULE", "absent")
+    monkeypatch.delitem(sys.modules, "flash_attn_interface", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "flash_attn_interface.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
+    assert choose_kernel("auto", needs).key == "cudnn"
+    assert "not installed" in refused("flash2") and "pip install" in refused("flash4")
+    assert "undefined symbol" in refused("flash3") and "subdirectory=hopper" in refused("flash3")
+    assert "train.deterministic" in refused("cudnn", deterministic=True)
+    assert "bf16" in refused("torch", dtype=torch.float32) and "not 20" in refused("torch", head_size=20)
+    assert "CPU only" in refused("cpu") and "needs a GPU" in refused("torch", device=torch.device("cpu"))
+    beta = types.SimpleNamespace(_flash_attn_forward=lambda q, k, v, causal: None)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", beta)
+    assert "does not take cu_seqlens_q" in refused("flash3")

@@ -1,0 +1,195 @@
+"""Each adapter, through the Python layer of the library's released source. Only the compiled extension is replaced.
+
+The tests skip unless ITHACA_KERNEL_SOURCES names a folder of that source: docs/kernels.md says how to fill it.
+"""
+
+import enum
+import importlib
+import os
+import site
+import sys
+import types
+from itertools import pairwise
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from ithaca.models import fp8
+from ithaca.models.attention.kernels import Needs
+from ithaca.models.attention.kernels.flash2 import Flash2
+from ithaca.models.attention.kernels.flash3 import Flash3
+from ithaca.models.attention.kernels.flash4 import Flash4
+from ithaca.models.attention.masks import Mask
+from ithaca.models.proof import prove_attention, prove_fp8
+from ithaca.parallel_state.torch_private import fake_tensors
+from tests.models.attention.test_kernels import MASKS, assert_shapes_fit
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.timeout(1800)
+CPU = torch.device("cpu")
+
+
+def in_own_process(check, folder, *args):
+    """The libraries' module names collide."""
+    source = Path(os.environ.get("ITHACA_KERNEL_SOURCES", "/nonexistent"), folder)
+    if not source.is_dir():
+        pytest.skip(f"needs {folder} in ITHACA_KERNEL_SOURCES")
+    run_ranks(1, check, source, *args, timeout_s=1700)
+
+
+def flash_extension(source):
+    """Attention as the arguments of the library's function ask for it, under the mask of the library's own tests."""
+    sys.path.append(str(source / "hopper"))
+    hidden = importlib.import_module("test_util").construct_local_mask
+
+    def attend(given):
+        q, k, v = (given[name].double() for name in "qkv")
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        left, right = given.get("window_size") or (given["window_size_left"], given["window_size_right"])
+        right = 0 if given.get("causal", given.get("is_causal")) else right if right >= 0 else len(q)
+        bounds = [given[f"cu_seqlens_{side}"] for side in "qk"]
+        assert [(x.dtype, x.diff().max()) for x in bounds] == [(torch.int32, given[f"max_seqlen_{x}"]) for x in "qk"]
+        lengths = zip(*([b - a for a, b in pairwise(side.tolist())] for side in bounds), strict=True)
+        seen = torch.block_diag(*(~hidden(*both, (left, right)) for both in lengths))
+        return q, k, v, (torch.einsum("qhd,khd->hqk", q, k) * given["softmax_scale"]).masked_fill(~seen, -torch.inf)
+
+    def forward(*_):
+        given = sys._getframe(1).f_locals
+        _, _, v, scores = attend(given)
+        out = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).to(given["q"].dtype)
+        return out, scores.logsumexp(-1).float(), torch.empty(0), torch.empty(0)
+
+    def backward(*_):
+        given = sys._getframe(1).f_locals
+        (q, k, v, scores), grad, lse = attend(given), given["dout"].double(), given["softmax_lse"]
+        assert lse.is_contiguous() and given["deterministic"] == torch.are_deterministic_algorithms_enabled()
+        weights = (scores - lse[..., None]).exp()
+        through = torch.einsum("qhd,khd->hqk", grad, v) - (grad * given["out"]).sum(-1).T[..., None]
+        through *= weights * given["softmax_scale"]
+        given["dq"].copy_(torch.einsum("hqk,khd->qhd", through, k))
+        for name, by_query in ("dk", (through, q)), ("dv", (weights, grad)):
+            given[name].copy_(torch.einsum("hqk,qhd->khd", *by_query).unflatten(1, (given["k"].shape[1], -1)).sum(2))
+        return given["dq"], given["dk"], given["dv"], torch.empty(0)
+
+    return types.SimpleNamespace(fwd=forward, varlen_fwd=forward, bwd=backward, varlen_bwd=backward)
+
+
+def assert_proves_itself(kernel, *functions):
+    assert kernel.missing() is None
+    for function in functions:
+        if hasattr(function, "register_kernel"):  # an operator for CUDA alone
+            function.register_kernel("cpu")(function._init_fn)
+    for deterministic in False, True:
+        torch.use_deterministic_algorithms(deterministic)
+        assert prove_attention(kernel, Needs(CPU, torch.bfloat16, 16, windowed=True)) is None
+
+
+def check_flash2(source):
+    sys.path.insert(0, str(source))
+    sys.modules["flash_attn_2_cuda"] = flash_extension(source)
+    library = importlib.import_module("flash_attn.flash_attn_interface")
+    for mask in MASKS.values():
+        assert_shapes_fit(Flash2(), mask)  # the library's own fake kernels
+    assert_proves_itself(Flash2(), library._flash_attn_varlen_forward, library._flash_attn_varlen_backward)
+    assert Flash4().missing() == "it is not installed"  # although flash_attn/cute is there
+
+
+def check_flash3(source):
+    extension = flash_extension(source)
+    sys.modules["flash_attn_3"] = sys.modules["flash_attn_3._C"] = mock.MagicMock()
+    library = importlib.import_module("flash_attn_interface")
+    library.flash_attn_3_cuda = library.flash_attn_3_gpu = extension
+    assert_proves_itself(Flash3(), library._flash_attn_forward, library._flash_attn_backward)
+
+
+def test_flash2():
+    in_own_process(check_flash2, "flash-attention")
+
+
+def test_flash3():
+    in_own_process(check_flash3, "flash-attention")
+
+
+def check_flash4(source, gpu, masks):
+    os.environ.update(FLASH_ATTENTION_ARCH=f"sm_{gpu}", CUTE_DSL_ARCH=f"sm_{gpu}a", FLASH_ATTENTION_NUM_SMS="132")
+    site.addsitedir(source)
+    assert Flash4().missing() is None
+    # Without a GPU there is no pinned memory to copy the bounds from.
+    Mask.bounds_on = lambda mask, device: [torch.empty(len(mask.key_bounds), dtype=torch.int32, device=device)] * 2
+    with fake_tensors():
+        for mask in masks:
+            assert_shapes_fit(Flash4(), MASKS[mask], "cuda", head_size=128)
+
+
+@pytest.mark.parametrize("gpu, masks", [(90, ["documents", "a window below the diagonal"]), (100, ["documents"])])
+def test_flash4_compiles(gpu, masks):
+    """Nothing is replaced here: on fake tensors it checks the arguments and builds the GPU's code."""
+    in_own_process(check_flash4, "packages", gpu, masks)
+
+
+def engine_extension(calls):
+    """It keeps the values whole, and notes what it was asked."""
+    extension = mock.MagicMock(__all__=[])
+    names = "Byte Int32 Float32 Float16 BFloat16 Float8E4M3 Float8E5M2 Float8E8M0 Float4E2M1 Float8UE5M3"
+    extension.DType = enum.IntEnum("DType", [f"k{name}" for name in names.split()])
+    backends = "NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8"
+    extension.NVTE_Fused_Attn_Backend = enum.IntEnum("NVTE_Fused_Attn_Backend", backends)
+    for name in "CommOverlap", "CommOverlapP2P", "CommOverlapType":
+        setattr(extension, name, type(name, (), {}))
+
+    def quantize(x, quantizer):
+        assert x.is_contiguous() and not any(size % 16 for size in x.shape)
+        storage = sys.modules["transformer_engine.pytorch"].Float8TensorStorage
+        return storage(data=x, fp8_scale_inv=torch.ones(1), fp8_dtype=quantizer.dtype, quantizer=quantizer)
+
+    def generic_gemm(a, a_transposed, b, b_transposed, *rest, **keywords):
+        for x, along_rows in (a, a_transposed), (b, not b_transposed):
+            assert x._quantizer.rowwise_usage if along_rows else x._quantizer.columnwise_usage
+        operands = [(x._data.tolist(), x._fp8_dtype) for x in (a, b)]
+        calls.append([operands, a_transposed, b_transposed, [x for x in rest if not torch.is_tensor(x)], keywords])
+        return (b._data.T if b_transposed else b._data) @ (a._data.T if a_transposed else a._data), None, None, None
+
+    extension.quantize, extension.generic_gemm = quantize, generic_gemm
+    return extension
+
+
+def check_transformer_engine(source):
+    calls = []
+    os.environ["NVTE_PROJECT_BUILDING"] = "1"  # or it loads CUDA's libraries
+    sys.path.insert(0, str(source))
+    sys.modules["transformer_engine_torch"] = engine_extension(calls)
+    for unused in "transformer_engine.jax", "transformer_engine.pytorch.onnx_extensions":
+        sys.modules[unused] = mock.MagicMock()
+    with mock.patch.dict(sys.modules, {"transformer_engine.pytorch": None}):
+        common = importlib.import_module("transformer_engine.common")
+        loaded = {name: module for name, module in sys.modules.items() if module and "transformer_engine" in name}
+    sys.modules.update(loaded)
+    common.load_framework_extension = lambda _: None
+    engine = importlib.import_module("transformer_engine.pytorch")
+    engine.cpp_extensions.gemm.get_cublas_workspace = lambda *_: torch.empty(1)
+    with mock.patch.object(fp8, "gpu_problem", return_value=None):
+        assert fp8.fp8_candidates("auto", CPU) == ["transformer_engine", "torchao"]
+    assert prove_fp8("transformer_engine", CPU, torch.bfloat16) is None
+
+    x, weight, grad = (torch.randn(shape).bfloat16() for shape in [(32, 48), (64, 48), (32, 64)])
+    calls.clear()
+    fp8.forward(x, weight, "transformer_engine")
+    fp8.input_gradient(grad, weight, "transformer_engine")
+    fp8.weight_gradient(grad, x, "transformer_engine")
+    forward, backward = (
+        lambda dtype=dtype: engine.Float8CurrentScalingQuantizer(dtype, CPU)
+        for dtype in (engine.DType.kFloat8E4M3, engine.DType.kFloat8E5M2)
+    )
+    settings = {"with_quantized_compute": True, "input_quantizer": forward(), "weight_quantizer": forward()}
+    with torch.no_grad():
+        engine.ops.BasicLinear._functional_forward(
+            x, weight, input_requires_grad=False, weight_requires_grad=False, **settings
+        )
+        engine.ops.BasicLinear._functional_backward(grad, x, weight, grad_output_quantizer=backward(), **settings)
+    assert len(calls) == 6 and calls[:3] == calls[3:]
+
+
+def test_transformer_engine_gets_the_calls_that_its_own_linear_makes():
+    in_own_process(check_transformer_engine, "packages")
