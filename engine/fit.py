@@ -48,9 +48,13 @@ def check_fit(config: Config) -> None:
             f"memory.reshard=true cannot work with parallel.pp={parallel.pp}: torch's pipeline stages gather weights "
             "and reduce gradients once a step. Remove memory.reshard."
         )
+    stage_layers(config)
+
+
+def check_installed(config: Config) -> None:
+    """What a run needs and a plan does not."""
     if config.lora.quantize == "nf4" and not find_spec("bitsandbytes"):
         raise Refusal('lora.quantize=nf4 needs bitsandbytes. In the checkout, run: pip install -e ".[tuning]"')
-    stage_layers(config)
 
 
 def stage_layers(config: Config) -> list[range]:

@@ -92,7 +92,7 @@ def test_a_run_stores_its_adapters_alone_and_resumes_on_another_layout(tmp_path)
     run(tmp_path, "stage", lora=tuning["lora"], model=stage, train={"steps": 1})
     assert column(tmp_path / "stage", "loss") == pytest.approx(column(tmp_path / "unbroken", "loss")[4:5], abs=5e-6)
 
-    with pytest.raises(Refusal, match=r"lora\.rank is 0, but .* ithaca export"):
+    with pytest.raises(Refusal, match=r"lora\.rank is 0, but .*ithaca export"):
         run(tmp_path, "full", model=stage)
     with pytest.raises(Refusal, match=r"lora\.alpha is 6"):
         run(tmp_path, "paused", **tuning | {"lora": tuning["lora"] | {"alpha": 6}})
