@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ithaca.engine.config.load import dump_config, load_config
 from ithaca.engine.data import open_for_evaluation, open_validation, shards
 from ithaca.parallel_state.errors import Refusal
 
@@ -56,6 +57,13 @@ def test_long_documents_are_a_source_of_their_own(tmp_path):
     assert "c (min_tokens=13): 33 tokens, 2 documents, 50%" in samples.describe(6)[1]
     with pytest.raises(Refusal, match="no document of min_tokens=21"):
         opened(long | {"min_tokens": 21})
+
+
+def test_a_run_s_config_keeps_the_limit(tmp_path):
+    given = load_config("tiny", ["data.train=[{path: a, min_tokens: 8K}]", "data.valid=[{path: b, min_tokens: 9}]"])
+    (tmp_path / "config.yaml").write_text(dump_config(given))
+    data = load_config(str(tmp_path / "config.yaml")).data
+    assert [entry.min_tokens for entry in data.train + data.valid] == [8192, 9]
 
 
 def test_validation_sources_by_name(tmp_path):
