@@ -2,6 +2,7 @@
 device: cuda
 memory_gib: 79.2
 bf16_tflops: 989
+fp8_tflops: 1979
 fp32_tflops: 67
 memory_gb_per_s: 3350
 devices_per_node: 8

@@ -7,28 +7,25 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 
-from ...models.architecture import Architecture
 from ...parallel_state.errors import Failure, Refusal
-from ..config.schema import ModelConfig
 from .export_hf import write_hf
 from .export_megatron import write_megatron
-from .files import flush, printable, rename
+from .export_peft import write_peft
+from .files import flush, rename
+from .merged import Merged
 from .reader import Checkpoint, open_checkpoint
-from .weights import Weights
+from .weights import Weights, run_config
 
-_WRITERS = {"hf": write_hf, "megatron": write_megatron}
+_WRITERS = {"hf": write_hf, "megatron": write_megatron, "peft": write_peft}
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
 
 
 def export(source: Path, out_dir: Path, format: str, dtype: str | None, note: Callable[[str], None]) -> Checkpoint:
     """`out_dir` appears whole or not at all. Returns the checkpoint that was exported."""
-    if format.lower() == "peft":
-        raise Refusal("--format peft is for adapters, which this version does not train; use hf or megatron")
     if format.lower() not in _WRITERS:
-        raise Refusal(f"--format {format} is unknown; use hf or megatron")
+        raise Refusal(f"--format {format} is unknown; use hf, megatron or peft")
     if dtype is not None and dtype.lower() not in _DTYPES:
         raise Refusal(f"--dtype {dtype} is unknown; use fp32, bf16 or fp16")
     target = Path(os.path.realpath(out_dir.expanduser()))
@@ -36,7 +33,7 @@ def export(source: Path, out_dir: Path, format: str, dtype: str | None, note: Ca
     try:
         _check_free(target, out_dir)
         checkpoint = open_checkpoint(source, note)
-        weights = Weights(checkpoint, _architecture(checkpoint), _dtype(checkpoint, dtype))
+        weights = _weights(checkpoint, format.lower(), _dtype(checkpoint, dtype))
         try:
             scratch.mkdir(parents=True)
         except OSError as error:
@@ -59,15 +56,13 @@ def _check_free(target: Path, as_given: Path) -> None:
         raise Refusal(f"{as_given} is a mount point or the working directory, which must stay; name a folder in it")
 
 
-def _architecture(checkpoint: Checkpoint) -> Architecture:
-    try:
-        model = ModelConfig.model_validate(checkpoint.config["model"])
-        return Architecture.model_validate(model.model_dump(include=set(Architecture.model_fields)))
-    except (ValidationError, KeyError) as error:
-        raise Refusal(
-            f"{checkpoint.path} has a model that this version cannot read ({printable(str(error), 300)}); "
-            "export it with the version that trained it"
-        ) from None
+def _weights(checkpoint: Checkpoint, format: str, dtype: torch.dtype) -> Weights:
+    config = run_config(checkpoint)
+    if format == "peft" and not config.lora.rank:
+        raise Refusal(f"--format peft is for adapters, and {checkpoint.path} has lora.rank=0; use hf or megatron")
+    if format == "peft" or not config.lora.rank:
+        return Weights(checkpoint, config, dtype)
+    return Merged(checkpoint, config, dtype, base_dtype=_dtype(checkpoint, None))
 
 
 def _dtype(checkpoint: Checkpoint, asked: str | None) -> torch.dtype:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ...models.hub import TOKENIZER_FILES, locate
 from ...parallel_state.errors import Refusal
@@ -32,6 +32,7 @@ PLAIN = """\
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}
 """
+BYTES_EOS = "<|endoftext|>"
 MAX_TEMPLATE_BYTES = 2**20
 MAX_UNMARKED_ANSWERS = 1000  # without marks, the conversation is rendered anew for each answer
 MAX_TOKEN_CHARACTERS = 64  # text that is too long even at this rate is not tokenised, which takes 100 bytes for each
@@ -74,6 +75,12 @@ class ChatTokenizer:
         probe = Chat([{"role": "user", "content": "?"}, _STAND_IN], [1], None, {})
         return self._apply(probe, probe.messages).partition(_STAND_IN["content"])[2]
 
+    def template_for(self, tools: bool) -> str:
+        template = self.template
+        if isinstance(template, dict):
+            template = template.get("tool_use" if tools else "default") or next(iter(template.values()))
+        return _CLOCK.sub(lambda call: repr(TODAY.strftime(call[2])), template)
+
     def end_of_turn(self) -> int | None:
         """The token at which generation must stop."""
         ids = self.tokenizer.encode(self.closing, add_special_tokens=False)
@@ -102,7 +109,7 @@ class ChatTokenizer:
 
     def _encode_chat(self, chat: Chat, text: str) -> tuple[list[int], np.ndarray] | None:
         learns_all = len(chat.answers) == sum(message["role"] == "assistant" for message in chat.messages)
-        if learns_all and _MARKS.search(self._template_for(chat)):
+        if learns_all and _MARKS.search(self.template_for(bool(chat.tools))):
             found = self._apply(chat, chat.messages, tokenize=True, return_assistant_tokens_mask=True)
             ids = found["input_ids"]
             return (ids, np.array(found["assistant_masks"], bool)) if len(ids) <= self._longest else None
@@ -139,15 +146,9 @@ class ChatTokenizer:
         self.rewritten += str(thoughts).removeprefix("<think>").strip() not in text
         return start, end + _shared(text[end : end + len(self.closing)], self.closing)
 
-    def _template_for(self, chat: Chat) -> str:
-        template = self.template
-        if isinstance(template, dict):
-            template = template.get("tool_use" if chat.tools else "default") or next(iter(template.values()))
-        return _CLOCK.sub(lambda call: repr(TODAY.strftime(call[2])), template)
-
     def _apply(self, chat: Chat, messages: list[Message], tokenize: bool = False, **options: bool) -> Any:
         """Transformers runs the template in Jinja's sandbox."""
-        template = self._template_for(chat)
+        template = self.template_for(bool(chat.tools))
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -166,6 +167,19 @@ class ChatTokenizer:
             ) from None
 
 
+def byte_tokenizer() -> Tokenizer:
+    """`bytes` in Hugging Face's format."""
+    # Byte-level tokenizers spell a visible Latin-1 byte as itself, and the others in turn from U+0100.
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([BYTES_EOS])
+    return tokenizer
+
+
 def _shared(one: Any, other: Any) -> int:
     """The length of the beginning that two sequences share."""
     low, high = 0, min(len(one), len(other))
@@ -182,8 +196,7 @@ def _load(source: str, key: str) -> Any:
         raise Refusal('Conversations need Transformers. In the checkout, run: pip install -e ".[tuning]"') from None
 
     if source == "bytes":
-        model = tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
-        return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(model), eos_token="<|endoftext|>")
+        return PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token=BYTES_EOS)
     folder = locate(source, [*TOKENIZER_FILES, "config.json"], key)
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)

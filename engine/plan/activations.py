@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...models.savings import MOST_LOGITS, MOST_SCORES
-from .work import HeadCounts, Work
+from .work import NF4_BYTES, HeadCounts, Work
 
 MULTIPROCESSORS = 132  # of an H100
 
@@ -28,6 +28,7 @@ class Activations:
         # Gloo's reduce-scatter receives every term before it sums them.
         self._scattered = self._gathered * (1 if work.device == "cuda" else 2)
         self._fused_norm = work.compiled or work.device == "cuda"
+        self._low_rank = self._x * work.config.lora.rank / model.hidden_size  # between an adapter's two matrices
 
     @property
     def saved_whole(self) -> float:
@@ -35,7 +36,10 @@ class Activations:
         heads = self._work.heads(False)
         q, kv = self._on_heads(heads.attended)
         exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 else 0
-        return self._saved_before(heads.projected) + 2 * q + 2 * kv + self._lse(q) + exchanged + self._saved_after()
+        # Each further group of heads normalises the input anew.
+        normed = (self._work.overlapped.groups - 1) * (self._x + self._norm(self._x) * (not self._fused_norm))
+        attention = 2 * q + 2 * kv + self._lse(q) + exchanged
+        return self._saved_before(heads.projected) + normed + attention + self._saved_after()
 
     def saved_recomputed(self, with_attention: bool) -> list[float]:
         """Each tensor's size, since pinned memory rounds them up one by one."""
@@ -44,7 +48,7 @@ class Activations:
         return [self._x, *[out, self._lse(out)] * (heads.groups * with_attention)]
 
     def backward_whole(self) -> list[Moment]:
-        heads, block = self._work.heads(False), self._work.units.block * self._work.value_bytes
+        heads, block = self._work.heads(False), self._work.trained.block * self._work.value_bytes
         q, kv = self._on_heads(heads.attended)
         before = self._saved_before(heads.projected) + self._x
         below_mlp = self.saved_whole - self._saved_after()
@@ -59,7 +63,7 @@ class Activations:
         """`parked_below` is what arrives from the host meanwhile."""
         work, heads = self._work, self._work.heads(True)
         tiles = work.tiles(work.savings.tile_tokens)
-        totals = work.units.block * (work.value_bytes if tiles == heads.groups == 1 else 4)
+        totals = work.trained.block * (work.value_bytes if tiles == heads.groups == 1 else 4)
         held = self._x + sum(self.saved_recomputed(with_attention=True)) + parked_below
         (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
         # A tile of tensors that are gathered over tp, or of several groups, is a copy.
@@ -88,7 +92,7 @@ class Activations:
         tiles = work.tiles(min(work.savings.loss_tile_tokens, MOST_LOGITS // (vocabulary + 128)))
         logits = work.tokens / tiles * (vocabulary + 64) * work.value_bytes
         held = 2 * self._x + logits + (4 * self._x + self._gathered + self._scattered) / tiles
-        head, narrow = work.units.vocabulary, work.value_bytes < 4
+        head, narrow = work.trained.vocabulary, work.value_bytes < 4
         return [
             Moment(held + logits * self._wide * (narrow and not work.compiled), 4 * head),
             Moment(held, (4 + work.value_bytes * narrow) * head),
@@ -112,15 +116,29 @@ class Activations:
 
     def _norm(self, size: float) -> float:
         """Fused, a norm saves its input. Otherwise it saves that and the scaled input, both in fp32."""
-        return size if self._fused_norm else 2 * self._wide * size
+        return size if self._fused_norm else (1 if self._work.adapted else 2) * self._wide * size
+
+    def _input(self, size: float, *linears: str) -> float:
+        """What linears save of an input that they share. A frozen one needs none of it, unless it has an adapter."""
+        adapters = len(self._work.adapted.intersection(linears))
+        return size * (adapters > 0 or not self._work.adapted) + adapters * self._low_rank
+
+    def _dense(self, weights: float, count: int) -> float:
+        """Frozen weights, joined or unpacked for one matmul. Those that learn need no less for their gradients."""
+        if self._work.packs:
+            return weights * (1 + NF4_BYTES / self._work.value_bytes * (1 + (count > 1)))
+        return weights * (count > 1 and bool(self._work.adapted))
 
     def _saved_before(self, heads: HeadCounts) -> float:
         q, kv = self._on_tokens(heads)
         of_heads = self._norm(q + kv) + kv * (self._fused_norm or self._wide == 1)  # a view keeps V alive too
-        return self._norm(self._x) + self._x + of_heads * self._work.config.model.qk_norm
+        normed = self._input(self._x, "q_proj", "k_proj", "v_proj")
+        return self._norm(self._x) + normed + of_heads * self._work.config.model.qk_norm
 
     def _saved_after(self) -> float:
-        return self._norm(self._x) + self._x + (3 if self._work.compiled else 4) * self._mlp
+        inputs = self._input(0, "o_proj") + self._input(self._x, "gate_proj", "up_proj")
+        inputs += self._input(self._mlp, "down_proj")
+        return self._norm(self._x) + inputs + (2 if self._work.compiled else 3) * self._mlp
 
     def _rotating(self, heads: HeadCounts) -> float:
         return 0 if self._work.compiled else 2 * self._wide * self._on_tokens(heads)[0]
@@ -140,9 +158,10 @@ class Activations:
         """Through the down projection, the gate, and the joined gate and up projections."""
         saved, mlp, weight = self._saved_after() + self._x, self._mlp, self._mlp_weight
         joined = self._norm(self._x) + 3 * self._x + 2 * mlp + self._gathered + self._scattered
+        gradient = weight * (not self._work.adapted)
         return [
-            Moment((saved + max(mlp + self._gathered, 2 * mlp)) / tiles, weight),
-            Moment(joined / tiles, 3 * weight),
+            Moment((saved + max(mlp + self._gathered, 2 * mlp)) / tiles + self._dense(weight, 1), gradient),
+            Moment(joined / tiles + self._dense(2 * weight, 2), 3 * gradient),
         ]
 
     def _attention_backward(self, q: float, kv: float) -> float:

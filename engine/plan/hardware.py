@@ -32,6 +32,7 @@ class Hardware(Settings):
     device: Literal["cuda", "cpu"] = "cuda"
     memory_gib: Figure | None = None
     bf16_tflops: Figure | None = None
+    fp8_tflops: Figure | None = None
     fp32_tflops: Figure
     memory_gb_per_s: Figure
     devices_per_node: int = Field(gt=0, le=2**16)

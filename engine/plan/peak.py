@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .activations import Activations, Moment
-from .work import Work
+from .work import NF4_BYTES, Part, Work, split_dim
 
 MIB = 2**20
 INTERPRETER_BYTES = 360 * MIB  # Python with torch loaded and a step run, on a CPU
 COMPILER_BYTES = 130 * MIB
 CUDA_PROCESS_BYTES = 6144 * MIB  # on the host: CUDA's libraries, NCCL and the compiler's workers
 CUBLAS_BYTES = 64 * MIB
+NOTHING, BLOCK, TABLE = Part(), Part(blocks=1), Part(tables=1)
 
 
 class Phase(NamedTuple):
@@ -57,7 +58,8 @@ class _Rank:
         self._work, self._activations, self._rank = work, activations, pp_rank
         self._stages = work.stages[pp_rank :: work.layout.pp]
         self._first, self._last = work.ends(pp_rank)
-        self._parameters, self._tied = work.parameters(pp_rank), work.config.model.tie_word_embeddings
+        self._part, self._tied = work.part(pp_rank), work.config.model.tie_word_embeddings
+        self._parameters, self._trained = work.units.of(self._part), work.trained.of(self._part)
         self._pipelined, self._several = work.layout.pp > 1, work.shape.micro_batches > 1
         # Without resharding, whole fp32 gradients build up until the last micro-batch is done.
         self._accumulates = self._several and not work.savings.reshard
@@ -68,10 +70,12 @@ class _Rank:
 
     def peak(self) -> Peak:
         work, cpu = self._work, self._work.device == "cpu"
-        shard, offloads = 4 * self._parameters / work.shards, work.savings.offload_optimizer
+        shard, offloads = 4 * self._trained / work.shards, work.savings.offload_optimizer
+        frozen = work.value_bytes * (self._parameters - self._trained) / work.shards
+        frozen += NF4_BYTES * self._part.blocks * work.linears * work.packs
         worst = max(self._phases(), key=lambda phase: sum(phase[1:]))
         parts = {
-            "weights": shard + worst.gathered,
+            "weights": shard + frozen + worst.gathered,
             "gradients": worst.gradients,
             "optimizer": 2 * shard * (cpu or not offloads),
             "activations": worst.activations,
@@ -87,38 +91,37 @@ class _Rank:
         return Peak(worst.name, self._rank, _whole_bytes(parts), _whole_bytes(host))
 
     def _phases(self) -> Iterator[Phase]:
-        work, units, size = self._work, self._work.units, self._work.value_bytes
-        layers, table = max(self._stages, key=lambda layers: self._saved(layers)), units.vocabulary
-        in_flight = self._in_flight()
+        work, units, trained, size = self._work, self._work.units, self._work.trained, self._work.value_bytes
+        layers, in_flight = max(self._stages, key=lambda layers: self._saved(layers)), self._in_flight()
         if self._last:
             saved = in_flight + self._saved(self._stages[-1])
-            gathering = size * (units.block if self._tied else table) * (work.shards > 1)
+            gathering = size * units.of(BLOCK if self._tied else TABLE) * (work.shards > 1)
             for moment in self._activations.loss():
-                yield self._phase("the loss", 0, table, saved, moment, gathering * (not self._accumulates))
+                yield self._phase("the loss", NOTHING, TABLE, saved, moment, gathering * (not self._accumulates))
             if not (self._tied or self._pipelined):
-                yield self._reducing("reducing the head's gradient", 0, table, saved + work.stream_bytes)
+                yield self._reducing("reducing the head's gradient", NOTHING, TABLE, saved + work.stream_bytes)
         borders = (work.savings.keep_attention_layers, work.savings.recompute_layers)
         for layer in {layers.stop - 1, layers.stop - 2, layers.start, *(border - 1 for border in borders)}:
             if layer in layers:
                 yield from self._block(layers, layer, in_flight)
-        if self._first:
-            done = self._parameters - table
-            lookup = Moment(self._activations.lookup(), (4 + size * (size < 4) + size * self._tied) * table)
-            reduced = 4 * units.block * (not self._accumulates)
-            yield self._phase("the embedding's backward pass", done, table, in_flight, lookup, reduced)
+        if self._first and trained.vocabulary:
+            done = self._part._replace(tables=self._part.tables - 1)
+            gradients = (4 + size * (size < 4) + size * self._tied) * trained.vocabulary
+            lookup, reduced = Moment(self._activations.lookup(), gradients), 4 * trained.block * (not self._accumulates)
+            yield self._phase("the embedding's backward pass", done, TABLE, in_flight, lookup, reduced)
             if not self._pipelined:
-                yield self._reducing("reducing the embedding's gradient", done, table, 0)
-        largest = max(units.block, table * (self._first or self._last))
+                yield self._reducing("reducing the embedding's gradient", done, TABLE, 0)
+        table = trained.vocabulary * (self._first or self._last)
         if self._pipelined:
-            yield self._reducing("reducing the gradients", 0, largest, 0)
-        visiting = 8 * max(units.largest, table * (self._first or self._last)) / work.shards
+            yield self._reducing("reducing the gradients", NOTHING, TABLE if table > trained.block else BLOCK, 0)
+        visiting = 8 * max(trained.largest, table) / work.shards
         moments = visiting * work.savings.offload_optimizer + self._standing
-        yield Phase("the optimizer", 4 * self._parameters / work.shards, 0, moments, 0)
+        yield Phase("the optimizer", 4 * self._trained / work.shards, 0, moments, 0)
 
     def _block(self, layers: range, layer: int, in_flight: float) -> Iterator[Phase]:
-        work, units, size = self._work, self._work.units, self._work.value_bytes
-        table, above = units.vocabulary, layers.stop - 1 - layer
-        done = above * units.block + table * (self._last and not self._tied)
+        work, units, trained, size = self._work, self._work.units, self._work.trained, self._work.value_bytes
+        own_table, above = Part(tables=not self._tied), layers.stop - 1 - layer
+        done = Part(above, self._last and not self._tied)
         saved = in_flight + self._saved(range(layers.start, layer))
         if layer < work.savings.recompute_layers:
             below = self._recomputed[layer > work.savings.keep_attention_layers]
@@ -126,42 +129,42 @@ class _Rank:
         else:
             moments = self._activations.backward_whole()
         # The last unit's reduce-scatter keeps its input until the next begins, and the next unit's weights arrive.
-        reducing = 4 * (units.block if above else table * (not self._tied)) * (not self._pipelined)
-        arriving = size * (units.block if layer else table * (not self._tied)) * (work.shards > 1)
-        arriving *= work.savings.reshard
-        waiting = size * table * (self._tied and not self._pipelined)  # the head's gradient, for the embedding's
+        reducing = 4 * trained.of(BLOCK if above else own_table) * (not self._pipelined)
+        arriving = size * units.of(BLOCK if layer else own_table) * (work.shards > 1) * work.savings.reshard
+        # The head's gradient waits for the embedding's.
+        waiting = size * trained.vocabulary * (self._tied and not self._pipelined)
         name = f"the backward pass of block {layer}"
         for moment in moments:
             moment = moment._replace(gradients=moment.gradients + waiting)
-            yield self._phase(name, done, units.block, saved, moment, reducing + arriving)
+            yield self._phase(name, done, BLOCK, saved, moment, reducing + arriving)
         if not self._pipelined:
-            phase = self._reducing(name, done, units.block, saved + work.stream_bytes)
+            phase = self._reducing(name, done, BLOCK, saved + work.stream_bytes)
             yield phase._replace(buffers=phase.buffers + arriving, gradients=phase.gradients + waiting)
 
-    def _phase(self, name: str, done: float, unit: float, saved: float, moment: Moment, buffers: float) -> Phase:
-        """While `unit` parameters are at work, and the backward pass is past `done` others."""
-        work, whole = self._work, self._parameters
+    def _phase(self, name: str, done: Part, unit: Part, saved: float, moment: Moment, buffers: float) -> Phase:
+        """While `unit` is at work, and the backward pass is past `done`."""
+        work, units, reduced = self._work, self._work.units, self._work.trained.of(done)
         if work.savings.reshard:
-            root = work.units.vocabulary * (self._tied and unit != work.units.vocabulary)
-            gathered, gradients = unit + root, 4 * (whole if self._several else done) / work.shards
+            gathered = units.of(unit) + units.vocabulary * (self._tied and unit != TABLE)
+            gradients = 4 * (self._trained if self._several else reduced) / work.shards
         elif self._accumulates:
-            gathered, gradients = whole, 4 * whole
+            gathered, gradients = self._parameters, 4 * self._trained
         else:
-            gathered, gradients = whole - done, 4 * done / work.shards
+            gathered, gradients = self._parameters - units.of(done), 4 * reduced / work.shards
         activations = saved + moment.activations
         return Phase(
             name, gradients + moment.gradients, activations, buffers + self._standing, gathered * work.value_bytes
         )
 
-    def _reducing(self, name: str, done: float, unit: float, saved: float) -> Phase:
+    def _reducing(self, name: str, done: Part, unit: Part, saved: float) -> Phase:
         """FSDP frees a unit's weights, copies its gradients into one fp32 buffer, and reduces that into a shard."""
-        work, size = self._work, self._work.value_bytes
-        terms = 4 * unit * (work.device != "cuda" or work.shards == 1)
+        work, size, count = self._work, self._work.value_bytes, self._work.trained.of(unit)
+        terms = 4 * count * (work.device != "cuda" or work.shards == 1)
         beside = max(
-            0 if self._accumulates else size * unit, 4 * unit / work.shards + terms - 4 * unit * self._accumulates
+            0 if self._accumulates else size * count, 4 * count / work.shards + terms - 4 * count * self._accumulates
         )
-        phase = self._phase(name, done, unit, saved, Moment(0), 4 * unit + beside)
-        return phase._replace(gathered=phase.gathered - size * unit)
+        phase = self._phase(name, done, unit, saved, Moment(0), 4 * count + beside)
+        return phase._replace(gathered=phase.gathered - size * work.units.of(unit))
 
     def _saved(self, layers: range) -> float:
         """What some layers hold between their forward and backward passes. On a CPU, offloading frees nothing."""
@@ -208,11 +211,14 @@ class _Rank:
 
     def _pinned_moments(self) -> float:
         work = self._work
-        ranks, layers = work.layout.tp * work.shards, sum(map(len, self._stages))
-        sizes = {name: _pinned(4 * math.prod(shape) / ranks) for name, shape in work.unit_shapes}
-        tables = (self._parameters - layers * work.units.block) // work.units.vocabulary
+        sizes = {
+            name: _pinned(
+                4 * math.prod(shape) / work.shards / (1 if split_dim(name, shape) is None else work.layout.tp)
+            )
+            for name, shape in work.shapes.trained
+        }
         block = sum(size for name, size in sizes.items() if ".layers." in name)
-        return 2 * (layers * block + tables * sizes["model.embed_tokens.weight"])
+        return 2 * (self._part.blocks * block + self._part.tables * sizes.get("model.embed_tokens.weight", 0))
 
 
 def _pinned(size: float) -> int:

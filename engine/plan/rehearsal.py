@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from ...models.parameters import local
 from ...parallel_state.manager import ProcessGroupManager
+from ...parallel_state.pieces import Piece
 from ...parallel_state.torch_private import fake_tensors, start_fake_world
 from ..batches import StepBatch
 from ..choices import Choices
@@ -58,7 +59,8 @@ def trace(plan: Plan) -> Trace:
         with RealRanks():
             trainer = Trainer(plan.config, Choices.of(uncompiled, groups))
         moments = [*trainer.optimizer.exp_avg.values(), *trainer.optimizer.exp_avg_sq.values()]
-        tracer.add(local(weight.detach()) for weight in trainer.weights.values())
+        tracer.add(local(weight.detach()) for weight in (trainer.weights | trainer.frozen).values())
+        tracer.add(packed for stage in trainer.stages for packed in stage.buffers())
         tracer.add(moments, on_host=plan.savings.offload_optimizer)
         with tracer:
             trainer.compute_gradients(_batch(trainer, TRACED_MICRO_BATCHES))
@@ -80,8 +82,8 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
         with explained_out_of_memory(plan.config, choices):
             # A stage beats before its first forward pass: the vote is over then, and compiled code allows no mode.
             trainer = Trainer(plan.config, choices, beat=voting.close)
-            for piece in trainer.weight_pieces().values():
-                piece.data.normal_(std=0.02)
+            trainer.fill_frozen(_fill_with_noise)
+            _fill_with_noise(trainer.weight_pieces())
             batch, times = _batch(trainer, TIMED_MICRO_BATCHES), []
             if plan.layout.pp > 1:
                 voting.enter_context(AgreeingPeers())
@@ -96,6 +98,11 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
     passes = (times[1] - times[0]) * plan.work.shape.micro_batches / len(batch.micro_batches)
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     return Measurement(groups.rank, name, peak_memory_bytes(device), passes + times[2] - times[1])
+
+
+def _fill_with_noise(pieces: dict[str, Piece]) -> None:
+    for piece in pieces.values():
+        piece.data.normal_(std=0.02)
 
 
 @contextmanager

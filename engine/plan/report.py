@@ -5,7 +5,7 @@ from typing import Any
 
 from ...parallel_state.layout import AXES
 from ..config.schema import Config
-from ..flops import parameter_count
+from ..flops import parameter_count, trained_count
 from .estimate import Plan
 from .speed import links
 
@@ -50,7 +50,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "host_memory_bytes": plan.peak.host_parts,
         "node_host_memory_bytes": plan.node_host_bytes,
         "usable_host_memory_bytes": cluster.hardware.usable_host_bytes,
-        "checkpoint_bytes": 12 * parameter_count(config.model),
+        "checkpoint_bytes": 12 * trained_count(config),
         "traffic": {axis: {"bytes": round(size), "link": link[axis]} for axis, size in plan.traffic.items() if size},
         "step_s": plan.step_s,
         "tokens_per_s": plan.tokens_per_s,
@@ -65,9 +65,12 @@ def as_text(plan: Plan) -> str:
     stage = f", on pipeline rank {plan.peak.pp_rank}" * (plan.layout.pp > 1)
     sent = [f"{axis} {size_text(way['bytes'])} ({way['link']})" for axis, way in data["traffic"].items()]
     times = [f"{part} {time / plan.step_s:.0%}" for part, time in plan.seconds.items() if time >= 0.005 * plan.step_s]
+    lora, packed = config.lora, ", its linears in NF4" * plan.work.packs
     rows = {
         "model": f"{config.model.model_type}, {parameter_count(config.model):,} parameters, {config.train.dtype}, "
         + ("compiled" if config.train.compile else "not compiled"),
+        "adapters": f"rank {lora.rank}, {trained_count(config):,} parameters; the rest is frozen{packed}"
+        * bool(lora.rank),
         "layout": f"{plan.layout} on {cluster.ranks:,} × {name}, {cluster.ranks_per_node} in a node",
         "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step; a rank runs "
         f"{shape.micro_batches} × {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",

@@ -28,7 +28,7 @@ def links(layout: Layout, ranks_per_node: int) -> dict[str, str]:
 
 def useful_flops(config: Config) -> float:
     """Of a step whose samples are single documents, counted as a run's `mfu` counts them."""
-    return step_flops(config.model, config.step_tokens, config.train.global_batch * _pairs(config))
+    return step_flops(config, config.step_tokens, config.train.global_batch * _pairs(config))
 
 
 def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_per_node: int) -> dict[str, float]:
@@ -39,6 +39,8 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
     wire = {axis: size / _rate(work, axis, link[axis], hardware, ranks_per_node) for axis, size in sent.items()}
     calls = count * work.config.model.num_hidden_layers / layout.pp
     groups, tiles = work.heads(True).groups, work.tiles(savings.tile_tokens)
+    if not savings.recompute_layers:
+        groups = work.overlapped.groups
     exchanging = wire["sp"] / groups if savings.overlap_groups else wire["sp"]
     # Gathered once a step, weights and gradients have only the first and last micro-batch to hide behind.
     cover = busy if savings.reshard else 0 if layout.pp > 1 else busy / count
@@ -60,7 +62,8 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
     kinds = work.kinds(range(work.config.model.num_hidden_layers))
     kept = work.heads(True).projected.query * work.tokens * work.config.model.head_size * work.value_bytes
     parked = savings.offload_activations * (savings.recompute_layers * work.stream_bytes + kinds.with_attention * kept)
-    to_host, shard = hardware.host_link_gb_per_s * 1e9 * hardware.link_efficiency, work.parameters(0) / work.shards
+    to_host = hardware.host_link_gb_per_s * 1e9 * hardware.link_efficiency
+    shard = work.trained.of(work.part(0)) / work.shards
     seconds["offloading"] = _beside(2 * count * parked / layout.pp / to_host, busy / 2)
     seconds["offloading"] += savings.offload_optimizer * 16 * shard / to_host
     seconds["optimizer"] = 32 * shard / (hardware.memory_gb_per_s * 1e9)
@@ -83,10 +86,15 @@ def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
     down = model.hidden_size * model.intermediate_size / layout.tp
     projected = work.heads(False).projected
     qkv = (projected.query + 2 * projected.kv) * model.head_size * model.hidden_size
-    again = units.block - down + qkv * model.qk_norm
-    blocks = matmuls(3 * kinds.whole, units.block, 1) + matmuls(kinds.bare, qkv, tiles)
-    blocks += matmuls(savings.recompute_layers, 3 * units.block + again, tiles)
-    head = matmuls(3, units.vocabulary, work.tiles(savings.loss_tile_tokens))
+    # A frozen weight has no gradient to work out. FP8 is for the blocks' own linears, not for adapters or the head.
+    passes, adapters = (2, work.trained.block) if work.adapted else (3, 0)
+    in_fp8 = config.kernels.fp8 not in ("off", "emulated") and hardware.fp8_tflops
+    cost = peak / (1e12 * in_fp8) if in_fp8 else 1
+    once = cost * passes * work.linears + 3 * adapters
+    again = cost * (work.linears - down + qkv * model.qk_norm) + adapters
+    blocks = matmuls(kinds.whole, once, 1) + matmuls(kinds.bare, cost * qkv, tiles)
+    blocks += matmuls(savings.recompute_layers, once + again, tiles)
+    head = matmuls(passes, units.vocabulary, work.tiles(savings.loss_tile_tokens))
 
     features = work.heads(False).attended.query * model.head_size
     attention = 4 * work.shape.rows * _pairs(config) / layout.ring * features * (3 + kinds.bare / layers) / peak
@@ -94,9 +102,16 @@ def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
 
     width = 30 * work.stream_bytes + work.tokens * size * (12 * down + 6 * qkv) / model.hidden_size
     moved = width * (layers + (1 + groups / 8) * savings.recompute_layers / 2) * (1 if work.compiled else 3.5)
-    moved += units.block * (14 * layers + 12 * savings.recompute_layers * (tiles > 1 or groups > 1) * tiles)
+    moved += 4 * layers * units.block
+    moved += work.trained.block * (10 * layers + 12 * savings.recompute_layers * (tiles > 1 or groups > 1) * tiles)
+    # For each matmul, an adapter adds to the output, 4 bits are unpacked, and FP8's operands are measured and cast.
+    edges = work.tokens * (6 * model.hidden_size + (3 * down + 2 * qkv) / model.hidden_size)  # inputs and outputs
+    for uses, calls in ((passes * kinds.whole, 1), ((passes + 1) * savings.recompute_layers, tiles)):
+        weights = calls * work.linears
+        moved += uses * (edges * 2 * size * len(work.adapted) / 7 + weights * (size + 2) * work.packs)
+        moved += uses * (edges / 2 + weights) * (2 * size + 1) * bool(in_fp8)
     logits = work.tokens * units.vocabulary / model.hidden_size * (5 * size if work.compiled else 40)
-    logits += 12 * units.vocabulary * work.tiles(savings.loss_tile_tokens)
+    logits += 12 * work.trained.vocabulary * work.tiles(savings.loss_tile_tokens)
     launches = 4 * kinds.whole + savings.recompute_layers * tiles * (3 + 4 * groups)
 
     def busiest(in_blocks: float, in_head: float) -> float:

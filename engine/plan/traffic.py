@@ -7,7 +7,7 @@ from ...models.attention.heads import Heads, features
 from ...models.savings import Savings
 from ...parallel_state.layout import Layout, chunks, overlap
 from ..config.schema import Config
-from .work import Shapes, Units, Work, split_dim, units_of
+from .work import Part, Shapes, Units, Work, split_dim, units_of
 
 
 def bytes_sent(config: Config, layout: Layout, savings: Savings, value_bytes: int) -> dict[str, float]:
@@ -17,45 +17,59 @@ def bytes_sent(config: Config, layout: Layout, savings: Savings, value_bytes: in
 
 def traffic(work: Work) -> dict[str, float]:
     layout, model = work.layout, work.config.model
-    units = _mean_units(work.unit_shapes, layout.tp, work.shards)
+    units, trained = (_mean_units(shapes, layout.tp, work.shards) for shapes in work.shapes)
     tied_twice = model.tie_word_embeddings and layout.pp > 1
-    tables = 1 if model.tie_word_embeddings and not tied_twice else 2
-    parameters = model.num_hidden_layers * units.block + tables * units.vocabulary + units.norm
+    whole = Part(model.num_hidden_layers, 1 if model.tie_word_embeddings and not tied_twice else 2, 1)
+    table = 0 if work.adapted else model.vocab_size * model.hidden_size
     # A pipeline's ranks share these totals out between them.
     totals = {
         "tp": _tp(work) if layout.tp > 1 else 0,
         "sp": _sp(work),
         "ring": _ring(work),
         "pp": 2 * (len(work.stages) - 1) * work.shape.micro_batches * work.stream_bytes
-        + tied_twice * 2 * 4 * model.vocab_size * model.hidden_size / layout.tp / work.shards,
-        "fsdp": _fsdp(work, units, parameters),
-        "replicas": 2 * (1 - 1 / layout.replicas) * 4 * parameters / work.shards,
+        + tied_twice * 2 * 4 * table / layout.tp / work.shards,
+        "fsdp": _fsdp(work, units, work.value_bytes * units.of(whole) + 4 * trained.of(whole)),
+        "replicas": 2 * (1 - 1 / layout.replicas) * 4 * trained.of(whole) / work.shards,
     }
     return {axis: total / layout.pp for axis, total in totals.items()}
 
 
 def tp_collectives(work: Work) -> int:
     """All-gathers and reduce-scatters of the residual stream, for one micro-batch in the whole model."""
-    model = work.config.model
+    learns = not work.adapted  # a frozen weight needs no tokens for its gradient, and a frozen embedding no gradient
+    calls = _collectives(work, learns)
+    return calls["q_proj"] + calls["o_proj"] + calls["up_proj"] + calls["down_proj"] + 3 + learns
+
+
+def _collectives(work: Work, learns: bool) -> dict[str, int]:
+    """Those of one linear, or of several that are joined, over all layers."""
+    model, again = work.config.model, work.savings.recompute_layers
     kinds, groups = work.kinds(range(model.num_hidden_layers)), work.heads(True).groups
-    recomputed = 9 + groups * (4 + model.qk_norm)
-    return 10 * kinds.whole + recomputed * kinds.with_attention + (recomputed + groups) * kinds.bare + 4
+    row, column = 2 * model.num_hidden_layers, 2 + learns
+    qkv = column * kinds.whole * work.overlapped.groups + groups * (again * (column + 1 + model.qk_norm) + kinds.bare)
+    calls = dict.fromkeys(("q_proj", "k_proj", "v_proj"), qkv) | {"o_proj": row + again, "down_proj": row}
+    return calls | dict.fromkeys(("gate_proj", "up_proj"), column * model.num_hidden_layers + again)
 
 
 def _tp(work: Work) -> float:
-    model, tp = work.config.model, work.layout.tp
+    model, tp, rank = work.config.model, work.layout.tp, work.config.lora.rank
     stream = tp_collectives(work) * work.stream_bytes + 2 * 4 * work.tokens  # and two numbers a token for the loss
+    calls = _collectives(work, learns=True)
+    calls["down_proj"] += work.savings.recompute_layers  # an adapter's second matrix needs the first one's output
+    stream += sum(calls[name] for name in work.adapted) * work.stream_bytes * rank / model.hidden_size
     query, kv = _rows_moved(model.num_attention_heads, model.kv_heads, model.head_size, tp)
-    moved = (query + 2 * kv) * (model.hidden_size + model.qkv_bias) + query * model.hidden_size
-    regrouped = 2 * model.num_hidden_layers * moved * work.value_bytes / tp
-    in_block, outside = _replicated(work.unit_shapes)
+    rows = {"q_proj": query, "k_proj": kv, "v_proj": kv, "o_proj": query}
+    moved = sum(rows.values()) * model.hidden_size * (not work.packs) + (query + 2 * kv) * model.qkv_bias
+    moved += 2 * rank * sum(rows.get(name, 0) for name in work.adapted) if rank else moved  # gradients go back
+    regrouped = model.num_hidden_layers * moved * work.value_bytes / tp
+    in_block, outside = _replicated(work.shapes.trained)
     summed = 2 * (1 - 1 / tp) * 4 * (model.num_hidden_layers * in_block + outside) / work.shards
     return work.shape.micro_batches * ((tp - 1) * stream + regrouped) + summed
 
 
 def _sp(work: Work) -> float:
     kinds = work.kinds(range(work.config.model.num_hidden_layers))
-    whole, grouped = work.heads(False).exchanged, work.heads(True).exchanged
+    whole, grouped = work.overlapped.exchanged, work.heads(True).exchanged
     heads = kinds.whole * 4 * (whole.query + whole.kv) + kinds.with_attention * (5 * grouped.query + 6 * grouped.kv)
     heads += kinds.bare * (7 * grouped.query + 8 * grouped.kv)
     # A recomputed layer also sends one fp32 number for each token and head, in place of attention's output.
@@ -67,14 +81,15 @@ def _ring(work: Work) -> float:
     kinds = work.kinds(range(work.config.model.num_hidden_layers))
     # Point to point, half of the readers want only the first half of a rank's keys. Gathered, gradients go in fp32.
     keys, gradients = (0.75, 0.75) if work.config.parallel.ring_mode == "p2p" else (1, 4 / work.value_bytes)
-    whole, grouped = work.heads(False).exchanged.kv, work.heads(True).exchanged.kv
+    whole, grouped = work.overlapped.exchanged.kv, work.heads(True).exchanged.kv
     heads = (kinds.whole * whole + kinds.with_attention * grouped) * (2 * keys + gradients)
     heads += kinds.bare * grouped * (3 * keys + gradients)
     return (work.layout.ring - 1) * 2 * heads * _head_bytes(work)
 
 
-def _fsdp(work: Work, units: Units, parameters: float) -> float:
-    model, sent = work.config.model, (work.value_bytes + 4) * parameters
+def _fsdp(work: Work, units: Units, sent: float) -> float:
+    """`sent` is one gather and one reduction of the whole model."""
+    model = work.config.model
     if work.savings.reshard:
         again = model.num_hidden_layers * units.block + (not model.tie_word_embeddings) * units.vocabulary
         sent = work.shape.micro_batches * (sent + work.value_bytes * again)
@@ -96,7 +111,8 @@ def _mean_units(shapes: Shapes, tp: int, shards: int) -> Units:
 def _replicated(shapes: Shapes) -> tuple[int, int]:
     """Parameters that every tp rank holds whole: in a block, and outside the blocks."""
     sizes = {name: math.prod(shape) for name, shape in shapes if split_dim(name, shape) is None}
-    return sum(sizes.values()) - sizes["model.norm.weight"], sizes["model.norm.weight"]
+    outside = sizes.pop("model.norm.weight", 0)
+    return sum(sizes.values()), outside
 
 
 @lru_cache(maxsize=256)

@@ -13,6 +13,8 @@ from ..fit import BatchShape, stage_layers
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
+NF4_BYTES = 36 / 64  # of a weight
+
 
 class HeadCounts(NamedTuple):
     query: float
@@ -29,6 +31,14 @@ class HeadPlan(NamedTuple):
     exchanged: HeadCounts  # a tp rank's mean, with a KV head counted for each group and sp rank that reads it
 
 
+class Part(NamedTuple):
+    """Some of a model."""
+
+    blocks: int = 0
+    tables: int = 0  # the embedding and the head
+    norms: int = 0  # the final one
+
+
 class Units(NamedTuple):
     """Parameters of one tp rank, padded as FSDP pads them."""
 
@@ -36,6 +46,16 @@ class Units(NamedTuple):
     vocabulary: float  # of the embedding, and as many of the head
     norm: float
     largest: float  # single parameter of a block
+
+    def of(self, part: Part) -> float:
+        return part.blocks * self.block + part.tables * self.vocabulary + part.norms * self.norm
+
+
+class UnitShapes(NamedTuple):
+    """Of a model with one block. 4-bit weights are in neither."""
+
+    sharded: Shapes
+    trained: Shapes
 
 
 class Layers(NamedTuple):
@@ -78,18 +98,52 @@ class Work:
         return stage_layers(self.config)
 
     @cached_property
-    def unit_shapes(self) -> Shapes:
-        """Of a model with one block."""
-        return tuple(self.config.model.model_copy(update={"num_hidden_layers": 1}).parameter_shapes().items())
+    def shapes(self) -> UnitShapes:
+        model, lora = self.config.model.model_copy(update={"num_hidden_layers": 1}), self.config.lora
+        whole = model.parameter_shapes()
+        if not lora.rank:
+            return UnitShapes(tuple(whole.items()), tuple(whole.items()))
+        adapters, packed = model.adapter_shapes(lora.rank, lora.targets), self.packs and model.projection_shapes()
+        sharded = {name: shape for name, shape in whole.items() if name not in (packed or ())} | adapters
+        return UnitShapes(tuple(sharded.items()), tuple(adapters.items()))
 
     @cached_property
     def units(self) -> Units:
-        """Those of tp rank 0, which has the most."""
-        return units_of(self.unit_shapes, self.layout.tp, 0, self.shards)
+        """What FSDP shards and gathers, on tp rank 0, which has the most."""
+        return units_of(self.shapes.sharded, self.layout.tp, 0, self.shards)
+
+    @cached_property
+    def trained(self) -> Units:
+        """Those of `units` that have gradients, fp32 masters and moments."""
+        return units_of(self.shapes.trained, self.layout.tp, 0, self.shards)
+
+    @cached_property
+    def adapted(self) -> frozenset[str]:
+        """The linears with an adapter. If there are any, all else is frozen."""
+        return frozenset(self.config.lora.targets if self.config.lora.rank else ())
+
+    @property
+    def packs(self) -> bool:
+        return self.config.lora.quantize == "nf4"
+
+    @cached_property
+    def linears(self) -> float:
+        """The weights of a block's seven linears, as a tp rank computes with them."""
+        model, heads = self.config.model, self.heads(False).projected
+        mlp = math.ceil(model.intermediate_size / self.layout.tp)
+        return model.hidden_size * (2 * (heads.query + heads.kv) * model.head_size + 3 * mlp)
 
     def heads(self, recomputed: bool) -> HeadPlan:
-        model, groups = self.config.model, self.savings.head_groups if recomputed else 1
+        return self.in_groups(self.savings.head_groups if recomputed else 1)
+
+    def in_groups(self, groups: int) -> HeadPlan:
+        model = self.config.model
         return _head_plan(model.num_attention_heads, model.kv_heads, self.layout.tp, self.layout.sp, groups)
+
+    @property
+    def overlapped(self) -> HeadPlan:
+        """As layers that keep their activations exchange them."""
+        return self.in_groups(self.config.parallel.sp_overlap)
 
     def kinds(self, layers: range) -> Layers:
         keeps, recomputes = (
@@ -105,18 +159,17 @@ class Work:
         """Whether a pipeline rank has the embedding, and the head."""
         return pp_rank == 0, pp_rank == self.layout.pp - 1
 
-    def parameters(self, pp_rank: int) -> float:
-        """What FSDP gathers on a rank of this pipeline rank."""
-        (first, last), units = self.ends(pp_rank), self.units
+    def part(self, pp_rank: int) -> Part:
+        """What a pipeline rank holds."""
+        first, last = self.ends(pp_rank)
         tables = (first or last) if self.config.model.tie_word_embeddings else first + last
-        layers = sum(map(len, self.stages[pp_rank :: self.layout.pp]))
-        return layers * units.block + tables * units.vocabulary + last * units.norm
+        return Part(sum(map(len, self.stages[pp_rank :: self.layout.pp])), tables, last)
 
 
 def split_dim(name: str, shape: tuple[int, ...]) -> int | None:
     """The dimension of a parameter that tp splits."""
     row_parallel = ".o_proj." in name or ".down_proj." in name
-    if "norm" in name or (row_parallel and len(shape) == 1):
+    if "norm" in name or (row_parallel and len(shape) == 1) or (".lora_B." if row_parallel else ".lora_A.") in name:
         return None
     return int(row_parallel)
 
@@ -130,7 +183,7 @@ def units_of(shapes: Shapes, tp: int, tp_rank: int, shards: int) -> Units:
             local[dim] = len(chunks(range(shape[dim]), tp)[tp_rank])
         sizes[name] = (local[0] + -local[0] % shards) * math.prod(local[1:])
     block = [size for name, size in sizes.items() if ".layers." in name]
-    return Units(sum(block), sizes["model.embed_tokens.weight"], sizes["model.norm.weight"], max(block))
+    return Units(sum(block), sizes.get("model.embed_tokens.weight", 0), sizes.get("model.norm.weight", 0), max(block))
 
 
 @lru_cache(maxsize=4096)
