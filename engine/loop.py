@@ -39,13 +39,15 @@ def _take_step(run: Run, step: int) -> bool:
         run.note(f"step {step} skipped: {objection}")
     else:
         run.trainer.update(lr, totals.grad_norm)
-    run.record(step, totals, lr, skipped=bool(objection))
+    valid = run.validate(step) if run.validation.due(step) else {}
+    stop = bool(agreed.stop) or valid is None
+    run.record(step, totals, lr, bool(objection), valid)
     with on_failure_tell(Word.DIVERGED):
         run.guard.check(step)
     run.store.poll()
-    if agreed.stop or agreed.save_overdue or step == run.last_step or run.store.due(step):
+    if stop or agreed.save_overdue or step == run.last_step or run.store.due(step):
         run.save(step)
-    return bool(agreed.stop)
+    return stop
 
 
 def _last_words(run: Run, step: int) -> str:

@@ -11,6 +11,8 @@ from .choices import choose
 from .config.load import dump_config
 from .config.schema import Config
 from .data import prefetch
+from .evaluation.scorer import Interrupted, Scorer
+from .evaluation.validation import Validation
 from .flops import step_flops
 from .job.job import Job
 from .origin import Origin, Progress
@@ -44,6 +46,7 @@ class Run:
         origin = Origin.find(config, self.store.resume_point(), self.store.open)
         self.done_steps, self._samples = origin.done_steps, origin.samples()
         self.last_step = min(config.train.steps, config.run.stop_at_step or config.train.steps)
+        self.validation = Validation(config)
         self.profiler = Profiler(config, job, self.done_steps, self.note)
         self.trainer = Trainer(config, self._choices, job.beat)
         origin.restore(self.trainer)
@@ -54,9 +57,8 @@ class Run:
             self._watcher.summary(
                 summary(config, self._choices) | {"weights": origin.describe(), "run": config.run.dir}
             )
-        for line in [*self._samples.describe(self._consumed(config.train.steps)), *origin.changes()]:
-            self.note(line)
-        for line in warnings(config, self._choices):
+        about_data = [*self._samples.describe(self._consumed(config.train.steps)), *self.validation.describe()]
+        for line in [*dict.fromkeys(about_data), *origin.changes(), *warnings(config, self._choices)]:
             self.note(line)
         self._peak_flops = peak_flops(device_name(job.device), self._choices.dtype)
         self.steps = range(self.done_steps + 1, self.last_step + 1)
@@ -79,7 +81,16 @@ class Run:
         elif self._job.rank == 0:
             print(text, flush=True)
 
-    def record(self, step: int, totals: Totals, lr: float, skipped: bool) -> None:
+    def validate(self, step: int) -> dict[str, float] | None:
+        """The losses for the step's row, or None if the ranks have agreed to stop instead."""
+        try:
+            with self.stopwatch.phase("valid"):
+                return self.validation.measure(Scorer(self.trainer, self._job, self.note))
+        except Interrupted as stop:
+            self.note(f"the validation of step {step} was {stop}; `ithaca eval` measures a checkpoint")
+            return None
+
+    def record(self, step: int, totals: Totals, lr: float, skipped: bool, valid: dict[str, float] | None) -> None:
         config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
         step_s = lap_s - phases["valid"]
         flops = step_flops(config, config.step_tokens, totals.attended_pairs) / step_s / self._job.world_size
@@ -98,9 +109,9 @@ class Run:
             "peak_memory_bytes": int(report.peak_memory_bytes),
         }
         optional = {"mfu": self._peak_flops and flops / self._peak_flops, "z_loss": totals.z_loss, "skipped": skipped}
-        optional["restart"] = step == self.done_steps + 1 > 1
+        optional |= {"restart": step == self.done_steps + 1 > 1, "valid_s": phases["valid"]}
         if self._watcher:
-            self._watcher.record(metrics | {key: value for key, value in optional.items() if value})
+            self._watcher.record(metrics | {key: value for key, value in optional.items() if value} | (valid or {}))
 
     def save(self, step: int) -> None:
         progress = Progress(

@@ -1,6 +1,7 @@
 """This rank's part of a model, ready to run."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import cast
 
 import torch
@@ -96,9 +97,11 @@ class ShardedModel:
 
     def _forward(self, batch: StepBatch) -> Iterator[Scores]:
         device, pp = self.groups.device, self.groups.pp
-        for micro in batch.micro_batches:
-            micro = micro.to(device, micro.loss_weight)
-            for stage in self.stages:
+        micro_batches = [micro.to(device, micro.loss_weight) for micro in batch.micro_batches]
+        # Interleaved stages make a ring of blocking sends, which moves as long as one rank has nothing to send.
+        at_once = max(1, pp.size - 1)
+        for first in range(0, len(micro_batches), at_once):
+            for stage, micro in product(self.stages, micro_batches[first : first + at_once]):
                 x = None
                 if not stage.embed_tokens:
                     shape = len(micro.tokens) // self.groups.tp.size, self.config.model.hidden_size

@@ -91,6 +91,11 @@ class Display:
         if step % self._every == 0 or step in (self._done_steps + 1, self._total_steps):
             self._show_line()
 
+    def validation(self, metrics: Metrics) -> None:
+        losses = {key.partition("/")[2]: loss for key, loss in metrics.items() if key.startswith("valid_loss/")}
+        by_source = f" ({', '.join(f'{name} {loss:.4f}' for name, loss in losses.items())})" * (len(losses) > 1)
+        self.note(f"step {metrics['step']} validation: loss {metrics['valid_loss']:.4f}{by_source}")
+
     def close(self) -> None:
         self._show_line()  # a run that stops early has a last step too
         if self._bar:

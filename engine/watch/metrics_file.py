@@ -35,7 +35,7 @@ class MetricsFile:
 
     def append(self, metrics: Metrics) -> None:
         """After an OSError the row is held, and goes out with the next one."""
-        self._unwritten += json.dumps(_finite(metrics), allow_nan=False).encode() + b"\n"
+        self._unwritten += json.dumps(finite(metrics), allow_nan=False).encode() + b"\n"
         self._write()
 
     def sync(self) -> None:
@@ -63,11 +63,11 @@ def last_rows(folder: Path, step: int, seconds: float) -> list[Metrics]:
     return rows[::-1]
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -63,6 +63,8 @@ class Watcher:
                 self._write_failed = True
                 self.note(f"warning: cannot write {self._file.path}: {error.strerror}. Its rows wait in memory.")
         self._display.record(metrics)
+        if "valid_loss" in metrics:
+            self._display.validation(metrics)
         for logger in self._loggers:
             logger.record(dict(metrics))
 

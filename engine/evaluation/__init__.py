@@ -1,0 +1,1 @@
+"""Forward passes that measure a model: validation during training, and `ithaca eval`."""

@@ -1,0 +1,151 @@
+"""`ithaca eval`. It takes no lock and only reads checkpoints, so it may run beside the job that writes them."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from ...parallel_state.errors import Failure, Refusal
+from ..checkpoint.folder import folder_of
+from ..checkpoint.reader import open_together
+from ..checkpoint.team import Team
+from ..choices import choose
+from ..config.schema import Config
+from ..data import open_for_evaluation
+from ..job.job import Job
+from ..origin import Origin
+from ..out_of_memory import explained_out_of_memory
+from ..plan.estimate import changed
+from ..sharded_model import ShardedModel
+from ..summary import summary, warnings
+from ..watch.display import Display
+from .loss import Selection, measure_loss
+from .passkey import Prompts, passkey_prompts
+from .results import Results
+from .scorer import Interrupted, Scorer
+
+TRAINING_SAMPLES = 1000  # of each source by default, if there is no validation data
+
+Note = Callable[[str], None]
+
+
+def evaluate(config: Config, job: Job) -> None:
+    """Prints the tables, and writes them with the plots and a JSON file. All ranks call it."""
+    team, display, seq_len = Team(job.host_group), Display(0, 0, 1), config.data.seq_len
+    note: Note = display.note if job.rank == 0 else lambda text: None
+    with job.long_phase("starting"):
+        choices = choose(config, job)
+        selection, prompts = _tasks(config, team, note)
+    with explained_out_of_memory(config, choices):
+        with job.long_phase("starting"):
+            model = ShardedModel(config, choices, job.beat)
+            origin = _load(model, team, note)
+            name, weights = _names(origin, Path(config.run.dir))
+            folder = Path(config.eval.dir or Path(config.run.dir, "eval", name)).expanduser()
+            about = {
+                "weights": weights,
+                "step": origin.checkpoint and origin.checkpoint.step,
+                "dtype": choices.dtype,
+                "seq_len": seq_len,
+                "data": selection and ("validation" if _validates(config) else "training"),
+            }
+            if job.rank == 0:
+                rows = summary(config, choices)
+                display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
+            for line in warnings(config, choices):
+                if "train.global_batch" not in line:  # batches are of another size here
+                    note(line)
+            if origin.config.model.init == "random" and not origin.checkpoint:
+                note(
+                    f"warning: these weights are random, since model.init=random and no checkpoint of {config.run.dir} "
+                    "is used. Name a run's folder as CONFIG, or set model.init=pretrained."
+                )
+            results = team.each(lambda: Results(folder, about, note) if job.rank == 0 else None)
+        scorer = Scorer(model, job, note)
+        try:
+            if selection:
+                tally = measure_loss(scorer, selection, seq_len)
+                if results:
+                    results.add_loss(tally, selection, seq_len)
+            for each in prompts:
+                rows = each.measure(scorer)
+                if results:
+                    results.add_passkey(rows, last=each is prompts[-1])
+        except Interrupted as stop:
+            raise Failure(f"the evaluation was {stop}. Any part that it had finished is in {folder}.") from None
+    note(f"\nWeights: {weights}. The results are in {folder}.")
+
+
+def _validates(config: Config) -> bool:
+    return bool(config.data.valid or config.data.valid_share)
+
+
+def _tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None, list[Prompts]]:
+    """A task that was asked for and cannot be done is refused. One that was only the default is left out."""
+    settings, selection, prompts = config.eval, None, []
+    tasks = settings.tasks or ["loss", "passkey"]
+    if "loss" in tasks and (sources := open_for_evaluation(config)):
+        selection = Selection(sources, settings.samples or ("all" if _validates(config) else TRAINING_SAMPLES))
+        for line in (line for source in sources.values() for line in source.notes):
+            note(line)
+        if not _validates(config):
+            note("There is no data.valid, so the loss is on data.train, which the model may have seen.")
+    elif "loss" in tasks:
+        if settings.tasks:
+            raise Refusal("eval.tasks has `loss`, but there is no data. Set data.valid.")
+        note("No loss, since there is no data. Set data.valid.")
+    if "passkey" in tasks:
+        try:
+            prompts = team.each(lambda: passkey_prompts(config))
+        except Refusal as refusal:
+            if settings.tasks or settings.passkey_lengths or not selection:
+                raise
+            note(f"No passkey test: {refusal}")
+    return selection, prompts
+
+
+def _load(model: ShardedModel, team: Team, note: Note, tries: int = 3) -> Origin:
+    """A run that is training may remove a checkpoint while it is read. There is a newer one then."""
+    config = model.config
+    runs = [Path(path).expanduser() for path in (config.run.dir, config.eval.weights or config.model.init)]
+    before = team.lead(lambda: [path for run in runs for path in _checkpoints_in(run)])
+    try:
+        origin = _origin(config, team, note)
+        team.each(lambda: origin.load_weights(model))
+    except Failure:
+        if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):
+            raise
+        return _load(model, team, note, tries - 1)
+    return origin
+
+
+def _checkpoints_in(run: Path) -> list[Path]:
+    try:
+        return list(folder_of(run).steps().values()) if run.is_dir() else []
+    except OSError as error:
+        raise Refusal(f"{run} cannot be read: {error.strerror}. Check its permissions.") from None
+
+
+def _origin(config: Config, team: Team, note: Note) -> Origin:
+    run_dir, weights = Path(config.run.dir), config.eval.weights
+    if weights is None:
+        init = config.model.init
+        picked = init not in ("random", "pretrained") and Path(init).resolve().is_relative_to(run_dir.resolve())
+        saved = team.lead(lambda: _checkpoints_in(run_dir))
+        weights = config.run.dir if saved and not picked else "init"
+    own = None if weights == "init" else open_together(Path(weights), team, note)
+    # Nothing is trained, so `model.init` may lie in `run.dir`, and nothing but the weights is carried on.
+    reading = changed(config, run={"dir": os.devnull}, model={"init_keep": []})
+    return Origin.find(reading, own, lambda path: open_together(Path(path), team, note))
+
+
+def _names(origin: Origin, run_dir: Path) -> tuple[str, str]:
+    """Of the weights: one for a folder, and one for people."""
+    config, checkpoint = origin.config, origin.checkpoint
+    if checkpoint:
+        path = checkpoint.path.resolve()
+        is_own = path.is_relative_to(run_dir.resolve())
+        return path.name if is_own else f"{path.parent.parent.name}-{path.name}", str(checkpoint.path)
+    if config.model.init == "random":
+        return "random", f"RANDOM and untrained, from seed {config.train.seed}"
+    source = config.model.hf or "" if config.model.init == "pretrained" else config.model.init
+    return Path(source).resolve().name, source

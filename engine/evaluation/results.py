@@ -1,0 +1,114 @@
+"""What `ithaca eval` shows and stores: tables, a JSON file and plots."""
+
+import importlib.util
+import json
+import math
+import tempfile
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ...parallel_state.errors import Failure, Refusal
+from ..watch.metrics_file import finite
+from ..watch.table import table
+from .loss import Selection, position_ranges
+from .scorer import Tally
+
+LOSS_PLOT, PASSKEY_PLOT = "loss_by_position.png", "passkey.png"
+
+
+class Results:
+    """Rank 0's. The files are written after each part, so that a stop loses only the part under way."""
+
+    def __init__(self, folder: Path, about: dict[str, Any], note: Callable[[str], None]) -> None:
+        self._folder, self._data, self._note, self._tables = folder, dict(about), note, []
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise Refusal(f"cannot write the results in {folder}: {error.strerror}. Set eval.dir.") from None
+        self._plots = importlib.util.find_spec("matplotlib") is not None
+        if not self._plots:
+            note('No plots, since matplotlib is not installed. Run `pip install -e ".[plots]"` in the checkout.')
+
+    def add_loss(self, tally: Tally, selection: Selection, seq_len: int) -> None:
+        def figures(part: Tally) -> dict[str, Any]:
+            return {"targets": part.targets, "loss": part.loss, "perplexity": _exp(part.loss)}
+
+        def with_positions(part: Tally) -> dict[str, Any]:
+            ranges = [(first, last, part[..., i, :]) for i, (first, last) in enumerate(position_ranges(seq_len))]
+            rows = [{"first": first, "last": last} | figures(cell) for first, last, cell in ranges if cell.targets]
+            return figures(part) | {"by_position": rows}
+
+        sources = {
+            name: {"samples": selection.counts[i], "of_samples": selection.available[i]} | with_positions(tally[i])
+            for i, name in enumerate(selection.names)
+        }
+        whole = {"samples": len(selection), "of_samples": sum(selection.available)} | with_positions(tally)
+        self._data |= whole | {"sources": sources}
+        named = [*sources.items(), *[("all", whole)] * (len(sources) > 1)]
+        header = ["targets", "loss", "perplexity"]
+        self._show(
+            f"Loss on the {self._data['data']} data",
+            ["source", "samples", *header],
+            [[name, f"{row['samples']:,} of {row['of_samples']:,}", *_cells(row)] for name, row in named],
+        )
+        self._show(
+            "Loss by position: the tokens of the document that the model has seen",
+            ["position", *header],
+            [[_span(row["first"], row["last"]), *_cells(row)] for row in whole["by_position"]],
+        )
+        self._write()
+
+    def add_passkey(self, rows: list[dict[str, Any]], last: bool) -> None:
+        """One length's rows. The table is shown after the `last`."""
+        self._data["passkey"] = [*self._data.get("passkey", []), *rows]
+        if last:
+            self._show(
+                "Passkey by length and depth: the keys retrieved, and the loss on their tokens",
+                ["length", *(f"depth {row['depth']:g}" for row in rows)],
+                [
+                    [f"{length:,}", *(f"{row['accuracy']:.0%} {row['loss']:5.2f}" for row in by_depth)]
+                    for length, by_depth in groupby(self._data["passkey"], lambda row: row["length"])
+                ],
+            )
+        self._write()
+
+    def _show(self, title: str, header: list[str], rows: list[list[str]]) -> None:
+        self._tables.append(table(title, header, rows))
+        self._note(f"\n{self._tables[-1]}")
+
+    def _write(self) -> None:
+        folder, data = self._folder, self._data
+        texts = {
+            "results.json": json.dumps(finite(data), indent=1),
+            "results.txt": "\n\n".join([f"Weights: {data['weights']}", *self._tables]),
+        }
+        try:
+            for name, text in texts.items():
+                (folder / f"{name}.partial").write_text(text + "\n", "utf-8", "replace")
+                (folder / f"{name}.partial").replace(folder / name)
+            for name in (LOSS_PLOT, PASSKEY_PLOT):  # an earlier evaluation's must not pass for this one's
+                (folder / name).unlink(missing_ok=True)
+            if self._plots:
+                from .plots import plot_loss, plot_passkey
+
+                if data.get("by_position"):
+                    plot_loss(data, data["weights"], folder / LOSS_PLOT)
+                if "passkey" in data:
+                    plot_passkey(data["passkey"], data["weights"], folder / PASSKEY_PLOT)
+        except OSError as error:
+            raise Failure(f"cannot write the results in {folder}: {error.strerror}. Set eval.dir.") from None
+
+
+def _exp(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    return [f"{row['targets']:,}", f"{row['loss']:.6f}", f"{row['perplexity']:.4f}"]
+
+
+def _span(first: int, last: int) -> str:
+    return f"{first:,}" if first == last else f"{first:,} to {last:,}"

@@ -1,0 +1,109 @@
+"""Runs samples forward on any layout, and adds up their targets' scores over all ranks."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ...models.batch import NO_TARGET, MicroBatch
+from ...parallel_state.errors import Failure
+from ..batches import Batcher, SampleSource, StepBatch
+from ..data import prefetch
+from ..job.job import Job
+from ..plan.estimate import changed
+from ..sharded_model import ShardedModel
+
+MICRO_BATCHES = 4  # for each pipeline rank, between two looks at the stop signals
+PROGRESS_EVERY_S = 30
+
+Cells = Callable[[int, np.ndarray], np.ndarray | int]  # a sample's index and offsets of inputs in it -> flat cells
+
+
+class SampleList(SampleSource, Protocol):
+    def __len__(self) -> int: ...
+
+
+class Interrupted(Failure):
+    """All ranks raise it together, between two batches."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """An array of cells that count targets. The figures are those of all its cells together."""
+
+    sums: np.ndarray  # [..., 3]: the targets, their losses, and those that were the likeliest token
+
+    def __getitem__(self, index: Any) -> "Tally":
+        return Tally(self.sums[index])
+
+    @property
+    def targets(self) -> int:
+        return int(self.sums[..., 0].sum())
+
+    @property
+    def loss(self) -> float:
+        return float(self.sums[..., 1].sum()) / self.targets if self.targets else math.nan
+
+    @property
+    def hits(self) -> int:
+        return int(self.sums[..., 2].sum())
+
+
+class Scorer:
+    """All ranks make one, and call it together."""
+
+    def __init__(self, model: ShardedModel, job: Job, note: Callable[[str], None]) -> None:
+        self._model, self._job, self._note = model, job, note
+
+    def tally(self, samples: SampleList, seq_len: int, shape: tuple[int, ...], cells: Cells) -> Tally:
+        """Each target goes to the cell that `cells` names, in an array of `shape`. Every rank gets the result."""
+        job, sums, last_word = self._job, np.zeros((math.prod(shape), 3)), time.monotonic()
+        batcher, size = self._batcher(len(samples), seq_len)
+
+        def prepared(first: int) -> tuple[int, StepBatch, list[tuple[np.ndarray, np.ndarray]]]:
+            batch = batcher(samples, first, min(size, len(samples) - first))
+            pairs = zip(batch.micro_batches, batch.sample_indices, strict=True)
+            return first, batch, [_destinations(micro, indices, seq_len, cells) for micro, indices in pairs]
+
+        with prefetch(map(prepared, range(0, len(samples), size)), 2) as batches:
+            for first, batch, destinations in batches:
+                if self._summed(np.array([float(job.stop_requested)])):
+                    raise Interrupted(f"stopped after {first:,} of {len(samples):,} samples")
+                if time.monotonic() - last_word > PROGRESS_EVERY_S:
+                    last_word = time.monotonic()
+                    self._note(f"scored {first:,} of {len(samples):,} samples of {seq_len:,} tokens")
+                with nullcontext() if first else job.long_phase("the first forward pass"):  # which may compile
+                    scores = self._model.score(batch)
+                for (losses, top), (counted, where) in zip(scores, destinations, strict=False):  # or none, on some
+                    figures = torch.stack([torch.ones_like(losses), losses, top.float()], 1).cpu().numpy()
+                    np.add.at(sums, where, figures[counted].astype(np.float64))
+        return Tally(self._summed(sums).reshape(*shape, 3))
+
+    def _batcher(self, count: int, seq_len: int) -> tuple[Batcher, int]:
+        """Batches as even as they go, of micro-batches that hold no more tokens than training's, or else one row."""
+        model, layout = self._model, self._model.groups.layout
+        rows = max(1, model.batcher.shape.tokens // seq_len)
+        batches = math.ceil(count / (rows * MICRO_BATCHES * layout.size("pp", "replicas", "dp")))
+        size = math.ceil(count / batches)
+        config = changed(model.config, data={"seq_len": seq_len}, train={"global_batch": size, "micro_batch": rows})
+        return Batcher(config, model.groups), size
+
+    def _summed(self, own: np.ndarray) -> np.ndarray:
+        dist.all_reduce(torch.from_numpy(own), group=self._job.host_group)
+        return own
+
+
+def _destinations(micro: MicroBatch, indices: list[int], seq_len: int, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """Which of this rank's tokens have a target, and the cell of each of those."""
+    counted = micro.targets.numpy() != NO_TARGET
+    rows, offsets = np.divmod(micro.places[counted], seq_len)
+    where = np.zeros_like(rows)
+    for row, index in enumerate(indices):
+        where[rows == row] = cells(index, offsets[rows == row])
+    return counted, where

@@ -1,0 +1,48 @@
+"""Validation during training."""
+
+from ..config.schema import Config
+from ..data import open_validation
+from .loss import Selection, measure_loss
+from .scorer import Scorer
+
+STEPS_WORTH, FEWEST_TOKENS = 8, 2**16  # of each source, by default
+ROUND_NUMBERS = [digit * 10**power for power in range(19) for digit in (1, 2, 5)]
+
+
+class Validation:
+    """The same samples every time, on every layout."""
+
+    def __init__(self, config: Config) -> None:
+        settings, train = config.eval, config.train
+        limit = settings.samples or max(STEPS_WORTH * train.global_batch, FEWEST_TOKENS // config.data.seq_len)
+        sources = open_validation(config)
+        self._config, self._selection = config, Selection(sources, limit)
+        self._notes = [line for source in sources.values() for line in source.notes]
+        # A forward pass is a third of a step's work, so this keeps validation to about a tenth of the run's.
+        affordable = 3 * len(self._selection) / train.global_batch
+        usual = next(number for number in ROUND_NUMBERS if number >= max(min(train.steps / 10, 1000), affordable))
+        self._every = usual if settings.every is None else settings.every
+
+    def due(self, step: int) -> bool:
+        return bool(self._selection.names and self._every) and (
+            step % self._every == 0 or step == self._config.train.steps
+        )
+
+    def describe(self) -> list[str]:
+        selection, settings = self._selection, self._config.eval
+        if not selection.names:
+            idle = [f"eval.{key}" for key in ("every", "samples") if getattr(settings, key)]
+            return [f"warning: {key} has no effect on training without validation data; set data.valid" for key in idle]
+        if not self._every:
+            return ["no validation, since eval.every is 0"]
+        when = f"every {self._every:,} steps and " * (self._every < self._config.train.steps)
+        return self._notes + [
+            f"validation {when}at the last step: {count:,} of the {available:,} samples of {name}"
+            for name, count, available in zip(selection.names, selection.counts, selection.available, strict=True)
+        ]
+
+    def measure(self, scorer: Scorer) -> dict[str, float]:
+        """For the step's row of the metrics."""
+        tally = measure_loss(scorer, self._selection, self._config.data.seq_len)
+        by_source = {f"valid_loss/{name}": tally[i].loss for i, name in enumerate(self._selection.names)}
+        return {"valid_loss": tally.loss} | by_source
