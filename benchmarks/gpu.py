@@ -40,7 +40,8 @@ def cut_to_fit(model: Architecture, memory_bytes: float, layers: int | None) -> 
 
 
 def overrides(args: argparse.Namespace) -> list[str]:
-    return [f"kernels.attention={args.attention}", f"kernels.fp8={args.fp8}", f"parallel.sp={args.sp}", *args.set]
+    kernels = f"kernels.attention={args.attention}", f"kernels.fp8={args.fp8}"
+    return [*kernels, f"parallel.sp={args.sp}", f"parallel.sp_overlap={args.sp_overlap}", *args.set]
 
 
 def contenders(args: argparse.Namespace) -> dict[str, list[str]]:
@@ -107,6 +108,7 @@ def main() -> None:
     add("--layers", type=int, help="default: all, or as many as fit these GPUs")
     add("--gpus", type=int, default=torch.cuda.device_count() or 1)
     add("--sp", type=int, default=1, help="Ithaca's parallel.sp, and Megatron's context parallelism")
+    add("--sp-overlap", type=int, default=1, help="parallel.sp_overlap")
     add("--attention", default="auto", help="kernels.attention")
     add("--fp8", default="off", help="kernels.fp8; Megatron then uses FP8 too. MFU stays a share of the bf16 peak")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a further override for Ithaca")

@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gc
 import pkgutil
 import statistics
 import time
@@ -86,6 +87,7 @@ def _run_rank(args: argparse.Namespace) -> None:
     imports = peak_memory_bytes(args.device)
     step, generator = build(args, config), torch.Generator().manual_seed(1)
     if args.device.type == "cuda":  # the whole model that the weights came from is gone
+        gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 

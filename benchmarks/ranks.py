@@ -6,6 +6,7 @@ import select
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -79,7 +80,15 @@ def join(folder: str, device_type: str) -> Any:
     torch.get_device_module(device).set_device(device)
     store = dist.FileStore(f"{folder}/store", world)
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=world)
+    sys.excepthook = _crash
     return device
+
+
+def _crash(_: object, error: BaseException, __: object) -> NoReturn:
+    """An ordinary exit would wait for the ranks that are still in a collective."""
+    traceback.print_exception(error)
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def serve(folder: str, work: Callable[[], dict[str, Any]]) -> NoReturn:

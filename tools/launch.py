@@ -3,7 +3,7 @@
 import os
 
 from ..engine.config.schema import Config
-from ..engine.fit import check_fit
+from ..engine.fit import check_fit, check_installed
 from ..engine.job.placement import Placement
 from ..engine.job.supervisor import OnError, run_joined, run_local
 from ..parallel_state.errors import Refusal
@@ -40,6 +40,7 @@ def launch(
     ranks = world_size(nproc)
     config.parallel.layout(ranks)
     check_fit(config)
+    check_installed(config)
     if place := Placement.from_environment(os.environ):
         run_joined(main, config, place, on_error, arguments)
     else:

@@ -12,6 +12,7 @@ from ...models.attention.kernels import Needs, choose_kernel
 from ...parallel_state.errors import Failure
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.torch_private import cpu_computes_bf16
+from ..backends import needs_of
 from ..choices import DTYPES
 from ..cluster.health import check_health
 from ..config.schema import Config
@@ -42,20 +43,18 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
     show(report.machines_text(machines))
     check_health(job)
 
-    on_gpu, model = job.device.type == "cuda", config.model
-    bf16 = all(
-        _from_all(job, torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_computes_bf16())
-    )
+    on_gpu = job.device.type == "cuda"
+    native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_computes_bf16()
+    bf16 = all(_from_all(job, native_bf16))
     dtype = ("bf16" if bf16 else "fp32") if config.train.dtype == "auto" else config.train.dtype
-    windowed = any(map(model.window, range(model.num_hidden_layers)))
-    needs = Needs(job.device, DTYPES[dtype], model.head_size, windowed, config.train.deterministic)
+    needs = needs_of(config, job.device, DTYPES[dtype])
     if needs.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     with job.long_phase("proving the kernels"):
         verdicts = judge_kernels(config.kernels, needs)
-    case = f"{dtype}, heads of {model.head_size}{', a window' * windowed}{', deterministic' * needs.deterministic}"
-    show("\n" + report.kernels_text(_from_all(job, verdicts), case))
+    extras = ", a window" * needs.windowed + ", deterministic" * needs.deterministic
+    show("\n" + report.kernels_text(_from_all(job, verdicts), f"{dtype}, heads of {needs.head_size}{extras}"))
 
     groups = ProcessGroupManager(config.parallel.layout(job.world_size), job.device, job.backstop)
     own = Facts(

@@ -1,5 +1,6 @@
 """What the ranks find out, as plain values. The findings, the report and the hardware file follow from these alone."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,12 +95,12 @@ def group_rates(facts: list[Facts]) -> dict[tuple[str, str], dict[tuple[int, ...
     return found
 
 
-def spans(numbers: list[int] | tuple[int, ...] | frozenset[int]) -> str:
+def spans(numbers: Collection[int]) -> str:
     """`0-3, 8` of 0, 1, 2, 3 and 8."""
     members = set(numbers)
     starts, ends = (sorted(n for n in members if n + step not in members) for step in (-1, 1))
     return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
 
 
-def named(ranks: list[int] | tuple[int, ...]) -> str:
+def named(ranks: Collection[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"

@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
+from torch.cuda import nccl
 
 from ..job.keeper_words import node_name
 from ..plan.hardware import host_memory_bytes
@@ -61,7 +62,7 @@ def _versions(device: torch.device) -> dict[str, str]:
             "driver": _found(r"NVRM version:.*?\s(\d+\.\d[\d.]*)\s", Path("/proc/driver/nvidia/version")) or "unknown",
             "CUDA": str(torch.version.cuda),
             "cuDNN": str(torch.backends.cudnn.version()),
-            "NCCL": ".".join(map(str, torch.cuda.nccl.version())),  # pyright: ignore[reportAttributeAccessIssue]
+            "NCCL": ".".join(map(str, nccl.version())),
         }
     return found
 

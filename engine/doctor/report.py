@@ -18,13 +18,12 @@ def section(title: str, rows: Iterable[tuple[str, ...]]) -> str:
 
 def machines_text(machines: list[Machine]) -> str:
     versions = ranks_with(each.versions.items() for each in machines)
-    nodes = {node: [machines[rank] for rank in ranks] for node, ranks in ranks_by_node(machines).items()}
-    rows = []
-    for node, ranks in ranks_by_node(machines).items():
-        first, cores = nodes[node][0], frozenset(core for each in nodes[node] for core in each.cores)
+    nodes, rows = ranks_by_node(machines), []
+    for node, ranks in nodes.items():
+        first, cores = machines[ranks[0]], {core for rank in ranks for core in machines[rank].cores}
         host = f"{size_text(first.host_memory_bytes)} of memory, cores {spans(cores)}"
         rows.append((node, named(ranks), host))
-        for device, places in ranks_with([_device(each)] for each in nodes[node]).items():
+        for device, places in ranks_with([_device(machines[rank])] for rank in ranks).items():
             rows.append(("", named([ranks[place] for place in places]), device))
         rows += [("", "RDMA", port) for port in first.adapters or ["no adapter"] * (len(nodes) > 1)]
     some = [(name, version + _where(ranks, len(machines))) for (name, version), ranks in versions.items()]
@@ -65,7 +64,7 @@ def rates_text(facts: list[Facts]) -> str:
 
 
 def _device(machine: Machine) -> str:
-    memory = machine.memory_bytes and size_text(machine.memory_bytes)
+    memory = size_text(machine.memory_bytes) if machine.memory_bytes else ""
     threads = f"{machine.threads} thread{'s' * (machine.threads > 1)} a rank"
     return ", ".join(filter(None, [machine.device_name, memory, machine.place, threads]))
 

@@ -23,7 +23,12 @@ def test_the_command_reports_a_kernel_that_cannot_run_and_writes_a_file_for_plan
 
 @pytest.mark.parametrize(
     ("words", "head_size", "tp"),
-    [(None, 128, 1), (["parallel.tp=64"], 128, 64), (["tiny", "parallel.tp=2"], 16, 2), (["lr=1.yaml"], 16, 1)],
+    [
+        (None, 128, 1),
+        (["parallel.tp=64", "model.head_dim=32"], 32, 64),
+        (["tiny", "parallel.tp=2"], 16, 2),
+        (["lr=1.yaml"], 16, 1),
+    ],
 )
 def test_the_config_is_optional(words, head_size, tp, tmp_path, monkeypatch):
     configs = []

@@ -15,10 +15,12 @@ from ithaca.engine.doctor.kernels import judge_kernels
 from ithaca.engine.job.job import Job
 from ithaca.engine.plan.hardware import load_hardware
 from ithaca.models.attention.kernels import CpuFlash, Needs
+from ithaca.parallel_state.layout import Layout
+from ithaca.parallel_state.manager import ProcessGroupManager
 from tests.ranks import run_ranks
 
 
-def examined(overrides, output):
+def examined(output):
     job = Job()
 
     def seconds(work, device, calls=None):
@@ -28,35 +30,31 @@ def examined(overrides, output):
     rates.fastest_seconds = links.fastest_seconds = seconds
     os.environ["SLURMD_NODENAME"] = f"n{job.rank // 2}"
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        facts = examine(load_config("tiny", overrides), job, output)
-    return facts, printed.getvalue()
+        facts = examine(load_config("tiny", ["train.dtype=fp32", "parallel.tp=2", "parallel.sp=2"]), job, output)
+    for layout in Layout(pp=2, replicas=2), Layout(ring=4):
+        facts[job.rank].collectives.extend(links.measure_axes(ProcessGroupManager(layout, job.device), "p2p", job))
+    return facts[job.rank], printed.getvalue()
 
 
-@pytest.mark.parametrize(
-    ("layout", "expected"),
-    [
-        (
-            "tp=2 sp=2",
-            [
-                ("tp", "all-gather", (0, 1), 1 / 2),
-                ("tp", "reduce-scatter", (0, 1), 1 / 2),
-                ("sp", "all-to-all", (1, 3), 1 / 2),
-                ("FSDP (sp)", "all-gather", (1, 3), 1 / 2),
-                ("FSDP (sp)", "reduce-scatter", (1, 3), 1 / 2),
-            ],
-        ),
-        ("pp=2 replicas=2", [("replicas", "all-reduce", (0, 1), 1), ("pp", "send", (1, 3), 1)]),
-    ],
-)
-def test_two_nodes_with_a_slow_rank(tmp_path, layout, expected):
-    overrides = ["train.dtype=fp32", *(f"parallel.{size}" for size in layout.split())]
-    (facts, printed), *others = run_ranks(4, examined, overrides, tmp_path / "site.yaml")
+def test_two_nodes_with_a_slow_rank(tmp_path):
+    facts, (printed, *others) = zip(*run_ranks(4, examined, tmp_path / "site.yaml"), strict=True)
     message = links.MESSAGE_BYTES["cpu"] / 1e9
-    assert facts[1].collectives == [(*row[:3], pytest.approx(row[3] * message)) for row in expected]
+    assert [(*row[:3], round(row.gb_per_s / message, 6)) for row in facts[1].collectives] == [
+        ("tp", "all-gather", (0, 1), 1 / 2),
+        ("tp", "reduce-scatter", (0, 1), 1 / 2),
+        ("sp", "all-to-all", (1, 3), 1 / 2),
+        ("FSDP (sp)", "all-gather", (1, 3), 1 / 2),
+        ("FSDP (sp)", "reduce-scatter", (1, 3), 1 / 2),
+        ("replicas", "all-reduce", (0, 1), 1),
+        ("pp", "send", (1, 3), 1),
+        ("ring", "send", (0, 1, 2, 3), 1),
+        ("FSDP (ring)", "all-gather", (0, 1, 2, 3), 3 / 4),
+        ("FSDP (ring)", "reduce-scatter", (0, 1, 2, 3), 3 / 4),
+    ]
     assert facts[1].links == {0: message, 3: message}
     assert facts[1].rates.matmul_tflops["fp32"] == 2 * rates.MATMUL_SIZE["cpu"] ** 3 / 1e12
     assert printed.count(" is slow") == 1 and "warning: rank 2 on n1 is slow" in printed
-    assert "2 ranks on 2 nodes" in printed and not any(text for _, text in others)
+    assert "2 ranks on 2 nodes" in printed and not any(others)
     hardware = load_hardware(str(tmp_path / "site.yaml"))
     assert (hardware.device, hardware.devices_per_node) == ("cpu", 2)
     assert hardware.network_gb_per_s == pytest.approx(message, rel=1e-3)
