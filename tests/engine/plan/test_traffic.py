@@ -23,12 +23,17 @@ MEMORIES = [
 ODD_HEADS = {"model_type": "qwen2", "num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 30}
 
 
+def fill(pieces):
+    for piece in pieces.values():
+        piece.data.fill_(0.01)
+
+
 def counted_step(config):
     """The second step's bytes by axis: a pipeline's first step also agrees on shapes."""
     choices = choose(config, Job())
     groups, trainer, sent = choices.groups, Trainer(config, choices), Counter()
-    for piece in trainer.weight_pieces().values():
-        piece.data.fill_(0.01)
+    trainer.fill_frozen(fill)
+    fill(trainer.weight_pieces())
     groups.world = Group.of(dist.new_group())  # an axis that spans the job shares the world's group
     axes = {getattr(groups, axis).name: axis for axis in ("tp", "sp", "ring", "pp", "replicas")}
     axes[groups.shard.name] = "fsdp"
@@ -95,9 +100,14 @@ def test_the_formulas_give_what_ranks_send(ranks, parallel, model, dtype):
         "train": {"dtype": dtype, "micro_batch": 1, "global_batch": 8 if "replicas" in parallel else 2},
     }
     configs = [make_config(memory=memory, **sections) for memory in MEMORIES]
-    for memory, by_rank in zip(MEMORIES, zip(*run_ranks(ranks, counted_steps, configs), strict=True), strict=True):
+    if "tp" in parallel or "replicas" in parallel or "pp_interleave" in parallel:
+        loras = [{"rank": 4}, {"rank": 4, "targets": ["k_proj", "down_proj"], "quantize": "nf4"}]
+        configs += [make_config(memory=MEMORIES[3], lora=lora, **sections) for lora in loras]
+    if "sp" in parallel:
+        configs.append(make_config(**sections | {"parallel": parallel | {"sp_overlap": 2}}))
+    for config, by_rank in zip(configs, zip(*run_ranks(ranks, counted_steps, configs), strict=True), strict=True):
         predicted = by_rank[0][1]
         counted = {axis: sum(sent[axis] for sent, _ in by_rank) / ranks for axis in predicted}
-        assert counted == pytest.approx(predicted, rel=1e-12), memory
+        assert counted == pytest.approx(predicted, rel=1e-12), (config.memory, config.lora)
         assert all(counted[axis] for axis in parallel.keys() & counted.keys())
         assert max(sent["world"] for sent, _ in by_rank) < 200
