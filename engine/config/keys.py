@@ -33,6 +33,8 @@ _PATHS = {
     "data.valid": (),
     "data.valid.path": (),
     "data.tokenizer": ("bytes",),
+    "eval.weights": ("init",),
+    "eval.dir": (),
     "checkpoint.rollback_to": (),
     "run.dir": (),
     "slurm.hardware": ("auto", "h100", "h200", "a100", "cpu"),

@@ -23,6 +23,7 @@ _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("model.init", lambda init: init in ("random", "pretrained"), ("init_keep",)),
     ("model.init", lambda init: init == "pretrained", ("init_depth_scaling",)),
     ("parallel.sp", lambda sp: sp == 1, ("sp_overlap",)),
+    ("profile.steps", lambda steps: not steps, ("ranks", "memory", "details")),
     ("lora.rank", lambda rank: rank == 0, ("alpha", "targets", "quantize")),
     ("slurm.container", lambda image: image is None, ("container_runtime", "mounts")),
 ]
@@ -52,8 +53,9 @@ def config_from_dict(data: dict[str, Any]) -> Config:
 def dump_config(config: Config) -> str:
     """YAML that loads to the same run with no other file and no network."""
     values = config.model_dump(mode="json")
-    sources = values["data"]["train"]
-    values["data"]["train"] = [source["path"] if source["weight"] is None else source for source in sources]
+    for key in "train", "valid":
+        given = [{name: value for name, value in source.items() if value is not None} for source in values["data"][key]]
+        values["data"][key] = [source["path"] if len(source) == 1 else source for source in given]
     if scaling := config.model.rope_scaling:
         values["model"]["rope_scaling"] = scaling.model_dump(exclude_none=True)
     return _HEADER + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
