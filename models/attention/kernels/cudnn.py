@@ -28,7 +28,7 @@ class Cudnn(Kernel):
         self._rest, self.shortest = rest, shortest
 
     def missing(self) -> str | None:
-        return self._rest.missing() if _version() >= 90000 else "this torch was built without cuDNN 9"
+        return self._rest.missing() if _version() >= 90000 else "torch finds no cuDNN 9 that it can use"
 
     def unfit(self, needs: Needs) -> str | None:
         if needs.deterministic:
@@ -55,7 +55,10 @@ class Cudnn(Kernel):
 
 
 def _version() -> int:
-    return torch.backends.cudnn.version() or 0
+    try:
+        return torch.backends.cudnn.version() or 0
+    except RuntimeError:  # a cluster's LD_LIBRARY_PATH often leads to another cuDNN than torch was built for
+        return 0
 
 
 def _padded(length: int) -> int:

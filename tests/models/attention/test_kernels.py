@@ -1,6 +1,7 @@
 import sys
 import types
 import typing
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from ithaca.models.attention.kernels import (
     choose_kernel,
     cudnn,
     fastest_kernel,
+    flash3,
 )
 from ithaca.models.attention.masks import Mask, blocks_between
 from ithaca.models.proof import prove_attention
@@ -164,6 +166,26 @@ def test_a_missing_or_unfit_kernel_is_passed_over_or_refused(monkeypatch, tmp_pa
     assert "train.deterministic" in refused("cudnn", deterministic=True)
     assert "bf16" in refused("torch", dtype=torch.float32) and "not 20" in refused("torch", head_size=20)
     assert "CPU only" in refused("cpu") and "needs a GPU" in refused("torch", device=torch.device("cpu"))
+    monkeypatch.setattr(torch.backends.cudnn, "version", mock.Mock(side_effect=RuntimeError("version incompatibility")))
+    assert choose_kernel("auto", needs).key == "torch" and "no cuDNN 9" in refused("cudnn")
     beta = types.SimpleNamespace(_flash_attn_forward=lambda q, k, v, causal: None)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", beta)
     assert "does not take cu_seqlens_q" in refused("flash3")
+
+
+def test_flash3_also_speaks_the_keywords_of_its_main_branch(monkeypatch):
+    """A stand-in with the names read there. The released ones are in test_released_libraries.py."""
+    calls = []
+
+    def forward(q, k, v, k_new=None, causal=False, window_size_left=-1, window_size_right=-1, **rest):
+        calls.append((causal, window_size_left, window_size_right))
+        return q, q.new_empty(6, len(q), dtype=torch.float32), None, None
+
+    def backward(dout, q, k, v, out, softmax_lse, is_causal=False, window_size_left=-1, window_size_right=-1, **rest):
+        calls.append((is_causal, window_size_left, window_size_right))
+
+    library = types.SimpleNamespace(_flash_attn_forward=forward, _flash_attn_backward=backward)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", library)
+    for mask in "documents", "a window", "a window below the diagonal":
+        assert_shapes_fit(flash3.Flash3(), MASKS[mask])
+    assert calls[::2] == calls[1::2] == [(True, -1, -1), (True, 5, 0), (False, 40, -1)]
