@@ -4,6 +4,7 @@ They hold no state. The groups and the documents travel with the batch, as a key
 attention, so a recomputed layer sees what it saw the first time and two models never meet.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -131,14 +132,15 @@ def _beyond_attention(model: Any) -> list[str]:
     rope = getattr(config, "rope_parameters", None) or {}
     ropes = {str(each.get("rope_type")) for each in (rope, *rope.values()) if isinstance(each, dict)}
     by_length = sorted(kind for kind in ropes if kind == "longrope" or "dynamic" in kind)
+    forward = (model.get_base_model() if hasattr(model, "get_base_model") else model).forward  # under PEFT's wrapper
+    convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    balances = getattr(config, "output_router_logits", False)
     faults = {
+        "it takes no position_ids": "position_ids" not in inspect.signature(forward).parameters,
         f"it has layers of type {sorted(layers)}": layers,
-        "it has recurrent or convolutional layers": getattr(model, "_is_stateful", False)
-        or any(isinstance(module, nn.Conv1d) for module in model.modules()),
+        "it has recurrent or convolutional layers": convolves or getattr(model, "_is_stateful", False),
         "it is an encoder-decoder": model.config.is_encoder_decoder,
         f"its rope_type {by_length} follows the last position, which differs by rank (yarn does not)": by_length,
-        "its router's loss needs all tokens (set output_router_logits=False)": getattr(
-            config, "output_router_logits", False
-        ),
+        "its router's loss needs all tokens (set output_router_logits=False)": balances,
     }
     return [fault for fault, found in faults.items() if found]

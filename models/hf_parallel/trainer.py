@@ -69,18 +69,18 @@ class SequenceParallelMixin(_Trainer):
         args = self.args
         losses = [kind for kind in type(self).__mro__ if "compute_loss" in vars(kind)]
         own_loss = any(kind.__module__.startswith("trl.") and kind.__name__ != "SFTTrainer" for kind in losses)
+        shifts_again = self.compute_loss_func or args.label_smoothing_factor
+        by_rank = args.world_size > 1 and not args.average_tokens_across_devices
+        rebalances = args.train_sampling_strategy == "batch_rebalance"
         faults = {
             f"compute_metrics {_NO_LOGITS}": self.compute_metrics,
-            "compute_loss_func and label_smoothing_factor shift the labels after the split": self.compute_loss_func
-            or args.label_smoothing_factor,
-            "average_tokens_across_devices=False would weight ranks, not targets": args.world_size > 1
-            and not args.average_tokens_across_devices,
+            "compute_loss_func and label_smoothing_factor shift the labels after the split": shifts_again,
+            "average_tokens_across_devices=False would weight ranks, not targets": by_rank,
             "a model that takes no num_items_in_batch cannot weight its loss": not self.model_accepts_loss_kwargs,
             "model_init would replace the model": self.model_init,
             "parallelism_config is a second layout": self.accelerator.parallelism_config,
             "DataParallel would cut the shares again (start one process a GPU)": args.n_gpu > 1,
-            "train_sampling_strategy='batch_rebalance' deals batches to ranks": args.train_sampling_strategy
-            == "batch_rebalance",
+            "train_sampling_strategy='batch_rebalance' deals batches to ranks": rebalances,
             "the router's loss needs all tokens (set router_aux_loss_coef=0)": getattr(self, "aux_loss_enabled", False),
             "of TRL's trainers only SFTTrainer has a loss that is a sum over tokens": own_loss,
         }

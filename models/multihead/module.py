@@ -86,6 +86,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
                 f" one batch size, as many values as keys, and {self.embed_dim}, {self.kdim} and {self.vdim} features."
             )
         _check_mask("key_padding_mask", key_padding_mask, [(batch, keys) if batched else (keys,)], "this rank's keys")
+        inputs = inputs[:1] if query is key is value else inputs
         out, weights = self._attend(inputs, key_padding_mask, attn_mask, is_causal, need_weights, average_attn_weights)
         if not batched:
             return out[:, 0], None if weights is None else weights[0]
@@ -110,7 +111,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         need_weights: bool,
         average: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        """The inputs and the output are [tokens, batch, features]."""
+        """The inputs, only one in self-attention, and the output are [tokens, batch, features]."""
         batch, heads = inputs[0].shape[1], self.num_heads
         alike = {"the batch size": batch, "need_weights": need_weights, "having key_padding_mask": padding is not None}
         queries, keys = self._slices(inputs, alike)
@@ -124,7 +125,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
 
         one_each = Exchange(Heads(range(self.group.size), 1), self.group)
         if padding is not None:
-            copies = additive(padding, inputs[0].dtype).reshape(batch, 1, len(inputs[1]), 1)
+            copies = additive(padding, inputs[0].dtype).reshape(batch, 1, len(inputs[-1]), 1)
             copies = copies.expand(-1, self.group.size, -1, -1).permute(2, 1, 0, 3)
             padding = keys.to_heads(copies, one_each).permute(2, 1, 3, 0).contiguous()
         causal_keys = keys.total if causal and mask is None else 0
@@ -143,7 +144,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         for part in parts:
             exchange = Exchange(part, self.group)
             work = partial(self._attend_heads, exchange, queries, keys, bands, mask)
-            tensors = *inputs, *self._parameters_of(exchange)
+            tensors = *self._parameters_of(exchange), *inputs
             results = checkpoint(work, *tensors, use_reentrant=False) if len(parts) > 1 else work(*tensors)
             out, own_weights = results  # pyright: ignore[reportGeneralTypeIssues]
             outs.append(queries.to_tokens(out, exchange).transpose(1, 2))
@@ -160,7 +161,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
 
     def _slices(self, inputs: list[Tensor], alike: dict[str, int]) -> tuple[Slices, Slices]:
         """Of the queries and of the keys. Ranks that differ in `alike` would wait for each other for ever."""
-        facts = [[len(inputs[0]), len(inputs[1]), *alike.values()]]
+        facts = [[len(inputs[0]), len(inputs[-1]), *alike.values()]]
         if self.group.size > 1:
             facts = all_gather(torch.tensor(facts, device=inputs[0].device), self.group).wait().tolist()
         queries, keys, *others = zip(*facts, strict=True)
@@ -183,10 +184,15 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         self, exchange: Exchange, queries: Slices, keys: Slices, bands: Bands, mask: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """The output and weights of this rank's heads of one chunk, as [all queries, heads, batch, features]."""
-        inputs, weights, biases, added = tensors[:3], tensors[3:6], tensors[6:9], tensors[9:]
+        weights, biases, added, inputs = tensors[:3], tensors[3:6], tensors[6:8], tensors[8:]
+        if len(inputs) == 1:  # one matmul, so that the input gets one gradient and not three
+            joined_bias = None if self.in_proj_bias is None else torch.cat(biases)
+            projected = F.linear(inputs[0], torch.cat(weights), joined_bias).chunk(3, -1)
+        else:
+            projected = map(F.linear, inputs, weights, biases)
         q, k, v = (
-            slices.to_heads(F.linear(x, weight, bias).unflatten(2, (-1, self.head_dim)).transpose(1, 2), exchange)
-            for x, weight, bias, slices in zip(inputs, weights, biases, (queries, keys, keys), strict=True)
+            slices.to_heads(x.unflatten(2, (-1, self.head_dim)).transpose(1, 2), exchange)
+            for x, slices in zip(projected, (queries, keys, keys), strict=True)
         )
         k, v = self._extended(k, added[0]), self._extended(v, added[1])
         if mask is not None and mask.dim() == 3:

@@ -71,6 +71,9 @@ def compare(group, cuts, chunks, options, unbatched=False, padding=None, mask=No
         torch.randn(length, *rows, width, dtype=torch.float64).movedim(0, axis).requires_grad_()
         for length, width in [(QUERIES, WIDTH), (keys, native.kdim), (keys, native.vdim)]
     ]
+    if "bias" in options or "add_bias_kv" in options:  # self-attention
+        inputs = inputs[:1]
+    times = 3 // len(inputs)
     padding = padding and random_mask((*rows, keys), padding)
     if mask:
         mask = random_mask((native.num_heads * (1 if unbatched else BATCH), QUERIES, keys)[-mask[0] :], mask[1])
@@ -78,8 +81,9 @@ def compare(group, cuts, chunks, options, unbatched=False, padding=None, mask=No
         mask[3] = True
     hinted = torch.ones(QUERIES, keys, dtype=torch.bool).triu(1) if call.get("is_causal") else mask
 
-    wanted = native(*inputs, padding, attn_mask=hinted, **call)
-    got = ours(*(own(x, axis) for x in inputs), None if padding is None else own(padding, -1), attn_mask=mask, **call)
+    wanted = native(*inputs * times, padding, attn_mask=hinted, **call)
+    slices = [own(x, axis) for x in inputs] * times
+    got = ours(*slices, None if padding is None else own(padding, -1), attn_mask=mask, **call)
     assert (got[1] is None) == (wanted[1] is None)
     wanted_loss = got_loss = 0
     for part, whole, dim in zip(got, wanted, (axis, -2), strict=True):
