@@ -11,30 +11,36 @@ import typer
 
 from ..engine.cluster import preflight
 from ..engine.cluster.commands import sbatch
-from ..engine.cluster.script import Request, render
+from ..engine.cluster.script import ON_ALL_RANKS, Request, render
 from ..engine.config.load import dump_config, load_config
 from ..engine.config.schema import Config
+from ..engine.fit import check_installed
 from ..engine.job.report import say
 from ..engine.watch.loggers import check_loggers
 from ..parallel_state.errors import Refusal
+from . import evaluate
 from .cli import app
 
-VERBS = ("train", "verify", "plan", "export", "checkpoints")
+VERBS = (*ON_ALL_RANKS, "plan", "export", "checkpoints")
+LOAD_A_MODEL = ("train", "verify", "eval")
 
 
 def submit(source: str, overrides: list[str], dry_run: bool, run: str, after: str | None, force: bool) -> None:
     verb, options = _split(run)
     if after is not None and not re.fullmatch(r"[0-9]{1,10}([:,][0-9]{1,10})*", after):
         raise Refusal(f"--after {after!r} is not a job's id. Give the number that `ithaca submit` printed, or 12,13.")
-    config, offline = load_config(source, overrides), False
-    if verb in ("train", "verify", "plan"):
+    config, offline = _load(verb, source, overrides), False
+    if verb in (*ON_ALL_RANKS, "plan"):
         preflight.check_layout(config)
-    if verb == "train" and not config.slurm.container:
-        check_loggers(config.log)
-    if verb in ("train", "verify"):
+    if verb in LOAD_A_MODEL:
+        if not config.slurm.container:  # which has packages of its own
+            check_installed(config)
+            if verb == "train":
+                check_loggers(config.log)
         preflight.uses_gpus(config)
-        config = preflight.settled(config, force)
-        offline = _check_inputs(config, dry_run, after)
+        if verb != "eval":  # the plan is of a training step, which needs far more memory
+            config = preflight.settled(config, force)
+        offline = _check_inputs(config, verb, dry_run, after)
     elif verb == "export" and not dry_run:
         preflight.fetch_tokenizer(config)
     folder, frozen = Path(os.path.abspath(config.run.dir), "slurm"), dump_config(config)
@@ -52,6 +58,12 @@ def submit(source: str, overrides: list[str], dry_run: bool, run: str, after: st
     print(job)
 
 
+def _load(verb: str, source: str, overrides: list[str]) -> Config:
+    if verb != "eval":
+        return load_config(source, overrides)
+    return evaluate.settled(source, overrides, ranks=evaluate.settled(source, overrides, ranks=1).slurm.ranks)
+
+
 def _split(run: str) -> tuple[str, list[str]]:
     try:
         verb, *options = shlex.split(run)
@@ -59,15 +71,15 @@ def _split(run: str) -> tuple[str, list[str]]:
         verb, options = "", []
     if verb.lower() not in VERBS:
         raise Refusal(f"--run {run!r} must be one of {', '.join(VERBS)}, with any options: --run 'export out/hf'.")
-    if options and verb.lower() in ("train", "verify"):
+    if options and verb.lower() in LOAD_A_MODEL:
         raise Refusal(f"--run {run!r}: {verb} takes no options here. Give key=value after CONFIG.")
     return verb.lower(), options
 
 
-def _check_inputs(config: Config, dry_run: bool, after: str | None) -> bool:
+def _check_inputs(config: Config, verb: str, dry_run: bool, after: str | None) -> bool:
     """Whether all inputs are there now."""
     try:
-        preflight.check_inputs(config, fetch_weights=not dry_run)
+        preflight.check_inputs(config, verb, fetch_weights=not dry_run)
     except Refusal as error:
         if not after:
             raise
@@ -79,9 +91,19 @@ def _check_inputs(config: Config, dry_run: bool, after: str | None) -> bool:
 def _request(config: Config, verb: str, options: list[str], frozen_file: str) -> Request:
     slurm, run_dir = config.slurm, os.path.abspath(config.run.dir)
     gpus = verb not in ("export", "checkpoints") and preflight.uses_gpus(config)
-    if verb in ("train", "verify"):
+    if verb in ON_ALL_RANKS:
+        arguments = [frozen_file, *options]
+        parsed = _parsed(verb, arguments)
+        if parsed["nproc"] is not None:
+            raise Refusal(f"--run {verb}: Slurm starts the ranks, so --nproc cannot. Set slurm.ranks_per_node instead.")
+        output = config.eval.dir if verb == "eval" else parsed.get("output")
         return Request(
-            verb=verb, arguments=[frozen_file], nodes=slurm.nodes, tasks_per_node=slurm.ranks_per_node, gpus=gpus
+            verb=verb,
+            arguments=arguments,
+            nodes=slurm.nodes,
+            tasks_per_node=slurm.ranks_per_node,
+            gpus=gpus,
+            outputs=(str(output),) if output else (),
         )
     if verb == "plan":
         hardware = preflight.find_hardware(config) or preflight.ASSUMED_GPU

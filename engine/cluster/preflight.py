@@ -30,15 +30,31 @@ def check_layout(config: Config) -> None:
     check_fit(config)
 
 
-def check_inputs(config: Config, fetch_weights: bool) -> None:
-    """Opens the data, and brings the tokenizer and the weights into the hub's cache."""
-    from ..data import open_samples
+def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
+    """Opens the data, and brings the tokenizer, the chat template and the weights into the hub's cache."""
+    from ..checkpoint.team import Team
+    from ..data import open_samples, open_validation
+    from ..evaluation.evaluate import _tasks as open_tasks
 
-    model = config.model
-    open_samples(config)
-    if any(Path(config.run.dir, "checkpoints").glob("step-*")):  # it resumes, and needs no first weights
-        return
-    if model.init == "pretrained" and fetch_weights:
+    has_weights = any(Path(config.run.dir, "checkpoints").glob("step-*"))  # it resumes, or evaluates them
+    if verb != "eval":
+        open_samples(config)
+        open_validation(config)
+    else:
+        open_tasks(config, Team(), lambda note: None)
+        if weights := config.eval.weights:
+            has_weights = weights != "init"
+            if has_weights and not os.path.exists(os.path.expanduser(weights)):
+                raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
+    if config.lora.rank or not has_weights:  # a checkpoint of adapters lacks the weights under them
+        _check_first_weights(config, fetch_weights)
+
+
+def _check_first_weights(config: Config, fetch: bool) -> None:
+    from ..base_weights import Base
+
+    model = Base.of(config).model if config.lora.rank else config.model
+    if model.init == "pretrained" and fetch:
         if not any(locate(model.hf or "", WEIGHT_FILES, "model.hf").glob(WEIGHT_FILES[0])):
             raise Refusal(
                 f"model.hf={model.hf} has no {WEIGHT_FILES[0]}. Give a folder that has, or set model.init=random."

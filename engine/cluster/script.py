@@ -12,6 +12,7 @@ from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from ..config.slurm import DIRECTIVE, SlurmConfig
 
+ON_ALL_RANKS = ("train", "verify", "eval", "doctor")
 _SITE = "# The site's modules and environment."
 _KEEPER = "# `keep` runs"
 # A directive of the user's, and the template's that it cannot stand beside.
@@ -84,7 +85,7 @@ def _directives(given: dict[str, str | None], config: Config, request: Request) 
     for match in filter(None, map(DIRECTIVE.fullmatch, slurm.directives)):
         name, value = match[1], match[2] and re.sub(r"""^(["'])(.*)\1$""", r"\2", match[2])
         replaced = "gpus-per-node" if name == "gres" and "gpu" in (value or "") else _REPLACES.get(name, name)
-        if replaced == "gpus-per-node" and request.verb not in ("train", "verify"):  # one process, with one GPU or none
+        if replaced == "gpus-per-node" and request.verb not in ON_ALL_RANKS:  # one process, with one GPU or none
             if not request.gpus:
                 continue
             value = re.sub(r"(^|:)\d+$", r"\g<1>1", value or "")
@@ -123,10 +124,11 @@ def _command(slurm: SlurmConfig, request: Request) -> str:
 def _mounts(config: Config, request: Request) -> list[str]:
     """The folders that the job names, at the same paths inside, and then the user's."""
     model, data = config.model, config.data
-    inputs = [path for path in (model.hf, model.init, data.tokenizer, _hub_cache()) if path and os.path.exists(path)]
+    named = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template, _hub_cache()
+    inputs = [path for path in named if path and os.path.exists(os.path.expanduser(path))]
     folders = {Path.cwd(), Path(os.path.abspath(config.run.dir))}
-    for path in (*inputs, *(source.path for source in data.train), *request.outputs):
-        whole = Path(os.path.abspath(path))
+    for path in (*inputs, *(source.path for source in (*data.train, *data.valid)), *request.outputs):
+        whole = Path(os.path.abspath(os.path.expanduser(path)))
         folders.add(next(folder for folder in (whole, *whole.parents) if os.path.isdir(folder)))
     folders.discard(Path("/"))
     mounts = []

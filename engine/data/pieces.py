@@ -10,7 +10,7 @@ from ...parallel_state.errors import Refusal
 from .documents import Stretch
 from .tokenizer import Tokenizer
 
-PIECE, BATCH, CONTEXT = 2**19, 2**17, 1024  # characters
+PIECE, BATCH, CONTEXT = 2**18, 2**17, 512  # characters
 WORD_END = re.compile(r"(?<=\w)(?=\W)")
 
 

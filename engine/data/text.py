@@ -22,18 +22,6 @@ class TextShard:
     bounds: np.ndarray
     """Where each document starts, and the last one ends."""
 
-    @property
-    def size(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def documents(self) -> int:
-        return len(self.bounds) - 1
-
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, int, np.ndarray]:
-        first, end = int(self.bounds.searchsorted(start, "right")) - 1, int(self.bounds.searchsorted(stop))
-        return self.tokens[start:stop].astype(np.int64), first, self.bounds[first : end + 1].copy()
-
 
 def read_texts(source: str, files: list[str], get_tokenizer: Callable[[], Tokenizer]) -> list[TextShard]:
     """A shard for each file that has a document."""

@@ -5,10 +5,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tokenizers
 import xxhash
 
@@ -35,9 +35,6 @@ class ByteTokenizer:
     def ids(self, texts: list[str]) -> list[Sequence[int]]:
         return [memoryview(text.encode()) for text in texts]
 
-    def encode(self, text: str) -> np.ndarray:
-        return np.concatenate([np.frombuffer(text.encode(), np.uint8), np.array([self.eos], np.uint16)])
-
     def digest(self, size: int) -> str:
         return self.name
 
@@ -50,9 +47,10 @@ class HuggingFaceTokenizer:
         self.name = str(named.absolute()) if named.exists() else source
         is_the_file = key != "model.hf" and named.is_file() and named.name not in CONFIG_FILES
         file = named if is_the_file else self.folder / "tokenizer.json"
-        definition = json.dumps(_read_json(file)) if file.is_file() else _converted(source, key)
         try:
-            self.backend = tokenizers.Tokenizer.from_str(definition)
+            self.backend = _load(file) if file.is_file() else tokenizers.Tokenizer.from_str(_converted(source, key))
+        except Refusal:
+            raise
         except Exception as error:  # the library raises nothing more specific
             raise Refusal(f"{file} is not a tokenizer: {error}. Copy it again, or change {key}.") from None
         self.backend.no_truncation()
@@ -61,10 +59,14 @@ class HuggingFaceTokenizer:
             model.dropout = None  # ranks must agree on the tokens
         self.eos = self.special("eos") if eos is None else self._id_of(eos, "--eos is")
 
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return self.backend.get_vocab()
+
     @property
     def size(self) -> int:
         """One more than the largest id."""
-        return max([self.eos, *self.backend.get_vocab().values()]) + 1
+        return max([self.eos, *self._vocabulary.values()]) + 1
 
     def ids(self, texts: list[str]) -> list[Sequence[int]]:
         """With no special token added."""
@@ -73,12 +75,9 @@ class HuggingFaceTokenizer:
         except Exception as error:
             raise Refusal(f"The tokenizer {self.name} cannot encode the text: {error}. Choose another.") from None
 
-    def encode(self, text: str) -> np.ndarray:
-        return np.array([*self.ids([text])[0], self.eos], np.uint32)
-
     def digest(self, size: int) -> str:
         """Of what the ids below `size` mean. Tokens added later, and the way the files were saved, do not count."""
-        vocabulary = sorted((number, token) for token, number in self.backend.get_vocab().items() if number < size)
+        vocabulary = sorted((number, token) for token, number in self._vocabulary.items() if number < size)
         probe = None
         with suppress(Refusal):
             probe = self.ids([PROBE])
@@ -116,6 +115,12 @@ def open_tokenizer(config: Config) -> Tokenizer:
     if config.model.hf:
         return tokenizer_named(config.model.hf, "model.hf")
     raise Refusal("data.train has raw text, so set data.tokenizer: `bytes`, or a Hugging Face folder or hub id.")
+
+
+def _load(file: Path) -> tokenizers.Tokenizer:
+    with suppress(Exception):
+        return tokenizers.Tokenizer.from_file(str(file))
+    return tokenizers.Tokenizer.from_str(json.dumps(_read_json(file)))  # slower, but takes any encoding
 
 
 def _converted(source: str, key: str) -> str:

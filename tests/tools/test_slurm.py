@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from ithaca.engine.config.load import load_config
+from ithaca.engine.data import open_samples
 from ithaca.engine.job.job import Job
 from ithaca.engine.loop import train
 from tests.local_cluster import local_cluster, obstacle, until
@@ -182,3 +183,22 @@ def test_what_sbatch_refuses_is_a_refusal(cluster):
     done = subprocess.run(command, env=cluster.env, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")
     assert "invalid partition specified: nowhere" in done.stderr
+
+
+def test_the_array_template_prepares_shards_that_train_under_one_name(cluster):
+    texts = [f"document {number} " * number for number in range(1, 30)]
+    Path("my data.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    Path("copy.sbatch").write_text((resources.files("ithaca.slurm") / "prepare.sbatch").read_text())
+
+    def array(tasks, *environment):
+        script = ["copy.sbatch", "my data.jsonl", "--tokenizer=bytes", "--output=out/c"]
+        job = cluster.run("env", *environment, "sbatch", "--parsable", f"--array={tasks}", "-c1", *script)
+        until(lambda: not cluster.run("squeue", "-h"), cluster.logs)
+        return "".join(log.read_text() for log in sorted(Path().glob(f"ithaca-prepare-{job}_*.log")))
+
+    assert "Set SHARDS" in array("1")
+    assert "out/c-00001-of-00002: " in array("1", "SHARDS=2")
+    assert "out/c-00001-of-00002 is already finished" in array("0-1")
+    tokens = [token for text in texts for token in (*text.encode(), 256)]
+    config = load_config("small.yaml", ["data.train=out/c", f"data.seq_len={len(tokens) - 1}", "data.shuffle=false"])
+    assert open_samples(config)[0].tokens.tolist() == tokens

@@ -130,7 +130,9 @@ def test_the_warning_comes_more_than_a_step_before_the_limit(submit):
         assert "could not save in time" in submit(*long, short, config="llama3.1-8b", exit_code=2).err
 
 
-@pytest.mark.parametrize(("run", "asked"), [("train", ["8"]), ("plan", ["1"]), ("export", [])])
+@pytest.mark.parametrize(
+    ("run", "asked"), [("train", ["8"]), ("eval", ["8"]), ("doctor", ["8"]), ("plan", ["1"]), ("export", [])]
+)
 def test_a_directive_for_gpus_gives_each_verb_what_it_needs(submit, run, asked):
     script = submit("slurm.directives=[--gpus-per-node=h100:8]", "--run", run, "--dry-run").out
     assert [line for line in directives(script) if "--gpus" in line] == [f"--gpus-per-node=h100:{n}" for n in asked]
@@ -156,7 +158,13 @@ def test_a_plan_that_does_not_fit_needs_force(submit):
         (["run.dir=text.txt"], "cannot write"),
         (["run.dir=/a,b", "slurm.container=a.sif"], "cannot mount '/a,b'"),
         (["--after", "7; id"], "not a job's id"),
-        (["--run", "eval"], "must be one of"),
+        (["data.valid=missing"], "data.valid: missing matches no file"),
+        (["data.valid=missing", "--run", "eval"], "data.valid: missing matches no file"),
+        (["eval.weights=runs/earlier", "--run", "eval"], "runs/earlier does not exist"),
+        (["eval.passkey_lengths=[8]", "--run", "eval"], "eval.passkey_lengths"),
+        (["parallel.sp=3", "--run", "doctor"], "slurm.nodes=1 × slurm.ranks_per_node=8"),
+        (["--run", "doctor --nproc 2"], "Slurm starts the ranks"),
+        (["--run", "ui"], "must be one of"),
         (["--run", "train --nproc 2"], "takes no options"),
         (["--run", "export --fromat hf"], "--fromat"),
     ],
@@ -182,6 +190,23 @@ def test_weights_are_fetched_for_offline_nodes_but_not_by_a_dry_run(submit, monk
     submit(*arguments, config="resolved.yaml")
     assert fetched == ["a/b"]
     assert "export HF_HUB_OFFLINE=1" in Path("submitted").read_text()
+    (frozen_run,) = Path("runs").iterdir()
+    (frozen_run / "checkpoints/step-000001").mkdir(parents=True)
+    for more, needed in {
+        "train.seed=1": False,
+        "lora.rank=2": True,
+        "--run=eval": True,
+        f"--run=eval eval.weights={frozen_run}": False,
+    }.items():
+        fetched.clear()
+        submit(*arguments, *more.split(), config="resolved.yaml")
+        assert bool(fetched) == needed, more
+
+
+def test_conversations_are_checked_too(submit):
+    turns = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Nobody."}]
+    Path("chat.jsonl").write_text(json.dumps({"messages": turns}) + "\n{")
+    assert "chat.jsonl, line 2" in submit("data.valid=chat.jsonl", "data.chat.template=plain", exit_code=2).err
 
 
 def words_of_srun(script):
@@ -209,6 +234,15 @@ def test_the_verbs_of_one_process(submit, run, expected):
     assert "--signal" not in script
 
 
+@pytest.mark.parametrize(("run", "options"), [("eval", []), ("doctor --output hw.yaml", ["--output", "hw.yaml"])])
+def test_the_verbs_of_all_ranks(submit, run, options):
+    submit("slurm.nodes=2", "--run", run)
+    script, (config,) = Path("submitted").read_text(), Path.cwd().glob("runs/tiny/slurm/*.yaml")
+    assert words_of_srun(script)[-2 - len(options) :] == [run.split()[0], str(config), *options]
+    assert {"--nodes=2", "--ntasks-per-node=8", "--gpus-per-node=8"} < directives(script)
+    assert "--signal" not in script
+
+
 @pytest.mark.parametrize("suffix", [".sqsh", ".sif"])
 def test_awkward_text_reaches_the_container_as_it_is(submit, suffix, tmp_path_factory, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no cache")
@@ -216,7 +250,7 @@ def test_awkward_text_reaches_the_container_as_it_is(submit, suffix, tmp_path_fa
     (data / "a.txt").write_text("some text " * 1000)
     settings = {"container": f"/{AWKWARD}{suffix}", "environment.NOTE": AWKWARD, "modules": AWKWARD, "mounts": "/x y"}
     overrides = [f"slurm.{key}={value}" for key, value in settings.items()]
-    note, *words = words_of_srun(submit(*overrides, f"data.train={data}/*.txt", "--run=verify", "--dry-run").out)
+    note, *words = words_of_srun(submit(*overrides, f"data.valid={data}/*.txt", "--run=verify", "--dry-run").out)
     mounts = ",".join(f"{folder}:{folder}" for folder in (*sorted([str(data), os.getcwd()]), "/x y"))
     image, cwd = settings["container"], os.getcwd()
     pyxis = [f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={cwd}"]
