@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -77,10 +78,17 @@ def choose(config: Config, job: Job) -> Choices:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # pyright: ignore[reportAttributeAccessIssue]
     choices = Choices.of(plan, ProcessGroupManager(plan.layout, job.device, job.backstop))
-    if job.rank % job.local_world_size == 0:  # a node's ranks share their libraries
-        for problem in choices.backends.passed_over:
-            print(f"warning: rank {job.rank} passes over a kernel: {problem}", file=sys.stderr)
+    _report_passed_over(choices.backends, job)
     return choices
+
+
+def _report_passed_over(backends: Backends, job: Job) -> None:
+    """Ranks need not use the same kernel, since any that passed its proof gives the same result."""
+    by_rank: list[Any] = [None] * job.world_size
+    dist.gather_object(backends.passed_over, by_rank if job.rank == 0 else None, 0, job.host_group)
+    if ranks := [rank for rank, problems in enumerate(by_rank) if problems]:
+        first = f"On rank {ranks[0]}: {' '.join(by_rank[ranks[0]])}"
+        print(f"warning: {len(ranks)} of {job.world_size} ranks pass over a kernel. {first}", file=sys.stderr)
 
 
 def _cluster(job: Job) -> Cluster:

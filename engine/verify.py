@@ -101,6 +101,7 @@ def cut_to_fit(config: Config, layout: Layout, capacity: int) -> tuple[Config, l
             small.parallel.pp_layers = None
         else:
             small.data.seq_len = max(SHORTEST_CUT, small.data.seq_len // 2)
+            small.data.chat.overlong = "skip"
     if kinds := config.model.layer_types:  # keep both kinds of layer, if there are two
         depth = model.num_hidden_layers
         model.layer_types = kinds[:depth] if set(kinds[:depth]) == set(kinds) else _both_kinds(depth)  # pyright: ignore
