@@ -34,7 +34,7 @@ def evaluate(config: Config, job: Job) -> None:
     note: Note = display.note if job.rank == 0 else lambda text: None
     with job.long_phase("starting"):
         choices = choose(config, job)
-        selection, prompts = _tasks(config, team, note)
+        selection, prompts = open_tasks(config, team, note)
     with explained_out_of_memory(config, choices):
         with job.long_phase("starting"):
             model = ShardedModel(config, choices, job.beat)
@@ -79,7 +79,7 @@ def _validates(config: Config) -> bool:
     return bool(config.data.valid or config.data.valid_share)
 
 
-def _tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None, list[Prompts]]:
+def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None, list[Prompts]]:
     """A task that was asked for and cannot be done is refused. One that was only the default is left out."""
     settings, selection, prompts = config.eval, None, []
     tasks = settings.tasks or ["loss", "passkey"]

@@ -45,7 +45,8 @@ class Results:
             name: {"samples": selection.counts[i], "of_samples": selection.available[i]} | with_positions(tally[i])
             for i, name in enumerate(selection.names)
         }
-        whole = {"samples": len(selection), "of_samples": sum(selection.available)} | with_positions(tally)
+        whole: dict[str, Any] = {"samples": len(selection), "of_samples": sum(selection.available)}
+        whole |= with_positions(tally)
         self._data |= whole | {"sources": sources}
         named = [*sources.items(), *[("all", whole)] * (len(sources) > 1)]
         header = ["targets", "loss", "perplexity"]

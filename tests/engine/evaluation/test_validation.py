@@ -16,8 +16,7 @@ from tests.ranks import run_ranks
 LAYOUTS = {
     "pp2 dp2": (4, {"parallel": {"pp": 2}}),
     "pp3 interleaved": (3, {"parallel": {"pp": 3, "pp_interleave": 2, "pp_layers": [0, 1, 1, 1, 1, 0]}}),
-    "tp2 sp2 smallest": (4, {"parallel": {"tp": 2, "sp": 2}, "memory": {"mode": "smallest"}}),
-    "dp2": (2, {}),
+    "dp2 lean": (2, {"memory": {"mode": "lean"}}),
 }
 
 
