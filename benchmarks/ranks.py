@@ -93,8 +93,9 @@ def _crash(_: object, error: BaseException, __: object) -> NoReturn:
 
 def serve(folder: str, work: Callable[[], dict[str, Any]]) -> NoReturn:
     """In a rank: answer each `Ranks.ask`."""
+    answers = os.open(f"{folder}/answers", os.O_RDWR)  # only to write, it would wait for ever if the parent were gone
     for _ in sys.stdin:
         answer = work()
         if os.environ["RANK"] == "0":
-            Path(folder, "answers").write_text(json.dumps(answer) + "\n")
+            os.write(answers, json.dumps(answer).encode() + b"\n")
     os._exit(0)  # the interpreter's own teardown sometimes hangs on gloo's threads
