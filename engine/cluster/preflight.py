@@ -34,7 +34,7 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
     """Opens the data, and brings the tokenizer, the chat template and the weights into the hub's cache."""
     from ..checkpoint.team import Team
     from ..data import open_samples, open_validation
-    from ..evaluation.evaluate import _tasks as open_tasks
+    from ..evaluation.evaluate import open_tasks
 
     has_weights = any(Path(config.run.dir, "checkpoints").glob("step-*"))  # it resumes, or evaluates them
     if verb != "eval":
