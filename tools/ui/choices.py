@@ -76,7 +76,7 @@ class Choices(BaseModel, frozen=True):
         if self.ranks % per_node:
             raise Invalid(
                 "ranks",
-                f"{self.ranks:,} do not fill whole nodes of {per_node}. "
+                f"{self.ranks:,} ranks do not fill whole nodes of {per_node}. "
                 f"Take {self.ranks // per_node * per_node:,} or {(self.ranks // per_node + 1) * per_node:,}, "
                 "or set slurm.ranks_per_node below.",
             )

@@ -95,7 +95,6 @@ class Control:
             check_fit(config)
         _write(run / LAUNCH_CONFIG, dump_config(changed(config, run={"dir": str(run)})))
         _write(run / DIRECTORY, str(cwd))
-        _write(run / STOP, "")
         if where == "slurm":
             _submit(run, cwd)
             self._states.refresh()

@@ -22,13 +22,14 @@ class Planner:
     def __init__(self, folder: RunsFolder) -> None:
         self._folder, self._searching = folder, threading.Lock()
         self._search = lru_cache(64)(self._ranking)
+        self._presets = [_preset(name) for name in preset_names()]
 
     def options(self) -> dict[str, Any]:
         machines = {name: load_hardware(name) for name in built_in_names()}
         return {
             "folder": str(self._folder.root),
             "slurm": bool(shutil.which("sbatch")),
-            "presets": [_preset(name) for name in preset_names()],
+            "presets": self._presets,
             "hardware": [{"name": name, "gib": each.memory_gib} for name, each in machines.items()],
         }
 

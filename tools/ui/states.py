@@ -102,14 +102,7 @@ class RunState:
 
     @cached_property
     def job(self) -> jobs.Job | None:
-        """The job that was submitted for this run, or one of a user's own script that keeps it or has requeued."""
-        mine = [
-            job
-            for job in self.queue
-            if (_is_script(Path(job.command)) and os.path.realpath(Path(job.command).parent) == str(self._slurm))
-            or os.path.isdir(self._slurm / f"{job.id}.words")
-            or (job.waits and job.id == self.last_job and not self._at_end(self.step))
-        ]
+        mine = filter(self._is_mine, self.queue)
         return min(mine, key=lambda job: (job.waits, job.id != self.last_job), default=None)
 
     @cached_property
@@ -228,6 +221,13 @@ class RunState:
     @property
     def _slurm(self) -> Path:
         return self.path / "slurm"
+
+    def _is_mine(self, job: jobs.Job) -> bool:
+        """It was submitted for this run; or it is a user's own script that keeps this run, or has requeued for it."""
+        if _is_script(script := Path(job.command)):
+            return os.path.realpath(script.parent) == str(self._slurm)
+        requeued = job.waits and job.id == self.last_job and not self._at_end(self.step)
+        return requeued or os.path.isdir(self._slurm / f"{job.id}.words")
 
     def _newest_in_slurm(self, pattern: str) -> Path:
         paths = (path for path in self.folder.entries(self._slurm) if path.match(pattern))

@@ -14,7 +14,7 @@ from .curves import KEYS, Curves
 from .folder import RunsFolder
 from .states import RunState, States
 
-KEPT_RUNS = 16  # whose curves stay in memory
+KEPT_RUNS = 10  # whose curves stay in memory; the page shows up to 8
 SHOWN_CHECKPOINTS = 50
 SHOWN_LINES = 200
 

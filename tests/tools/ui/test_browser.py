@@ -15,7 +15,7 @@ from tests.tools.ui.helpers import BROWSER_FLAGS, SMALL, find_browser, lines, ma
 
 playwright = pytest.importorskip("playwright.sync_api", reason="the browser's tests need playwright")
 expect = playwright.expect
-PATIENCE_MS = 240_000
+PATIENCE_MS = 120_000
 MARKUP = """<img src=x onerror="document.title='run'"><b>&amp;%{x}"""
 
 
@@ -106,6 +106,7 @@ def test_markup_in_names_and_logs_is_shown_as_text(page, tmp_path):
         expect(page.locator("#log")).to_have_text(f"error: {MARKUP}")
         page.get_by_label("Overlay plain").check()
         expect(page.locator("#legend")).to_contain_text(f"{MARKUP}plain")
-        page.locator("#chart-loss").hover()
+        expect(page.locator("#chart-loss .js-line")).to_have_count(2)
+        page.locator("#chart-loss .point").nth(2).hover(force=True)
         expect(page.locator("#chart-loss .hoverlayer")).to_contain_text(f"{MARKUP}, validation")
         assert page.locator("img").count() == 0 and page.title() == "Ithaca"

@@ -35,7 +35,7 @@ def test_a_job_is_submitted_stopped_with_a_save_resumed_and_cancelled(tmp_path, 
         run = shown()
         assert run["state"] == "paused" and [each["step"] for each in run["checkpoints"]] == [run["step"]]
         assert "Saved and stopped" in run["log"] and run["on_slurm"]
-        assert cluster.show(job, "RestartCnt") == "0" and not cluster.run("squeue", "-h")
+        assert cluster.show(job, "State") == "FAILED" and not cluster.run("squeue", "-h")
 
         refused = api.post("resume", 400, name="a run", where="slurm", overrides="slurm.partition=nowhere")
         assert "nowhere" in refused["error"] and shown()["state"] == "paused"

@@ -98,6 +98,8 @@ def test_jobs_of_slurm(api, slurm):
     assert api.state("a|b") == "starting"
     write_lock(run, name="process 1 on n1, Slurm job 7")
     assert api.state("a|b") == "running"
+    (shutil.copytree(run, api.root / "copy") / "slurm/7.words").mkdir()
+    api.post("stop", 400, name="copy")  # the job is the original's
     api.post("stop", name="a|b")
     assert slurm.commands == ["scontrol update JobId=7 Requeue=0", "scancel --signal=USR1 7"]
     assert api.state("a|b") == "stopping"

@@ -1,6 +1,6 @@
 // The curves of the current run and of those overlaid on it. Zooming asks the server for those steps in more detail.
 import { address, get } from "./api.js";
-import { $, el, fill, swatch, tone } from "./parts.js";
+import { $, el, fill, setText, swatch, tone } from "./parts.js";
 
 const CHARTS = [
   { key: "loss", title: "Loss", digits: ".4f", logarithmic: true },
@@ -15,7 +15,8 @@ const MARKS = [
   { key: "restart", sign: "▼", symbol: "triangle-down", colour: "--warn", height: 0.975 },
   { key: "skipped", sign: "✕", symbol: "x-thin", colour: "--bad", height: 0.92 },
 ];
-const SOURCE = "valid_loss/";
+const SOURCE = "valid_loss/", DASHES = ["solid", "dot", "dash", "dashdot"];
+const SETTINGS = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false };
 let runs = [], fetched = new Map(), zoom = null, drawn, plotly, dragging = false, rounds = 0;
 
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
@@ -32,12 +33,15 @@ $("#log-scale").onchange = () => showCharts(runs);
 $("#unzoom").onclick = () => zoomTo(null);
 matchMedia("(prefers-color-scheme: dark)").onchange = () => runs.length && showCharts(runs);
 
+// It is large, and the Plan view does without it.
+export const loadPlotly = () =>
+  (plotly ??= new Promise((onload) => document.head.append(el("script", { src: address("/plotly.js"), onload }))));
+
 export async function showCharts(next) {
   if (next[0].name !== runs[0]?.name) zoom = null;
   runs = next;
-  plotly ??= new Promise((onload) => document.head.append(el("script", { src: address("/plotly.js"), onload })));
   const round = ++rounds, entries = await Promise.all(runs.map(curvesOf));
-  await plotly;
+  await loadPlotly();
   if (round !== rounds || dragging) return;
   fetched = new Map(entries.map((entry) => [entry.name, entry]));
   const steps = runs[0].checkpoints.map(({ step }) => step);
@@ -63,64 +67,74 @@ function draw(entries, marked) {
   fill($("#legend"),
     entries.map(({ name }, index) => el("span", swatch(tone(index)), name)),
     entries.some(({ curves }) => curves.valid_loss) && el("span.muted", "○ validation"),
-    marks.map(({ key, sign, colour }) => el("span.muted", el("span", { style: `color: var(${colour})` }, sign), ` ${key}`)));
+    marks.map(({ key, sign, colour }) =>
+      el("span.muted", el("span", { style: `color: var(${colour})` }, sign), ` ${key}`)));
   const ends = entries.flatMap(({ curves }) => [curves.loss, curves.skipped].map((curve) => curve?.[0].at(-1) ?? 1));
   const range = zoom ?? [0, 1.01 * Math.max(...ends)];
   for (const chart of CHARTS) {
-    const traces = entries.flatMap((entry, index) => tracesOf(chart, entry, index, entries.length));
+    const traces = entries.flatMap((entry, index) => tracesOf(chart, entry, index, entries.length > 1)).reverse();
     chart.figure.hidden = chart.bySource && !traces.length;
-    fill(chart.note, (entries[0].curves.loss && chart.none) || "No steps yet").hidden = traces.length > 0;
-    if (chart.figure.hidden) continue;
+    chart.plot.style.visibility = traces.length ? "" : "hidden";
+    setText(chart.note, traces.length ? "" : entries[0].curves.loss ? (chart.none ?? "Not recorded") : "No steps yet");
     if (chart.key === "loss") traces.push(...marks.map((mark) => marksTrace(mark, marked[mark.key][0])));
-    const isNew = !chart.plot.on;
-    Plotly.react(chart.plot, traces, layout(chart, range), { displayModeBar: false, responsive: true, doubleClick: false, showTips: false });
-    if (!isNew) continue;
-    chart.plot.on("plotly_doubleclick", () => zoomTo(null));
-    chart.plot.on("plotly_relayout", (change) => {
-      if ("xaxis.range[0]" in change && "xaxis.range[1]" in change) zoomTo([change["xaxis.range[0]"], change["xaxis.range[1]"]]);
-    });
+    if (!chart.figure.hidden && chart.note.hidden) plot(chart, traces, range);
   }
 }
 
-function tracesOf(chart, { name, curves }, index, runCount) {
-  const trace = (key, label, colour, more) => ({
+function plot(chart, traces, range) {
+  const isNew = !chart.plot.on;
+  Plotly.react(chart.plot, traces, layout(chart, range), SETTINGS);
+  if (!isNew) return;
+  chart.plot.on("plotly_doubleclick", () => zoomTo(null));
+  chart.plot.on("plotly_relayout", (change) => {
+    const ends = [0, 1].map((end) => change[`xaxis.range[${end}]`]);
+    if (ends.some(Number.isFinite)) zoomTo([...chart.plot.layout.xaxis.range]);
+  });
+}
+
+function tracesOf(chart, { name, curves }, index, overlaid) {
+  const trace = (key, label, colour, dash) => ({
     x: curves[key][0],
     y: curves[key][1].map((value) => value / (chart.unit ?? 1)),
     name: asText(label),
     mode: curves[key][0].length > 1 ? "lines" : "markers",
-    line: { color: colour, width: 1.4 },
+    line: { color: colour, width: 1.4, dash },
     yhoverformat: chart.digits,
-    ...more,
   });
+  const colour = css(`--c${index}`);
   if (chart.bySource) {
-    return Object.keys(curves).filter((key) => key.startsWith(SOURCE)).map((key, source) =>
-      trace(key, `${runCount > 1 ? `${name}: ` : ""}${key.slice(SOURCE.length)}`, css(`--c${(runCount > 1 ? index : source) % 8}`)))
-      .map((each, source) => ({ ...each, line: { ...each.line, dash: runCount > 1 ? ["solid", "dot", "dash"][source % 3] : "solid" } }));
+    return Object.keys(curves).filter((key) => key.startsWith(SOURCE)).map((key, source) => overlaid
+      ? trace(key, `${name}: ${key.slice(SOURCE.length)}`, colour, DASHES[source % DASHES.length])
+      : trace(key, key.slice(SOURCE.length), css(`--c${source % 8}`)));
   }
-  const colour = css(`--c${index}`), rings = { mode: "markers", marker: { size: 6, color: css("--card"), line: { color: colour, width: 1.5 } } };
-  return [
-    curves[chart.key] && trace(chart.key, name, colour),
-    chart.key === "loss" && curves.valid_loss && trace("valid_loss", `${name}, validation`, colour, rings),
-  ].filter(Boolean);
+  const traces = curves[chart.key] ? [trace(chart.key, name, colour)] : [];
+  if (chart.key === "loss" && curves.valid_loss) {
+    const marker = { size: 6, color: css("--card"), line: { color: colour, width: 1.5 } };
+    traces.push({ ...trace("valid_loss", `${name}, validation`, colour), mode: "markers", marker });
+  }
+  return traces;
 }
 
 function marksTrace({ key, symbol, colour, height }, steps) {
-  const marker = { symbol, size: 8, color: css(colour), line: { color: css(colour), width: key === "skipped" ? 1.5 : 0 } };
-  return { x: steps, y: steps.map(() => height), yaxis: "y2", mode: "markers", marker, hovertemplate: `${key} at %{x:,}<extra></extra>` };
+  const line = { color: css(colour), width: key === "skipped" ? 1.5 : 0 };
+  const marker = { symbol, size: 8, color: css(colour), line };
+  const hovertemplate = `${key} at %{x:,}<extra></extra>`;
+  return { x: steps, y: steps.map(() => height), yaxis: "y2", mode: "markers", marker, hovertemplate };
 }
 
 function layout(chart, range) {
-  const axis = { gridcolor: css("--line"), zeroline: false, linecolor: css("--line") };
+  const axis = { gridcolor: css("--line"), zeroline: false, linecolor: css("--line"), ticklabelstandoff: 4 };
+  const dtick = range[1] - range[0] < 12 ? 1 : null;  // there are no half steps
   return {
-    margin: { l: 44, r: 8, t: 6, b: 22 },
+    margin: { l: 48, r: 14, t: 6, b: 24 },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: css("--muted") },
     showlegend: Boolean(chart.bySource),
-    legend: { x: 1, y: 1, xanchor: "right", bgcolor: "rgba(0,0,0,0)" },
+    legend: { traceorder: "reversed" },
     hovermode: "x unified",
     hoverlabel: { bgcolor: css("--card"), bordercolor: css("--line"), font: { color: css("--text") }, namelength: -1 },
-    xaxis: { ...axis, range: [...range], showgrid: false, hoverformat: ",d", spikethickness: 1, spikecolor: css("--muted") },
+    xaxis: { ...axis, range: [...range], dtick, showgrid: false, hoverformat: ",d" },
     yaxis: {
       ...axis,
       fixedrange: true,

@@ -27,7 +27,7 @@ export function showEstimate(card, plan) {
     })),
     el("div.memory",
       parts.map(({ name, size, colour }) =>
-        el("i", { style: `width: ${percent(size / scale)}`, "--tone": colour, title: `${name}: ${format.bytes(size)}` })),
+        el("i", { style: `width: ${percent(size / scale)}`, "--tone": colour, title: name })),
       el(usable > 0.3 ? "span.limit" : "span.limit.early", { "--at": percent(usable) }, limit)),
     el("div.legend", parts.map(({ name, size, colour }) =>
       el("span", swatch(colour), `${name} `, el("span.muted", format.bytes(size))))));

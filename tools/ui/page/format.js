@@ -1,12 +1,14 @@
 // Figures as text. Each gives undefined for a figure that is missing.
+const MOMENT = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" };
 const given = (format) => (value) => (value == null ? undefined : format(value));
 
 export const count = given((value) => Math.round(value).toLocaleString("en-US"));
-export const compact = given((value) => value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 }));
+export const compact = given((value) =>
+  value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 }));
 export const precise = given((value) => value.toPrecision(4));
 export const share = given((value) => `${Math.round(100 * value)}%`);
 export const moment = given((seconds) =>
-  new Date(1000 * seconds).toLocaleString("en-GB", { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" }));
+  new Date(1000 * seconds).toLocaleString("en-GB", MOMENT));
 
 export const bytes = given((value) => {
   const power = Math.min(4, Math.max(1, Math.floor(Math.log2(value || 1) / 10)));

@@ -61,10 +61,11 @@ export function showPicture(card, picture) {
       picture.samples.length > 1 && holding("Samples of a step", held.samples, totals.samples));
   }
 
+  const kind = plain ? "div.nodes.many" : count > FEW ? "div.nodes" : "div.nodes.few";
   const sizes = { "--columns": Math.min(perNode, plain ? 4 : 8), "--side": `${count > 1024 ? 6 : 13}px` };
   fill(card,
     el("div.heading", el("h2", "Ranks"), el("div.axes", buttons), caption),
-    el("div.cluster", el(plain ? "div.nodes.many" : count > FEW ? "div.nodes" : "div.nodes.few", sizes, nodes), holdings));
+    el("div.cluster", el(kind, sizes, nodes), holdings));
   colour(axis);
 }
 

@@ -7,7 +7,7 @@ import { showPicture } from "./picture.js";
 
 const form = $("#choices"), launch = $("#launch"), fields = form.elements;
 const TYPING_MS = 350;
-let options, typing;
+let options, typing, searching = Promise.resolve();
 let layout = "";  // the overrides of the picked layout; none for the config's own
 let edits = 0, plans = 0;  // an answer to an earlier one is dropped
 
@@ -59,7 +59,11 @@ function edited(wait) {
   $("#launch-button").disabled = $("#download").disabled = true;
   for (const card of $("#plan .content").children) card.classList.add("stale");
   clearTimeout(typing);
-  typing = setTimeout(async () => (await plan()) && edit === edits && search(edit), wait);
+  typing = setTimeout(async () => {
+    if (!(await plan()) || edit !== edits) return;
+    fill($("#layouts"), heading("Searching…")).classList.remove("stale");
+    searching = searching.then(() => edit === edits && search(edit));  // a search for an older form is never begun
+  }, wait);
 }
 
 // False if the form has a fault that no layout would mend.
@@ -85,19 +89,20 @@ async function plan() {
 
 async function search(edit) {
   const card = $("#layouts");
-  fill(card, heading("Searching…")).classList.remove("stale");
   const found = await post("search", { choices: choices() }).catch((error) => error);
   if (edit !== edits) return;
   if (found instanceof Error) return fill(card, heading(""), el("p.problem", found.message));
-  const ranked = found.ranked.filter((entry) => entry.overrides), ownIsRanked = ranked.length < found.ranked.length;
-  const entries = [...(ownIsRanked ? [] : [{ ...found.own, overrides: "" }]), ...found.ranked];
+  const { ranked } = found, own = { ...found.own, overrides: "" };
+  const same = ranked.findIndex((entry) => entry.layout === own.layout && entry.step_s === own.step_s);
+  const entries = same < 0 ? [own, ...ranked] : ranked.with(same, own);
   // A layout that the user has typed stays, with its explanation. A preset's gives way to one that fits.
-  if (!found.own.fits && ranked.length && !fields.overrides.value.includes("parallel.")) pick(ranked[0].overrides);
-  const longest = found.longest_context && `The longest context that fits is about ${format.count(found.longest_context)}.`;
-  const more = found.ranks_that_fit ? `It would fit on ${format.count(found.ranks_that_fit)}.` : "Nor would many more do.";
+  if (!own.fits && ranked.length && !fields.overrides.value.includes("parallel.")) pick(ranked[0].overrides);
+  const tokens = format.count(found.longest_context), ranks = format.count(found.ranks_that_fit);
+  const longest = tokens && `The longest context that fits is about ${tokens} tokens.`;
+  const more = ranks ? `It would fit on ${ranks}.` : "Nor would many more do.";
   fill(card,
     heading(`Fastest first, by estimate. ${longest || ""}`),
-    !found.ranked.length && el("p.problem", `No layout fits on ${fields.ranks.value} ranks. ${more}`),
+    !ranked.length && el("p.problem", `No layout fits on ${fields.ranks.value} ranks. ${more}`),
     table(["Layout", "Memory savings", "Peak", "Tokens/s", "MFU"], 2, entries.map(row)));
 }
 

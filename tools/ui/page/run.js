@@ -46,7 +46,7 @@ function showCheckpoints() {
   const rows = run.checkpoints.toReversed().map(({ step, problem, milestone, saved_at, ranks, bytes }) =>
     el("tr", el("td", format.count(step), milestone && el("span.muted.small", " milestone")),
       problem ? el("td.bad.small", { colSpan: 3 }, problem)
-        : [el("td", format.moment(saved_at)), el("td.number", format.count(ranks)), el("td.number", format.bytes(bytes))]));
+        : [el("td", format.moment(saved_at)), el("td.number", ranks), el("td.number", format.bytes(bytes))]));
   fill($("#checkpoints"), el("h2", "Checkpoints"),
     rows.length ? el("div.scroll", table(["Step", "Saved", "Ranks", "Size"], 2, rows)) : el("p.muted", "None yet."));
 }

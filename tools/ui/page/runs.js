@@ -1,6 +1,6 @@
 // The Runs view: the list, which runs are overlaid, and keeping it all up to date.
 import { get } from "./api.js";
-import { showCharts } from "./charts.js";
+import { loadPlotly, showCharts } from "./charts.js";
 import * as format from "./format.js";
 import { $, el, fill, setText, share, tone } from "./parts.js";
 import { showRun } from "./run.js";
@@ -16,6 +16,7 @@ document.addEventListener("runchanged", refresh);
 
 export function showRuns(name) {
   current = name ?? current;
+  loadPlotly();
   refresh();
 }
 
@@ -66,7 +67,7 @@ function item({ name, state, step, steps, last }, shown) {
   row.classList.toggle("current", name === current);
   row.style.setProperty("--tone", place < 0 ? "var(--muted)" : tone(place));
   box.checked = place >= 0;
-  box.disabled = name === current || (place < 0 && overlaid.length >= MAX_OVERLAID);
+  box.disabled = place < 0 && overlaid.length >= MAX_OVERLAID;
   fill(link,
     el("b", name), el(`span.pill.${state}`, state),
     el("span.muted.small", `step ${format.count(step)}`, steps && ` of ${format.count(steps)}`),
