@@ -44,7 +44,7 @@ RUNS = [
 ]
 REHEARSALS = [
     ("qwen2.5-72b-128k", "parallel.tp=8 parallel.sp=8 train.global_batch=1 memory.mode=lean"),
-    *((name, "") for name in preset_names() if name.endswith(("-8k", "-128k"))),
+    *((name, "") for name in preset_names() if name.endswith(("-8k", "-128k", "7b-lora", "7b-qlora"))),
 ]
 SEARCHES = [("qwen3-4b", "256K", 4), ("qwen2.5-72b", "128K", 64), ("llama3.1-8b", "1M", 8)]
 

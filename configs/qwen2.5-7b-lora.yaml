@@ -19,6 +19,7 @@ optimizer:
 memory:
   mode: lean
   offload_activations: true
+  offload_optimizer: true
   tile_tokens: 4096
   loss_tile_tokens: 2048
 checkpoint:

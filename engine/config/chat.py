@@ -1,8 +1,22 @@
 """The `data.chat` section."""
 
-from typing import Literal
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from ...models.architecture import Settings
+
+
+def _meant(value: Any) -> Any:
+    """A mapping's values arrive as text, and to a template the text `false` is true."""
+    if not isinstance(value, str):
+        return value
+    return (
+        int(value)
+        if re.fullmatch(r"-?[0-9]{1,18}", value)
+        else {"true": True, "false": False}.get(value.lower(), value)
+    )
 
 
 class ChatConfig(Settings):
@@ -10,7 +24,7 @@ class ChatConfig(Settings):
 
     template: str | None = None
     """A `.jinja` file, a folder or hub id that has a chat template, or `plain`. Default: the tokenizer's own."""
-    variables: dict[str, bool | int | float | str] = {}
+    variables: dict[str, Annotated[bool | int | str, BeforeValidator(_meant)]] = {}
     """Passed to the template, such as `{enable_thinking: false}`. A record's `chat_template_kwargs` go over them."""
     overlong: Literal["skip", "refuse"] = "skip"
     """For a conversation that does not fit `data.seq_len`: count it and leave it out, or do not start. None is cut."""

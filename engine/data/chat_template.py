@@ -131,14 +131,14 @@ class ChatTokenizer:
     def _span(self, chat: Chat, index: int, text: str) -> tuple[int, int]:
         """Where an answer stands in the text, with the end of its turn."""
         before, answer, after = chat.messages[:index], chat.messages[index], chat.messages[index + 1 :]
-        turn = text
-        with suppress(BadRecord):  # a template may refuse a part of a conversation
-            turn = self._apply(chat, [*before, answer]) if after else text
-            prompt = self._apply(chat, before, add_generation_prompt=True)
-            if text.startswith(turn) and turn.startswith(prompt):
-                return len(prompt), len(turn)
+        if "add_generation_prompt" in self.template_for(bool(chat.tools)):
+            with suppress(BadRecord):  # a template may refuse a part of a conversation
+                turn = self._apply(chat, [*before, answer]) if after else text
+                prompt = self._apply(chat, before, add_generation_prompt=True)
+                if text.startswith(turn) and turn.startswith(prompt):
+                    return len(prompt), len(turn)
 
-        # What is written depends on what follows. So see which part of the whole changes with this answer.
+        # The text does not grow turn by turn. So see which part of the whole changes with this answer.
         other = self._apply(chat, [*before, _STAND_IN, *after])
         start = _shared(text, other)
         end = len(text) - _shared(text[start:][::-1], other[start:][::-1])

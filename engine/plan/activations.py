@@ -159,8 +159,9 @@ class Activations:
         saved, mlp, weight = self._saved_after() + self._x, self._mlp, self._mlp_weight
         joined = self._norm(self._x) + 3 * self._x + 2 * mlp + self._gathered + self._scattered
         gradient = weight * (not self._work.adapted)
+        gating = 3 * mlp - self._input(mlp, "down_proj")  # the down projection's input is gone by then
         return [
-            Moment((saved + max(mlp + self._gathered, 2 * mlp)) / tiles + self._dense(weight, 1), gradient),
+            Moment((saved + max(mlp + self._gathered, gating)) / tiles + self._dense(weight, 1), gradient),
             Moment(joined / tiles + self._dense(2 * weight, 2), 3 * gradient),
         ]
 

@@ -11,6 +11,7 @@ from .work import NF4_BYTES, Part, Work, split_dim
 MIB = 2**20
 INTERPRETER_BYTES = 360 * MIB  # Python with torch loaded and a step run, on a CPU
 COMPILER_BYTES = 130 * MIB
+BITSANDBYTES_BYTES = 56 * MIB
 CUDA_PROCESS_BYTES = 6144 * MIB  # on the host: CUDA's libraries, NCCL and the compiler's workers
 CUBLAS_BYTES = 64 * MIB
 NOTHING, BLOCK, TABLE = Part(), Part(blocks=1), Part(tables=1)
@@ -74,13 +75,14 @@ class _Rank:
         frozen = work.value_bytes * (self._parameters - self._trained) / work.shards
         frozen += NF4_BYTES * self._part.blocks * work.linears * work.packs
         worst = max(self._phases(), key=lambda phase: sum(phase[1:]))
+        libraries = COMPILER_BYTES * work.compiled + BITSANDBYTES_BYTES * work.packs
         parts = {
             "weights": shard + frozen + worst.gathered,
             "gradients": worst.gradients,
             "optimizer": 2 * shard * (cpu or not offloads),
             "activations": worst.activations,
             "buffers": worst.buffers,
-            "runtime": INTERPRETER_BYTES + COMPILER_BYTES * work.compiled if cpu else CUBLAS_BYTES,
+            "runtime": INTERPRETER_BYTES + libraries if cpu else CUBLAS_BYTES,
         }
         host = {"checkpoint copy": 3 * shard * bool(work.config.checkpoint.every)}
         if not cpu:
@@ -96,10 +98,16 @@ class _Rank:
         if self._last:
             saved = in_flight + self._saved(self._stages[-1])
             gathering = size * units.of(BLOCK if self._tied else TABLE) * (work.shards > 1)
+            gathering *= not (self._accumulates and trained.vocabulary)  # only the first micro-batch gathers
             for moment in self._activations.loss():
-                yield self._phase("the loss", NOTHING, TABLE, saved, moment, gathering * (not self._accumulates))
+                yield self._phase("the loss", NOTHING, TABLE, saved, moment, gathering)
             if not (self._tied or self._pipelined):
                 yield self._reducing("reducing the head's gradient", NOTHING, TABLE, saved + work.stream_bytes)
+        if work.adapted and work.shards > 1 and not self._pipelined:
+            yield from self._gathering()
+        if work.packs and work.device == "cpu":  # a layer is read, and a CPU quantises each weight through fp32 copies
+            largest = work.config.model.hidden_size * work.config.model.intermediate_size / work.layout.tp
+            yield Phase("quantising the base", 0, 0, size * work.linears + 16 * largest, 0)
         borders = (work.savings.keep_attention_layers, work.savings.recompute_layers)
         for layer in {layers.stop - 1, layers.stop - 2, layers.start, *(border - 1 for border in borders)}:
             if layer in layers:
@@ -117,6 +125,15 @@ class _Rank:
         visiting = 8 * max(trained.largest, table) / work.shards
         moments = visiting * work.savings.offload_optimizer + self._standing
         yield Phase("the optimizer", 4 * self._trained / work.shards, 0, moments, 0)
+
+    def _gathering(self) -> Iterator[Phase]:
+        """A gather's buffer lives until the next one is unpacked. That can be the peak if the tables are frozen."""
+        work, size = self._work, self._work.value_bytes
+        buffers, stream = size * work.units.of(Part(1, 1)), Moment(work.stream_bytes)
+        first = self._phase("gathering the first block", NOTHING, BLOCK, 0, stream, buffers)
+        yield first._replace(gathered=size * work.units.of(Part(1, self._tied or not work.savings.reshard)))
+        if not self._tied:
+            yield self._phase("gathering the head", NOTHING, TABLE, self._saved(self._stages[0]), stream, buffers)
 
     def _block(self, layers: range, layer: int, in_flight: float) -> Iterator[Phase]:
         work, units, trained, size = self._work, self._work.units, self._work.trained, self._work.value_bytes

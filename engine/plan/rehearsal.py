@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from ..batches import StepBatch
 from ..choices import Choices
 from ..config.schema import Config
 from ..data import Sample
+from ..fit import check_installed
 from ..out_of_memory import explained_out_of_memory
 from ..trainer import Trainer
 from ..watch.hardware import peak_memory_bytes
@@ -46,6 +48,7 @@ class Measurement:
 
 def rehearse(plan: Plan) -> Trace | Measurement:
     """On a GPU if the plan is for one and torch sees one, unless `train.device` is `cpu`."""
+    check_installed(plan.config)
     if plan.work.device == "cuda" and plan.config.train.device != "cpu" and torch.cuda.is_available():
         return measure(plan, torch.device("cuda", torch.cuda.current_device()))
     return trace(plan)
@@ -55,6 +58,8 @@ def trace(plan: Plan) -> Trace:
     """With fake tensors. They run the CPU's kernels and collectives, not compiled, at the plan's sizes and savings."""
     uncompiled = replace(plan, config=changed(plan.config, train={"compile": False}))
     tracer = Tracer()
+    if plan.work.packs:
+        import_module("bitsandbytes")  # first, since the tables that it makes must be real
     with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
         with RealRanks():
             trainer = Trainer(plan.config, Choices.of(uncompiled, groups))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from ithaca.engine.config.load import load_config
 from ithaca.engine.data import chat_template
 from ithaca.engine.data.chats import holds_conversations, read_conversations
 from ithaca.parallel_state.errors import Refusal
@@ -75,6 +76,18 @@ def test_templates_that_rewrite_earlier_turns(tmp_path):
     assert not found.notes
     found = read(tmp_path, [{"messages": ECHO}], template=published("phi3"))  # only the last turn ends with EOS
     assert answers(tokenizer, found) == ["yes<|end|>\n", "né 🙂<|end|>\n", "yes<|end|>\n</s>"]
+
+
+def test_a_template_without_a_generation_prompt_keeps_its_headers_out(tmp_path):
+    tokenizer, own = write_tokenizer(tmp_path), tmp_path / "own.jinja"
+    own.write_text("{% for m in messages %}\r\n{{ m.role }}:\r\n{{ m.content }}</s>{% endfor %}", "utf-16")
+    found = read(tmp_path, [{"messages": ECHO}], template=str(own))
+    assert answers(tokenizer, found) == ["yes</s>", "né 🙂</s>", "yes</s>"]
+
+
+def test_variables_keep_their_types():
+    chat = load_config("tiny", ["data.chat.variables={enable_thinking: False, budget: 10, effort: low}"]).data.chat
+    assert chat.variables == {"enable_thinking": False, "budget": 10, "effort": "low"}
 
 
 def test_a_template_that_writes_the_date_gives_the_same_tokens_on_any_day(tmp_path):

@@ -10,6 +10,7 @@ from ithaca.engine.plan.rehearsal import measure, trace
 GIB = 2**30
 SHALLOW = "model.num_hidden_layers=2 model.vocab_size=8192 memory.loss_tile_tokens=64K"
 LONG = f"{SHALLOW} train.global_batch=1 data.seq_len=512K"
+LORA = f"{SHALLOW} train.global_batch=1 data.seq_len=256 lora.rank=64"
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,10 @@ def test_the_estimate_is_near_a_real_runs_peak(ranks, overrides):
         ),
         ("llama3.1-8b", 4, f"{SHALLOW} memory.mode=fastest parallel.pp=2 data.seq_len=32K train.dtype=fp32"),
         ("llama3.2-1b", 8, "model.num_hidden_layers=2 memory.mode=lean parallel.replicas=2 data.seq_len=1K"),
+        ("qwen2.5-7b", 1, f"{LORA} memory.mode=fastest data.seq_len=32K lora.targets=[q_proj,v_proj]"),
+        ("qwen2.5-7b", 4, f"{LORA} memory.mode=fastest model.vocab_size=152064 train.global_batch=8"),
+        ("qwen3-4b", 4, f"{LORA} memory.mode=lean model.vocab_size=152064"),
+        ("qwen2.5-7b", 2, f"{LORA} memory.mode=lean lora.quantize=nf4"),
         ("qwen2.5-72b", 64, "data.seq_len=128K train.global_batch=1 parallel.tp=8 parallel.sp=8 memory.mode=lean"),
     ],
 )
@@ -63,6 +68,20 @@ def test_the_trace_counts_offloaded_tensors_as_the_hosts():
     assert kept.tensor_bytes - parked.tensor_bytes == pytest.approx(moments + 2 * layer - later, rel=0.01)
     assert parked.estimated_tensor_bytes == pytest.approx(parked.tensor_bytes, rel=0.1)
     assert parked.offloaded_bytes <= plan.peak.host_parts["optimizer"] + plan.peak.host_parts["activations"]
+
+
+@pytest.mark.parametrize(("recipe", "limit", "card_gib"), [("lora", 24e9, 23.5), ("qlora", 14e9, 15.5)])
+def test_the_adapter_recipes_fit_one_small_card(recipe, limit, card_gib, tmp_path):
+    (tmp_path / "card.yaml").write_text(f"extends: h100\nmemory_gib: {card_gib}\nhost_memory_gib: 32")
+    plan = planned(f"qwen2.5-7b-{recipe}", "", hardware=str(tmp_path / "card.yaml"))
+    assert plan.fits and plan.peak.bytes < limit and plan.layout.world_size == 1
+    assert (plan.config.data.seq_len, plan.config.lora.rank) == (32768, 64)
+
+
+def test_fp8_speeds_up_the_matmuls_where_the_hardware_has_it():
+    for hardware, least, most in [("h100", 0.5, 0.6), ("a100", 1, 1)]:
+        fp8, plain = (planned("llama3.1-8b-8k", f"kernels.fp8={on}", None, hardware) for on in ("auto", "off"))
+        assert least <= fp8.seconds["matmuls"] / plain.seconds["matmuls"] <= most
 
 
 def test_pinned_tensors_are_rounded_up_to_powers_of_two():
