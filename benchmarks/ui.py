@@ -40,17 +40,18 @@ def ask(address: str, name: str) -> tuple[float, dict[str, list[list[float]]]]:
     return time.perf_counter() - start, curves
 
 
-def draw(address: str, name: str, browser: str) -> float:
-    """From the address to the last chart, with nothing in the browser's cache."""
+def draw(address: str, browser: str) -> None:
     from playwright.sync_api import sync_playwright
 
     flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-background-networking"]
+    drawn = "(name) => document.getElementById('chart-peak_memory_bytes')?.data?.[0].name === name"
     with sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=browser, args=flags).new_page()
-        start = time.perf_counter()
-        page.goto(f"{address}#runs/{name}")
-        page.wait_for_selector("#chart-peak_memory_bytes .js-line", state="attached", timeout=120_000)
-        return time.perf_counter() - start
+        for name, case in (("two", "a browser that has yet to load the page"), ("three", "an open page")):
+            start = time.perf_counter()
+            page.goto(f"{address}#runs/{name}")
+            page.wait_for_function(drawn, arg=name, timeout=120_000)
+            print(f"until all is drawn, in {case}: {time.perf_counter() - start:.2f} s")
 
 
 def main() -> None:
@@ -59,8 +60,9 @@ def main() -> None:
     steps = parser.parse_args().steps
     with tempfile.TemporaryDirectory() as root:
         spikes, metrics = write_run(Path(root, "one"), steps), Path(root, "one/metrics.jsonl")
-        Path(root, "two").mkdir()
-        Path(root, "two/metrics.jsonl").hardlink_to(metrics)
+        for name in ("two", "three"):  # each measurement gets a run that the server has not read
+            Path(root, name).mkdir()
+            Path(root, name, "metrics.jsonl").hardlink_to(metrics)
         print(f"{steps:,} steps, {metrics.stat().st_size / 1e6:,.0f} MB, in the page cache")
         command = [sys.executable, "-m", "ithaca.tools", "ui", root, "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
@@ -74,7 +76,7 @@ def main() -> None:
                     file.write(ROW.format(steps + 1, 2.0, 1.0, 0, 1e6, ""))
                 print(f"after one more step: {ask(address, 'one')[0]:.2f} s")
                 if browser := shutil.which("chromium"):
-                    print(f"a new browser, until all is drawn: {draw(address, 'two', browser):.2f} s")
+                    draw(address, browser)
             finally:
                 server.terminate()
 
