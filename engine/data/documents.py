@@ -38,9 +38,9 @@ def data_files(files: list[str]) -> list[str]:
 
 def holds_records(path: str, raw: IO[bytes]) -> bool:
     """By name. A dump such as RC_2020.zst has none that tells, so there the content does."""
-    if suffix_of(path) or (content := unpacked(raw)) is raw:
+    if is_record_file(path) or suffix_of(path) == ".txt" or (content := unpacked(raw)) is raw:
         return is_record_file(path)
-    return content.read(4).startswith((b'{"', b"PAR1"))
+    return content.read(4).startswith((b'{"', b'[{"', b"PAR1"))
 
 
 def record_texts(

@@ -57,7 +57,11 @@ class HuggingFaceTokenizer:
         self.backend.no_padding()
         if isinstance(model := self.backend.model, tokenizers.models.BPE):
             model.dropout = None  # ranks must agree on the tokens
-        self.eos = self.special("eos") if eos is None else self._id_of(eos, "--eos is")
+        self._eos_token = eos
+
+    @cached_property
+    def eos(self) -> int:
+        return self.special("eos") if self._eos_token is None else self._id_of(self._eos_token, "--eos is")
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:

@@ -13,9 +13,9 @@ import xxhash
 from ...parallel_state.errors import Refusal
 from ..data.documents import Stretch, holds_records, plain_texts, record_texts
 from ..data.pieces import Piece, batches, cut, tokenise
-from ..data.prepared import Prepared, UsedTokenizer, shard_name
+from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_name
 from ..data.records import is_record_file
-from ..data.streams import open_raw, suffix_of
+from ..data.streams import COMPRESSED, open_raw, unpacked
 from ..data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from ..data.writer import IndexedWriter
 from ..job.report import say
@@ -80,7 +80,8 @@ def prepare(options: Options) -> str:
 def _check_options(options: Options, inputs: list[Input]) -> None:
     if options.separator and all(is_record_file(file.path) for file in inputs):
         raise Refusal("--separator splits plain text files, but all inputs hold records. Drop it.")
-    if options.field != "text" and all(suffix_of(file.path) and not is_record_file(file.path) for file in inputs):
+    may_hold_records = (is_record_file(file.path) or file.path.lower().endswith((*COMPRESSED,)) for file in inputs)
+    if options.field != "text" and not any(may_hold_records):
         raise Refusal(f"--field is for records, but {inputs[0].path} is plain text by its name. Name it .jsonl.")
 
 
@@ -103,7 +104,8 @@ def _digest(value: object) -> str:
 
 def _check_free(prefix: str, earlier: Prepared | None, options: Options) -> None:
     """A run may be training on what is there."""
-    if os.path.exists(f"{prefix}.idx") and not options.overwrite:
+    is_foreign = os.path.exists(f"{prefix}.bin") and not os.path.exists(prefix + RECORD)
+    if (is_foreign or os.path.exists(f"{prefix}.idx")) and not options.overwrite:
         why = "is incomplete or was not written by `ithaca prepare`"
         if earlier:
             why = "was prepared from other or older inputs, or with another tokenizer or other options"
@@ -155,6 +157,8 @@ class _Reader:
 
     def _texts(self, file: Input, raw: IO[bytes]) -> Iterator[Stretch]:
         if not holds_records(file.path, raw):
+            if unpacked(raw).read(2) == b'{"':
+                say(f"warning: {file.path} is read as plain text, but starts like JSON. For records, name it .jsonl.")
             yield from plain_texts(file.path, raw, file.part, self._options.separator)
             return
         for text, last in record_texts(file.path, raw, file.part, self._options.field, self._on_broken):

@@ -16,6 +16,7 @@ def dataset_files(name: str, subset: str | None, split: str) -> dict[str, int]:
     """Each file's size, by an address that names the commit."""
     try:
         import datasets
+        import datasets.config
     except ImportError:
         raise Refusal(
             f'{name} is no file or folder here. To read it from the hub, run `pip install -e ".[datasets]"` '

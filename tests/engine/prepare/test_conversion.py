@@ -57,7 +57,7 @@ def mixed(tokenizer):
         "2.json.gz": gzip.compress(jsonl(TEXTS[60:70])),
         "3.json": json.dumps([{"text": text} for text in TEXTS[70:80]], indent=2).encode("utf-16"),
         "4.parquet": as_parquet([{"text": text, "id": 1} for text in TEXTS[80:140]], compression="none"),
-        "5.zst": zstandard.compress(jsonl(TEXTS[140:148])),
+        "5.part-1.zst": zstandard.compress(jsonl(TEXTS[140:148])),
         "6.jsonl": b"",
         "README.md": b"About the data",
         "deeper/7.txt": TEXTS[148].replace("\n", "\r\n").encode("utf-8-sig"),
@@ -111,6 +111,11 @@ def test_long_documents_are_cut_without_changing_a_token(prepare, monkeypatch, s
     Path("b.txt").write_bytes(long.replace("\n", "\r\n").encode("utf-16"))
     prepare("a.jsonl", "b.txt", "--bos")
     assert written() == expected(tokenizer, ["a", long, "b", long], bos=True)
+
+
+def test_records_under_a_text_files_name_get_a_warning(prepare):
+    os.rename("a.jsonl", "a.txt")
+    assert "a.txt is read as plain text" in prepare("a.txt").err
 
 
 def test_text_is_split_at_a_separator(prepare, tokenizer, monkeypatch):
@@ -202,6 +207,7 @@ def test_a_broken_record_is_named_and_skipped_only_on_request(prepare, tokenizer
         ("a.jsonl --tokenizer=bytes --bos", "has no BOS"),
         ("a.jsonl --tokenizer=./none", "--tokenizer: there is no file"),
         ("a.jsonl --eos=<end>", "the tokenizer lacks"),
+        ("a.jsonl --output=weights", "weights.bin exists"),
         ("a.jsonl --output=out/", "is a folder"),
         ("a.jsonl --output=a.jsonl/c", "Cannot write in a.jsonl"),
     ],
@@ -209,6 +215,7 @@ def test_a_broken_record_is_named_and_skipped_only_on_request(prepare, tokenizer
 def test_refusals_write_nothing(prepare, arguments, message):
     Path("b.csv").touch()
     Path("empty.txt").touch()
+    Path("weights.bin").touch()
     assert message in prepare(*arguments.split(), exit_code=2).err
     assert not files()
 
