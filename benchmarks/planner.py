@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from ithaca.engine.config.load import load_config, preset_names
@@ -127,11 +128,14 @@ def beside_published() -> None:
         print(f"{label}, {ranks} GPUs: {figures} ({plan.layout}; {memory_text(plan)})")
 
 
-if __name__ == "__main__":
-    parts = {"cpu": on_a_cpu, "rehearsal": rehearsed, "search": searched, "published": beside_published}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(description: str | None, **parts: Callable[[], None]) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
     for part in [only] if only else parts:
         print(f"\n{parts[part].__doc__}\n")
         parts[part]()
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, cpu=on_a_cpu, rehearsal=rehearsed, search=searched, published=beside_published)

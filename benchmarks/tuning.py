@@ -1,13 +1,12 @@
 """A real chat model tuned with LoRA and loaded by PEFT; and the memory that LoRA and QLoRA take, measured on a CPU."""
 
-import argparse
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from .planner import MIB, predicted_and_measured
+from .planner import MIB, predicted_and_measured, run_parts
 
 ANSWERS = {
     "Who waits at home?": "Penelope, at her loom.",
@@ -62,10 +61,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"answers": answers, "memory": memory}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for part in [only] if only else parts:
-        print(f"\n{parts[part].__doc__}\n")
-        parts[part]()
+    run_parts(__doc__, answers=answers, memory=memory)
