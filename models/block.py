@@ -72,8 +72,9 @@ class Block(nn.Module):
         self._savings, self._tp, self._head_size = savings, groups.tp, architecture.head_size
         self._recomputes = layer < savings.recompute_layers
         self._keeps_attention = layer < savings.keep_attention_layers
+        ops = execution.arithmetic(architecture)
         self._before, self._after = (
-            partial(compiled(region) if execution.compile else region, ops=execution.arithmetic(architecture))
+            partial(compiled(region, collectives=groups.tp.size > 1) if execution.compile else region, ops=ops)
             for region in (before_attention, after_attention)
         )
         self._heads = heads_over_tp(architecture, groups.tp.size)[groups.tp.rank]

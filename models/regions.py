@@ -72,7 +72,11 @@ def after_attention(
 
 
 @cache
-def compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """One compiled function serves every block. Shapes are fixed for a run, and a graph break is an error."""
-    allow_compiled_variants(64)
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def compiled(function: Callable[P, R], collectives: bool = False) -> Callable[P, R]:
+    """One compiled function serves every block. Shapes are fixed for a run, and a graph break is an error.
+
+    The compiler sorts independent operators, such as the adapters' matmuls, by their sizes. Those differ between ranks
+    where tp does not divide the heads, so with `collectives` inside it must leave them as they are written.
+    """
+    allow_compiled_variants(256)  # an evaluation has shapes of its own for each length
+    return torch.compile(function, fullgraph=True, dynamic=False, options={"reorder_for_peak_memory": not collectives})
