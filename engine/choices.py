@@ -74,12 +74,20 @@ def choose(config: Config, job: Job) -> Choices:
     if plan.config.train.compile and job.device.type == "cpu" and not cpp_compiler_found():
         raise Refusal("train.compile=true needs a C++ compiler on a CPU. Install g++, or set train.compile=false.")
     if config.train.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # pyright: ignore[reportAttributeAccessIssue]
+        be_deterministic()
     choices = Choices.of(plan, ProcessGroupManager(plan.layout, job.device, job.backstop))
     _report_passed_over(choices.backends, job)
     return choices
+
+
+def be_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def computes_bf16(device: torch.device) -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else cpu_computes_bf16()
 
 
 def _report_passed_over(backends: Backends, job: Job) -> None:
@@ -95,7 +103,7 @@ def _cluster(job: Job) -> Cluster:
     """The job's machines, each as poor as the poorest. Their rates only rank the savings, so typical ones will do."""
     device, on_gpu = job.device, job.device.type == "cuda"
     own = [
-        torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_computes_bf16(),
+        computes_bf16(device),
         torch.cuda.get_device_properties(device).total_memory if on_gpu else 0,
         host_memory_bytes() // job.local_world_size,
         job.local_world_size,

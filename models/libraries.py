@@ -18,6 +18,14 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.cuda.is_available() else (0, 0)
 
 
+def cudnn_version() -> int:
+    """0 if torch finds none that it can use."""
+    try:
+        return torch.backends.cudnn.version() or 0
+    except RuntimeError:  # a cluster's LD_LIBRARY_PATH often leads to another cuDNN than torch was built for
+        return 0
+
+
 def gpu_problem(device: torch.device, least: tuple[int, int] = (1, 0)) -> str | None:
     found = capability(device)
     if found == (0, 0):

@@ -1,19 +1,16 @@
 """What each rank of `ithaca doctor` does. Rank 0 shows a part as soon as it is known, in case the next one hangs."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from ...models.attention.kernels import Needs, choose_kernel
 from ...parallel_state.errors import Failure
 from ...parallel_state.manager import ProcessGroupManager
-from ...parallel_state.torch_private import cpu_computes_bf16
 from ..backends import needs_of
-from ..choices import DTYPES
+from ..choices import DTYPES, be_deterministic, computes_bf16
 from ..cluster.health import check_health
 from ..config.schema import Config
 from ..job.job import Job
@@ -43,14 +40,11 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
     show(report.machines_text(machines))
     check_health(job)
 
-    on_gpu = job.device.type == "cuda"
-    native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_computes_bf16()
-    bf16 = all(_from_all(job, native_bf16))
+    bf16 = all(_from_all(job, computes_bf16(job.device)))
     dtype = ("bf16" if bf16 else "fp32") if config.train.dtype == "auto" else config.train.dtype
     needs = needs_of(config, job.device, DTYPES[dtype])
     if needs.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+        be_deterministic()
     with job.long_phase("proving the kernels"):
         verdicts = judge_kernels(config.kernels, needs)
     extras = ", a window" * needs.windowed + ", deterministic" * needs.deterministic
@@ -63,7 +57,7 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
         rates=_measure_device(needs, dtype, bf16, verdicts, job),
         collectives=measure_axes(groups, config.parallel.ring_mode, job),
         links=measure_links(list(ranks_by_node(machines).values()), groups.world, job),
-        transports=own_transports() if on_gpu else None,
+        transports=own_transports() if job.device.type == "cuda" else None,
     )
     facts = _from_all(job, own)
     if job.rank == 0:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch.cuda import nccl
 
+from ...models.libraries import cudnn_version
 from ..job.keeper_words import node_name
 from ..plan.hardware import host_memory_bytes
 from .facts import Machine
@@ -61,7 +62,7 @@ def _versions(device: torch.device) -> dict[str, str]:
         found |= {
             "driver": _found(r"NVRM version:.*?\s(\d+\.\d[\d.]*)\s", Path("/proc/driver/nvidia/version")) or "unknown",
             "CUDA": str(torch.version.cuda),
-            "cuDNN": str(torch.backends.cudnn.version()),
+            "cuDNN": str(cudnn_version() or "none that torch can use"),
             "NCCL": ".".join(map(str, nccl.version())),
         }
     return found

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....parallel_state import torch_private
-from ...libraries import capability
+from ...libraries import capability, cudnn_version
 from ..masks import Mask
 from .interface import Gradients, Kernel, Needs, fused_unfit, segments
 from .torch_flash import CudaFlash
@@ -28,12 +28,13 @@ class Cudnn(Kernel):
         self._rest, self.shortest = rest, shortest
 
     def missing(self) -> str | None:
-        return self._rest.missing() if _version() >= 90000 else "torch finds no cuDNN 9 that it can use"
+        return self._rest.missing() if cudnn_version() >= 90000 else "torch finds no cuDNN 9 that it can use"
 
     def unfit(self, needs: Needs) -> str | None:
         if needs.deterministic:
             return "it cannot do train.deterministic=true"
-        return fused_unfit(needs, (8, 0), 256 if capability(needs.device) == (9, 0) and _version() >= 91000 else 128)
+        wide_heads = capability(needs.device) == (9, 0) and cudnn_version() >= 91000
+        return fused_unfit(needs, (8, 0), 256 if wide_heads else 128)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         results = []
@@ -52,13 +53,6 @@ class Cudnn(Kernel):
             results.append(self._rest.backward(*tensors, rest) if rest else _backward(*tensors, mask.causal))
         dq, dk, dv = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
         return dq, dk, dv
-
-
-def _version() -> int:
-    try:
-        return torch.backends.cudnn.version() or 0
-    except RuntimeError:  # a cluster's LD_LIBRARY_PATH often leads to another cuDNN than torch was built for
-        return 0
 
 
 def _padded(length: int) -> int:

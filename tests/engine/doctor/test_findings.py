@@ -2,10 +2,11 @@ import os
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.engine.doctor import report
+from ithaca.engine.doctor import machine, report
 from ithaca.engine.doctor.facts import Verdict
 from ithaca.engine.doctor.findings import errors, warnings
 from ithaca.engine.doctor.links import link_rounds
@@ -122,3 +123,12 @@ def test_rdma_ports(tmp_path):
         (port / name).write_text(text)
     assert rdma_ports(tmp_path) == ("mlx5_0:1 InfiniBand 400 Gb/sec DOWN",)
     assert rdma_ports(tmp_path / "absent") == ()
+
+
+def test_a_cudnn_that_torch_rejects_is_reported(monkeypatch):
+    def mismatch():
+        raise RuntimeError("cuDNN version incompatibility")
+
+    monkeypatch.setattr(torch.backends.cudnn, "version", mismatch)
+    monkeypatch.setattr(machine.nccl, "version", lambda: (2, 28, 9))
+    assert machine._versions(torch.device("cuda"))["cuDNN"] == "none that torch can use"
