@@ -3,6 +3,8 @@
 Processes, not the tokenizer's own threads: turning its results into arrays holds the GIL, which would cap the rate.
 """
 
+import ctypes
+import itertools
 import multiprocessing
 import os
 import signal
@@ -17,8 +19,10 @@ from ...parallel_state.errors import Failure
 from ..data.pieces import Piece, Tokens
 
 AHEAD = 4  # batches a worker, so that one long batch does not leave the others idle
+TRIM_EVERY = 32  # batches
 
 _work: Callable[[list[Piece]], Tokens]  # set in workers only
+_batches = itertools.count(1)  # that this process has handled
 
 
 @contextmanager
@@ -32,6 +36,7 @@ def worker_pool(
         pending = deque()
         for batch in batches:
             pending.append(pool.submit(_run, batch))
+            _trim_heap()
             if len(pending) > AHEAD * workers:
                 yield pending.popleft().result()
         while pending:
@@ -64,4 +69,11 @@ def _leave_with_parent() -> None:
 
 
 def _run(batch: list[Piece]) -> Tokens:
+    _trim_heap()
     return _work(batch)
+
+
+def _trim_heap() -> None:
+    """Buffers of ever new sizes leave holes in glibc's heap, which would make memory creep up with the input."""
+    if next(_batches) % TRIM_EVERY == 0 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
