@@ -28,7 +28,7 @@ class JobRecord:
     def of(cls, job: str) -> "JobRecord":
         fields = ("State", "Reason", "BatchFlag", "Requeue", "Partition", "NumNodes")
         columns = ",".join(f"{name}:0|" for name in fields)
-        lines = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}").splitlines()
+        lines = call("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}").splitlines()
         try:
             state, reason, batch, requeue, partition, nodes, _ = map(str.strip, lines[0].split("|"))
             return cls(state, reason, batch != "0" and requeue == "1", partition, int(nodes))
@@ -37,23 +37,23 @@ class JobRecord:
 
 
 def requeue(job: str) -> None:
-    _run("scontrol", "requeue", job)
+    call("scontrol", "requeue", job)
 
 
 def exclude(job: str, nodes: set[str]) -> None:
     """Slurm takes this only for a pending job."""
-    _run("scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join(sorted(nodes))}")
+    call("scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join(sorted(nodes))}")
 
 
 def excluded_nodes(job: str) -> set[str]:
-    node_list = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%x").strip()
-    return set(_run("scontrol", "show", "hostnames", node_list).split()) if node_list not in ("", "(null)") else set()
+    node_list = call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%x").strip()
+    return set(call("scontrol", "show", "hostnames", node_list).split()) if node_list not in ("", "(null)") else set()
 
 
 def partition_nodes(partition: str | None, columns: str = "%G %f") -> dict[str, str]:
     """The nodes of a partition, by default the cluster's, each with `columns`: its generic resources and features."""
     chosen = [f"--partition={partition}"] if partition else []
-    rows = (line.split("|", 2) for line in _run("sinfo", "-hN", f"--format=%N|%P|{columns}", *chosen).splitlines())
+    rows = (line.split("|", 2) for line in call("sinfo", "-hN", f"--format=%N|%P|{columns}", *chosen).splitlines())
     return {row[0]: row[2] for row in rows if len(row) == 3 and (partition or row[1].endswith("*"))}
 
 
@@ -62,7 +62,7 @@ def sbatch(script: str) -> str:
     in_a_job = "SLURM_JOB_ID" in os.environ
     leaks = [name for name in os.environ if _PLACE.match(name) or (in_a_job and _ALLOCATION.match(name))]
     try:
-        answer = _run("sbatch", "--parsable", script, without=leaks)
+        answer = call("sbatch", "--parsable", script, without=leaks)
     except Failure as error:
         raise Refusal(f"{error}\nCheck the config's slurm section. The script is {script}.") from None
     if not (jobs := re.findall(r"^(\d+)(?:;\S+)?$", answer, re.MULTILINE)):
@@ -70,7 +70,7 @@ def sbatch(script: str) -> str:
     return jobs[-1]
 
 
-def _run(*command: str, without: list[str] | None = None) -> str:
+def call(*command: str, without: list[str] | None = None) -> str:
     env = {name: value for name, value in os.environ.items() if not (_FILTERS.match(name) or name in (without or ()))}
     # The command inherits the mask. A requeue sends SIGTERM to all of the job's processes, and would end it midway.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .commands import _run
+from .commands import call
 
 
 class Job(NamedTuple):
@@ -17,15 +17,15 @@ class Job(NamedTuple):
 
 
 def own_jobs() -> list[Job]:
-    lines = _run("squeue", "--noheader", "--me", "--all", "--format=%A|%T|%r|%o").splitlines()
+    lines = call("squeue", "--noheader", "--me", "--all", "--format=%A|%T|%r|%o").splitlines()
     return [Job(*fields) for line in lines if len(fields := line.split("|", 3)) == 4 and fields[0].isdecimal()]
 
 
 def cancel(job: str) -> None:
-    _run("scancel", job)
+    call("scancel", job)
 
 
 def save_and_end(job: str) -> None:
     """The signal alone would make `ithaca keep` requeue the job, and a plain scancel may not wait for the save."""
-    _run("scontrol", "update", f"JobId={job}", "Requeue=0")
-    _run("scancel", "--signal=USR1", job)
+    call("scontrol", "update", f"JobId={job}", "Requeue=0")
+    call("scancel", "--signal=USR1", job)

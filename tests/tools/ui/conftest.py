@@ -16,7 +16,7 @@ class FakeSlurm:
 
 @pytest.fixture
 def slurm(monkeypatch):
-    monkeypatch.setattr(jobs, "_run", fake := FakeSlurm())
+    monkeypatch.setattr(jobs, "call", fake := FakeSlurm())
     monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_EVERY_S", 0)
     monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_WAIT_S", 60)
     return fake
