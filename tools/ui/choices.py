@@ -106,11 +106,12 @@ def checked_overrides(text: str, folder: RunsFolder, fields: dict[str, str] | No
                 "Download the YAML, add the key, and start it from the command line."
             )
     if isinstance(model := layer.get("model", "hf"), str):  # the one file that loading a config opens
-        home = Path(model).parent if os.path.isfile(model) else Path(model)
-        if not (os.path.exists(model) and folder.contains(Path(model)) and folder.contains(home / "config.json")):
+        path = Path(os.path.expanduser(model))
+        home = path.parent if os.path.isfile(path) else path
+        if not (os.path.exists(path) and folder.contains(path) and folder.contains(home / "config.json")):
             raise Refusal(
-                f"model.hf={shown(model)} is not in {folder.root}, and the page reads nothing else. Take a preset, "
-                "put the model in that folder, or download the YAML and change it."
+                f"model.hf={shown(model)} is not in {folder.root}, and the page reads nothing else, not even the "
+                "hub. Take a preset, download the model into that folder, or give the key on the command line."
             )
     return overrides
 

@@ -18,7 +18,7 @@ from ...engine.checkpoint import holder
 from ...engine.cluster import jobs
 from ...engine.config.load import dump_config, load_config
 from ...engine.config.schema import Config
-from ...engine.fit import check_fit
+from ...engine.fit import check_fit, check_installed
 from ...engine.plan import report
 from ...engine.plan.estimate import changed, plan_for
 from ...models.architecture import Architecture
@@ -52,14 +52,16 @@ class Control:
             run.mkdir(parents=True)
             try:
                 self._start(run, config, where, cluster.ranks, Path.cwd())
-            except Refusal:
-                shutil.rmtree(run)  # nothing has started, so the name is free again
+            except (Failure, OSError) as error:
+                if isinstance(error, Refusal) or not (run / "slurm").exists():
+                    shutil.rmtree(run)  # nothing has started, so the name is free again
                 raise
         return {"name": str(run.relative_to(self._folder.root))}
 
     def resume(self, name: str, where: Where, ranks: int = 1, overrides: str = "") -> dict[str, Any]:
         """`ranks` is for a local start. Slurm gets the nodes that the config names."""
         with self._alone(path := self._folder.run(name)):
+            self._folder.check_writable(path)
             run = self._fresh_state(path)
             if run.state in ACTIVE:
                 raise Refusal(f"The run is {run.state} ({run.owner}). Stop it first.")
@@ -73,6 +75,7 @@ class Control:
 
     def stop(self, name: str) -> dict[str, Any]:
         with self._alone(path := self._folder.run(name)):
+            self._folder.check_writable((path / STOP).parent)
             run = self._fresh_state(path)
             if run.job and run.held and run.job.id == run.last_job and not run.job.waits:
                 jobs.save_and_end(run.job.id)
@@ -93,6 +96,7 @@ class Control:
         if where == "local":
             config.parallel.layout(world_size(ranks))
             check_fit(config)
+            check_installed(config)
         _write(run / LAUNCH_CONFIG, dump_config(changed(config, run={"dir": str(run)})))
         _write(run / DIRECTORY, str(cwd))
         if where == "slurm":
@@ -102,7 +106,6 @@ class Control:
             _train(run, cwd, ranks)
 
     def _fresh_state(self, run: Path) -> RunState:
-        self._folder.check_writable(run)
         if os.path.isdir(run / "slurm"):
             self._states.refresh()
         return self._states.of(run)

@@ -90,7 +90,8 @@ class RunState:
             return ""
         if not self.lock.get("released"):
             return f"The job ({self.lock.get('name')}) is gone without a word: it was killed, or its node failed."
-        unsaved = self.saves and self.step > self.saved_step and not self._at_end(self.step)
+        seen = self.folder.contains(self.path / "checkpoints")  # they may be linked to another disk
+        unsaved = seen and self.saves and self.step > self.saved_step and not self._at_end(self.step)
         return f"The job ended after step {self.step:,} without saving it. Its output says why." * unsaved
 
     @cached_property

@@ -81,6 +81,7 @@ def test_nothing_outside_the_folder_is_read_or_written(api, tmp_path):
     assert (shown["step"], shown["log"], shown["error"], shown["checkpoints"]) == (0, "", "", [])
     assert api.get("curves", name="inside") == {}
     assert "leads out" in api.post("resume", 400, name="inside", where="local")["error"]
+    assert "leads out" in api.post("stop", 400, name="inside")["error"]
     assert api.client.get(f"/%2e%2e/server.py?token={TOKEN}").status_code == 404
     assert sorted(outside.rglob("*")) == before
 

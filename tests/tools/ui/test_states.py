@@ -78,12 +78,16 @@ def test_only_the_runs_own_process_is_signalled(api, bystander):
     assert other.returncode == 0 and bystander.poll() is None
 
     write_lock(run, **own)
+    (run / "checkpoints").rename(elsewhere := api.root.parent / "another disk")
+    (run / "checkpoints").symlink_to(elsewhere)
     bystander.send_signal(signal.SIGSTOP)  # as if it were saving
     until(lambda: ") T" in Path(f"/proc/{bystander.pid}/stat").read_text())
     api.post("stop", name="run")
     assert api.state("run") == "stopping"
     bystander.send_signal(signal.SIGCONT)
     assert bystander.wait() == -signal.SIGTERM
+    write_lock(run, released=True)
+    assert api.state("run") == "paused"
 
 
 def test_jobs_of_slurm(api, slurm):
@@ -120,3 +124,9 @@ def test_a_launch_that_fails_before_it_trains_shows_its_error(api):
     until(lambda: api.state("run") == "failed", lambda: api.get("run", name="run"))
     assert "no such corpus" in api.get("run", name="run")["error"]
     assert "taken" in api.post("launch", 400, choices=TINY, name="run", where="local")["error"]
+
+
+def test_a_submission_that_crashes_leaves_the_name_free(api, monkeypatch):
+    monkeypatch.setattr("ithaca.tools.ui.control.ITHACA", ["false"])
+    api.post("launch", 500, choices=TINY | {"data": "corpus"}, name="run", where="slurm")
+    assert not (api.root / "run").exists()
