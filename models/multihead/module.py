@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -144,7 +145,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         for part in parts:
             exchange = Exchange(part, self.group)
             work = partial(self._attend_heads, exchange, queries, keys, bands, mask)
-            tensors = *self._parameters_of(exchange), *inputs
+            tensors: list[Any] = [*self._parameters_of(exchange), *inputs]
             results = checkpoint(work, *tensors, use_reentrant=False) if len(parts) > 1 else work(*tensors)
             out, own_weights = results  # pyright: ignore[reportGeneralTypeIssues]
             outs.append(queries.to_tokens(out, exchange).transpose(1, 2))
