@@ -2,7 +2,7 @@
 
 A matrix becomes uint8 [rows, blocks, 36]: for each 64 weights of a row, 32 bytes of codes and their fp32 scale. So its
 rows can be cut and joined like a plain weight's. The scales are not quantised again, since that would make them depend
-on which rows a rank holds.
+on which rows a rank holds. A row is padded to whole blocks, where bitsandbytes would run a block on into the next.
 """
 
 import torch
