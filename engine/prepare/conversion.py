@@ -120,11 +120,12 @@ def _write(prefix: str, inputs: list[Input], tokenizer: Tokenizer, record: Prepa
         worker_pool(work, options.workers or len(os.sched_getaffinity(0))) as in_order,
         progress_bar(sum(len(file.part) for file in inputs)) as show,
     ):
-        writer = IndexedWriter(tokens_file, index_file, np.uint16 if used.size < 65500 else np.int32)  # as Megatron
+        dtype = np.dtype(np.uint16 if used.size < 65500 else np.int32)  # as Megatron chooses
+        writer = IndexedWriter(tokens_file, index_file, dtype)
         for ids, ends in in_order(batches(reader.pieces())):
             count(record, writer.add(ids, ends))
             record.largest_id = int(ids.max(initial=record.largest_id))
-            show(reader.done(), sum(record.tokens))
+            show(reader.done(), tokens_file.tell() // dtype.itemsize)
         if not sum(record.documents) and not options.shard:
             raise Refusal(
                 f"{', '.join(options.inputs[:3])}: no document has any text ({record.empty:,} are empty, and "
