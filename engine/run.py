@@ -46,7 +46,7 @@ class Run:
         origin = Origin.find(config, self.store.resume_point(), self.store.open)
         self.done_steps, self._samples = origin.done_steps, origin.samples()
         self.last_step = min(config.train.steps, config.run.stop_at_step or config.train.steps)
-        self.validation = Validation(config)
+        self.validation = Validation(config, self._samples.sources)
         self.profiler = Profiler(config, job, self.done_steps, self.note)
         self.trainer = Trainer(config, self._choices, job.beat)
         origin.restore(self.trainer)

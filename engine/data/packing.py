@@ -18,6 +18,7 @@ from .order import Order
 
 # A group has at least this many samples, for little padding, and this many units, for a good shuffle.
 GROUP_SAMPLES, GROUP_UNITS = 256, 128
+KEPT_TOKENS = 2**26  # balancing visits a step's samples twice, so a source keeps the groups of a large step packed
 
 Anchor = tuple[int, int]
 
@@ -70,7 +71,7 @@ class Packs:
     def __init__(self, corpus: Corpus, order: Order, anchor: Anchor = (0, 0)) -> None:
         self.corpus, self._order, self._near = corpus, order, anchor
         self.groups, self._lock = Groups(order), threading.Lock()
-        self._packed = lru_cache(16)(self._pack)
+        self._packed = lru_cache(min(2 + KEPT_TOKENS * self.groups.count // order.size, 16))(self._pack)
         self._count = lru_cache(4096)(lambda group: len(self._packed(group)))
 
     @cached_property

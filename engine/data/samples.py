@@ -25,7 +25,11 @@ Feed = Windows | Packs | MegatronBlend
 class Samples:
     """Index `i` counts the samples that this run trains on. Lookups are pure, and safe from any thread."""
 
-    def __init__(self, start: Position, feeds: dict[int, Feed], skip: list[Range], notes: list[str]) -> None:
+    def __init__(
+        self, sources: Sources, start: Position, feeds: dict[int, Feed], skip: list[Range], notes: list[str]
+    ) -> None:
+        self.sources = sources
+        """For `open_validation`."""
         self.first = start.consumed
         """The index to go on from: 0, unless this is a resume."""
         self._start, self._feeds = start, feeds
@@ -136,7 +140,7 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
         state.megatron_samples = state.megatron_samples or config.train.steps * config.train.global_batch
         blend = MegatronBlend(config, corpora, state.megatron_samples)
         start, (stream,), notes = take_over(config, state, [blend], [None], new_stage)
-        return Samples(start, {stream: blend}, data.skip_samples, notes)
+        return Samples(sources, start, {stream: blend}, data.skip_samples, notes)
     start, streams, notes = take_over(config, state, corpora, [entry.weight for entry in data.train], new_stage)
     feeds: dict[int, Windows | Packs] = {}
     for stream, corpus in zip(streams, corpora, strict=True):
@@ -145,7 +149,7 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
     phase = start.phases[-1]
     if not (phase.weights or phase.sizes) and any(corpus.packed for corpus in corpora):
         phase.sizes = [feeds[stream].per_epoch for stream in phase.streams]
-    return Samples(start, {**feeds}, data.skip_samples, notes)
+    return Samples(sources, start, {**feeds}, data.skip_samples, notes)
 
 
 def _use(corpus: Corpus, share: float, epochs: float) -> list[str]:

@@ -1,6 +1,8 @@
 """From an entry of `data.train` or `data.valid` to its corpus: opening, checking and selecting."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,6 +15,7 @@ from .chats import holds_conversations, read_conversations
 from .corpus import Corpus, checked_tokens
 from .files import INDEXED, STDLIB, find_files, stdlib_files
 from .indexed import IndexedShard
+from .megatron_order import split_points
 from .prepared import RECORD, check_prepared
 from .shards import LongDocuments, MemoryShard, Shard, Stretch, held_out_from
 from .text import read_texts
@@ -31,17 +34,25 @@ class Sources:
         self._config = config
         self._get_tokenizer = cache(lambda: open_tokenizer(config))
         self._read = cache(self._read_files)  # a path may stand twice: whole, and for its long documents
+        self._trained: dict[str, int] = {}  # by file: where the tokens end that training may take
 
     def for_training(self, entry: Source) -> Corpus:
-        return self._select(entry, "data.train", held_out=False)
+        stretches, corpus = self._select(entry, "data.train", held_out=False)
+        for stretch in stretches if entry.weight != 0 else []:
+            file = os.path.realpath(stretch.shard.path)
+            self._trained[file] = max(stretch.size, self._trained.get(file, 0))
+        return corpus
 
-    def held_out(self, entry: Source) -> Corpus:
-        return self._select(entry, "data.train", held_out=True)
+    def for_validation(self, entry: Source, held_out: bool = False) -> Corpus:
+        """An entry of `data.valid`, or what is `held_out` of one of `data.train`."""
+        stretches, corpus = self._select(entry, "data.train" if held_out else "data.valid", held_out)
+        for file, start in ((stretch.shard.path, stretch.start) for stretch in stretches if stretch.size):
+            if start < self._trained.get(os.path.realpath(file), 0):
+                warning = f"warning: {entry.name} is validated on tokens of {file} that data.train has too"
+                return replace(corpus, notes=[*corpus.notes, warning])
+        return corpus
 
-    def for_validation(self, entry: Source) -> Corpus:
-        return self._select(entry, "data.valid", held_out=False)
-
-    def _select(self, entry: Source, key: str, held_out: bool) -> Corpus:
+    def _select(self, entry: Source, key: str, held_out: bool) -> tuple[list[Stretch], Corpus]:
         data, (shards, fingerprint, notes) = self._config.data, self._read(entry.path, key)
         cuts = [shard.size for shard in shards]
         if share := data.valid_share if key == "data.train" else 0:
@@ -65,15 +76,10 @@ class Sources:
                 f"{key}: {entry.path} has no {'held-out ' * held_out}document of min_tokens={entry.min_tokens:,} or "
                 f"more. Lower that{', or raise data.valid_share' * held_out}."
             )
-        return corpus
+        return stretches, corpus
 
     def _cuts(self, path: str, shards: Sequence[Shard], share: float) -> list[int]:
-        if self._config.data.megatron_order:
-            from .megatron_order import split_points
-
-            cuts = split_points(path, shards, share)
-        else:
-            cuts = held_out_from(shards, share)
+        cuts = split_points(path, shards, share) if self._config.data.megatron_order else held_out_from(shards, share)
         if not 0 < sum(cuts) < sum(shard.size for shard in shards):
             raise Refusal(
                 f"data.valid_share={share} holds out whole documents, and {path} has too few to share: "

@@ -1,8 +1,5 @@
 """The samples to validate and evaluate on: every target of a source once, in the source's order."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from ...parallel_state.errors import Refusal
@@ -13,13 +10,18 @@ from .packing import Packs, no_targets
 from .sources import Sources
 from .windows import window
 
+PACKED_TRAINING_TOKENS = 2**30  # of a source that stands in for validation data: all of it could take an hour to pack
 
-class ValidationSamples(Sequence[Sample]):
-    def __init__(self, corpus: Corpus, seq_len: int) -> None:
+
+class ValidationSamples:
+    def __init__(self, corpus: Corpus, seq_len: int, most_packed: int | None = None) -> None:
         self.notes = corpus.notes
         """Lines for the start of a run, such as the counts of conversations that were left out."""
         self._corpus, self._seq_len = corpus, seq_len
-        self._packs = Packs(corpus, Order(corpus.size, seq_len, False, 0, 0, packed=True)) if corpus.packed else None
+        size = min(corpus.size, most_packed or corpus.size)
+        self._packs = Packs(corpus, Order(size, seq_len, False, 0, 0, packed=True)) if corpus.packed else None
+        if self._packs and size < corpus.size:
+            self.notes = [*self.notes, f"{corpus.source}: only its first {size:,} tokens, unless eval.samples=all"]
         self._count = self._packs.in_one_epoch() if self._packs else -(-(corpus.size - 1) // seq_len)
         if not self._count:
             raise no_targets(corpus)
@@ -27,8 +29,8 @@ class ValidationSamples(Sequence[Sample]):
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, i: Any) -> Any:
-        return [self[j] for j in range(self._count)[i]] if isinstance(i, slice) else self._cut(i).sample()
+    def __getitem__(self, i: int) -> Sample:
+        return self._cut(i).sample()
 
     def lengths(self, i: int) -> np.ndarray:
         return self._cut(i).lengths()
@@ -38,21 +40,26 @@ class ValidationSamples(Sequence[Sample]):
         return self._packs.cut(i) if self._packs else window(self._corpus, self._seq_len, i)
 
 
-def open_validation(config: Config) -> dict[str, ValidationSamples]:
-    """By name: the sources of `data.valid`, and what `data.valid_share` holds out of each training source."""
-    data, sources = config.data, Sources(config)
+def open_validation(config: Config, sources: Sources | None = None) -> dict[str, ValidationSamples]:
+    """By name: the sources of `data.valid`, and what `data.valid_share` holds out of each training source.
+
+    With training's `sources`, no file is read or held twice, and one that is in both is pointed out.
+    """
+    data, sources = config.data, sources or Sources(config)
     if weighted := [entry.path for entry in data.valid if entry.weight is not None]:
         raise Refusal(f"data.valid: {weighted[0]} has a weight, but each source is validated by itself. Remove it.")
     corpora = {entry.name: sources.for_validation(entry) for entry in data.valid}
     if data.valid_share:
         taken = set(corpora)
-        corpora |= {entry.name + " (held out)" * (entry.name in taken): sources.held_out(entry) for entry in data.train}
+        for entry in data.train:
+            corpora[entry.name + " (held out)" * (entry.name in taken)] = sources.for_validation(entry, held_out=True)
     return {name: ValidationSamples(corpus, data.seq_len) for name, corpus in corpora.items()}
 
 
 def open_for_evaluation(config: Config) -> dict[str, ValidationSamples]:
-    """The validation data or, if there is none, all of `data.train`."""
+    """The validation data or, if there is none, `data.train`."""
     sources, data = Sources(config), config.data
+    most = None if config.eval.samples == "all" else PACKED_TRAINING_TOKENS
     return open_validation(config) or {
-        entry.name: ValidationSamples(sources.for_training(entry), data.seq_len) for entry in data.train
+        entry.name: ValidationSamples(sources.for_training(entry), data.seq_len, most) for entry in data.train
     }

@@ -59,6 +59,9 @@ def evaluate(config: Config, job: Job) -> None:
                     f"warning: these weights are random, since model.init=random and no checkpoint of {config.run.dir} "
                     "is used. Name a run's folder as CONFIG, or set model.init=pretrained."
                 )
+            trained = origin.checkpoint.config.get("data", {}) if origin.checkpoint else None
+            if selection and trained and (held := trained.get("valid_share", 0)) < config.data.valid_share:
+                note(f"warning: these weights had data.valid_share={held}, so they may have seen what is held out now")
             results = team.each(lambda: Results(folder, about, note) if job.rank == 0 else None)
         scorer = Scorer(model, job, note)
         try:
@@ -85,7 +88,7 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
     tasks = settings.tasks or ["loss", "passkey"]
     if "loss" in tasks and (sources := open_for_evaluation(config)):
         selection = Selection(sources, settings.samples or ("all" if _validates(config) else TRAINING_SAMPLES))
-        for line in (line for source in sources.values() for line in source.notes):
+        for line in selection.notes:
             note(line)
         if not _validates(config):
             note("There is no data.valid, so the loss is on data.train, which the model may have seen.")

@@ -1,21 +1,23 @@
 """The loss on sources of samples, by source and by position in the document."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 
 from ..data import Sample
+from ..data.validation import ValidationSamples
 from .scorer import Scorer, Tally
 
 
 class Selection:
     """The sources end to end, each cut to `limit` samples that are spread evenly over it."""
 
-    def __init__(self, sources: Mapping[str, Sequence[Sample]], limit: int | Literal["all"]) -> None:
+    def __init__(self, sources: Mapping[str, ValidationSamples], limit: int | Literal["all"]) -> None:
         self.names, self._sources = list(sources), list(sources.values())
+        self.notes = [line for source in self._sources for line in source.notes]
         self.available = [len(source) for source in self._sources]
         self.counts = [count if limit == "all" else min(count, limit) for count in self.available]
         self._starts = [0, *accumulate(self.counts)]
@@ -24,11 +26,20 @@ class Selection:
         return self._starts[-1]
 
     def __getitem__(self, i: int) -> Sample:
-        source = self.source_of(i)
-        return self._sources[source][(i - self._starts[source]) * self.available[source] // self.counts[source]]
+        source, index = self._find(i)
+        return source[index]
+
+    def lengths(self, i: int) -> np.ndarray:
+        """So that balancing does not make every rank read every sample."""
+        source, index = self._find(i)
+        return source.lengths(index)
 
     def source_of(self, i: int) -> int:
         return bisect_right(self._starts, i) - 1
+
+    def _find(self, i: int) -> tuple[ValidationSamples, int]:
+        source = self.source_of(i)
+        return self._sources[source], (i - self._starts[source]) * self.available[source] // self.counts[source]
 
 
 def position_ranges(seq_len: int) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 from ..config.schema import Config
 from ..data import open_validation
+from ..data.sources import Sources
 from .loss import Selection, measure_loss
 from .scorer import Scorer
 
@@ -12,12 +13,10 @@ ROUND_NUMBERS = [digit * 10**power for power in range(19) for digit in (1, 2, 5)
 class Validation:
     """The same samples every time, on every layout."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, sources: Sources | None = None) -> None:
         settings, train = config.eval, config.train
         limit = settings.samples or max(STEPS_WORTH * train.global_batch, FEWEST_TOKENS // config.data.seq_len)
-        sources = open_validation(config)
-        self._config, self._selection = config, Selection(sources, limit)
-        self._notes = [line for source in sources.values() for line in source.notes]
+        self._config, self._selection = config, Selection(open_validation(config, sources), limit)
         # A forward pass is a third of a step's work, so this keeps validation to about a tenth of the run's.
         affordable = 3 * len(self._selection) / train.global_batch
         usual = next(number for number in ROUND_NUMBERS if number >= max(min(train.steps / 10, 1000), affordable))
@@ -36,7 +35,7 @@ class Validation:
         if not self._every:
             return ["no validation, since eval.every is 0"]
         when = f"every {self._every:,} steps and " * (self._every < self._config.train.steps)
-        return self._notes + [
+        return selection.notes + [
             f"validation {when}at the last step: {count:,} of the {available:,} samples of {name}"
             for name, count, available in zip(selection.names, selection.counts, selection.available, strict=True)
         ]

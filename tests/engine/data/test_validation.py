@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ithaca.engine.config.load import dump_config, load_config
-from ithaca.engine.data import open_for_evaluation, open_validation, shards
+from ithaca.engine.data import open_for_evaluation, open_validation, shards, validation
 from ithaca.parallel_state.errors import Refusal
 
 from .helpers import config, counting, heads, numbered, opened, targets
@@ -33,9 +33,9 @@ def test_training_and_validation_share_out_whole_documents(tmp_path_factory, len
     entry, options = {"path": str(folder), "min_tokens": min_tokens}, {"valid_share": share, "seq_len": 5, "pack": pack}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shards, "RUN_TOKENS", 20)
-        (validation,), samples = open_validation(config(entry, **options)).values(), opened(entry, **options)
-    assert sorted(all_targets(validation)) == [token for document in held for token in document[1:]]
-    assert all(len(sample.tokens) == 6 for sample in validation)
+        (validated,), samples = open_validation(config(entry, **options)).values(), opened(entry, **options)
+    assert sorted(all_targets(validated)) == [token for document in held for token in document[1:]]
+    assert all(len(sample.tokens) == 6 for sample in validated)
     stream = [token for document in train for token in document]
     assert f"{len(stream)} tokens" in samples.describe(1)[0]
     for i in range(count := (len(stream) - 1) // 5 + 2):
@@ -75,6 +75,27 @@ def test_validation_sources_by_name(tmp_path):
     assert list(found) == [short, train, f"{train} (held out)"]
     assert all_targets(found[short]) == [1, 2] and all_targets(found[f"{train} (held out)"]) == [*range(41, 50)]
     assert all_targets(found[train]) == [token for token in range(50) if token % 10]
+
+
+def test_validating_on_what_is_trained_on_is_pointed_out(tmp_path):
+    a, b, folder = str(counting(tmp_path / "a", 50)), str(counting(tmp_path / "b", 50, 50)), str(tmp_path)
+    for train, options, warned in (
+        (folder, {"valid": f"{tmp_path}/./b"}, True),
+        ([folder, a], {"valid_share": 0.2}, True),  # the folder's held-out documents are all in b
+        ([a, {"path": a, "min_tokens": 5}, b], {"valid_share": 0.2}, False),
+        ([(a, 1), (b, 0)], {"valid": b}, False),
+    ):
+        found = open_validation(config(train, **options), opened(train, **options).sources)
+        assert any("data.train has too" in line for source in found.values() for line in source.notes) == warned
+
+
+def test_evaluation_on_packed_training_data_packs_only_its_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "PACKED_TRAINING_TOKENS", 20)
+    settings = config(counting(tmp_path / "a", 50), seq_len=9, pack=True)
+    (start,) = open_for_evaluation(settings).values()
+    assert all_targets(start) == [*range(1, 10), *range(11, 20)] and "first 20 tokens" in start.notes[0]
+    settings.eval.samples = "all"
+    assert [len(source) for source in open_for_evaluation(settings).values()] == [5]
 
 
 def test_what_cannot_be_validated_is_refused(tmp_path):

@@ -73,6 +73,7 @@ def test_loss_positions_and_passkey_equal_transformers_on_other_layouts(folder, 
         "masked": [*passkey, "parallel.ring=2"],
         "unmasked": ["parallel.tp=1", "parallel.sp=2", "data.document_mask=false", "eval.samples=3"],
     }
+    cases["unmasked"].append("data.balance=true")
     configs = [settled(str(folder / "run"), [*cases[name], f"eval.dir={tmp_path / name}"], 4) for name in cases]
     said = run_ranks(4, rank_evaluate, configs)[0]
     assert "No plots, since matplotlib is not installed" in said[0] and "No passkey test" in said[1]
@@ -124,6 +125,7 @@ def test_which_weights_are_taken_beside_a_job_that_holds_the_run(folder, tmp_pat
         settled(words[0], [*words[1:], f"eval.dir={tmp_path / str(i)}"], 1) for i, (_, words) in enumerate(commands)
     ]
     configs.append(settled(str(moved), ["model.init=random"], 1))
+    configs.append(settled(str(moved), ["data.valid_share=0.1", "eval.samples=1"], 1))
     lock = RunLock(moved)
     before = {path: path.read_bytes() for path in moved.rglob("*") if path.is_file() and "lock" not in str(path)}
     said = run_ranks(1, rank_evaluate, configs)[0]
@@ -132,7 +134,8 @@ def test_which_weights_are_taken_beside_a_job_that_holds_the_run(folder, tmp_pat
     for i, (step, _) in enumerate(commands):
         expected = column(moved, "valid_loss")[step - 1]
         assert results(tmp_path / str(i))["loss"] == pytest.approx(expected, abs=LOSS_TOLERANCE, rel=0)
-    assert ["weights are random" in text for text in said] == [False] * 4 + [True]
+    assert ["weights are random" in text for text in said] == [False] * 4 + [True, False]
+    assert ["may have seen what is held out" in text for text in said] == [False] * 5 + [True]
     assert "RANDOM" in results(moved / "eval/random")["weights"]
     assert all(path.read_bytes() == content for path, content in before.items())
 
