@@ -44,6 +44,8 @@ class Profiler:
             raise Refusal(f"profile.ranks={ranks}, but the last rank is {job.world_size - 1}. Choose lower ones.")
         if steps and last <= done_steps:
             note(f"profile.steps={steps} are past, so nothing is profiled")
+        if not steps and self._settings.model_dump(exclude_defaults=True):
+            note("warning: the profile section has no effect without profile.steps")
         self._chosen = job.rank in ranks or "all" in ranks
 
     @contextmanager
@@ -104,5 +106,5 @@ class Profiler:
                 self._note(table(title, ["rank", *COLUMNS.values()], rows))
                 stored = {"step": step, "ranks": [{"rank": rank} | split for rank, split in splits.items()]}
                 (self._folder / f"step-{step:06}.json").write_text(json.dumps(stored, indent=1))
-        except (OSError, ValueError) as error:  # a profile is no reason to end a run
+        except Exception as error:  # a profile is no reason to end a run, and all ranks get the same error
             self._note(f"warning: the profile of step {step} could not be written to {self._folder}: {error}")

@@ -35,13 +35,15 @@ def samples(source: str, overrides: list[str], step: int) -> None:
 
 def _recorded(config: Config, step: int) -> range:
     """A past step's samples, from the run's own record, since the batch size may have changed."""
-    path = Path(config.run.dir, "metrics.jsonl")
+    from ..engine.watch.metrics_file import NAME, parse_row
+
+    path = Path(config.run.dir, NAME)
     try:
         with path.open("rb") as lines:
-            rows = (json.loads(line) for line in lines if line.endswith(b"\n"))
+            rows = filter(None, map(parse_row, lines))
             for before, row in pairwise(chain([{"step": 0, "tokens": 0}], rows)):
                 if (before["step"], row["step"]) == (step - 1, step):
                     return range(before["tokens"] // config.data.seq_len, row["tokens"] // config.data.seq_len)
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, KeyError, TypeError):
         pass
     raise Refusal(f"{path} has no readable record of step {step}. Restore that file, or ask for a later step.")

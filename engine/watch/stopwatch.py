@@ -18,9 +18,11 @@ class Stopwatch:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        with record_function(MARK + name):
-            yield
-        self.seconds[name] += time.perf_counter() - start
+        try:
+            with record_function(MARK + name):
+                yield
+        finally:  # a validation that was cut short is still no part of the step
+            self.seconds[name] += time.perf_counter() - start
 
     @contextmanager
     def paused(self) -> Iterator[None]:
