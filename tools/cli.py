@@ -64,7 +64,8 @@ def submit(
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and print the script. Submit nothing.")] = False,
     run: Annotated[
-        str, typer.Option(metavar="VERB", help="train, verify, plan, export or checkpoints; quote it with its options.")
+        str,
+        typer.Option(metavar="VERB", help="train, verify, eval, doctor, plan, export or checkpoints, with options."),
     ] = "train",
     after: Annotated[str | None, typer.Option(metavar="JOB", help="Start when this job has succeeded.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Submit although the plan does not fit.")] = False,
