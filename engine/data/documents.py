@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from ...parallel_state.errors import Refusal
 from .records import Broken, is_record_file, scan
-from .streams import CHUNK, owns_whole, suffix_of, unpacked
+from .streams import CHUNK, COMPRESSED, owns_whole, suffix_of, unpacked
 
 NOT_TEXT = {
     *(".csv", ".tsv", ".arrow", ".npy", ".npz", ".pt", ".pkl", ".h5"),
@@ -34,6 +34,19 @@ def data_files(files: list[str]) -> list[str]:
         if (suffix := suffix_of(file)) in NOT_TEXT:
             raise Refusal(f"{file} is a {suffix} file. Convert it to text, JSON Lines or Parquet, or {LEAVE_OUT}.")
     return files
+
+
+def may_hold_records(path: str) -> bool:
+    return is_record_file(path) or path.lower().endswith((*COMPRESSED,))
+
+
+def warnings_about(files: list[str]) -> list[str]:
+    """A script, a log or a checksum that lies among the records would be trained on."""
+    texts = [file for file in files if not may_hold_records(file)]
+    if not (texts and any(map(is_record_file, files))):
+        return []
+    more = f" and {len(texts) - 1:,} more" * (len(texts) > 1)
+    return [f"warning: read as plain text, beside files of records: {texts[0]}{more}. A glob can leave files out."]
 
 
 def holds_records(path: str, raw: IO[bytes]) -> bool:

@@ -48,11 +48,6 @@ def is_record_file(path: str) -> bool:
     return suffix_of(path) in SUFFIXES
 
 
-def read_records(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record with its number: the line in JSON Lines, the row in an array or in Parquet."""
-    return ((place.row or place.line, record) for place, record in placed_records(path))
-
-
 def placed_records(path: str) -> Iterator[tuple[Place, dict[str, Any]]]:
     with open_raw(path) as raw:
         for place, record in scan(path, raw):

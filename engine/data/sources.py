@@ -13,6 +13,7 @@ from ..config.data import Source
 from ..config.schema import Config
 from .chats import holds_conversations, read_conversations
 from .corpus import Corpus, checked_tokens
+from .documents import data_files, warnings_about
 from .files import INDEXED, STDLIB, find_files, stdlib_files
 from .indexed import IndexedShard
 from .megatron_order import split_points
@@ -107,8 +108,8 @@ class Sources:
             chats = read_conversations(path, files, config)
             shards, notes = [MemoryShard(path, chats.tokens, chats.bounds, chats.learned, chats.origins)], chats.notes
         else:
-            texts = read_texts(path, files, self._get_tokenizer)
-            shards = [MemoryShard(text.path, text.tokens, text.bounds) for text in texts]
+            files = data_files(files)
+            shards, notes = read_texts(path, files, self._get_tokenizer), warnings_about(files)
         shards = [shard for shard in shards if shard.size]
         if not shards:
             raise Refusal(f"{key}: {path} is empty: it has no tokens. Name a source that has some.")

@@ -2,32 +2,23 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from ...parallel_state.errors import Refusal
-from .documents import Stretch, data_files, holds_records, plain_texts, record_texts
+from .documents import Stretch, holds_records, plain_texts, record_texts
 from .pieces import batches, cut, tokenise
+from .shards import MemoryShard
 from .streams import open_raw
 from .tokenizer import Tokenizer
 
 MAX_SOURCE_BYTES = 2**30
 
 
-@dataclass(frozen=True)
-class TextShard:
-    path: str
-    tokens: np.ndarray
-    bounds: np.ndarray
-    """Where each document starts, and the last one ends."""
-
-
-def read_texts(source: str, files: list[str], get_tokenizer: Callable[[], Tokenizer]) -> list[TextShard]:
+def read_texts(source: str, files: list[str], get_tokenizer: Callable[[], Tokenizer]) -> list[MemoryShard]:
     """A shard for each file that has a document."""
-    files, characters = data_files(files), 0
     _check_size(source, sum(map(os.path.getsize, filter(os.path.isfile, files))))
-    tokenizer = get_tokenizer()
+    tokenizer, characters = get_tokenizer(), 0
     dtype = np.uint16 if tokenizer.size <= 2**16 else np.uint32
 
     def stretches(file: str) -> Iterator[Stretch]:
@@ -49,7 +40,7 @@ def read_texts(source: str, files: list[str], get_tokenizer: Callable[[], Tokeni
             bounds.append(ends + size)
             size += len(ids)
         if runs:
-            shards.append(TextShard(file, np.concatenate(runs), np.concatenate(bounds)))
+            shards.append(MemoryShard(file, np.concatenate(runs), np.concatenate(bounds)))
     return shards
 
 

@@ -118,7 +118,7 @@ def open_tokenizer(config: Config) -> Tokenizer:
         return tokenizer_named(config.data.tokenizer, "data.tokenizer")
     if config.model.hf:
         return tokenizer_named(config.model.hf, "model.hf")
-    raise Refusal("data.train has raw text, so set data.tokenizer: `bytes`, or a Hugging Face folder or hub id.")
+    raise Refusal("The data has raw text, so set data.tokenizer: `bytes`, or a Hugging Face folder or hub id.")
 
 
 def _load(file: Path) -> tokenizers.Tokenizer:

@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 
 from ...parallel_state.errors import Refusal
-from ..data.documents import Stretch, holds_records, plain_texts, record_texts
+from ..data.documents import Stretch, holds_records, may_hold_records, plain_texts, record_texts, warnings_about
 from ..data.pieces import Piece, batches, cut, tokenise
 from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_name
 from ..data.records import is_record_file
-from ..data.streams import COMPRESSED, open_raw, unpacked
+from ..data.streams import open_raw, unpacked
 from ..data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from ..data.writer import IndexedWriter
 from ..job.report import say
@@ -52,7 +52,7 @@ def prepare(options: Options) -> str:
     check_name(name, shards if options.shard else None)
     prefix = shard_name(name, index, shards) if options.shard else name
     inputs = find_inputs(options.inputs, options.subset, options.split)
-    _check_options(options, inputs)
+    _check_options(options, [file.path for file in inputs])
     tokenizer, used = _open_tokenizer(options)
     mine = shard_of(inputs, index, shards)
     settings = [used.digest, used.eos, used.bos, options.field, options.separator]
@@ -77,12 +77,13 @@ def prepare(options: Options) -> str:
     return report
 
 
-def _check_options(options: Options, inputs: list[Input]) -> None:
-    if options.separator and all(is_record_file(file.path) for file in inputs):
+def _check_options(options: Options, files: list[str]) -> None:
+    if options.separator and all(map(is_record_file, files)):
         raise Refusal("--separator splits plain text files, but all inputs hold records. Drop it.")
-    may_hold_records = (is_record_file(file.path) or file.path.lower().endswith((*COMPRESSED,)) for file in inputs)
-    if options.field != "text" and not any(may_hold_records):
-        raise Refusal(f"--field is for records, but {inputs[0].path} is plain text by its name. Name it .jsonl.")
+    if options.field != "text" and not any(map(may_hold_records, files)):
+        raise Refusal(f"--field is for records, but {files[0]} is plain text by its name. Name it .jsonl.")
+    for line in warnings_about(files):
+        say(line)
 
 
 def _open_tokenizer(options: Options) -> tuple[Tokenizer, UsedTokenizer]:

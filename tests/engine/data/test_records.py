@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from ithaca.engine.data import records
-from ithaca.engine.data.records import is_record_file, read_records, scan
+from ithaca.engine.data.records import is_record_file, placed_records, scan
 from ithaca.parallel_state.errors import Refusal
 
 RECORDS = [{"text": f'{n}: Ἰθάκη\u2028\x85 "]}},\r\n🚢' + "x" * (n % 7 * 9), "id": n * 1001} for n in range(40)]
@@ -53,7 +53,7 @@ SAVED = {
 
 def read(folder, name, content):
     (folder / name).write_bytes(content)
-    return list(read_records(str(folder / name)))
+    return [(place.row or place.line, record) for place, record in placed_records(str(folder / name))]
 
 
 @pytest.mark.parametrize("name", SAVED)

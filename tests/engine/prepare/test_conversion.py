@@ -118,6 +118,12 @@ def test_records_under_a_text_files_name_get_a_warning(prepare):
     assert "a.txt is read as plain text" in prepare("a.txt").err
 
 
+def test_a_stray_file_among_records_gets_a_warning(prepare):
+    Path("a.sha256").write_text("0123abc")
+    assert "beside files of records: a.sha256" in prepare("a.*").err
+    assert "beside files of records: a.sha256" in opened("a.*", tokenizer="tok").describe(1)[-1]
+
+
 def test_text_is_split_at_a_separator(prepare, tokenizer, monkeypatch):
     monkeypatch.setattr(documents, "CHUNK", 7)
     Path("b.txt").write_text("\n<end>\n".join(["", *TEXTS[:20]]), newline="\r\n")
