@@ -52,7 +52,7 @@ class ChatTokenizer:
             raise Refusal("Conversations need a tokenizer. Set data.tokenizer: `bytes`, a folder or a hub id.")
         self.tokenizer = _load(self._source, self._key)
         self.rewritten = 0
-        """How many answers the template has changed because the conversation went on."""
+        """How many answers have lost their reasoning to the template."""
 
     @cached_property
     def template(self) -> str | dict[str, str]:
@@ -71,9 +71,11 @@ class ChatTokenizer:
 
     @cached_property
     def closing(self) -> str:
-        """What the template writes after the last answer."""
+        """What the template writes after an answer, up to the EOS and any line break. Some open another turn."""
         probe = Chat([{"role": "user", "content": "?"}, _STAND_IN], [1], None, {})
-        return self._apply(probe, probe.messages).partition(_STAND_IN["content"])[2]
+        written = self._apply(probe, probe.messages).partition(_STAND_IN["content"])[2]
+        head, eos, rest = written.partition(self.tokenizer.eos_token or BYTES_EOS)
+        return head + eos + rest.removesuffix(rest.lstrip())
 
     def template_for(self, tools: bool) -> str:
         template = self.template
@@ -97,7 +99,26 @@ class ChatTokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise BadRecord(f"it holds half of a character, {text[error.start]!a}. Remove or complete it") from None
-        return self._encode_plain(record.prompt, text) if is_plain else self._encode_chat(record, text)
+        if is_plain:
+            return self._encode_plain(record.prompt, text)
+        if encoded := self._encode_chat(record, text):
+            self._look_for_losses(record, text)
+        return encoded
+
+    def _look_for_losses(self, chat: Chat, text: str) -> None:
+        """A template passes over the fields that it does not know."""
+        answers, without_calls = [chat.messages[index] for index in chat.answers], None
+        for answer in answers:
+            thoughts = answer.get("reasoning_content") or answer["content"].rpartition("</think>")[0]
+            self.rewritten += str(thoughts).strip().removeprefix("<think>").strip() not in text
+        if any("tool_calls" in answer for answer in answers):
+            with suppress(BadRecord):
+                without_calls = self._apply(chat, [{k: m[k] for k in m if k != "tool_calls"} for m in chat.messages])
+        if without_calls == text:
+            raise BadRecord(
+                "the chat template leaves its tool calls out, so the model would learn to say nothing there. "
+                "Remove such records, or set data.chat.template to one that writes them, such as `plain`"
+            )
 
     def _encode_plain(self, prompt: str, text: str) -> tuple[list[int], np.ndarray] | None:
         if not (eos := self.tokenizer.eos_token):
@@ -142,8 +163,6 @@ class ChatTokenizer:
         other = self._apply(chat, [*before, _STAND_IN, *after])
         start = _shared(text, other)
         end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
-        thoughts = answer.get("reasoning_content") or answer["content"].rpartition("</think>")[0]
-        self.rewritten += str(thoughts).removeprefix("<think>").strip() not in text
         return start, end + _shared(text[end : end + len(self.closing)], self.closing)
 
     def _apply(self, chat: Chat, messages: list[Message], tokenize: bool = False, **options: bool) -> Any:

@@ -78,6 +78,23 @@ def test_templates_that_rewrite_earlier_turns(tmp_path):
     assert answers(tokenizer, found) == ["yes<|end|>\n", "né 🙂<|end|>\n", "yes<|end|>\n</s>"]
 
 
+def test_a_template_that_always_opens_another_turn(tmp_path):
+    tokenizer = write_tokenizer(tmp_path, "llama3_1")
+    tokenizer.eos_token = "<|eot_id|>"
+    tokenizer.save_pretrained(tmp_path)
+    found = read(tmp_path, [{"messages": ECHO}], template=published("llama3_1_v2"))
+    assert answers(tokenizer, found) == ["yes<|eot_id|>", "né 🙂<|eot_id|>", "yes<|eot_id|>"]
+
+
+def test_what_a_template_does_not_know_is_not_lost_silently(tmp_path):
+    write_tokenizer(tmp_path, "smollm2")
+    with pytest.raises(Refusal, match="leaves its tool calls out"):
+        read(tmp_path, [{"messages": WITH_TOOL}])
+    assert not read(tmp_path, [{"messages": WITH_TOOL}], template="plain").notes
+    thinking = [WITH_TOOL[0], WITH_TOOL[-1] | {"reasoning_content": "look up"}]
+    assert "drops the reasoning of 1 answers" in read(tmp_path, [{"messages": thinking}]).notes[0]
+
+
 def test_a_template_without_a_generation_prompt_keeps_its_headers_out(tmp_path):
     tokenizer, own = write_tokenizer(tmp_path), tmp_path / "own.jinja"
     own.write_text("{% for m in messages %}\r\n{{ m.role }}:\r\n{{ m.content }}</s>{% endfor %}", "utf-16")
