@@ -16,7 +16,7 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
 from ..attention.function import Attention
 from ..attention.heads import Heads
-from ..attention.kernels import fastest_kernel
+from ..attention.kernels import Needs, choose_kernel
 from ..attention.masks import RingPlan
 
 NAME, KEYWORD = "ithaca", "ithaca_documents"
@@ -46,10 +46,8 @@ class Documents:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         if window not in self._plans:
             self._plans[window] = RingPlan(self._bounds, window, self._ring.size, self._ring.rank)
-        heads, kernel = (
-            Heads(range(q.shape[1]), q.shape[1] // k.shape[1]),
-            fastest_kernel(q.device, q.dtype, q.shape[2]),
-        )
+        needs = Needs(q.device, q.dtype, q.shape[2], window is not None, torch.are_deterministic_algorithms_enabled())
+        heads, kernel = Heads(range(q.shape[1]), q.shape[1] // k.shape[1]), choose_kernel("auto", needs)
         with torch.autocast(q.device.type, enabled=False):
             return Attention(heads, kernel, self._sp, self._ring, self._ring_mode)(q, k, v, self._plans[window])
 

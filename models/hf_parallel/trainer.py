@@ -77,6 +77,7 @@ class SequenceParallelMixin(_Trainer):
             "compute_loss_func and label_smoothing_factor shift the labels after the split": shifts_again,
             "average_tokens_across_devices=False would weight ranks, not targets": by_rank,
             "a model that takes no num_items_in_batch cannot weight its loss": not self.model_accepts_loss_kwargs,
+            "neftune_noise_alpha would scale its noise by a share's length": args.neftune_noise_alpha,
             "model_init would replace the model": self.model_init,
             "parallelism_config is a second layout": self.accelerator.parallelism_config,
             "DataParallel would cut the shares again (start one process a GPU)": args.n_gpu > 1,

@@ -158,6 +158,7 @@ def refusals(folder):
         "router's loss": lambda: run(loud_model("mixtral", output_router_logits=True)),
         "compute_metrics": lambda: trainer(compute_metrics=print),
         "label_smoothing_factor": lambda: trainer({"label_smoothing_factor": 0.1}),
+        "neftune_noise_alpha": lambda: trainer({"neftune_noise_alpha": 5}),
         "`predict`": lambda: trainer().predict(rows(1)),
     }
     for message, case in cases.items():
