@@ -20,5 +20,5 @@ COPY engine engine
 COPY tools tools
 COPY configs configs
 COPY slurm slurm
-RUN pip install --no-cache-dir --constraint constraints.txt ".[wandb,tensorboard]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[wandb,tensorboard,tuning,fp8]"
 WORKDIR /

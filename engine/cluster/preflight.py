@@ -38,8 +38,7 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
 
     has_weights = any(Path(config.run.dir, "checkpoints").glob("step-*"))  # it resumes, or evaluates them
     if verb != "eval":
-        open_samples(config)
-        open_validation(config)
+        open_validation(config, open_samples(config).sources)
     else:
         open_tasks(config, Team(), lambda note: None)
         if weights := config.eval.weights:
