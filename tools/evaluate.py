@@ -33,6 +33,9 @@ def settled(source: str, overrides: list[str], ranks: int) -> "Config":
 
     folder, typed = Path(source).expanduser(), {override.partition("=")[0].strip() for override in overrides}
     if not (folder / "config.yaml").is_file():
+        if folder.parent.name == "checkpoints" and (saved := sorted(folder.parent.glob("step-*"))):
+            newest = ", ".join(path.name for path in saved[-5:])
+            raise Refusal(f"{source} is no checkpoint. Name one of {folder.parent}, whose newest are {newest}.")
         config = load_config(source, overrides)
     else:
         config = load_config(folder / "config.yaml", overrides)

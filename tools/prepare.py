@@ -40,7 +40,7 @@ def prepare(
         int | None, typer.Option(metavar="N", min=1, max=1024, help="Processes that tokenise. Default: one a core.")
     ] = None,
     skip_broken: Annotated[bool, typer.Option("--skip-broken", help="Count broken records, and go on.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output made from other inputs.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier output.")] = False,
 ) -> None:
     """Tokenise text into Megatron .bin and .idx files."""
     from ..engine.prepare import conversion
@@ -50,7 +50,7 @@ def prepare(
         tokenizer=tokenizer,
         output=output,
         field=field,
-        separator=separator and separator.replace(r"\n", "\n").replace(r"\t", "\t"),
+        separator=separator and _parse_separator(separator),
         bos=bos,
         eos=eos,
         subset=subset,
@@ -63,6 +63,12 @@ def prepare(
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
     print(conversion.prepare(options))
+
+
+def _parse_separator(text: str) -> str:
+    """Line ends of any kind become the one that plain text has once it is read."""
+    text = text.replace(r"\r", "\r").replace(r"\n", "\n").replace(r"\t", "\t")
+    return re.sub("\r\n?", "\n", text)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

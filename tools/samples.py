@@ -11,11 +11,18 @@ from ..parallel_state.errors import Refusal
 
 def samples(source: str, overrides: list[str], step: int) -> None:
     from ..engine.checkpoint import open_checkpoint
+    from ..engine.checkpoint.manifest import MANIFEST
+    from ..engine.job.report import say
     from ..engine.origin import Origin
 
     if step < 1:
         raise Refusal(f"--step {step}: steps are counted from 1.")
+    folder = Path(source).expanduser()
+    if (folder / "config.yaml").is_file() and not (folder / MANIFEST).exists():  # a run, which may have moved
+        source, overrides = str(folder / "config.yaml"), [f"run.dir={json.dumps(str(folder))}", *overrides]
     config = load_config(source, overrides)
+    if step > config.train.steps:
+        say(f"warning: the run ends before step {step}, at train.steps={config.train.steps}.")
     saved = any(Path(config.run.dir, "checkpoints").glob("step-*"))
     origin = Origin.find(config, open_checkpoint(config.run.dir) if saved else None, open_checkpoint)
     data, batch = origin.samples(), config.train.global_batch

@@ -17,7 +17,7 @@ NOT_TEXT = {
     *(".bz2", ".xz", ".lz4", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".rtf"),
 }
 # What a data set's repository holds beside its records.
-ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_infos?\.json|_success", re.IGNORECASE)
+ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|(sha\d+|md5)sums)(\.md|\.txt)?|dataset_infos?\.json", re.IGNORECASE)
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 LEAVE_OUT = "leave it out with a glob such as '*.txt'"

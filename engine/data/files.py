@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sysconfig
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,10 @@ from .prepared import shard_files
 
 STDLIB = "python-stdlib"
 INDEXED = (".bin", ".idx")
+# What Windows, WSL and Spark leave in folders. Linux does not hide it.
+LITTER = re.compile(
+    r"desktop\.ini|thumbs\.db|.*\Wzone\.identifier|_success|_(common_)?metadata|_(started|committed)_\d+", re.IGNORECASE
+)
 
 
 def find_files(source: str, key: str = "data.train") -> list[str]:
@@ -20,13 +25,21 @@ def find_files(source: str, key: str = "data.train") -> list[str]:
     if shards := shard_files(path):
         return shards
     matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True) or glob.glob(f"{path}.idx")
-    files = set()
-    for match in matches:
-        files.update(_walk(match, lambda name: name.startswith(".")) if os.path.isdir(match) else [match])
-    if not files:
+    if not (files := files_of(matches)):
         fault = "holds no files" if matches else "matches no file, folder or Megatron prefix (.bin and .idx)"
-        raise Refusal(f"{key}: {source} {fault}. Check the path; a relative one starts at {os.getcwd()}.")
-    return sorted(files, key=os.fsencode)
+        way_out = f"Check the path; a relative one starts at {os.getcwd()}."
+        if not matches and re.search(r"^[\d.]+( |$)|,", source):  # as in Megatron's --data-path
+            way_out += " Several sources are written [a, b], or [{path: a, weight: 0.7}, {path: b, weight: 0.3}]."
+        raise Refusal(f"{key}: {source} {fault}. {way_out}")
+    return files
+
+
+def files_of(paths: list[str]) -> list[str]:
+    """These files, and those in these folders, by name."""
+    files = set()
+    for path in paths:
+        files.update(_walk(path, lambda name: name.startswith(".")) if os.path.isdir(path) else [path])
+    return sorted((file for file in files if not LITTER.fullmatch(os.path.basename(file))), key=os.fsencode)
 
 
 def stdlib_files() -> list[str]:

@@ -102,6 +102,8 @@ def _checked(value: Any, source: str) -> dict[str, Any] | Broken:
 
 def _explain(error: ValueError | RecursionError) -> str:
     if isinstance(error, json.JSONDecodeError):
+        if error.doc[error.pos : error.pos + 8].count("\0") > 2:  # as after PowerShell's >>
+            return "it has NUL characters: the file is damaged, or goes on in another encoding"
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20].strip()
         return f"this is not JSON ({error.msg.removesuffix(' at')}, near {near!r})"
     return "the record is nested too deeply" if isinstance(error, RecursionError) else "a number has too many digits"

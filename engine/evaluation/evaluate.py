@@ -88,7 +88,7 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
     tasks = settings.tasks or ["loss", "passkey"]
     if "loss" in tasks and (sources := open_for_evaluation(config)):
         selection = Selection(sources, settings.samples or ("all" if _validates(config) else TRAINING_SAMPLES))
-        for line in selection.notes:
+        for line in dict.fromkeys(selection.notes):  # a path may stand twice
             note(line)
         if not _validates(config):
             note("There is no data.valid, so the loss is on data.train, which the model may have seen.")

@@ -25,6 +25,11 @@ from .report import count, progress_bar, summary
 from .workers import worker_pool
 
 SHOWN_FAULTS = 10
+WAYS_OUT = {  # by what a broken record's fault says
+    "'messages'": "Conversations need no preparing: name the file in data.train. Otherwise choose a --field",
+    "has no field": "Choose one with --field",
+    "another encoding": "Save it as UTF-8",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,12 +65,16 @@ def prepare(options: Options) -> str:
     record = Prepared(tokenizer=used, job=job, stamp=_digest([file.changed for file in mine]))
 
     earlier = finished(prefix)
-    if earlier and (earlier.job, earlier.stamp) == (job, record.stamp) and (options.skip_broken or not earlier.broken):
+    is_same = earlier and (earlier.job, earlier.stamp) == (job, record.stamp)
+    is_forced = options.overwrite and not options.shard  # an array that is submitted again keeps what it has done
+    if earlier and is_same and not is_forced and (options.skip_broken or not earlier.broken):
         say(f"{prefix} is already finished, so it is skipped.")
         record = earlier
     else:
         _check_free(prefix, earlier, options)
         _write(prefix, mine, tokenizer, record, options)
+    if options.separator and 0 < sum(record.documents) <= len(mine):
+        say(f"warning: --separator {options.separator!r} split no file. Check it, and its quotes in the shell.")
     report = summary(prefix, [record])
     if shards > 1:
         if not sum(record.documents):
@@ -169,7 +178,7 @@ class _Reader:
 
     def _on_broken(self, fault: str) -> None:
         if not self._options.skip_broken:
-            way_out = "Choose one with --field" if "has no field" in fault else "Mend the record"
+            way_out = next((advice for cause, advice in WAYS_OUT.items() if cause in fault), "Mend the record")
             raise Refusal(f"{fault}. {way_out}, or leave such records out with --skip-broken.")
         self._record.broken += 1
         if self._record.broken <= SHOWN_FAULTS:

@@ -9,13 +9,14 @@ from typing import IO
 
 from ...parallel_state.errors import Refusal
 from ..data.documents import data_files
-from ..data.files import find_files
+from ..data.files import files_of
 from ..data.prepared import RECORD
 from ..data.records import is_record_file
 from ..data.streams import open_local, open_raw, suffix_of
 from . import hub
 
 DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,8 @@ def _is_dataset(entry: str) -> bool:
 
 
 def _local_files(entry: str, matches: list[str]) -> list[str]:
-    files = set()
-    for match in matches:
-        files.update(find_files(os.path.join(match, ""), "INPUT") if os.path.isdir(match) else [match])
     # The output may lie among the inputs.
-    files = sorted((file for file in files if not file.endswith((".bin", ".idx", RECORD))), key=os.fsencode)
+    files = [file for file in files_of(matches) if not file.endswith((".bin", ".idx", RECORD))]
     if not files:
         raise Refusal(f"{entry} holds no files to tokenise. Name text, JSON Lines, JSON or Parquet files.")
     return data_files(files)
@@ -68,6 +66,8 @@ def _local_files(entry: str, matches: list[str]) -> list[str]:
 def _local(file: str) -> Input:
     with open_raw(file) as raw:
         status = os.fstat(raw.fileno())
+        if status.st_size < 1024 and raw.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise Refusal(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
     return Input(file, status.st_size, status.st_mtime_ns, open_local, range(status.st_size))
 
 

@@ -19,6 +19,8 @@ def check_name(name: str, count: int | None) -> None:
     """Training would mix, or overlook, what a run with another --shard has left under the same name."""
     if os.path.basename(name) in ("", ".", ".."):
         raise Refusal(f"--output {name!r} is a folder. Give the start of the files' names, such as corpus/web.")
+    if name.endswith(SUFFIXES):
+        raise Refusal(f"--output {name!r} gets .bin and .idx added. Give it without its ending.")
     others = [file for file in shard_files(name) if int(file[-9:-4]) != count]
     others += [f"{name}.idx"] * (count is not None and os.path.exists(f"{name}.idx"))
     if others:

@@ -49,9 +49,7 @@ def test_the_folder_and_the_metrics(folder):
     assert min(column(metrics, "peak_memory_bytes")) > 10**7
     for tflops, seconds, rate in zip(*(column(metrics, k) for k in ("tflops", "step_s", "tokens_per_s")), strict=True):
         assert rate * seconds == pytest.approx(128)
-        assert (
-            step_flops(config, 128, 0) < tflops * 1e12 * seconds <= step_flops(config, 128, 2 * 4 * 528) + 1
-        )
+        assert step_flops(config, 128, 0) < tflops * 1e12 * seconds <= step_flops(config, 128, 2 * 4 * 528) + 1
 
 
 def test_saved_at_tp2_dp2_resumed_at_sp2_then_on_one_rank(folder):
@@ -238,7 +236,7 @@ def test_the_batch_may_grow_at_a_resume(folder, capsys):
     targets = column(folder / "unbroken", "targets")
     assert column(folder / "h", "targets") == [*targets[:2], sum(targets[2:4]), sum(targets[4:6])]
     assert column(folder / "h", "tokens") == [128, 256, 512, 768]
-    samples(str(folder / "h/config.yaml"), [], step=2)
+    samples(str(folder / "h"), [], step=2)
     assert "[[4,8]]" in capsys.readouterr().out
 
 

@@ -111,6 +111,8 @@ def test_shards_lie_end_to_end_with_few_files_open(tmp_path, pattern):
 def test_missing_empty_and_short_sources(tmp_path):
     with pytest.raises(Refusal, match="nothing matches no file"):
         opened(tmp_path / "nothing")
+    with pytest.raises(Refusal, match="Several sources are written"):
+        opened("0.7 web 0.3 code")
     with pytest.raises(Refusal, match="holds no files"):
         opened(tmp_path)
     write_indexed(tmp_path / "c", [[], []])

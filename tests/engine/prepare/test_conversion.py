@@ -60,6 +60,11 @@ def mixed(tokenizer):
         "5.part-1.zst": zstandard.compress(jsonl(TEXTS[140:148])),
         "6.jsonl": b"",
         "README.md": b"About the data",
+        "SHA256SUMS": b"0123abc  1.JSONL",
+        "1.JSONL:Zone.Identifier": b"[ZoneTransfer]",
+        "_committed_123": b'{"added": []}',
+        "deeper/desktop.ini": "[.ShellClassInfo]".encode("utf-16"),
+        "deeper/Thumbs.db": b"\xd0\xcf\0",
         "deeper/7.txt": TEXTS[148].replace("\n", "\r\n").encode("utf-8-sig"),
         "deeper/8.txt.gz": gzip.compress(TEXTS[149].encode()),
     }.items():
@@ -127,8 +132,10 @@ def test_a_stray_file_among_records_gets_a_warning(prepare):
 def test_text_is_split_at_a_separator(prepare, tokenizer, monkeypatch):
     monkeypatch.setattr(documents, "CHUNK", 7)
     Path("b.txt").write_text("\n<end>\n".join(["", *TEXTS[:20]]), newline="\r\n")
-    prepare("b.txt", r"--separator=\n<end>\n")
-    assert written() == expected(tokenizer, TEXTS[:20])
+    for separator in (r"\n<end>\n", r"\r\n<end>\r\n"):
+        assert "warning" not in prepare("b.txt", f"--separator={separator}", "--overwrite").err
+        assert written() == expected(tokenizer, TEXTS[:20])
+    assert "split no file" in prepare("b.txt", "--separator=<End>", "--overwrite").err
 
 
 def test_shards_share_the_bytes_and_train_under_one_name(prepare, mixed):
@@ -175,6 +182,11 @@ def test_output_is_replaced_only_on_request_and_may_lie_among_the_inputs(prepare
     assert Path("out/c.bin").read_bytes() == before
     prepare("out", "--overwrite")
     assert written() == expected(tokenizer, TEXTS[::-1])
+    changed = os.stat("out/a.jsonl").st_mtime_ns
+    Path("out/a.jsonl").write_bytes(jsonl(TEXTS))
+    os.utime("out/a.jsonl", ns=(changed, changed))
+    prepare("out", "--overwrite")
+    assert written() == expected(tokenizer, TEXTS)
 
 
 @pytest.mark.parametrize(
@@ -186,6 +198,7 @@ def test_output_is_replaced_only_on_request_and_may_lie_among_the_inputs(prepare
         (b'{"body": "a"}', "the record has no field 'text', only ['body']"),
         (b'{"text": "\\ud800"}', "the field 'text' is not valid Unicode"),
         (b'{"text": "caf\xe9"}', "byte 0xe9 is not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "it has NUL characters"),
     ],
 )
 def test_a_broken_record_is_named_and_skipped_only_on_request(prepare, tokenizer, line, fault):
@@ -215,6 +228,9 @@ def test_a_broken_record_is_named_and_skipped_only_on_request(prepare, tokenizer
         ("a.jsonl --eos=<end>", "the tokenizer lacks"),
         ("a.jsonl --output=weights", "weights.bin exists"),
         ("a.jsonl --output=out/", "is a folder"),
+        ("a.jsonl --output=out/c.bin", "without its ending"),
+        ("pointer.txt", "git lfs pull"),
+        ("chat.jsonl", "name the file in data.train"),
         ("a.jsonl --output=a.jsonl/c", "Cannot write in a.jsonl"),
     ],
 )
@@ -222,6 +238,8 @@ def test_refusals_write_nothing(prepare, arguments, message):
     Path("b.csv").touch()
     Path("empty.txt").touch()
     Path("weights.bin").touch()
+    Path("pointer.txt").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    Path("chat.jsonl").write_text('{"messages": []}')
     assert message in prepare(*arguments.split(), exit_code=2).err
     assert not files()
 
