@@ -51,6 +51,14 @@ def check_fit(config: Config) -> None:
     stage_layers(config)
 
 
+def padding_warning(config: Config, layout: Layout) -> str | None:
+    shape = BatchShape.of(config, layout)
+    micro_batches = layout.size("replicas", "dp") * shape.micro_batches
+    padding = 1 - config.step_tokens / (micro_batches * shape.tokens)
+    advice = f"a larger train.global_batch, or one that divides by the {micro_batches} micro-batches of a step"
+    return f"warning: {padding:.0%} of the work is padding; {advice}, would use it" if padding > 0.1 else None
+
+
 def check_installed(config: Config) -> None:
     """What a run needs and a plan does not."""
     if config.lora.quantize == "nf4" and not find_spec("bitsandbytes"):

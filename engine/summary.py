@@ -6,7 +6,7 @@ from ..models.block import head_group_count
 from .batches import BatchShape
 from .choices import Choices
 from .config.schema import Config
-from .fit import stage_layers
+from .fit import padding_warning, stage_layers
 from .flops import parameter_count, trained_count
 
 
@@ -26,7 +26,7 @@ def summary(config: Config, choices: Choices) -> dict[str, str]:
         + f", ring by {execution.ring_mode}" * (layout.ring > 1),
         "batch": f"{config.train.global_batch} × {config.data.seq_len:,} tokens a step, "
         f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
-        "a rank": f"{shape.micro_batches} × {shape.tokens // layout.size('ring', 'sp', 'tp'):,} tokens a step",
+        "a rank": f"{shape.tokens // layout.size('ring', 'sp', 'tp'):,} tokens at a time, {shape.micro_batches} × a step",
         "kernels": f"{choices.dtype}, {'compiled' if execution.compile else 'not compiled'}, {choices.backends}",
         "memory": f"{choices.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_savings(config, choices))}",
     }
@@ -51,8 +51,7 @@ def _savings(config: Config, choices: Choices) -> list[str]:
 def warnings(config: Config, choices: Choices) -> list[str]:
     """Settings that work, but probably not as their author meant."""
     model, data, parallel, layout = config.model, config.data, config.parallel, choices.groups.layout
-    shape, groups = BatchShape.of(config, layout), head_group_count(model, choices.execution)
-    padding = 1 - config.step_tokens / (shape.micro_batches * shape.tokens * layout.size("replicas", "dp"))
+    groups, padding = head_group_count(model, choices.execution), padding_warning(config, layout)
     scaling = model.rope_scaling
     reach = model.max_position_embeddings
     if scaling:
@@ -63,8 +62,6 @@ def warnings(config: Config, choices: Choices) -> list[str]:
     found = {
         f"data.seq_len={data.seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
         "a pretrained model may need model.rope_scaling": data.seq_len > reach,
-        f"{padding:.0%} of the work is padding; a larger train.global_batch, or one that divides by the "
-        f"{layout.size('replicas', 'dp') * shape.micro_batches} micro-batches of a step, would use it": padding > 0.1,
         f"tp × sp = {layout.size('tp', 'sp')} exceeds the {model.num_attention_heads} heads, so some ranks idle in "
         "attention; parallel.ring has no such limit": layout.size("tp", "sp") > model.num_attention_heads,
         f"memory.head_groups={asked_groups} is more than a rank has heads; using {groups}": (
@@ -85,4 +82,4 @@ def warnings(config: Config, choices: Choices) -> list[str]:
             model.init == "pretrained" and data.tokenizer == "bytes"
         ),
     }
-    return [f"warning: {text}" for text, applies in found.items() if applies]
+    return [f"warning: {text}" for text, applies in found.items() if applies] + ([padding] if padding else [])

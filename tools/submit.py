@@ -14,7 +14,7 @@ from ..engine.cluster.commands import sbatch
 from ..engine.cluster.script import ON_ALL_RANKS, Request, render
 from ..engine.config.load import dump_config, load_config
 from ..engine.config.schema import Config
-from ..engine.fit import check_installed
+from ..engine.fit import check_installed, padding_warning
 from ..engine.job.report import say
 from ..engine.watch.loggers import check_loggers
 from ..parallel_state.errors import Refusal
@@ -40,6 +40,8 @@ def submit(source: str, overrides: list[str], dry_run: bool, run: str, after: st
         preflight.uses_gpus(config)
         if verb != "eval":  # the plan is of a training step, which needs far more memory
             config = preflight.settled(config, force)
+            if warning := padding_warning(config, config.parallel.layout(config.slurm.ranks)):
+                say(warning)
         offline = _check_inputs(config, verb, dry_run, after)
     elif verb == "export" and not dry_run:
         preflight.fetch_tokenizer(config)

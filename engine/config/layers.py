@@ -68,11 +68,13 @@ def find(source: str, folder: Path, origin: str = "") -> Path:
             advice = f"for a Hugging Face model, give a YAML file or a preset, and model.hf={path}"
         raise Refusal(f"{origin}{shown(source)} is a folder, not a config; {advice}")
     nearby = [source + suffix for suffix in (".yaml", ".yml") if os.path.exists(f"{path}{suffix}")]
+    on_the_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and path.suffix not in (".yaml", ".yml")
     nearby += difflib.get_close_matches(source[:200], preset_names(), 1)
     raise Refusal(
         f"{origin}{shown(source)} is neither a file (looked for {shown(os.path.abspath(path))}) nor a preset; "
         + (f"did you mean {nearby[0]}? The" if nearby else "the")
         + f" presets are {', '.join(preset_names())}"
+        + f". For a model on the hub, give a preset and model.hf={source[:200]} model.init=pretrained" * on_the_hub
     )
 
 
