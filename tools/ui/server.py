@@ -60,7 +60,7 @@ def make_app(runs_dir: Path, token: str) -> Gate:
     imports = json.dumps({"imports": {f"/{name}": f"/{name}?token={token}" for name in files}})
     index = (_PAGE / "index.html").read_text("utf-8").replace("$imports", imports).replace("$token", token)
     routes = [
-        Route("/", HTMLResponse(index), methods=["GET"]),
+        Route("/", lambda _: HTMLResponse(index)),  # a new one each time: compression rewrites its headers
         *(_file(name, path) for name, path in files.items()),
         *(_api(function, "GET") for function in reading),
         *(_api(function, "POST") for function in acting),

@@ -93,6 +93,23 @@ def test_plan_launch_watch_stop_and_resume(page, tmp_path, request):
     assert steps == list(range(1, stopped + 6))
 
 
+def test_a_reloaded_page_keeps_the_chosen_place_to_run(page, tmp_path):
+    with server(tmp_path) as (_, address):
+        page.goto(address)
+        # As on a login node. Nothing is launched.
+        page.route("**/api/options*", lambda route: route.fulfill(json=route.fetch().json() | {"slurm": True}))
+        page.reload()
+        where, hardware = page.locator("#launch [name=where]"), page.locator("#choices [name=hardware]")
+        expect(where).to_have_value("slurm")
+        hardware.select_option("cpu")
+        expect(where).to_have_value("local")
+        hardware.select_option("a100")
+        expect(where).to_have_value("slurm")
+        where.select_option("local")
+        page.get_by_label("Model or recipe").select_option("qwen2.5-7b-qlora")
+        expect(where).to_have_value("local")
+
+
 def test_markup_in_names_and_logs_is_shown_as_text(page, tmp_path):
     make_run(tmp_path / "plain", 5)
     run = make_run(tmp_path / MARKUP)

@@ -46,6 +46,13 @@ def test_other_hosts_and_origins_are_refused_even_with_the_token(api, headers, s
     assert api.client.get(f"/api/runs?token={TOKEN}", headers=headers).status_code == status
 
 
+def test_the_page_can_be_loaded_again(api):
+    encodings = ("identity", "gzip", "gzip", "identity")
+    pages = [api.client.get(f"/?token={TOKEN}", headers={"accept-encoding": encoding}) for encoding in encodings]
+    assert len({page.text for page in pages}) == 1
+    assert [page.headers.get("content-encoding", "identity") for page in pages] == list(encodings)
+
+
 def test_requests_are_bounded_and_checked(api):
     def status(content):
         return api.client.post(f"/api/stop?token={TOKEN}", content=content).status_code

@@ -9,6 +9,7 @@ const form = $("#choices"), launch = $("#launch"), fields = form.elements;
 const TYPING_MS = 350;
 let options, typing, searching = Promise.resolve();
 let layout = "";  // the overrides of the picked layout; none for the config's own
+let placeChosen = false;
 let edits = 0, plans = 0;  // an answer to an earlier one is dropped
 
 const choices = () => ({ ...Object.fromEntries(new FormData(form)), layout });
@@ -29,10 +30,12 @@ export function setUpPlan(given) {
   takePreset();
   form.oninput = ({ target }) => {
     if (target === fields.preset) takePreset();
+    if (target === fields.hardware) suggestPlace();
     edited(target.matches("select") ? 0 : TYPING_MS);
   };
   form.onsubmit = (event) => event.preventDefault();
   launch.oninput = () => explain(launch);
+  launch.elements.where.onchange = () => { placeChosen = true; };
   launch.onsubmit = start;
   $("#download").onclick = download;
 }
@@ -48,7 +51,11 @@ function takePreset() {
   if (small || !edits || fields.hardware.value === "cpu") fields.hardware.value = small ? "cpu" : "h100";
   fields.data.placeholder = preset.data || "corpus/web corpus/code";
   launch.elements.name.placeholder = preset.name;
-  launch.elements.where.value = options.slurm && !small ? "slurm" : "local";
+  suggestPlace();
+}
+
+function suggestPlace() {
+  if (!placeChosen) launch.elements.where.value = options.slurm && fields.hardware.value !== "cpu" ? "slurm" : "local";
 }
 
 function edited(wait) {
