@@ -17,6 +17,7 @@ def device_name(device: torch.device) -> str:
 def summary(config: Config, choices: Choices) -> dict[str, str]:
     model, layout, execution = config.model, choices.groups.layout, choices.execution
     shape, steps = BatchShape.of(config, layout), config.train.steps
+    own_tokens = shape.tokens // layout.size("ring", "sp", "tp")
     stages = f", stages of {', '.join(str(len(layers)) for layers in stage_layers(config))} layers" * (layout.pp > 1)
     return {
         "model": f"{model.model_type}, {parameter_count(model):,} parameters, {model.num_hidden_layers} layers"
@@ -26,7 +27,7 @@ def summary(config: Config, choices: Choices) -> dict[str, str]:
         + f", ring by {execution.ring_mode}" * (layout.ring > 1),
         "batch": f"{config.train.global_batch} × {config.data.seq_len:,} tokens a step, "
         f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
-        "a rank": f"{shape.tokens // layout.size('ring', 'sp', 'tp'):,} tokens at a time, {shape.micro_batches} × a step",
+        "a rank": f"{shape.micro_batches} × {own_tokens:,} tokens a step, as micro-batches",
         "kernels": f"{choices.dtype}, {'compiled' if execution.compile else 'not compiled'}, {choices.backends}",
         "memory": f"{choices.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_savings(config, choices))}",
     }

@@ -9,10 +9,20 @@ from typing import Annotated
 import typer
 
 from ..parallel_state.errors import Failure, Refusal
-from . import doctor, evaluate, prepare, ui
-from .arguments import Nproc, Overrides, Source
+from .prepare import prepare
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
+SourceOrRun = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a preset's name, or a run's folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the config. A value is YAML.")
+]
+Nproc = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Start N local ranks. Without it: one rank, or the job of torchrun or srun."),
+]
 
 
 def _show_version(asked: bool) -> None:
@@ -40,13 +50,25 @@ def train(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> N
     train(config, overrides or [], nproc)
 
 
+app.command()(prepare)  # its many options stand in its own file
+
+
+@app.command("eval")
+def evaluate(config: SourceOrRun, overrides: Overrides = None, nproc: Nproc = None) -> None:
+    """Measure perplexity, loss by position, and passkey retrieval."""
+    from .evaluate import evaluate
+
+    evaluate(config, overrides or [], nproc)
+
+
 @app.command()
 def plan(
     config: Source,
     overrides: Overrides = None,
     ranks: Annotated[int | None, typer.Option(metavar="N", help="How many ranks the job has.")] = None,
     hardware: Annotated[
-        str | None, typer.Option(metavar="h100|h200|a100|cpu|FILE", help="Default: slurm.hardware, else h100.")
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="h100, h200, a100, rtx4090 or cpu. Default: slurm.hardware, else h100."),
     ] = None,
     search: Annotated[bool, typer.Option("--search", help="Try every layout and memory mode.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -120,7 +142,7 @@ def checkpoints(
 
 @app.command()
 def samples(
-    config: Source,
+    config: SourceOrRun,
     step: Annotated[int, typer.Option(metavar="N", help="The step, counted from 1.")],
     overrides: Overrides = None,
 ) -> None:
@@ -130,10 +152,32 @@ def samples(
     samples(config, overrides or [], step)
 
 
-app.command()(prepare.prepare)
-app.command("eval")(evaluate.evaluate)
-app.command()(doctor.doctor)
-app.command()(ui.ui)
+@app.command()
+def doctor(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG] [key=value ...]", help="They give the axes, the head size and the kernels."),
+    ] = None,
+    nproc: Nproc = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a hardware file for `plan`.")] = None,
+) -> None:
+    """Check and measure the devices, the kernels and the links."""
+    from .doctor import doctor
+
+    doctor(words or [], nproc, output)
+
+
+@app.command()
+def ui(
+    runs_dir: Annotated[Path, typer.Argument(metavar="[RUNS_DIR]", help="The folder of the runs.")] = Path("runs"),
+    port: Annotated[
+        int | None, typer.Option(metavar="P", min=0, max=65535, help="Default: 8765, or any free port.")
+    ] = None,
+) -> None:
+    """Plan, launch and watch runs in a browser."""
+    from .ui import ui
+
+    ui(runs_dir, port)
 
 
 def main() -> None:

@@ -3,11 +3,10 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from .arguments import Nproc
+from ..engine.config.load import load_config
+from ..engine.doctor.nccl_log import logging_variables
+from .launch import launch
 
 # Without a CONFIG: a model that fits any layout, with the head size of most.
 ANY_MODEL = (
@@ -16,20 +15,7 @@ ANY_MODEL = (
 )
 
 
-def doctor(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[CONFIG] [key=value ...]", help="They give the axes, the head size and the kernels."),
-    ] = None,
-    nproc: Nproc = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a hardware file for `plan`.")] = None,
-) -> None:
-    """Check and measure the devices, the kernels and the links."""
-    from ..engine.config.load import load_config
-    from ..engine.doctor.nccl_log import logging_variables
-    from .launch import launch
-
-    words = words or []
+def doctor(words: list[str], nproc: int | None, output: Path | None = None) -> None:
     if words and ("=" not in words[0] or os.path.isfile(words[0])):
         config = load_config(words[0], words[1:])
     else:

@@ -1,36 +1,21 @@
 """`ithaca eval`."""
 
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
-import typer
-
+from ..engine.checkpoint.manifest import MANIFEST
+from ..engine.config.load import load_config
+from ..engine.config.schema import Config, ParallelConfig
 from ..parallel_state.errors import Refusal
-from .arguments import Nproc, Overrides
-
-if TYPE_CHECKING:
-    from ..engine.config.schema import Config
-
-Source = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML file, a preset's name, or a run's or a checkpoint's folder.")
-]
+from .launch import launch, world_size
 
 
-def evaluate(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> None:
-    """Measure loss and perplexity, loss by position, and passkey retrieval."""
-    from .launch import launch, world_size
-
-    launch("ithaca.engine.evaluation.evaluate:evaluate", settled(config, overrides or [], world_size(nproc)), nproc)
+def evaluate(source: str, overrides: list[str], nproc: int | None) -> None:
+    launch("ithaca.engine.evaluation.evaluate:evaluate", settled(source, overrides, world_size(nproc)), nproc)
 
 
-def settled(source: str, overrides: list[str], ranks: int) -> "Config":
+def settled(source: str, overrides: list[str], ranks: int) -> Config:
     """What is typed says which weights are meant: `model.init`, then a folder, and only then the config's run."""
-    import json
-
-    from ..engine.checkpoint.manifest import MANIFEST
-    from ..engine.config.load import load_config
-    from ..engine.config.schema import ParallelConfig
-
     folder, typed = Path(source).expanduser(), {override.partition("=")[0].strip() for override in overrides}
     if not (folder / "config.yaml").is_file():
         if folder.parent.name == "checkpoints" and (saved := sorted(folder.parent.glob("step-*"))):

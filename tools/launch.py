@@ -25,6 +25,15 @@ def world_size(nproc: int | None) -> int:
     return nproc or 1
 
 
+def checked_world_size(config: Config, nproc: int | None) -> int:
+    """And the refusals that need no rank."""
+    ranks = world_size(nproc)
+    config.parallel.layout(ranks)
+    check_fit(config)
+    check_installed(config)
+    return ranks
+
+
 def launch(
     main: str,
     config: Config,
@@ -37,10 +46,7 @@ def launch(
     Local ranks' first error is raised as a `Failure`. Under torchrun or srun one process shows it, and all exit.
     Before that, rank 0's supervisor gives it to `on_error`.
     """
-    ranks = world_size(nproc)
-    config.parallel.layout(ranks)
-    check_fit(config)
-    check_installed(config)
+    ranks = checked_world_size(config, nproc)
     if place := Placement.from_environment(os.environ):
         run_joined(main, config, place, on_error, arguments)
     else:

@@ -37,7 +37,7 @@ _PATHS = {
     "eval.dir": (),
     "checkpoint.rollback_to": (),
     "run.dir": (),
-    "slurm.hardware": ("auto", "h100", "h200", "a100", "cpu"),
+    "slurm.hardware": ("auto", "h100", "h200", "a100", "rtx4090", "cpu"),
     "slurm.container": (),
     "slurm.mounts": (),
 }
@@ -50,6 +50,9 @@ _OTHER_NAMES = {
     "num_layers": "num_hidden_layers",
     "sequence_length": "seq_len",
     "output_dir": "dir",
+    "r": "rank",
+    "lora_alpha": "alpha",
+    "target_modules": "targets",
     "rope_parameters": "rope_scaling",
 }
 

@@ -1,6 +1,6 @@
 """Every key of the config. The docstrings are the reference in `docs/config.md`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -159,6 +159,14 @@ class KernelsConfig(Settings):
     """Whose RMSNorm."""
 
 
+def _as_typed(targets: Any) -> Any:
+    """`q_proj,v_proj` without brackets arrives as one entry."""
+    if not (isinstance(targets, list) and all(isinstance(entry, str) for entry in targets)):
+        return targets
+    names = [name.strip().lower() for entry in targets for name in entry.split(",")]
+    return list(PROJECTIONS) if names in (["all"], ["all-linear"]) else names
+
+
 class LoraConfig(Settings):
     """Low-rank adapters on a frozen model."""
 
@@ -166,8 +174,8 @@ class LoraConfig(Settings):
     """0 trains the whole model."""
     alpha: PositiveFloat = 16
     """An adapter's output is multiplied by `alpha / rank`."""
-    targets: list[Projection] = Field(default=list(PROJECTIONS), min_length=1)
-    """The linears of each block that get an adapter."""
+    targets: Annotated[list[Projection], BeforeValidator(_as_typed)] = Field(default=list(PROJECTIONS), min_length=1)
+    """The linears of each block that get an adapter. `all-linear`, as PEFT calls them, is the default."""
     quantize: Literal["none", "nf4"] = "none"
     """`nf4` keeps the blocks' frozen linears in 4 bits (QLoRA)."""
 

@@ -75,6 +75,8 @@ def read_conversations(source: str, files: list[str], config: Config) -> Convers
             f"{source}: the chat template drops the reasoning of {tokenizer.rewritten:,} answers, so it is not "
             "learned. To learn it, end a record with each such answer, or set data.chat.template to one that keeps it."
         )
+    if config.model.init == "random" and config.model.hf and not config.lora.rank:
+        notes.append(f"warning: the weights are random. To tune {config.model.hf}, set model.init=pretrained.")
     if others := [file for file in files if not is_record_file(file)]:
         notes.append(f"{source}: left out {len(others):,} files that hold no records (the first is {others[0]}).")
     return Conversations(np.asarray(tokens), np.frombuffer(learned, bool), np.asarray(bounds), origins, notes)

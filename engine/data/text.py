@@ -53,4 +53,7 @@ def _check_size(source: str, size: int) -> None:
 
 
 def _refuse(fault: str) -> None:
-    raise Refusal(f"{fault}. Mend the record, or run `ithaca prepare`, which has --field and --skip-broken.")
+    advice = "Mend the record, or run `ithaca prepare`, which has --field and --skip-broken."
+    if "no field" in fault:
+        advice += " To tune on conversations, name the fields `messages`, `prompt` and `completion`, or as in Alpaca."
+    raise Refusal(f"{fault}. {advice}")

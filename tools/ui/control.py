@@ -18,12 +18,11 @@ from ...engine.checkpoint import holder
 from ...engine.cluster import jobs
 from ...engine.config.load import dump_config, load_config
 from ...engine.config.schema import Config
-from ...engine.fit import check_fit, check_installed
 from ...engine.plan import report
 from ...engine.plan.estimate import changed, plan_for
 from ...models.architecture import Architecture
 from ...parallel_state.errors import Failure, Refusal
-from ..launch import world_size
+from ..launch import checked_world_size
 from .choices import Choices, Invalid, blaming, checked_overrides, new_run
 from .folder import DIRECTORY, LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder
 from .states import ACTIVE, RunState, States
@@ -94,9 +93,7 @@ class Control:
 
     def _start(self, run: Path, config: Config, where: Where, ranks: int, cwd: Path) -> None:
         if where == "local":
-            config.parallel.layout(world_size(ranks))
-            check_fit(config)
-            check_installed(config)
+            checked_world_size(config, ranks)
         _write(run / LAUNCH_CONFIG, dump_config(changed(config, run={"dir": str(run)})))
         _write(run / DIRECTORY, str(cwd))
         if where == "slurm":

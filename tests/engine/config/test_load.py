@@ -293,6 +293,16 @@ _VALUES = st.recursive(
     ),
     max_leaves=4,
 )
+
+
+def test_adapters_targets_as_people_type_them():
+    def targets(text):
+        return load_config("tiny", ["lora.rank=4", f"lora.targets={text}"]).lora.targets
+
+    assert targets("q_proj,V_proj") == targets("[q_proj, v_proj]") == ["q_proj", "v_proj"]
+    assert len(targets("all-linear")) == 7
+
+
 _KEYS = [key for key, _ in all_keys() if key != "model.hf"] + ["slurm.environment.A"]
 
 
