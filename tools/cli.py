@@ -102,7 +102,7 @@ def submit(
 def keep(
     config: Source, words: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...] -- COMMAND")] = None
 ) -> None:
-    """In a batch script: run COMMAND, which trains CONFIG, and requeue the job if the run should go on."""
+    """In a batch script: run COMMAND, and requeue the job if needed."""
     from .keep import keep
 
     keep(config, words or [])
@@ -123,7 +123,7 @@ def export(
     format: Annotated[str, typer.Option(metavar="hf|megatron|peft", help="The format to write.")] = "hf",
     dtype: Annotated[str | None, typer.Option(metavar="D", help="The weights' type. Default: the run's.")] = None,
 ) -> None:
-    """Write a checkpoint's weights for Transformers, Megatron or PEFT."""
+    """Write weights for Transformers, Megatron or PEFT."""
     from .export import export
 
     export(source, out_dir, format, dtype)

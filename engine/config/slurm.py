@@ -63,7 +63,7 @@ class SlurmConfig(Settings):
     memory: Line | None = None
     """Host memory on each node, such as `500G`. Default: all of it."""
     hardware: Line = "auto"
-    """What to plan for: `h100`, `h200`, `a100`, `rtx4090`, `cpu` or a file. `auto` asks Slurm for the partition's GPUs."""
+    """What to plan for: `h100`, `h200`, `a100`, `rtx4090`, `cpu` or a file. `auto` asks Slurm for the GPUs."""
     partition: Line | None = None
     """Default: the cluster's."""
     account: Line | None = None

@@ -24,7 +24,7 @@ def test_the_command_reports_a_kernel_that_cannot_run_and_writes_a_file_for_plan
 @pytest.mark.parametrize(
     ("words", "head_size", "tp"),
     [
-        (None, 128, 1),
+        ([], 128, 1),
         (["parallel.tp=64", "model.head_dim=32"], 32, 64),
         (["tiny", "parallel.tp=2"], 16, 2),
         (["lr=1.yaml"], 16, 1),
