@@ -16,6 +16,7 @@ demo: .venv/has-base
 	@echo "  ithaca export runs/demo runs/demo-hf                         # a folder that Transformers loads"
 
 test: lint
+	$(BIN)/python -m compileall -q parallel_state models engine tools tests benchmarks  # or each rank may do it again
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/has-test

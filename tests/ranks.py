@@ -11,16 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 
 FORK_SERVER = multiprocessing.get_context("forkserver")
-FORK_SERVER.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.distributed.pipelining",
-        "torch.distributed.checkpoint",
-        "pytest",
-        "hypothesis",
-        "tests.oracle",
-    ]
-)
+FORK_SERVER.set_forkserver_preload(["tests.preloaded"])
 
 
 def run_ranks(world_size, function, *args, timeout_s=500, backend="gloo", **kwargs):

@@ -1,0 +1,17 @@
+"""What the fork server loads once, so that no rank has to."""
+
+import gc
+
+import hypothesis  # noqa: F401
+import numpy.ma  # noqa: F401
+import pytest  # noqa: F401
+import torch._inductor.codegen.cpp
+import torch._inductor.compile_fx
+import torch.distributed.checkpoint
+import torch.distributed.pipelining
+
+import ithaca.engine.loop  # noqa: F401
+import tests.oracle  # noqa: F401
+
+torch._inductor.codecache.torch_key()  # it hashes all of torch's source
+gc.freeze()  # a collection in a rank would copy every page
