@@ -44,7 +44,26 @@ def test_the_tuned_path_verifies(tmp_path, axes, mode):
     )
     config = run_config(tmp_path, "run", model=model, data=data, parallel=parallel, train=TUNED, memory={"mode": mode})
     said = run_ranks(gpus, rank_verify, config, backend="nccl")[0]
-    assert CudaFlash.name in said and "OK" in said
+    assert Matmuls.name not in said and "OK" in said
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.parametrize("parallel", [{}, {"tp": 2, "sp": 2, "sp_overlap": 2}], ids=str)
+def test_adapters_verify(tmp_path, parallel, quantize):
+    needs(gpus := 4 if parallel else 1)
+    if quantize == "nf4":
+        pytest.importorskip("bitsandbytes")
+    sections = {"lora": {"rank": 8, "quantize": quantize}, "memory": {"recompute_layers": 1}, "parallel": parallel}
+    config = run_config(tmp_path, "run", model=MODEL, train=TUNED, **sections)
+    assert "OK" in run_ranks(gpus, rank_verify, config, backend="nccl")[0]
+
+
+def test_validation_and_profiling_change_no_bit(tmp_path):
+    settings = {"model": MODEL, "train": TUNED | {"deterministic": True}, "data": {"valid_share": 0.2}}
+    run(tmp_path, "plain", eval={"every": 0}, **settings)
+    run(tmp_path, "watched", eval={"every": 2}, profile={"steps": [3]}, **settings)
+    assert column(tmp_path / "watched", "loss") == column(tmp_path / "plain", "loss")
+    assert column(tmp_path / "watched", "valid_loss")[1] > 0 and any((tmp_path / "watched/profile").iterdir())
 
 
 def passes_without_synchronising(config):
