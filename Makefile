@@ -1,7 +1,9 @@
 # `make demo` and `make test` set up .venv by themselves. `make gpu` uses the Python, and the torch, that you have.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# pip would compile on one core. A few packages ship files that do not compile, which is no error.
+COMPILE := $(BIN)/python -m compileall -qq -j0 .venv/lib >/dev/null 2>&1 || true
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test lint bench gpu
 
@@ -34,8 +36,10 @@ gpu:
 .venv/has-base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	$(COMPILE)
 	touch $@
 
 .venv/has-%: .venv/has-base
 	$(INSTALL) --editable ".[$*]"
+	$(COMPILE)
 	touch $@

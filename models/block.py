@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ..parallel_state.manager import ProcessGroupManager
+from ..parallel_state.manager import Group, ProcessGroupManager
 from .architecture import Architecture
 from .attention.function import Attention, attend_in_groups
 from .attention.heads import features, group_count, heads_over_tp
@@ -33,7 +33,8 @@ class Execution:
     norm: str = "torch"
 
     def arithmetic(self, architecture: Architecture) -> Arithmetic:
-        return Arithmetic(self.groups.tp, architecture.rms_norm_eps, self.fp8, self.norm)
+        tp = self.groups.tp if self.groups.tp.size > 1 else Group()  # with no name, all ranks compile the same code
+        return Arithmetic(tp, architecture.rms_norm_eps, self.fp8, self.norm)
 
 
 class AttentionWeights(nn.Module):

@@ -2,6 +2,7 @@
 
 import faulthandler
 import fcntl
+import gc
 import io
 import os
 import pickle
@@ -69,10 +70,13 @@ def _run(orders_fd: int, wire: Wire, pulse: Pulse) -> None:
         with open(orders_fd, "rb") as file:  # written by this process's parent
             sys.path[:] = pickle.load(file)
             orders = pickle.load(file)
+        gc.disable()  # the imports make a million objects that live for good: no collection need ever walk them
         from .rendezvous import join, leave
 
         job = join(orders, wire, pulse)
         program = pkgutil.resolve_name(orders.main)
+        gc.freeze()
+        gc.enable()
     program(orders.config, job, *orders.arguments)
     leave(job)
 

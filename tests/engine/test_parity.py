@@ -27,6 +27,8 @@ def layout(name):
 
 def assert_layout_matches(name, samples=None, parallel=None, **sections):
     ranks, sizes = layout(name)
+    if not any(axis in name for axis in ("dp2", "dp3", "dp4", "replicas", "pp")):  # two micro-batches, as at dp2
+        sections["train"] = {"global_batch": 4} | sections.get("train", {})
     return assert_matches(ranks, samples, parallel=sizes | (parallel or {}), **sections)
 
 
