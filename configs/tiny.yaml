@@ -1,4 +1,4 @@
-# A byte-level model that trains on a laptop in about two minutes, on text that every Python installation has.
+# A byte-level model that trains on a laptop in about a minute, on text that every Python installation has.
 model:
   model_type: llama
   vocab_size: 257  # the bytes 0 to 255, and the end of a document
