@@ -1,7 +1,8 @@
 """The final norm, the vocabulary-parallel head and the cross-entropy, a tile of tokens at a time.
 
 A tile's logits become their own gradient in one reused buffer, and that gradient is carried back to the hidden states
-and the weights at once. So the logits of a whole sequence never exist, and nothing is computed twice.
+and the weights at once. So the logits of a whole sequence never exist, and nothing is computed twice. Each row of the
+buffer lacks one factor, which goes on the narrow side of those two matmuls: that saves a pass over the logits.
 """
 
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from .savings import MOST_LOGITS
 from .tiles import Tiles
 
 ROW_ALIGNMENT = 64  # tensor cores want aligned rows, whatever the vocabulary's size
+LEAST_FACTOR = 1e-18  # of a row of the logits' gradient: nothing beside 1, and safe to divide by
 
 
 class Loss(NamedTuple):
@@ -80,15 +82,14 @@ class HeadLoss:
                 normed = self._norm(tile, norm)
             hidden = all_gather(normed.detach(), self.tp).wait()
             logits = torch.mm(hidden, head.T, out=buffer[: len(hidden), : len(head)])
-            sums += self._cross_entropy(logits, tiles.read(targets, span), weight)
-            grad_normed = reduce_scatter(logits @ head, self.tp)
+            tile_sums, factors = self._cross_entropy(logits, tiles.read(targets, span), weight)
+            sums += tile_sums
+            grad_normed = reduce_scatter((logits @ head).mul_(factors), self.tp)
             if not grad_weights:
                 (grad_x[span],) = torch.autograd.grad(normed, [tile], grad_normed.wait())
                 continue
-            if grad_weights[1].dtype == head.dtype:
-                grad_weights[1].addmm_(logits.T, hidden)
-            else:
-                grad_weights[1] += logits.T @ hidden
+            hidden = torch.mul(hidden, factors, out=torch.empty_like(hidden))
+            _add_product(grad_weights[1], logits.T, hidden, first=span.start == 0)
             grad_x[span], grad_norm = torch.autograd.grad(normed, [tile, norm], grad_normed.wait())
             grad_weights[0] += grad_norm
         return Loss(((sums[0] + self.z_loss * sums[1]) * weight).float(), sums)
@@ -113,17 +114,18 @@ class HeadLoss:
         by_rank = all_gather(torch.stack([top + total.log(), picked])[None], self.tp).wait()
         return _Rows(columns, own, top, by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0))
 
-    def _cross_entropy(self, logits: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
-        """The tile's sums. `logits` is left holding its gradient."""
+    def _cross_entropy(self, logits: Tensor, targets: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The tile's sums, and a column of factors. `logits` is left such that, times those, it is its own gradient."""
         columns, own, top, lse, picked = self._softmax(logits, targets)
-        counted = targets != NO_TARGET
-        weights = counted * weight
-        softmax_weights = weights * (1 + 2 * self.z_loss * lse)
-        self._fused(_scale_rows)(logits, softmax_weights * (top - lse).exp())
+        with_z_loss = 1 + 2 * self.z_loss * lse
+        factors = with_z_loss * (top - lse).exp()
+        factors = torch.where(factors.abs() < LEAST_FACTOR, LEAST_FACTOR, factors)  # another tp rank has all the mass
         # Worked out apart in fp32: for a well-predicted token, p - 1 would cancel to nothing in bf16.
-        at_target = (softmax_weights * (picked - lse).exp() - weights).to(logits.dtype)
+        at_target = ((with_z_loss * (picked - lse).exp() - 1) / factors).to(logits.dtype)
         logits.scatter_(1, columns, torch.where(own[:, None], at_target[:, None], logits.gather(1, columns)))
-        return torch.where(counted, torch.stack([lse - picked, lse.square()]), 0).sum(1, dtype=torch.float64)
+        counted = targets != NO_TARGET
+        sums = torch.where(counted, torch.stack([lse - picked, lse.square()]), 0).sum(1, dtype=torch.float64)
+        return sums, (counted * weight * factors)[:, None]
 
     def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return compiled(function) if self.compile else function
@@ -138,8 +140,14 @@ def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     return top, powers.sum(1)
 
 
-def _scale_rows(matrix: Tensor, factors: Tensor) -> None:
-    matrix.mul_(factors[:, None])
+def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """The `first` one overwrites `total`, which then need not be cleared."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+    elif first:
+        total.copy_(left @ right)
+    else:
+        total += left @ right
 
 
 class _EagerGradients(torch.autograd.Function):
@@ -147,8 +155,9 @@ class _EagerGradients(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor, weight: Tensor, loss: HeadLoss
     ) -> tuple[Tensor, Tensor]:
-        trained = (norm, head) if head.requires_grad else ()
-        ctx.grads = [torch.empty_like(x), *(torch.zeros_like(w, dtype=torch.float32) for w in trained)]
+        ctx.grads = [torch.empty_like(x)]
+        if head.requires_grad:
+            ctx.grads += [torch.zeros_like(norm, dtype=torch.float32), torch.empty_like(head, dtype=torch.float32)]
         objective, sums = loss.run(x, norm, head, targets, weight, ctx.grads)
         ctx.mark_non_differentiable(sums)
         return objective, sums

@@ -92,6 +92,21 @@ def test_a_well_predicted_token_keeps_its_gradient_in_bf16():
     assert head.grad[:, 0].tolist() == pytest.approx([-miss, miss], rel=0.01)
 
 
+def check_a_target_on_a_rank_without_mass():
+    tp = ProcessGroupManager(Layout(tp=2), torch.device("cpu")).tp
+    x, norm, targets = torch.ones(2, 2, requires_grad=True), torch.ones(2, requires_grad=True), torch.tensor([3, 0])
+    head = torch.tensor([[90.0, 80], [85, 84], [-70, -80], [-60, -95]], requires_grad=True)
+    expected = F.cross_entropy(F.rms_norm(x, [2], norm, 0.5) @ head.T, targets, reduction="sum")
+    head_loss = HeadLoss(vocab_size=4, first_id=2 * tp.rank, eps=0.5, tp=tp)
+    loss = head_loss(x.chunk(2)[tp.rank], norm, head.chunk(2)[tp.rank], targets, torch.ones(())).objective
+    grads = [all_reduce(grad, tp) for grad in torch.autograd.grad(loss, [x, norm, head])]
+    torch.testing.assert_close(grads, list(torch.autograd.grad(expected, [x, norm, head])), rtol=1e-4, atol=1e-4)
+
+
+def test_a_target_whose_probability_underflows_keeps_its_gradient():
+    run_ranks(2, check_a_target_on_a_rank_without_mass)
+
+
 @pytest.mark.parametrize("tile_tokens", [4096, 131072])
 def test_no_tensor_needs_64_bit_offsets(tile_tokens):
     inputs = loss_inputs(131072, 2560, 151936, device="meta", dtype=torch.bfloat16)
