@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import IO, Any, cast
 
 import zstandard
@@ -16,6 +16,7 @@ from ...parallel_state.errors import Refusal
 CHUNK = 2**20
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
 GZIP, ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a frame to skip
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def suffix_of(path: str) -> str:
@@ -27,6 +28,8 @@ def suffix_of(path: str) -> str:
 def open_local(path: str) -> IO[bytes]:
     if not os.path.isfile(path):
         raise Refusal(f"{path} is missing, or is a broken link, a pipe or a device. It must be readable as a file.")
+    if os.path.getsize(path) < 1024 and Path(path).read_bytes().startswith(LFS_POINTER):
+        raise Refusal(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
     return open(path, "rb")
 
 

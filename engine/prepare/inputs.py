@@ -16,7 +16,6 @@ from ..data.streams import open_local, open_raw, suffix_of
 from . import hub
 
 DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,6 @@ def _local_files(entry: str, matches: list[str]) -> list[str]:
 def _local(file: str) -> Input:
     with open_raw(file) as raw:
         status = os.fstat(raw.fileno())
-        if status.st_size < 1024 and raw.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise Refusal(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
     return Input(file, status.st_size, status.st_mtime_ns, open_local, range(status.st_size))
 
 

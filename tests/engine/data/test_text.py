@@ -51,8 +51,9 @@ def test_a_folder_is_its_files_in_order_and_is_left_as_it_was(tmp_path):
         ("a.txt", "no byte order mark".encode("utf-16-le"), "holds NUL"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "is not UTF-16"),
         ("a.txt", b"\xef\xbb\xbf", "is empty"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 1\n", "is a Git LFS pointer"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_is_not_text_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
