@@ -23,6 +23,14 @@ def is_alive(record: dict[str, Any], folder: Path) -> bool | None:
     return record.get("started") is not None and start_time(record.get("pid")) == record["started"]
 
 
+def is_copied(record: dict[str, Any], folder: Path) -> bool:
+    """Whether the record was written in another folder, on whichever node."""
+    with suppress(OSError):
+        inode = str(record.get("place")).rpartition(" ")[2]
+        return inode.isdecimal() and int(inode) != folder.stat().st_ino
+    return False
+
+
 def note_error(run_dir: str, message: str) -> None:
     """For those who watch the folder. A run that has never started has none, and gets none."""
     with suppress(OSError):

@@ -227,6 +227,8 @@ class RunState:
         """It was submitted for this run; or it is a user's own script that keeps this run, or has requeued for it."""
         if _is_script(script := Path(job.command)):
             return os.path.realpath(script.parent) == str(self._slurm)
+        if holder.is_copied(self.lock, self.path / holder.FOLDER):  # the jobs that it knows are the original's
+            return False
         requeued = job.waits and job.id == self.last_job and not self._at_end(self.step)
         return requeued or os.path.isdir(self._slurm / f"{job.id}.words")
 

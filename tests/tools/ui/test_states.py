@@ -108,9 +108,12 @@ def test_jobs_of_slurm(api, slurm):
     assert slurm.commands == ["scontrol update JobId=7 Requeue=0", "scancel --signal=USR1 7"]
     assert api.state("a|b") == "stopping"
 
-    write_lock(run, name="process 1 on n1, Slurm job 8", released=True, age_s=5)  # a script of the user's own
+    place = holder.place_of(run / ".lock")
+    write_lock(run, name="process 1 on n1, Slurm job 8", place=place, released=True, age_s=5)  # by a user's own script
     slurm.queue = f"{others}8|PENDING|BeginTime|/mine.sbatch\n"
     assert api.state("a|b") == "queued"
+    shutil.copytree(run, api.root / "second copy")
+    assert "paused already" in api.post("stop", 400, name="second copy")["error"]
     slurm.queue = f"{others}8|RUNNING|None|/mine.sbatch\n"  # it has gone on to other work
     assert "paused already" in api.post("stop", 400, name="a|b")["error"]
     start = "ithaca: job 8, today: start 1 on n1\n"
