@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -56,6 +57,8 @@ class HostCopy:
             self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except OSError as error:
             raise Failure(f"saving needs {size:,} bytes of host memory on this rank: {error.strerror}") from error
+        with suppress(OSError):  # with small pages, the first save spends most of its pause on page faults
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
         start = 0
         for part in parts:  # each gets a storage of its own, since `torch.save` writes whole storages
             count = math.prod(part.shape)
