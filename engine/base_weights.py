@@ -1,6 +1,7 @@
 """The weights that `model.init` names. A run with adapters reads them at every start, since it never stores them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -23,6 +24,19 @@ def holds_adapters(checkpoint: Checkpoint) -> bool:
     return any(".lora_A." in key for key in checkpoint.shapes)
 
 
+def check_init_exists(model: ModelConfig) -> None:
+    if model.init not in ("random", "pretrained") and not Path(model.init).exists():
+        raise Refusal(f"model.init={model.init} does not exist. Give `random`, `pretrained`, or a run or checkpoint.")
+
+
+def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
+    """With the seed of its random weights."""
+    try:
+        return ModelConfig(**checkpoint.config["model"]), int(checkpoint.config["train"]["seed"])
+    except (ValidationError, LookupError, TypeError, ValueError):
+        raise Refusal(f"{checkpoint.path} has no valid model in its config; choose another checkpoint.") from None
+
+
 @dataclass(frozen=True)
 class Base:
     model: ModelConfig
@@ -34,23 +48,13 @@ class Base:
         """`named` is what `model.init` names, if it is open. An adapter's checkpoint leads on to its own base."""
         model, seed = config.model, config.train.seed
         for _ in range(MOST_STAGES):
-            if model.init in ("random", "pretrained"):
-                return cls(model, seed)
-            if not Path(model.init).exists():
-                raise Refusal(
-                    f"model.init={model.init} does not exist. Give `random`, `pretrained`, or a run or checkpoint."
-                )
-            if checkpoints.is_megatron_checkpoint(model.init):
+            check_init_exists(model)
+            if model.init in ("random", "pretrained") or checkpoints.is_megatron_checkpoint(model.init):
                 return cls(model, seed)
             checkpoint, named = named or checkpoints.open_checkpoint(model.init), None
             if not holds_adapters(checkpoint):
                 return cls(model, seed, checkpoint)
-            try:
-                model, seed = ModelConfig(**checkpoint.config["model"]), int(checkpoint.config["train"]["seed"])
-            except (ValidationError, LookupError, TypeError, ValueError):
-                raise Refusal(
-                    f"{checkpoint.path} has no valid model in its config; choose another checkpoint."
-                ) from None
+            model, seed = stored_model(checkpoint)
         raise Refusal(f"model.init={config.model.init} leads through over {MOST_STAGES} adapters and to no base model.")
 
     def fill(self, pieces: dict[str, Piece]) -> None:
@@ -64,6 +68,7 @@ class Base:
         else:
             checkpoints.read_megatron_weights(model.init, pieces, model)
 
+    @cached_property
     def fingerprint(self) -> str:
         """Of a few rows from the first and the last layer: enough to tell one trained model from another."""
         shapes = list(self.model.projection_shapes().items())
@@ -75,7 +80,7 @@ class Base:
         return xxhash.xxh3_128_hexdigest(b"".join(piece.data.numpy().tobytes() for piece in pieces.values()))
 
     def check_under(self, adapters: Checkpoint) -> None:
-        if adapters.state.get("base") != self.fingerprint():
+        if adapters.state.get("base") != self.fingerprint:
             source = {"random": f"train.seed={self.seed}", "pretrained": f"model.hf={self.model.hf}"}
             raise Refusal(
                 f"the adapters in {adapters.path} were trained on other weights than "

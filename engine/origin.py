@@ -9,12 +9,11 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from ..models.architecture import Architecture
 from ..models.random_weights import draw_weights
 from ..parallel_state.errors import Refusal
 from ..parallel_state.pieces import Piece
 from . import checkpoint as checkpoints
-from .base_weights import Base, holds_adapters
+from .base_weights import Base, check_init_exists, holds_adapters, stored_model
 from .checkpoint import Checkpoint
 from .config.difference import differences
 from .config.schema import Config
@@ -81,8 +80,7 @@ class Origin:
             return cls(config, own, resumes=True)
         if not names_a_path:
             return cls(config)
-        if not Path(init).exists():
-            raise Refusal(f"model.init={init} does not exist. Give `random`, `pretrained`, or a run or checkpoint.")
+        check_init_exists(config.model)
         if checkpoints.is_megatron_checkpoint(init):
             if config.model.init_keep:
                 raise Refusal(f"model.init={init} is Megatron's, and gives weights alone. Remove model.init_keep.")
@@ -112,10 +110,10 @@ class Origin:
     def base(self) -> Base:
         return Base.of(self.config, None if self.resumes else self.checkpoint)
 
-    @cached_property
+    @property
     def base_fingerprint(self) -> str | None:
         """For the checkpoints of a run with adapters."""
-        return self.base.fingerprint() if self.config.lora.rank else None
+        return self.base.fingerprint if self.config.lora.rank else None
 
     def restore(self, trainer: Trainer) -> None:
         self.load_weights(trainer)
@@ -164,11 +162,7 @@ class Origin:
 
 
 def _check_architecture(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
-    stored = checkpoint.config.get("model", {})
-    try:
-        earlier = Architecture.model_validate({key: stored[key] for key in Architecture.model_fields if key in stored})
-    except (ValidationError, TypeError):
-        raise Refusal(f"{checkpoint.path} has no valid model in its config; choose another checkpoint.") from None
+    earlier, _ = stored_model(checkpoint)
     for attribute, key in FIXED.items():
         if getattr(earlier, attribute) != getattr(config.model, attribute):
             old, new = (getattr(model, key if key == "model_type" else attribute) for model in (earlier, config.model))

@@ -41,10 +41,6 @@ def fp8_candidates(asked: str, device: torch.device) -> list[str]:
     )
 
 
-def choose_fp8(asked: str, device: torch.device) -> str:
-    return fp8_candidates(asked, device)[0]
-
-
 def _missing(backend: str) -> str | None:
     if backend != "transformer_engine":
         return import_problem("torchao.float8")

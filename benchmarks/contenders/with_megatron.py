@@ -124,27 +124,9 @@ def _copy_weights(model: GPTModel, args: Namespace, config: transformers.Pretrai
             own[span.key].data[span.first_row : span.first_row + len(rows)] = rows
 
 
-def megatron_tp(args: Namespace, config: transformers.PretrainedConfig) -> Step:
-    """GPTModel on its local layers, with unfused attention, tensor parallel over all ranks.
-
-    Only the model is Megatron's: accumulation, clipping and master weights are plain PyTorch.
-    """
-    if config.model_type != "llama" or config.tie_word_embeddings:
-        raise SystemExit("megatron-tp takes an untied Llama")
-    hf = build_hf_model(args, config).state_dict()
-
-    # What Megatron needs to run without CUDA. Dropout is off, so the RNG state does not matter.
-    torch.cuda.current_device = lambda: "cpu"
-    megatron_random.CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
-    if args.checkpointing:
-        megatron_random._get_cuda_rng_state = megatron_random._set_cuda_rng_state = lambda *_, **__: None
-
+def _tp_shards(hf: dict[str, Tensor], config: transformers.PretrainedConfig) -> dict[str, Tensor]:
+    """This rank's weights, by Megatron's names."""
     world, rank = dist.get_world_size(), dist.get_rank()
-    parallel_state.initialize_model_parallel(tensor_model_parallel_size=world)
-    spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
-    on_cpu = {"use_cpu_initialization": True, "perform_initialization": False}
-    model = build_gpt(args, config, spec, tensor_model_parallel_size=world, **on_cpu)
-    model.to(model.config.params_dtype)
 
     def shard(name: str, dim: int = 0) -> Tensor:
         return hf[name + ".weight"].chunk(world, dim)[rank]
@@ -166,6 +148,31 @@ def megatron_tp(args: Namespace, config: transformers.PretrainedConfig) -> Step:
             dst + "mlp.linear_fc1": torch.cat([shard(src + "mlp.gate_proj"), shard(src + "mlp.up_proj")]),
             dst + "mlp.linear_fc2": shard(src + "mlp.down_proj", 1),
         }
+    return weights
+
+
+def megatron_tp(args: Namespace, config: transformers.PretrainedConfig) -> Step:
+    """GPTModel on its local layers, with unfused attention, tensor parallel over all ranks.
+
+    Only the model is Megatron's: accumulation, clipping and master weights are plain PyTorch.
+    """
+    if config.model_type != "llama" or config.tie_word_embeddings:
+        raise SystemExit("megatron-tp takes an untied Llama")
+
+    # What Megatron needs to run without CUDA. Dropout is off, so the RNG state does not matter.
+    torch.cuda.current_device = lambda: "cpu"
+    megatron_random.CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
+    if args.checkpointing:
+        megatron_random._get_cuda_rng_state = megatron_random._set_cuda_rng_state = lambda *_, **__: None
+
+    world, rank = dist.get_world_size(), dist.get_rank()
+    parallel_state.initialize_model_parallel(tensor_model_parallel_size=world)
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm")
+    on_cpu = {"use_cpu_initialization": True, "perform_initialization": False}
+    model = build_gpt(args, config, spec, tensor_model_parallel_size=world, **on_cpu)
+    model.to(model.config.params_dtype)
+
+    weights = _tp_shards(build_hf_model(args, config).state_dict(), config)
     params = list(model.parameters())
     masters = [weights[name.removesuffix(".weight")].contiguous().clone() for name, _ in model.named_parameters()]
     for master in masters:

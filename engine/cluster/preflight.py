@@ -50,16 +50,16 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
 
 
 def _check_first_weights(config: Config, fetch: bool) -> None:
-    from ..base_weights import Base
+    from ..base_weights import Base, check_init_exists
 
     model = Base.of(config).model if config.lora.rank else config.model
-    if model.init == "pretrained" and fetch:
-        if not any(locate(model.hf or "", WEIGHT_FILES, "model.hf").glob(WEIGHT_FILES[0])):
-            raise Refusal(
-                f"model.hf={model.hf} has no {WEIGHT_FILES[0]}. Give a folder that has, or set model.init=random."
-            )
-    elif model.init not in ("random", "pretrained") and not os.path.exists(model.init):
-        raise Refusal(f"model.init={model.init} does not exist. Give `random`, `pretrained`, or a run or checkpoint.")
+    check_init_exists(model)
+    if model.init != "pretrained" or not fetch:
+        return
+    if not any(locate(model.hf or "", WEIGHT_FILES, "model.hf").glob(WEIGHT_FILES[0])):
+        raise Refusal(
+            f"model.hf={model.hf} has no {WEIGHT_FILES[0]}. Give a folder that has, or set model.init=random."
+        )
 
 
 def fetch_tokenizer(config: Config) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from ...models.attention.kernels import KERNELS, Kernel, Needs, candidates
-from ...models.fp8 import choose_fp8, fp8_candidates
+from ...models.fp8 import fp8_candidates
 from ...models.libraries import gpu_problem
 from ...models.norms import choose_norm
 from ...models.proof import prove_attention, prove_fp8, prove_norm
@@ -34,7 +34,7 @@ def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
     fp8_names = ["transformer_engine", "torchao"] + ["emulated"] * (asked.fp8 == "emulated")
     trials: dict[str, dict[str, Trial]] = {
         "attention": {each.key: (_obstacle(each, needs), partial(prove_attention, each, needs)) for each in KERNELS},
-        "fp8": {n: (obstacle("fp8", n, choose_fp8), partial(prove_fp8, n, device, dtype)) for n in fp8_names},
+        "fp8": {n: (obstacle("fp8", n, fp8_candidates), partial(prove_fp8, n, device, dtype)) for n in fp8_names},
         "adam": {n: (obstacle("adam", n, choose_adam), partial(prove_adam, n, device)) for n in ("torch", "apex")},
         "norm": {
             n: (obstacle("norm", n, choose_norm), partial(prove_norm, n, device, dtype)) for n in ("torch", "apex")

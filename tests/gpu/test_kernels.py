@@ -6,7 +6,7 @@ import torch
 from ithaca.engine.optimizer import choose_adam, prove_adam
 from ithaca.models.attention.kernels import KERNELS, Needs, choose_kernel
 from ithaca.models.attention.masks import Mask
-from ithaca.models.fp8 import choose_fp8
+from ithaca.models.fp8 import fp8_candidates
 from ithaca.models.norms import choose_norm
 from ithaca.models.proof import prove_attention, prove_fp8, prove_norm
 from ithaca.parallel_state.errors import Refusal
@@ -20,7 +20,7 @@ KEYS = [kernel.key for kernel in KERNELS if kernel.key != "cpu"]
 LONG = 0, 3, 2500, 2600, 6696  # two documents for cuDNN, one of them padded
 CHOOSE = {
     "attention": lambda asked, device: choose_kernel(asked, Needs(device, torch.bfloat16, 64)),
-    "fp8": choose_fp8,
+    "fp8": fp8_candidates,
     "adam": choose_adam,
     "norm": choose_norm,
 }
@@ -50,7 +50,7 @@ def test_attention_equals_the_textbooks_under_every_mask(key):
 
 @pytest.mark.parametrize("backend", ["transformer_engine", "torchao", "emulated"])
 def test_fp8_proves_itself(backend):
-    assert prove_fp8(chosen(choose_fp8, backend, GPU), GPU, torch.bfloat16) is None
+    assert prove_fp8(chosen(fp8_candidates, backend, GPU)[0], GPU, torch.bfloat16) is None
 
 
 def test_apex_proves_itself():

@@ -61,14 +61,14 @@ def test_a_value_that_is_not_finite_is_not_clamped_away(value):
 def test_auto_prefers_transformer_engine_and_refusals_give_the_way_out(monkeypatch):
     def refused(asked, device):
         with pytest.raises(Refusal, match=f"kernels.fp8={asked} .*kernels.fp8=off") as caught:
-            fp8.choose_fp8(asked, device)
+            fp8.fp8_candidates(asked, device)
         return str(caught.value)
 
     def install_engine(general_gemm):
         module = general_gemm and types.SimpleNamespace(general_gemm=general_gemm)
         monkeypatch.setitem(sys.modules, "transformer_engine.pytorch.cpp_extensions", module)
 
-    assert [fp8.choose_fp8(asked, CPU) for asked in ("off", "emulated")] == ["off", "emulated"]
+    assert [fp8.fp8_candidates(asked, CPU) for asked in ("off", "emulated")] == [["off"], ["emulated"]]
     assert "needs a GPU" in refused("auto", CPU)
     assert "8.9 or more, and this one has 8.0" in refused("torchao", pretend_gpu(monkeypatch, (8, 0)))
     h100 = pretend_gpu(monkeypatch, (9, 0))
@@ -77,7 +77,7 @@ def test_auto_prefers_transformer_engine_and_refusals_give_the_way_out(monkeypat
     install_engine(lambda a, b, workspace, out_dtype, layout: None)
     assert "too old" in refused("transformer_engine", h100)
     install_engine(None)
-    assert fp8.choose_fp8("auto", h100) == "torchao"
+    assert fp8.fp8_candidates("auto", h100) == ["torchao"]
     assert "transformer-engine[pytorch]" in refused("transformer_engine", h100)
     monkeypatch.setitem(sys.modules, "torchao.float8", None)
     assert all(".[fp8]" in refused(asked, h100) for asked in ("auto", "torchao", "emulated"))
