@@ -165,7 +165,7 @@ def steps_that_must_not_recompile(config):
 
 def test_blocks_share_their_compiled_regions_whatever_the_documents():
     config = make_config(model={"num_hidden_layers": 4}, train={"compile": True})
-    assert run_ranks(1, steps_that_must_not_recompile, config) == [(5, 0)]  # two in a block, three in the loss
+    assert run_ranks(1, steps_that_must_not_recompile, config) == [(4, 0)]  # two in a block, two in the loss
 
 
 def steps_with_late_collectives(config, weights, samples):
