@@ -28,3 +28,5 @@ class ChatConfig(Settings):
     """Passed to the template, such as `{enable_thinking: false}`. A record's `chat_template_kwargs` go over them."""
     overlong: Literal["skip", "refuse"] = "skip"
     """For a conversation that does not fit `data.seq_len`: count it and leave it out, or do not start. None is cut."""
+    broken: Literal["skip", "refuse"] = "refuse"
+    """For a record that cannot be read, or that the template rejects: count it and leave it out, or do not start."""

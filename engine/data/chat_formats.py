@@ -55,6 +55,8 @@ def parse(record: dict[str, Any]) -> Chat | Completion | None:
     elif "prompt" in given:
         prompt, completion = given["prompt"], given.get("completion", "")
         if isinstance(prompt, str) and isinstance(completion, str):
+            if given.get("system"):
+                raise BadRecord("a plain `prompt` has no place for `system`. Write it as a list of messages")
             return Completion(prompt, completion) if completion.strip() else None
         messages = _turns(prompt, "prompt", "user")
         unlearned = len(messages)
@@ -74,7 +76,17 @@ def parse(record: dict[str, Any]) -> Chat | Completion | None:
     if not any(messages[index]["content"].strip() or messages[index].get("tool_calls") for index in answers):
         return None
     tools = _decoded(given.get("tools") or [], list, "tools") or None
-    return Chat(messages, answers, tools, _decoded(given.get("chat_template_kwargs", {}), dict, "chat_template_kwargs"))
+    variables = _decoded(given.get("chat_template_kwargs", {}), dict, "chat_template_kwargs")
+    return Chat(messages, answers, tools, {name: value for name, value in variables.items() if value is not None})
+
+
+def without_gaps(value: Any, kept_levels: int = 2) -> Any:
+    """Parquet gives each nested object the fields of all the others, as nulls. `parse` sees to the outer levels."""
+    if isinstance(value, list):
+        return [without_gaps(item, kept_levels) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {k: without_gaps(v, kept_levels - 1) for k, v in value.items() if v is not None or kept_levels > 0}
 
 
 def _alpaca(given: dict[str, Any]) -> list[Message]:

@@ -53,6 +53,8 @@ class ChatTokenizer:
         self.tokenizer = _load(self._source, self._key)
         self.rewritten = 0
         """How many answers have lost their reasoning to the template."""
+        self.without_system = 0
+        """How many conversations have lost a system prompt to it."""
 
     @cached_property
     def template(self) -> str | dict[str, str]:
@@ -111,6 +113,7 @@ class ChatTokenizer:
         for answer in answers:
             thoughts = answer.get("reasoning_content") or answer["content"].rpartition("</think>")[0]
             self.rewritten += str(thoughts).strip().removeprefix("<think>").strip() not in text
+        self.without_system += any(m["role"] == "system" and m["content"].strip() not in text for m in chat.messages)
         if any("tool_calls" in answer for answer in answers):
             with suppress(BadRecord):
                 without_calls = self._apply(chat, [{k: m[k] for k in m if k != "tool_calls"} for m in chat.messages])

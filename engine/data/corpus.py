@@ -42,6 +42,7 @@ class Corpus:
     fingerprint: str
     packed: bool
     notes: list[str]
+    conversations: bool = False
 
     def __post_init__(self) -> None:
         self.parts = [part for part in self.parts if part.size]

@@ -14,6 +14,7 @@ MAGIC = b"MMIDIDX\x00\x00"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, entries of the document index
 DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
 MAX_EMPTY = 2**22  # empty sequences or documents in one read: bounds what a damaged index can make us allocate
+SCAN_SEQUENCES = 4096  # more are read with read-ahead: on a network disk, a fault for each page would take hours
 
 # Each sequence's length in tokens, each sequence's offset in bytes, and each document's first sequence.
 Tables = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -75,8 +76,9 @@ class IndexedShard:
     def check_whole_index(self) -> None:
         self._check(self._tables(), range(self.sequences), range(self.documents), self.size, "")
 
-    def _tables(self) -> Tables:
-        tables, count = _map(self._index_path, self._index_bytes, HEADER.size, self._index_bytes), self.sequences
+    def _tables(self, scan: bool = False) -> Tables:
+        count = self.sequences
+        tables = _map(self._index_path, self._index_bytes, HEADER.size, self._index_bytes, scan=scan)
         return (
             np.frombuffer(tables[: 4 * count], "<i4"),
             np.frombuffer(tables[4 * count : 12 * count], "<i8"),
@@ -88,7 +90,7 @@ class IndexedShard:
             max(len(sequences), len(documents)) <= tokens + MAX_EMPTY,
             f"it has over {MAX_EMPTY} empty sequences or documents{where}",
         )
-        lengths, offsets, heads = tables
+        lengths, offsets, heads = self._tables(scan=True) if len(sequences) > SCAN_SEQUENCES else tables
         sizes = lengths[sequences.start : sequences.stop].astype(np.int64) * self._dtype.itemsize
         edges = self._offsets_of(offsets, np.arange(sequences.start, sequences.stop + 1))
         self._require(
@@ -132,7 +134,7 @@ def _file_size(path: str) -> int:
     return os.path.getsize(path)
 
 
-def _map(path: str, size: int, start: int, stop: int, *, ahead: bool = False) -> memoryview:
+def _map(path: str, size: int, start: int, stop: int, *, ahead: bool = False, scan: bool = False) -> memoryview:
     """Bytes `[start, stop)` of a file of known size. The mapping goes with the last reference to them."""
     aligned = start - start % mmap.ALLOCATIONGRANULARITY
     try:
@@ -142,7 +144,8 @@ def _map(path: str, size: int, start: int, stop: int, *, ahead: bool = False) ->
             mapped = mmap.mmap(file.fileno(), stop - aligned, access=mmap.ACCESS_READ, offset=aligned)
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from None
-    mapped.madvise(mmap.MADV_RANDOM)  # or the kernel reads megabytes around each page
+    if not scan:
+        mapped.madvise(mmap.MADV_RANDOM)  # or the kernel reads megabytes around each page
     if ahead:
         mapped.madvise(mmap.MADV_WILLNEED)
     return memoryview(mapped)[start - aligned :]

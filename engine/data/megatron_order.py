@@ -26,7 +26,7 @@ MAX_ENTRIES = 2**31 - 1  # sequences over all epochs, or samples: Megatron's ind
 class MegatronBlend:
     """All of `data.train` as one stream. Each shard is one prefix of Megatron's `--data-path`."""
 
-    source, packed = "data.train, in Megatron's order", False
+    source, packed, conversations = "data.train, in Megatron's order", False, False
 
     def __init__(self, config: Config, corpora: list[Corpus], samples: int) -> None:
         """The order depends on `samples`, the length of the run."""

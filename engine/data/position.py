@@ -26,6 +26,7 @@ class Stream(Protocol):
     fingerprint: str
     size: int
     packed: bool
+    conversations: bool
 
 
 class SourcePosition(BaseModel):
@@ -168,7 +169,9 @@ def _match(config: Config, state: Position, corpora: Sequence[Stream]) -> list[i
     for index, corpus in enumerate(corpora):
         if index in streams:
             continue
-        if old := next((old for old in free.values() if old.path == corpus.source), None):
+        old = next((old for old in reversed(free.values()) if old.path == corpus.source), None)
+        # At another length, other conversations fit: that makes it a new source.
+        if old and not (corpus.conversations and old.order.seq_len != config.data.seq_len):
             raise Refusal(
                 f"{corpus.source} has changed since the checkpoint: it had {old.order.size:,} tokens with fingerprint "
                 f"{old.fingerprint[:8]}, and has {corpus.size:,} with {corpus.fingerprint[:8]}. Restore the files "

@@ -116,12 +116,7 @@ def _check_tokenizer(prefix: str, used: UsedTokenizer, config: Config) -> None:
     key, name = ("data.tokenizer", config.data.tokenizer) if config.data.tokenizer else ("model.hf", config.model.hf)
     if name and name == used.name and not os.path.exists(name):  # a hub id, which need not be in reach
         return
-    try:
-        digest = name and _digest(name, key, used.size, _changed(name))
-    except Refusal:
-        if config.data.tokenizer:
-            raise
-        digest = None  # a model need not come with a tokenizer
+    digest = name and _digest(name, key, used.size, _changed(name))
     if digest and digest != used.digest:
         raise Refusal(
             f"{prefix} was prepared with the tokenizer {used.name}, but {key}={name} is another: the ids would mean "
@@ -137,9 +132,14 @@ def _check_tokenizer(prefix: str, used: UsedTokenizer, config: Config) -> None:
 
 
 @lru_cache(maxsize=8)
-def _digest(name: str, key: str, size: int, changed: object) -> str:
-    """Kept, since a blend may have thousands of sources."""
-    return tokenizer_named(name, key).digest(size)
+def _digest(name: str, key: str, size: int, changed: object) -> str | None:
+    """Kept, since a blend may have thousands of sources, and asking a hub that is out of reach takes seconds."""
+    try:
+        return tokenizer_named(name, key).digest(size)
+    except Refusal:
+        if key == "data.tokenizer":
+            raise
+        return None  # a model need not come with a tokenizer
 
 
 def _changed(name: str) -> object:

@@ -48,12 +48,11 @@ def is_record_file(path: str) -> bool:
     return suffix_of(path) in SUFFIXES
 
 
-def placed_records(path: str) -> Iterator[tuple[Place, dict[str, Any]]]:
-    with open_raw(path) as raw:
-        for place, record in scan(path, raw):
-            if isinstance(record, Broken):
-                raise Refusal(f"{place}: {record.fault}. Mend or remove the record.")
-            yield place, record
+def records_in(files: list[str]) -> Scan:
+    """Of those files that hold records."""
+    for file in filter(is_record_file, files):
+        with open_raw(file) as raw:
+            yield from scan(file, raw)
 
 
 def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | None = None) -> Scan:

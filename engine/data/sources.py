@@ -70,8 +70,8 @@ class Sources:
         parts = stretches
         if entry.min_tokens:
             parts = [LongDocuments(run, entry.min_tokens) for stretch in stretches for run in stretch.runs()]
-        packed = data.pack or any(isinstance(shard, MemoryShard) and shard.learned is not None for shard in shards)
-        corpus = Corpus(entry.name, parts, self._config.model.vocab_size, fingerprint, packed, notes)
+        chats = any(isinstance(shard, MemoryShard) and shard.learned is not None for shard in shards)
+        corpus = Corpus(entry.name, parts, self._config.model.vocab_size, fingerprint, data.pack or chats, notes, chats)
         if not corpus.size:
             raise Refusal(
                 f"{key}: {entry.path} has no {'held-out ' * held_out}document of min_tokens={entry.min_tokens:,} or "
@@ -99,7 +99,7 @@ class Sources:
             shards = [*map(IndexedShard, prefixes)]
             if unused := [file for file in files if not file.endswith((*INDEXED, RECORD))]:
                 notes = [f"{path}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}"]
-        elif holds_conversations(files):
+        elif holds_conversations(files := data_files(files)):
             if not config.data.document_mask:
                 raise Refusal(
                     f"{key}: {path} holds conversations, which are packed and must not see each other, but "
@@ -108,7 +108,6 @@ class Sources:
             chats = read_conversations(path, files, config)
             shards, notes = [MemoryShard(path, chats.tokens, chats.bounds, chats.learned, chats.origins)], chats.notes
         else:
-            files = data_files(files)
             shards, notes = read_texts(path, files, self._get_tokenizer), warnings_about(files)
         shards = [shard for shard in shards if shard.size]
         if not shards:

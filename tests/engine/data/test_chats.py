@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ithaca.engine.config.load import load_config
-from ithaca.engine.data import chat_template
+from ithaca.engine.data import chat_template, open_samples
 from ithaca.engine.data.chats import holds_conversations, read_conversations
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.data.chat_helpers import published, turns, write_records, write_tokenizer
@@ -93,6 +93,38 @@ def test_what_a_template_does_not_know_is_not_lost_silently(tmp_path):
     assert not read(tmp_path, [{"messages": WITH_TOOL}], template="plain").notes
     thinking = [WITH_TOOL[0], WITH_TOOL[-1] | {"reasoning_content": "look up"}]
     assert "drops the reasoning of 1 answers" in read(tmp_path, [{"messages": thinking}]).notes[0]
+    # As Mistral's does: the system prompt goes into the last turn, if that is the user's.
+    (own := tmp_path / "own.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}"
+    )
+    found = read(tmp_path, [{"messages": [SYSTEM, *ECHO]}, {"messages": ECHO}], template=str(own))
+    assert "the system prompt of 1 conversations" in found.notes[0]
+
+
+def test_parquet_adds_no_fields_to_tool_calls(tmp_path):
+    import pyarrow.parquet
+
+    other = {"type": "function", "function": {"name": "sea", "arguments": {"depth": 3}}}
+    records = [{"messages": [WITH_TOOL[0], WITH_TOOL[1] | {"tool_calls": [call]}]} for call in (CALL, other)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file := str(tmp_path / "a.parquet"))
+    found = read_conversations("chats", [file], config(file, seq_len=2000, tokenizer="bytes"))
+    assert listed(found) == listed(read(tmp_path, records, "bytes"))
+
+
+def test_broken_records_are_skipped_on_request_and_counted(tmp_path):
+    records = [{"messages": "hello"}, {"messages": ECHO}, ["no object"]]
+    found = read(tmp_path, records, "bytes", broken="skip")
+    assert listed(found) == listed(read(tmp_path, records[1:2], "bytes"))
+    assert "2 of 3 records as broken" in found.notes[0] and "line 1: `messages` is 'hello'" in found.notes[0]
+
+
+def test_a_folder_with_a_description_and_a_stage_in_which_more_conversations_fit(tmp_path):
+    write_records(tmp_path / "train.jsonl", [{"messages": turns("Hi", "yes")}, {"messages": ECHO}])
+    (tmp_path / "dataset_info.json").write_text('{"train": {"file_name": "train.jsonl"}}')
+    short, long = (config(str(tmp_path), seq_len=length, tokenizer="bytes") for length in (32, 256))
+    stage = open_samples(long, open_samples(short).state(3), new_stage=True)
+    assert len(stage.documents(0)) == 2 and "read from its start" in " ".join(stage.describe(1))
+    assert open_samples(long, stage.state(2)).first == 2
 
 
 def test_a_template_without_a_generation_prompt_keeps_its_headers_out(tmp_path):
@@ -213,6 +245,7 @@ def test_the_first_record_tells_conversations_from_text(tmp_path):
         ({"messages": turns([{"type": "image"}], "a")}, "not text"),
         ({"messages": turns("\ud800", "a")}, "half of a character"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "weight 0.5"),
+        ({"system": "a", "prompt": "b", "completion": "c"}, "no place for `system`"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "pairs"),
     ],
 )

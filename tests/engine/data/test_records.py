@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from ithaca.engine.data import records
-from ithaca.engine.data.records import is_record_file, placed_records, scan
+from ithaca.engine.data.records import Broken, is_record_file, scan
+from ithaca.engine.data.streams import open_raw
 from ithaca.parallel_state.errors import Refusal
 
 RECORDS = [{"text": f'{n}: Ἰθάκη\u2028\x85 "]}},\r\n🚢' + "x" * (n % 7 * 9), "id": n * 1001} for n in range(40)]
@@ -53,7 +54,12 @@ SAVED = {
 
 def read(folder, name, content):
     (folder / name).write_bytes(content)
-    return [(place.row or place.line, record) for place, record in placed_records(str(folder / name))]
+    with open_raw(path := str(folder / name)) as raw:
+        found = list(scan(path, raw))
+    for place, record in found:
+        if isinstance(record, Broken):
+            raise Refusal(f"{place}: {record.fault}")
+    return [(place.row or place.line, record) for place, record in found]
 
 
 @pytest.mark.parametrize("name", SAVED)
