@@ -226,6 +226,8 @@ def to_hf_config(architecture: Architecture, dtype: str) -> dict[str, Any]:
     scaling = architecture.rope_scaling.model_dump(exclude_none=True) if architecture.rope_scaling else None
     if scaling and scaling["rope_type"] in ("yarn", "llama3"):
         scaling.setdefault("original_max_position_embeddings", architecture.max_position_embeddings)
+    if scaling and scaling["rope_type"] == "yarn":  # some releases of Transformers 4 take the factor from the lengths
+        config["max_position_embeddings"] = round(scaling["factor"] * scaling["original_max_position_embeddings"])
     dtype = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(dtype, dtype.removeprefix("torch."))
     return config | {
         "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": architecture.rope_theta},

@@ -20,6 +20,8 @@ from .yaml_reader import MAX_DEPTH, Plain, read_yaml
 MAX_BYTES = 2**23
 MAX_FILES = 256
 MAX_EXTENDS_DEPTH = 32
+# What a recipe for a longer context changes in its model. It holds for a copy of that model too.
+EXTENSION_KEYS = ("rope_scaling", "rope_theta", "max_position_embeddings")
 
 _PRESETS = Path(str(resources.files("ithaca.configs")))
 
@@ -137,19 +139,24 @@ class Stack:
 
     def _take_architecture_from_hf(self) -> None:
         """The last `model.hf` replaces earlier architecture keys by a layer of its own, made from `config.json`."""
-        last = max((number for number, layer in enumerate(self.layers) if layer.get("model", "hf")), default=-1)
+        *before, last = [-1, *(number for number, layer in enumerate(self.layers) if layer.get("model", "hf"))]
         if last < 0 or not isinstance(source := self.layers[last].get("model", "hf"), str):
             return
-        for layer in self.layers[:last]:
-            for name in Architecture.model_fields:
-                layer.values.get("model", {}).pop(name, None)
+        extension = Layer()
+        for number, layer in enumerate(self.layers[:last]):
+            model = layer.values.get("model", {})
+            taken = {name: model.pop(name) for name in Architecture.model_fields if name in model}
+            if 0 <= before[-1] < number:
+                _merge(extension.values, {"model": {name: taken[name] for name in EXTENSION_KEYS if name in taken}})
         # Presets and resolved configs spell every key out, and so need neither the folder nor the hub.
         given = {name for layer in self.layers[last:] for name in layer.values.get("model", {})}
+        origin = self.layers[last].origins["model.hf"]
+        self.layers.insert(last, extension)
         if not given.issuperset(Architecture.model_fields):
             try:
                 fields = read_hf_config(source)
             except Refusal as error:
-                raise Refusal(f"{self.layers[last].origins['model.hf']}: {error}") from error
+                raise Refusal(f"{origin}: {error}") from error
             self.layers.insert(last, Layer().add({"model": fields}, f"the config.json of {source}"))
 
 

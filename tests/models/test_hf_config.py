@@ -65,6 +65,8 @@ def test_a_sparse_config_reads_and_exports_as_transformers_reads_it(saved, famil
     assert_transformers_builds(architecture, folder)
     exported = to_hf_config(architecture, "bf16")
     explicit = {"head_dim": architecture.head_size, "num_key_value_heads": architecture.kv_heads}
+    if (scaling := architecture.rope_scaling) and scaling.rope_type == "yarn":
+        explicit["max_position_embeddings"] = scaling.factor * scaling.original_max_position_embeddings
     assert read_hf_config(saved(exported)) == architecture.model_dump() | explicit
 
 

@@ -205,6 +205,17 @@ def test_hf_replaces_the_earlier_architecture_and_yields_to_later_keys(write, hf
     assert load_config("qwen3-4b", ["model.hf=null"]).model.hidden_size == 2560
 
 
+def test_a_recipe_keeps_its_longer_context_on_a_local_model(hf_folder):
+    local = [f"model.hf={hf_folder(rope_theta=7.0)}"]
+    model = load_config("qwen3-4b-128k", local).model
+    assert (model.rope_scaling, model.max_position_embeddings) == (
+        load_config("qwen3-4b-128k").model.rope_scaling,
+        2**17,
+    )
+    assert (model.hidden_size, model.rope_theta) == (64, 7.0)
+    assert load_config("qwen3-4b-128k", [*local, "model.rope_scaling=null"]).model.rope_scaling is None
+
+
 @pytest.mark.parametrize(
     ("fields", "override", "windows"),
     [
