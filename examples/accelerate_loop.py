@@ -20,7 +20,8 @@ parser.add_argument("--accumulate", type=int, default=2)
 parser.add_argument("--fsdp", action="store_true")
 args = parser.parse_args()
 
-accelerator = Accelerator(gradient_accumulation_steps=args.accumulate, cpu=not torch.cuda.is_available())
+device = {"mixed_precision": "bf16"} if torch.cuda.is_available() else {"cpu": True}
+accelerator = Accelerator(gradient_accumulation_steps=args.accumulate, **device)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
 parallel = SequenceParallel(model, sp=args.sp, ring=args.ring)  # Ithaca
 

@@ -28,6 +28,7 @@ config = {
     "train_micro_batch_size_per_gpu": 2,
     "gradient_accumulation_steps": args.accumulate,
     "gradient_clipping": 0,
+    "bf16": {"enabled": torch.cuda.is_available()},
     "zero_optimization": {"stage": 3, "reduce_bucket_size": 10_000_000},
 }
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)

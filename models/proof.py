@@ -6,6 +6,7 @@ global random state.
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -50,6 +51,7 @@ def normal_numbers(device: torch.device, dtype: torch.dtype) -> Callable[..., Te
 
 
 def prove_attention(kernel: Kernel, needs: Needs) -> str | None:
+    kernel = kernel.for_proof()
     long = max(256, kernel.shortest)
     documents = 0, 1, 38, long + 75, long + 205
     masks = {
@@ -60,19 +62,20 @@ def prove_attention(kernel: Kernel, needs: Needs) -> str | None:
     if needs.windowed:
         masks["a sliding window"] = Mask(documents, documents, causal=True, reach=20)
         masks["a ring block at a window's edge"] = Mask((0, 140), (0, 170), causal=False, reach=9)
-    cases = (row for case, mask in masks.items() for row in _attention(kernel, needs, case, mask))
-    return verdict(kernel.name, cases, TOLERANCE[needs.dtype])
+    cases = [_attention(kernel, needs, case, mask, (4, 2)) for case, mask in masks.items()]
+    cases.append(_attention(kernel, needs, "a single head", masks["packed documents"], (1, 1)))
+    return verdict(kernel.name, chain(*cases), TOLERANCE[needs.dtype])
 
 
-def _attention(kernel: Kernel, needs: Needs, case: str, mask: Mask) -> Iterator[Comparison]:
+def _attention(kernel: Kernel, needs: Needs, case: str, mask: Mask, heads: tuple[int, int]) -> Iterator[Comparison]:
     """The backward pass is that of one block in a ring: other keys have their share of the output."""
     normal = normal_numbers(needs.device, needs.dtype)
     queries, keys = mask.query_bounds[-1], mask.key_bounds[-1]
-    q, grad, others = normal(3, queries, 4, needs.head_size)
-    k, v = normal(keys, 2, 2, needs.head_size).unbind(1)  # strided, as the ring hands them over
+    q, grad, others = normal(3, queries, heads[0], needs.head_size)
+    k, v = normal(keys, 2, heads[1], needs.head_size).unbind(1)  # strided, as the ring hands them over
     leaves = [x.double().requires_grad_() for x in (q, k, v)]
     own_out, own_lse = _dense_attention(*leaves, mask=mask)
-    lse = torch.logaddexp(own_lse, own_lse.detach() + normal(4, queries))
+    lse = torch.logaddexp(own_lse, own_lse.detach() + normal(heads[0], queries))
     out = others.double().lerp(own_out, (own_lse - lse).exp().T[..., None])
     expected = torch.autograd.grad(out, leaves, grad.double())
 

@@ -18,8 +18,9 @@ def run_ranks(world_size, function, *args, timeout_s=500, backend="gloo", **kwar
     """Each rank's result of `function(*args, **kwargs)`, or the first rank's exception, raised again here."""
     with tempfile.TemporaryDirectory() as folder:
         call = (function, args, kwargs, dict(os.environ), os.getcwd())
+        context = FORK_SERVER if backend == "gloo" else multiprocessing.get_context("spawn")  # CUDA cannot be forked
         processes = [
-            FORK_SERVER.Process(target=_rank_main, args=(rank, world_size, backend, folder, pickle.dumps(call)))
+            context.Process(target=_rank_main, args=(rank, world_size, backend, folder, pickle.dumps(call)))
             for rank in range(world_size)
         ]
         try:

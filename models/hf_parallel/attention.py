@@ -6,6 +6,7 @@ attention, so a recomputed layer sees what it saw the first time and two models 
 
 import inspect
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
 from ..attention.function import Attention
 from ..attention.heads import Heads
-from ..attention.kernels import Needs, choose_kernel
+from ..attention.kernels import Matmuls, Needs, choose_kernel
 from ..attention.masks import RingPlan
 
 NAME, KEYWORD = "ithaca", "ithaca_documents"
@@ -48,6 +49,8 @@ class Documents:
             self._plans[window] = RingPlan(self._bounds, window, self._ring.size, self._ring.rank)
         needs = Needs(q.device, q.dtype, q.shape[2], window is not None, torch.are_deterministic_algorithms_enabled())
         heads, kernel = Heads(range(q.shape[1]), q.shape[1] // k.shape[1]), choose_kernel("auto", needs)
+        if isinstance(kernel, Matmuls):
+            warnings.warn(f"No fused attention kernel takes {q.dtype} here, so it is slow. Use bf16.", stacklevel=1)
         with torch.autocast(q.device.type, enabled=False):
             return Attention(heads, kernel, self._sp, self._ring, self._ring_mode)(q, k, v, self._plans[window])
 

@@ -42,7 +42,7 @@ def test_attention_proves_itself(key, head_size):
 
 @pytest.mark.parametrize("key", KEYS)
 def test_attention_equals_the_textbooks_under_every_mask(key):
-    kernel = chosen(choose_kernel, key, Needs(GPU, torch.bfloat16, 16, windowed=True))
+    kernel = chosen(choose_kernel, key, Needs(GPU, torch.bfloat16, 16, windowed=True)).for_proof()
     for mask in [*MASKS.values(), Mask(LONG, LONG, causal=True, reach=None)]:
         found, expected = kernel_and_dense(kernel, mask, device=GPU, dtype=torch.bfloat16)
         torch.testing.assert_close(found, expected, atol=2**-5, rtol=2**-6)

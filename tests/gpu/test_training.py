@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ithaca.models.attention.kernels import CudaFlash, Matmuls
-from tests.engine.runs import column, run, run_config, stored
+from tests.engine.runs import column, run, run_config, stored, write_corpus
 from tests.engine.test_verify import rank_verify
 from tests.models.attention.test_kernels import MASKS, kernel_and_dense
 from tests.oracle import assert_matches, loud_weights, make_config, start_trainer, uneven_samples
@@ -45,6 +45,18 @@ def test_the_tuned_path_verifies(tmp_path, axes, mode):
     config = run_config(tmp_path, "run", model=model, data=data, parallel=parallel, train=TUNED, memory={"mode": mode})
     said = run_ranks(gpus, rank_verify, config, backend="nccl")[0]
     assert Matmuls.name not in said and "OK" in said
+
+
+@pytest.mark.parametrize("mode", ["fastest", "smallest"])
+@pytest.mark.parametrize("axis", ["dp", "tp", "sp", "ring"])
+def test_a_long_sample_verifies(tmp_path, axis, mode):
+    """Only this size reaches cuDNN, and the collectives of tp that travel in slices."""
+    needs(gpus := 1 if axis == "dp" else 2)
+    data = {"train": write_corpus(tmp_path / "long", documents=4000), "seq_len": 32768, "document_mask": False}
+    sections = {"model": MODEL | {"hidden_size": 2048}, "data": data, "memory": {"mode": mode}}
+    train, parallel = TUNED | {"global_batch": 1, "micro_batch": 1}, {} if axis == "dp" else {axis: 2}
+    config = run_config(tmp_path, "run", train=train, parallel=parallel, **sections)
+    assert "OK" in run_ranks(gpus, rank_verify, config, backend="nccl")[0]
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])

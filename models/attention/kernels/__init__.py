@@ -3,7 +3,7 @@
 import torch
 
 from ...libraries import capability, refusal
-from .cudnn import Cudnn
+from .cudnn import LEAST_SCORES, Cudnn
 from .dense import CpuFlash, Matmuls
 from .flash2 import Flash2
 from .flash3 import Flash3
@@ -24,7 +24,15 @@ __all__ = [
     "fastest_kernel",
 ]
 
-KERNELS: tuple[Kernel, ...] = Flash2(), CudaFlash(), Cudnn(), Flash3(), Flash4(), CpuFlash(), Matmuls()
+KERNELS: tuple[Kernel, ...] = (
+    Flash2(),
+    CudaFlash(),
+    Cudnn(least_scores=LEAST_SCORES),
+    Flash3(),
+    Flash4(),
+    CpuFlash(),
+    Matmuls(),
+)
 # What has code of its own for a generation of GPUs, fastest first. The others follow in the order above.
 _AHEAD = {9: ["flash3", "flash4", "cudnn"], 10: ["flash4", "cudnn"], 11: ["flash4", "cudnn"]}
 

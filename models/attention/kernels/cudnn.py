@@ -5,6 +5,7 @@ each step. So it gets only the long documents, where the time goes, padded to on
 windows go to a variable-length kernel.
 """
 
+import math
 from functools import lru_cache
 from itertools import groupby
 
@@ -19,13 +20,18 @@ from .interface import Gradients, Kernel, Needs, fused_unfit, segments
 from .torch_flash import CudaFlash
 
 LENGTHS_AN_OCTAVE = 16
+# Heads × queries × keys. An estimate: below this, an H100 finishes sooner than the host makes the next call.
+LEAST_SCORES = 2**28
 
 
 class Cudnn(Kernel):
     key, name = "cudnn", "cuDNN, with torch's flash attention for short documents and windows"
 
-    def __init__(self, rest: Kernel = CudaFlash(), shortest: int = 2048) -> None:  # noqa: B008
-        self._rest, self.shortest = rest, shortest
+    def __init__(self, rest: Kernel | None = None, shortest: int = 2048, least_scores: int = 0) -> None:
+        self._rest, self.shortest, self._least_scores = rest or CudaFlash(), shortest, least_scores
+
+    def for_proof(self) -> Kernel:
+        return Cudnn(self._rest, self.shortest)
 
     def missing(self) -> str | None:
         return self._rest.missing() if cudnn_version() >= 90000 else "torch finds no cuDNN 9 that it can use"
@@ -38,7 +44,7 @@ class Cudnn(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         results = []
-        for queries, keys, rest in _parts(mask, self.shortest):
+        for queries, keys, rest in _parts(mask, self._shortest_for(q)):
             qkv = q[queries], k[keys], v[keys]
             results.append(self._rest.forward(*qkv, rest) if rest else _forward(*qkv, mask.causal))
         outs, lses = zip(*results, strict=True)
@@ -48,11 +54,14 @@ class Cudnn(Kernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask
     ) -> Gradients:
         results = []
-        for queries, keys, rest in _parts(mask, self.shortest):
+        for queries, keys, rest in _parts(mask, self._shortest_for(q)):
             tensors = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[:, queries]
             results.append(self._rest.backward(*tensors, rest) if rest else _backward(*tensors, mask.causal))
         dq, dk, dv = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
         return dq, dk, dv
+
+    def _shortest_for(self, q: Tensor) -> int:
+        return max(self.shortest, math.isqrt(self._least_scores // q.shape[1]))
 
 
 def _padded(length: int) -> int:

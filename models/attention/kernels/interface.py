@@ -42,6 +42,10 @@ class Kernel(ABC):
     def unfit(self, needs: Needs) -> str | None:
         """Why it could not do this work, even if it were installed."""
 
+    def for_proof(self) -> "Kernel":
+        """The same, but taking documents that are short enough for a dense reference."""
+        return self
+
     def why_not(self, needs: Needs) -> str | None:
         return self.unfit(needs) or self.missing()
 

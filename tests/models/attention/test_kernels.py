@@ -100,9 +100,17 @@ def test_cudnns_share_and_the_rest_make_up_any_ring_block(cudnn_shapes, cuts, ri
 
 
 def test_the_proof_reaches_cudnn_with_and_without_a_causal_mask(cudnn_shapes):
-    kernel = cudnn.Cudnn(CpuFlash(), shortest=512)
+    kernel = cudnn.Cudnn(CpuFlash(), shortest=512, least_scores=cudnn.LEAST_SCORES)
     assert prove_attention(kernel, Needs(torch.device("cpu"), torch.float32, 8)) is None
-    assert cudnn_shapes == [(576, 576), (576, 512)]
+    assert cudnn_shapes == [(576, 576), (576, 512), (576, 576)]
+
+
+def test_with_fewer_heads_cudnn_takes_only_longer_documents(cudnn_shapes):
+    kernel, bounds = cudnn.Cudnn(CpuFlash(), shortest=8, least_scores=64**2), (0, 16, 48, 112)
+    for heads, expected in (1, [64]), (4, [32, 64]):
+        cudnn_shapes.clear()
+        kernel.forward(*torch.ones(3, 112, heads, 8), Mask(bounds, bounds, causal=True, reach=None))
+        assert [queries for queries, _ in cudnn_shapes] == expected
 
 
 def test_cudnn_meets_few_shapes_and_little_padding():
