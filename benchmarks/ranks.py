@@ -18,6 +18,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",  # DeepSpeed wants these two; the ranks meet through a file
     "MASTER_PORT": "29731",
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # as Ithaca's launcher sets it
     "HF_HUB_OFFLINE": "1",
     "DS_ACCELERATOR": "cpu",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would work on during another contender's turn

@@ -1,5 +1,6 @@
 """The weights that `model.init` names. A run with adapters reads them at every start, since it never stores them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,8 @@ from .config.schema import Config, ModelConfig
 
 MOST_STAGES = 64
 PROBED_ROWS = 4
+
+Opener = Callable[[str], Checkpoint]
 
 
 def holds_adapters(checkpoint: Checkpoint) -> bool:
@@ -44,14 +47,14 @@ class Base:
     checkpoint: Checkpoint | None = None
 
     @classmethod
-    def of(cls, config: Config, named: Checkpoint | None = None) -> "Base":
+    def of(cls, config: Config, open_other: Opener, named: Checkpoint | None = None) -> "Base":
         """`named` is what `model.init` names, if it is open. An adapter's checkpoint leads on to its own base."""
         model, seed = config.model, config.train.seed
         for _ in range(MOST_STAGES):
             check_init_exists(model)
             if model.init in ("random", "pretrained") or checkpoints.is_megatron_checkpoint(model.init):
                 return cls(model, seed)
-            checkpoint, named = named or checkpoints.open_checkpoint(model.init), None
+            checkpoint, named = named or open_other(model.init), None
             if not holds_adapters(checkpoint):
                 return cls(model, seed, checkpoint)
             model, seed = stored_model(checkpoint)

@@ -30,6 +30,7 @@ class SampleSource(Protocol):
 @dataclass(frozen=True)
 class StepBatch:
     micro_batches: list[MicroBatch]
+    tokens: int  # in this data-parallel rank's samples, without padding
     attended_pairs: int  # (query, key) pairs in this data-parallel rank's samples, over all layers
     sample_indices: list[list[int]]  # of each micro-batch, row by row; rows of padding come last and have none
 
@@ -55,7 +56,7 @@ class Batcher:
             tokens, targets, bounds, attended = self._stream([samples[i] for i in in_rows])
             micro_batches.append(MicroBatch(tokens, targets, bounds, self._layers.keys(), groups))
             lengths += attended
-        return StepBatch(micro_batches, self._pairs(lengths), indices)
+        return StepBatch(micro_batches, sum(lengths), self._pairs(lengths), indices)
 
     def deal(self, samples: SampleSource, step: range) -> list[list[int]]:
         """Each data-parallel rank's samples. All ranks work out the same answer, without talking.

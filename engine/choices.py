@@ -3,7 +3,6 @@
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -71,13 +70,26 @@ class Choices:
 def choose(config: Config, job: Job) -> Choices:
     """Build the process groups and settle the choices. All ranks call it together."""
     plan = plan_for(config, _cluster(job))
-    if plan.config.train.compile and job.device.type == "cpu" and not cpp_compiler_found():
-        raise Refusal("train.compile=true needs a C++ compiler on a CPU. Install g++, or set train.compile=false.")
+    if plan.config.train.compile and (problem := compiler_problem(job.device)):
+        raise Refusal(problem)
     if config.train.deterministic:
         be_deterministic()
     choices = Choices.of(plan, ProcessGroupManager(plan.layout, job.device, job.backstop))
     _report_passed_over(choices.backends, job)
     return choices
+
+
+def compiler_problem(device: torch.device) -> str | None:
+    """Triton builds a stub in C at its first launch, and many a GPU node has no compiler."""
+    way_out = "or set train.compile=false."
+    if device.type == "cpu":
+        return None if cpp_compiler_found() else f"train.compile=true needs a C++ compiler. Install g++, {way_out}"
+    try:
+        torch.compile(lambda x: x + 1, fullgraph=True)(torch.ones(8, device=device))
+    except Exception as error:  # it has no public class
+        cause = str(error).strip().partition("\n")[0][:300]
+        return f"train.compile cannot work on {device}: {cause}. Install Triton, gcc and Python's headers, {way_out}"
+    return None
 
 
 def be_deterministic() -> None:
@@ -92,9 +104,8 @@ def computes_bf16(device: torch.device) -> bool:
 
 def _report_passed_over(backends: Backends, job: Job) -> None:
     """Ranks need not use the same kernel, since any that passed its proof gives the same result."""
-    by_rank: list[Any] = [None] * job.world_size
-    dist.gather_object(backends.passed_over, by_rank if job.rank == 0 else None, 0, job.host_group)
-    if ranks := [rank for rank, problems in enumerate(by_rank) if problems]:
+    by_rank = job.from_all(backends.passed_over)
+    if job.rank == 0 and (ranks := [rank for rank, problems in enumerate(by_rank) if problems]):
         first = f"On rank {ranks[0]}: {' '.join(by_rank[ranks[0]])}"
         print(f"warning: {len(ranks)} of {job.world_size} ranks pass over a kernel. {first}", file=sys.stderr)
 

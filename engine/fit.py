@@ -8,6 +8,8 @@ from ..parallel_state.errors import Refusal
 from ..parallel_state.layout import Layout, chunks, even_parts, padded_length
 from .config.schema import Config
 
+MOST_CHUNKS = 4_500_000  # at about 220 bytes each, they fill the 1 GiB that a checkpoint's index may have
+
 
 @dataclass(frozen=True)
 class BatchShape:
@@ -49,6 +51,17 @@ def check_fit(config: Config) -> None:
             "and reduce gradients once a step. Remove memory.reshard."
         )
     stage_layers(config)
+
+
+def check_storable(config: Config, layout: Layout) -> None:
+    """Or the first save would fail, hours into the run."""
+    shards, shapes = layout.size("dp", "ring", "sp"), config.trained_shapes().values()
+    count = 3 * sum(min(shape[0], shards) * (layout.tp if len(shape) > 1 else 1) for shape in shapes)
+    if config.checkpoint.every and count > MOST_CHUNKS:
+        raise Refusal(
+            f"with the weights split over {shards * layout.tp:,} ranks, a checkpoint would have about {count:,} "
+            f"chunks, over the limit of {MOST_CHUNKS:,}. Raise parallel.replicas or parallel.pp."
+        )
 
 
 def padding_warning(config: Config, layout: Layout) -> str | None:

@@ -1,7 +1,6 @@
 """Where a run starts from: its own checkpoint, an earlier run, pretrained weights, or the seed."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,7 @@ from ..models.random_weights import draw_weights
 from ..parallel_state.errors import Refusal
 from ..parallel_state.pieces import Piece
 from . import checkpoint as checkpoints
-from .base_weights import Base, check_init_exists, holds_adapters, stored_model
+from .base_weights import Base, Opener, check_init_exists, holds_adapters, stored_model
 from .checkpoint import Checkpoint
 from .config.difference import differences
 from .config.schema import Config
@@ -63,9 +62,10 @@ class Origin:
     config: Config
     checkpoint: Checkpoint | None = None
     resumes: bool = False
+    open_other: Opener = checkpoints.open_checkpoint
 
     @classmethod
-    def find(cls, config: Config, own: Checkpoint | None, open_other: Callable[[str], Checkpoint]) -> "Origin":
+    def find(cls, config: Config, own: Checkpoint | None, open_other: Opener) -> "Origin":
         """A run's `own` checkpoint comes before `model.init`. A config that cannot continue from it is refused."""
         init, run_dir = config.model.init, Path(config.run.dir).resolve()
         names_a_path = init not in ("random", "pretrained")
@@ -77,7 +77,7 @@ class Origin:
         if own:
             _check_architecture(config, own, "Set it back to resume, or choose another run.dir.")
             _check_adapters(config, own, "Set it back to resume, or choose another run.dir.")
-            return cls(config, own, resumes=True)
+            return cls(config, own, resumes=True, open_other=open_other)
         if not names_a_path:
             return cls(config)
         check_init_exists(config.model)
@@ -89,7 +89,7 @@ class Origin:
         _check_architecture(config, earlier, "A new stage keeps the model's shape: set it back.")
         if holds_adapters(earlier) or "optimizer" in config.model.init_keep:
             _check_adapters(config, earlier, "Set it back, or start from the folder that `ithaca export` writes.")
-        return cls(config, earlier)
+        return cls(config, earlier, open_other=open_other)
 
     @property
     def done_steps(self) -> int:
@@ -102,13 +102,15 @@ class Origin:
 
     def samples(self) -> Samples:
         earlier = self.progress("data")
-        return open_samples(
-            self.config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumes
-        )
+        new_stage = bool(earlier) and not self.resumes
+        samples = open_samples(self.config, earlier.data if earlier else None, new_stage=new_stage)
+        if self.checkpoint and self.resumes:
+            _check_budgets(self.config, self.checkpoint, samples.first * self.config.data.seq_len)
+        return samples
 
     @cached_property
     def base(self) -> Base:
-        return Base.of(self.config, None if self.resumes else self.checkpoint)
+        return Base.of(self.config, self.open_other, None if self.resumes else self.checkpoint)
 
     @property
     def base_fingerprint(self) -> str | None:
@@ -167,6 +169,25 @@ def _check_architecture(config: Config, checkpoint: Checkpoint, way_out: str) ->
         if getattr(earlier, attribute) != getattr(config.model, attribute):
             old, new = (getattr(model, key if key == "model_type" else attribute) for model in (earlier, config.model))
             raise Refusal(f"model.{key} is {new}, but {checkpoint.path} was trained with {old}. {way_out}")
+
+
+def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> None:
+    """Tokens were turned into steps as if every step had had this batch size."""
+    if tokens_done == checkpoint.step * config.step_tokens:
+        return
+
+    def step_at(tokens: int) -> int:
+        if tokens <= tokens_done:
+            return tokens * checkpoint.step // tokens_done
+        return checkpoint.step - (tokens_done - tokens) // config.step_tokens
+
+    budgets = {"train.steps": config.train.tokens, "optimizer.warmup_steps": config.optimizer.warmup_tokens}
+    if in_steps := [f"{key}={step_at(tokens)}" for key, tokens in budgets.items() if tokens]:
+        raise Refusal(
+            f"train.tokens and optimizer.warmup_tokens hold for one batch size, but {checkpoint.path} took "
+            f"{tokens_done:,} tokens in {checkpoint.step:,} steps, and a step now has {config.step_tokens:,}. "
+            f"Set the batch size back, or give the same amounts in steps: {' '.join(in_steps)}"
+        )
 
 
 def _check_adapters(config: Config, checkpoint: Checkpoint, way_out: str) -> None:

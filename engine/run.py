@@ -13,6 +13,7 @@ from .config.schema import Config
 from .data import prefetch
 from .evaluation.scorer import Interrupted, Scorer
 from .evaluation.validation import Validation
+from .fit import check_storable
 from .flops import step_flops
 from .job.job import Job
 from .origin import Origin, Progress
@@ -41,8 +42,9 @@ class Run:
     def __init__(self, config: Config, job: Job, stack: ExitStack) -> None:
         self.config, self._job, self._watcher = config, job, None
         self._choices = choose(config, job)
+        check_storable(config, self._choices.groups.layout)
         stack.enter_context(explained_out_of_memory(config, self._choices))
-        self.store = stack.enter_context(CheckpointStore(config, self.note, job.backstop))
+        self.store = stack.enter_context(CheckpointStore(config, self.note, job.backstop, job.tick))
         origin = Origin.find(config, self.store.resume_point(), self.store.open)
         self.done_steps, self._samples = origin.done_steps, origin.samples()
         self.last_step = min(config.train.steps, config.run.stop_at_step or config.train.steps)
@@ -93,7 +95,7 @@ class Run:
     def record(self, step: int, totals: Totals, lr: float, skipped: bool, valid: dict[str, float] | None) -> None:
         config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
         step_s = lap_s - phases["valid"]
-        flops = step_flops(config, config.step_tokens, totals.attended_pairs) / step_s / self._job.world_size
+        flops = step_flops(config, totals.tokens, totals.attended_pairs) / step_s / self._job.world_size
         metrics: dict[str, Any] = {
             "step": step,
             "loss": totals.loss,

@@ -26,6 +26,7 @@ class Totals:
     z_loss: float
     grad_norm: float
     targets: int
+    tokens: int  # without padding
     attended_pairs: int
     highest: list[float]  # of what each rank reported
 
@@ -55,13 +56,14 @@ class Trainer(ShardedModel):
         self.gradients.complete()
 
         losses = sum(sums if groups.tp.rank == 0 else [], torch.zeros(2, dtype=torch.float64, device=device))
-        pairs = batch.attended_pairs * (groups.index("pp", "ring", "sp", "tp") == 0)
-        from_host = torch.tensor([own_targets, pairs, *report()], dtype=torch.float64).to(device, non_blocking=True)
+        work = [batch.tokens, batch.attended_pairs] if groups.index("pp", "ring", "sp", "tp") == 0 else [0, 0]
+        from_host = torch.tensor([own_targets, *work, *report()], dtype=torch.float64).to(device, non_blocking=True)
         own = torch.cat([losses, self.gradients.squared_norm()[None], from_host])
         by_rank = all_gather(own[None], groups.world).wait().cpu()
-        entropy, squared_lse, squared_norm, count, pairs = by_rank[:, :5].sum(0).tolist()
+        entropy, squared_lse, squared_norm, count, tokens, pairs = by_rank[:, :6].sum(0).tolist()
         loss, z_loss = entropy / max(count, 1), self.config.train.z_loss * squared_lse / max(count, 1)
-        return Totals(loss, z_loss, math.sqrt(squared_norm), int(count), int(pairs), by_rank[:, 5:].amax(0).tolist())
+        highest = by_rank[:, 6:].amax(0).tolist()
+        return Totals(loss, z_loss, math.sqrt(squared_norm), int(count), int(tokens), int(pairs), highest)
 
     def update(self, lr: float, grad_norm: float) -> None:
         self.optimizer.step(self.gradients.shards(), lr, grad_norm)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from ..parallel_state.layout import Layout
 from ..parallel_state.manager import ProcessGroupManager
 from ..parallel_state.pieces import Piece
 from .batches import Batcher, BatchShape, SampleSource
-from .checkpoint import open_checkpoint
+from .checkpoint.reader import open_together
+from .checkpoint.team import Team
 from .choices import DTYPES, Choices, choose
 from .config.schema import Config
 from .data import open_samples
@@ -56,7 +58,8 @@ def verify(config: Config, job: Job) -> None:
             print(text, flush=True)
 
     with job.long_phase("verifying"):
-        choices, origin = choose(config, job), Origin.find(config, None, open_checkpoint)
+        choices, team = choose(config, job), Team(job.host_group, job.tick)
+        origin = Origin.find(config, None, lambda path: open_together(Path(path), team, say))
         small, cuts = cut_to_fit(config, choices.groups.layout, choices.capacity)
         for label, text in summary(config, choices).items():
             say(f"{label:>8}  {text}")

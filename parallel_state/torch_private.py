@@ -41,6 +41,13 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
         distributed_c10d._set_pg_timeout(timeout, group)
 
 
+def without_copies(plans: list[Any]) -> list[Any]:
+    """Of the ranks' plans for a save: each part stays with the holder that has the least to write so far."""
+    from torch.distributed.checkpoint._dedup_save_plans import dedup_save_plans
+
+    return dedup_save_plans(plans)
+
+
 def cpu_computes_bf16() -> bool:
     """Without these instructions bf16 is emulated, and far slower than fp32."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -23,10 +23,11 @@ export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-${SLURM_TMPDIR:-/tmp}/ithaca-triton
 export SLURM_EXPORT_ENV=ALL  # the ranks get this script's environment, also under --export=NONE
 
 # One task a rank. Each sees all of its node's GPUs, as NCCL needs, and takes that of its local rank.
-launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores)
+# The sockets fill in the order of the ranks, as GPUs are usually wired.
+launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores --distribution=block:block)
 image=./ithaca.sif
 mounts=$PWD:$PWD
-launch+=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$image")
+launch+=(apptainer exec --nv --bind "$mounts${SLURM_TMPDIR:+,$SLURM_TMPDIR}" --pwd "$PWD" "$image")
 
 # `keep` runs what follows `--`, and requeues the job if the run should go on.
 exec ithaca keep "$@" -- "${launch[@]}" ithaca train "$@"

@@ -10,7 +10,7 @@ from ..parallel_state.errors import Refusal
 
 
 def samples(source: str, overrides: list[str], step: int) -> None:
-    from ..engine.checkpoint import open_checkpoint
+    from ..engine.checkpoint import glance_at
     from ..engine.checkpoint.manifest import MANIFEST
     from ..engine.job.report import say
     from ..engine.origin import Origin
@@ -24,7 +24,7 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     if step > config.train.steps:
         say(f"warning: the run ends before step {step}, at train.steps={config.train.steps}.")
     saved = any(Path(config.run.dir, "checkpoints").glob("step-*"))
-    origin = Origin.find(config, open_checkpoint(config.run.dir) if saved else None, open_checkpoint)
+    origin = Origin.find(config, glance_at(config.run.dir) if saved else None, glance_at)
     data, batch = origin.samples(), config.train.global_batch
     end = data.first + (step - origin.done_steps) * batch
     indices = _recorded(config, step) if step <= origin.done_steps else range(end - batch, end)

@@ -11,13 +11,14 @@ from ..config.load import config_from_dict
 from .export_hf import write_safetensors
 from .export_tokenizer import write_tokenizer
 from .files import printable, write_json
+from .reader import glance_at
 from .weights import Weights
 
 
 def write_peft(weights: Weights, folder: Path, note: Callable[[str], None]) -> None:
     model, lora = weights.config.model, weights.config.lora
     with suppress(Refusal):  # the adapters need not be lost with an earlier run
-        model = Base.of(weights.config).model
+        model = Base.of(weights.config, glance_at).model
     base = model.hf if model.init == "pretrained" else None
     if base and (path := Path(base).expanduser()).exists():
         base = str((path if path.is_dir() else path.parent).resolve())

@@ -21,7 +21,8 @@ def reading(path: Path) -> Iterator[BinaryIO]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block for ever
             raise Damage(f"{path} is not a regular file")
-        with path.open("rb") as file:
+        # By default, Lustre and NFS would fill a buffer of megabytes for each small header.
+        with path.open("rb", buffering=8192) as file:
             yield file
     except FileNotFoundError:
         raise Damage(f"{path} is missing") from None

@@ -1,6 +1,7 @@
 """A run's `checkpoints/` folder. Each change to it is one rename, so a kill at any moment leaves it in order."""
 
 import os
+import re
 import shutil
 from itertools import count
 from pathlib import Path
@@ -59,6 +60,18 @@ class CheckpointFolder:
 
     def rollback_marker(self, step: int) -> Path:
         return self.path / f"rolled-back-to-{step_name(step)}"
+
+    def rollback_target(self, name: str) -> tuple[int, Path | None]:
+        """The step that `checkpoint.rollback_to` names, and its checkpoint, unless that rollback has been done."""
+        key, match = f"checkpoint.rollback_to={name}", re.fullmatch(r"(?:step-)?([0-9]{1,19})", Path(name).name)
+        if not match or (Path(name).parent.name and Path(name).parent.resolve() != self.path.resolve()):
+            raise Refusal(f"{key} is not a checkpoint of {self.path.parent}; give a name such as step-000500")
+        if self.rollback_marker(step := int(match[1])).exists():
+            return step, None
+        if step not in (steps := self.steps()):
+            names = ", ".join(path.name for path in steps.values()) or "none"
+            raise Refusal(f"{key}: {self.path} has no such checkpoint; choose one that it has: {names}")
+        return step, steps[step]
 
     def roll_back(self, step: int) -> list[Path]:
         """The marker comes last: after a kill in the middle, the next start does the rest."""

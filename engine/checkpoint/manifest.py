@@ -107,15 +107,16 @@ class Contents:
 
     path: Path
     manifest: Manifest
+    tick: Callable[[], None] = lambda: None  # as it is read
 
     @classmethod
-    def of(cls, path: Path) -> "Contents":
-        return cls(path, read_manifest(path))
+    def of(cls, path: Path, tick: Callable[[], None] = lambda: None) -> "Contents":
+        return cls(path, read_manifest(path), tick)
 
     @classmethod
-    def in_run(cls, path: Path) -> "Contents":
+    def in_run(cls, path: Path, tick: Callable[[], None] = lambda: None) -> "Contents":
         """A run orders its checkpoints by their names, so those must be true."""
-        if (contents := cls.of(path)).manifest.step != step_of(path):
+        if (contents := cls.of(path, tick)).manifest.step != step_of(path):
             raise Damage(f"{path} holds step {contents.manifest.step}, which is not what its name says")
         return contents
 
@@ -123,6 +124,7 @@ class Contents:
         return _parse_object(self.path / STATE, self._read(STATE))
 
     def tensor(self, key: str) -> StoredTensor:
+        self.tick()
         shape = self.manifest.tensors[key]
         try:
             chunks = _CHUNKS.validate_json(self._index.get(key, b""))
@@ -181,6 +183,7 @@ class Contents:
             self._check_size(name, file)
             while block := file.read(4 * 2**20):
                 digest.update(block)
+                self.tick()
         if digest.hexdigest() != self.manifest.files[name].checksum:
             raise Damage(f"{self.path / name} does not match its checksum")
 

@@ -9,6 +9,7 @@ import torch
 from ...models import nf4
 from ...parallel_state.pieces import Piece
 from ..base_weights import Base
+from .reader import open_checkpoint
 from .weights import Weights, blank_rows
 
 
@@ -19,7 +20,7 @@ class Merged(Weights):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._base = Base.of(self.config)
+        self._base = Base.of(self.config, open_checkpoint)
         self._base.check_under(self.checkpoint)
         self._packed = self.architecture.projection_shapes() if self.config.lora.quantize == "nf4" else {}
 

@@ -50,10 +50,22 @@ def open_checkpoint(path: str | Path, note: Callable[[str], None] | None = None)
     return open_together(Path(path), Team(), note or (lambda text: print(text, file=sys.stderr)))
 
 
+def glance_at(path: str | Path) -> Checkpoint:
+    """For its config and state alone: the newest checkpoint there that has those whole. No shard is read."""
+    *older, newest = find_checkpoints(Path(path))
+    while True:
+        try:
+            return Checkpoint(Contents.of(newest))
+        except Damage:
+            if not older:
+                raise
+            newest = older.pop()
+
+
 def open_together(path: Path, team: Team, note: Callable[[str], None]) -> Checkpoint:
     paths = team.lead(lambda: find_checkpoints(path))
     if paths == [path.expanduser()]:  # there is nothing to choose, and `load` checks what it reads
-        contents = team.each(lambda: Contents.of(paths[0]))
+        contents = team.each(lambda: Contents.of(paths[0], team.tick))
         team.lead(lambda: (contents.check_sizes(), contents.check_metadata()))
         return team.each(lambda: Checkpoint(contents))
     checkpoint, damaged = newest_good(paths, team)
@@ -64,7 +76,7 @@ def open_together(path: Path, team: Team, note: Callable[[str], None]) -> Checkp
 
 def verified(path: Path, team: Team) -> Checkpoint:
     def check() -> Checkpoint:
-        contents = Contents.in_run(path)
+        contents = Contents.in_run(path, team.tick)
         contents.verify(team.rank, team.size)
         return Checkpoint(contents)
 

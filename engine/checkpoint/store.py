@@ -1,13 +1,13 @@
 """A running job's checkpoints: which one to resume, when to save, and saving while training goes on."""
 
 import json
-import re
 import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, cast
@@ -28,16 +28,20 @@ from .team import Team
 from .writer import Snapshot, write_checkpoint
 
 _CRASH_GRACE_S = 5  # how long a crashing job waits for its last save
+_TICK_S = 0.25
 
 
 class CheckpointStore:
     """Holds the run's folder until it is closed. All ranks call each method together, unless it says otherwise."""
 
-    def __init__(self, config: Config, note: Callable[[str], None], timeout: timedelta) -> None:
+    def __init__(
+        self, config: Config, note: Callable[[str], None], timeout: timedelta, tick: Callable[[], None] = lambda: None
+    ) -> None:
         self._config, self._settings = config, config.checkpoint
         self._run_dir = Path(config.run.dir)
         self._folder = CheckpointFolder(self._run_dir / "checkpoints")
-        self._team = Team(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout)))
+        self._team = Team(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout)), tick)
+        self._has_written = threading.Event()
         self._note = note if self._team.rank == 0 else lambda _: None
         self._copy = HostCopy()
         self._lock: RunLock | None = None  # on rank 0, which alone renames and removes
@@ -111,8 +115,11 @@ class CheckpointStore:
 
     def wait(self) -> None:
         """Returns when the last save is whole and on disk."""
-        if self._saving:
-            self._saving.join()
+        while self._saving and self._saving.is_alive():
+            self._saving.join(_TICK_S)
+            if self._has_written.is_set():  # only while it is waited for, or it would hide a stall of the training
+                self._has_written.clear()
+                self._team.tick()
         error, self._saving, self._error = self._error, None, None
         if error:
             self._last_step = None
@@ -147,20 +154,15 @@ class CheckpointStore:
     def _roll_back(self) -> Checkpoint | None:
         if (name := self._settings.rollback_to) is None:
             return None
-        key, match = f"checkpoint.rollback_to={name}", re.fullmatch(r"(?:step-)?([0-9]{1,19})", Path(name).name)
-        if not match or (Path(name).parent.name and Path(name).parent.resolve() != self._folder.path.resolve()):
-            raise Refusal(f"{key} is not a checkpoint of {self._run_dir}; give a name such as step-000500")
-        step = int(match[1])
-        marker = self._folder.rollback_marker(step)
+        key = f"checkpoint.rollback_to={name}"
         with _explained(f"{key} failed", "Check the folder, then start again to finish it"):
-            if self._team.lead(marker.exists):
+            step, path = self._team.lead(lambda: self._folder.rollback_target(name))
+            if not path:
+                marker = self._folder.rollback_marker(step)
                 self._note(f"{key} was done before, and is not repeated; to roll back again, delete {marker}")
                 return None
-            if step not in (steps := self._team.lead(self._folder.steps)):
-                names = ", ".join(path.name for path in steps.values()) or "none"
-                raise Refusal(f"{key}: {self._folder.path} has no such checkpoint; choose one that it has: {names}")
             try:
-                checkpoint = verified(steps[step], self._team)
+                checkpoint = verified(path, self._team)
             except Damage as damage:
                 raise Refusal(f"{key}: {damage}; choose another checkpoint") from None
             moved = self._team.lead(lambda: self._folder.roll_back(step))
@@ -190,7 +192,7 @@ class CheckpointStore:
             with _explained(what, "Earlier checkpoints are unharmed; free some space or mend the folder, then resume"):
                 try:
                     self._team.lead(lambda: self._begin(scratch, snapshot.step))
-                    write_checkpoint(scratch, snapshot, self._team)
+                    write_checkpoint(scratch, snapshot, replace(self._team, tick=self._has_written.set))
                     self._team.lead(lambda: self._publish(scratch, snapshot.step))
                 except (Failure, OSError):  # every rank has the same one, and has stopped writing
                     self._team.lead(lambda: shutil.rmtree(scratch, ignore_errors=True))

@@ -17,6 +17,7 @@ class Team:
     """All ranks, over a gloo group. `Team()` is this process alone."""
 
     group: dist.ProcessGroup | None = None
+    tick: Callable[[], None] = lambda: None  # as bytes move, so that a slow disk is not taken for a stall
 
     @property
     def rank(self) -> int:

@@ -16,11 +16,13 @@ from typing import Any, BinaryIO
 import torch
 import xxhash
 from torch.distributed.checkpoint import ChunkStorageMetadata, DefaultSavePlanner, FileSystemWriter, Metadata
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from ...parallel_state.errors import Failure
+from ...parallel_state.torch_private import without_copies
 from .chunks import Chunk, StoredTensor
 from .files import size_of, write_whole, writing
 from .manifest import CONFIG, INDEX, MAX_BYTES, STATE, FileRecord, Manifest, checksum, write_manifest
@@ -40,11 +42,13 @@ class Snapshot:
 
 
 class PartPlanner(DefaultSavePlanner):
-    """Torch's global plan keeps one copy of each part, on the holder that has the least to write so far."""
-
     def __init__(self, resolve: Callable[[MetadataIndex], torch.Tensor | io.BytesIO]) -> None:
         super().__init__(flatten_state_dict=False)
         self._resolve = resolve
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        """Without torch's search for overlaps, which is quadratic in the ranks. `is_tiled` does that job."""
+        return create_default_global_save_plan(without_copies(all_plans))
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
         return self._resolve(write_item.index)
@@ -62,10 +66,10 @@ def write_items(parts: Iterable[Part], dtype: torch.dtype) -> list[WriteItem]:
 class ShardWriter(FileSystemWriter):
     """Flushes each file, and records its checksum from the bytes as they pass."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tick: Callable[[], None] = lambda: None) -> None:
         # Copying ahead would open a CUDA context on device 0 from the writer's thread.
         super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
-        self.fs = files = _RecordingFileSystem()
+        self.fs = files = _RecordingFileSystem(tick)
         self.records = files.records
 
     def storage_meta(self) -> None:
@@ -74,7 +78,7 @@ class ShardWriter(FileSystemWriter):
 
 def write_checkpoint(folder: Path, snapshot: Snapshot, team: Team) -> None:
     tensors = {MetadataIndex(part.key, part.offset): tensor for part, tensor in snapshot.tensors.items()}
-    planner, writer = PartPlanner(tensors.__getitem__), ShardWriter(folder)
+    planner, writer = PartPlanner(tensors.__getitem__), ShardWriter(folder, team.tick)
     offers = team.gather(lambda: SavePlan(write_items(snapshot.tensors, torch.float32)))
     metadata = Metadata({})
 
@@ -135,13 +139,14 @@ def _describe(
 
 
 class _RecordingFileSystem(FileSystem):
-    def __init__(self) -> None:
+    def __init__(self, tick: Callable[[], None]) -> None:
         self.records: dict[str, FileRecord] = {}
+        self._tick = tick
 
     @contextmanager
     def create_stream(self, path: str | os.PathLike, mode: str) -> Iterator[io.IOBase]:  # type: ignore[override]
         with writing(Path(path)) as file:
-            stream = _RecordingStream(file)
+            stream = _RecordingStream(file, self._tick)
             try:
                 yield stream
             finally:
@@ -155,11 +160,12 @@ class _RecordingFileSystem(FileSystem):
 
 
 class _RecordingStream(io.IOBase):
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.digest = file, xxhash.xxh3_64()
+    def __init__(self, file: BinaryIO, tick: Callable[[], None]) -> None:
+        self.file, self.digest, self._tick = file, xxhash.xxh3_64(), tick
         self.error: OSError | None = None
 
     def write(self, content: Any) -> int:
+        self._tick()
         self.digest.update(content)
         try:
             return self.file.write(content)

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
 
@@ -14,6 +15,11 @@ _FILTERS = re.compile(r"(SQUEUE|SINFO)_")
 # The job or the rank from which one submits must not leak into the new job.
 _PLACE = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)$|MASTER_ADDR$|TORCHELASTIC_|ITHACA_KEEPER$")
 _ALLOCATION = re.compile(r"SLURM_(?!CONF|CLUSTERS|JWT)|SLURMD_|SRUN_|PMIX?_|CUDA_VISIBLE_DEVICES$")
+# A variable SBATCH_X would override the script's directive. Most are named after theirs; these are not.
+_MEMORY, _GPUS = ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"], ["GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK"]
+_OVERRIDDEN_BY = {"time": ["TIMELIMIT"], "requeue": ["NO_REQUEUE"], "no-requeue": ["REQUEUE"]}
+_OVERRIDDEN_BY |= dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), _MEMORY)
+_OVERRIDDEN_BY |= dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), _GPUS)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ def sbatch(script: str) -> str:
     """The new job's id."""
     in_a_job = "SLURM_JOB_ID" in os.environ
     leaks = [name for name in os.environ if _PLACE.match(name) or (in_a_job and _ALLOCATION.match(name))]
+    for name in re.findall(r"^#SBATCH --([\w-]+)", Path(script).read_text("utf-8"), re.MULTILINE):
+        leaks += [f"SBATCH_{word}" for word in (name.upper().replace("-", "_"), *_OVERRIDDEN_BY.get(name, ()))]
     try:
         answer = call("sbatch", "--parsable", script, without=leaks)
     except Failure as error:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +24,7 @@ def check_health(job: Job, limit_s: float = LIMIT_S) -> None:
     """Each device alone, each node alone, then each node with its two neighbours. All ranks call it together."""
     started, own = time.monotonic(), node_name()
     ranks_of: dict[str, list[int]] = {}
-    for rank, node in enumerate(_from_all(job, own)):
+    for rank, node in enumerate(job.from_all(own)):
         ranks_of.setdefault(node, []).append(rank)
     made: list[dist.ProcessGroup] = []
 
@@ -40,7 +39,7 @@ def check_health(job: Job, limit_s: float = LIMIT_S) -> None:
     _settle(job, "collectives inside the node", try_groups(list(ranks_of.values())))
     broken: dict[Pair, str] = {}
     for pairs in neighbour_rounds(list(ranks_of)):
-        faults = _from_all(job, try_groups([sorted(ranks_of[a] + ranks_of[b]) for a, b in pairs]))
+        faults = job.from_all(try_groups([sorted(ranks_of[a] + ranks_of[b]) for a, b in pairs]))
         broken |= {(a, b): faults[rank] for a, b in pairs for rank in ranks_of[a] + ranks_of[b] if faults[rank]}
     if broken:
         if own in suspects(list(broken), len(ranks_of)):
@@ -70,14 +69,8 @@ def _settle(job: Job, what: str, fault: str) -> None:
     if fault:
         tell_keeper(Word.UNFIT)
     line = fault and f"rank {job.rank} on {node_name()} failed the start-up check of {what}: {fault}"
-    if lines := [each for each in _from_all(job, line) if each]:
+    if lines := [each for each in job.from_all(line) if each]:
         raise Failure("\n".join(lines[:8]))
-
-
-def _from_all(job: Job, text: str) -> list[str]:
-    texts: list[Any] = [None] * job.world_size
-    dist.all_gather_object(texts, text, job.host_group)
-    return texts
 
 
 def _attempt(check: Callable[[], list[str]], device: torch.device, limit_s: float) -> str:

@@ -38,9 +38,9 @@ def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> 
         return Decision("the run is done", 0)
     if Word.DIVERGED in words:
         return Decision("the gradient guard stopped the run, and would again")
-    # A missing GPU is a refusal too. It is the node's fault if the config works on other nodes, or has worked before.
-    node_at_fault = unfit and (len(unfit) < ending.nodes or history.has_saved)
-    if (Word.REFUSED in words or ending.exit_code == 2) and not node_at_fault:
+    # A missing GPU or mount is a refusal too. The config is sound if it has trained before, or works on other nodes.
+    config_is_sound = history.has_saved or 0 < len(unfit) < ending.nodes
+    if (Word.REFUSED in words or ending.exit_code == 2) and not config_is_sound:
         return Decision("the input was refused, and a retry would not help", 2)
     if Word.PAUSED in words:
         if not saves:

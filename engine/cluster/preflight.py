@@ -5,19 +5,25 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...models.hub import TOKENIZER_FILES, WEIGHT_FILES, locate
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
 from ..config.slurm import SlurmConfig, seconds_of
-from ..fit import check_fit
+from ..fit import check_fit, check_storable
+from ..flops import trained_count
 from ..job.report import say
 from ..plan import settle
 from ..plan.hardware import load_hardware
 from .commands import partition_nodes
 
-KNOWN_GPUS = ("h100", "h200", "a100")
+if TYPE_CHECKING:
+    from ..data import Samples
+
+KNOWN_GPUS = ("h100", "h200", "a100", "rtx4090")
 ASSUMED_GPU = "h100"
+ASSUMED_DISK_BYTES_PER_S = 1e9  # for the whole job
 
 
 def check_layout(config: Config) -> None:
@@ -33,12 +39,12 @@ def check_layout(config: Config) -> None:
 def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
     """Opens the data, and brings the tokenizer, the chat template and the weights into the hub's cache."""
     from ..checkpoint.team import Team
-    from ..data import open_samples, open_validation
+    from ..data import open_validation
     from ..evaluation.evaluate import open_tasks
 
     has_weights = any(Path(config.run.dir, "checkpoints").glob("step-*"))  # it resumes, or evaluates them
     if verb != "eval":
-        open_validation(config, open_samples(config).sources)
+        open_validation(config, _first_samples(config, resumes=verb == "train").sources)
     else:
         open_tasks(config, Team(), lambda note: None)
         if weights := config.eval.weights:
@@ -49,10 +55,29 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
         _check_first_weights(config, fetch_weights)
 
 
+def _first_samples(config: Config, resumes: bool) -> "Samples":
+    """As the job will open them: held, with the config, against the checkpoint that it resumes or starts from."""
+    from ..checkpoint import glance_at
+    from ..checkpoint.files import Damage
+    from ..checkpoint.folder import CheckpointFolder
+    from ..data import open_samples
+    from ..origin import Origin
+
+    folder, own = CheckpointFolder(Path(config.run.dir, "checkpoints")), None
+    try:
+        if resumes and config.checkpoint.rollback_to:
+            _, own = folder.rollback_target(config.checkpoint.rollback_to)
+        own = own or (folder.path if resumes and folder.steps() else None)
+        return Origin.find(config, own and glance_at(own), glance_at).samples()
+    except (Damage, OSError):  # the job looks at every byte, and says what to do
+        return open_samples(config)
+
+
 def _check_first_weights(config: Config, fetch: bool) -> None:
     from ..base_weights import Base, check_init_exists
+    from ..checkpoint import glance_at
 
-    model = Base.of(config).model if config.lora.rank else config.model
+    model = Base.of(config, glance_at).model if config.lora.rank else config.model
     check_init_exists(model)
     if model.init != "pretrained" or not fetch:
         return
@@ -97,6 +122,7 @@ def find_hardware(config: Config) -> str | None:
 
 def settled(config: Config, force: bool) -> Config:
     """The config with the `auto` choices that the plan was made for."""
+    check_storable(config, config.parallel.layout(config.slurm.ranks))
     hardware = find_hardware(config)
     plan = settle(config, config.slurm.ranks, hardware or ASSUMED_GPU, _node_memory_gib(config))
     say(plan.report)
@@ -114,7 +140,8 @@ def settled(config: Config, force: bool) -> Config:
             f"the plan does not fit on {config.slurm.ranks} ranks of {hardware or ASSUMED_GPU}. "
             "Change the layout or the nodes, correct slurm.hardware, or submit with --force."
         )
-    result.slurm = _with_time_to_save(config.slurm, plan.step_s, force)
+    writing_s = 12 * trained_count(config) / ASSUMED_DISK_BYTES_PER_S
+    result.slurm = _with_time_to_save(config.slurm, plan.step_s, writing_s, force)
     return result
 
 
@@ -125,11 +152,12 @@ def _node_memory_gib(config: Config) -> float | None:
     return None
 
 
-def _with_time_to_save(slurm: SlurmConfig, step_s: float, force: bool) -> SlurmConfig:
+def _with_time_to_save(slurm: SlurmConfig, step_s: float, writing_s: float, force: bool) -> SlurmConfig:
     """The ranks can save only between steps, so the warning must come at least a step before the limit."""
-    if slurm.save_s is None and step_s > slurm.warning_s / 4:
-        slurm = slurm.model_copy(update={"save_s": min(slurm.warning_s + round(1.5 * step_s), 2**16 - 1)})
     limit_s = seconds_of(slurm.time) if slurm.time else math.inf
+    needed_s = 1.5 * step_s + min(writing_s, limit_s / 4)
+    if slurm.save_s is None and needed_s > slurm.warning_s / 3:
+        slurm = slurm.model_copy(update={"save_s": min(slurm.warning_s + round(needed_s), 2**16 - 1)})
     if not step_s < slurm.warning_s < limit_s and not force:
         raise Refusal(
             f"a step takes an estimated {step_s:,.0f} s, so with slurm.time={slurm.time} and a warning "

@@ -2,7 +2,6 @@
 
 import shlex
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -10,7 +9,7 @@ from ...models.attention.kernels import Needs, choose_kernel
 from ...parallel_state.errors import Failure
 from ...parallel_state.manager import ProcessGroupManager
 from ..backends import needs_of
-from ..choices import DTYPES, be_deterministic, computes_bf16
+from ..choices import DTYPES, be_deterministic, compiler_problem, computes_bf16
 from ..cluster.health import check_health
 from ..config.schema import Config
 from ..job.job import Job
@@ -24,8 +23,6 @@ from .nccl_log import own_transports
 
 ATTENTION_SHAPE = {"cuda": (16384, 16), "cpu": (1024, 2)}  # tokens and heads
 
-T = TypeVar("T")
-
 
 def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]:
     """All ranks call it together. A kernel that is wrong, or asked for and unusable, is a `Failure` at the end."""
@@ -36,11 +33,11 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
 
     if output and job.rank == 0:
         check_target(output)
-    machines = _from_all(job, look_around(job.device))
+    machines = job.from_all(look_around(job.device))
     show(report.machines_text(machines))
     check_health(job)
 
-    bf16 = all(_from_all(job, computes_bf16(job.device)))
+    bf16 = all(job.from_all(computes_bf16(job.device)))
     dtype = ("bf16" if bf16 else "fp32") if config.train.dtype == "auto" else config.train.dtype
     needs = needs_of(config, job.device, DTYPES[dtype])
     if needs.deterministic:
@@ -48,7 +45,7 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
     with job.long_phase("proving the kernels"):
         verdicts = judge_kernels(config.kernels, needs)
     extras = ", a window" * needs.windowed + ", deterministic" * needs.deterministic
-    show("\n" + report.kernels_text(_from_all(job, verdicts), f"{dtype}, heads of {needs.head_size}{extras}"))
+    show("\n" + report.kernels_text(job.from_all(verdicts), f"{dtype}, heads of {needs.head_size}{extras}"))
 
     groups = ProcessGroupManager(config.parallel.layout(job.world_size), job.device, job.backstop)
     own = Facts(
@@ -59,10 +56,13 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
         links=measure_links(list(ranks_by_node(machines).values()), groups.world, job),
         transports=own_transports() if job.device.type == "cuda" else None,
     )
-    facts = _from_all(job, own)
+    facts = job.from_all(own)
+    with job.long_phase("trying the compiler"):
+        compiles = config.train.compile is True or (config.train.compile == "auto" and job.device.type == "cuda")
+        problems = job.from_all(compiler_problem(job.device) if compiles else None)
     if job.rank == 0:
         show(report.rates_text(facts))
-        _conclude(facts, output)
+        _conclude(facts, [f"on rank {rank}, {why}" for rank, why in enumerate(problems) if why][:1], output)
     return facts
 
 
@@ -82,8 +82,8 @@ def _measure_device(needs: Needs, dtype: str, bf16: bool, verdicts: list[Verdict
     )
 
 
-def _conclude(facts: list[Facts], output: Path | None) -> None:
-    warnings, errors = findings.warnings(facts), findings.errors(facts)
+def _conclude(facts: list[Facts], problems: list[str], output: Path | None) -> None:
+    warnings, errors = findings.warnings(facts), [*findings.errors(facts), *problems]
     for text in warnings:
         print(f"warning: {text}")
     if not warnings and not errors:
@@ -95,10 +95,3 @@ def _conclude(facts: list[Facts], output: Path | None) -> None:
         print("With --output FILE, these rates are saved for `ithaca plan --hardware FILE`.", flush=True)
     if errors:
         raise Failure("\n".join(errors))
-
-
-def _from_all(job: Job, own: T) -> list[T]:
-    values: list[Any] = [None] * job.world_size
-    dist.all_gather_object(values, own, job.host_group)
-    job.beat()
-    return values

@@ -30,7 +30,7 @@ Note = Callable[[str], None]
 
 def evaluate(config: Config, job: Job) -> None:
     """Prints the tables, and writes them with the plots and a JSON file. All ranks call it."""
-    team, display, seq_len = Team(job.host_group), Display(0, 0, 1), config.data.seq_len
+    team, display, seq_len = Team(job.host_group, job.tick), Display(0, 0, 1), config.data.seq_len
     note: Note = display.note if job.rank == 0 else lambda text: None
     with job.long_phase("starting"):
         choices = choose(config, job)
@@ -113,6 +113,8 @@ def _load(model: ShardedModel, team: Team, note: Note, tries: int = 3) -> Origin
     before = team.lead(lambda: [path for run in runs for path in _checkpoints_in(run)])
     try:
         origin = _origin(config, team, note)
+        if config.lora.rank:
+            _ = origin.base  # the ranks open it together, before any can fail alone
         team.each(lambda: origin.load_weights(model))
     except Failure:
         if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):

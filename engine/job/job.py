@@ -2,12 +2,14 @@
 
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from .pulse import Pulse
+
+T = TypeVar("T")
 
 
 class Job:
@@ -38,8 +40,19 @@ class Job:
         self._pulse.request_stop()
 
     def beat(self) -> None:
-        """Tell the watchdog of progress."""
+        """Tell the watchdog of progress that all ranks make. In a stall, it suspects the one with the fewest beats."""
         self._pulse.beat()
+
+    def tick(self) -> None:
+        """Tell it of progress that is this rank's own."""
+        self._pulse.tick()
+
+    def from_all(self, own: T) -> list[T]:
+        """Each rank's value. All ranks call it together."""
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, own, self.host_group)
+        self.beat()
+        return values
 
     def long_phase(self, name: str) -> AbstractContextManager[None]:
         """While any rank is inside, the job's allowance is `run.long_timeout_s`. Phases may nest."""

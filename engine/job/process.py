@@ -124,6 +124,8 @@ class RankProcess:
 def _environment(place: Placement) -> dict[str, str]:
     env = {"OMP_NUM_THREADS": str(place.threads(os.environ)), **os.environ}
     env |= {name.upper(): str(value) for name, value in asdict(place).items() if name != "launcher"}
+    if "PYTORCH_CUDA_ALLOC_CONF" not in env:  # buffers change size with the documents, and would fragment a GPU
+        env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if place.launcher == "ithaca":
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return env

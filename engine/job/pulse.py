@@ -23,18 +23,18 @@ class Pulse:
 
     def beat(self) -> None:
         self._beats += 1
-        self._report()
+        self.tick()
 
     @contextmanager
     def long_phase(self, name: str) -> Iterator[None]:
         self._phases.append(name)
-        self._report()
+        self.tick()
         try:
             yield
         finally:
             self._phases.remove(name)
-            self._report()
+            self.tick()
 
-    def _report(self) -> None:
+    def tick(self) -> None:
         if self._wire:
             self._wire.send({"kind": "progress", "beats": self._beats, "phase": "".join(self._phases[-1:])})

@@ -24,7 +24,7 @@ def join(orders: Orders, wire: Wire, pulse: Pulse) -> Job:
     if orders.master:
         store = _network_store(place, *orders.master, backstop)
         _link_supervisors(orders, store, wire)
-        _steer_gloo(orders.master[0])
+        _steer_gloo(_master_address(orders.master[0], place, store))
     else:
         store = dist.FileStore(f"/proc/self/fd/{orders.store_fd}", -1)
         store.set_timeout(backstop)
@@ -76,6 +76,15 @@ def _network_store(place: Placement, host: str, port: int, timeout: timedelta) -
     )
     # torchrun's store outlives a restart of its workers.
     return dist.PrefixStore(f"ithaca-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _master_address(master: str, place: Placement, store: dist.Store) -> str:
+    """As the last node sees it. On the master itself, the name may stand for loopback."""
+    if place.rank == place.world_size - 1:
+        with suppress(OSError):
+            master = socket.gethostbyname(master)
+        store.set("master's address", master)
+    return store.get("master's address").decode()
 
 
 def _steer_gloo(master: str) -> None:

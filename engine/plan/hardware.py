@@ -88,12 +88,14 @@ def load_hardware(source: str) -> Hardware:
 def host_memory_bytes() -> int:
     """This machine's memory, or less if a container or a Slurm job limits this process."""
     limits, root = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], Path("/sys/fs/cgroup")
-    own = Path()
+    lines = []
     with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-    for group in (own, *own.parents):
-        with suppress(OSError, ValueError):  # no such group, or one without a limit
-            limits.append(int((root / group / "memory.max").read_text()))
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    for _, controller, own in (line.split(":", 2) for line in lines):
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)  # cgroup v2, and v1
+        for group in [Path(own.lstrip("/")), *Path(own.lstrip("/")).parents] if name else []:
+            with suppress(OSError, ValueError):  # no such group, or one without a limit
+                limits.append(int((root / controller / group / str(name)).read_text()))
     return min(limits)
 
 

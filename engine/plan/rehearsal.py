@@ -1,5 +1,6 @@
 """One process plays the worst rank of a job through the real training step, with collectives that send nothing."""
 
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -77,6 +78,7 @@ def trace(plan: Plan) -> Trace:
 def measure(plan: Plan, device: torch.device) -> Measurement:
     """With real tensors. The first step compiles, and the second is measured."""
     on_gpu = device.type == "cuda"
+    gc.collect()  # FSDP's modules form cycles, so an earlier rehearsal's would count in the peak
 
     def now() -> float:
         torch.get_device_module(device).synchronize()

@@ -1,11 +1,14 @@
 """The choice of libraries at start-up, and FP8 through the whole engine."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from ithaca.engine import backends
 from ithaca.engine.backends import choose_backends
+from ithaca.engine.choices import compiler_problem
 from ithaca.models import fp8
 from ithaca.models.attention.kernels import CpuFlash
 from ithaca.models.layers import Arithmetic, Linear
@@ -109,3 +112,9 @@ def test_fp8_on_tp_and_fsdp_equals_one_rank_and_resumes(tmp_path):
     *losses, last = column(tmp_path / "broken", "loss")
     assert losses == column(tmp_path / "unbroken", "loss") and last > 0
     assert stored(tmp_path / "broken")[0].keys() == stored(tmp_path / "unbroken")[0].keys()
+
+
+def test_a_device_without_a_working_compiler_is_found_before_the_first_step(monkeypatch):
+    assert compiler_problem(CPU) is None
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=RuntimeError("Failed to find C compiler\nand more")))
+    assert "on meta: Failed to find C compiler. Install" in compiler_problem(torch.device("meta"))

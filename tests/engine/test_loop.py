@@ -4,12 +4,14 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from benchmarks.kills import survive
 from ithaca.engine.config.load import load_config
+from ithaca.engine.data import write_indexed
 from ithaca.engine.flops import step_flops
 from ithaca.engine.trainer import Trainer
 from ithaca.parallel_state import Failure, Refusal
@@ -238,6 +240,22 @@ def test_the_batch_may_grow_at_a_resume(folder, capsys):
     assert column(folder / "h", "tokens") == [128, 256, 512, 768]
     samples(str(folder / "h"), [], step=2)
     assert "[[4,8]]" in capsys.readouterr().out
+
+
+def test_a_budget_in_tokens_is_not_miscounted_after_the_batch_has_changed(tmp_path):
+    run(tmp_path, "run", run={"stop_at_step": 2})
+    config = run_config(tmp_path, "run", train={"global_batch": 8})
+    config.train.tokens, config.optimizer.warmup_tokens = 9 * 128, 128
+    with pytest.raises(Refusal, match=r"train.steps=6 optimizer.warmup_steps=1$"):  # 2 × 128 + 4 × 256 tokens
+        run_ranks(1, rank_train, config)
+
+
+def test_padding_does_not_count_as_work(tmp_path):
+    write_indexed(tmp_path / "halves", [np.arange(18)] * 8, np.uint16)
+    settings = {"data": {"train": str(tmp_path / "halves"), "pack": True}, "train": {"steps": 1}}
+    run(tmp_path, "run", 2, parallel={"sp": 2}, **settings)
+    done = 1e12 * column(tmp_path / "run", "tflops")[0] * column(tmp_path / "run", "step_s")[0] * 2
+    assert done == pytest.approx(step_flops(run_config(tmp_path, "run"), 4 * 17, 4 * 2 * 17 * 18 // 2))
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):

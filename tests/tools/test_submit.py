@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -77,6 +79,34 @@ def test_a_later_submission_changes_nothing_of_an_earlier_one(submit, monkeypatc
     assert len(os.listdir("runs/tiny/slurm")) == 4
 
 
+def test_the_shells_defaults_for_sbatch_do_not_override_the_config(submit, monkeypatch):
+    for name in ("PARTITION", "TIMELIMIT", "NO_REQUEUE", "MEM_PER_CPU", "SIGNAL", "ACCOUNT", "QOS"):
+        monkeypatch.setenv(f"SBATCH_{name}", "1")
+    submit("slurm.partition=gpu", "slurm.time=20:00")
+    passed_on = [line for line in Path("environment").read_text().splitlines() if line.startswith("SBATCH_")]
+    assert sorted(passed_on) == ["SBATCH_ACCOUNT=1", "SBATCH_QOS=1"]
+
+
+def test_a_resume_or_a_stage_is_held_against_its_checkpoint_before_the_queue(submit):
+    shutil.copytree(Path(__file__).parents[1] / "engine/format_1", ".", dirs_exist_ok=True)
+    (source,) = load_config("run/config.yaml").data.train
+    same = [f"data.train={source.path}", "--dry-run"]
+    submit(*same, "checkpoint.rollback_to=4", config="run/config.yaml")
+    for change, expected in {
+        "data.seq_len=16": "data.seq_len is 16, but the checkpoint's position",
+        "checkpoint.rollback_to=5": "has no such checkpoint",
+        "run.dir=next model.init=run model.intermediate_size=8": "A new stage keeps the model's shape",
+    }.items():
+        assert expected in submit(*same, *change.split(), config="run/config.yaml", exit_code=2).err
+
+
+def test_a_large_checkpoint_gets_time_to_be_written_and_must_fit_its_index(submit):
+    large = ["data.tokenizer=bytes", "model.hf=null", "data.seq_len=1K", "train.global_batch=64", "--dry-run"]
+    script = submit(*large, "slurm.nodes=8", config="qwen2.5-72b").out
+    assert 600 + 872 < int(re.search(r"--signal=USR1@(\d+)", script)[1]) < 1600
+    assert "Raise parallel.replicas" in submit(*large, "slurm.nodes=512", config="qwen2.5-72b", exit_code=2).err
+
+
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
@@ -103,6 +133,7 @@ def test_a_cpu_job_asks_for_no_gpu(submit):
     [
         (["a|main*|gpu:h100:8(S:0-1) (null)", "b|main*|gpu:8 ib,H100", "c|other|gpu:a100:8 (null)"], "h100"),
         (["a|main*|gpu:nvidia_a100-sxm4-80gb:8 (null)"], "a100"),
+        (["a|main*|gpu:rtx4090:1 (null)"], "rtx4090"),
         (["a|main*|gpu:a100_40gb:8 (null)"], None),
         (["a|main*|gpu:gh200:1 (null)"], None),
         (["a|main*|gpu:a1000:1 (null)"], None),
@@ -255,5 +286,5 @@ def test_awkward_text_reaches_the_container_as_it_is(submit, suffix, tmp_path_fa
     image, cwd = settings["container"], os.getcwd()
     pyxis = [f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={cwd}"]
     apptainer = ["apptainer", "exec", "--nv", "--bind", mounts, "--pwd", cwd, image]
-    assert words[3:-1] == [*(apptainer if suffix == ".sif" else pyxis), "ithaca", "verify"]
+    assert words[4:-1] == [*(apptainer if suffix == ".sif" else pyxis), "ithaca", "verify"]
     assert (note, Path("loaded").read_text()) == (AWKWARD, f"load\n{AWKWARD}\n")

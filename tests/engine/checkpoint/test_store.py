@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from ithaca.engine.checkpoint import open_checkpoint
+from ithaca.engine.checkpoint import CheckpointStore, open_checkpoint
 from ithaca.engine.config.load import load_config
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.parallel_state.pieces import Piece
+from tests.local_cluster import until
 from tests.ranks import run_ranks
 from tests.slow_writer import is_writing, slow_down
 
@@ -322,3 +324,22 @@ def test_pieces_on_a_gpu(one_rank, tmp_path):
         for tensor in live.values():
             tensor.zero_()
     assert_holds(open_checkpoint(tmp_path), {key: tensor.cuda() for key, tensor in tensors_at(1).items()})
+
+
+def test_the_watchdog_hears_of_moving_bytes_but_only_while_they_are_waited_for(one_rank, tmp_path):
+    ticks = []
+    with CheckpointStore(config_for(tmp_path), print, timedelta(seconds=120), lambda: ticks.append(1)) as store:
+        store.save(1, pieces := cut(tensors_at(1)), {})
+        until(lambda: steps_in(tmp_path))
+        assert not ticks
+        store.save(2, pieces, {})
+        store.wait()
+        for reading in store.resume_point, lambda: open_and_load(store, tmp_path / "checkpoints/step-000002", pieces):
+            assert ticks
+            ticks.clear()
+            reading()
+        assert len(ticks) >= 2 * len(pieces)
+
+
+def open_and_load(store, path, pieces):
+    store.open(path).load(pieces)

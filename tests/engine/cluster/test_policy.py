@@ -18,7 +18,8 @@ def said(*words, unfit=""):
         (Ending(exit_code=0, words=said(Word.PAUSED), saved=True), History(3), 1, 0, ""),
         (Ending(exit_code=0), History(), 1, None, ""),
         (Ending(exit_code=2), History(), 2, None, ""),
-        (Ending(exit_code=137, words=said(Word.REFUSED)), History(0, True), 2, None, ""),
+        (Ending(exit_code=137, words=said(Word.REFUSED)), History(), 2, None, ""),
+        (Ending(exit_code=2, words=said(Word.REFUSED)), History(0, True), 1, 1, ""),  # as for a stale mount
         (Ending(exit_code=1, words=said(Word.DIVERGED), saved=True), History(), 1, None, ""),
         (Ending(exit_code=137), History(2), 1, 3, ""),
         (Ending(exit_code=137), History(3), 1, None, ""),

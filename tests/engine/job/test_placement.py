@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,3 +118,14 @@ def test_gloo_is_steered_to_the_master_if_the_host_name_is_loopback(monkeypatch,
     monkeypatch.setattr("socket.gethostbyname", lambda name: own_address)
     rendezvous._steer_gloo("127.0.0.1")
     assert rendezvous.os.environ.get("GLOO_SOCKET_IFNAME") == interface
+
+
+def test_the_master_learns_its_address_from_the_last_node(monkeypatch):
+    from torch.distributed import HashStore
+
+    from ithaca.engine.job import rendezvous
+
+    store = HashStore()
+    for rank, resolves_to in (1, "192.0.2.7"), (0, "127.0.1.1"):
+        monkeypatch.setattr("socket.gethostbyname", {"node1": resolves_to}.get)
+        assert rendezvous._master_address("node1", SimpleNamespace(rank=rank, world_size=2), store) == "192.0.2.7"
