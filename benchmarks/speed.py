@@ -1,7 +1,8 @@
 """Tokens a second on two CPU ranks, beside Transformers, DeepSpeed and megatron-core.
 
-A work's contenders start once and take one untimed step. Then they take turns, and each ratio is taken within a round,
-because a shared machine's speed drifts. All stay in memory meanwhile: about 12 GiB for `short`.
+A work's contenders start once and take one untimed step. Then they take turns step by step, and each ratio is taken
+within a round, because a shared machine's speed drifts.
+All stay in memory meanwhile: about 15 GiB for `short`.
 """
 
 import argparse
@@ -37,6 +38,7 @@ TILED_LOSS = "--zero-stage 1 --tiled-loss --loss-tile 512"
 DP2 = (
     "ithaca --compile --set memory.mode=fastest",
     "hf-ddp --compile",
+    "hf-ddp --compile --micro-batch 2",
     "hf-fsdp2 --compile",
     f"deepspeed-zero --compile {TILED_LOSS}",
     "megatron-tp",
@@ -89,11 +91,15 @@ def run(work: Work, rounds: int, steps_a_round: int) -> Result:
                     raise
                 print(error, file=sys.stderr)
         roof = stack.enter_context(roofline.start(work.model, work.length))
-        for turn in range(rounds):
+        order = list(running)
+        for _ in range(rounds):
             result.roofs.append(roof.ask())
-            for name in reversed(running) if turn % 2 else running:  # so that a steady drift favours none
-                steps = [running[name].ask() for _ in range(steps_a_round)]
-                result.steps[name] += steps
+            for _ in range(steps_a_round):
+                for name in order:
+                    result.steps[name].append(running[name].ask())
+                order.reverse()  # so that a steady drift favours none
+            for name in order:
+                steps = result.steps[name][-steps_a_round:]
                 result.rates[name].append(harmonic_mean(step["tokens_per_s"] for step in steps))
     return result
 
