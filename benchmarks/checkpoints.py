@@ -24,6 +24,7 @@ from ithaca.engine.config.schema import Config, ModelConfig
 from ithaca.parallel_state.pieces import Piece
 
 MB = 10**6
+STEP_S = 4  # stands for the step before a run's first save
 
 
 def model_at(scale: int, args: argparse.Namespace) -> ModelConfig:
@@ -85,7 +86,9 @@ def measure(model: ModelConfig, run: Path, device: torch.device, rounds: int) ->
     held, before = sum(piece.data.nbytes for piece in pieces.values()), reset_peak()
     for background, times in saves.items():
         with store_for(background) as store:
-            for _ in range(1 + rounds):  # the first also allocates the host copy
+            store.look_ahead(0, lambda: pieces)
+            time.sleep(STEP_S)
+            for _ in range(1 + rounds):
                 times.append(seconds(partial(store.save, next(steps), pieces, {})))
                 store.wait()
     saving, before = resident("VmHWM") - before, reset_peak()

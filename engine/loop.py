@@ -32,6 +32,8 @@ def train(config: Config, job: Job) -> None:
 
 def _take_step(run: Run, step: int) -> bool:
     """True if the ranks have agreed to stop after it."""
+    if step < run.last_step:  # the last save holds nothing up
+        run.store.look_ahead(step, run.trainer.state_pieces)
     totals = run.trainer.compute_gradients(run.next_batch(), run.report)
     agreed = Report(*totals.highest)
     lr = learning_rate(run.config.optimizer, step, run.config.train.steps)

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from contextlib import suppress
+import threading
 from dataclasses import dataclass
 
 import torch
@@ -26,15 +26,31 @@ class HostCopy:
     """One block of host memory, reused by every save. Torch's own pinned tensors round sizes up to a power of two."""
 
     def __init__(self) -> None:
-        self._memory: mmap.mmap | None = None
-        self._pinned_at: int | None = None
+        self._memory: torch.Tensor | None = None
+        self._pinned = False
         self._tensors: dict[Part, torch.Tensor] = {}
+        self._touching: threading.Thread | None = None
+
+    def prepare(self, pieces: dict[str, Piece]) -> None:
+        """Get the pages in the background. Their faults would cost the first save many times what its copying does."""
+        self._allocate(list(_split(pieces)))
+        if self._memory is not None:
+            self._touching = threading.Thread(target=self._memory[:: mmap.PAGESIZE].zero_, daemon=True)
+            self._touching.start()
+
+    @property
+    def is_allocated(self) -> bool:
+        return self._memory is not None
 
     def take(self, pieces: dict[str, Piece]) -> dict[Part, torch.Tensor]:
         sources = _split(pieces)
         devices = {source.device for source in sources.values() if source.is_cuda}
+        if self._touching:
+            self._touching.join()
         if sources.keys() != self._tensors.keys():
-            self._allocate(list(sources), pin=bool(devices))
+            self._allocate(list(sources))
+        if devices and not self._pinned:
+            self._pin()
         for device in devices:  # another stream may still be writing, to a tensor on the host too
             torch.cuda.synchronize(device)
         for part, source in sources.items():
@@ -44,31 +60,31 @@ class HostCopy:
         return self._tensors
 
     def free(self) -> None:
-        if self._pinned_at is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned_at)  # type: ignore[union-attr]
-        self._memory, self._pinned_at, self._tensors = None, None, {}
+        if self._pinned and self._memory is not None:
+            torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())  # type: ignore[union-attr]
+        self._memory, self._pinned, self._tensors = None, False, {}
 
-    def _allocate(self, parts: list[Part], pin: bool) -> None:
+    def _allocate(self, parts: list[Part]) -> None:
         self.free()
         size = 4 * sum(math.prod(part.shape) for part in parts)
         if not size:
             return
         try:
-            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except OSError as error:
             raise Failure(f"saving needs {size:,} bytes of host memory on this rank: {error.strerror}") from error
-        with suppress(OSError):  # with small pages, the first save spends most of its pause on page faults
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        start = 0
+        self._memory, start = torch.frombuffer(memory, dtype=torch.uint8), 0
         for part in parts:  # each gets a storage of its own, since `torch.save` writes whole storages
             count = math.prod(part.shape)
-            flat = torch.frombuffer(self._memory, dtype=torch.float32, count=count, offset=start)
+            flat = torch.frombuffer(memory, dtype=torch.float32, count=count, offset=start)
             self._tensors[part], start = flat.view(part.shape), start + 4 * count
-        if pin:
-            address = self._tensors[parts[0]].data_ptr()
-            if error := int(torch.cuda.cudart().cudaHostRegister(address, size, 1)):  # type: ignore[union-attr]
-                raise Failure(f"saving could not pin {size:,} bytes of host memory: CUDA error {error}")
-            self._pinned_at = address
+
+    def _pin(self) -> None:
+        assert self._memory is not None
+        address, size = self._memory.data_ptr(), len(self._memory)
+        if error := int(torch.cuda.cudart().cudaHostRegister(address, size, 1)):  # type: ignore[union-attr]
+            raise Failure(f"saving could not pin {size:,} bytes of host memory: CUDA error {error}")
+        self._pinned = True
 
 
 def _split(pieces: dict[str, Piece]) -> dict[Part, torch.Tensor]:

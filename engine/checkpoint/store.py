@@ -87,10 +87,15 @@ class CheckpointStore:
         """By step count or milestone. No communication."""
         return self._settings.every > 0 and (step % self._settings.every == 0 or self._is_milestone(step))
 
-    def overdue(self) -> bool:
-        """By this rank's clock. No communication."""
-        minutes = self._settings.every_minutes
-        return self._settings.every > 0 and minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
+    def overdue(self, share: float = 1) -> bool:
+        """Whether this share of the interval has passed, by this rank's clock. No communication."""
+        minutes, passed_s = self._settings.every_minutes, time.monotonic() - self._last_time
+        return self._settings.every > 0 and minutes is not None and passed_s >= 60 * minutes * share
+
+    def look_ahead(self, step: int, pieces: Callable[[], dict[str, Piece]]) -> None:
+        """If the first save is likely to follow `step`, get its memory meanwhile. No communication."""
+        if not self._copy.is_allocated and (self.due(step) or self.overdue(share=0.9)):
+            self._copy.prepare(pieces())
 
     def save(self, step: int, pieces: dict[str, Piece], state: dict[str, Any]) -> None:
         """Returns once `pieces` may change again. It does nothing with saving off, or for a step that is saved."""

@@ -315,6 +315,19 @@ def test_saving_takes_one_copy_and_loading_a_few_chunks(tmp_path):
     assert 0.9 < saving < 1.15 and loading < 0.4
 
 
+def test_the_first_saves_memory_is_got_a_step_ahead_and_never_over_its_values(one_rank, tmp_path, monkeypatch):
+    touched, zero = [], torch.Tensor.zero_
+    monkeypatch.setattr(torch.Tensor, "zero_", lambda pages: (time.sleep(0.3), touched.append(zero(pages))))
+    with store_for(tmp_path, every=2) as store:
+        store.look_ahead(1, pytest.fail)
+        store.look_ahead(2, lambda: cut(tensors_at(1)))
+        assert not touched
+        store.save(2, cut(tensors_at(2)), {})
+        assert len(touched) == 1
+        store.look_ahead(4, pytest.fail)
+    assert_holds(open_checkpoint(tmp_path), tensors_at(2))
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_pieces_on_a_gpu(one_rank, tmp_path):
