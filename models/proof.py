@@ -4,15 +4,18 @@ Each proof gives None, or a sentence that says how the back end disagrees or wha
 global random state.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from itertools import chain
 
 import torch
 from torch import Tensor
 
+from ..parallel_state.errors import Failure
 from . import fp8
-from .attention.kernels import Kernel, Needs
+from .attention.kernels import Kernel, Needs, candidates
 from .attention.kernels.interface import segments
 from .attention.masks import Mask
 from .norms import rms_norm
@@ -48,6 +51,22 @@ def normal_numbers(device: torch.device, dtype: torch.dtype) -> Callable[..., Te
     """A function from a shape to the next seeded tensor."""
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+
+
+@cache
+def proven_kernel(needs: Needs) -> Kernel:
+    """The fastest that passes. It may be called inside any model's forward pass."""
+
+    def prove(kernel: Kernel) -> str | None:
+        torch.get_device_module(needs.device).set_device(needs.device)
+        return prove_attention(kernel, needs)
+
+    with ThreadPoolExecutor(1) as apart:  # a new thread is free of the caller's autocast and checkpointing hooks
+        for kernel in candidates("auto", needs):
+            if not (problem := apart.submit(prove, kernel).result()):
+                return kernel
+            warnings.warn(f"{problem} It is passed over.", stacklevel=1)
+    raise Failure(f"No attention kernel gives the right result on {needs.device}. Check it with `ithaca doctor`.")
 
 
 def prove_attention(kernel: Kernel, needs: Needs) -> str | None:

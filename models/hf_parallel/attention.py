@@ -17,8 +17,9 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
 from ..attention.function import Attention
 from ..attention.heads import Heads
-from ..attention.kernels import Matmuls, Needs, choose_kernel
+from ..attention.kernels import Matmuls, Needs
 from ..attention.masks import RingPlan
+from ..proof import proven_kernel
 
 NAME, KEYWORD = "ithaca", "ithaca_documents"
 
@@ -48,7 +49,7 @@ class Documents:
         if window not in self._plans:
             self._plans[window] = RingPlan(self._bounds, window, self._ring.size, self._ring.rank)
         needs = Needs(q.device, q.dtype, q.shape[2], window is not None, torch.are_deterministic_algorithms_enabled())
-        heads, kernel = Heads(range(q.shape[1]), q.shape[1] // k.shape[1]), choose_kernel("auto", needs)
+        heads, kernel = Heads(range(q.shape[1]), q.shape[1] // k.shape[1]), proven_kernel(needs)
         if isinstance(kernel, Matmuls):
             warnings.warn(f"No fused attention kernel takes {q.dtype} here, so it is slow. Use bf16.", stacklevel=1)
         with torch.autocast(q.device.type, enabled=False):

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from ithaca.models import proof
 from ithaca.models.attention.kernels import CpuFlash, Matmuls, Needs
-from ithaca.models.proof import prove_attention, prove_fp8, prove_norm
+from ithaca.models.proof import prove_attention, prove_fp8, prove_norm, proven_kernel
+from ithaca.parallel_state.errors import Failure
 
 CPU = torch.device("cpu")
 NEEDS = Needs(CPU, torch.bfloat16, 16, windowed=True)  # the dtype with the widest tolerance
@@ -77,6 +79,25 @@ FAULTS = {
 @pytest.mark.parametrize("kernel, said", FAULTS.values(), ids=FAULTS)
 def test_a_faulty_attention_kernel_is_caught(kernel, said):
     assert said in prove_attention(kernel, NEEDS)
+
+
+def test_a_recomputed_forward_pass_gets_the_first_sound_kernel(monkeypatch):
+    kernels, chosen = [Faulty(one_document), CpuFlash(), Matmuls()], []
+    monkeypatch.setattr(proof, "candidates", lambda *_: kernels)
+
+    def layer(x):
+        chosen[:] = chosen or [proven_kernel.__wrapped__(NEEDS._replace(dtype=torch.float32))]
+        return x.square()
+
+    x = torch.full([1], 3.0, requires_grad=True)
+    with pytest.warns(UserWarning, match="packed documents.*passed over"):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = checkpoint(layer, x, use_reentrant=False)
+        y.backward()
+        assert chosen == [kernels[1]] and x.grad == 6
+        del kernels[1:]
+        with pytest.raises(Failure, match="No attention kernel"):
+            proven_kernel.__wrapped__(NEEDS)
 
 
 def test_a_model_without_windows_needs_none():
