@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ...parallel_state.errors import Failure
 from ..job.job import Job
-from ..job.keeper_words import Word, node_name, tell_keeper
+from ..job.keeper_words import Word, node_name, tell_keeper, trying_device
 
 LIMIT_S = 120  # for one part; NCCL's first connection can take many seconds
 ELEMENTS = 2**16  # for each peer
@@ -35,7 +35,9 @@ def check_health(job: Job, limit_s: float = LIMIT_S) -> None:
         made.append(group)
         return _attempt(partial(_check_collectives, group, job.device), job.device, limit_s)
 
-    _settle(job, "its device", _attempt(partial(_check_device, job.device), job.device, limit_s))
+    with trying_device():
+        fault = _attempt(partial(_check_device, job.device), job.device, limit_s)
+    _settle(job, "its device", fault)
     _settle(job, "collectives inside the node", try_groups(list(ranks_of.values())))
     broken: dict[Pair, str] = {}
     for pairs in neighbour_rounds(list(ranks_of)):

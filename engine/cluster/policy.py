@@ -49,6 +49,8 @@ def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> 
     if ending.exit_code == 0 and not ending.out_of_time:
         return Decision("the command ended with no word from `ithaca train`; it must run that, and see run.dir")
     cause = "the time ran out" if ending.out_of_time else f"the ranks failed with exit code {ending.exit_code}"
+    if not unfit and not ending.out_of_time and len(trying := words.get(Word.TRYING, ())) == 1:
+        unfit = frozenset(trying)  # of several, all but one may only have been killed for its sake
     if unfit:
         cause = f"{', '.join(sorted(unfit))} failed the start-up check"
     if history.restarts >= max_restarts:

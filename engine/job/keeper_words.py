@@ -1,7 +1,7 @@
 """What ranks tell `ithaca keep`: empty files in a folder. srun's exit code cannot, as it may be a killed peer's."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
@@ -15,6 +15,7 @@ class Word(StrEnum):
     REFUSED = "refused"
     DIVERGED = "diverged"  # the guard stopped the run, and would again
     UNFIT = "unfit"  # this node is at fault
+    TRYING = "trying"  # a rank here is making its first use of its device
 
 
 def is_kept() -> bool:
@@ -22,9 +23,24 @@ def is_kept() -> bool:
 
 
 def tell_keeper(word: Word) -> None:
+    _with_file(word, Path.touch)
+
+
+@contextmanager
+def trying_device() -> Iterator[None]:
+    """A rank that dies or hangs in here cannot speak, so it speaks first, and takes its word back."""
+    _with_file(name := f"{Word.TRYING}-{os.getpid()}", Path.touch)
+    try:
+        with on_failure_tell(Word.UNFIT):
+            yield
+    finally:
+        _with_file(name, Path.unlink)
+
+
+def _with_file(name: str, action: Callable[[Path], None]) -> None:
     if is_kept():
         with suppress(OSError):  # without a word, the keeper takes the start for a crash
-            Path(os.environ[FOLDER_VARIABLE], f"{word}.{node_name()}").touch()
+            action(Path(os.environ[FOLDER_VARIABLE], f"{name}.{node_name()}"))
 
 
 @contextmanager
@@ -42,7 +58,7 @@ def read_words(folder: Path) -> dict[str, set[str]]:
     with suppress(OSError):
         for name in os.listdir(folder):
             word, _, node = name.partition(".")
-            words.setdefault(word, set()).add(node)
+            words.setdefault(word.partition("-")[0], set()).add(node)
     return words
 
 

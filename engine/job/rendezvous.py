@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ...parallel_state.errors import Failure, Refusal
 from .job import Job
-from .keeper_words import Word, on_failure_tell, tell_keeper
+from .keeper_words import Word, tell_keeper, trying_device
 from .placement import Placement
 from .process import Orders
 from .pulse import Pulse
@@ -28,7 +28,7 @@ def join(orders: Orders, wire: Wire, pulse: Pulse) -> Job:
     else:
         store = dist.FileStore(f"/proc/self/fd/{orders.store_fd}", -1)
         store.set_timeout(backstop)
-    with on_failure_tell(Word.UNFIT):
+    with trying_device():
         device = choose_device(orders.config.train.device, place, torch.cuda.device_count())
         if device.type == "cuda":
             torch.cuda.set_device(device)

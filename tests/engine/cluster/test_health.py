@@ -70,6 +70,18 @@ def test_no_node_is_blamed_without_evidence():
     assert suspects([("a", "b"), ("b", "c"), ("c", "a")], 3) == set()
 
 
+def die_on_the_device():
+    os.environ["SLURMD_NODENAME"], torch.mm = "a.b-1", lambda *_: os._exit(139)
+    check_health(Job())
+
+
+def test_a_rank_that_dies_on_its_device_leaves_word(tmp_path, monkeypatch):
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    with pytest.raises(Exception, match="139"):
+        run_ranks(1, die_on_the_device)
+    assert read_words(tmp_path) == {"trying": {"a.b-1"}}
+
+
 def train_alone(config):
     train(config, Job())
 

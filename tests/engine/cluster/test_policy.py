@@ -29,6 +29,9 @@ def said(*words, unfit=""):
         (Ending(exit_code=1, words=said(unfit="a b"), nodes=2), History(), 1, 1, ""),
         (Ending(exit_code=1, words=said(unfit="a")), History(), 1, 1, "a"),
         (Ending(exit_code=1, words=said(unfit="a")), History(3), 1, None, ""),
+        (Ending(exit_code=139, words={Word.TRYING: {"a"}}, nodes=3), History(), 1, 1, "a"),
+        (Ending(exit_code=139, words={Word.TRYING: {"a", "b"}}, nodes=3), History(), 1, 1, ""),
+        (Ending(exit_code=1, words={Word.TRYING: {"a"}}, nodes=3, out_of_time=True), History(), 1, 1, ""),
         # A node without its GPUs refuses the config.
         (Ending(exit_code=2, words=said(Word.REFUSED, unfit="a"), nodes=2), History(), 1, 1, "a"),
         (Ending(exit_code=2, words=said(Word.REFUSED, unfit="a")), History(), 2, None, ""),
