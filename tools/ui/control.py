@@ -18,6 +18,7 @@ from ...engine.checkpoint import holder
 from ...engine.cluster import jobs
 from ...engine.config.load import dump_config, load_config
 from ...engine.config.schema import Config
+from ...engine.data.files import STDLIB, find_files
 from ...engine.plan import report
 from ...engine.plan.estimate import changed, plan_for
 from ...models.architecture import Architecture
@@ -44,6 +45,9 @@ class Control:
             raise Refusal(f"{report.verdict(plan)} Pick a layout that does.")
         if not config.data.train:
             raise Invalid("data", "A run needs data: give Megatron prefixes, or raw files.")
+        with blaming("data"):
+            for path in {entry.path for entry in config.data.train} - {STDLIB}:
+                find_files(path)
         run = new_run(self._folder, name)
         if os.path.lexists(run) or any(other in run.parents for other in self._folder.runs().values()):
             raise Invalid("name", "This name is taken, or lies inside a run. Choose another, or resume it under Runs.")

@@ -57,10 +57,10 @@ def test_what_cannot_train_is_not_launched(api):
     assert api.post("launch", 400, choices=RECIPE, name="run", where="local")["field"] == "data"
     large = RECIPE | {"seq_len": "2M", "overrides": "memory.mode=fastest"}
     assert "does not fit" in api.post("launch", 400, choices=large, name="run", where="local")["error"]
-    assert (
-        "--nproc 256"
-        in api.post("launch", 400, choices=RECIPE | {"ranks": 256, "data": "web"}, name="run", where="local")["error"]
-    )
+    mistyped = api.post("launch", 400, choices=RECIPE | {"data": "wbe"}, name="run", where="local")
+    assert mistyped["field"] == "data" and "wbe matches no file" in mistyped["error"]
+    many = RECIPE | {"ranks": 256, "data": "python-stdlib"}
+    assert "--nproc 256" in api.post("launch", 400, choices=many, name="run", where="local")["error"]
     assert not (api.root / "run").exists()
 
 

@@ -122,14 +122,15 @@ def test_jobs_of_slurm(api, slurm):
     assert (shown["state"], shown["error"], shown["on_slurm"]) == ("failed", "out of\nmemory", True)
 
 
-def test_a_launch_that_fails_before_it_trains_shows_its_error(api):
-    api.post("launch", choices=TINY | {"data": "'no such corpus'"}, name="run", where="local")
+def test_a_launch_that_fails_before_it_trains_shows_its_error(api, tmp_path):
+    (tmp_path / "a corpus.txt").touch()
+    api.post("launch", choices=TINY | {"data": "'a corpus.txt'"}, name="run", where="local")
     until(lambda: api.state("run") == "failed", lambda: api.get("run", name="run"))
-    assert "no such corpus" in api.get("run", name="run")["error"]
+    assert "a corpus.txt is empty" in api.get("run", name="run")["error"]
     assert "taken" in api.post("launch", 400, choices=TINY, name="run", where="local")["error"]
 
 
 def test_a_submission_that_crashes_leaves_the_name_free(api, monkeypatch):
     monkeypatch.setattr("ithaca.tools.ui.control.ITHACA", ["false"])
-    api.post("launch", 500, choices=TINY | {"data": "corpus"}, name="run", where="slurm")
+    api.post("launch", 500, choices=TINY | {"data": "python-stdlib"}, name="run", where="slurm")
     assert not (api.root / "run").exists()
