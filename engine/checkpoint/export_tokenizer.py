@@ -35,16 +35,18 @@ def write_tokenizer(checkpoint: Checkpoint, folder: Path, note: Callable[[str], 
             write_whole(folder / name, content)
         if chats:
             lacking = "chat template of the run's, nor its end-of-turn token"
-            _write_chat(checkpoint, folder, ids)
+            _write_chat(checkpoint, folder, ids, note)
     except (Failure, BadRecord) as error:  # the weights must not be lost for want of a file that lies elsewhere
         note(f"The export has no {lacking}, so copy one into it. {printable(str(error), 600)}")
     return ids
 
 
-def _write_chat(checkpoint: Checkpoint, folder: Path, ids: dict[str, Any]) -> None:
+def _write_chat(checkpoint: Checkpoint, folder: Path, ids: dict[str, Any], note: Callable[[str], None]) -> None:
     """A base model's own settings do not stop at the end of a turn."""
     config = run_config(checkpoint)
     chat = ChatTokenizer(config)
+    if variables := config.data.chat.variables:
+        note(f"Pass the run's data.chat.variables to `apply_chat_template`: {printable(json.dumps(variables), 300)}")
     ends = [chat.tokenizer.eos_token_id]
     if config.data.chat.template or config.data.tokenizer == "bytes" or chat.tokenizer.chat_template:
         ends.insert(0, chat.end_of_turn())

@@ -154,7 +154,7 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
 
 def _use(corpus: Corpus, share: float, epochs: float) -> list[str]:
     line = (
-        f"{corpus.source}: {corpus.size:,} tokens, {corpus.documents:,} documents, "
+        f"{corpus.source}: {corpus.size:,} tokens, {corpus.documents:,} document{'s' * (corpus.documents != 1)}, "
         f"{100 * share:.4g}% of the samples, {epochs:,.2f} epochs"
     )
     return [line + (f" (repeats: up to {math.ceil(epochs):,} times each)" if epochs > 1 else ""), *corpus.notes]

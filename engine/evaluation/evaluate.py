@@ -82,6 +82,10 @@ def _validates(config: Config) -> bool:
     return bool(config.data.valid or config.data.valid_share)
 
 
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
+
+
 def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None, list[Prompts]]:
     """A task that was asked for and cannot be done is refused. One that was only the default is left out."""
     settings, selection, prompts = config.eval, None, []
@@ -92,6 +96,10 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
             note(line)
         if not _validates(config):
             note("There is no data.valid, so the loss is on data.train, which the model may have seen.")
+        trained = {_real(entry.path) for entry in config.data.train if entry.weight != 0}
+        for entry in config.data.valid:
+            if _real(entry.path) in trained:
+                note(f"warning: {entry.path} is in data.train too, so the model may have seen it")
     elif "loss" in tasks:
         if settings.tasks:
             raise Refusal("eval.tasks has `loss`, but there is no data. Set data.valid.")

@@ -50,7 +50,7 @@ def summary(name: str, records: list[Prepared]) -> str:
     """With the share of the tokens that lie in documents of each length or more: what a long context can use."""
     documents = np.sum([record.documents for record in records], 0)
     tokens = np.sum([record.tokens for record in records], 0)
-    lines = [f"{name}: {documents.sum():,} documents, {tokens.sum():,} tokens"]
+    lines = [f"{name}: {documents.sum():,} document{'s' * int(documents.sum() != 1)}, {tokens.sum():,} tokens"]
     if len(used := np.flatnonzero(documents)):
         longest = max(record.longest for record in records)
         lines[0] += f"; mean length {tokens.sum() / documents.sum():,.0f}, longest {longest:,}"

@@ -45,7 +45,7 @@ def tuned(tmp_path_factory):
         "checkpoint": {"every": 2},
         "parallel": {"tp": 2},
     }
-    in_bytes = {"model": MODEL, "data": data | {"tokenizer": "bytes", "chat": {}}}
+    in_bytes = {"model": MODEL, "data": data | {"tokenizer": "bytes", "chat": {"variables": {"terse": True}}}}
     configs = {
         "lora": run_config(folder, "lora", **shared, lora=LORA),
         "qlora": run_config(folder, "qlora", **shared, lora=LORA | {"quantize": "nf4"}),
@@ -88,7 +88,9 @@ def test_the_merged_model_is_the_trained_one(tuned, name, tmp_path, monkeypatch)
     torch.testing.assert_close(from_megatron, load_file(tmp_path / "hf/model.safetensors"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("name", "advice"), [("qlora", "on an NF4 base"), ("bytes", "model.init=random")])
+@pytest.mark.parametrize(
+    ("name", "advice"), [("qlora", "on an NF4 base"), ("bytes", "model.init=random"), ("bytes", '{"terse": true}')]
+)
 def test_an_adapter_says_what_its_folder_cannot(tuned, name, advice, tmp_path, capsys):
     export(tuned[0] / name, tmp_path, "peft", None)
     assert advice in capsys.readouterr().err

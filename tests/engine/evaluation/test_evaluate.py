@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from ithaca.engine.checkpoint.lock import RunLock
+from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.data.tokenizer import ByteTokenizer
-from ithaca.engine.evaluation.evaluate import evaluate
+from ithaca.engine.evaluation.evaluate import evaluate, open_tasks
 from ithaca.engine.evaluation.passkey import Prompts, Wording, passkey_prompts
 from ithaca.engine.evaluation.scorer import Tally
 from ithaca.engine.job.job import Job
@@ -161,6 +162,14 @@ def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_way_to_the_next(fold
     assert results(copy / "eval/step-000002")["step"] == 2
     for plot in ("loss_by_position.png", "passkey.png"):
         assert (copy / "eval/step-000002" / plot).read_bytes().startswith(b"\x89PNG")
+
+
+def test_validation_data_that_was_trained_on_is_pointed_out(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    for train, warned in ("./$a_{$", True), ("elsewhere", False):
+        config, notes = settled("run", [f"data.train='{train}'", "eval.tasks=loss"], 1), []
+        open_tasks(config, Team(), notes.append)
+        assert any("is in data.train too" in line for line in notes) == warned
 
 
 def test_what_cannot_be_measured_is_refused(folder, tmp_path):
