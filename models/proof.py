@@ -23,7 +23,7 @@ from .norms import rms_norm
 Comparison = tuple[str, Tensor, Tensor]  # what it is, the back end's result and the reference's
 
 # Several times what rounding gives, and a fraction of what a fault does. fp32 leaves room for TF32.
-TOLERANCE = {torch.bfloat16: 2**-5, torch.float32: 2**-8}
+TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-5, torch.float32: 2**-8, torch.float64: 2**-8}
 
 
 def verdict(name: str, comparisons: Iterable[Comparison], tolerance: float) -> str | None:
@@ -101,7 +101,7 @@ def _attention(kernel: Kernel, needs: Needs, case: str, mask: Mask, heads: tuple
     found_out, found_lse = kernel.forward(q, k, v, mask)
     yield f"the output for {case}", found_out, own_out
     yield f"the log-sum-exp for {case}", (found_lse - own_lse).exp(), torch.ones_like(own_lse)
-    strided_lse = lse.detach().float().T.contiguous().T
+    strided_lse = lse.detach().to(torch.promote_types(q.dtype, torch.float32)).T.contiguous().T
     found = kernel.backward(grad, q, k, v, out.detach().to(q.dtype), strided_lse, mask)
     yield from zip((f"the gradient of {x} for {case}" for x in "QKV"), found, expected, strict=True)
 

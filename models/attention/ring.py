@@ -95,13 +95,13 @@ class RingAttention:
             return q.new_empty(q.shape), q.new_empty(0, len(q))
         if self._ring.size == 1:
             return self._forward(q, k, v, plan.blocks[0][0].mask)
-        out = q.new_zeros(q.shape, dtype=torch.float32)
+        out = q.new_zeros(q.shape, dtype=torch.promote_types(q.dtype, torch.float32))
         lse = out.new_full((q.shape[1], len(q)), -torch.inf)
         for source, kv in self._transport(torch.stack([k, v], dim=1), plan, self._ring).rounds():
             for block in plan.blocks[source]:
                 rows, keys = _as_slice(block.queries), within(block.keys, plan.wanted[source])
                 block_out, block_lse = self._forward(q[rows], kv[keys, 0], kv[keys, 1], block.mask)
-                out[rows].lerp_(block_out.float(), (block_lse - lse[:, rows]).sigmoid().T[..., None])
+                out[rows].lerp_(block_out.to(out.dtype), (block_lse - lse[:, rows]).sigmoid().T[..., None])
                 lse[:, rows] = torch.logaddexp(lse[:, rows], block_lse)
         return out.to(q.dtype), lse
 
@@ -113,7 +113,7 @@ class RingAttention:
         if self._ring.size == 1:
             return self._backward(grad, q, k, v, out, lse, plan.blocks[0][0].mask)
         transport = self._transport(torch.stack([k, v], dim=1), plan, self._ring)
-        dq = q.new_zeros(q.shape, dtype=torch.float32)
+        dq = q.new_zeros(q.shape, dtype=torch.promote_types(q.dtype, torch.float32))
         for source, kv in transport.rounds():
             dkv = dq.new_zeros(kv.shape)
             for block in plan.blocks[source]:

@@ -24,6 +24,11 @@ def test_sound_back_ends_pass_and_leave_the_random_state_alone(dtype):
     assert verdicts == [None] * 4 and torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_a_transformers_model_may_have_a_dtype_that_runs_do_not(dtype):
+    assert proven_kernel(NEEDS._replace(dtype=dtype)).name == CpuFlash().name
+
+
 class Faulty(Matmuls):
     def __init__(self, mask=lambda mask: mask, result=lambda out, lse: (out, lse), backward=None):
         super().__init__()

@@ -65,6 +65,8 @@ def compare_models():
     assert_same_steps([parallel_step(models[0], windowed, batches())], expected[0][:1])
     with torch.autocast("cpu", torch.bfloat16):
         assert parallel_step(models[0], windowed, batches())[0] == pytest.approx(expected[0][0][0], rel=0.02)
+    assert_same_steps([parallel_step(models[0].double(), windowed, batches())], expected[0][:1])
+    assert parallel_step(models[0].half(), windowed, batches())[0] == pytest.approx(expected[0][0][0], rel=0.02)
 
 
 def test_windows_scaling_padding_packing_adapters_and_recomputation_match(on_ranks):
