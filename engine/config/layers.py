@@ -139,14 +139,17 @@ class Stack:
 
     def _take_architecture_from_hf(self) -> None:
         """The last `model.hf` replaces earlier architecture keys by a layer of its own, made from `config.json`."""
-        *before, last = [-1, *(number for number, layer in enumerate(self.layers) if layer.get("model", "hf"))]
+        *before, last = [number for number, layer in enumerate(self.layers) if layer.get("model", "hf")] or [-1]
         if last < 0 or not isinstance(source := self.layers[last].get("model", "hf"), str):
             return
         extension = Layer()
         for number, layer in enumerate(self.layers[:last]):
             model = layer.values.get("model", {})
             taken = {name: model.pop(name) for name in Architecture.model_fields if name in model}
-            if 0 <= before[-1] < number:
+            if number in before:  # what it says of its own model has overridden the recipe, and goes with that model
+                for name in taken:
+                    extension.values.get("model", {}).pop(name, None)
+            elif before and number > before[0]:
                 _merge(extension.values, {"model": {name: taken[name] for name in EXTENSION_KEYS if name in taken}})
         # Presets and resolved configs spell every key out, and so need neither the folder nor the hub.
         given = {name for layer in self.layers[last:] for name in layer.values.get("model", {})}

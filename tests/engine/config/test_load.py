@@ -205,6 +205,13 @@ def test_hf_replaces_the_earlier_architecture_and_yields_to_later_keys(write, hf
     assert load_config("qwen3-4b", ["model.hf=null"]).model.hidden_size == 2560
 
 
+def test_a_recipes_context_outlasts_several_copies_but_not_another_preset(write, hf_folder):
+    local = [f"model.hf={hf_folder()}"]
+    copied = load_config(write("{extends: qwen3-4b-128k, model: {hf: hf}}"), local).model
+    assert copied.rope_scaling == load_config("qwen3-4b-128k").model.rope_scaling is not None
+    assert load_config(write("extends: [qwen3-4b-128k, llama3.1-8b]"), local).model.rope_scaling is None
+
+
 def test_a_recipe_keeps_its_longer_context_on_a_local_model(hf_folder):
     local = [f"model.hf={hf_folder(rope_theta=7.0)}"]
     model = load_config("qwen3-4b-128k", local).model
