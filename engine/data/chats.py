@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from .chat_template import ChatTokenizer
 from .records import Broken, is_record_file, records_in
 
 MAX_TOKENS = 2**30  # each rank holds them all, at 5 bytes each
+TELLING_RECORDS = 100
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class Conversations:
 
 
 def holds_conversations(files: list[str]) -> bool:
-    return is_conversation(next((record for _, record in records_in(files) if not isinstance(record, Broken)), {}))
+    """By the first record that is a conversation or a text."""
+    records = islice((record for _, record in records_in(files) if not isinstance(record, Broken)), TELLING_RECORDS)
+    return is_conversation(next((record for record in records if "text" in record or is_conversation(record)), {}))
 
 
 def read_conversations(source: str, files: list[str], config: Config) -> Conversations:

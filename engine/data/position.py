@@ -50,6 +50,11 @@ class Phase(BaseModel):
     positions: list[NonNegativeInt]
     sizes: list[PositiveInt] | None = None
     """Without weights, if a source is packed: each one's samples in an epoch."""
+    earlier_turns: NonNegativeInt = 0
+    """What earlier stages took of this blend. `positions` are from before those."""
+
+    def turn(self, number: int) -> int:
+        return self.earlier_turns + number - self.start
 
     def blends_like(self, other: "Phase") -> bool:
         mine, theirs = (phase.weights and exact_shares(phase.weights) for phase in (self, other))
@@ -93,6 +98,7 @@ def take_over(
             f"the checkpoint ({', '.join(source.path for source in state.sources)}). Restore that data, or "
             f"{NEW_STAGE}."
         )
+    orders = [source.order for source in state.sources]
     for stream, corpus in zip(streams, corpora, strict=True):
         state.sources[stream].path = corpus.source
         if known and stream >= known:
@@ -103,6 +109,7 @@ def take_over(
                 f"for {str(not corpus.packed).lower()}. Set it back, or {NEW_STAGE}."
             )
         notes += _enter_stage(config, state.sources[stream], corpus.packed)
+    last, number = state.phases[-1] if state.phases else None, state.next_number
     if new_stage:
         state = Position(sources=state.sources)
     weights = dict(zip(streams, entry_weights, strict=True))
@@ -113,10 +120,12 @@ def take_over(
         weights=[weight for stream in active if (weight := weights[stream])] or None,
         positions=[state.sources[stream].position for stream in active],
     )
-    if not (state.phases and state.phases[-1].blends_like(phase)):
+    if not (last and last.blends_like(phase) and all(state.sources[s].order == orders[s] for s in active)):
         if state.phases:
             notes.append(f"the blend changes at sample {phase.start:,}; each source goes on from its position")
         state.phases.append(phase)
+    elif new_stage:
+        state.phases.append(last.model_copy(update={"start": 0, "earlier_turns": last.turn(number)}))
     return state, streams, notes
 
 

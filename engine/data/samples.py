@@ -95,7 +95,7 @@ class Samples:
         number = self.number(i)
         index = bisect_right(self._start.phases, number, key=lambda phase: phase.start) - 1
         phase = self._start.phases[index]
-        member, drawn = self._blends[index].pick(number - phase.start)
+        member, drawn = self._blends[index].pick(phase.turn(number))
         stream = phase.streams[member]
         if stream not in self._feeds:
             raise Refusal(
@@ -112,12 +112,12 @@ class Samples:
         state.consumed = operator.index(consumed)
         state.skipped = [(first, last) for first, last in self._skipped if first < end]
         sources = [state.sources[stream] for stream in phase.streams]
-        for source, origin, drawn in zip(sources, phase.positions, blend.counts(end - phase.start), strict=True):
+        for source, origin, drawn in zip(sources, phase.positions, blend.counts(phase.turn(end)), strict=True):
             source.tokens += (origin + drawn - source.position) * source.order.seq_len
             source.position = origin + drawn
         for first, last in state.skipped:
             if last > begin:  # skipped samples move a source on, but were not trained on
-                before, after = blend.counts(max(first, begin) - phase.start), blend.counts(last - phase.start)
+                before, after = blend.counts(phase.turn(max(first, begin))), blend.counts(phase.turn(last))
                 for source, low, high in zip(sources, before, after, strict=True):
                     source.tokens -= (high - low) * source.order.seq_len
         return state

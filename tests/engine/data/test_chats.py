@@ -9,7 +9,7 @@ from ithaca.engine.data import chat_template, open_samples
 from ithaca.engine.data.chats import holds_conversations, read_conversations
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.data.chat_helpers import published, turns, write_records, write_tokenizer
-from tests.engine.data.helpers import config
+from tests.engine.data.helpers import config, opened
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TOOLS = [{"type": "function", "function": {"name": "sky", "parameters": {"type": "object", "properties": {}}}}]
@@ -116,6 +116,12 @@ def test_broken_records_are_skipped_on_request_and_counted(tmp_path):
     found = read(tmp_path, records, "bytes", broken="skip")
     assert listed(found) == listed(read(tmp_path, records[1:2], "bytes"))
     assert "2 of 3 records as broken" in found.notes[0] and "line 1: `messages` is 'hello'" in found.notes[0]
+
+
+def test_a_misnamed_field_in_the_first_record_does_not_hide_the_conversations(tmp_path):
+    file = write_records(tmp_path / "a.jsonl", [{"mesages": ECHO}, {"messages": ECHO}])
+    samples = opened(file, seq_len=2000, tokenizer="bytes", chat={"broken": "skip"})
+    assert any("1 of 2 records as broken" in line for line in samples.describe(1))
 
 
 def test_a_folder_with_a_description_and_a_stage_in_which_more_conversations_fit(tmp_path):

@@ -128,6 +128,21 @@ def test_a_new_stage_goes_on_from_each_position_in_tokens(abc):
     assert heads(opened([(abc[1], 1), (abc[2], 1)], stage.state(1), seq_len=32, seed=5), 0, 4) == heads(stage, 0, 4)
 
 
+@settings(max_examples=30)
+@given(st.lists(st.integers(1, 25), min_size=1, max_size=3), st.booleans(), st.booleans())
+def test_stages_on_the_same_data_give_the_unbroken_run(abc, lengths, weighted, pack):
+    train = list(zip(abc, [0.2, 0.5, 0.3], strict=True)) if weighted else abc
+    options = {"shuffle": True, "pack": pack}
+    stage, ids = opened(train, skip_samples=[(0, 2)], **options), []
+    expected = heads(stage, 0, sum(lengths) + 30)
+    for length in lengths:
+        ids += heads(stage, 0, length)
+        stage = opened(train, stage.state(length), new_stage=True, **options)
+    resumed = opened(train, stage.state(7), **options)
+    assert ids + heads(resumed, 0, 30) == expected
+    assert sum(source["tokens"] for source in resumed.state(30)["sources"]) == 8 * len(expected)
+
+
 def test_a_new_seed_starts_with_the_next_epoch(abc):
     old, fresh = opened(abc[1], shuffle=True), opened(abc[1], shuffle=True, seed=1)
     stage = opened(abc[1], old.state(20), new_stage=True, shuffle=True, seed=1)
