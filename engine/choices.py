@@ -15,6 +15,7 @@ from ..parallel_state.torch_private import cpp_compiler_found, cpu_computes_bf16
 from .backends import Backends, choose_backends
 from .config.schema import Config
 from .job.job import Job
+from .job.keeper_words import Word, node_name, tell_keeper
 from .plan.estimate import Cluster, Plan, plan_for
 from .plan.hardware import GIB, host_memory_bytes, load_hardware
 
@@ -70,13 +71,21 @@ class Choices:
 def choose(config: Config, job: Job) -> Choices:
     """Build the process groups and settle the choices. All ranks call it together."""
     plan = plan_for(config, _cluster(job))
-    if plan.config.train.compile and (problem := compiler_problem(job.device)):
-        raise Refusal(problem)
+    if plan.config.train.compile:
+        _check_compilers(job)
     if config.train.deterministic:
         be_deterministic()
     choices = Choices.of(plan, ProcessGroupManager(plan.layout, job.device, job.backstop))
     _report_passed_over(choices.backends, job)
     return choices
+
+
+def _check_compilers(job: Job) -> None:
+    """No rank leaves before all have spoken, so the keeper can tell one bad node from a want that they share."""
+    if problem := compiler_problem(job.device):
+        tell_keeper(Word.UNFIT)
+    if first := next(filter(None, job.from_all(problem and f"on {node_name()}, {problem}")), None):
+        raise Refusal(first)
 
 
 def compiler_problem(device: torch.device) -> str | None:

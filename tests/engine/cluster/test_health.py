@@ -1,17 +1,19 @@
 import os
 import threading
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from ithaca.engine import choices
 from ithaca.engine.cluster.health import check_health, neighbour_rounds, suspects
 from ithaca.engine.config.load import load_config
 from ithaca.engine.job.job import Job
 from ithaca.engine.job.keeper_words import FOLDER_VARIABLE, read_words
 from ithaca.engine.loop import train
-from ithaca.parallel_state.errors import Failure
+from ithaca.parallel_state.errors import Failure, Refusal
 from tests.ranks import run_ranks
 
 NODES = "aabcd"
@@ -98,3 +100,18 @@ def test_stop_at_step_counts_as_finished(tmp_path, monkeypatch):
     ]
     run_ranks(1, train_alone, load_config("tiny", settings))
     assert set(read_words(tmp_path)) == {"run", "finished"}
+
+
+def choose_without_a_compiler(lacking):
+    os.environ["SLURMD_NODENAME"] = node = "ab"[dist.get_rank()]
+    with mock.patch.object(choices, "cpp_compiler_found", lambda: node not in lacking), pytest.raises(Refusal) as said:
+        choices.choose(load_config("tiny", ["train.compile=true"]), Job())
+    return str(said.value)
+
+
+@pytest.mark.parametrize("lacking", ["b", "ab"])
+def test_a_node_without_a_compiler_is_unfit(lacking, tmp_path, monkeypatch):
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    (said,) = set(run_ranks(2, choose_without_a_compiler, lacking, timeout_s=60))
+    assert said.startswith(f"on {lacking[0]}, train.compile=true needs")
+    assert read_words(tmp_path) == {"unfit": set(lacking)}
