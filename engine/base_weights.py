@@ -15,6 +15,8 @@ from ..parallel_state.errors import Refusal
 from ..parallel_state.pieces import Piece
 from . import checkpoint as checkpoints
 from .checkpoint import Checkpoint
+from .checkpoint.folder import folder_of
+from .checkpoint.manifest import step_name
 from .config.schema import Config, ModelConfig
 
 MOST_STAGES = 64
@@ -28,8 +30,24 @@ def holds_adapters(checkpoint: Checkpoint) -> bool:
 
 
 def check_init_exists(model: ModelConfig) -> None:
-    if model.init not in ("random", "pretrained") and not Path(model.init).exists():
+    if model.init in ("random", "pretrained"):
+        return
+    if not (path := Path(model.init)).exists():
         raise Refusal(f"model.init={model.init} does not exist. Give `random`, `pretrained`, or a run or checkpoint.")
+    if (path / "config.json").exists() and any(path.glob("*.safetensors")):
+        raise Refusal(f"model.init={path} is a Hugging Face model. Give it as model.hf={path} model.init=pretrained.")
+
+
+def _base_step(adapters: Checkpoint | None) -> int | None:
+    return step if adapters and isinstance(step := adapters.state.get("base_step"), int) else None
+
+
+def _as_it_was(init: str, adapters: Checkpoint | None) -> str:
+    """A run stands for its newest checkpoint, but under adapters for the one that they started from."""
+    if (step := _base_step(adapters)) is None:
+        return init
+    path = folder_of(Path(init)).path / step_name(step)
+    return str(path) if path.is_dir() else init
 
 
 def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
@@ -47,17 +65,22 @@ class Base:
     checkpoint: Checkpoint | None = None
 
     @classmethod
-    def of(cls, config: Config, open_other: Opener, named: Checkpoint | None = None) -> "Base":
-        """`named` is what `model.init` names, if it is open. An adapter's checkpoint leads on to its own base."""
+    def of(
+        cls, config: Config, open_other: Opener, *, named: Checkpoint | None = None, adapters: Checkpoint | None = None
+    ) -> "Base":
+        """`named` is what `model.init` names, if it is open, and `adapters` is the run's own checkpoint.
+
+        An adapter's checkpoint in `model.init` leads on to its own base.
+        """
         model, seed = config.model, config.train.seed
         for _ in range(MOST_STAGES):
             check_init_exists(model)
             if model.init in ("random", "pretrained") or checkpoints.is_megatron_checkpoint(model.init):
                 return cls(model, seed)
-            checkpoint, named = named or open_other(model.init), None
+            checkpoint, named = named or open_other(_as_it_was(model.init, adapters)), None
             if not holds_adapters(checkpoint):
                 return cls(model, seed, checkpoint)
-            model, seed = stored_model(checkpoint)
+            (model, seed), adapters = stored_model(checkpoint), checkpoint
         raise Refusal(f"model.init={config.model.init} leads through over {MOST_STAGES} adapters and to no base model.")
 
     def fill(self, pieces: dict[str, Piece]) -> None:
@@ -85,8 +108,9 @@ class Base:
     def check_under(self, adapters: Checkpoint) -> None:
         if adapters.state.get("base") != self.fingerprint:
             source = {"random": f"train.seed={self.seed}", "pretrained": f"model.hf={self.model.hf}"}
+            first = "the model" if (step := _base_step(adapters)) is None else f"the checkpoint {step_name(step)}"
             raise Refusal(
                 f"the adapters in {adapters.path} were trained on other weights than "
-                f"{source.get(self.model.init, f'model.init={self.model.init}')} gives now. Name the model, or the "
-                "one checkpoint, that they started from."
+                f"{source.get(self.model.init, f'model.init={self.model.init}')} gives now. Put back {first} that "
+                "they started from, or, to train on, name its new place."
             )

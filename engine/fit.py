@@ -1,6 +1,7 @@
 """Whether a model can be laid out as the config asks. It needs no torch, so it runs before any rank starts."""
 
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
 
@@ -53,10 +54,26 @@ def check_fit(config: Config) -> None:
     stage_layers(config)
 
 
+def chunk_count(config: Config, layout: Layout) -> int:
+    """Of a checkpoint, where no rank's box is large enough to be cut. Ranks left with no rows write none."""
+
+    @cache
+    def filled(rows: int) -> int:
+        return sum(map(bool, chunks(range(rows), layout.size("dp", "ring", "sp"))))
+
+    def boxes(name: str, rows: int) -> int:
+        if name.endswith(("norm.weight", "o_proj.bias", "down_proj.bias")):
+            return filled(rows)
+        if name.endswith(("o_proj.weight", "down_proj.weight", "lora_A.weight")):
+            return layout.tp * filled(rows)
+        return sum(filled(len(part)) for part in chunks(range(rows), layout.tp) if part)
+
+    return 3 * sum(boxes(name, shape[0]) for name, shape in config.trained_shapes().items())
+
+
 def check_storable(config: Config, layout: Layout) -> None:
     """Or the first save would fail, hours into the run."""
-    shards, shapes = layout.size("dp", "ring", "sp"), config.trained_shapes().values()
-    count = 3 * sum(min(shape[0], shards) * (layout.tp if len(shape) > 1 else 1) for shape in shapes)
+    shards, count = layout.size("dp", "ring", "sp"), chunk_count(config, layout)
     if config.checkpoint.every and count > MOST_CHUNKS:
         raise Refusal(
             f"with the weights split over {shards * layout.tp:,} ranks, a checkpoint would have about {count:,} "

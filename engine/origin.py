@@ -47,6 +47,7 @@ class Progress(BaseModel):
     skipped_in_a_row: NonNegativeInt
     data: dict[str, Any]
     base: str | None = None  # the fingerprint of the frozen weights, in a run with adapters
+    base_step: NonNegativeInt | None = None  # if those are a checkpoint's
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Progress":
@@ -87,8 +88,13 @@ class Origin:
             return cls(config)
         earlier = open_other(init)
         _check_architecture(config, earlier, "A new stage keeps the model's shape: set it back.")
-        if holds_adapters(earlier) or "optimizer" in config.model.init_keep:
+        if holds_adapters(earlier):
             _check_adapters(config, earlier, "Set it back, or start from the folder that `ithaca export` writes.")
+        elif config.lora.rank and "optimizer" in config.model.init_keep:
+            raise Refusal(
+                f"{earlier.path} has AdamW's state for the whole model, and this stage trains adapters. "
+                "Remove `optimizer` from model.init_keep."
+            )
         return cls(config, earlier, open_other=open_other)
 
     @property
@@ -110,12 +116,15 @@ class Origin:
 
     @cached_property
     def base(self) -> Base:
-        return Base.of(self.config, self.open_other, None if self.resumes else self.checkpoint)
+        if self.resumes:
+            return Base.of(self.config, self.open_other, adapters=self.checkpoint)
+        return Base.of(self.config, self.open_other, named=self.checkpoint)
 
-    @property
-    def base_fingerprint(self) -> str | None:
-        """For the checkpoints of a run with adapters."""
-        return self.base.fingerprint if self.config.lora.rank else None
+    def base_record(self) -> dict[str, Any]:
+        """For the `Progress` of a run with adapters."""
+        if not self.config.lora.rank:
+            return {}
+        return {"base": self.base.fingerprint, "base_step": self.base.checkpoint and self.base.checkpoint.step}
 
     def restore(self, trainer: Trainer) -> None:
         self.load_weights(trainer)
@@ -178,15 +187,18 @@ def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> 
 
     def step_at(tokens: int) -> int:
         if tokens <= tokens_done:
-            return tokens * checkpoint.step // tokens_done
+            return -(-tokens * checkpoint.step // tokens_done)
         return checkpoint.step - (tokens_done - tokens) // config.step_tokens
 
     budgets = {"train.steps": config.train.tokens, "optimizer.warmup_steps": config.optimizer.warmup_tokens}
     if in_steps := [f"{key}={step_at(tokens)}" for key, tokens in budgets.items() if tokens]:
+        last_batch = checkpoint.config["train"].get("global_batch", 0)
+        had_one_size = tokens_done == checkpoint.step * last_batch * config.data.seq_len
+        advice = "Set the batch size back, or give" if had_one_size else "Give"
         raise Refusal(
             f"train.tokens and optimizer.warmup_tokens hold for one batch size, but {checkpoint.path} took "
             f"{tokens_done:,} tokens in {checkpoint.step:,} steps, and a step now has {config.step_tokens:,}. "
-            f"Set the batch size back, or give the same amounts in steps: {' '.join(in_steps)}"
+            f"{advice} the same amounts in steps: {' '.join(in_steps)}"
         )
 
 

@@ -52,7 +52,8 @@ class Run:
         self.profiler = Profiler(config, job, self.done_steps, self.note)
         self.trainer = Trainer(config, self._choices, job.beat)
         origin.restore(self.trainer)
-        self.guard, self._base_fingerprint = origin.guard(), origin.base_fingerprint
+        self.guard, self._base_record = origin.guard(), origin.base_record()
+        self.store.roll_back()
         if job.rank == 0:
             self._write_config()
             self._watcher = stack.enter_context(Watcher(config, self.done_steps))
@@ -122,7 +123,7 @@ class Run:
             recent_norms=list(self.guard.recent_norms),
             skipped_in_a_row=self.guard.skipped_in_a_row,
             data=self._samples.state(self._consumed(step)),
-            base=self._base_fingerprint,
+            **self._base_record,
         )
         with self._job.long_phase("saving"), self.stopwatch.phase("save"):
             if self._watcher:

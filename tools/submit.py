@@ -38,11 +38,12 @@ def submit(source: str, overrides: list[str], dry_run: bool, run: str, after: st
             if verb == "train":
                 check_loggers(config.log)
         preflight.uses_gpus(config)
+        as_given = config  # a settled one has its budgets in steps alone
         if verb != "eval":  # the plan is of a training step, which needs far more memory
             config = preflight.settled(config, force)
             if warning := padding_warning(config, config.parallel.layout(config.slurm.ranks)):
                 say(warning)
-        offline = _check_inputs(config, verb, dry_run, after)
+        offline = _check_inputs(as_given, verb, dry_run, after)
     elif verb == "export" and not dry_run:
         preflight.fetch_tokenizer(config)
     folder, frozen = Path(os.path.abspath(config.run.dir), "slurm"), dump_config(config)

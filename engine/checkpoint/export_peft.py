@@ -16,9 +16,12 @@ from .weights import Weights
 
 
 def write_peft(weights: Weights, folder: Path, note: Callable[[str], None]) -> None:
-    model, lora = weights.config.model, weights.config.lora
+    model, lora, source = weights.config.model, weights.config.lora, None
     with suppress(Refusal):  # the adapters need not be lost with an earlier run
-        model = Base.of(weights.config, glance_at).model
+        found = Base.of(weights.config, glance_at, adapters=weights.checkpoint)
+        model = found.model
+        if found.checkpoint and found.checkpoint.step == weights.checkpoint.state.get("base_step"):
+            source = found.checkpoint.path
     base = model.hf if model.init == "pretrained" else None
     if base and (path := Path(base).expanduser()).exists():
         base = str((path if path.is_dir() else path.parent).resolve())
@@ -36,7 +39,7 @@ def write_peft(weights: Weights, folder: Path, note: Callable[[str], None]) -> N
     write_json(folder / "adapter_config.json", settings)
     write_tokenizer(weights.checkpoint, folder, note)
     write_safetensors(weights, weights.shapes, folder / "adapter_model.safetensors", prefix="base_model.model.")
-    for advice in _about_the_base(weights, base, model.init):
+    for advice in _about_the_base(weights, base, str(source or model.init)):
         note(f"{printable(advice, 600)} --format hf gives the whole model as it was trained.")
 
 

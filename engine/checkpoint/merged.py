@@ -20,7 +20,7 @@ class Merged(Weights):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._base = Base.of(self.config, open_checkpoint)
+        self._base = Base.of(self.config, open_checkpoint, adapters=self.checkpoint)
         self._base.check_under(self.checkpoint)
         self._packed = self.architecture.projection_shapes() if self.config.lora.quantize == "nf4" else {}
 

@@ -50,12 +50,15 @@ def open_checkpoint(path: str | Path, note: Callable[[str], None] | None = None)
     return open_together(Path(path), Team(), note or (lambda text: print(text, file=sys.stderr)))
 
 
-def glance_at(path: str | Path) -> Checkpoint:
-    """For its config and state alone: the newest checkpoint there that has those whole. No shard is read."""
+def glance_at(path: str | Path, check_sizes: bool = False) -> Checkpoint:
+    """The newest checkpoint there whose config and state are whole, and on request its files. No shard is read."""
     *older, newest = find_checkpoints(Path(path))
     while True:
         try:
-            return Checkpoint(Contents.of(newest))
+            contents = Contents.of(newest)
+            if check_sizes:
+                contents.check_sizes()
+            return Checkpoint(contents)
         except Damage:
             if not older:
                 raise

@@ -53,7 +53,7 @@ class CheckpointStore:
             with _explained(f"run.dir={self._run_dir} cannot be used", "Choose a folder that can be written", Refusal):
                 self._lock_path = self._team.lead(self._claim)
                 self._team.each(self._probe)
-            self._rolled_back_to = self._roll_back()
+            self._rollback = self._find_rollback()
         except BaseException:
             self._release()
             raise
@@ -71,12 +71,22 @@ class CheckpointStore:
             self._release()
 
     def resume_point(self) -> Checkpoint | None:
-        """The newest good checkpoint. Damaged ones after it are set aside. None only if the run never had one."""
+        """A rollback's, or the newest good one, setting damaged ones aside. None only if the run never had one."""
         self.wait()
         with _explained(f"{self._folder.path} cannot be read or changed", "Check its permissions and its disk"):
-            checkpoint, self._rolled_back_to = self._rolled_back_to or self._newest_good(), None
+            checkpoint = self._rollback or self._newest_good()
         self._last_step, self._last_time = checkpoint.step if checkpoint else None, time.monotonic()
         return checkpoint
+
+    def roll_back(self) -> None:
+        """Moves what lies after a rollback's checkpoint. It comes last in a start, so a refused one moves nothing."""
+        if not (checkpoint := self._rollback):
+            return
+        what = f"checkpoint.rollback_to={self._settings.rollback_to} failed"
+        with _explained(what, "Check the folder, then start again to finish it"):
+            moved = self._team.lead(lambda: self._folder.roll_back(checkpoint.step))
+        self._rollback, name = None, step_name(checkpoint.step)
+        self._note(f"Rolled back to {name}; later checkpoints moved to {self._folder.aside}: {len(moved)}")
 
     def open(self, path: str | Path) -> Checkpoint:
         """`open_checkpoint`, with the checking divided among the ranks."""
@@ -108,7 +118,7 @@ class CheckpointStore:
         self._saving.start()
         if not self._settings.background:
             self.wait()
-        self._last_step, self._last_time, self._rolled_back_to = step, time.monotonic(), None
+        self._last_step, self._last_time = step, time.monotonic()
 
     def poll(self) -> None:
         """Raises what a finished save met. No communication."""
@@ -156,23 +166,20 @@ class CheckpointStore:
             with tempfile.TemporaryFile(dir=self._folder.path, buffering=0) as probe:
                 probe.write(b"\0")
 
-    def _roll_back(self) -> Checkpoint | None:
+    def _find_rollback(self) -> Checkpoint | None:
         if (name := self._settings.rollback_to) is None:
             return None
         key = f"checkpoint.rollback_to={name}"
-        with _explained(f"{key} failed", "Check the folder, then start again to finish it"):
+        with _explained(f"{key} failed", "Check the folder, then start again"):
             step, path = self._team.lead(lambda: self._folder.rollback_target(name))
             if not path:
                 marker = self._folder.rollback_marker(step)
                 self._note(f"{key} was done before, and is not repeated; to roll back again, delete {marker}")
                 return None
             try:
-                checkpoint = verified(path, self._team)
+                return verified(path, self._team)
             except Damage as damage:
                 raise Refusal(f"{key}: {damage}; choose another checkpoint") from None
-            moved = self._team.lead(lambda: self._folder.roll_back(step))
-        self._note(f"Rolled back to {step_name(step)}; later checkpoints moved to {self._folder.aside}: {len(moved)}")
-        return checkpoint
 
     def _newest_good(self) -> Checkpoint | None:
         if not (steps := self._team.lead(self._folder.steps)):

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from ..plan.hardware import load_hardware
 from .commands import partition_nodes
 
 if TYPE_CHECKING:
-    from ..data import Samples
+    from ..origin import Origin
 
 KNOWN_GPUS = ("h100", "h200", "a100", "rtx4090")
 ASSUMED_GPU = "h100"
@@ -39,12 +40,16 @@ def check_layout(config: Config) -> None:
 def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
     """Opens the data, and brings the tokenizer, the chat template and the weights into the hub's cache."""
     from ..checkpoint.team import Team
-    from ..data import open_validation
+    from ..data import open_samples, open_validation
     from ..evaluation.evaluate import open_tasks
 
     has_weights = any(Path(config.run.dir, "checkpoints").glob("step-*"))  # it resumes, or evaluates them
+    origin = None
     if verb != "eval":
-        open_validation(config, _first_samples(config, resumes=verb == "train").sources)
+        try:
+            origin = _origin(config, resumes=verb == "train")
+        finally:  # a job that waits for its checkpoint needs its tokenizer fetched all the same
+            open_validation(config, (origin.samples() if origin else open_samples(config)).sources)
     else:
         open_tasks(config, Team(), lambda note: None)
         if weights := config.eval.weights:
@@ -52,39 +57,46 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
             if has_weights and not os.path.exists(os.path.expanduser(weights)):
                 raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
     if config.lora.rank or not has_weights:  # a checkpoint of adapters lacks the weights under them
-        _check_first_weights(config, fetch_weights)
+        _check_first_weights(config, origin, fetch_weights)
 
 
-def _first_samples(config: Config, resumes: bool) -> "Samples":
-    """As the job will open them: held, with the config, against the checkpoint that it resumes or starts from."""
+def _origin(config: Config, resumes: bool) -> "Origin | None":
+    """What the job will resume or start from, held against the config. None if this node cannot read it."""
     from ..checkpoint import glance_at
     from ..checkpoint.files import Damage
     from ..checkpoint.folder import CheckpointFolder
-    from ..data import open_samples
     from ..origin import Origin
 
     folder, own = CheckpointFolder(Path(config.run.dir, "checkpoints")), None
+    glance = partial(glance_at, check_sizes=True)
     try:
         if resumes and config.checkpoint.rollback_to:
             _, own = folder.rollback_target(config.checkpoint.rollback_to)
         own = own or (folder.path if resumes and folder.steps() else None)
-        return Origin.find(config, own and glance_at(own), glance_at).samples()
-    except (Damage, OSError):  # the job looks at every byte, and says what to do
-        return open_samples(config)
+        return Origin.find(config, own and glance(own), glance)
+    except Damage as damage:
+        raise Refusal(f"{damage}. Restore it, or choose another; `ithaca checkpoints RUN_DIR` lists them.") from None
+    except OSError:
+        return None
 
 
-def _check_first_weights(config: Config, fetch: bool) -> None:
-    from ..base_weights import Base, check_init_exists
+def _check_first_weights(config: Config, origin: "Origin | None", fetch: bool) -> None:
+    from ..base_weights import Base, check_init_exists, holds_adapters
     from ..checkpoint import glance_at
 
-    model = Base.of(config, glance_at).model if config.lora.rank else config.model
+    model = config.model
+    if config.lora.rank:
+        model = (origin.base if origin else Base.of(config, glance_at)).model
     check_init_exists(model)
-    if model.init != "pretrained" or not fetch:
-        return
-    if not any(locate(model.hf or "", WEIGHT_FILES, "model.hf").glob(WEIGHT_FILES[0])):
-        raise Refusal(
-            f"model.hf={model.hf} has no {WEIGHT_FILES[0]}. Give a folder that has, or set model.init=random."
-        )
+    if model.init == "pretrained":
+        if not (fetch or os.path.isdir(model.hf or "")):
+            return
+        if not any(locate(model.hf or "", WEIGHT_FILES, "model.hf").glob(WEIGHT_FILES[0])):
+            raise Refusal(
+                f"model.hf={model.hf} has no {WEIGHT_FILES[0]}. Give a folder that has, or set model.init=random."
+            )
+    if origin and origin.checkpoint and holds_adapters(origin.checkpoint):
+        origin.base.check_under(origin.checkpoint)
 
 
 def fetch_tokenizer(config: Config) -> None:
@@ -156,6 +168,8 @@ def _with_time_to_save(slurm: SlurmConfig, step_s: float, writing_s: float, forc
     """The ranks can save only between steps, so the warning must come at least a step before the limit."""
     limit_s = seconds_of(slurm.time) if slurm.time else math.inf
     needed_s = 1.5 * step_s + min(writing_s, limit_s / 4)
+    if slurm.warning_s + needed_s >= limit_s:  # the disk's speed is a guess, and must refuse no job
+        needed_s = 1.5 * step_s
     if slurm.save_s is None and needed_s > slurm.warning_s / 3:
         slurm = slurm.model_copy(update={"save_s": min(slurm.warning_s + round(needed_s), 2**16 - 1)})
     if not step_s < slurm.warning_s < limit_s and not force:

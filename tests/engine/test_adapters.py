@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from ithaca.engine.choices import choose
+from ithaca.engine.cluster.preflight import check_inputs
 from ithaca.engine.job.job import Job
 from ithaca.engine.trainer import Trainer
 from ithaca.engine.verify import verify
 from ithaca.parallel_state.errors import Refusal
+from ithaca.tools.export import export
 from tests.engine.runs import column, run, run_config, stored
 from tests.engine.test_parity import assert_layout_matches
 from tests.oracle import make_config
@@ -96,6 +98,28 @@ def test_a_run_stores_its_adapters_alone_and_resumes_on_another_layout(tmp_path)
         run(tmp_path, "full", model=stage)
     with pytest.raises(Refusal, match=r"lora\.alpha is 6"):
         run(tmp_path, "paused", **tuning | {"lora": tuning["lora"] | {"alpha": 6}})
+    with pytest.raises(Refusal, match=r"Remove `optimizer` from model\.init_keep"):
+        run(tmp_path, "warm", lora=LORA, model=tuning["model"] | {"init_keep": ["optimizer"]})
+
+
+def test_adapters_stay_on_their_base_when_its_run_trains_on(tmp_path, capsys):
+    run(tmp_path, "base", train={"steps": 2})
+    tuning = {"lora": LORA, "model": {"init": str(tmp_path / "base")}, "train": {"steps": 3}}
+    run(tmp_path, "unbroken", **tuning)
+    run(tmp_path, "paused", run={"stop_at_step": 1}, **tuning)
+    export(tmp_path / "unbroken", tmp_path / "before", "hf", None)
+
     run(tmp_path, "base", train={"steps": 3})
-    with pytest.raises(Refusal, match="were trained on other weights than"):
+    run(tmp_path, "paused", **tuning)
+    assert column(tmp_path / "paused", "loss") == column(tmp_path / "unbroken", "loss")
+    run(tmp_path, "stage", lora=LORA, model={"init": str(tmp_path / "paused")}, optimizer={"lr": 0}, train={"steps": 1})
+    export(tmp_path / "stage", tmp_path / "after", "hf", None)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("before", "after")}) == 1
+    export(tmp_path / "stage", tmp_path / "peft", "peft", None)
+    assert "base/checkpoints/step-000002" in capsys.readouterr().err
+
+    shutil.rmtree(tmp_path / "base/checkpoints/step-000002")
+    with pytest.raises(Refusal, match=r"were trained on other weights than.*step-000002"):
         run(tmp_path, "paused", **tuning)
+    with pytest.raises(Refusal, match="were trained on other weights than"):
+        check_inputs(run_config(tmp_path, "paused", **tuning), "train", fetch_weights=False)

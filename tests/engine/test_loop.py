@@ -1,6 +1,8 @@
 """Whole runs: what they record, how they guard the weights, and how they resume."""
 
+import json
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from benchmarks.kills import survive
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import write_indexed
+from ithaca.engine.fit import chunk_count
 from ithaca.engine.flops import step_flops
 from ithaca.engine.trainer import Trainer
 from ithaca.parallel_state import Failure, Refusal
@@ -171,12 +174,21 @@ def test_a_stage_starts_from_a_megatron_checkpoint(folder):
     assert_bit_equal(folder / "from-run", folder / "from-megatron")
 
 
+def test_an_exported_model_is_pointed_to_model_hf(folder):
+    export(folder / "unbroken", folder / "exported", "hf", None)
+    with pytest.raises(Refusal, match=r"model\.hf=.*exported model\.init=pretrained"):
+        run(folder, "from-export", model={"init": str(folder / "exported")})
+
+
 def test_after_a_spike_roll_back_once_and_skip_the_samples(folder, capsys):
     shutil.copytree(folder / "unbroken", folder / "d")
     config = [str(folder / "d/config.yaml"), [f"run.dir={folder / 'd'}"]]
     samples(*config, step=5)
     step_5 = capsys.readouterr().out
     assert "corpus.bin: document" in step_5 and "data.skip_samples=[[16,20]]" in step_5
+    with pytest.raises(Refusal, match="is empty"):
+        run(folder, "d", checkpoint={"rollback_to": "step-000004"}, data={"skip_samples": [[16, 16]]})
+    assert sorted(os.listdir(folder / "d/checkpoints")) == sorted(os.listdir(folder / "unbroken/checkpoints"))
     remedy = {"checkpoint": {"rollback_to": "step-000004"}, "data": {"skip_samples": [[16, 20]]}}
     assert "Rolled back to step-000004" in run(folder, "d", run={"stop_at_step": 6}, **remedy)
     assert "step-000006" in run(folder, "d", **remedy)  # requeued
@@ -246,8 +258,23 @@ def test_a_budget_in_tokens_is_not_miscounted_after_the_batch_has_changed(tmp_pa
     run(tmp_path, "run", run={"stop_at_step": 2})
     config = run_config(tmp_path, "run", train={"global_batch": 8})
     config.train.tokens, config.optimizer.warmup_tokens = 9 * 128, 128
-    with pytest.raises(Refusal, match=r"train.steps=6 optimizer.warmup_steps=1$"):  # 2 × 128 + 4 × 256 tokens
+    with pytest.raises(
+        Refusal, match=r"train.steps=6 optimizer.warmup_steps=1$"
+    ) as refusal:  # 2 × 128 + 4 × 256 tokens
         run_ranks(1, rank_train, config)
+    assert "back" in str(refusal.value)
+    run(tmp_path, "run", train={"global_batch": 8}, run={"stop_at_step": 3})
+    with pytest.raises(Refusal, match=r"Give the same amounts in steps: train.steps=6 optimizer.warmup_steps=1$"):
+        run_ranks(1, rank_train, config)
+
+
+def test_the_chunks_of_a_checkpoint_are_counted_before_it_exists(tmp_path):
+    thin = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4, "intermediate_size": 4}
+    settings = {"model": thin, "parallel": {"tp": 2}, "train": {"steps": 1}}
+    run(tmp_path, "run", 6, **settings)
+    index = (tmp_path / "run/checkpoints/step-000001/index.jsonl").read_text().splitlines()
+    config = run_config(tmp_path, "run", **settings)
+    assert chunk_count(config, config.parallel.layout(6)) == sum(len(json.loads(line)) for line in index)
 
 
 def test_padding_does_not_count_as_work(tmp_path):

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from ithaca.engine.cluster.preflight import find_hardware
+from ithaca.engine.cluster.preflight import _with_time_to_save, find_hardware
 from ithaca.engine.config.load import load_config
+from ithaca.engine.config.slurm import SlurmConfig
 from ithaca.tools import cli
 
 AWKWARD = """a "b" c's 100% #$HOME `id`"""
@@ -95,9 +96,19 @@ def test_a_resume_or_a_stage_is_held_against_its_checkpoint_before_the_queue(sub
     for change, expected in {
         "data.seq_len=16": "data.seq_len is 16, but the checkpoint's position",
         "checkpoint.rollback_to=5": "has no such checkpoint",
+        "train.global_batch=8 train.tokens=10K": "hold for one batch size",
         "run.dir=next model.init=run model.intermediate_size=8": "A new stage keeps the model's shape",
     }.items():
         assert expected in submit(*same, *change.split(), config="run/config.yaml", exit_code=2).err
+    os.truncate("run/checkpoints/step-000004/__1_0.distcp", 9)
+    assert "__1_0.distcp has 9 bytes" in submit(*same, config="run/config.yaml", exit_code=2).err
+
+
+def test_a_stage_that_waits_for_its_weights_has_its_data_opened_all_the_same(submit):
+    Path("stage1/slurm").mkdir(parents=True)
+    chained = ["model.init=stage1", "--after", "7", "--dry-run"]
+    assert "stage1 holds no checkpoint" in submit(*chained).err
+    assert "one sample of data.seq_len=16384" in submit("data.seq_len=16K", *chained).err
 
 
 def test_a_large_checkpoint_gets_time_to_be_written_and_must_fit_its_index(submit):
@@ -105,6 +116,12 @@ def test_a_large_checkpoint_gets_time_to_be_written_and_must_fit_its_index(submi
     script = submit(*large, "slurm.nodes=8", config="qwen2.5-72b").out
     assert 600 + 872 < int(re.search(r"--signal=USR1@(\d+)", script)[1]) < 1600
     assert "Raise parallel.replicas" in submit(*large, "slurm.nodes=512", config="qwen2.5-72b", exit_code=2).err
+    submit(*large, "slurm.nodes=384", "parallel.tp=8", config="llama3.1-70b")  # thin tensors leave many ranks nothing
+
+
+def test_a_guess_at_the_disk_refuses_no_job():
+    slurm = _with_time_to_save(SlurmConfig(time="20"), step_s=450, writing_s=1000, force=False)
+    assert 450 < slurm.warning_s < 1200
 
 
 @pytest.mark.parametrize(

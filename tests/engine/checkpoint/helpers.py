@@ -74,6 +74,7 @@ def assert_holds(checkpoint, tensors, **layout):
 def save_steps(run, steps, layout=None, **settings):
     with store_for(run, **settings) as store:
         store.resume_point()
+        store.roll_back()
         for step in steps:
             store.save(step, cut(tensors_at(step), **(layout or {})), {"samples": 8 * step, "dtype": "fp32"})
 
@@ -84,6 +85,7 @@ def resume(run, **settings):
     with store_for(run, notes, **settings) as store:
         if (checkpoint := store.resume_point()) is None:
             return None, notes
+        store.roll_back()
         assert_holds(checkpoint, tensors_at(checkpoint.step))
         assert checkpoint.state["samples"] == 8 * checkpoint.step
         return checkpoint.step, notes
