@@ -148,9 +148,11 @@ def test_the_file_as_it_is_saved(tmp_path):
 
 
 def test_the_smollm2_preset_is_its_published_config():
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
 
     preset = load_config("smollm2-135m").model
-    if not isinstance(path := try_to_load_from_cache(preset.hf, "config.json"), str):
-        pytest.skip(f"{preset.hf} is not in the hub's cache")
+    try:
+        path = hf_hub_download(preset.hf, "config.json")
+    except OSError as error:
+        pytest.skip(f"{preset.hf} cannot be downloaded: {error}")
     assert read_hf_config(path) == preset.model_dump(include=set(Architecture.model_fields))

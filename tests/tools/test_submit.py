@@ -14,6 +14,9 @@ from ithaca.engine.cluster.preflight import _with_time_to_save, find_hardware
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.slurm import SlurmConfig
 from ithaca.tools import cli
+from tests.engine.runs import rank_train
+from tests.oracle import transformers_model
+from tests.ranks import run_ranks
 
 AWKWARD = """a "b" c's 100% #$HOME `id`"""
 
@@ -229,22 +232,25 @@ def test_a_chained_stage_may_start_from_what_does_not_exist_yet(submit):
 
 def test_weights_are_fetched_for_offline_nodes_but_not_by_a_dry_run(submit, monkeypatch):
     fetched = []
-    Path("model.safetensors").touch()
-    Path("resolved.yaml").write_text(json.dumps({"model": load_config("tiny").model.model_dump() | {"hf": "a/b"}}))
-    monkeypatch.setattr("ithaca.engine.cluster.preflight.locate", lambda *call: fetched.append(call[0]) or Path())
-    arguments = ["model.init=pretrained", "data.tokenizer=bytes"]
+    model = load_config("tiny").model
+    transformers_model(model).save_pretrained("hub")
+    Path("resolved.yaml").write_text(json.dumps({"model": model.model_dump() | {"hf": "a/b"}}))
+    monkeypatch.setattr("ithaca.engine.cluster.preflight.locate", lambda *call: fetched.append(call[0]) or Path("hub"))
+    monkeypatch.setattr("ithaca.models.hf_weights.locate", lambda *call: Path("hub"))
+    arguments = ["model.init=pretrained", "data.tokenizer=bytes", "data.seq_len=32"]
     submit(*arguments, "--dry-run", config="resolved.yaml")
     assert not fetched
     submit(*arguments, config="resolved.yaml")
     assert fetched == ["a/b"]
     assert "export HF_HUB_OFFLINE=1" in Path("submitted").read_text()
-    (frozen_run,) = Path("runs").iterdir()
-    (frozen_run / "checkpoints/step-000001").mkdir(parents=True)
+    one_step = [*arguments, "model.hf=hub", "data.train=text.txt", "train.steps=1", "train.device=cpu"]
+    for run in ("run.dir=whole", "run.dir=adapters lora.rank=2"):
+        run_ranks(1, rank_train, load_config("resolved.yaml", one_step + run.split()))
     for more, needed in {
-        "train.seed=1": False,
-        "lora.rank=2": True,
+        "run.dir=whole": False,
+        "run.dir=adapters lora.rank=2": True,
         "--run=eval": True,
-        f"--run=eval eval.weights={frozen_run}": False,
+        "--run=eval eval.weights=whole": False,
     }.items():
         fetched.clear()
         submit(*arguments, *more.split(), config="resolved.yaml")
