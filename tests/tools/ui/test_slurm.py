@@ -25,8 +25,10 @@ def test_a_job_is_submitted_stopped_with_a_save_resumed_and_cancelled(tmp_path, 
             return api.get("run", name="a run")
 
         choices = TINY | {"data": "text.txt", "overrides": f"{SMALL} train.steps=1M checkpoint.every=1M"}
+        cluster.run("scontrol", "update", "PartitionName=test", "State=DOWN")  # or the job may outrun the first look
         api.post("launch", choices=choices, name="a run", where="slurm")
-        assert shown()["state"] in ("queued", "starting")
+        assert shown()["state"] == "queued"
+        cluster.run("scontrol", "update", "PartitionName=test", "State=UP")
         job = cluster.run("squeue", "-ho%i")
         until(lambda: shown()["state"] == "running" and shown()["step"], shown)
         api.post("stop", name="a run")
