@@ -82,6 +82,7 @@ class CheckpointStore:
         """Moves what lies after a rollback's checkpoint. It comes last in a start, so a refused one moves nothing."""
         if not (checkpoint := self._rollback):
             return
+        self._team.each(lambda: None)  # a slower rank may still read what is about to move, or refuse
         what = f"checkpoint.rollback_to={self._settings.rollback_to} failed"
         with _explained(what, "Check the folder, then start again to finish it"):
             moved = self._team.lead(lambda: self._folder.roll_back(checkpoint.step))

@@ -267,6 +267,20 @@ def test_a_rollback_happens_once(one_rank, run):
     assert len(list(run.glob("checkpoints/set-aside/*"))) == 4
 
 
+def _steps_seen_before_the_rollback(run):
+    with store_for(run, rollback_to="1") as store:
+        store.resume_point()
+        time.sleep(dist.get_rank())
+        seen = steps_in(run)
+        store.roll_back()
+    return seen
+
+
+def test_a_rollback_waits_for_a_rank_that_still_loads(run):
+    assert run_ranks(2, _steps_seen_before_the_rollback, run) == [[1, 2, 3]] * 2
+    assert steps_in(run) == [1]
+
+
 def test_a_rollback_survives_a_kill(one_rank, run, tmp_path):
     run_ranks(1, _copy_before_each_change, run, tmp_path / "copies", [], rollback_to="1")
     copies = sorted((tmp_path / "copies").iterdir())
