@@ -42,12 +42,14 @@ def _base_step(adapters: Checkpoint | None) -> int | None:
     return step if adapters and isinstance(step := adapters.state.get("base_step"), int) else None
 
 
-def _as_it_was(init: str, adapters: Checkpoint | None) -> str:
+def _open_as_it_was(init: str, adapters: Checkpoint | None, open_other: Opener) -> Checkpoint:
     """A run stands for its newest checkpoint, but under adapters for the one that they started from."""
-    if (step := _base_step(adapters)) is None:
-        return init
-    path = folder_of(Path(init)).path / step_name(step)
-    return str(path) if path.is_dir() else init
+    step = _base_step(adapters)
+    if step is not None and (path := folder_of(Path(init)).path / step_name(step)).is_dir():
+        checkpoint = open_other(str(path))
+        if not holds_adapters(checkpoint):  # the step is the base's, and means nothing in a stage between
+            return checkpoint
+    return open_other(init)
 
 
 def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
@@ -77,7 +79,7 @@ class Base:
             check_init_exists(model)
             if model.init in ("random", "pretrained") or checkpoints.is_megatron_checkpoint(model.init):
                 return cls(model, seed)
-            checkpoint, named = named or open_other(_as_it_was(model.init, adapters)), None
+            checkpoint, named = named or _open_as_it_was(model.init, adapters, open_other), None
             if not holds_adapters(checkpoint):
                 return cls(model, seed, checkpoint)
             (model, seed), adapters = stored_model(checkpoint), checkpoint

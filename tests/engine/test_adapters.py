@@ -123,3 +123,18 @@ def test_adapters_stay_on_their_base_when_its_run_trains_on(tmp_path, capsys):
         run(tmp_path, "paused", **tuning)
     with pytest.raises(Refusal, match="were trained on other weights than"):
         check_inputs(run_config(tmp_path, "paused", **tuning), "train", fetch_weights=False)
+
+
+def test_the_step_of_a_base_is_not_sought_among_adapters(tmp_path):
+    run(tmp_path, "base", train={"steps": 2})
+    first = {"lora": LORA, "train": {"steps": 3}}
+    run(tmp_path, "first", model={"init": str(tmp_path / "base")}, run={"stop_at_step": 2}, **first)
+    (tmp_path / "base").rename(tmp_path / "moved")  # which the first stage's own step 2 does not know
+    run(tmp_path, "first", model={"init": str(tmp_path / "moved")}, **first)
+    assert (tmp_path / "first/checkpoints/step-000002").is_dir()
+
+    second = {"lora": LORA, "model": {"init": str(tmp_path / "first")}, "train": {"steps": 2}}
+    run(tmp_path, "unbroken", **second)
+    run(tmp_path, "paused", run={"stop_at_step": 1}, **second)
+    run(tmp_path, "paused", **second)
+    assert column(tmp_path / "paused", "loss") == column(tmp_path / "unbroken", "loss")
