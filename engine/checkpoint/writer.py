@@ -92,24 +92,29 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, team: Team) -> None:
         return results, {item.index: checksum(tensors[item.index].numpy()) for item in plan.items}, writer.records
 
     def finish() -> None:
-        writer.finish(metadata, [results for results, _, _ in reports])
+        written = [results for results, _, _ in reports]
+        writer.finish(metadata, written)
+        # Not from `metadata.storage_data`: torch 2.11 fills that in on a copy.
+        places = {result.index: result.storage_data for results in written for result in results}
         checksums = {index: value for _, values, _ in reports for index, value in values.items()}
         files = writer.records | {name: record for _, _, records in reports for name, record in records.items()}
-        _describe(folder, snapshot, _stored_tensors(metadata, checksums), files, team.size)
+        _describe(folder, snapshot, _stored_tensors(metadata, places, checksums), files, team.size)
 
     plan = team.scatter(assign)
     reports = team.gather(write_own)
     team.lead(finish)
 
 
-def _stored_tensors(metadata: Metadata, checksums: dict[MetadataIndex, str]) -> dict[str, StoredTensor]:
+def _stored_tensors(
+    metadata: Metadata, places: dict[MetadataIndex, Any], checksums: dict[MetadataIndex, str]
+) -> dict[str, StoredTensor]:
     tensors = {}
     for key, tensor in metadata.state_dict_metadata.items():
         assert isinstance(tensor, TensorStorageMetadata)
         tensors[key] = stored = StoredTensor(tuple(tensor.size), [])
         for chunk in tensor.chunks:
             index = MetadataIndex(key, chunk.offsets)
-            place = metadata.storage_data[index]
+            place = places[index]
             where = (place.relative_path, place.offset, place.length)
             stored.chunks.append(Chunk(tuple(chunk.offsets), tuple(chunk.sizes), *where, checksums[index]))
         if not stored.is_tiled():
