@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from .activations import Activations, Moment
@@ -10,11 +13,20 @@ from .work import NF4_BYTES, Part, Work, split_dim
 
 MIB = 2**20
 INTERPRETER_BYTES = 360 * MIB  # Python with torch loaded and a step run, on a CPU
+CUDA_BUILD_BYTES = 340 * MIB  # PyPI's torch loads CUDA's libraries even without a GPU: 305 in 2.11, 360 in 2.14
 COMPILER_BYTES = 130 * MIB
 BITSANDBYTES_BYTES = 56 * MIB
 CUDA_PROCESS_BYTES = 6144 * MIB  # on the host: CUDA's libraries, NCCL and the compiler's workers
 CUBLAS_BYTES = 64 * MIB
 NOTHING, BLOCK, TABLE = Part(), Part(blocks=1), Part(tables=1)
+
+
+@cache
+def interpreter_bytes() -> int:
+    """With the torch that is installed here. Importing it to ask would cost a plan seconds."""
+    torch = find_spec("torch")
+    has_cuda = bool(torch and torch.origin and (Path(torch.origin).parent / "lib/libtorch_cuda.so").exists())
+    return INTERPRETER_BYTES + CUDA_BUILD_BYTES * has_cuda
 
 
 class Phase(NamedTuple):
@@ -82,7 +94,7 @@ class _Rank:
             "optimizer": 2 * shard * (cpu or not offloads),
             "activations": worst.activations,
             "buffers": worst.buffers,
-            "runtime": INTERPRETER_BYTES + libraries if cpu else CUBLAS_BYTES,
+            "runtime": interpreter_bytes() + libraries if cpu else CUBLAS_BYTES,
         }
         host = {"checkpoint copy": 3 * shard * bool(work.config.checkpoint.every)}
         if not cpu:
