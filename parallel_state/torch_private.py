@@ -38,7 +38,8 @@ def group_named(name: str) -> dist.ProcessGroup:
 def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     """A `DeviceMesh` gives its groups the backend's default timeout, whatever the world's is."""
     if dist.get_backend(group) != "fake":
-        distributed_c10d._set_pg_timeout(timeout, group)
+        # Torch 2.14 has a public name for it, and warns of the private one.
+        (getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 def without_copies(plans: list[Any]) -> list[Any]:
