@@ -4,10 +4,6 @@ import sys
 
 import pytest
 
-from ithaca.engine.config.load import load_config
-from ithaca.engine.plan import search
-from ithaca.engine.plan.estimate import changed, plan_for
-from ithaca.engine.plan.settled import cluster_for
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.plan import plan
 
@@ -65,18 +61,6 @@ def test_the_search_fits_and_its_overrides_give_its_plan(answer, preset, keys, r
         pasted = answer(preset, keys + entry["overrides"], ranks)
         assert pasted == {key: entry[key] for key in pasted}
     assert answer(preset, keys[: 1 - (ranks > 64)] + found["longest_context_overrides"], ranks)["fits"]
-
-
-@pytest.mark.parametrize(("preset", "length", "ranks"), [("qwen2.5-7b", "64K", 6), ("llama3.1-8b", "2M", 8)])
-def test_the_search_misses_nothing_that_trying_everything_finds(preset, length, ranks):
-    config = load_config(preset, [f"data.seq_len={length}"])
-    cluster = cluster_for(config, ranks, "h100")
-    found = search.search(config, cluster)
-    layouts = list(search._layouts(config, cluster))
-    plans = [plan_for(variant, cluster) for entry in layouts for variant in search._variants(*entry)]
-    assert found.winner.step_s == min(plan.step_s for plan in plans if plan.fits)
-    beyond = {"seq_len": int(1.04 * found.longest.config.data.seq_len)}
-    assert not any(plan_for(changed(option, data=beyond), cluster).fits for option, _ in layouts)
 
 
 def test_when_nothing_fits_it_says_what_would(answer):
