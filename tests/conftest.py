@@ -1,5 +1,8 @@
+import contextlib
+import multiprocessing.forkserver
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,3 +15,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(pytestconfig):
+    """It keeps the folder and environment that it starts in, and finds its preload only from the checkout."""
+    import tests.ranks  # noqa: F401 (it names the preload)
+
+    with contextlib.chdir(pytestconfig.rootpath):
+        multiprocessing.forkserver.ensure_running()
