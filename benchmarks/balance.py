@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ithaca.engine.batches import Batcher
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.config.schema import Config
 from ithaca.engine.data import Samples, open_samples
-from ithaca.engine.flops import step_flops
+from ithaca.engine.plan.flops import step_flops
+from ithaca.engine.runtime.batches import Batcher
 from ithaca.models.architecture import attended_pairs
 
 from .blend import write_skewed

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ithaca.engine.batches import Batcher
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.data import open_samples
 from ithaca.engine.data.indexed import HEADER, MAGIC
+from ithaca.engine.runtime.batches import Batcher
 from ithaca.parallel_state.manager import ProcessGroupManager
 
 SHARD_TOKENS = 5 * 10**8

@@ -14,7 +14,7 @@ import torch
 
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.schema import Config
-from ithaca.engine.flops import document_pairs, parameter_count, step_flops
+from ithaca.engine.plan.flops import document_pairs, parameter_count, step_flops
 from ithaca.engine.watch.hardware import peak_flops
 from ithaca.models.architecture import Architecture
 from ithaca.models.hf_config import to_hf_config

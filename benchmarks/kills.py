@@ -21,7 +21,7 @@ from ithaca.engine.config.load import load_config
 from ithaca.engine.config.schema import Config
 from ithaca.engine.job.job import Job
 from ithaca.engine.job.rank import LOST_PEER
-from ithaca.engine.loop import train
+from ithaca.engine.training.loop import train
 
 SETTINGS = (
     "model.hidden_size=32 model.intermediate_size=64 data.seq_len=32 train.global_batch=4 train.micro_batch=2 "
@@ -105,6 +105,6 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "ithaca.engine.loop"])
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "ithaca.engine.training.loop"])
     with tempfile.TemporaryDirectory() as scratch:
         print(f"Survived, with a bit-equal curve. Killed: {dict(survive(Path(scratch), args.kills, args.seed))}")

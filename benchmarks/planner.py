@@ -12,8 +12,8 @@ from pathlib import Path
 from ithaca.engine.config.load import load_config, preset_names
 from ithaca.engine.plan.estimate import Plan, plan_for
 from ithaca.engine.plan.report import memory_text
+from ithaca.engine.plan.resolve import cluster_for
 from ithaca.engine.plan.search import search
-from ithaca.engine.plan.settled import cluster_for
 
 MIB, GIB = 2**20, 2**30
 # A window keeps long samples cheap, and does not change what is stored.
@@ -77,7 +77,7 @@ def on_a_cpu() -> None:
 
 def rehearsed() -> None:
     """The recipes' peaks in GiB, beside a trace with fake tensors."""
-    from ithaca.engine.plan.rehearsal import trace
+    from ithaca.engine.diagnostics.rehearsal import trace
 
     print("| Recipe | Traced | Estimate for the traced code | Estimate for the GPU |\n|---|---|---|---|")
     for name, overrides in REHEARSALS:

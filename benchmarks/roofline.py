@@ -27,7 +27,7 @@ def _run_rank(folder: str, length: int) -> None:
 
     from ithaca.engine.config.load import load_config
     from ithaca.engine.doctor import rates
-    from ithaca.engine.flops import document_pairs, step_flops
+    from ithaca.engine.plan.flops import document_pairs, step_flops
     from ithaca.models.attention.kernels import fastest_kernel
 
     device, config = join(folder, "cpu"), load_config("tiny", [f"model.hf={folder}"])

@@ -1,22 +1,17 @@
 """What a model computes, under the names that a Hugging Face `config.json` uses."""
 
 from collections.abc import Collection
-from typing import Annotated, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
-Size = Annotated[int, Field(gt=0, le=2**24)]
+from .settings import Settings, Size
+
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 PROJECTIONS: tuple[Projection, ...] = get_args(Projection)
 # What a recipe for a longer context changes in its model.
 ROPE_KEYS, WINDOW_KEYS = ("rope_theta", "rope_scaling", "max_position_embeddings"), ("sliding_window", "layer_types")
 CONTEXT_KEYS = (*ROPE_KEYS, *WINDOW_KEYS)
-
-
-class Settings(BaseModel):
-    """A section of the config: unknown keys are refused, and each field's docstring is its documentation."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class RopeScaling(Settings):

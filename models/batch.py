@@ -23,19 +23,19 @@ class MicroBatch:
         self,
         tokens: np.ndarray,
         targets: np.ndarray,
-        bounds: Sequence[int],
+        cu_seqlens: Sequence[int],
         windows: Iterable[int | None],
         groups: ProcessGroupManager,
     ) -> None:
-        """`bounds` runs from 0 to the stream's length, which must be a `padded_length`."""
-        positions = np.arange(len(tokens)) - np.repeat(bounds[:-1], np.diff(bounds))
+        """`cu_seqlens` runs from 0 to the stream's length, which must be a `padded_length`."""
+        positions = np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
         ring, sp = groups.ring, groups.sp
         places = np.concatenate([np.arange(c.start, c.stop) for c in ring_share(len(tokens), ring.size, ring.rank)])
         share = chunks(range(len(places)), sp.size)[sp.rank]
         self.places = places = places[share.start : share.stop]  # of this rank's tokens in the stream, on the host
         own = np.stack([tokens, targets, positions])[:, places]
         self.target_count = int((own[1] != NO_TARGET).sum())
-        self.plans = {window: RingPlan(bounds, window, ring.size, ring.rank) for window in windows}
+        self.plans = {window: RingPlan(cu_seqlens, window, ring.size, ring.rank) for window in windows}
         self._rows = torch.from_numpy(np.ascontiguousarray(own, dtype=np.int64))
         self.loss_weight = torch.ones(())
 

@@ -11,12 +11,12 @@ from .attention.function import Attention, attend_in_groups
 from .attention.heads import features, group_count, heads_over_tp
 from .attention.kernels import Kernel
 from .batch import MicroBatch
-from .compiling import compiled
 from .layers import Arithmetic, ColumnParallelLinear, RMSNorm, RowParallelLinear
+from .memory import MemoryOptions
 from .offload import Offloader
+from .ops.compiling import compiled
 from .recompute import Recomputation
 from .regions import AfterWeights, BeforeWeights, after_attention, before_attention
-from .savings import Savings
 from .tiles import Tiles
 
 
@@ -26,7 +26,7 @@ class Execution:
 
     groups: ProcessGroupManager
     kernel: Kernel
-    savings: Savings = Savings()
+    memory: MemoryOptions = MemoryOptions()
     ring_mode: str = "p2p"
     sp_overlap: int = 1
     compile: bool = False
@@ -64,16 +64,16 @@ class MlpWeights(nn.Module):
 class Block(nn.Module):
     def __init__(self, architecture: Architecture, layer: int, execution: Execution) -> None:
         super().__init__()
-        groups, savings = execution.groups, execution.savings
+        groups, memory = execution.groups, execution.memory
         self.input_layernorm = RMSNorm(architecture.hidden_size, groups)
         self.self_attn = AttentionWeights(architecture, groups)
         self.post_attention_layernorm = RMSNorm(architecture.hidden_size, groups)
         self.mlp = MlpWeights(architecture, groups)
 
         self.window = architecture.window(layer)
-        self._savings, self._tp, self._head_size = savings, groups.tp, architecture.head_size
-        self._recomputes = layer < savings.recompute_layers
-        self._keeps_attention = layer < savings.keep_attention_layers
+        self._memory, self._tp, self._head_size = memory, groups.tp, architecture.head_size
+        self._recomputes = layer < memory.recompute_layers
+        self._keeps_attention = layer < memory.keep_attention_layers
         ops = execution.arithmetic(architecture)
         self._before, self._after = (
             partial(compiled(region, collectives=groups.tp.size > 1) if execution.compile else region, ops=ops)
@@ -98,10 +98,10 @@ class Block(nn.Module):
             after=self._after,
             heads=self._heads,
             groups=self._attention,
-            overlap=self._savings.overlap_groups,
+            overlap=self._memory.overlap_groups,
             keep_attention=self._keeps_attention,
             offloader=offloader,
-            tiles=Tiles(len(x), self._savings.tile_tokens, self._tp.size),
+            tiles=Tiles(len(x), self._memory.tile_tokens, self._tp.size),
             rotary=rotary,
             plan=plan,
         )
@@ -129,6 +129,6 @@ class Block(nn.Module):
 
 
 def head_group_count(architecture: Architecture, execution: Execution, layer: int = 0) -> int:
-    savings, layout = execution.savings, execution.groups.layout
-    asked = savings.head_groups if layer < savings.recompute_layers else execution.sp_overlap
+    memory, layout = execution.memory, execution.groups.layout
+    asked = memory.head_groups if layer < memory.recompute_layers else execution.sp_overlap
     return group_count(asked, architecture.num_attention_heads, layout.tp, layout.sp)

@@ -10,8 +10,8 @@ from .block import Block, Execution
 from .layers import ParallelLinear, RMSNorm, VocabParallelEmbedding
 from .loss import HeadLoss, Loss, Scores
 from .offload import Offloader
+from .ops.rope import Rotary
 from .parameters import local, tp_parameter
-from .rope import Rotary
 
 
 class VocabParallelHead(nn.Module):
@@ -26,7 +26,7 @@ class VocabParallelHead(nn.Module):
             first_id=chunks(range(architecture.vocab_size), groups.tp.size)[groups.tp.rank].start,
             eps=architecture.rms_norm_eps,
             tp=groups.tp,
-            tile_tokens=execution.savings.loss_tile_tokens,
+            tile_tokens=execution.memory.loss_tile_tokens,
             z_loss=z_loss,
             compile=execution.compile,
             norm_backend=execution.norm,
@@ -64,7 +64,7 @@ class Decoder(nn.Module):
         if self.tied and self.embed_tokens and self.lm_head:
             self.lm_head.weight = self.embed_tokens.weight
         self._rotary = Rotary(architecture, seq_len, groups.device)
-        self._offloader = Offloader(groups.device) if execution.savings.offload_activations else None
+        self._offloader = Offloader(groups.device) if execution.memory.offload_activations else None
 
     def forward(self, x: Tensor | None, batch: MicroBatch) -> Tensor | Loss | Scores:
         """`x` comes from the stage before, if there is one, and all stages but the last give the next one's.

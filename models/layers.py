@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from ..parallel_state.collectives import all_gather, differentiable, reduce_scatter, regroup
 from ..parallel_state.layout import chunks
 from ..parallel_state.manager import Group, ProcessGroupManager
-from . import nf4
-from .matmuls import column_matmul, row_matmul
-from .norms import rms_norm
+from .ops import nf4
+from .ops.matmuls import column_matmul, row_matmul
+from .ops.norms import rms_norm
 from .parameters import local, tp_parameter, tp_split_dim
 
 

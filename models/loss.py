@@ -15,9 +15,9 @@ from torch import Tensor
 from ..parallel_state.collectives import all_gather, reduce_scatter
 from ..parallel_state.manager import Group
 from .batch import NO_TARGET
-from .compiling import compiled
-from .norms import rms_norm
-from .savings import MOST_LOGITS
+from .memory import MOST_LOGITS
+from .ops.compiling import compiled
+from .ops.norms import rms_norm
 from .tiles import Tiles
 
 ROW_ALIGNMENT = 64  # tensor cores want aligned rows, whatever the vocabulary's size

@@ -70,7 +70,7 @@ class Recomputation:
             out, lse = group.ring.forward(qkv[0], qkv[1], qkv[2], self.plan)
             qkv.clear()
             lses.append(lse)
-            return group.exchange.to_tokens([out], [])
+            return group.all_to_all.to_tokens([out], [])
 
         results = self._by_group(lambda group: self._send(group, x, weights, []), attend)
         return [heads[0] for _, heads in results], lses
@@ -103,7 +103,7 @@ class Recomputation:
         lses: list[Tensor],
     ) -> None:
         def send(group: Attention) -> Pending[list[Tensor]]:
-            ratio = group.exchange.to_heads([ratios.pop(0)], [])
+            ratio = group.all_to_all.to_heads([ratios.pop(0)], [])
             return self._send(group, x, weights, grads).then(lambda tensors: tensors + ratio.wait())
 
         def differentiate(group: Attention, tensors: list[Tensor]) -> Pending[list[Tensor]]:
@@ -112,7 +112,7 @@ class Recomputation:
             out = torch.mul(grad, ratio, out=grad.new_empty(grad.shape))
             dq, dk, dv = group.ring.backward(grad, q, k, v, out, lses.pop(0), self.plan)
             del grad, q, k, v, out
-            return group.exchange.to_tokens([dq], [dk, dv])
+            return group.all_to_all.to_tokens([dq], [dk, dv])
 
         for group, grad_qkv in self._by_group(send, differentiate):
             own, own_totals = self._rows_for(group, weights), self._rows_for(group, totals)
@@ -123,7 +123,7 @@ class Recomputation:
     def _send(self, group: Attention, x: Tensor, weights: BeforeWeights, grads: list[Tensor]) -> Pending[list[Tensor]]:
         """Start a group's Q, K and V on their way, behind the next of `grads` if there is one."""
         q, k, v = self.tiles.forward(self.before, [x, *self.rotary], self._rows_for(group, weights))
-        return group.exchange.to_heads([grads.pop(0), q] if grads else [q], [k, v])
+        return group.all_to_all.to_heads([grads.pop(0), q] if grads else [q], [k, v])
 
     def _rows_for(self, group: Attention, weights: BeforeWeights) -> BeforeWeights:
         return weights.for_heads(group.heads, self.heads, 2 * self.rotary[0].shape[-1])

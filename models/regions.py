@@ -13,7 +13,7 @@ from torch import Tensor
 from ..parallel_state.layout import within
 from .attention.heads import Heads, features
 from .layers import Arithmetic, Linear
-from .rope import rotate
+from .ops.rope import rotate
 
 
 class BeforeWeights(NamedTuple):

@@ -7,11 +7,11 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from ithaca.engine.choices import choose
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.data import Sample
 from ithaca.engine.job.job import Job
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.runtime.setup import start_runtime
+from ithaca.engine.runtime.trainer import Trainer
 from tests.ranks import run_ranks
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4
@@ -147,7 +147,7 @@ def start_trainer(config, weights):
         for name, piece in pieces.items():
             piece.data.copy_(weights[name][piece.slices])
 
-    trainer = Trainer(config, choose(config, rank_job(config)))
+    trainer = Trainer(config, start_runtime(config, rank_job(config)))
     trainer.fill_frozen(fill)
     fill(trainer.weight_pieces())
     return trainer

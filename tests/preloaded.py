@@ -10,7 +10,7 @@ import torch._inductor.compile_fx
 import torch.distributed.checkpoint
 import torch.distributed.pipelining
 
-import ithaca.engine.loop  # noqa: F401
+import ithaca.engine.training.loop  # noqa: F401
 import tests.oracle  # noqa: F401
 
 torch._inductor.codecache.torch_key()  # it hashes all of torch's source

@@ -4,12 +4,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..engine.checkpoint.files import Damage
+from ..engine.checkpoint.files import CorruptCheckpoint
 from ..engine.checkpoint.folder import MILESTONE, CheckpointFolder, find_checkpoints, folder_of
 from ..engine.checkpoint.manifest import Contents
 from ..engine.checkpoint.pins import pins_of
-from ..engine.divergence import stored_monitor, was_diverging
 from ..engine.job.report import show
+from ..engine.training.divergence import stored_monitor, was_diverging
 from ..parallel_state.errors import Failure
 
 _ROW = "{:<13} {:<23} {:>10} {:>6}  {}"
@@ -57,7 +57,7 @@ def _show(path: Path, verify: bool, of_a_run: bool, last_sound: bool) -> bool:
     except Failure as error:
         if not os.path.lexists(path):  # a running job has just replaced it
             return True
-        show(f"{path.name:<13} {'damaged' if isinstance(error, Damage) else 'unreadable'}: {error}")
+        show(f"{path.name:<13} {'damaged' if isinstance(error, CorruptCheckpoint) else 'unreadable'}: {error}")
         return False
     manifest = contents.manifest
     size = f"{sum(record.size for record in manifest.files.values()) / 1e6:,.1f} MB"

@@ -208,12 +208,12 @@ def main() -> None:
     try:
         app(prog_name="ithaca")
     except Failure as failure:
-        from ..engine.job.keeper_words import Word, tell_keeper
         from ..engine.job.placement import Placement
         from ..engine.job.report import show_error
+        from ..engine.job.status import Status, tell_keeper
 
         if failure.exit_code == Refusal.exit_code:
-            tell_keeper(Word.REFUSED)
+            tell_keeper(Status.REFUSED)
         place = None
         with suppress(Failure):
             place = Placement.from_environment(os.environ)

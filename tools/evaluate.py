@@ -11,10 +11,10 @@ from .launch import launch, world_size
 
 
 def evaluate(source: str, overrides: list[str], nproc: int | None) -> None:
-    launch("ithaca.engine.evaluation.evaluate:evaluate", settled(source, overrides, world_size(nproc)), nproc)
+    launch("ithaca.engine.evaluation.evaluate:evaluate", resolved(source, overrides, world_size(nproc)), nproc)
 
 
-def settled(source: str, overrides: list[str], ranks: int) -> Config:
+def resolved(source: str, overrides: list[str], ranks: int) -> Config:
     """What is typed says which weights are meant: `model.init`, then a folder, and only then the config's run."""
     folder, typed = Path(source).expanduser(), {override.partition("=")[0].strip() for override in overrides}
     if not (folder / "config.yaml").is_file():

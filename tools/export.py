@@ -6,7 +6,7 @@ from ..engine.job.report import say, show
 
 
 def export(source: Path, out_dir: Path, format: str, dtype: str | None, tokenizer: str | None = None) -> None:
-    from ..engine.checkpoint.export import export
+    from ..engine.export.export import export
 
     checkpoint = export(source, out_dir, format, dtype, say, tokenizer)
     show(f"Exported step {checkpoint.step} from {checkpoint.path} to {out_dir}")

@@ -3,9 +3,9 @@
 import os
 
 from ..engine.config.schema import Config
-from ..engine.fit import check_fit, check_installed
 from ..engine.job.placement import Placement
 from ..engine.job.supervisor import OnError, run_joined, run_local
+from ..engine.plan.fit import check_fit, check_installed
 from ..parallel_state.errors import Refusal
 
 MAX_NPROC = 128

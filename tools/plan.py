@@ -9,9 +9,9 @@ from ..engine.config.schema import Config
 from ..engine.job.report import show
 from ..engine.plan import report
 from ..engine.plan.estimate import Plan, plan_for
+from ..engine.plan.resolve import cluster_for
 from ..engine.plan.search import Findings
 from ..engine.plan.search import search as search_layouts
-from ..engine.plan.settled import cluster_for
 
 Part = tuple[dict[str, Any], list[str]]  # of the answer: as JSON, and as lines
 
@@ -79,7 +79,7 @@ def _limits(findings: Findings, config: Config) -> Part:
 
 
 def _rehearsal(plan: Plan) -> Part:
-    from ..engine.plan.rehearsal import Trace, rehearse
+    from ..engine.diagnostics.rehearsal import Trace, rehearse
 
     found, size = rehearse(plan), report.size_text
     if isinstance(found, Trace):

@@ -14,8 +14,8 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     from ..engine.checkpoint import glance_at
     from ..engine.checkpoint.folder import has_saved
     from ..engine.checkpoint.manifest import MANIFEST
-    from ..engine.inheritance import inherit
-    from ..engine.origin import Origin
+    from ..engine.weights.inheritance import inherit
+    from ..engine.weights.source import ResumeSource
 
     if step < 1:
         raise Refusal(f"--step {step}: steps are counted from 1.")
@@ -25,10 +25,12 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     config = inherit(load_config(source, overrides)).config
     if step > config.train.steps:
         say(f"warning: the run ends before step {step}, at train.steps={config.train.steps}.")
-    origin = Origin.find(config, glance_at(config.run.dir) if has_saved(config.run.dir) else None, glance_at)
-    data, batch = origin.samples(), config.train.global_batch
-    end = data.first + (step - origin.done_steps) * batch
-    indices = _recorded(config, step) if step <= origin.done_steps else range(end - batch, end)
+    resume_source = ResumeSource.find(
+        config, glance_at(config.run.dir) if has_saved(config.run.dir) else None, glance_at
+    )
+    data, batch = resume_source.samples(), config.train.global_batch
+    end = data.first + (step - resume_source.done_steps) * batch
+    indices = _recorded(config, step) if step <= resume_source.done_steps else range(end - batch, end)
     for i in indices:
         show(f"sample {data.number(i)}")
         for span in data.documents(i):

@@ -22,12 +22,12 @@ from ..engine.config.load import dump_config, load_config
 from ..engine.config.revisions import commits_in
 from ..engine.config.schema import Config
 from ..engine.evaluation.weights import for_its_weights
-from ..engine.fit import check_installed
-from ..engine.inheritance import inherit
 from ..engine.job.report import say, show
 from ..engine.plan.estimate import changed
-from ..engine.revisions import with_commits
+from ..engine.plan.fit import check_installed
 from ..engine.watch.loggers import check_loggers
+from ..engine.weights.commits import with_commits
+from ..engine.weights.inheritance import inherit
 from ..parallel_state.errors import Refusal
 from ..parallel_state.paths import local_path
 from . import evaluate
@@ -93,7 +93,7 @@ def _check_model(given: Config, verb: str, dry_run: bool, after: str | None, for
         for note in notes:
             say(note)
     # The plan is of a training step, which needs far more memory than an evaluation.
-    choices = preflight.settle_choices(config, force) if verb != "eval" else {}
+    choices = preflight.resolve_choices(config, force) if verb != "eval" else {}
     with _unless_mended(after):
         inputs.check_inputs(changed(config, **choices), verb, fetch_weights=not dry_run)
         is_ready = True
@@ -135,7 +135,7 @@ def _pinned(checkpoints: list[str], holder: str | Path) -> Iterator[None]:
 def _load(verb: str, source: str, overrides: list[str]) -> Config:
     if verb != "eval":
         return load_config(source, overrides)
-    return evaluate.settled(source, overrides, ranks=evaluate.settled(source, overrides, ranks=1).slurm.ranks)
+    return evaluate.resolved(source, overrides, ranks=evaluate.resolved(source, overrides, ranks=1).slurm.ranks)
 
 
 def _split(run: str) -> tuple[str, list[str]]:

@@ -5,4 +5,4 @@ from .launch import launch
 
 
 def verify(source: str, overrides: list[str], nproc: int | None) -> None:
-    launch("ithaca.engine.verify:verify", load_config(source, overrides), nproc)
+    launch("ithaca.engine.diagnostics.verify:verify", load_config(source, overrides), nproc)

@@ -6,11 +6,11 @@ import numpy as np
 import transformers
 from torch import Tensor
 
-from ithaca.engine.choices import choose
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import Sample
 from ithaca.engine.job.job import Job
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.runtime.setup import start_runtime
+from ithaca.engine.runtime.trainer import Trainer
 
 from .common import CLIP, LR, Step, build_hf_model
 
@@ -27,7 +27,7 @@ def ithaca(args: Namespace, hf_config: transformers.PretrainedConfig) -> Step:
     }
     config = load_config("tiny", [f"{key}={value}" for key, value in settings.items()] + args.set)
     weights = build_hf_model(args, hf_config).state_dict()
-    trainer = Trainer(config, choose(config, Job(args.device)))
+    trainer = Trainer(config, start_runtime(config, Job(args.device)))
     for name, piece in trainer.weight_pieces().items():
         piece.data.copy_(weights.pop(name)[piece.slices])
 

@@ -19,8 +19,8 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.utils import get_batch_on_this_cp_rank
 from torch import Tensor
 
-from ithaca.engine.checkpoint.megatron import spans
 from ithaca.engine.config.load import load_config
+from ithaca.engine.weights.megatron import spans
 
 from .common import BETAS, CLIP, DECAY, LR, Step, across_ranks, adamw, build_hf_model, split
 

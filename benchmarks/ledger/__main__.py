@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.numbers import Length
 from ithaca.engine.plan.estimate import plan_for
-from ithaca.engine.plan.settled import cluster_for
+from ithaca.engine.plan.resolve import cluster_for
 from ithaca.parallel_state.errors import Failure, Refusal
 
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, fields
 
 from ithaca.engine.config.schema import Config
-from ithaca.engine.flops import document_pairs, step_flops
 from ithaca.engine.plan.estimate import Plan, changed, plan_for
-from ithaca.engine.plan.settled import cluster_for
+from ithaca.engine.plan.flops import document_pairs, step_flops
+from ithaca.engine.plan.resolve import cluster_for
 from tests.cuda.jobs import trace_rank
 from tests.cuda.trace import Trace
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ithaca.engine.slow_attention import FAST_ATTENTION_RATE, MATMUL_RATE, SLOW_ATTENTION_RATE
+from ithaca.engine.runtime.slow_attention import FAST_ATTENTION_RATE, MATMUL_RATE, SLOW_ATTENTION_RATE
 from tests.cuda.trace import MULTIPROCESSORS, Collective, Work
 
 PEAK_TFLOPS = 989  # in bf16: what MFU is a share of

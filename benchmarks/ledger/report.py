@@ -56,7 +56,7 @@ def as_data(ledger: Ledger) -> dict[str, Any]:
         "layout": asdict(ledger.plan.layout),
         "rank": ledger.trace.rank,
         "kernels": ledger.trace.backends,
-        "savings": asdict(ledger.plan.savings),
+        "savings": asdict(ledger.plan.memory),
         "micro_batches": ledger.plan.work.shape.micro_batches,
         "document_tokens": ledger.document_tokens,
         "fits": ledger.plan.fits,

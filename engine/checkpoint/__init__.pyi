@@ -1,5 +1,3 @@
-from .megatron import is_megatron_checkpoint as is_megatron_checkpoint
-from .megatron import read_megatron_weights as read_megatron_weights
 from .reader import Checkpoint as Checkpoint
 from .reader import glance_at as glance_at
 from .reader import open_checkpoint as open_checkpoint

@@ -14,7 +14,7 @@ from typing import Annotated, Any, BinaryIO, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from .files import Damage, read_whole, reading, size_of
+from .files import CorruptCheckpoint, read_whole, reading, size_of
 from .pickles import read_pickle
 
 METADATA = ".metadata"
@@ -98,7 +98,7 @@ def read_object(path: Path, chunk: Chunk | None = None) -> Any:
             file.seek(start + window.tell())
             return read_pickle(file.read(min(size, MAX_METADATA_BYTES)), any_class=True)
         except (ValueError, LookupError, NotImplementedError, zipfile.BadZipFile, struct.error) as error:
-            raise Damage(f"{path} is damaged ({str(error)[:300]}); copy it again") from None
+            raise CorruptCheckpoint(f"{path} is damaged ({str(error)[:300]}); copy it again") from None
 
 
 @contextmanager
@@ -109,11 +109,11 @@ def _metadata(folder: Path) -> Iterator[dict[str, Any]]:
     try:
         yield read_pickle(content).state
     except ValidationError:
-        raise Damage(f"{path} names a file outside its folder, or an impossible size") from None
+        raise CorruptCheckpoint(f"{path} names a file outside its folder, or an impossible size") from None
     except ValueError as error:
-        raise Damage(f"{path} is damaged or hostile: {str(error)[:300]}") from None
+        raise CorruptCheckpoint(f"{path} is damaged or hostile: {str(error)[:300]}") from None
     except (LookupError, TypeError, AttributeError):
-        raise Damage(f"{path} is not the metadata of a checkpoint") from None
+        raise CorruptCheckpoint(f"{path} is not the metadata of a checkpoint") from None
 
 
 def _stored_tensor(key: str, tensor: dict[str, Any], places: dict[Any, Any]) -> StoredTensor:
@@ -153,7 +153,7 @@ def locate_values(file: BinaryIO, chunk: Chunk) -> tuple[int, str]:
         cause = str(error)[:300]
     except (LookupError, TypeError, AttributeError, NotImplementedError, struct.error):
         cause = "it is not a plain tensor of fp32, bf16 or fp16"
-    raise Damage(f"{file.name} has a damaged or hostile tensor at byte {chunk.start:,}: {cause}")
+    raise CorruptCheckpoint(f"{file.name} has a damaged or hostile tensor at byte {chunk.start:,}: {cause}")
 
 
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:

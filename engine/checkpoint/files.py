@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from ...parallel_state.errors import Failure, Refusal
 
 
-class Damage(Refusal):
+class CorruptCheckpoint(Refusal):
     """A file is not what was saved. A file that merely cannot be read just now is a plain `Failure`."""
 
 
@@ -21,12 +21,12 @@ class Damage(Refusal):
 def reading(path: Path) -> Iterator[BinaryIO]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block for ever
-            raise Damage(f"{path} is not a regular file")
+            raise CorruptCheckpoint(f"{path} is not a regular file")
         # By default, Lustre and NFS would fill a buffer of megabytes for each small header.
         with path.open("rb", buffering=8192) as file:
             yield file
     except FileNotFoundError:
-        raise Damage(f"{path} is missing") from None
+        raise CorruptCheckpoint(f"{path} is missing") from None
     except OSError as error:
         raise Failure(
             f"{path} cannot be read: {error.strerror or error}. Check its permissions and its disk, then try again"
@@ -40,7 +40,7 @@ def size_of(file: BinaryIO) -> int:
 def read_whole(path: Path, limit: int) -> bytes:
     with reading(path) as file:
         if (size := size_of(file)) > limit:
-            raise Damage(f"{path} has {size:,} bytes, and the limit for such a file is {limit:,}")
+            raise CorruptCheckpoint(f"{path} has {size:,} bytes, and the limit for such a file is {limit:,}")
         return file.read()
 
 

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
-from .files import Damage, check_renaming, flush, rename, write_whole
+from .files import CorruptCheckpoint, check_renaming, flush, rename, write_whole
 from .manifest import INDEX, MANIFEST, Contents, step_name, step_of
 from .pins import clear_lapsed, pins_of
 
@@ -162,7 +162,7 @@ def _step_if_whole(scratch: Path) -> int | None:
         return None
     try:
         (contents := Contents.of(scratch)).check_sizes()
-    except Damage:
+    except CorruptCheckpoint:
         return None
     return contents.manifest.step
 

@@ -24,7 +24,7 @@ from .chunks import (
     locate_values,
     read_metadata,
 )
-from .files import Damage, read_whole, reading, size_of, write_whole
+from .files import CorruptCheckpoint, read_whole, reading, size_of, write_whole
 
 FORMAT = 2
 TOKENIZER = "tokenizer"  # the folder of the tokenizer's files, which format 1 lacks
@@ -80,19 +80,19 @@ def read_manifest(folder: Path) -> Manifest:
     content = read_whole(path, MAX_BYTES[MANIFEST])
     body = content.partition(b"\n")[2]
     if content != _first_line(body) + body:
-        raise Damage(f"{path} does not match its checksum")
+        raise CorruptCheckpoint(f"{path} does not match its checksum")
     fields = _parse_object(path, content)
     if isinstance(version := fields.get("format"), int) and version > FORMAT:
         raise Refusal(f"{folder} has format {version}, and this Ithaca reads up to format {FORMAT}; upgrade Ithaca")
     try:
         manifest = Manifest.model_validate(fields)
     except ValidationError as error:
-        raise Damage(f"{path} has an invalid entry, {str(error.errors()[0]['loc'])[:120]}") from None
+        raise CorruptCheckpoint(f"{path} has an invalid entry, {str(error.errors()[0]['loc'])[:120]}") from None
     room = sum(record.size for record in manifest.files.values())
     if not {METADATA, INDEX, STATE, CONFIG} <= manifest.files.keys():
-        raise Damage(f"{path} does not list all of a checkpoint's files")
+        raise CorruptCheckpoint(f"{path} does not list all of a checkpoint's files")
     if 4 * sum(map(math.prod, manifest.tensors.values())) > room:
-        raise Damage(f"{path} lists more values than the files can hold")
+        raise CorruptCheckpoint(f"{path} lists more values than the files can hold")
     return manifest
 
 
@@ -102,7 +102,7 @@ def _parse_object(path: Path, content: bytes) -> dict[str, Any]:
             return fields
     except (ValueError, RecursionError):
         pass
-    raise Damage(f"{path} is not a JSON object")
+    raise CorruptCheckpoint(f"{path} is not a JSON object")
 
 
 @dataclass
@@ -121,7 +121,7 @@ class Contents:
     def in_run(cls, path: Path, tick: Callable[[], None] = lambda: None) -> "Contents":
         """A run orders its checkpoints by their names, so those must be true."""
         if (contents := cls.of(path, tick)).manifest.step != step_of(path):
-            raise Damage(f"{path} holds step {contents.manifest.step}, which is not what its name says")
+            raise CorruptCheckpoint(f"{path} holds step {contents.manifest.step}, which is not what its name says")
         return contents
 
     def state(self) -> dict[str, Any]:
@@ -145,7 +145,7 @@ class Contents:
             and 0 < math.prod(chunk.shape) <= _MAX_CHUNK_ELEMENTS
             for chunk in chunks
         ):
-            raise Damage(f"{self.path / INDEX} has an invalid entry for {key[:120]}")
+            raise CorruptCheckpoint(f"{self.path / INDEX} has an invalid entry for {key[:120]}")
         return StoredTensor(shape, chunks)
 
     def check_sizes(self) -> None:
@@ -169,7 +169,7 @@ class Contents:
         for key in listed.keys() | self.manifest.tensors.keys():
             shape, chunks = self.tensor(key) if key in self.manifest.tensors else (None, [])
             if listed.get(key) != (shape, [chunk._replace(checksum="") for chunk in chunks]):
-                raise Damage(f"{self.path / METADATA} disagrees with {INDEX} about {key[:120]}")
+                raise CorruptCheckpoint(f"{self.path / METADATA} disagrees with {INDEX} about {key[:120]}")
 
     @cached_property
     def _index(self) -> dict[str, bytes]:
@@ -179,12 +179,12 @@ class Contents:
     def _read(self, name: str) -> bytes:
         content = read_whole(self.path / name, MAX_BYTES.get(name, _MAX_TOKENIZER_BYTES))
         if (len(content), checksum(content)) != self.manifest.files[name]:
-            raise Damage(f"{self.path / name} does not match its checksum")
+            raise CorruptCheckpoint(f"{self.path / name} does not match its checksum")
         return content
 
     def _check_size(self, name: str, file: BinaryIO) -> None:
         if (size := size_of(file)) != (saved := self.manifest.files[name].size):
-            raise Damage(f"{self.path / name} has {size:,} bytes, but was saved with {saved:,}")
+            raise CorruptCheckpoint(f"{self.path / name} has {size:,} bytes, but was saved with {saved:,}")
 
     def _check_file(self, name: str) -> None:
         digest = xxhash.xxh3_64()
@@ -194,12 +194,12 @@ class Contents:
                 digest.update(block)
                 self.tick()
         if digest.hexdigest() != self.manifest.files[name].checksum:
-            raise Damage(f"{self.path / name} does not match its checksum")
+            raise CorruptCheckpoint(f"{self.path / name} does not match its checksum")
 
     def _check_tensor(self, key: str) -> None:
         tensor = self.tensor(key)
         if not tensor.is_tiled():
-            raise Damage(f"{self.path / INDEX} does not hold each element of {key[:120]} once")
+            raise CorruptCheckpoint(f"{self.path / INDEX} does not hold each element of {key[:120]} once")
         for chunk in tensor.chunks:
             with reading(self.path / chunk.file) as file:
                 locate_values(file, chunk)

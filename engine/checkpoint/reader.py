@@ -12,7 +12,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..job.report import say
 from .chunks import CHUNK_BYTES, Chunk, StoredTensor, locate_values, row_blocks
-from .files import Damage, reading
+from .files import CorruptCheckpoint, reading
 from .folder import find_checkpoints
 from .manifest import Contents, checksum
 from .team import Team
@@ -44,8 +44,10 @@ class Checkpoint:
         try:
             for key, piece in pieces.items():
                 fill(piece, self._contents.tensor(key), self.path)
-        except Damage as damage:
-            raise Damage(f"{damage}; `ithaca checkpoints RUN_DIR --verify` shows which checkpoints are good") from None
+        except CorruptCheckpoint as damage:
+            raise CorruptCheckpoint(
+                f"{damage}; `ithaca checkpoints RUN_DIR --verify` shows which checkpoints are good"
+            ) from None
 
 
 def open_checkpoint(path: str | Path, note: Callable[[str], None] | None = None) -> Checkpoint:
@@ -62,7 +64,7 @@ def glance_at(path: str | Path, check_sizes: bool = False) -> Checkpoint:
             if check_sizes:
                 contents.check_sizes()
             return Checkpoint(contents)
-        except Damage:
+        except CorruptCheckpoint:
             if not older:
                 raise
             newest = older.pop()
@@ -89,13 +91,13 @@ def verified(path: Path, team: Team) -> Checkpoint:
     return team.each(check)
 
 
-def newest_good(paths: list[Path], team: Team) -> tuple[Checkpoint, dict[Path, Damage]]:
+def newest_good(paths: list[Path], team: Team) -> tuple[Checkpoint, dict[Path, CorruptCheckpoint]]:
     """The last good one of `paths`, and what is wrong with each one after it."""
-    damaged: dict[Path, Damage] = {}
+    damaged: dict[Path, CorruptCheckpoint] = {}
     for path in reversed(paths):
         try:
             return verified(path, team), damaged
-        except Damage as damage:
+        except CorruptCheckpoint as damage:
             damaged[path] = damage
     raise Refusal(
         f"no checkpoint in {paths[0].parent} is good: {'; '.join(map(str, damaged.values()))}. "
@@ -115,7 +117,7 @@ def fill(piece: Piece, tensor: StoredTensor, folder: Path) -> None:
                 target = piece.data[_slices(common, piece.offset)]
                 filled += target.copy_(values[_slices(common, offset)]).numel()
     if filled != piece.data.numel():
-        raise Damage(f"{folder} lacks a part of a tensor of shape {list(tensor.shape)}")
+        raise CorruptCheckpoint(f"{folder} lacks a part of a tensor of shape {list(tensor.shape)}")
 
 
 def _read_parts(
@@ -139,7 +141,7 @@ def _read_parts(
         if file.readinto(raw) != len(raw):  # type: ignore[attr-defined]
             raise Failure(f"{file.name} changed while it was read; try again")
         if chunk.checksum and checksum(raw) != chunk.checksum:
-            raise Damage(f"{file.name} does not match its checksum, in the tensor at byte {chunk.start:,}")
+            raise CorruptCheckpoint(f"{file.name} does not match its checksum, in the tensor at byte {chunk.start:,}")
         yield offset, torch.from_numpy(raw).view(dtype).view(shape)
 
 

@@ -13,7 +13,7 @@ from .chunks import row_blocks
 
 
 @dataclass(frozen=True)
-class Part:
+class Box:
     """A box of a tensor that is stored as one chunk."""
 
     key: str
@@ -28,7 +28,7 @@ class HostCopy:
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
         self._pinned = False
-        self._tensors: dict[Part, torch.Tensor] = {}
+        self._tensors: dict[Box, torch.Tensor] = {}
         self._touching: threading.Thread | None = None
 
     def prepare(self, pieces: dict[str, Piece]) -> None:
@@ -42,7 +42,7 @@ class HostCopy:
     def is_allocated(self) -> bool:
         return self._memory is not None
 
-    def take(self, pieces: dict[str, Piece]) -> dict[Part, torch.Tensor]:
+    def take(self, pieces: dict[str, Piece]) -> dict[Box, torch.Tensor]:
         sources = _split(pieces)
         devices = {source.device for source in sources.values() if source.is_cuda}
         if self._touching:
@@ -64,7 +64,7 @@ class HostCopy:
             torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())  # type: ignore[union-attr]
         self._memory, self._pinned, self._tensors = None, False, {}
 
-    def _allocate(self, parts: list[Part]) -> None:
+    def _allocate(self, parts: list[Box]) -> None:
         self.free()
         size = 4 * sum(math.prod(part.shape) for part in parts)
         if not size:
@@ -87,7 +87,7 @@ class HostCopy:
         self._pinned = True
 
 
-def _split(pieces: dict[str, Piece]) -> dict[Part, torch.Tensor]:
+def _split(pieces: dict[str, Piece]) -> dict[Box, torch.Tensor]:
     sources = {}
     for key, piece in pieces.items():
         data = piece.data.detach()
@@ -95,6 +95,6 @@ def _split(pieces: dict[str, Piece]) -> dict[Part, torch.Tensor]:
             raise ValueError(f"{key} must be fp32 with at least one dimension, not {data.dtype} {list(data.shape)}")
         for rows in row_blocks(range(len(data)), 4 * math.prod(data.shape[1:])) if data.numel() else ():
             offset = (piece.offset[0] + rows.start, *piece.offset[1:])
-            part = Part(key, offset, (len(rows), *data.shape[1:]), tuple(piece.full_shape))
+            part = Box(key, offset, (len(rows), *data.shape[1:]), tuple(piece.full_shape))
             sources[part] = data[rows.start : rows.stop]
     return sources

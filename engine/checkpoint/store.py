@@ -19,7 +19,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..config.load import dump_config
 from ..config.schema import Config
-from .files import Damage, flush
+from .files import CorruptCheckpoint, flush
 from .folder import MILESTONE, CheckpointFolder
 from .lock import RunLock
 from .manifest import CONFIG, step_name, step_of
@@ -210,7 +210,7 @@ class CheckpointStore:
                 return None
             try:
                 return verified(path, self._team)
-            except Damage as damage:
+            except CorruptCheckpoint as damage:
                 raise Refusal(f"{key}: {damage}; choose another checkpoint") from None
 
     def _newest_good(self) -> Checkpoint | None:

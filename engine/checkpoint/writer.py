@@ -28,7 +28,7 @@ from ...parallel_state.torch_private import storage_info, without_copies
 from .chunks import Chunk, StoredTensor
 from .files import flush, size_of, write_whole, writing
 from .manifest import CONFIG, INDEX, MAX_BYTES, STATE, FileRecord, Manifest, checksum, write_manifest
-from .staging import Part
+from .staging import Box
 from .team import Team
 
 
@@ -37,7 +37,7 @@ class Snapshot:
     """All that a checkpoint records, as it was at its step."""
 
     step: int
-    tensors: dict[Part, torch.Tensor]
+    tensors: dict[Box, torch.Tensor]
     state_json: str
     config: dict[str, Any]
     config_yaml: str
@@ -57,7 +57,7 @@ class PartPlanner(DefaultSavePlanner):
         return self._resolve(write_item.index)
 
 
-def write_items(parts: Iterable[Part], dtype: torch.dtype) -> list[WriteItem]:
+def write_items(parts: Iterable[Box], dtype: torch.dtype) -> list[WriteItem]:
     properties, items = TensorProperties(dtype=dtype), []
     for part in parts:
         chunk = ChunkStorageMetadata(torch.Size(part.offset), torch.Size(part.shape))
@@ -90,7 +90,7 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, team: Team) -> None:
 
     def assign() -> list[list[tuple[str, tuple[int, ...]]]]:
         nonlocal plans, metadata
-        offered = [SavePlan(write_items(starmap(Part, offer), torch.float32)) for offer in offers]
+        offered = [SavePlan(write_items(starmap(Box, offer), torch.float32)) for offer in offers]
         plans, metadata = planner.create_global_plan(offered)
         return [[(item.index.fqn, tuple(item.index.offset or ())) for item in plan.items] for plan in plans]
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from ...parallel_state.errors import Failure
 from ..job.job import Job
-from ..job.keeper_words import Word, node_name, tell_keeper, trying_device
 from ..job.report import show
+from ..job.status import Status, node_name, tell_keeper, trying_device
 
 LIMIT_S = 120  # for one part; NCCL's first connection can take many seconds
 ELEMENTS = 2**16  # for each peer
@@ -46,7 +46,7 @@ def check_health(job: Job, limit_s: float = LIMIT_S) -> None:
         broken |= {(a, b): faults[rank] for a, b in pairs for rank in ranks_of[a] + ranks_of[b] if faults[rank]}
     if broken:
         if own in suspects(list(broken), len(ranks_of)):
-            tell_keeper(Word.UNFIT)
+            tell_keeper(Status.UNFIT)
         lines = [f"collectives between {a} and {b} failed the start-up check: {why}" for (a, b), why in broken.items()]
         raise Failure("\n".join(lines[:8]))
     for group in made:  # NCCL's buffers would stay for the whole run. After a failure, this could hang.
@@ -70,7 +70,7 @@ def suspects(broken: list[Pair], nodes: int) -> set[str]:
 
 def _settle(job: Job, what: str, fault: str) -> None:
     if fault:
-        tell_keeper(Word.UNFIT)
+        tell_keeper(Status.UNFIT)
     line = fault and f"rank {job.rank} on {node_name()} failed the start-up check of {what}: {fault}"
     if lines := [each for each in job.from_all(line) if each]:
         raise Failure("\n".join(lines[:8]))

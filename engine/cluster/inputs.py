@@ -9,36 +9,36 @@ import torch
 
 from ...models.hub import WEIGHT_FILES, locate
 from ...parallel_state.errors import Refusal
-from ..base_identity import probe_base
-from ..base_weights import Base, check_init_exists, holds_adapters
 from ..checkpoint import glance_at
-from ..checkpoint.export_peft import reads_base
-from ..checkpoint.export_tokenizer import write_tokenizer
-from ..checkpoint.files import Damage
+from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.folder import CheckpointFolder, has_saved
 from ..checkpoint.team import Team
-from ..checkpoint.weights import Weights, run_config
 from ..config.schema import Config, ModelConfig
 from ..data import open_samples
-from ..divergence import check_not_diverging
 from ..evaluation.evaluate import open_tasks
 from ..evaluation.validation import Validation
+from ..export.peft import reads_base
+from ..export.tokenizer import write_tokenizer
+from ..export.weights import ExportedWeights, run_config
 from ..job.report import say
-from ..model_record import record_model
-from ..origin import Origin
-from ..profiling import check_profile
-from ..run_folder import check_same_file, check_start, nothing_to_do
-from ..summary import start_notes
+from ..runtime.summary import start_notes
+from ..training.divergence import check_not_diverging
+from ..training.profiling import check_profile
+from ..training.run_folder import check_same_file, check_start, nothing_to_do
+from ..weights.base import Base, check_init_exists, holds_adapters
+from ..weights.base_identity import probe_base
+from ..weights.model_record import record_model
+from ..weights.source import ResumeSource
 
 
 def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
     """Says what the job will say of them, and brings what it needs from the hub into the cache."""
-    origin, has_weights = None, has_saved(config.run.dir) and verb != "verify"
+    resume_source, has_weights = None, has_saved(config.run.dir) and verb != "verify"
     if verb != "eval":
         try:
-            origin = _origin(config, resumes=verb == "train")
+            resume_source = _source(config, resumes=verb == "train")
         finally:  # a job that waits for its checkpoint has its data opened all the same
-            _open_data(origin or Origin(config), trains=verb == "train")
+            _open_data(resume_source or ResumeSource(config), trains=verb == "train")
     else:
         open_tasks(config, Team(), say)
         if weights := config.eval.weights:
@@ -46,9 +46,13 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
             if has_weights and not os.path.exists(os.path.expanduser(weights)):
                 raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
     if config.lora.rank or not has_weights:  # a checkpoint of adapters lacks the weights under them
-        base = (origin.base if origin else Base.of(config, glance_at)).model if config.lora.rank else config.model
-        if _find_weights(base, fetch_weights) and origin and origin.adapters:
-            probe_base(origin.base, origin.adapters)
+        base = (
+            (resume_source.base if resume_source else Base.of(config, glance_at)).model
+            if config.lora.rank
+            else config.model
+        )
+        if _find_weights(base, fetch_weights) and resume_source and resume_source.adapters:
+            probe_base(resume_source.base, resume_source.adapters)
 
 
 def check_export(config: Config, format: str, tokenizer: str | None, fetch_weights: bool) -> None:
@@ -59,35 +63,37 @@ def check_export(config: Config, format: str, tokenizer: str | None, fetch_weigh
     with tempfile.TemporaryDirectory() as folder:
         write_tokenizer(checkpoint, Path(folder), say, tokenizer)
         if holds_adapters(checkpoint):
-            adapters = Weights(checkpoint, run_config(checkpoint), torch.float32)
+            adapters = ExportedWeights(checkpoint, run_config(checkpoint), torch.float32)
             base = Base.of(adapters.config, glance_at, adapters=checkpoint)
             if format != "peft" or reads_base(adapters, base, Path(folder)):
                 _find_weights(base.model, fetch_weights)
 
 
-def _open_data(origin: Origin, trains: bool) -> None:
-    config = origin.config
-    samples = origin.samples() if trains else open_samples(config)
+def _open_data(resume_source: ResumeSource, trains: bool) -> None:
+    config = resume_source.config
+    samples = resume_source.samples() if trains else open_samples(config)
     validation = Validation(config, samples.sources)
     if trains:
         check_start(
-            config, origin.checkpoint.config if origin.checkpoint and origin.resumes else None, origin.done_steps
+            config,
+            resume_source.checkpoint.config if resume_source.checkpoint and resume_source.resumes else None,
+            resume_source.done_steps,
         )
-        if origin.done_steps >= config.last_step:
-            say(f"warning: {nothing_to_do(config, origin.done_steps)}")
-        check_profile(config, config.slurm.ranks, origin.done_steps, say)
+        if resume_source.done_steps >= config.last_step:
+            say(f"warning: {nothing_to_do(config, resume_source.done_steps)}")
+        check_profile(config, config.slurm.ranks, resume_source.done_steps, say)
         record_model(config, samples, Team())
-        for line in start_notes(config, origin, samples, validation):
+        for line in start_notes(config, resume_source, samples, validation):
             say(line)
 
 
-def _origin(config: Config, resumes: bool) -> Origin | None:
+def _source(config: Config, resumes: bool) -> ResumeSource | None:
     """What the job will resume or start from, checked against the config. None if this node cannot read it."""
     folder, glance = CheckpointFolder(Path(config.run.dir, "checkpoints")), partial(glance_at, check_sizes=True)
     try:
         own = folder.to_resume(config.checkpoint.rollback_to) if resumes else None
-        return Origin.find(config, own and glance(own), glance)
-    except Damage as damage:
+        return ResumeSource.find(config, own and glance(own), glance)
+    except CorruptCheckpoint as damage:
         raise Refusal(f"{damage}. Restore it, or choose another; `ithaca checkpoints RUN_DIR` lists them.") from None
     except OSError as error:
         say(f"warning: the checkpoint cannot be read from this node, so only the job will check it: {error}")

@@ -18,8 +18,8 @@ from typing import TypeVar
 from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint.folder import CheckpointFolder
 from ..config.schema import Config
-from ..job.keeper_words import FOLDER_VARIABLE, Word, read_words
 from ..job.report import say
+from ..job.status import FOLDER_VARIABLE, Status, read_words
 from . import commands
 from .commands import JobRecord
 from .policy import Decision, Ending, History, decide
@@ -48,7 +48,9 @@ class Keeper:
         exit_code = self._wait(self._start(command))
         words = read_words(self._words)
         # A finished run must not fail, and take its chained jobs with it, because the controller is away.
-        record = _FINISHED if Word.FINISHED in words and not exit_code else _patiently(lambda: JobRecord.of(self._job))
+        record = (
+            _FINISHED if Status.FINISHED in words and not exit_code else _patiently(lambda: JobRecord.of(self._job))
+        )
         ending = Ending(
             exit_code=exit_code,
             words=words,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..job.keeper_words import Word
+from ..job.status import Status
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,25 +31,25 @@ class Decision:
 
 
 def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> Decision:
-    words, unfit = ending.words, frozenset(ending.words.get(Word.UNFIT, ()))
+    words, unfit = ending.words, frozenset(ending.words.get(Status.UNFIT, ()))
     if ending.saved:
         history = History(0, has_saved=True)
-    if Word.FINISHED in words and (ending.exit_code == 0 or saves):  # a rank that dies while leaving undoes nothing
+    if Status.FINISHED in words and (ending.exit_code == 0 or saves):  # a rank that dies while leaving undoes nothing
         return Decision("the run is done", 0)
-    if Word.DIVERGED in words:
+    if Status.DIVERGED in words:
         return Decision("the gradient guard stopped the run, and would again")
     # A missing GPU or mount is a refusal too. The config is sound if it has trained before, or works on other nodes.
     config_is_sound = history.has_saved or 0 < len(unfit) < ending.nodes
-    if (Word.REFUSED in words or ending.exit_code == 2) and not config_is_sound:
+    if (Status.REFUSED in words or ending.exit_code == 2) and not config_is_sound:
         return Decision("the input was refused, and a retry would not help", 2)
-    if Word.PAUSED in words:
+    if Status.PAUSED in words:
         if not saves:
             return Decision("the run was stopped, and with checkpoint.every=0 it has nothing to resume from")
         return Decision("the run was saved and stopped", requeue=history)
     if ending.exit_code == 0 and not ending.out_of_time:
         return Decision("the command ended with no word from `ithaca train`; it must run that, and see run.dir")
     cause = "the time ran out" if ending.out_of_time else f"the ranks failed with exit code {ending.exit_code}"
-    if not unfit and not ending.out_of_time and len(trying := words.get(Word.TRYING, ())) == 1:
+    if not unfit and not ending.out_of_time and len(trying := words.get(Status.TRYING, ())) == 1:
         unfit = frozenset(trying)  # of several, all but one may only have been killed for its sake
     if unfit:
         cause = f"{', '.join(sorted(unfit))} failed the start-up check"

@@ -8,14 +8,14 @@ from typing import Any
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
 from ..config.slurm import SlurmConfig, seconds_of
-from ..fit import check_fit, check_storable
-from ..flops import trained_count
 from ..job.report import say
-from ..memory import savings_for
-from ..plan import settle
 from ..plan.estimate import changed
+from ..plan.fit import check_fit, check_storable
+from ..plan.flops import trained_count
 from ..plan.hardware import load_hardware
-from ..summary import setting_warnings
+from ..plan.memory import memory_options
+from ..plan.resolve import resolve
+from ..runtime.summary import setting_warnings
 from .commands import partition_nodes
 
 # What names each GPU among a node's resources and features. A slice of one is none of them.
@@ -66,12 +66,12 @@ def find_hardware(config: Config) -> str | None:
     return None
 
 
-def settle_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
+def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
     """The keys to freeze, by section: the `auto` choices that the plan was made for, where the hardware is known."""
     layout = config.parallel.layout(config.slurm.ranks)
     check_storable(config, layout)
     hardware = find_hardware(config)
-    plan = settle(config, config.slurm.ranks, hardware or ASSUMED_GPU, _node_memory_gib(config))
+    plan = resolve(config, config.slurm.ranks, hardware or ASSUMED_GPU, _node_memory_gib(config))
     device, planned = load_hardware(hardware or ASSUMED_GPU).device, plan.config
     say(plan.report)
     choices: dict[str, dict[str, Any]] = {}
@@ -81,8 +81,8 @@ def settle_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
         say(f"{_GUESSES[hardware]} The job chooses its savings for the GPUs that it gets. Set slurm.hardware.")
     else:
         choices["memory"] = planned.memory.model_dump()
-    savings = savings_for(planned, planned.memory.mode, device)
-    for line in setting_warnings(changed(config, **choices), layout, savings):
+    memory = memory_options(planned, planned.memory.mode, device)
+    for line in setting_warnings(changed(config, **choices), layout, memory):
         say(line)
     if not (plan.fits or force):
         raise Refusal(

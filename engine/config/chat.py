@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from ...models.architecture import Settings
+from ...models.settings import Settings
 
 
 def _meant(value: Any) -> Any:

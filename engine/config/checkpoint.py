@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
-from ...models.architecture import Settings
+from ...models.settings import Settings
 from .numbers import Count
 
 MINUTES = 25.0  # With the step under way and the write, about half an hour is at risk.

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, FieldSerializationInfo, NonNegativeFloat, NonNegativeInt, field_serializer
 
-from ...models.architecture import Settings
+from ...models.settings import Settings
 from .chat import ChatConfig
 from .numbers import Length
 

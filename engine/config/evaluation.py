@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ...models.architecture import Settings
+from ...models.settings import Settings
 from .numbers import Count, Length
 
 

@@ -12,9 +12,10 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from ...models.settings import Settings
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import without_password
 from .numbers import Length
@@ -67,7 +68,7 @@ class Accepts:
 
     types: set[type] = field(default_factory=set)
     words: list[Any] = field(default_factory=list)
-    section: type[BaseModel] | None = None
+    section: type[Settings] | None = None
     item: Any = None
 
     @classmethod
@@ -87,16 +88,16 @@ class Accepts:
                 accepts.item = arguments[0]
             elif origin is dict:
                 accepts.types.add(dict)
-            elif issubclass(kind, BaseModel):
+            elif isinstance(kind, type) and issubclass(kind, Settings):
                 accepts.section = kind
             else:
                 accepts.types.add(kind)
         return accepts
 
 
-def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def all_keys(section: type[Settings] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key, each section before its own keys."""
-    for name, info in section.model_fields.items():
+    for name, info in section.accepted_fields().items():
         yield prefix + name, info
         if inner := Accepts.of(info.annotation).section:
             yield from all_keys(inner, f"{prefix}{name}.")
@@ -163,16 +164,20 @@ def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
     return str(value) if accepts.types >= {str} and type(value) in (int, float) else value
 
 
-def typed_section(values: Mapping[Any, Any], section: type[BaseModel], key: str, origin: str) -> dict[str, Any]:
-    result = {}
+def typed_section(values: Mapping[Any, Any], section: type[Settings], key: str, origin: str) -> dict[str, Any]:
+    result, fields = {}, section.accepted_fields()
     for name, value in values.items():
         where = at_line(origin, name)
         if name == "type" and key == "model.rope_scaling" and values.get("rope_type", value) == value:
             name = "rope_type"
         dotted = f"{key}.{name}" if key else str(name)
-        if name not in section.model_fields:
+        if name not in fields:
+            try:
+                section.check_names(values)  # The key may be that of a plugin that is missing.
+            except ValueError as error:
+                raise Refusal(f"{where}: {key}: {error}") from None
             raise Refusal(f"{where}: unknown key {shown(dotted)}; {_advice(dotted, section, value)}")
-        result[name] = typed(value, section.model_fields[name].annotation, dotted, where)
+        result[name] = typed(value, fields[name].annotation, dotted, where)
     return result
 
 
@@ -205,7 +210,7 @@ def _scalar(text: str, accepts: Accepts, key: str) -> Any:
     return str(text)
 
 
-def _advice(key: str, section: type[BaseModel], value: Any) -> str:
+def _advice(key: str, section: type[Settings], value: Any) -> str:
     known = [name for name, _ in all_keys()]
     if key in known:
         return "in a file, write each part of it on a line of its own, indented under the one before"
@@ -216,7 +221,7 @@ def _advice(key: str, section: type[BaseModel], value: Any) -> str:
         return "dp is not set: it is what remains of the ranks after parallel.tp, parallel.sp and the other axes"
     name = name.strip().lower().replace("-", "_")
     name = _OTHER_NAMES.get(name, name)
-    siblings = [f"{parent}.{each}" if parent else each for each in section.model_fields]
+    siblings = [f"{parent}.{each}" if parent else each for each in section.accepted_fields()]
     if not parent:
         siblings.append("extends")
 

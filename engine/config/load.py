@@ -92,11 +92,11 @@ def _checked(stack: Stack, name: str) -> Config:
             f"{stack.origin('model.init')}: model.init=pretrained takes the weights of model.hf, which is not set; "
             "set it to a Hugging Face folder or hub id"
         )
-    _settle_idle_keys(config, stack)
+    _reset_idle_keys(config, stack)
     return config
 
 
-def _settle_idle_keys(config: Config, stack: Stack) -> None:
+def _reset_idle_keys(config: Config, stack: Stack) -> None:
     """A key without effect is a mistake, unless a later layer switched it off: then it goes back to its default."""
     for switch, is_off, names in _SWITCHES:
         section_name, _, switch_name = switch.partition(".")

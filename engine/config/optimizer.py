@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from ...models.architecture import Settings
+from ...models.settings import Settings
 from .numbers import Count
 
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -14,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from ...models.architecture import CONTEXT_KEYS, PROJECTIONS, Architecture, Projection, Settings
+from ...models.architecture import CONTEXT_KEYS, PROJECTIONS, Architecture, Projection
+from ...models.settings import Settings
 from ...parallel_state.layout import Layout
 from .checkpoint import CheckpointConfig
 from .data import DataConfig

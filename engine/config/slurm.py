@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from ...models.architecture import Settings
+from ...models.settings import Settings
 
 DIRECTIVE = re.compile(r"--([a-z][a-z-]*)(?:(?:=| +)(.+))?")
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

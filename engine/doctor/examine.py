@@ -8,13 +8,13 @@ import torch.distributed as dist
 from ...models.attention.kernels import Needs, choose_kernel
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.manager import ProcessGroupManager
-from ..backends import needs_of
-from ..choices import DTYPES, be_deterministic, compiler_problem, computes_bf16
 from ..cluster.health import check_health
 from ..config.schema import Config
 from ..job.job import Job
 from ..job.nccl import configure_nccl, ranks_per_gpu
 from ..job.report import show
+from ..runtime.backends import needs_of
+from ..runtime.setup import DTYPES, be_deterministic, compiler_problem, computes_bf16
 from . import findings, rates, report
 from .facts import Facts, Machine, Rates, Verdict, ranks_by_node
 from .hardware_file import check_target, write_hardware

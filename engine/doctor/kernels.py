@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import partial
 
 from ...models.attention.kernels import KERNELS, Kernel, Needs, candidates, choose_kernel, faster_kernel
-from ...models.fp8 import fp8_candidates
-from ...models.libraries import gpu_problem
-from ...models.norms import choose_norm
-from ...models.proof import prove_attention, prove_fp8, prove_norm
+from ...models.ops.fp8 import fp8_candidates
+from ...models.ops.libraries import gpu_problem
+from ...models.ops.norms import choose_norm
+from ...models.self_test import self_test_attention, self_test_fp8, self_test_norm
 from ...parallel_state.errors import Refusal
 from ..config.schema import KernelsConfig
-from ..optimizer import choose_adam, prove_adam
-from ..slow_attention import SLOWDOWN
+from ..optim.adamw import choose_adam, self_test_adam
+from ..runtime.slow_attention import SLOWDOWN
 from .facts import Verdict
 
 SOUND = "agrees with the reference"
@@ -34,11 +34,13 @@ def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
 
     fp8_names = ["transformer_engine", "torchao"] + ["emulated"] * (asked.fp8 == "emulated")
     trials: dict[str, dict[str, Trial]] = {
-        "attention": {each.key: (_obstacle(each, needs), partial(prove_attention, each, needs)) for each in KERNELS},
-        "fp8": {n: (obstacle("fp8", n, fp8_candidates), partial(prove_fp8, n, device, dtype)) for n in fp8_names},
-        "adam": {n: (obstacle("adam", n, choose_adam), partial(prove_adam, n, device)) for n in ("torch", "apex")},
+        "attention": {
+            each.key: (_obstacle(each, needs), partial(self_test_attention, each, needs)) for each in KERNELS
+        },
+        "fp8": {n: (obstacle("fp8", n, fp8_candidates), partial(self_test_fp8, n, device, dtype)) for n in fp8_names},
+        "adam": {n: (obstacle("adam", n, choose_adam), partial(self_test_adam, n, device)) for n in ("torch", "apex")},
         "norm": {
-            n: (obstacle("norm", n, choose_norm), partial(prove_norm, n, device, dtype)) for n in ("torch", "apex")
+            n: (obstacle("norm", n, choose_norm), partial(self_test_norm, n, device, dtype)) for n in ("torch", "apex")
         },
     }
     allowed = {key: [getattr(asked, key)] for key in trials}
@@ -65,7 +67,7 @@ def _obstacle(kernel: Kernel, needs: Needs) -> str | None:
 
 def _verdicts(key: str, trials: dict[str, Trial], allowed: list[str]) -> list[Verdict]:
     """`allowed` is what the config lets a run take, the preferred first."""
-    faults = {name: prove() for name, (obstacle, prove) in trials.items() if not obstacle}
+    faults = {name: self_test() for name, (obstacle, self_test) in trials.items() if not obstacle}
     chosen = next((name for name in allowed if name in faults and not faults[name]), None)
     return [
         Verdict(key, name, f"cannot run: {obstacle}", wrong=name in allowed and not chosen)

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from torch.cuda import nccl
 
-from ...models.libraries import cudnn_version
-from ..job.keeper_words import node_name
+from ...models.ops.libraries import cudnn_version
 from ..job.numa import cpus_of, numa_node_of, pci_address
+from ..job.status import node_name
 from ..plan.hardware import host_memory_bytes
 from .facts import Machine
 

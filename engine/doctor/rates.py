@@ -41,7 +41,7 @@ def matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
 def attention_tflops(kernel: Kernel, device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int]) -> float:
     """Forward and backward over one causal document of [tokens, heads, head_size], counted as `step_flops` counts."""
     (tokens, heads, head_size), (q, k, v, grad) = shape, torch.randn(4, *shape, device=device, dtype=dtype)
-    mask = Mask((0, tokens), (0, tokens), causal=True, reach=None)
+    mask = Mask((0, tokens), (0, tokens), causal=True, window_left=None)
     seconds = fastest_seconds(lambda: kernel.backward(grad, q, k, v, *kernel.forward(q, k, v, mask), mask), device)
     return 12 * attended_pairs(tokens, None) * heads * head_size / seconds / 1e12
 

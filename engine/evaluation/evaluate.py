@@ -11,18 +11,18 @@ from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint.pins import pinned
 from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
-from ..choices import choose
 from ..config.schema import Config
 from ..data import open_for_evaluation
 from ..data.files import find_files
-from ..divergence import divergence_warnings
 from ..job.job import Job
-from ..origin import Origin
-from ..out_of_memory import explained_out_of_memory
 from ..plan.estimate import changed
-from ..sharded_model import ShardedModel
-from ..summary import summary, warnings
+from ..runtime.out_of_memory import explained_out_of_memory
+from ..runtime.setup import start_runtime
+from ..runtime.sharded_model import ShardedModel
+from ..runtime.summary import summary, warnings
+from ..training.divergence import divergence_warnings
 from ..watch.display import Display
+from ..weights.source import ResumeSource
 from .loss import Selection, measure_loss
 from .passkey import Prompts, passkey_prompts
 from .results import Results, own_folder
@@ -44,33 +44,37 @@ def evaluate(config: Config, job: Job) -> None:
                 for path in (config.eval.weights or config.run.dir, config.model.init):
                     stack.enter_context(pinned(path, "an evaluation"))
             config, inherited = for_its_weights(config, team)
-            choices = choose(config, job)
+            runtime = start_runtime(config, job)
             selection, prompts = open_tasks(config, team, note)
-            stack.enter_context(explained_out_of_memory(config, choices))
-            model = ShardedModel(config, choices, job.beat)
-            origin = _load(model, team, note)
-            name, weights = _names(origin, Path(config.run.dir))
+            stack.enter_context(explained_out_of_memory(config, runtime))
+            model = ShardedModel(config, runtime, job.beat)
+            resume_source = _load(model, team, note)
+            name, weights = _names(resume_source, Path(config.run.dir))
             folder = Path(config.eval.dir or own_folder(Path(config.run.dir, "eval", name), weights))
             about = {
                 "weights": weights,
-                "step": origin.checkpoint and origin.checkpoint.step,
-                "dtype": choices.dtype,
+                "step": resume_source.checkpoint and resume_source.checkpoint.step,
+                "dtype": runtime.dtype,
                 "seq_len": seq_len,
                 "data": selection and ("validation" if _validates(config) else "training"),
             }
             if job.rank == 0:
-                rows = summary(config, choices)
+                rows = summary(config, runtime)
                 display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
-            ruined = divergence_warnings(origin.checkpoint.state, origin.checkpoint.path) if origin.checkpoint else []
-            for line in [*inherited, *ruined, *warnings(config, choices)]:
+            ruined = (
+                divergence_warnings(resume_source.checkpoint.state, resume_source.checkpoint.path)
+                if resume_source.checkpoint
+                else []
+            )
+            for line in [*inherited, *ruined, *warnings(config, runtime)]:
                 if "train.global_batch" not in line:  # batches are of another size here
                     note(line)
-            if origin.config.model.init == "random" and not origin.checkpoint:
+            if resume_source.config.model.init == "random" and not resume_source.checkpoint:
                 note(
                     f"warning: these weights are random, since model.init=random and no checkpoint of {config.run.dir} "
                     "is used. Name a run's folder as CONFIG, or set model.init=pretrained."
                 )
-            trained = origin.checkpoint.config.get("data", {}) if origin.checkpoint else None
+            trained = resume_source.checkpoint.config.get("data", {}) if resume_source.checkpoint else None
             if selection and trained and (held := trained.get("valid_share", 0)) < config.data.valid_share:
                 note(f"warning: these weights had data.valid_share={held}, so they may have seen what is held out now")
             results = team.each(lambda: Results(folder, about, note) if job.rank == 0 else None)
@@ -128,34 +132,34 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
     return selection, prompts
 
 
-def _load(model: ShardedModel, team: Team, note: Note, tries: int = 3) -> Origin:
+def _load(model: ShardedModel, team: Team, note: Note, tries: int = 3) -> ResumeSource:
     """If no pin could be written, a run may prune a checkpoint while it is read. There is a newer one then."""
     config = model.config
     runs = [Path(path).expanduser() for path in (config.eval.weights or config.run.dir, config.model.init)]
     before = team.lead(lambda: [path for run in runs for path in checkpoints_in(run)])
     try:
-        origin = _origin(config, team, note)
-        origin.check_base(team)  # this also opens the base, which the ranks must do together
-        team.each(lambda: origin.load_weights(model))
+        resume_source = _source(config, team, note)
+        resume_source.check_base(team)  # this also opens the base, which the ranks must do together
+        team.each(lambda: resume_source.load_weights(model))
     except Failure:
         if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):
             raise
         return _load(model, team, note, tries - 1)
-    return origin
+    return resume_source
 
 
-def _origin(config: Config, team: Team, note: Note) -> Origin:
+def _source(config: Config, team: Team, note: Note) -> ResumeSource:
     weights = config.eval.weights
     own = None if weights in (None, "init") else open_together(Path(weights), team, note)
     # Nothing is trained, so `model.init` may lie in `run.dir`, and nothing but the weights is carried on.
     reading = changed(config, run={"dir": os.devnull}, model={"init_keep": []})
     way_out = f"To evaluate it with its own config, run: {shlex.join(['ithaca', 'eval', str(weights)])}"
-    return Origin.find(reading, own, lambda path: open_together(Path(path), team, note), way_out)
+    return ResumeSource.find(reading, own, lambda path: open_together(Path(path), team, note), way_out)
 
 
-def _names(origin: Origin, run_dir: Path) -> tuple[str, str]:
+def _names(resume_source: ResumeSource, run_dir: Path) -> tuple[str, str]:
     """Of the weights: one for a folder, and one for people."""
-    config, checkpoint = origin.config, origin.checkpoint
+    config, checkpoint = resume_source.config, resume_source.checkpoint
     if checkpoint:
         path = checkpoint.path.resolve()
         is_own = path.is_relative_to(run_dir.resolve())

@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 from ...models.batch import NO_TARGET, MicroBatch
 from ...parallel_state.errors import Failure
-from ..batches import Batcher, SampleSource, StepBatch
 from ..checkpoint.team import Team
 from ..data import prefetch
 from ..job.job import Job
 from ..plan.estimate import changed
-from ..sharded_model import ShardedModel
+from ..runtime.batches import Batcher, SampleSource, StepBatch
+from ..runtime.sharded_model import ShardedModel
 
 MICRO_BATCHES = 4  # for each pipeline rank, between two looks at the stop signals
 PROGRESS_EVERY_S = 30

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from ...parallel_state.errors import Refusal
-from ..base_weights import check_init_is_chosen, holds_adapters, stored_model
 from ..checkpoint import glance_at
-from ..checkpoint.files import Damage
+from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.folder import folder_of
 from ..checkpoint.team import Team
 from ..config.schema import Config, LoraConfig
-from ..inheritance import Inherited, inherit
 from ..plan.estimate import changed
-from ..run_folder import check_same_file
+from ..training.run_folder import check_same_file
+from ..weights.base import check_init_is_chosen, holds_adapters, stored_model
+from ..weights.inheritance import Inherited, inherit
 
 
 def for_its_weights(config: Config, team: Team) -> Inherited:
@@ -40,7 +40,7 @@ def _default_weights(config: Config) -> str:
     picked = config.model.init_is_a_path and Path(init).resolve().is_relative_to(run_dir.resolve())
     if picked or not checkpoints_in(run_dir):
         return "init"
-    with suppress(Damage):  # Loading the weights says what is wrong.
+    with suppress(CorruptCheckpoint):  # Loading the weights says what is wrong.
         check_same_file(config, glance_at(run_dir).config)
     return config.run.dir
 

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
-from .hub import Hub, call_hub, signature
+from .coordinator import Coordinator, call_hub, signature
 from .invitation import Invitation, invitations, posted
 from .placement import Placement, job_name, master_address, master_port, own_address
-from .referee import LEAST_SILENCE_S
 from .report import say
 from .stall_blame import name_ranks
+from .watchdog import LEAST_SILENCE_S
 from .wire import LOOPBACK, Wire, is_loopback, listen
 
 SECRET_VARIABLE, LEAST_SECRET_CHARACTERS = "ITHACA_SECRET", 16
@@ -42,7 +42,7 @@ class Meeting:
     """One supervisor's part. What it opens stays open until `held` is closed. The caller blocks the stop signals."""
 
     def __init__(self, config: Config, place: Placement, held: ExitStack) -> None:
-        self.hub: Hub | None = None
+        self.hub: Coordinator | None = None
         self.uplink: Wire | None = None
         self.store_fd: int | None = None  # rank 0's store takes over this listening socket
         self._place, self._held, self._job = place, held, job_name(place, os.environ)
@@ -59,7 +59,7 @@ class Meeting:
         bound, secret = address or self._master or "", self._agreed.secret if self._agreed else secrets.token_hex(32)
         store = self._listen_for_ranks(bound)
         listener = self._listen(bound, self._agreed.port if self._agreed else 0)
-        self.hub = hub = Hub(listener, secret)
+        self.hub = hub = Coordinator(listener, secret)
         self._held.callback(hub.close)
         with ExitStack() as waiting:
             if self._place.world_size > 1 and not self._agreed:
@@ -124,7 +124,7 @@ class Meeting:
                 "is, so choose a folder that can be written, and that all nodes share."
             ) from None
 
-    def _wait_for_all(self, hub: Hub) -> None:
+    def _wait_for_all(self, hub: Coordinator) -> None:
         absent, waited_s = set(range(1, self._place.world_size)), 0.0
         for waited_s in self._ticks(self._limit_s):  # noqa: B007
             hub.admit()

@@ -15,8 +15,8 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.torch_private import nccl_has_started
 from ..config.schema import Config
 from .job import Job
-from .keeper_words import node_name
 from .report import say
+from .status import node_name
 
 SITE_FILE = Path("/etc/nccl.conf")
 FIRST_WITH_SHARED_GPUS = (2, 30)

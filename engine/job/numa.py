@@ -13,7 +13,7 @@ import torch
 
 from ...parallel_state.layout import even_parts
 from .job import Job
-from .keeper_words import node_name
+from .status import node_name
 
 SYS = Path("/sys")
 NODES, CPUS = "devices/system/node", "devices/system/cpu"

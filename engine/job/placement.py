@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
-from .keeper_words import node_name
+from .status import node_name
 from .wire import LOOPBACK
 
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from ..config.schema import Config
 from .caches import cache_variables, private_folder
+from .heartbeat import STACK_SIGNAL, START_UP, STOP_SIGNALS
 from .meeting import StoreAddress
 from .placement import Placement
-from .pulse import STACK_SIGNAL, START_UP, STOP_SIGNALS
-from .referee import Blame, Fault
 from .stacks import describe_threads, read_threads
+from .watchdog import Blame, Fault
 from .wire import Message, Wire, is_loopback
 
 

@@ -18,8 +18,8 @@ from dataclasses import asdict
 from typing import NoReturn
 
 from ...parallel_state.errors import Failure
-from .pulse import STACK_SIGNAL, START_UP, STOP_SIGNALS, Pulse
-from .referee import Blame, Fault
+from .heartbeat import STACK_SIGNAL, START_UP, STOP_SIGNALS, Heartbeat
+from .watchdog import Blame, Fault
 from .wire import Wire
 
 LOST_PEER = re.compile(
@@ -34,9 +34,9 @@ def main(orders_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoRet
     for fd in (wire_fd, stack_fd, lifeline_fd):
         os.set_inheritable(fd, False)
     wire = Wire(socket.socket(fileno=wire_fd))
-    pulse = Pulse(wire)
+    heartbeat = Heartbeat(wire)
     for number in STOP_SIGNALS:
-        signal.signal(number, pulse.request_stop)
+        signal.signal(number, heartbeat.request_stop)
     faulthandler.enable(stack_fd)
     faulthandler.register(STACK_SIGNAL, stack_fd)  # in C, so it answers while the GIL is held
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
@@ -44,7 +44,7 @@ def main(orders_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoRet
         sys.stdout.reconfigure(line_buffering=True)  # a rank may be killed at any moment
     fault = None
     try:
-        _run(orders_fd, wire, pulse)
+        _run(orders_fd, wire, heartbeat)
     except BaseException as error:
         fault = _describe(error, int(os.environ["RANK"]))
     for stream in (sys.stdout, sys.stderr):
@@ -65,15 +65,15 @@ def _die_with_supervisor(lifeline_fd: int) -> None:
         os._exit(1)
 
 
-def _run(orders_fd: int, wire: Wire, pulse: Pulse) -> None:
-    with pulse.long_phase(START_UP):
+def _run(orders_fd: int, wire: Wire, heartbeat: Heartbeat) -> None:
+    with heartbeat.long_phase(START_UP):
         with open(orders_fd, "rb") as file:  # written by this process's parent
             sys.path[:] = pickle.load(file)
             orders = pickle.load(file)
         gc.disable()  # the imports make a million objects that live for good: no collection need ever walk them
         from .rendezvous import join, leave
 
-        job = join(orders, wire, pulse)
+        job = join(orders, wire, heartbeat)
         program = pkgutil.resolve_name(orders.main)
         gc.freeze()
         gc.enable()

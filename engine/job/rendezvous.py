@@ -10,18 +10,18 @@ import torch.distributed as dist
 
 from ...parallel_state.errors import Failure, Refusal
 from .flight_record import answer_requests
+from .heartbeat import Heartbeat
 from .job import Job
-from .keeper_words import Word, tell_keeper, trying_device
 from .meeting import StoreAddress
 from .nccl import configure_nccl
 from .numa import bind_near_gpu
 from .placement import Placement
 from .process import Orders
-from .pulse import Pulse
+from .status import Status, tell_keeper, trying_device
 from .wire import Wire, interface_towards
 
 
-def join(orders: Orders, wire: Wire, pulse: Pulse) -> Job:
+def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
     place, run = orders.place, orders.config.run
     backstop = timedelta(seconds=2 * max(run.timeout_s, run.long_timeout_s) + 60)
     if orders.store:
@@ -37,14 +37,14 @@ def join(orders: Orders, wire: Wire, pulse: Pulse) -> Job:
     store.add("gpus", int(device.type == "cuda"))
     _meet(store, "chosen", place.world_size)
     if device.type == "cpu" and store.add("gpus", 0):
-        tell_keeper(Word.UNFIT)
+        tell_keeper(Status.UNFIT)
         raise Failure(
             f"train.device=auto found no GPU on rank {place.rank} ({os.uname().nodename}), but other ranks have one. "
             "Check the nodes' GPUs, or set train.device."
         )
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=backstop)
-    job = Job(device, local_world_size=place.local_world_size, backstop=backstop, pulse=pulse)
+    job = Job(device, local_world_size=place.local_world_size, backstop=backstop, heartbeat=heartbeat)
     answer_requests(wire, place.rank)
     if device.type == "cuda":
         bind_near_gpu(job, keep_threads=orders.threads_are_given)

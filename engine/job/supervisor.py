@@ -15,14 +15,14 @@ from typing import Any
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
-from .hub import Hub
-from .keeper_words import Word, tell_keeper
+from .coordinator import Coordinator
+from .heartbeat import STOP_SIGNALS
 from .meeting import Meeting
 from .placement import Placement
 from .process import Orders, RankProcess
-from .pulse import STOP_SIGNALS
-from .referee import LEAST_SILENCE_S, STATUS_EVERY_S, Blame, Fault, Referee
 from .report import say, show_error
+from .status import Status, tell_keeper
+from .watchdog import LEAST_SILENCE_S, STATUS_EVERY_S, Blame, Fault, Watchdog
 from .wire import Message, Wire
 
 TICK_S = 0.1
@@ -59,7 +59,7 @@ def run_joined(main: str, config: Config, place: Placement, on_error: OnError, a
             orders = Orders(main, config, place, arguments, meeting.store_fd, store)
             fault = Supervisor([orders], meeting.hub, meeting.uplink).run()
         if fault and fault.exit_code == Refusal.exit_code:
-            tell_keeper(Word.REFUSED)
+            tell_keeper(Status.REFUSED)
         if fault and fault.message:
             if place.rank == 0:
                 on_error(fault.message)
@@ -79,11 +79,11 @@ def _allow_many_files() -> None:
 class Supervisor:
     """Its own referee judges its ranks, and those of the hub. With an uplink, rank 0's does."""
 
-    def __init__(self, orders: list[Orders], hub: Hub | None = None, uplink: Wire | None = None) -> None:
+    def __init__(self, orders: list[Orders], hub: Coordinator | None = None, uplink: Wire | None = None) -> None:
         self._orders, self._hub, self._uplink = orders, hub, uplink
         self._place, run = orders[0].place, orders[0].config.run
         ranks = range(self._place.world_size) if hub else [each.place.rank for each in orders]
-        self._referee = Referee(ranks, run.timeout_s, run.long_timeout_s)
+        self._watchdog = Watchdog(ranks, run.timeout_s, run.long_timeout_s)
         self._ranks: list[RankProcess] = []
         self._uplink_silence_s, self._most_silence_s = 0.0, max(run.timeout_s, LEAST_SILENCE_S)
         self._first_ctrl_c: float | None = None
@@ -131,15 +131,15 @@ class Supervisor:
             if self._uplink:
                 self._uplink.send(event)
             else:
-                self._referee.hear(event)
+                self._watchdog.hear(event)
 
     def _judge(self, seconds: float, with_status: bool) -> tuple[bool, Fault | None]:
-        self._referee.advance(seconds)
-        if self._referee.wants_stacks:
+        self._watchdog.advance(seconds)
+        if self._watchdog.wants_stacks:
             self._ask_for_stacks(time.strftime("stall-%Y%m%d-%H%M%S"))
         elif self._hub and with_status:
             self._hub.tell_all({"kind": "alive"})
-        return self._referee.over, self._referee.fault
+        return self._watchdog.over, self._watchdog.fault
 
     def _obey(self, uplink: Wire, seconds: float) -> tuple[bool, Fault | None]:
         self._uplink_silence_s += seconds

@@ -1,5 +1,1 @@
-"""Estimates of a job's memory, traffic and speed. All but the rehearsal is plain arithmetic, without torch."""
-
-from .settled import Settled, settle
-
-__all__ = ["Settled", "settle"]
+"""Estimates of a job's memory, traffic and speed. It is plain arithmetic, without torch."""

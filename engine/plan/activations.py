@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ...models.savings import MOST_LOGITS, MOST_SCORES
+from ...models.memory import MOST_LOGITS, MOST_SCORES
 from .work import NF4_BYTES, HeadCounts, Work
 
 MULTIPROCESSORS = 132  # of an H100
@@ -62,7 +62,7 @@ class Activations:
     def backward_recomputed(self, parked_below: float) -> list[Moment]:
         """`parked_below` is what arrives from the host meanwhile."""
         work, heads = self._work, self._work.heads(True)
-        tiles = work.tiles(work.savings.tile_tokens)
+        tiles = work.tiles(work.memory.tile_tokens)
         totals = work.trained.block * (work.value_bytes if tiles == heads.groups == 1 else 4)
         held = self._x + sum(self.saved_recomputed(with_attention=True)) + parked_below
         (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
@@ -78,7 +78,7 @@ class Activations:
             moments, travelling = [inputs + self._attention_backward(own_q, own_kv)], results
         moments.append((q + 2 * kv) * (tiles > 1) + self._before_forward(heads.group) / tiles)
         moments.append(2 * kv - own_q + self._before_backward(heads.group) / tiles)
-        if heads.groups > 1 and work.savings.overlap_groups:
+        if heads.groups > 1 and work.memory.overlap_groups:
             moments = [moment + travelling for moment in moments]
         return [
             *(Moment(held + copied + m.activations, totals + m.gradients) for m in self._after_backward(tiles)),
@@ -89,7 +89,7 @@ class Activations:
         """With the last block's output and its gradient."""
         work, model = self._work, self._work.config.model
         vocabulary = math.ceil(model.vocab_size / work.layout.tp)
-        tiles = work.tiles(min(work.savings.loss_tile_tokens, MOST_LOGITS // (vocabulary + 128)))
+        tiles = work.tiles(min(work.memory.loss_tile_tokens, MOST_LOGITS // (vocabulary + 128)))
         logits = work.tokens / tiles * (vocabulary + 64) * work.value_bytes
         held = 2 * self._x + logits + (4 * self._x + self._gathered + self._scattered) / tiles
         head, narrow = work.trained.vocabulary, work.value_bytes < 4

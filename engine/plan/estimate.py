@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...models.savings import Savings
+from ...models.memory import MemoryOptions
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout
 from ..config.schema import Config, ParallelConfig
-from ..fit import check_fit
-from ..memory import savings_for
+from .fit import check_fit
 from .hardware import Hardware
+from .memory import memory_options
 from .peak import Peak, peak
 from .speed import step_seconds, useful_flops
 from .traffic import traffic
@@ -32,14 +32,14 @@ class Plan:
 
     config: Config  # with `memory.mode`, `train.dtype` and `train.compile` settled
     layout: Layout
-    savings: Savings
+    memory: MemoryOptions
     cluster: Cluster
 
     @cached_property
     def work(self) -> Work:
         train, device = self.config.train, self.cluster.hardware.device
         return Work(
-            self.config, self.layout, self.savings, 2 if train.dtype == "bf16" else 4, device, train.compile is True
+            self.config, self.layout, self.memory, 2 if train.dtype == "bf16" else 4, device, train.compile is True
         )
 
     @cached_property
@@ -106,13 +106,13 @@ def plan_for(config: Config, cluster: Cluster) -> Plan:
     """The config's own layout. With `memory.mode: auto` it has the fastest savings that fit, or else the smallest."""
     check_fit(config)
     layout, config = config.parallel.layout(cluster.ranks), for_hardware(config, cluster.hardware)
-    return best([Plan(option, layout, savings, cluster) for option, savings in options(config, cluster.hardware)])
+    return best([Plan(option, layout, memory, cluster) for option, memory in options(config, cluster.hardware)])
 
 
 def one_rank_bytes(config: Config) -> int:
     """The tensors of one rank that trains alone, a row at a time, in fp32 and with no saving."""
     alone = changed(config, parallel=ParallelConfig().model_dump(), train={"micro_batch": 1}, checkpoint={"every": 0})
-    return peak(Work(alone, Layout(), Savings(), 4, "cpu")).tensor_bytes
+    return peak(Work(alone, Layout(), MemoryOptions(), 4, "cpu")).tensor_bytes
 
 
 def best(plans: list[Plan]) -> Plan:
@@ -123,17 +123,17 @@ def best(plans: list[Plan]) -> Plan:
     return next((plan for plan in by_speed if plan.fits), None) or min(plans, key=lambda plan: plan.load)
 
 
-def options(config: Config, hardware: Hardware) -> list[tuple[Config, Savings]]:
+def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOptions]]:
     """What `memory.mode: auto` chooses between. Keys that the config sets stay as they are."""
     if config.memory.mode != "auto":
-        return [(config, savings_for(config, config.memory.mode, hardware.device))]
-    savings_for(config, "fastest", hardware.device)  # refuses keys that contradict each other
+        return [(config, memory_options(config, config.memory.mode, hardware.device))]
+    memory_options(config, "fastest", hardware.device)  # refuses keys that contradict each other
     given, found = config.memory.model_dump(exclude={"mode"}, exclude_none=True), {}
     for keys in _ladder(config, hardware.device):
         option = changed(config, memory=keys | given)
         with suppress(Refusal):  # a saving that the config's own keys rule out
-            found.setdefault(savings_for(option, keys["mode"], hardware.device), option)
-    return [(option, savings) for savings, option in found.items()]
+            found.setdefault(memory_options(option, keys["mode"], hardware.device), option)
+    return [(option, memory) for memory, option in found.items()]
 
 
 def _ladder(config: Config, device: str) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from ...models.architecture import Settings
+from ...models.settings import Settings
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..config.keys import at_line, shown, typed

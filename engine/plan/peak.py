@@ -72,15 +72,15 @@ class _Rank:
         self._parameters, self._trained = work.units.of(self._part), work.trained.of(self._part)
         self._pipelined, self._several = work.layout.pp > 1, work.shape.micro_batches > 1
         # Without resharding, whole fp32 gradients build up until the last micro-batch is done.
-        self._accumulates = self._several and not work.savings.reshard
+        self._accumulates = self._several and not work.memory.reshard
         self._recomputed = [activations.saved_recomputed(kept) for kept in (True, False)]
         self._whole = activations.saved_whole
-        self._parks = work.savings.offload_activations
+        self._parks = work.memory.offload_activations
         self._standing = self._inputs() + self._pipeline_buffers()
 
     def peak(self) -> Peak:
         work, cpu = self._work, self._work.device == "cpu"
-        shard, offloads = 4 * self._trained / work.shards, work.savings.offload_optimizer
+        shard, offloads = 4 * self._trained / work.shards, work.memory.offload_optimizer
         frozen = work.value_bytes * (self._parameters - self._trained) / work.shards
         frozen += NF4_BYTES * self._part.blocks * work.linears * work.packs
         worst = max(self._phases(), key=lambda phase: sum(phase[1:]))
@@ -117,7 +117,7 @@ class _Rank:
         if work.packs and work.device == "cpu":  # a layer is read, and a CPU quantises each weight through fp32 copies
             largest = work.config.model.hidden_size * work.config.model.intermediate_size / work.layout.tp
             yield Phase("quantising the base", 0, 0, size * work.linears + 16 * largest, 0)
-        borders = (work.savings.keep_attention_layers, work.savings.recompute_layers)
+        borders = (work.memory.keep_attention_layers, work.memory.recompute_layers)
         for layer in {layers.stop - 1, layers.stop - 2, layers.start, *(border - 1 for border in borders)}:
             if layer in layers:
                 yield from self._block(layers, layer, in_flight)
@@ -133,7 +133,7 @@ class _Rank:
         if self._pipelined:
             yield self._reducing("reducing the gradients", NOTHING, TABLE if table > trained.block else BLOCK, 0)
         visiting = 8 * max(trained.largest, table) / work.shards
-        moments = visiting * work.savings.offload_optimizer + self._standing
+        moments = visiting * work.memory.offload_optimizer + self._standing
         yield Phase("the optimizer", 4 * self._trained / work.shards, 0, moments, 0)
 
     def _gathering(self) -> Iterator[Phase]:
@@ -141,7 +141,7 @@ class _Rank:
         work, size = self._work, self._work.value_bytes
         buffers, stream = size * work.units.of(Part(1, 1)), Moment(work.stream_bytes)
         first = self._phase("gathering the first block", NOTHING, BLOCK, 0, stream, buffers)
-        yield first._replace(gathered=size * work.units.of(Part(1, self._tied or not work.savings.reshard)))
+        yield first._replace(gathered=size * work.units.of(Part(1, self._tied or not work.memory.reshard)))
         if not self._tied:
             yield self._phase("gathering the head", NOTHING, TABLE, self._saved(self._stages[0]), stream, buffers)
 
@@ -150,14 +150,14 @@ class _Rank:
         own_table, above = Part(tables=not self._tied), layers.stop - 1 - layer
         done = Part(above, self._last and not self._tied)
         saved = in_flight + self._saved(range(layers.start, layer))
-        if layer < work.savings.recompute_layers:
-            below = self._recomputed[layer > work.savings.keep_attention_layers]
+        if layer < work.memory.recompute_layers:
+            below = self._recomputed[layer > work.memory.keep_attention_layers]
             moments = self._activations.backward_recomputed(sum(below) * (self._parks and layer > layers.start))
         else:
             moments = self._activations.backward_whole()
         # The last unit's reduce-scatter keeps its input until the next begins, and the next unit's weights arrive.
         reducing = 4 * trained.of(BLOCK if above else own_table) * (not self._pipelined)
-        arriving = size * units.of(BLOCK if layer else NOTHING) * (work.shards > 1) * work.savings.reshard
+        arriving = size * units.of(BLOCK if layer else NOTHING) * (work.shards > 1) * work.memory.reshard
         # The head's gradient waits for the embedding's.
         waiting = size * trained.vocabulary * (self._tied and not self._pipelined)
         name = f"the backward pass of block {layer}"
@@ -171,7 +171,7 @@ class _Rank:
     def _phase(self, name: str, done: Part, unit: Part, saved: float, moment: Moment, buffers: float) -> Phase:
         """While `unit` is at work, and the backward pass is past `done`."""
         work, units, reduced = self._work, self._work.units, self._work.trained.of(done)
-        if work.savings.reshard:
+        if work.memory.reshard:
             gathered = units.of(unit) + units.vocabulary * (self._tied and unit != TABLE)
             gradients = 4 * (self._trained if self._several else reduced) / work.shards
         elif self._accumulates:

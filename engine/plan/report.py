@@ -5,9 +5,9 @@ from typing import Any
 
 from ...parallel_state.layout import AXES
 from ..config.schema import Config
-from ..fit import layers_by_rank
-from ..flops import parameter_count, trained_count
 from .estimate import Plan
+from .fit import layers_by_rank
+from .flops import parameter_count, trained_count
 from .speed import links
 
 
@@ -42,7 +42,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "micro_batch": config.train.micro_batch,
         "dtype": config.train.dtype,
         "compile": config.train.compile,
-        "memory": {"mode": config.memory.mode} | asdict(plan.savings),
+        "memory": {"mode": config.memory.mode} | asdict(plan.memory),
         "fits": plan.fits,
         "peak_memory_bytes": plan.peak.bytes,
         "usable_memory_bytes": plan.usable_bytes,

@@ -7,8 +7,8 @@ from itertools import product
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout
 from ..config.schema import Config, MemoryConfig, ParallelConfig
-from ..fit import check_fit
 from .estimate import Cluster, Plan, best, changed, for_hardware, options
+from .fit import check_fit
 
 SHOWN = 8
 WIDEST = {"tp": 16, "sp": 128, "ring": 512, "pp": 64}
@@ -97,8 +97,8 @@ class _Space:
         self, config: Config, layout: Layout, wanted: Callable[[MemoryConfig], bool] | None = None
     ) -> Iterator[Plan]:
         choices = self._options[layout.pp > 1]
-        for option, savings in [choice for choice in choices if wanted and wanted(choice[0].memory)] or choices:
-            yield Plan(config.model_copy(update={"memory": option.memory}), layout, savings, self._cluster)
+        for option, memory in [choice for choice in choices if wanted and wanted(choice[0].memory)] or choices:
+            yield Plan(config.model_copy(update={"memory": option.memory}), layout, memory, self._cluster)
 
 
 def _unconstrained(memory: MemoryConfig) -> bool:

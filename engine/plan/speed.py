@@ -2,7 +2,7 @@
 
 from ...parallel_state.layout import AXES, Layout
 from ..config.schema import Config
-from ..flops import document_pairs, step_flops
+from .flops import document_pairs, step_flops
 from .hardware import Hardware
 from .traffic import tp_collectives
 from .work import Work
@@ -31,17 +31,17 @@ def useful_flops(config: Config) -> float:
 
 def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_per_node: int) -> dict[str, float]:
     """The parts of a step's time. They add up."""
-    layout, count, savings = work.layout, work.shape.micro_batches, work.savings
+    layout, count, memory = work.layout, work.shape.micro_batches, work.memory
     seconds = _arithmetic(work, hardware)
     busy, link = sum(seconds.values()), links(layout, ranks_per_node)
     wire = {axis: size / _rate(work, axis, link[axis], hardware, ranks_per_node) for axis, size in sent.items()}
     calls = count * work.config.model.num_hidden_layers / layout.pp
-    groups, tiles = work.heads(True).groups, work.tiles(savings.tile_tokens)
-    if not savings.recompute_layers:
+    groups, tiles = work.heads(True).groups, work.tiles(memory.tile_tokens)
+    if not memory.recompute_layers:
         groups = work.overlapped.groups
-    exchanging = wire["sp"] / groups if savings.overlap_groups else wire["sp"]
+    exchanging = wire["sp"] / groups if memory.overlap_groups else wire["sp"]
     # Gathered once a step, weights and gradients have only the first and last micro-batch to hide behind.
-    cover = busy if savings.reshard else 0 if layout.pp > 1 else busy / count
+    cover = busy if memory.reshard else 0 if layout.pp > 1 else busy / count
     ring_cover = seconds["attention"] * (1 if work.config.parallel.ring_mode == "p2p" else 1 / layout.ring)
     latency = (layout.tp > 1) * count * tp_collectives(work) * tiles / layout.pp * LATENCY_S[link["tp"]]
     latency += (
@@ -59,11 +59,11 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
     )
     kinds = work.kinds(range(work.config.model.num_hidden_layers))
     kept = work.heads(True).projected.query * work.tokens * work.config.model.head_size * work.value_bytes
-    parked = savings.offload_activations * (savings.recompute_layers * work.stream_bytes + kinds.with_attention * kept)
+    parked = memory.offload_activations * (memory.recompute_layers * work.stream_bytes + kinds.with_attention * kept)
     to_host = hardware.host_link_gb_per_s * 1e9 * hardware.link_efficiency
     shard = work.trained.of(work.part(0)) / work.shards
     seconds["offloading"] = _beside(2 * count * parked / layout.pp / to_host, busy / 2)
-    seconds["offloading"] += savings.offload_optimizer * 16 * shard / to_host
+    seconds["offloading"] += memory.offload_optimizer * 16 * shard / to_host
     seconds["optimizer"] = 32 * shard / (hardware.memory_gb_per_s * 1e9)
     seconds["pipeline bubble"] = busy * (layout.pp - 1) / (count * work.config.parallel.pp_interleave)
     return seconds
@@ -71,11 +71,11 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
 
 def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
     """On the busiest rank of a pipeline, with padding and recomputation."""
-    config, layout, savings, size = work.config, work.layout, work.savings, work.value_bytes
+    config, layout, memory, size = work.config, work.layout, work.memory, work.value_bytes
     model, units, count = config.model, work.units, work.shape.micro_batches
     kinds, layers = work.kinds(range(model.num_hidden_layers)), model.num_hidden_layers
     peak, bandwidth = hardware.peak_flops("bf16" if size == 2 else "fp32"), hardware.memory_gb_per_s * 0.8e9
-    tiles, groups = work.tiles(savings.tile_tokens), work.heads(True).groups
+    tiles, groups = work.tiles(memory.tile_tokens), work.heads(True).groups
 
     def matmuls(passes: float, parameters: float, tiles: int) -> float:
         return 2 * passes * parameters * (work.tokens + tiles * HALF_RATE_ROWS[work.device]) / peak
@@ -91,8 +91,8 @@ def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
     once = cost * passes * work.linears + 3 * adapters
     again = cost * (work.linears - down + qkv * model.qk_norm) + adapters
     blocks = matmuls(kinds.whole, once, 1) + matmuls(kinds.bare, cost * qkv, tiles)
-    blocks += matmuls(savings.recompute_layers, once + again, tiles)
-    head = matmuls(passes, units.vocabulary, work.tiles(savings.loss_tile_tokens))
+    blocks += matmuls(memory.recompute_layers, once + again, tiles)
+    head = matmuls(passes, units.vocabulary, work.tiles(memory.loss_tile_tokens))
 
     features = work.heads(False).attended.query * model.head_size
     pairs = document_pairs(config.model, config.data.seq_len)
@@ -100,18 +100,18 @@ def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
     attention *= 1 + RING_COST * (layout.ring > 1)
 
     width = 30 * work.stream_bytes + work.tokens * size * (12 * down + 6 * qkv) / model.hidden_size
-    moved = width * (layers + (1 + groups / 8) * savings.recompute_layers / 2) * (1 if work.compiled else 3.5)
+    moved = width * (layers + (1 + groups / 8) * memory.recompute_layers / 2) * (1 if work.compiled else 3.5)
     moved += 4 * layers * units.block
-    moved += work.trained.block * (10 * layers + 12 * savings.recompute_layers * (tiles > 1 or groups > 1) * tiles)
+    moved += work.trained.block * (10 * layers + 12 * memory.recompute_layers * (tiles > 1 or groups > 1) * tiles)
     # For each matmul, an adapter adds to the output, 4 bits are unpacked, and FP8's operands are measured and cast.
     edges = work.tokens * (6 * model.hidden_size + (3 * down + 2 * qkv) / model.hidden_size)  # inputs and outputs
-    for uses, calls in ((passes * kinds.whole, 1), ((passes + 1) * savings.recompute_layers, tiles)):
+    for uses, calls in ((passes * kinds.whole, 1), ((passes + 1) * memory.recompute_layers, tiles)):
         weights = calls * work.linears
         moved += uses * (edges * 2 * size * len(work.adapted) / 7 + weights * (size + 2) * work.packs)
         moved += uses * (edges / 2 + weights) * (2 * size + 1) * bool(in_fp8)
     logits = work.tokens * units.vocabulary / model.hidden_size * (5 * size if work.compiled else 40)
-    logits += 12 * work.trained.vocabulary * work.tiles(savings.loss_tile_tokens)
-    launches = 4 * kinds.whole + savings.recompute_layers * tiles * (3 + 4 * groups)
+    logits += 12 * work.trained.vocabulary * work.tiles(memory.loss_tile_tokens)
+    launches = 4 * kinds.whole + memory.recompute_layers * tiles * (3 + 4 * groups)
 
     def busiest(in_blocks: float, in_head: float) -> float:
         by_rank = [sum(map(len, work.stages[rank :: layout.pp])) / layers * in_blocks for rank in range(layout.pp)]
@@ -140,7 +140,7 @@ def _gather_latency(work: Work, link: str, cover: float) -> float:
     calls = (
         work.config.model.num_hidden_layers
         / work.layout.pp
-        * (3 * work.shape.micro_batches if work.savings.reshard else 2)
+        * (3 * work.shape.micro_batches if work.memory.reshard else 2)
     )
     return _beside(calls * (work.shards - 1) * LATENCY_S[link] / 10, cover)
 

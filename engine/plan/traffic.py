@@ -4,15 +4,15 @@ import math
 from functools import lru_cache
 
 from ...models.attention.heads import Heads, features
-from ...models.savings import Savings
+from ...models.memory import MemoryOptions
 from ...parallel_state.layout import Layout, chunks, overlap
 from ..config.schema import Config
 from .work import Part, Shapes, Units, Work, split_dim, units_of
 
 
-def bytes_sent(config: Config, layout: Layout, savings: Savings, value_bytes: int) -> dict[str, float]:
+def bytes_sent(config: Config, layout: Layout, memory: MemoryOptions, value_bytes: int) -> dict[str, float]:
     """By axis, as the mean over ranks, for full causal attention. `fsdp` is dp × ring × sp."""
-    return traffic(Work(config, layout, savings, value_bytes))
+    return traffic(Work(config, layout, memory, value_bytes))
 
 
 def traffic(work: Work) -> dict[str, float]:
@@ -43,7 +43,7 @@ def tp_collectives(work: Work) -> int:
 
 def _collectives(work: Work, learns: bool) -> dict[str, int]:
     """Those of one linear, or of several that are joined, over all layers."""
-    model, again = work.config.model, work.savings.recompute_layers
+    model, again = work.config.model, work.memory.recompute_layers
     kinds, groups = work.kinds(range(model.num_hidden_layers)), work.heads(True).groups
     row, column = 2 * model.num_hidden_layers, 2 + learns
     qkv = column * kinds.whole * work.overlapped.groups + groups * (again * (column + 1 + model.qk_norm) + kinds.bare)
@@ -55,7 +55,7 @@ def _tp(work: Work) -> float:
     model, tp, rank = work.config.model, work.layout.tp, work.config.lora.rank
     stream = tp_collectives(work) * work.stream_bytes + 2 * 4 * work.tokens  # and two numbers a token for the loss
     calls = _collectives(work, learns=True)
-    calls["down_proj"] += work.savings.recompute_layers  # an adapter's second matrix needs the first one's output
+    calls["down_proj"] += work.memory.recompute_layers  # an adapter's second matrix needs the first one's output
     stream += sum(calls[name] for name in work.adapted) * work.stream_bytes * rank / model.hidden_size
     query, kv = _rows_moved(model.num_attention_heads, model.kv_heads, model.head_size, tp)
     rows = {"q_proj": query, "k_proj": kv, "v_proj": kv, "o_proj": query}
@@ -73,7 +73,7 @@ def _sp(work: Work) -> float:
     heads = kinds.whole * 4 * (whole.query + whole.kv) + kinds.with_attention * (5 * grouped.query + 6 * grouped.kv)
     heads += kinds.bare * (7 * grouped.query + 8 * grouped.kv)
     # A recomputed layer also sends one fp32 number for each token and head, in place of attention's output.
-    heads += work.savings.recompute_layers * grouped.query * 4 / (work.config.model.head_size * work.value_bytes)
+    heads += work.memory.recompute_layers * grouped.query * 4 / (work.config.model.head_size * work.value_bytes)
     return (1 - 1 / work.layout.sp) * heads * _head_bytes(work)
 
 
@@ -90,7 +90,7 @@ def _ring(work: Work) -> float:
 def _fsdp(work: Work, units: Units, sent: float) -> float:
     """`sent` is one gather and one reduction of the whole model."""
     model = work.config.model
-    if work.savings.reshard:
+    if work.memory.reshard:
         again = model.num_hidden_layers * units.block
         sent = work.shape.micro_batches * (sent + work.value_bytes * again)
     return (1 - 1 / work.shards) * sent

@@ -6,10 +6,10 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ...models.attention.heads import Heads, group_count
-from ...models.savings import Savings
+from ...models.memory import MemoryOptions
 from ...parallel_state.layout import SHARD_AXES, Layout, chunks
 from ..config.schema import Config
-from ..fit import BatchShape, stage_layers
+from .fit import BatchShape, stage_layers
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -70,7 +70,7 @@ class Layers(NamedTuple):
 class Work:
     config: Config
     layout: Layout
-    savings: Savings
+    memory: MemoryOptions
     value_bytes: int
     device: str = "cuda"  # or cpu; or fake, which runs the CPU's code but offloads as a GPU does
     compiled: bool = False
@@ -134,7 +134,7 @@ class Work:
         return model.hidden_size * (2 * (heads.query + heads.kv) * model.head_size + 3 * mlp)
 
     def heads(self, recomputed: bool) -> HeadPlan:
-        return self.in_groups(self.savings.head_groups if recomputed else 1)
+        return self.in_groups(self.memory.head_groups if recomputed else 1)
 
     def in_groups(self, groups: int) -> HeadPlan:
         model = self.config.model
@@ -148,7 +148,7 @@ class Work:
     def kinds(self, layers: range) -> Layers:
         keeps, recomputes = (
             min(max(limit - layers.start, 0), len(layers))
-            for limit in (self.savings.keep_attention_layers, self.savings.recompute_layers)
+            for limit in (self.memory.keep_attention_layers, self.memory.recompute_layers)
         )
         return Layers(keeps, recomputes - keeps, len(layers) - recomputes)
 

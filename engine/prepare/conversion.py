@@ -23,7 +23,7 @@ from ..data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_named
 from ..data.tokenizer_files import tokenizer_files
 from ..data.writer import IndexedWriter
 from ..job.report import say
-from .hub import pinned_tokenizer
+from .hub_datasets import pinned_tokenizer
 from .inputs import Input, find_inputs, shard_of
 from .output import check_name, copy_name, finished, keep_copy, staged
 from .report import count, progress_bar, summary

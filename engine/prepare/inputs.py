@@ -14,7 +14,7 @@ from ..data.files import files_of
 from ..data.prepared import RECORD
 from ..data.records import is_record_file
 from ..data.streams import open_local, open_raw, suffix_of
-from . import hub
+from . import hub_datasets as hub
 
 DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 

@@ -13,7 +13,7 @@ from .heads import Heads
 from .kernels import Kernel
 from .masks import RingPlan
 from .ring import RingAttention
-from .ulysses import Exchange
+from .ulysses import AllToAll
 
 
 class Attention:
@@ -21,8 +21,8 @@ class Attention:
 
     def __init__(self, heads: Heads, kernel: Kernel, sp: Group, ring: Group, ring_mode: str = "p2p") -> None:
         self.heads = heads
-        self.exchange = Exchange(heads, sp)
-        self.ring = RingAttention(self.exchange.own, kernel, ring, ring_mode)
+        self.all_to_all = AllToAll(heads, sp)
+        self.ring = RingAttention(self.all_to_all.own, kernel, ring, ring_mode)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, plan: RingPlan) -> Tensor:
         """[this rank's tokens, heads, head_size], in and out."""
@@ -53,7 +53,7 @@ class _Trip:
 class _Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, trip: _Trip, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        ctx.trip, trip.in_transit = trip, trip.attention.exchange.to_heads([q.detach()], [k.detach(), v.detach()])
+        ctx.trip, trip.in_transit = trip, trip.attention.all_to_all.to_heads([q.detach()], [k.detach(), v.detach()])
         return q.new_empty(0)
 
     @staticmethod
@@ -67,7 +67,7 @@ class _Attend(torch.autograd.Function):
         q, k, v = trip.in_transit.wait()
         out, lse = trip.attention.ring.forward(q, k, v, trip.plan)
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.trip, trip.in_transit = trip, trip.attention.exchange.to_tokens([out], [])
+        ctx.trip, trip.in_transit = trip, trip.attention.all_to_all.to_tokens([out], [])
         return ticket.clone()
 
     @staticmethod
@@ -75,7 +75,7 @@ class _Attend(torch.autograd.Function):
         trip: _Trip = ctx.trip
         q, k, v, out, lse = ctx.saved_tensors
         dq, dk, dv = trip.attention.ring.backward(trip.in_transit.wait()[0], q, k, v, out, lse, trip.plan)
-        trip.in_transit = trip.attention.exchange.to_tokens([dq], [dk, dv])
+        trip.in_transit = trip.attention.all_to_all.to_tokens([dq], [dk, dv])
         return None, tickets[0]
 
 
@@ -87,5 +87,5 @@ class _Receive(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
-        ctx.trip.in_transit = ctx.trip.attention.exchange.to_heads([grads[0].contiguous()], [])
+        ctx.trip.in_transit = ctx.trip.attention.all_to_all.to_heads([grads[0].contiguous()], [])
         return None, grads[0].new_empty(0)

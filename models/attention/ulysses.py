@@ -13,7 +13,7 @@ from ...parallel_state.manager import Group
 from .heads import Heads
 
 
-class Exchange:
+class AllToAll:
     def __init__(self, heads: Heads, sp: Group) -> None:
         self.heads, self._sp = heads, sp
         self._shares = heads.over_ranks(sp.size)

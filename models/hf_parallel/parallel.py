@@ -69,9 +69,9 @@ class SequenceParallel:
             streamed = decode(broadcast_bytes(encode(streamed), self.group.process_group, source, self.groups.device))
         if isinstance(streamed, str):
             raise Refusal(streamed)
-        columns, bounds = streamed
+        columns, cu_seqlens = streamed
         sp, ring = self.groups.sp, self.groups.ring
-        places = torch.cat([torch.arange(c.start, c.stop) for c in ring_share(bounds[-1], ring.size, ring.rank)])
+        places = torch.cat([torch.arange(c.start, c.stop) for c in ring_share(cu_seqlens[-1], ring.size, ring.rank)])
         own = places.chunk(sp.size)[sp.rank]
         device = self.groups.device if self.groups.device.type == "cuda" else self._model.device
         share: dict[str, Any] = {name: column[None, own].to(device) for name, column in columns.items()}
@@ -80,7 +80,7 @@ class SequenceParallel:
             share["labels"] = share["shift_labels"][:, :0]
         return share | {
             "use_cache": False,
-            attention.KEYWORD: attention.Documents(bounds, self.groups, self._ring_mode),
+            attention.KEYWORD: attention.Documents(cu_seqlens, self.groups, self._ring_mode),
         }
 
     def weighted(self, shares: Sequence[dict[str, Any]], divided_by: int = 1) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..savings import MOST_SCORES
+from ..memory import MOST_SCORES
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

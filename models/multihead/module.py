@@ -17,7 +17,7 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import within
 from ...parallel_state.manager import Group
 from ..attention.heads import Heads, features
-from ..attention.ulysses import Exchange
+from ..attention.ulysses import AllToAll
 from .bands import Bands, additive
 from .slices import Slices
 
@@ -126,7 +126,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
             )
             warnings.warn(message, stacklevel=2)
 
-        one_each = Exchange(Heads(range(self.group.size), 1), self.group)
+        one_each = AllToAll(Heads(range(self.group.size), 1), self.group)
         if padding is not None:
             copies = additive(padding, inputs[0].dtype).reshape(batch, 1, len(inputs[-1]), 1)
             copies = copies.expand(-1, self.group.size, -1, -1).permute(2, 1, 0, 3)
@@ -145,16 +145,16 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         parts = Heads(range(heads), 1).in_groups(self.chunks, self.group.size)
         outs, weights = [], []
         for part in parts:
-            exchange = Exchange(part, self.group)
-            work = partial(self._attend_heads, exchange, queries, keys, bands, mask)
-            tensors: list[Any] = [*self._parameters_of(exchange), *inputs]
+            all_to_all = AllToAll(part, self.group)
+            work = partial(self._attend_heads, all_to_all, queries, keys, bands, mask)
+            tensors: list[Any] = [*self._parameters_of(all_to_all), *inputs]
             results = checkpoint(work, *tensors, use_reentrant=False) if len(parts) > 1 else work(*tensors)
             out, own_weights = results  # pyright: ignore[reportGeneralTypeIssues]
-            outs.append(queries.to_tokens(out, exchange).transpose(1, 2))
+            outs.append(queries.to_tokens(out, all_to_all).transpose(1, 2))
             if own_weights is not None and average:
                 weights = [sum(weights, own_weights)]
             elif own_weights is not None:
-                weights.append(queries.to_tokens(own_weights, exchange))
+                weights.append(queries.to_tokens(own_weights, all_to_all))
         out = self.out_proj(torch.cat(outs, 2).flatten(2))
         if not need_weights:
             return out, None
@@ -173,10 +173,10 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
                 raise Refusal(f"The ranks differ in {name}: {by_rank}. Each must hold a slice of the same call.")
         return Slices(queries, self.group.rank), Slices(keys, self.group.rank)
 
-    def _parameters_of(self, exchange: Exchange) -> list[Tensor | None]:
+    def _parameters_of(self, all_to_all: AllToAll) -> list[Tensor | None]:
         """The three weights and three biases of a chunk's heads, then the added key and value of this rank's."""
         everything = range(self.embed_dim)
-        rows, own = (within(features(h.query, self.head_dim), everything) for h in (exchange.heads, exchange.own))
+        rows, own = (within(features(h.query, self.head_dim), everything) for h in (all_to_all.heads, all_to_all.own))
         apart = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         weights = apart if self.in_proj_weight is None else self.in_proj_weight.chunk(3)
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
@@ -184,7 +184,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         return [None if x is None else x[rows] for x in (*weights, *biases)] + added
 
     def _attend_heads(
-        self, exchange: Exchange, queries: Slices, keys: Slices, bands: Bands, mask: Tensor | None, *tensors: Tensor
+        self, all_to_all: AllToAll, queries: Slices, keys: Slices, bands: Bands, mask: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """The output and weights of this rank's heads of one chunk, as [all queries, heads, batch, features]."""
         weights, biases, added, inputs = tensors[:3], tensors[3:6], tensors[6:8], tensors[8:]
@@ -194,12 +194,12 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         else:
             projected = map(F.linear, inputs, weights, biases)
         q, k, v = (
-            slices.to_heads(x.unflatten(2, (-1, self.head_dim)).transpose(1, 2), exchange)
+            slices.to_heads(x.unflatten(2, (-1, self.head_dim)).transpose(1, 2), all_to_all)
             for x, slices in zip(projected, (queries, keys, keys), strict=True)
         )
         k, v = self._extended(k, added[0]), self._extended(v, added[1])
         if mask is not None and mask.dim() == 3:
-            mask = mask.unflatten(0, (-1, self.num_heads))[:, within(exchange.own.query, range(self.num_heads))]
+            mask = mask.unflatten(0, (-1, self.num_heads))[:, within(all_to_all.own.query, range(self.num_heads))]
         elif mask is not None:
             mask = mask[None, None]
         with _seeded_apart(self.group.rank, q.device) if bands.dropout and self.group.size > 1 else nullcontext():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...parallel_state.collectives import differentiable
-from ..attention.ulysses import Exchange
+from ..attention.ulysses import AllToAll
 
 
 class Slices:
@@ -19,26 +19,28 @@ class Slices:
         self._lengths, self._own, self._longest = lengths, lengths[rank], max(1, *lengths)
         self.total = sum(lengths)
 
-    def to_heads(self, x: Tensor, exchange: Exchange) -> Tensor:
+    def to_heads(self, x: Tensor, all_to_all: AllToAll) -> Tensor:
         if len(self._lengths) == 1:
             return x
-        y = _exchanged(self._padded(x), exchange, to_heads=True)
+        y = _exchanged(self._padded(x), all_to_all, to_heads=True)
         if len(y) == self.total:
             return y
         return torch.cat([part[:length] for part, length in zip(y.split(self._longest), self._lengths, strict=True)])
 
-    def to_tokens(self, x: Tensor, exchange: Exchange) -> Tensor:
+    def to_tokens(self, x: Tensor, all_to_all: AllToAll) -> Tensor:
         if len(self._lengths) == 1:
             return x
         if len(x) < self._longest * len(self._lengths):
             x = torch.cat([self._padded(part) for part in x.split(list(self._lengths))])
-        return _exchanged(x, exchange, to_heads=False)[: self._own]
+        return _exchanged(x, all_to_all, to_heads=False)[: self._own]
 
     def _padded(self, x: Tensor) -> Tensor:
         return x if len(x) == self._longest else torch.cat([x, x.new_zeros(self._longest - len(x), *x.shape[1:])])
 
 
-def _exchanged(x: Tensor, exchange: Exchange, to_heads: bool) -> Tensor:
-    there, back = (exchange.to_heads, exchange.to_tokens) if to_heads else (exchange.to_tokens, exchange.to_heads)
+def _exchanged(x: Tensor, all_to_all: AllToAll, to_heads: bool) -> Tensor:
+    there, back = (
+        (all_to_all.to_heads, all_to_all.to_tokens) if to_heads else (all_to_all.to_tokens, all_to_all.to_heads)
+    )
     moved = differentiable(x.flatten(2), lambda y: there([y], []).wait()[0], lambda y: back([y], []).wait()[0])
     return moved.unflatten(2, x.shape[2:])

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ithaca.engine import loop
-from ithaca.engine.choices import choose
 from ithaca.engine.data import Sample
 from ithaca.engine.job.job import Job
-from ithaca.engine.run import Run
-from ithaca.engine.sharded_model import ShardedModel
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.runtime.setup import start_runtime
+from ithaca.engine.runtime.sharded_model import ShardedModel
+from ithaca.engine.runtime.trainer import Trainer
+from ithaca.engine.training import loop
+from ithaca.engine.training.run import Run
 
 from .fake_h100 import DEVICE, world
 from .libraries import installed_for
@@ -45,8 +45,8 @@ def trace_rank(config, ranks, rank, micro_batches, document_tokens=None):
     """A step for each of `micro_batches`, cut to that many, with no peers. A pipeline's steps are always whole."""
     installed_for(config.kernels)
     with world(rank, ranks) as trace, _phases():
-        choices = choose(config, Job(GPU, local_world_size=min(ranks, config.slurm.ranks_per_node)))
-        trainer, trace.backends = Trainer(config, choices), str(choices.backends)
+        runtime = start_runtime(config, Job(GPU, local_world_size=min(ranks, config.slurm.ranks_per_node)))
+        trainer, trace.backends = Trainer(config, runtime), str(runtime.backends)
         batch = trainer.batcher(Documents(config, document_tokens or config.data.seq_len), 0)
         for step, count in enumerate(micro_batches, 1):
             DEVICE.phase = f"step {step}"

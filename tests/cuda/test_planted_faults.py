@@ -8,17 +8,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine import choices, optimizer, trainer
 from ithaca.engine.config.load import load_config
-from ithaca.engine.gradients import Gradients
-from ithaca.engine.profiling import Profiler
-from ithaca.engine.trainer import Trainer
-from ithaca.models import fp8, matmuls
+from ithaca.engine.optim import adamw as optimizer
+from ithaca.engine.runtime import setup as runtime
+from ithaca.engine.runtime import trainer
+from ithaca.engine.runtime.gradients import Gradients
+from ithaca.engine.runtime.trainer import Trainer
+from ithaca.engine.training.profiling import Profiler
 from ithaca.models.attention import ulysses
 from ithaca.models.batch import MicroBatch
 from ithaca.models.loss import HeadLoss
 from ithaca.models.offload import Offloader
-from ithaca.models.rope import Rotary
+from ithaca.models.ops import fp8, matmuls
+from ithaca.models.ops.rope import Rotary
 from ithaca.parallel_state import collectives
 
 from .checks import narrow_kernels, violations
@@ -128,7 +130,7 @@ def changing_shape():
 
 
 def no_warm_up():
-    return mock.patch.object(choices, "warm_up")
+    return mock.patch.object(runtime, "warm_up")
 
 
 def frequencies_on_the_cpu():

@@ -17,13 +17,13 @@ from unittest import mock
 import pytest
 import torch
 
-from ithaca.models import fp8
 from ithaca.models.attention.kernels import Needs
 from ithaca.models.attention.kernels.flash2 import Flash2
 from ithaca.models.attention.kernels.flash3 import Flash3
 from ithaca.models.attention.kernels.flash4 import Flash4
 from ithaca.models.attention.masks import Mask
-from ithaca.models.proof import prove_attention, prove_fp8
+from ithaca.models.ops import fp8
+from ithaca.models.self_test import self_test_attention, self_test_fp8
 from ithaca.parallel_state.torch_private import fake_tensors
 from tests.models.attention.test_kernels import MASKS, assert_shapes_fit
 
@@ -81,7 +81,7 @@ def assert_proves_itself(kernel, *functions):
             function.register_kernel("cpu")(function._init_fn)
     for deterministic in False, True:
         torch.use_deterministic_algorithms(deterministic)
-        assert prove_attention(kernel, Needs(CPU, torch.bfloat16, 16, windowed=True)) is None
+        assert self_test_attention(kernel, Needs(CPU, torch.bfloat16, 16, windowed=True)) is None
 
 
 def check_flash2(source):
@@ -112,7 +112,7 @@ def test_flash3():
 
 
 def documents(*bounds):
-    return Mask(bounds, bounds, causal=True, reach=None)
+    return Mask(bounds, bounds, causal=True, window_left=None)
 
 
 def check_flash4(gpu, masks, head_size):
@@ -120,7 +120,9 @@ def check_flash4(gpu, masks, head_size):
     assert Flash4().missing() is None
     assert Flash2().missing() == "it is not installed"  # although the folder flash_attn is there
     # Without a GPU there is no pinned memory to copy the bounds from.
-    Mask.bounds_on = lambda mask, device: [torch.empty(len(mask.key_bounds), dtype=torch.int32, device=device)] * 2
+    Mask.cu_seqlens_on = lambda mask, device: (
+        [torch.empty(len(mask.cu_seqlens_k), dtype=torch.int32, device=device)] * 2
+    )
     with fake_tensors():
         for mask in masks:
             assert_shapes_fit(Flash4(), mask, "cuda", head_size)
@@ -189,7 +191,7 @@ def check_transformer_engine(source):
     engine.cpp_extensions.gemm.get_cublas_workspace = lambda *_: torch.empty(1)
     with mock.patch.object(fp8, "gpu_problem", return_value=None):
         assert fp8.fp8_candidates("auto", CPU) == ["transformer_engine", "torchao"]
-    assert prove_fp8("transformer_engine", CPU, torch.bfloat16) is None
+    assert self_test_fp8("transformer_engine", CPU, torch.bfloat16) is None
 
     x, weight, grad = (torch.randn(shape).bfloat16() for shape in [(32, 48), (64, 48), (32, 64)])
     calls.clear()

@@ -6,7 +6,7 @@ import pytest
 
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.config.load import load_config
-from ithaca.engine.verify import verify
+from ithaca.engine.diagnostics.verify import verify
 
 from .checks import violations
 from .cubins import unfit_kernels

@@ -11,7 +11,7 @@ import torch
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.data import write_indexed
-from ithaca.engine.loop import train
+from ithaca.engine.training.loop import train
 from ithaca.parallel_state.pieces import Piece
 from tests.oracle import MODEL, rank_job
 from tests.ranks import run_ranks

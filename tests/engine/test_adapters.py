@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 
-from ithaca.engine.choices import choose
 from ithaca.engine.cluster.inputs import check_inputs
 from ithaca.engine.config.load import config_from_dict
+from ithaca.engine.diagnostics.verify import verify
 from ithaca.engine.job.job import Job
-from ithaca.engine.trainer import Trainer
-from ithaca.engine.verify import verify
+from ithaca.engine.runtime.setup import start_runtime
+from ithaca.engine.runtime.trainer import Trainer
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.export import export
 from tests.engine.runs import column, rank_train, run, run_config, stored, write_corpus
@@ -56,7 +56,7 @@ def test_a_4_bit_base_computes_as_its_dequantised_weights(name, mode):
 
 
 def held_bytes(config):
-    trainer = Trainer(config, choose(config, Job()))
+    trainer = Trainer(config, start_runtime(config, Job()))
     moments = [*trainer.optimizer.exp_avg.values(), *trainer.optimizer.exp_avg_sq.values()]
     return sum(x.numel() * x.element_size() for x in [*trainer.stages[0].state_dict().values(), *moments])
 

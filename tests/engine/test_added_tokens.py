@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from ithaca.engine import base_weights
-from ithaca.engine.base_weights import Base
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.config.load import config_from_dict
+from ithaca.engine.weights import base as base_weights
+from ithaca.engine.weights.base import Base
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.checkpoint.helpers import blank, cut
 from tests.engine.runs import run, stored

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from ithaca.engine.config.schema import OptimizerConfig
-from ithaca.engine.optimizer import AdamW, choose_adam, prove_adam
-from ithaca.models.norms import choose_norm
-from ithaca.models.proof import normal_numbers
+from ithaca.engine.optim.adamw import AdamW, choose_adam, self_test_adam
+from ithaca.models.ops.norms import choose_norm
+from ithaca.models.self_test import normal_numbers
 from ithaca.parallel_state.errors import Refusal
 from tests.models.attention.test_kernels import pretend_gpu
 
@@ -90,6 +90,6 @@ def test_the_proof_passes_a_sound_adam_and_catches_a_faulty_one(monkeypatch, fau
         multi_tensor_adam(*(named | fault).values())
 
     install(monkeypatch, multi_tensor_adam)
-    assert prove_adam("torch", CPU) is None and prove_adam("apex", CPU) is None
+    assert self_test_adam("torch", CPU) is None and self_test_adam("apex", CPU) is None
     install(monkeypatch, faulty)
-    assert "is off by" in prove_adam("apex", CPU)
+    assert "is off by" in self_test_adam("apex", CPU)

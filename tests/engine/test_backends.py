@@ -6,14 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine import backends
-from ithaca.engine.backends import choose_backends
-from ithaca.engine.choices import compiler_problem
 from ithaca.engine.data import open_samples
-from ithaca.models import fp8
+from ithaca.engine.runtime import backends
+from ithaca.engine.runtime.backends import choose_backends
+from ithaca.engine.runtime.setup import compiler_problem
 from ithaca.models.attention.kernels import CpuFlash
 from ithaca.models.layers import Arithmetic, Linear
-from ithaca.models.proof import normal_numbers
+from ithaca.models.ops import fp8
+from ithaca.models.self_test import normal_numbers
 from ithaca.parallel_state.errors import Refusal
 from ithaca.parallel_state.layout import Layout
 from ithaca.parallel_state.manager import ProcessGroupManager
@@ -37,7 +37,7 @@ FP8 = {"fp8": "emulated"}
 
 
 def proved(**sections):
-    return choose_backends(make_config(**sections), CPU, torch.float32, prove=True)
+    return choose_backends(make_config(**sections), CPU, torch.float32, self_test=True)
 
 
 def test_a_kernel_that_disagrees_is_passed_over_or_refused(monkeypatch):
@@ -84,8 +84,8 @@ def on_one_rank():
 def on_tp_and_fsdp(runs):
     linears = lopsided_linears(ProcessGroupManager(Layout(dp=2, tp=2), CPU).tp)
     # More groups would split a KV head, whose gradient would then be rounded in parts.
-    savings = {"mode": "fastest"}, {"mode": "smallest", "head_groups": 2}
-    steps = [one_step(kernels=FP8, parallel={"tp": 2}, memory=memory) for memory in savings]
+    modes = {"mode": "fastest"}, {"mode": "smallest", "head_groups": 2}
+    steps = [one_step(kernels=FP8, parallel={"tp": 2}, memory=memory) for memory in modes]
     for config in runs:
         rank_train(config)
         dist.barrier()

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.engine.batches import Batcher
 from ithaca.engine.data import Sample, open_samples
 from ithaca.engine.data.indexed import IndexedShard
+from ithaca.engine.runtime.batches import Batcher
 from ithaca.models.batch import NO_TARGET
 from ithaca.parallel_state.manager import ProcessGroupManager
 from tests.engine.runs import column, rank_train, run_config, stored, write_corpus

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from ithaca.engine.checkpoint.export import export
 from ithaca.engine.config.load import load_config
-from ithaca.engine.inheritance import inherit
+from ithaca.engine.export.export import export
+from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.runs import rank_train, stored
 from tests.oracle import LOSS_TOLERANCE

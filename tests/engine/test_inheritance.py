@@ -8,10 +8,10 @@ import pytest
 import transformers
 from pytest import approx
 
-from ithaca.engine.checkpoint.export import export
 from ithaca.engine.config.load import dump_config, load_config
 from ithaca.engine.evaluation.evaluate import evaluate
-from ithaca.engine.inheritance import inherit
+from ithaca.engine.export.export import export
+from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.runs import column, rank_train
 from tests.oracle import rank_job

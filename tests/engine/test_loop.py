@@ -14,10 +14,10 @@ import torch.distributed as dist
 from benchmarks.kills import survive
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import write_indexed
-from ithaca.engine.fit import chunk_count
-from ithaca.engine.flops import step_flops
-from ithaca.engine.inheritance import inherit
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.plan.fit import chunk_count
+from ithaca.engine.plan.flops import step_flops
+from ithaca.engine.runtime.trainer import Trainer
+from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state import Failure, Refusal
 from ithaca.tools.export import export
 from ithaca.tools.samples import samples

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.models.matmuls import THINNEST_SLICE
+from ithaca.models.ops.matmuls import THINNEST_SLICE
 from tests.oracle import (
     assert_matches,
     assert_same,

@@ -15,11 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine import profiling
-from ithaca.engine.batches import Batcher
 from ithaca.engine.checkpoint import CheckpointStore
-from ithaca.engine.run import Run
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.runtime.batches import Batcher
+from ithaca.engine.runtime.trainer import Trainer
+from ithaca.engine.training import profiling
+from ithaca.engine.training.run import Run
 from ithaca.engine.watch.trace import cpu_memory, time_split
 from ithaca.parallel_state import Refusal
 from tests.engine.runs import column, rank_train, run, run_config, stored

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from huggingface_hub import snapshot_download
 
 from ithaca.engine.checkpoint import glance_at
-from ithaca.engine.checkpoint.export import export
 from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import load_config
-from ithaca.engine.revisions import pin_revisions
+from ithaca.engine.export.export import export
+from ithaca.engine.weights.commits import pin_revisions
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools import cli
 from tests.engine.runs import column, rank_train

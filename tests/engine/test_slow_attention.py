@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from ithaca.engine import load_config
-from ithaca.engine.backends import choose_backends, needs_of
 from ithaca.engine.doctor import kernels as doctor
-from ithaca.engine.summary import warnings
+from ithaca.engine.runtime.backends import choose_backends, needs_of
+from ithaca.engine.runtime.summary import warnings
 from ithaca.models.attention.kernels import Flash2, Flash3, Flash4
-from ithaca.models.savings import Savings
+from ithaca.models.memory import MemoryOptions
 from tests.models.attention.test_kernels import pretend_gpu
 
 H100, A100 = (9, 0), (8, 0)
@@ -29,8 +29,8 @@ def said(device, overrides):
     choices = types.SimpleNamespace(
         dtype="bf16",
         groups=groups,
-        backends=choose_backends(config, device, torch.bfloat16, prove=False),
-        execution=types.SimpleNamespace(savings=Savings(), groups=groups, sp_overlap=1),
+        backends=choose_backends(config, device, torch.bfloat16, self_test=False),
+        execution=types.SimpleNamespace(memory=MemoryOptions(), groups=groups, sp_overlap=1),
     )
     return [line for line in warnings(config, choices) if "FlashAttention" in line]
 
@@ -77,8 +77,8 @@ def test_a_slower_kernel_that_is_asked_for_is_pointed_to_auto(monkeypatch):
 def test_the_doctor_says_what_the_missing_kernel_would_gain(monkeypatch, installed, told):
     config = load_config("llama3.1-8b", [])
     needs = needs_of(config, machine(monkeypatch, H100, installed), torch.bfloat16)
-    for proof in "prove_attention", "prove_fp8", "prove_adam", "prove_norm":  # They need the GPU itself.
-        monkeypatch.setattr(doctor, proof, lambda *_: None)
+    for test in "self_test_attention", "self_test_fp8", "self_test_adam", "self_test_norm":  # They need the GPU itself.
+        monkeypatch.setattr(doctor, test, lambda *_: None)
     monkeypatch.setattr(doctor, "fp8_candidates", lambda *_: [])  # Importing its libraries takes seconds.
     verdicts = doctor.judge_kernels(config.kernels, needs)
     assert [each.name for each in verdicts if "1.7 times as long" in each.text and INSTALL in each.text] == told

@@ -4,12 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ithaca.engine.config.load import load_config
-from ithaca.engine.fit import layers_by_rank, stage_layers
 from ithaca.engine.plan import report
 from ithaca.engine.plan.activations import Activations
 from ithaca.engine.plan.estimate import plan_for
+from ithaca.engine.plan.fit import layers_by_rank, stage_layers
 from ithaca.engine.plan.peak import _Rank
-from ithaca.engine.plan.settled import cluster_for
+from ithaca.engine.plan.resolve import cluster_for
 
 LLAMA_405B = [
     *("model.hidden_size=16384", "model.intermediate_size=53248", "model.num_attention_heads=128"),

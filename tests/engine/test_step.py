@@ -8,17 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine.batches import Batcher
-from ithaca.engine.choices import choose
 from ithaca.engine.config.schema import OptimizerConfig
 from ithaca.engine.data import Sample
-from ithaca.engine.fit import check_fit
-from ithaca.engine.flops import step_flops
-from ithaca.engine.guard import Guard
 from ithaca.engine.job.job import Job
-from ithaca.engine.memory import savings_for
-from ithaca.engine.schedule import learning_rate
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.optim.schedule import learning_rate
+from ithaca.engine.plan.fit import check_fit
+from ithaca.engine.plan.flops import step_flops
+from ithaca.engine.plan.memory import memory_options
+from ithaca.engine.runtime.batches import Batcher
+from ithaca.engine.runtime.setup import start_runtime
+from ithaca.engine.runtime.trainer import Trainer
+from ithaca.engine.training.guard import Guard
 from ithaca.models.parameters import local
 from ithaca.parallel_state import Failure, ProcessGroupManager, Refusal
 from tests.oracle import (
@@ -132,7 +132,7 @@ def test_no_host_synchronisation_no_square_mask_and_no_needless_attention(mode, 
 
 def beats_in_a_step(config):
     beats = []
-    trainer = Trainer(config, choose(config, Job()), lambda: beats.append(1))
+    trainer = Trainer(config, start_runtime(config, Job()), lambda: beats.append(1))
     trainer.compute_gradients(trainer.batcher(uneven_samples(config), 0))
     return len(beats)
 
@@ -220,10 +220,10 @@ def test_schedules(schedule, rates):
 
 def test_the_guard_skips_spikes_and_stops_after_several():
     guard = Guard(OptimizerConfig(spike_factor=3, spike_window=3, max_skipped_steps=2))
-    skipped = [bool(guard.objection(1.0, norm)) for norm in (1, 50, 1, 2.9, 9, 2, math.nan)]
+    skipped = [bool(guard.skip_reason(1.0, norm)) for norm in (1, 50, 1, 2.9, 9, 2, math.nan)]
     assert skipped == [False, False, False, False, True, False, True]
     guard.check(7)
-    assert "not finite" in guard.objection(math.inf, 1.0)
+    assert "not finite" in guard.skip_reason(math.inf, 1.0)
     with pytest.raises(Failure, match="2 steps in a row were skipped, up to step 8"):
         guard.check(8)
 
@@ -253,4 +253,4 @@ def test_what_cannot_work_is_refused_by_name(sections, message):
     config = make_config(**sections)
     with pytest.raises(Refusal, match=message):
         check_fit(config)
-        savings_for(config, "fastest", "cpu")
+        memory_options(config, "fastest", "cpu")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from ithaca.engine.config.load import load_config
-from ithaca.engine.gradients import Gradients
-from ithaca.engine.trainer import Trainer
-from ithaca.engine.verify import cut_to_fit, verify
+from ithaca.engine.diagnostics.verify import cut_to_fit, verify
+from ithaca.engine.runtime.gradients import Gradients
+from ithaca.engine.runtime.trainer import Trainer
 from ithaca.parallel_state import Failure, Layout
 from tests.engine.runs import column, rank_train, run_config, write_corpus
 from tests.oracle import LOSS_TOLERANCE, rank_job

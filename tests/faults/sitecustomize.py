@@ -16,7 +16,7 @@ def break_matmuls():
 
 def hold_at(held_step, start):
     """After this step each rank shows its pid and waits to be stopped, so that no test races with the run."""
-    from ithaca.engine.run import Run
+    from ithaca.engine.training.run import Run
 
     record = Run.record
 

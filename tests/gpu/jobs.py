@@ -5,9 +5,9 @@ import io
 
 import torch
 
+from ithaca.engine.diagnostics.verify import verify
 from ithaca.engine.job.job import Job
-from ithaca.engine.loop import train
-from ithaca.engine.verify import verify
+from ithaca.engine.training.loop import train
 from tests.engine.runs import run_config
 from tests.ranks import run_ranks
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from ithaca.engine.optimizer import choose_adam, prove_adam
+from ithaca.engine.optim.adamw import choose_adam, self_test_adam
 from ithaca.models.attention.kernels import KERNELS, Needs, choose_kernel
 from ithaca.models.attention.masks import Mask
-from ithaca.models.fp8 import fp8_candidates
-from ithaca.models.norms import choose_norm
-from ithaca.models.proof import prove_attention, prove_fp8, prove_norm
+from ithaca.models.ops.fp8 import fp8_candidates
+from ithaca.models.ops.norms import choose_norm
+from ithaca.models.self_test import self_test_attention, self_test_fp8, self_test_norm
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.runs import column
 from tests.gpu.jobs import MODEL, TUNED, run
@@ -37,25 +37,25 @@ def chosen(choose, *args):
 @pytest.mark.parametrize("key", KEYS)
 def test_attention_proves_itself(key, head_size):
     wanted = Needs(GPU, torch.bfloat16, head_size, windowed=True)
-    assert prove_attention(chosen(choose_kernel, key, wanted), wanted) is None
+    assert self_test_attention(chosen(choose_kernel, key, wanted), wanted) is None
 
 
 @pytest.mark.parametrize("key", KEYS)
 def test_attention_equals_the_textbooks_under_every_mask(key):
-    kernel = chosen(choose_kernel, key, Needs(GPU, torch.bfloat16, 16, windowed=True)).for_proof()
-    for mask in [*MASKS.values(), Mask(LONG, LONG, causal=True, reach=None)]:
+    kernel = chosen(choose_kernel, key, Needs(GPU, torch.bfloat16, 16, windowed=True)).for_self_test()
+    for mask in [*MASKS.values(), Mask(LONG, LONG, causal=True, window_left=None)]:
         found, expected = kernel_and_dense(kernel, mask, device=GPU, dtype=torch.bfloat16)
         torch.testing.assert_close(found, expected, atol=2**-5, rtol=2**-6)
 
 
 @pytest.mark.parametrize("backend", ["transformer_engine", "torchao", "emulated"])
 def test_fp8_proves_itself(backend):
-    assert prove_fp8(chosen(fp8_candidates, backend, GPU)[0], GPU, torch.bfloat16) is None
+    assert self_test_fp8(chosen(fp8_candidates, backend, GPU)[0], GPU, torch.bfloat16) is None
 
 
 def test_apex_proves_itself():
-    assert prove_adam(chosen(choose_adam, "apex", GPU), GPU) is None
-    assert prove_norm(chosen(choose_norm, "apex", GPU), GPU, torch.bfloat16) is None
+    assert self_test_adam(chosen(choose_adam, "apex", GPU), GPU) is None
+    assert self_test_norm(chosen(choose_norm, "apex", GPU), GPU, torch.bfloat16) is None
 
 
 @pytest.mark.parametrize("ranks", [1, 4])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.planner import planned
-from ithaca.engine.plan.rehearsal import Measurement, rehearse
+from ithaca.engine.diagnostics.rehearsal import Measurement, rehearse
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")]
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torchao.float8 import Float8LinearConfig, LinearMMConfig, ScaledMMConfig
 from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
 
-from ithaca.models import fp8
-from ithaca.models.proof import normal_numbers
+from ithaca.models.ops import fp8
+from ithaca.models.self_test import normal_numbers
 from ithaca.parallel_state.errors import Refusal
 from tests.models.attention.test_kernels import pretend_gpu
 

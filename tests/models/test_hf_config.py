@@ -10,7 +10,7 @@ from ithaca.engine.config.load import load_config
 from ithaca.models import hf_config
 from ithaca.models.architecture import Architecture
 from ithaca.models.hf_config import read_hf_config, to_hf_config
-from ithaca.models.rope import Rotary
+from ithaca.models.ops.rope import Rotary
 from ithaca.parallel_state.errors import Refusal
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral"]

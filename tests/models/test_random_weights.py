@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from ithaca.engine.choices import choose
 from ithaca.engine.job.job import Job
-from ithaca.engine.origin import Origin
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.runtime.setup import start_runtime
+from ithaca.engine.runtime.trainer import Trainer
+from ithaca.engine.weights.source import ResumeSource
 from ithaca.models.random_weights import draw_weights
 from ithaca.parallel_state.pieces import Piece
 from tests.oracle import copied, joined, make_config
@@ -22,9 +22,9 @@ def drawn(seed=0, depth_scaling=False, **model):
 
 
 def rank_weights(config):
-    trainer = Trainer(config, choose(config, Job()))
+    trainer = Trainer(config, start_runtime(config, Job()))
     with LargestTensor() as seen:
-        Origin(config).fill_weights(trainer.weight_pieces())
+        ResumeSource(config).fill_weights(trainer.weight_pieces())
     # DTensor's own idea of where the shards lie must be ours.
     return (
         copied(trainer.weight_pieces()),

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ithaca.models.compiling import compiled
 from ithaca.models.layers import Arithmetic, Linear
+from ithaca.models.ops.compiling import compiled
 from ithaca.models.regions import BeforeWeights, before_attention
 from ithaca.parallel_state.manager import Group
 from tests.ranks import run_ranks

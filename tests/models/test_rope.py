@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from ithaca.models.rope import Rotary, rotate
+from ithaca.models.ops.rope import Rotary, rotate
 from tests.oracle import assert_matches, make_config, transformers_model
 
 CPU = torch.device("cpu")

@@ -6,9 +6,9 @@ from unittest import mock
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from ithaca.engine.choices import choose
 from ithaca.engine.job.job import Job
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.runtime.setup import start_runtime
+from ithaca.engine.runtime.trainer import Trainer
 from ithaca.parallel_state.torch_private import DispatchMode
 from tests.oracle import make_config, uneven_samples
 from tests.ranks import run_ranks
@@ -60,7 +60,7 @@ class Uses(DispatchMode):
 def first_uses(parallel, model):
     config = make_config(parallel=parallel, model=model, train={"global_batch": 8, "micro_batch": 1})
     job, early, late = Job(), Uses(), Uses()
-    trainer = Trainer(config, early.of(lambda: choose(config, job)))
+    trainer = Trainer(config, early.of(lambda: start_runtime(config, job)))
     for piece in trainer.weight_pieces().values():
         piece.data.fill_(0.01)
     batch = trainer.batcher(uneven_samples(config), 0)

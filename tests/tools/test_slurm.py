@@ -14,7 +14,7 @@ import pytest
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import open_samples
 from ithaca.engine.job.job import Job
-from ithaca.engine.loop import train
+from ithaca.engine.training.loop import train
 from tests.local_cluster import local_cluster, obstacle, until
 from tests.ranks import run_ranks
 

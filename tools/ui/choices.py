@@ -16,7 +16,7 @@ from ...engine.config.load import load_config
 from ...engine.config.schema import Config
 from ...engine.plan.estimate import Cluster, changed
 from ...engine.plan.hardware import built_in_names, load_hardware
-from ...engine.plan.settled import cluster_for
+from ...engine.plan.resolve import cluster_for
 from ...parallel_state.errors import Refusal
 from .folder import MAX_DEPTH, RunsFolder
 

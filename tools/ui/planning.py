@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from ...engine.config.load import dump_config, load_config, preset_names
-from ...engine.flops import parameter_count
 from ...engine.plan import report
 from ...engine.plan.estimate import Plan, changed, plan_for
+from ...engine.plan.flops import parameter_count
 from ...engine.plan.hardware import GIB, built_in_names, load_hardware
 from ...engine.plan.search import search
 from ...parallel_state.errors import Refusal

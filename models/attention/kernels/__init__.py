@@ -2,7 +2,7 @@
 
 import torch
 
-from ...libraries import capability, refusal
+from ...ops.libraries import capability, refusal
 from .cudnn import LEAST_SCORES, Cudnn
 from .dense import CpuFlash, Matmuls
 from .flash2 import Flash2

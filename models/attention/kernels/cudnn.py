@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....parallel_state import torch_private
-from ...libraries import capability, cudnn_version
+from ...ops.libraries import capability, cudnn_version
 from ..masks import Mask
 from .interface import Gradients, Kernel, Needs, fused_unfit, segments
 from .torch_flash import CudaFlash
@@ -30,7 +30,7 @@ class Cudnn(Kernel):
     def __init__(self, rest: Kernel | None = None, shortest: int = 2048, least_scores: int = 0) -> None:
         self._rest, self.shortest, self._least_scores = rest or CudaFlash(), shortest, least_scores
 
-    def for_proof(self) -> Kernel:
+    def for_self_test(self) -> Kernel:
         return Cudnn(self._rest, self.shortest)
 
     def missing(self) -> str | None:
@@ -78,15 +78,17 @@ def _parts(mask: Mask, shortest: int) -> list[tuple[slice, slice, Mask | None]]:
         queries, keys = map(len, segment)
         # Padding after the last key must stay out of sight, and only a causal mask hides it.
         exact = queries == keys if mask.causal else keys == _padded(keys)
-        return exact and min(queries, keys) >= shortest and (mask.reach is None or mask.reach >= keys - 1)
+        return exact and min(queries, keys) >= shortest and (mask.window_left is None or mask.window_left >= keys - 1)
 
     parts = []
     for dense, run in groupby(segments(mask), suits):
         for group in ([segment] for segment in run) if dense else [list(run)]:
             sides = list(zip(*group, strict=True))
             queries, keys = (slice(side[0].start, side[-1].stop) for side in sides)
-            bounds = [(0, *(span.stop - side[0].start for span in side)) for side in sides]
-            parts.append((queries, keys, None if dense else Mask(bounds[0], bounds[1], mask.causal, mask.reach)))
+            cu_seqlens = [(0, *(span.stop - side[0].start for span in side)) for side in sides]
+            parts.append(
+                (queries, keys, None if dense else Mask(cu_seqlens[0], cu_seqlens[1], mask.causal, mask.window_left))
+            )
     return parts
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ....parallel_state import torch_private
-from ...savings import MOST_SCORES
+from ...memory import MOST_SCORES
 from ..masks import Mask
 from .interface import Gradients, Kernel, Needs, segments
 
@@ -84,7 +84,7 @@ def _bands(queries: range, keys: range, mask: Mask, rows: int) -> Iterator[_Call
     for start in range(queries.start, queries.stop, rows):
         stop = min(start + rows, queries.stop)
         aligned = start + keys.stop - queries.stop
-        first = keys.start if mask.reach is None else max(keys.start, aligned - mask.reach)
+        first = keys.start if mask.window_left is None else max(keys.start, aligned - mask.window_left)
         last = aligned + stop - start if mask.causal else keys.stop
         yield _Call(slice(start, stop), slice(first, last), shift=aligned - first)
 
@@ -96,8 +96,8 @@ def _bias(call: _Call, mask: Mask, like: Tensor) -> Tensor | None:
     seen = like.new_ones(shape, dtype=torch.bool)
     if mask.causal:
         seen.tril_(call.shift)
-    if mask.reach is not None:
-        seen.triu_(call.shift - mask.reach)
+    if mask.window_left is not None:
+        seen.triu_(call.shift - mask.window_left)
     return like.new_full(shape, -math.inf).masked_fill_(seen, 0)
 
 
@@ -119,7 +119,7 @@ class CpuFlash(_DenseKernel):
         return 256
 
     def _needs_bands(self, keys: int, mask: Mask) -> bool:
-        return mask.reach is not None and mask.reach < keys - 1
+        return mask.window_left is not None and mask.window_left < keys - 1
 
     def _forward(self, *qkv: Tensor, causal: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return torch_private.cpu_flash_forward(*qkv, 0.0, causal, attn_mask=bias)

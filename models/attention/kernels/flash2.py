@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...libraries import interface_problem
+from ...ops.libraries import interface_problem
 from ..masks import Mask
 from .interface import Gradients, Kernel, Needs, fused_unfit, signed_window, varlen
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....parallel_state.torch_private import parameters_of
-from ...libraries import capability, interface_problem
+from ...ops.libraries import capability, interface_problem
 from ..masks import Mask
 from .interface import Gradients, Kernel, Needs, fused_unfit, signed_window, varlen
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...libraries import capability, interface_problem
+from ...ops.libraries import capability, interface_problem
 from ..masks import Mask
 from .interface import Gradients, Kernel, Needs, fused_unfit, varlen, window
 

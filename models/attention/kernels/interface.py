@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...libraries import gpu_problem
+from ...ops.libraries import gpu_problem
 from ..masks import Mask
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -42,7 +42,7 @@ class Kernel(ABC):
     def unfit(self, needs: Needs) -> str | None:
         """Why it could not do this work, even if it were installed."""
 
-    def for_proof(self) -> "Kernel":
+    def for_self_test(self) -> "Kernel":
         """The same, but taking documents that are short enough for a dense reference."""
         return self
 
@@ -71,15 +71,15 @@ def fused_unfit(needs: Needs, least_capability: tuple[int, int], widest_head: in
 
 def segments(mask: Mask) -> list[tuple[range, range]]:
     """The queries and keys of each."""
-    pairs = zip(pairwise(mask.query_bounds), pairwise(mask.key_bounds), strict=True)
+    pairs = zip(pairwise(mask.cu_seqlens_q), pairwise(mask.cu_seqlens_k), strict=True)
     return [(range(*queries), range(*keys)) for queries, keys in pairs]
 
 
 def window(mask: Mask) -> tuple[int | None, int | None]:
     """How far a query sees to the left and to the right. Both are None if the mask's reach hides nothing."""
-    if mask.reach is None or mask.reach >= mask.longest[1] - 1:
+    if mask.window_left is None or mask.window_left >= mask.longest[1] - 1:
         return None, None
-    return mask.reach, 0 if mask.causal else None
+    return mask.window_left, 0 if mask.causal else None
 
 
 def signed_window(mask: Mask) -> dict[str, int]:
@@ -91,4 +91,4 @@ def signed_window(mask: Mask) -> dict[str, int]:
 def varlen(q: Tensor, mask: Mask) -> dict[str, Tensor | int | float]:
     """The keywords that FlashAttention 2, 3 and 4 share, forward and backward."""
     names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "softmax_scale"
-    return dict(zip(names, (*mask.bounds_on(q.device), *mask.longest, q.shape[-1] ** -0.5), strict=True))
+    return dict(zip(names, (*mask.cu_seqlens_on(q.device), *mask.longest, q.shape[-1] ** -0.5), strict=True))

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.checkpoint.chunks import Chunk, StoredTensor, locate_values
-from ithaca.engine.checkpoint.files import Damage
+from ithaca.engine.checkpoint.files import CorruptCheckpoint
 from ithaca.engine.checkpoint.manifest import read_manifest
 from ithaca.engine.checkpoint.pickles import read_pickle
 from ithaca.parallel_state.errors import Failure, Refusal
@@ -58,7 +58,7 @@ def test_each_byte_of_the_manifest_counts(run):
     path = run / NEWEST / "manifest.json"
     for position in [*range(60), path.stat().st_size - 1]:  # among them its checksum, and the format's 1 turning to 3
         flip(path, position)
-        with pytest.raises(Damage):
+        with pytest.raises(CorruptCheckpoint):
             read_manifest(path.parent)
         flip(path, position)
 
@@ -155,7 +155,7 @@ FORGERIES = {
 def test_forged_metadata_is_named_and_never_run(one_rank, run, tmp_path, forgery):
     (run / NEWEST / ".metadata").write_bytes(FORGERIES[forgery](run / NEWEST, tmp_path / "ran"))
     reseal(run / NEWEST)
-    with pytest.raises(Damage, match=r"step-000003/\.metadata"):
+    with pytest.raises(CorruptCheckpoint, match=r"step-000003/\.metadata"):
         open_checkpoint(run / NEWEST)
     step, (note,) = resume(run)
     assert step == 2 and "step-000003/.metadata" in note and not (tmp_path / "ran").exists()
@@ -168,7 +168,7 @@ def test_a_forged_shard_is_named_and_never_run(one_rank, run, tmp_path):
         shard.seek(start)
         shard.write(archive.getvalue().ljust(length, b"\0")[:length])
     reseal(run / NEWEST)
-    with pytest.raises(Damage, match=f"{file} .* would run posix.mkdir"):
+    with pytest.raises(CorruptCheckpoint, match=f"{file} .* would run posix.mkdir"):
         assert_holds(open_checkpoint(run / NEWEST), tensors_at(3))
     assert resume(run)[0] == 2 and not (tmp_path / "ran").exists()
 
@@ -181,7 +181,7 @@ def test_a_forged_index_is_named(run, name, old, new):
     path = run / NEWEST / name
     path.write_text(path.read_text().replace(old, new, 1))
     reseal(path.parent)
-    with pytest.raises(Damage, match="has an invalid entry"):
+    with pytest.raises(CorruptCheckpoint, match="has an invalid entry"):
         open_checkpoint(path.parent)
 
 
@@ -214,7 +214,7 @@ def test_an_altered_archive_is_found_or_damage(tmp_path_factory, edits):
     with path.open("rb") as file:
         try:
             start, dtype = locate_values(file, Chunk((0, 0), (2, 3), "archive", 0, len(content)))
-        except Damage:
+        except CorruptCheckpoint:
             assert edits
         else:
             assert start + 24 <= len(content) and dtype == "float32"

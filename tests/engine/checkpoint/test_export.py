@@ -10,10 +10,13 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 
-from ithaca.engine.checkpoint import chunks, export_hf, export_megatron, is_megatron_checkpoint, read_megatron_weights
-from ithaca.engine.checkpoint.megatron_arguments import model_arguments
-from ithaca.engine.checkpoint.weights import Weights
+from ithaca.engine.checkpoint import chunks
 from ithaca.engine.config.schema import ModelConfig
+from ithaca.engine.export import hf as export_hf
+from ithaca.engine.export import megatron as export_megatron
+from ithaca.engine.export.weights import ExportedWeights
+from ithaca.engine.weights.megatron import is_megatron_checkpoint, read_megatron_weights
+from ithaca.engine.weights.megatron_arguments import model_arguments
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.tools.export import export
 from tests.ranks import run_ranks
@@ -114,7 +117,7 @@ def test_the_runs_tokenizer_is_copied_or_its_absence_named(one_rank, tmp_path, k
     export(tmp_path / "run", tmp_path / "with", "hf", None)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "with")("word").input_ids == [1]
     shutil.rmtree(source)
-    monkeypatch.setattr(Weights, "read", None)  # The refusal comes before any weight is read.
+    monkeypatch.setattr(ExportedWeights, "read", None)  # The refusal comes before any weight is read.
     for format in ("hf", "megatron"):
         with pytest.raises(Refusal, match=f"{key}: there is no file.*--tokenizer none"):
             export(tmp_path / "run", tmp_path / "without", format, None)

@@ -11,17 +11,17 @@ import transformers
 from huggingface_hub import constants
 from tokenizers import pre_tokenizers
 
-from ithaca.engine.base_identity import identify_base
-from ithaca.engine.base_weights import Base
 from ithaca.engine.checkpoint import CheckpointStore, open_checkpoint
-from ithaca.engine.checkpoint.megatron_architecture import stored_architecture
-from ithaca.engine.checkpoint.megatron_arguments import command_line
 from ithaca.engine.checkpoint.pins import pins_of
 from ithaca.engine.checkpoint.team import Team
-from ithaca.engine.checkpoint.weights import Weights
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.config.schema import ModelConfig
-from ithaca.engine.divergence import LossMonitor
+from ithaca.engine.export.weights import ExportedWeights
+from ithaca.engine.training.divergence import LossMonitor
+from ithaca.engine.weights.base import Base
+from ithaca.engine.weights.base_identity import identify_base
+from ithaca.engine.weights.megatron_architecture import stored_architecture
+from ithaca.engine.weights.megatron_arguments import command_line
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.export import export
 from tests.tiny_hf import make_model, make_tokenizer
@@ -204,13 +204,13 @@ def test_an_adapter_names_the_commit_of_its_base(tmp_path, monkeypatch):
 def test_a_running_export_pins_the_checkpoint_and_its_base(tmp_path, monkeypatch):
     save_run(tmp_path / "base", LLAMA)
     save_adapters(tmp_path / "run", LLAMA | {"init": str(tmp_path / "base")})
-    checkpoints, pinned, read = list(tmp_path.glob("*/checkpoints/step-000001")), [], Weights.read
+    checkpoints, pinned, read = list(tmp_path.glob("*/checkpoints/step-000001")), [], ExportedWeights.read
 
     def watched(*arguments):
         pinned.append(all(map(pins_of, checkpoints)))
         return read(*arguments)
 
-    monkeypatch.setattr(Weights, "read", watched)
+    monkeypatch.setattr(ExportedWeights, "read", watched)
     export(tmp_path / "run", tmp_path / "hf", "hf", None)
     assert len(checkpoints) == 2 and set(pinned) == {True} and not any(map(pins_of, checkpoints))
 

@@ -11,11 +11,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 import yaml
 
-from ithaca.engine.checkpoint.megatron_architecture import stored_architecture
-from ithaca.engine.checkpoint.megatron_arguments import model_arguments
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.config.schema import ModelConfig
-from ithaca.engine.inheritance import inherit
+from ithaca.engine.weights.inheritance import inherit
+from ithaca.engine.weights.megatron_architecture import stored_architecture
+from ithaca.engine.weights.megatron_arguments import model_arguments
 from ithaca.parallel_state.errors import Refusal
 
 from .oracles import reference_logits

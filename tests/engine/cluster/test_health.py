@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine import choices
 from ithaca.engine.cluster.health import check_health, neighbour_rounds, suspects
 from ithaca.engine.config.load import load_config
 from ithaca.engine.job.job import Job
-from ithaca.engine.job.keeper_words import FOLDER_VARIABLE, read_words
-from ithaca.engine.loop import train
+from ithaca.engine.job.status import FOLDER_VARIABLE, read_words
+from ithaca.engine.runtime import setup as runtime
+from ithaca.engine.training.loop import train
 from ithaca.parallel_state.errors import Failure, Refusal
 from tests.ranks import run_ranks
 
@@ -104,8 +104,8 @@ def test_stop_at_step_counts_as_finished(tmp_path, monkeypatch):
 
 def choose_without_a_compiler(lacking):
     os.environ["SLURMD_NODENAME"] = node = "ab"[dist.get_rank()]
-    with mock.patch.object(choices, "cpp_compiler_found", lambda: node not in lacking), pytest.raises(Refusal) as said:
-        choices.choose(load_config("tiny", ["train.compile=true"]), Job())
+    with mock.patch.object(runtime, "cpp_compiler_found", lambda: node not in lacking), pytest.raises(Refusal) as said:
+        runtime.start_runtime(load_config("tiny", ["train.compile=true"]), Job())
     return str(said.value)
 
 

@@ -19,9 +19,9 @@ from ithaca.engine.evaluation.evaluate import evaluate, open_tasks
 from ithaca.engine.evaluation.passkey import Prompts, Wording, passkey_prompts
 from ithaca.engine.evaluation.scorer import Scorer, Tally
 from ithaca.engine.job.job import Job
-from ithaca.engine.origin import Origin
+from ithaca.engine.weights.source import ResumeSource
 from ithaca.parallel_state import Failure, Refusal
-from ithaca.tools.evaluate import settled
+from ithaca.tools.evaluate import resolved
 from tests.engine.evaluation.references import losses_by_token, model_of, write_source
 from tests.engine.runs import column, run, run_config
 from tests.oracle import LOSS_TOLERANCE, loud_weights, make_config, reference_model, start_trainer
@@ -76,7 +76,7 @@ def test_loss_positions_and_passkey_equal_transformers_on_other_layouts(folder, 
         "unmasked": ["parallel.tp=1", "parallel.sp=2", "data.document_mask=false", "eval.samples=3"],
     }
     cases["unmasked"].append("data.balance=true")
-    configs = [settled(str(folder / "run"), [*cases[name], f"eval.dir={tmp_path / name}"], 4) for name in cases]
+    configs = [resolved(str(folder / "run"), [*cases[name], f"eval.dir={tmp_path / name}"], 4) for name in cases]
     said = run_ranks(4, rank_evaluate, configs)[0]
     assert "No plots, since matplotlib is not installed" in said[0] and "No passkey test" in said[1]
     assert "17 to 32" in (tmp_path / "masked/results.txt").read_text()
@@ -140,10 +140,10 @@ def test_which_weights_are_taken_beside_a_job_that_holds_the_run(folder, tmp_pat
         (1, [*as_file, "parallel.tp=1", f"model.hf={tmp_path / 'hf'}", "model.init=pretrained"]),
     ]
     configs = [
-        settled(words[0], [*words[1:], f"eval.dir={tmp_path / str(i)}"], 1) for i, (_, words) in enumerate(commands)
+        resolved(words[0], [*words[1:], f"eval.dir={tmp_path / str(i)}"], 1) for i, (_, words) in enumerate(commands)
     ]
-    configs.append(settled(str(moved), ["model.init=random"], 1))
-    configs.append(settled(str(moved), ["data.valid_share=0.1", "eval.samples=1"], 1))
+    configs.append(resolved(str(moved), ["model.init=random"], 1))
+    configs.append(resolved(str(moved), ["data.valid_share=0.1", "eval.samples=1"], 1))
     lock = RunLock(moved)
     before = {path: path.read_bytes() for path in moved.rglob("*") if path.is_file() and "lock" not in str(path)}
     said = run_ranks(1, rank_evaluate, configs)[0]
@@ -159,22 +159,22 @@ def test_which_weights_are_taken_beside_a_job_that_holds_the_run(folder, tmp_pat
 
 
 def evaluate_while_training_prunes(config, checkpoints):
-    load = Origin.load_weights
+    load = ResumeSource.load_weights
 
-    def prune_and_load(origin, model):
+    def prune_and_load(resume_source, model):
         if (checkpoints / "step-000001").exists():
             (checkpoints / "step-000001").rename(checkpoints / ".old")
             (checkpoints / ".new").rename(checkpoints / "step-000002")
-        load(origin, model)
+        load(resume_source, model)
 
-    Origin.load_weights = prune_and_load
+    ResumeSource.load_weights = prune_and_load
     return rank_evaluate([config], plots=True)
 
 
 def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_way_to_the_next(folder, tmp_path):
     copy = shutil.copytree(folder / "run", tmp_path / "run")
     (copy / "checkpoints/step-000002").rename(copy / "checkpoints/.new")
-    config = settled(str(copy), ["data.tokenizer=bytes", "eval.passkey_lengths=200", "eval.passkey_trials=1"], 1)
+    config = resolved(str(copy), ["data.tokenizer=bytes", "eval.passkey_lengths=200", "eval.passkey_trials=1"], 1)
     run_ranks(1, evaluate_while_training_prunes, config, copy / "checkpoints")
     assert results(copy / "eval/step-000002")["step"] == 2
     for plot in ("loss_by_position.png", "passkey.png"):
@@ -184,14 +184,14 @@ def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_way_to_the_next(fold
 def test_a_second_evaluation_keeps_the_results_of_the_first(folder, tmp_path):
     counts = 1, 2, 3
     keys = ["eval.tasks=loss", f"eval.dir={tmp_path}"]
-    run_ranks(1, rank_evaluate, [settled(str(folder / "run"), [*keys, f"eval.samples={n}"], 1) for n in counts])
+    run_ranks(1, rank_evaluate, [resolved(str(folder / "run"), [*keys, f"eval.samples={n}"], 1) for n in counts])
     assert tuple(results(tmp_path / name)["samples"] for name in ("earlier-1", "earlier-2", ".")) == counts
 
 
 def test_validation_data_that_was_trained_on_is_pointed_out(folder, monkeypatch):
     monkeypatch.chdir(folder)
     for train, warned in ("./$a_{$", True), (".", True), ("elsewhere", False):
-        config, notes = settled("run", [f"data.train='{train}'", "eval.tasks=loss"], 1), []
+        config, notes = resolved("run", [f"data.train='{train}'", "eval.tasks=loss"], 1), []
         open_tasks(config, Team(), notes.append)
         assert any("is in data.train too" in line for line in notes) == warned
 
@@ -206,11 +206,11 @@ def test_what_cannot_be_measured_is_refused(folder, tmp_path):
         "cannot write the results": [f"eval.dir={tmp_path / 'config.yaml'}"],
         "holds no checkpoint": [f"eval.weights={tmp_path}"],
     }
-    said = run_ranks(1, rank_evaluate, [settled(str(folder / "run"), case, 1) for case in cases.values()])[0]
+    said = run_ranks(1, rank_evaluate, [resolved(str(folder / "run"), case, 1) for case in cases.values()])[0]
     for message, text in zip(cases, said, strict=True):
         assert message in text.partition("Refusal: ")[2]
     assert f"run: ithaca eval {folder / 'run'}" in said[3]
     with pytest.raises(Refusal, match=r"is no checkpoint.* are step-0"):
-        settled(str(folder / "run/checkpoints/step-2"), [], 1)
+        resolved(str(folder / "run/checkpoints/step-2"), [], 1)
     with pytest.raises(Refusal, match=r"outside model.vocab_size=101"):
         passkey_prompts(run_config(folder, "x", data={"tokenizer": "bytes"}))

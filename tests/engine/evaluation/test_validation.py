@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from ithaca.engine.evaluation.validation import Validation
 from ithaca.engine.job.job import Job
-from ithaca.engine.sharded_model import ShardedModel
+from ithaca.engine.runtime.sharded_model import ShardedModel
 from tests.engine.evaluation.references import losses_by_token, model_of, write_source
 from tests.engine.runs import column, rank_train, run_config, stored
 from tests.oracle import LOSS_TOLERANCE

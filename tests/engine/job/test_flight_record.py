@@ -6,8 +6,8 @@ import os
 from ithaca.engine.job.flight_record import summarise
 from ithaca.engine.job.placement import Placement
 from ithaca.engine.job.process import _environment
-from ithaca.engine.job.referee import Referee
-from tests.engine.job.test_referee import IN_COLLECTIVE, IN_LOADER, run, verdict
+from ithaca.engine.job.watchdog import Watchdog
+from tests.engine.job.test_watchdog import IN_COLLECTIVE, IN_LOADER, run, verdict
 
 IN_LAUNCH = [("/block.py", 7, "forward")]  # a host that is far ahead of its GPU blocks in any launch
 
@@ -26,11 +26,11 @@ def entry(name, number, state, group="tp", sends=0):
 
 
 def explain(records, stacks, beats=None, stopped=()):
-    referee = Referee(range(len(stacks)), 1, 1)
-    run(referee, 3, {n: {"beats": beats[n] if beats else 1, "stopped": n in stopped} for n in range(len(stacks))})
+    watchdog = Watchdog(range(len(stacks)), 1, 1)
+    run(watchdog, 3, {n: {"beats": beats[n] if beats else 1, "stopped": n in stopped} for n in range(len(stacks))})
     for rank, progress in records.items():
-        referee.hear(json.loads(json.dumps({"kind": "flight record", "rank": rank, "progress": progress})))
-    return verdict(referee, {rank: [stack] for rank, stack in enumerate(stacks)})
+        watchdog.hear(json.loads(json.dumps({"kind": "flight record", "rank": rank, "progress": progress})))
+    return verdict(watchdog, {rank: [stack] for rank, stack in enumerate(stacks)})
 
 
 def of_one_group(*by_rank, group="tp"):

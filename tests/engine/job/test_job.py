@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine.job.hub import Hub, call_hub
+from ithaca.engine.job.coordinator import Coordinator, call_hub
+from ithaca.engine.job.heartbeat import Heartbeat
 from ithaca.engine.job.job import Job
-from ithaca.engine.job.pulse import Pulse
 from ithaca.engine.job.wire import Wire, listen
 from tests.local_cluster import until
 from tests.ranks import run_ranks
@@ -30,9 +30,9 @@ def test_a_job_works_without_a_launcher():
 
 def test_phases_nest_and_beats_inside_them_keep_the_phase():
     near, far = map(Wire, socket.socketpair())
-    pulse = Pulse(near)
-    with pulse.long_phase("start-up"), pulse.long_phase("compiling"):
-        pulse.beat()
+    heartbeat = Heartbeat(near)
+    with heartbeat.long_phase("start-up"), heartbeat.long_phase("compiling"):
+        heartbeat.beat()
     heard = [(message["phase"], message["beats"]) for message in far.receive()]
     assert heard == [("start-up", 0), ("compiling", 0), ("compiling", 1), ("start-up", 1), ("", 1)]
 
@@ -44,7 +44,7 @@ def test_a_job_on_one_machine_listens_on_loopback_only():
 
 
 def test_the_hub_hears_only_those_who_know_the_secret():
-    hub = Hub(listener := listen("127.0.0.1", 0), "secret")
+    hub = Coordinator(listener := listen("127.0.0.1", 0), "secret")
     address = listener.getsockname()
     browser, guesser, echo = (Wire(socket.create_connection(address)) for _ in range(3))
     browser._connection.sendall(b"GET / HTTP/1.0\r\n\r\n")

@@ -13,7 +13,7 @@ import pytest
 
 from ithaca.engine.config.load import load_config
 from ithaca.engine.job import meeting
-from ithaca.engine.job.hub import Hub
+from ithaca.engine.job.coordinator import Coordinator
 from ithaca.engine.job.invitation import Invitation, invitations, posted
 from ithaca.engine.job.meeting import Meeting
 from ithaca.engine.job.placement import Placement
@@ -68,7 +68,7 @@ def test_a_master_addr_that_is_not_rank_0s_does_no_harm(arrive, monkeypatch):
 
 def test_what_an_earlier_start_left_is_not_believed(arrive, tmp_path):
     """Its port now belongs to another job's hub."""
-    other_job = Hub(listener := listen("127.0.0.1", 0), "another secret")
+    other_job = Coordinator(listener := listen("127.0.0.1", 0), "another secret")
     stale = Invitation(address="127.0.0.1", port=listener.getsockname()[1], secret="an old secret")
     with posted(stale, JOB, [tmp_path / "runs/a"]):
         early = arrive(1)

@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine import choices
 from ithaca.engine.config.load import load_config
 from ithaca.engine.doctor.examine import examine
 from ithaca.engine.job import nccl
 from ithaca.engine.job.job import Job
-from ithaca.engine.origin import Origin
 from ithaca.engine.plan.estimate import plan_for
-from ithaca.engine.plan.settled import cluster_for
+from ithaca.engine.plan.resolve import cluster_for
+from ithaca.engine.runtime import setup as runtime
+from ithaca.engine.weights.source import ResumeSource
 from ithaca.parallel_state.errors import Refusal
 from tests.ranks import run_ranks
 
@@ -29,7 +29,7 @@ def pretend_nccl(patch, gpu="GPU-0", version=(2, 30, 7), started=False):
     patch.setattr(nccl.nccl, "version", lambda: version)
     patch.setattr(nccl, "nccl_has_started", lambda device: started)
     patch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid=gpu, total_memory=80 * GIB))
-    patch.setattr(choices, "computes_bf16", lambda device: True)
+    patch.setattr(runtime, "computes_bf16", lambda device: True)
 
 
 def variables():
@@ -105,9 +105,9 @@ def choose_on_two_gpus():
     def stop(config, cluster):
         raise StopIteration(cluster)
 
-    patch.setattr(choices, "plan_for", stop)
+    patch.setattr(runtime, "plan_for", stop)
     with pytest.raises(StopIteration) as stopped:
-        choices.choose(config, job)
+        runtime.start_runtime(config, job)
     with pytest.raises(Refusal, match=r"--output .* 2 ranks share one"):
         examine(config, job, "site.yaml")
     return stopped.value.value.hardware.memory_gib, variables()
@@ -130,5 +130,7 @@ def test_a_plan_gives_each_sharer_its_part_less_a_context_of_its_own(tmp_path):
 def test_sharing_is_no_change_to_a_resumed_run():
     stored = load_config("tiny").model_dump(mode="json")
     config = load_config("tiny", [SHARE, "log.every=3"])
-    (change,) = Origin(config, SimpleNamespace(config=stored, path="saved", step=1, state={}), resumes=True).changes()
+    (change,) = ResumeSource(
+        config, SimpleNamespace(config=stored, path="saved", step=1, state={}), resumes=True
+    ).changes()
     assert change.startswith("changed: log.every")

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from ithaca.engine.checkpoint.files import Damage
+from ithaca.engine.checkpoint.files import CorruptCheckpoint
 from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import load_config
 from ithaca.engine.evaluation.evaluate import evaluate
 from ithaca.engine.job.job import Job
 from ithaca.engine.job.numa import Seat
-from ithaca.engine.loop import train
+from ithaca.engine.training.loop import train
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.parallel_state.values import decode, encode
 from tests.ranks import run_ranks
@@ -42,7 +42,13 @@ def test_nothing_else_is_sent_or_built():
             decode(content)
 
 
-ERRORS = [Damage("torn"), Refusal("no"), OSError(errno.ENOENT, "gone", Path("f")), OSError("plain"), KeyError("bug")]
+ERRORS = [
+    CorruptCheckpoint("torn"),
+    Refusal("no"),
+    OSError(errno.ENOENT, "gone", Path("f")),
+    OSError("plain"),
+    KeyError("bug"),
+]
 
 
 def exchange():
@@ -65,7 +71,12 @@ def exchange():
 
 
 def test_values_and_errors_reach_the_other_ranks():
-    raised = [(Damage, "torn"), (Refusal, "no"), (FileNotFoundError, "[Errno 2] gone: 'f'"), (OSError, "plain")]
+    raised = [
+        (CorruptCheckpoint, "torn"),
+        (Refusal, "no"),
+        (FileNotFoundError, "[Errno 2] gone: 'f'"),
+        (OSError, "plain"),
+    ]
     common = [*raised, (Failure, "KeyError: 'bug'")], [{0}, {1}], {3: Path("a")}
     assert run_ranks(2, exchange) == [(*common, ["", "x"], []), (*common, [], [1, 2])]
 

@@ -1,4 +1,4 @@
-"""`memory.mode: auto`, `settle`, the recipes, and what an out-of-memory error says."""
+"""`memory.mode: auto`, `resolve`, the recipes, and what an out-of-memory error says."""
 
 import re
 from types import SimpleNamespace
@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.planner import planned
-from ithaca.engine import choices
 from ithaca.engine.config.load import dump_config, load_config, preset_names
 from ithaca.engine.job.job import Job
-from ithaca.engine.out_of_memory import explained_out_of_memory
-from ithaca.engine.plan import settle
 from ithaca.engine.plan.estimate import Plan, for_hardware, options
+from ithaca.engine.plan.resolve import resolve
+from ithaca.engine.runtime import setup as runtime
+from ithaca.engine.runtime.out_of_memory import explained_out_of_memory
 from ithaca.parallel_state.errors import Refusal
 from tests.ranks import run_ranks
 
@@ -46,11 +46,11 @@ def test_auto_takes_the_fastest_savings_that_fit(thousands, axis):
     plan, config = planned("llama3.1-8b", keys, 8), load_config("llama3.1-8b", keys.split())
     hardware = plan.cluster.hardware
     others = [
-        Plan(c, plan.layout, savings, plan.cluster) for c, savings in options(for_hardware(config, hardware), hardware)
+        Plan(c, plan.layout, memory, plan.cluster) for c, memory in options(for_hardware(config, hardware), hardware)
     ]
     fitting = [other.step_s for other in others if other.fits]
     assert plan.fits == bool(fitting)
-    assert not fitting or plan.step_s == min(fitting) or plan.savings == others[0].savings
+    assert not fitting or plan.step_s == min(fitting) or plan.memory == others[0].memory
 
 
 def test_deterministic_flash_attentions_buffer_is_counted():
@@ -72,7 +72,7 @@ def test_auto_saves_more_as_the_context_grows():
 def test_auto_keeps_the_keys_that_are_set():
     plan = planned("llama3.1-8b", "data.seq_len=1M parallel.sp=8 memory.offload_activations=false", 8)
     assert plan.fits
-    assert not plan.savings.offload_activations
+    assert not plan.memory.offload_activations
     assert not planned("llama3.1-8b", "data.seq_len=1M parallel.sp=8 memory.recompute_layers=0", 8).fits
     with pytest.raises(Refusal, match="Remove one of the two"):
         planned("llama3.1-8b", "memory.recompute_layers=0 memory.head_groups=2", 8)
@@ -81,38 +81,38 @@ def test_auto_keeps_the_keys_that_are_set():
 def test_fitting_includes_the_hosts_memory(tmp_path):
     (small := tmp_path / "small.yaml").write_text("extends: h100\nhost_memory_gib: 256")
     keys = "data.seq_len=1M parallel.sp=8"
-    assert planned("llama3.1-8b", keys, 8).savings.offload_activations
+    assert planned("llama3.1-8b", keys, 8).memory.offload_activations
     plan = planned("llama3.1-8b", keys, 8, str(small))
     assert plan.fits
-    assert not plan.savings.offload_activations
-    forced = settle(load_config("llama3.1-8b", [*keys.split(), "memory.mode=smallest"]), 8, str(small))
+    assert not plan.memory.offload_activations
+    forced = resolve(load_config("llama3.1-8b", [*keys.split(), "memory.mode=smallest"]), 8, str(small))
     assert not forced.fits
     assert "of host memory" in forced.report
 
 
 def test_a_settled_config_is_frozen(tmp_path):
     config = load_config("llama3.1-8b-8k")
-    settled = settle(config, 8, "h100").config
-    assert (settled.memory.mode, settled.train.dtype, settled.train.compile) == ("fastest", "bf16", True)
+    resolved = resolve(config, 8, "h100").config
+    assert (resolved.memory.mode, resolved.train.dtype, resolved.train.compile) == ("fastest", "bf16", True)
     assert config == load_config("llama3.1-8b-8k")
-    (frozen := tmp_path / "frozen.yaml").write_text(dump_config(settled))
-    assert planned(str(frozen), "", 8, "h200").savings == planned("llama3.1-8b-8k", "").savings
-    assert planned("llama3.1-8b-8k", "", 8, "h200").savings != planned("llama3.1-8b-8k", "").savings
-    assert settle(load_config("tiny"), 2, "cpu").config.train.dtype == "auto"
+    (frozen := tmp_path / "frozen.yaml").write_text(dump_config(resolved))
+    assert planned(str(frozen), "", 8, "h200").memory == planned("llama3.1-8b-8k", "").memory
+    assert planned("llama3.1-8b-8k", "", 8, "h200").memory != planned("llama3.1-8b-8k", "").memory
+    assert resolve(load_config("tiny"), 2, "cpu").config.train.dtype == "auto"
 
 
 def savings_when_one_rank_has(gibs):
     config, found = load_config("tiny", ["data.seq_len=256K", "train.dtype=fp32"]), []
     for gib in gibs:
-        with mock.patch.object(choices, "host_memory_bytes", return_value=2**30 * (gib if dist.get_rank() else 100)):
-            found.append(choices.choose(config, Job()).execution.savings)
+        with mock.patch.object(runtime, "host_memory_bytes", return_value=2**30 * (gib if dist.get_rank() else 100)):
+            found.append(runtime.start_runtime(config, Job()).execution.memory)
     return found
 
 
 def test_all_ranks_choose_for_the_poorest():
     first, second = run_ranks(2, savings_when_one_rank_has, [100, 5])
     assert first == second
-    assert [savings.recompute_layers for savings in first] == [0, 2]
+    assert [memory.recompute_layers for memory in first] == [0, 2]
 
 
 def in_a_pipeline_stage():

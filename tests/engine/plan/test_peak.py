@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from benchmarks.planner import WIDE, planned, predicted_and_measured
-from ithaca.engine.plan import rehearsal
+from ithaca.engine.diagnostics import rehearsal
+from ithaca.engine.diagnostics.rehearsal import measure, trace
 from ithaca.engine.plan.peak import INTERPRETER_BYTES
-from ithaca.engine.plan.rehearsal import measure, trace
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.runtime.trainer import Trainer
 
 GIB = 2**30
 SHALLOW = "model.num_hidden_layers=2 model.vocab_size=8192 memory.loss_tile_tokens=64K"

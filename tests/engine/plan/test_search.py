@@ -4,8 +4,8 @@ import pytest
 
 from ithaca.engine.config.load import load_config
 from ithaca.engine.plan.estimate import changed, plan_for
+from ithaca.engine.plan.resolve import cluster_for
 from ithaca.engine.plan.search import SHOWN, _layouts, _variants, search
-from ithaca.engine.plan.settled import cluster_for
 
 
 @pytest.mark.parametrize(

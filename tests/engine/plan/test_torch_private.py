@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from ithaca.models.matmuls import row_matmul
+from ithaca.models.ops.matmuls import row_matmul
 from ithaca.parallel_state import torch_private
 
 

@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from ithaca.engine.choices import DTYPES, choose
 from ithaca.engine.job.job import Job
 from ithaca.engine.plan.traffic import bytes_sent
-from ithaca.engine.trainer import Trainer
+from ithaca.engine.runtime.setup import DTYPES, start_runtime
+from ithaca.engine.runtime.trainer import Trainer
 from ithaca.parallel_state.manager import Group
 from tests.oracle import make_config, uneven_samples
 from tests.ranks import run_ranks
@@ -30,8 +30,8 @@ def fill(pieces):
 
 def counted_step(config):
     """The second step's bytes by axis: a pipeline's first step also agrees on shapes."""
-    choices = choose(config, Job())
-    groups, trainer, sent = choices.groups, Trainer(config, choices), Counter()
+    runtime = start_runtime(config, Job())
+    groups, trainer, sent = runtime.groups, Trainer(config, runtime), Counter()
     trainer.fill_frozen(fill)
     fill(trainer.weight_pieces())
     groups.world = Group.of(dist.new_group())  # an axis that spans the job shares the world's group
@@ -70,7 +70,7 @@ def counted_step(config):
         counting("P2POp", point_to_point),
     ):
         trainer.compute_gradients(batch)
-    return sent, bytes_sent(config, groups.layout, choices.execution.savings, DTYPES[choices.dtype].itemsize)
+    return sent, bytes_sent(config, groups.layout, runtime.execution.memory, DTYPES[runtime.dtype].itemsize)
 
 
 def counted_steps(configs):

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from ithaca.engine.prepare import hub
+from ithaca.engine.prepare import hub_datasets as hub
 from tests.engine.data.test_records import as_parquet
 
 from .conftest import TEXTS, jsonl

@@ -3,10 +3,10 @@
 import torch
 
 
-def visible(bounds, window):
-    document = torch.repeat_interleave(torch.tensor(bounds).diff())
-    behind = torch.arange(bounds[-1])[:, None] - torch.arange(bounds[-1])
-    return (document[:, None] == document) & (behind >= 0) & (behind < (window or bounds[-1]))
+def visible(cu_seqlens, window):
+    document = torch.repeat_interleave(torch.tensor(cu_seqlens).diff())
+    behind = torch.arange(cu_seqlens[-1])[:, None] - torch.arange(cu_seqlens[-1])
+    return (document[:, None] == document) & (behind >= 0) & (behind < (window or cu_seqlens[-1]))
 
 
 def dense_attention(q, k, v, grad, seen):
@@ -26,11 +26,11 @@ def random_qkv_and_grad(queries, keys, heads, kv_heads, head_size, dtype=torch.f
 
 def seen_by(mask):
     """What the docstring of `Mask` promises."""
-    seen = torch.zeros(mask.query_bounds[-1], mask.key_bounds[-1], dtype=torch.bool)
-    for i in range(len(mask.query_bounds) - 1):
-        (q0, q1), (k0, k1) = mask.query_bounds[i : i + 2], mask.key_bounds[i : i + 2]
+    seen = torch.zeros(mask.cu_seqlens_q[-1], mask.cu_seqlens_k[-1], dtype=torch.bool)
+    for i in range(len(mask.cu_seqlens_q) - 1):
+        (q0, q1), (k0, k1) = mask.cu_seqlens_q[i : i + 2], mask.cu_seqlens_k[i : i + 2]
         behind = torch.arange(q0, q1)[:, None] + (k1 - q1) - torch.arange(k0, k1)
         seen[q0:q1, k0:k1] = ((behind >= 0) | (not mask.causal)) & (
-            behind <= (k1 if mask.reach is None else mask.reach)
+            behind <= (k1 if mask.window_left is None else mask.window_left)
         )
     return seen

@@ -5,7 +5,7 @@ from ithaca.models.attention.function import Attention
 from ithaca.models.attention.heads import Heads
 from ithaca.models.attention.kernels import CpuFlash
 from ithaca.models.attention.masks import RingPlan
-from ithaca.models.attention.ulysses import Exchange
+from ithaca.models.attention.ulysses import AllToAll
 from ithaca.parallel_state import Layout, ProcessGroupManager
 from ithaca.parallel_state.layout import ring_share
 from tests.models.attention.dense import dense_attention, random_qkv_and_grad, visible
@@ -21,7 +21,7 @@ def check_exchange():
     tensor, row, position, head, dimension = torch.meshgrid(*map(torch.arange, (3, 3, 8, 8, 2)), indexing="ij")
     q, k, v = (10000 * tensor + 1000 * row + 100 * position + 10 * head + dimension).float().flatten(1, 2)
     k, v, own = k[:, :2], v[:, :2], slice(6 * sp.rank, 6 * sp.rank + 6)
-    exchange = Exchange(Heads(range(8), 4), sp)
+    exchange = AllToAll(Heads(range(8), 4), sp)
 
     by_heads = exchange.to_heads([q[own]], [k[own], v[own]]).wait()
     kv_head = slice(sp.rank // 2, sp.rank // 2 + 1)

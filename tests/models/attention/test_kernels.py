@@ -22,25 +22,25 @@ from ithaca.models.attention.kernels import (
     flash3,
 )
 from ithaca.models.attention.masks import Mask, blocks_between
-from ithaca.models.proof import prove_attention
+from ithaca.models.self_test import self_test_attention
 from ithaca.parallel_state import torch_private
 from ithaca.parallel_state.errors import Refusal
 from tests.models.attention.dense import dense_attention, random_qkv_and_grad, seen_by
 
 DOCUMENTS = (0, 5, 6, 20, 34, 48, 600)
 MASKS = {
-    "documents": Mask(DOCUMENTS, DOCUMENTS, causal=True, reach=None),
-    "equal rows": Mask((0, 16, 32, 48), (0, 16, 32, 48), causal=True, reach=None),
-    "a window": Mask(DOCUMENTS, DOCUMENTS, causal=True, reach=5),
-    "only itself": Mask((0, 9, 20), (0, 9, 20), causal=True, reach=0),
-    "below the diagonal": Mask((0, 7), (0, 19), causal=False, reach=None),
-    "a window below the diagonal": Mask((0, 300), (0, 320), causal=False, reach=40),
-    "more queries than keys": Mask((0, 19), (0, 7), causal=False, reach=None),
+    "documents": Mask(DOCUMENTS, DOCUMENTS, causal=True, window_left=None),
+    "equal rows": Mask((0, 16, 32, 48), (0, 16, 32, 48), causal=True, window_left=None),
+    "a window": Mask(DOCUMENTS, DOCUMENTS, causal=True, window_left=5),
+    "only itself": Mask((0, 9, 20), (0, 9, 20), causal=True, window_left=0),
+    "below the diagonal": Mask((0, 7), (0, 19), causal=False, window_left=None),
+    "a window below the diagonal": Mask((0, 300), (0, 320), causal=False, window_left=40),
+    "more queries than keys": Mask((0, 19), (0, 7), causal=False, window_left=None),
 }
 
 
 def kernel_and_dense(kernel, mask, **options):
-    q, k, v, grad = random_qkv_and_grad(mask.query_bounds[-1], mask.key_bounds[-1], 6, 2, 16, **options)
+    q, k, v, grad = random_qkv_and_grad(mask.cu_seqlens_q[-1], mask.cu_seqlens_k[-1], 6, 2, 16, **options)
     k, v = torch.cat([k, v], dim=1).chunk(2, dim=1)  # strided, as they come out of the exchange
     out, lse = kernel.forward(q, k, v, mask)
     scores = torch.einsum("qhd,khd->hqk", q.double(), k.double().repeat_interleave(3, dim=1)) / 4
@@ -56,7 +56,7 @@ def test_a_kernel_equals_dense_attention(kernel, mask):
 
 
 def assert_shapes_fit(kernel, mask, device="meta", head_size=16):
-    queries, keys = mask.query_bounds[-1], mask.key_bounds[-1]
+    queries, keys = mask.cu_seqlens_q[-1], mask.cu_seqlens_k[-1]
     q = torch.empty(queries, 6, head_size, dtype=torch.bfloat16, device=device)
     k, v = q.new_empty(keys, 2, 2, head_size).unbind(1)
     out, lse = kernel.forward(q, k, v, mask)
@@ -94,22 +94,22 @@ def cudnn_shapes(monkeypatch):
 @settings(max_examples=25)
 @given(cuts=st.sets(st.integers(1, 279), max_size=4), ring=st.integers(1, 2), window=st.none() | st.integers(1, 200))
 def test_cudnns_share_and_the_rest_make_up_any_ring_block(cudnn_shapes, cuts, ring, window):
-    kernel, bounds = cudnn.Cudnn(CpuFlash(), shortest=33), [0, *sorted(cuts), 280]
-    for block in (block for source in range(ring) for block in blocks_between(bounds, window, ring, 0, source)):
+    kernel, cu_seqlens = cudnn.Cudnn(CpuFlash(), shortest=33), [0, *sorted(cuts), 280]
+    for block in (block for source in range(ring) for block in blocks_between(cu_seqlens, window, ring, 0, source)):
         torch.testing.assert_close(*kernel_and_dense(kernel, block.mask), atol=1e-5, rtol=1e-5)
 
 
 def test_the_proof_reaches_cudnn_with_and_without_a_causal_mask(cudnn_shapes):
     kernel = cudnn.Cudnn(CpuFlash(), shortest=512, least_scores=cudnn.LEAST_SCORES)
-    assert prove_attention(kernel, Needs(torch.device("cpu"), torch.float32, 8)) is None
+    assert self_test_attention(kernel, Needs(torch.device("cpu"), torch.float32, 8)) is None
     assert cudnn_shapes == [(576, 576), (576, 512), (576, 576)]
 
 
 def test_with_fewer_heads_cudnn_takes_only_longer_documents(cudnn_shapes):
-    kernel, bounds = cudnn.Cudnn(CpuFlash(), shortest=8, least_scores=64**2), (0, 16, 48, 112)
+    kernel, cu_seqlens = cudnn.Cudnn(CpuFlash(), shortest=8, least_scores=64**2), (0, 16, 48, 112)
     for heads, expected in (1, [64]), (4, [32, 64]):
         cudnn_shapes.clear()
-        kernel.forward(*torch.ones(3, 112, heads, 8), Mask(bounds, bounds, causal=True, reach=None))
+        kernel.forward(*torch.ones(3, 112, heads, 8), Mask(cu_seqlens, cu_seqlens, causal=True, window_left=None))
         assert [queries for queries, _ in cudnn_shapes] == expected
 
 

@@ -13,9 +13,9 @@ from tests.models.attention.dense import seen_by, visible
 @given(st.integers(1, 4), st.integers(1, 6), st.none() | st.integers(1, 30), st.data())
 def test_a_rings_blocks_cover_each_visible_pair_once(ring, chunk, window, data):
     length = 2 * ring * chunk
-    bounds = sorted({0, length} | data.draw(st.sets(st.integers(0, length), max_size=5)))
+    cu_seqlens = sorted({0, length} | data.draw(st.sets(st.integers(0, length), max_size=5)))
     places = [torch.tensor([i for part in ring_share(length, ring, rank) for i in part]) for rank in range(ring)]
-    plans = [RingPlan(bounds, window, ring, rank) for rank in range(ring)]
+    plans = [RingPlan(cu_seqlens, window, ring, rank) for rank in range(ring)]
     covered = torch.zeros(length, length, dtype=torch.int64)
     for rank, plan in enumerate(plans):
         for source, blocks in enumerate(plan.blocks):
@@ -23,16 +23,16 @@ def test_a_rings_blocks_cover_each_visible_pair_once(ring, chunk, window, data):
             for block in blocks:
                 seen = seen_by(block.mask)
                 assert seen.any(0).all() and seen.any(1).all(), "a block has a key or a query to spare"
-                assert block.mask.reach is None or len(block.queries) <= len(block.keys)
+                assert block.mask.window_left is None or len(block.queries) <= len(block.keys)
                 covered[places[rank][block.queries, None], places[source][block.keys]] += seen
-    assert torch.equal(covered, visible(bounds, window).long())
-    assert covered.sum() == sum(attended_pairs(n, window) for n in torch.tensor(bounds).diff().tolist())
+    assert torch.equal(covered, visible(cu_seqlens, window).long())
+    assert covered.sum() == sum(attended_pairs(n, window) for n in torch.tensor(cu_seqlens).diff().tolist())
 
 
 @given(st.integers(2, 8), st.integers(1, 4))
 def test_the_zigzag_gives_every_rank_the_same_causal_work(ring, rows):
-    bounds = [row * 4 * ring for row in range(rows + 1)]
-    plans = [RingPlan(bounds, None, ring, rank) for rank in range(ring)]
+    cu_seqlens = [row * 4 * ring for row in range(rows + 1)]
+    plans = [RingPlan(cu_seqlens, None, ring, rank) for rank in range(ring)]
     assert len({sum(seen_by(b.mask).sum().item() for blocks in p.blocks for b in blocks) for p in plans}) == 1
 
 

@@ -1,0 +1,1 @@
+"""Checks that run the real step: `ithaca verify`, and the rehearsal of a plan."""

@@ -1,0 +1,140 @@
+"""One process plays the worst rank of a job through the real training step, with collectives that send nothing."""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ...models.parameters import local
+from ...parallel_state.manager import ProcessGroupManager
+from ...parallel_state.pieces import Piece
+from ...parallel_state.torch_private import fake_tensors, start_fake_world
+from ..config.schema import Config
+from ..data import Sample
+from ..job.caches import use_private_caches
+from ..plan.estimate import Plan, changed
+from ..plan.fit import check_installed
+from ..plan.peak import peak
+from ..runtime.batches import StepBatch
+from ..runtime.out_of_memory import explained_out_of_memory
+from ..runtime.setup import Runtime
+from ..runtime.trainer import Trainer
+from ..watch.hardware import peak_memory_bytes
+from .tracer import AgreeingPeers, RealRanks, Tracer
+
+TRACED_MICRO_BATCHES = 2  # the second meets the first one's gradients, and no later one differs
+TIMED_MICRO_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Trace:
+    rank: int
+    tensor_bytes: int  # at the peak, on the device
+    offloaded_bytes: int
+    estimated_tensor_bytes: int  # for the code that was traced
+
+
+@dataclass(frozen=True)
+class Measurement:
+    rank: int
+    device: str
+    peak_memory_bytes: int
+    compute_s: float  # of a whole step, with no traffic and no waiting for other ranks
+
+
+def rehearse(plan: Plan) -> Trace | Measurement:
+    """On a GPU if the plan is for one and torch sees one, unless `train.device` is `cpu`."""
+    check_installed(plan.config)
+    if plan.work.device == "cuda" and plan.config.train.device != "cpu" and torch.cuda.is_available():
+        return measure(plan, torch.device("cuda", torch.cuda.current_device()))
+    return trace(plan)
+
+
+def trace(plan: Plan) -> Trace:
+    """With fake tensors. They run the CPU's kernels and collectives, not compiled, at the plan's sizes and savings."""
+    uncompiled = replace(plan, config=changed(plan.config, train={"compile": False}))
+    tracer = Tracer()
+    if plan.work.packs:
+        import_module("bitsandbytes")  # first, since the tables that it makes must be real
+    with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
+        with RealRanks():
+            trainer = Trainer(plan.config, Runtime.of(uncompiled, groups))
+        moments = [*trainer.optimizer.exp_avg.values(), *trainer.optimizer.exp_avg_sq.values()]
+        tracer.add(local(weight.detach()) for weight in (trainer.weights | trainer.frozen).values())
+        tracer.add(packed for stage in trainer.stages for packed in stage.buffers())
+        tracer.add(moments, on_host=plan.memory.offload_optimizer)
+        with tracer:
+            trainer.compute_gradients(_batch(trainer, TRACED_MICRO_BATCHES))
+            trainer.update(0.0, 1.0)
+    estimate = peak(replace(uncompiled.work, device="fake")).tensor_bytes
+    return Trace(groups.rank, tracer.device_peak, tracer.host_peak, estimate)
+
+
+def measure(plan: Plan, device: torch.device) -> Measurement:
+    """With real tensors. The first step compiles, and the second is measured."""
+    on_gpu = device.type == "cuda"
+    use_private_caches()
+    gc.collect()  # FSDP's modules form cycles, so an earlier rehearsal's would count in the peak
+
+    def now() -> float:
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter()
+
+    with _one_rank_of(plan, device) as groups, ExitStack() as voting:
+        runtime = Runtime.of(plan, groups)
+        with explained_out_of_memory(plan.config, runtime):
+            # A stage beats before its first forward pass: the vote is over then, and compiled code allows no mode.
+            trainer = Trainer(plan.config, runtime, beat=voting.close)
+            trainer.fill_frozen(_fill_with_noise)
+            _fill_with_noise(trainer.weight_pieces())
+            batch, times = _batch(trainer, TIMED_MICRO_BATCHES), []
+            if plan.layout.pp > 1:
+                voting.enter_context(AgreeingPeers())
+            for _ in range(2):
+                if on_gpu:
+                    torch.cuda.reset_peak_memory_stats(device)
+                times = [now()]
+                trainer.compute_gradients(batch)
+                times.append(now())
+                trainer.update(0.0, 1.0)
+                times.append(now())
+    passes = (times[1] - times[0]) * plan.work.shape.micro_batches / len(batch.micro_batches)
+    name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
+    return Measurement(groups.rank, name, peak_memory_bytes(device), passes + times[2] - times[1])
+
+
+def _fill_with_noise(pieces: dict[str, Piece]) -> None:
+    for piece in pieces.values():
+        piece.data.normal_(std=0.02)
+
+
+@contextmanager
+def _one_rank_of(plan: Plan, device: torch.device) -> Iterator[ProcessGroupManager]:
+    start_fake_world(plan.peak.pp_rank * plan.layout.world_size // plan.layout.pp, plan.layout.world_size)
+    try:
+        yield ProcessGroupManager(plan.layout, device)
+    finally:
+        dist.destroy_process_group()
+
+
+class _SingleDocuments:
+    """The most work that a sample can be."""
+
+    def __init__(self, config: Config) -> None:
+        tokens = np.random.default_rng(0).integers(config.model.vocab_size, size=config.data.seq_len + 1)
+        self._sample = Sample(tokens, np.zeros(0, np.int64))
+
+    def __getitem__(self, i: int) -> Sample:
+        return self._sample
+
+
+def _batch(trainer: Trainer, most: int) -> StepBatch:
+    """A step's first micro-batches. A pipeline needs all of them."""
+    batch = trainer.batcher(_SingleDocuments(trainer.config), 0)
+    return batch if trainer.groups.pp.size > 1 else replace(batch, micro_batches=batch.micro_batches[:most])

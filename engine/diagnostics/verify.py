@@ -1,0 +1,256 @@
+"""Holds a layout against one rank, on the run's own first batch, weights, dtype and kernels."""
+
+import gc
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...models.attention.kernels import fastest_kernel
+from ...models.batch import MicroBatch
+from ...models.block import Execution
+from ...models.decoder import Decoder
+from ...models.memory import MemoryOptions
+from ...models.ops.compiling import backward_in_this_thread
+from ...models.random_weights import draw_weights
+from ...parallel_state.collectives import all_reduce
+from ...parallel_state.errors import Failure
+from ...parallel_state.layout import Layout
+from ...parallel_state.manager import ProcessGroupManager
+from ...parallel_state.pieces import Piece
+from ..checkpoint.reader import open_together
+from ..checkpoint.team import Team
+from ..config.schema import Config
+from ..data import open_samples
+from ..job.job import Job
+from ..job.report import show
+from ..plan.estimate import one_rank_bytes
+from ..runtime.batches import Batcher, BatchShape, SampleSource
+from ..runtime.out_of_memory import explained_out_of_memory
+from ..runtime.setup import DTYPES, Runtime, start_runtime
+from ..runtime.sharded_model import build_stage, fill_packed
+from ..runtime.summary import summary
+from ..runtime.trainer import Trainer
+from ..weights.inheritance import inherit
+from ..weights.source import ResumeSource
+
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4  # in fp32
+ALLOWANCE = 2  # in bf16 or FP8: times one rank's own error against fp32
+STANDARD_ERRORS = 2  # of one rank's loss, for where its own error is small by luck
+BF16_ROUNDING, FP8_ROUNDING = 2**-8, 2**-4
+SHORTEST_CUT = 256
+
+
+@dataclass
+class Result:
+    loss: float
+    grads: dict[str, Tensor]
+    loss_by_id: Tensor | None = None  # [2, vocabulary]: the loss shared out by input token, and by target
+
+    def errors(self, reference: "Result") -> dict[str, float]:
+        """The loss's absolute error, then each gradient's relative one."""
+        errors = {"loss": abs(self.loss - reference.loss)}
+        for name, expected in reference.grads.items():
+            difference, size = _norm(self.grads[name] - expected), _norm(expected)
+            errors[name] = difference / size if size else difference
+        return errors
+
+    def standard_error(self, reference: "Result") -> float:
+        """Of the loss's error. A token that repeats is rounded alike each time, so errors are clustered by id."""
+        assert self.loss_by_id is not None and reference.loss_by_id is not None
+        return _norm(self.loss_by_id - reference.loss_by_id)
+
+
+def verify(config: Config, job: Job) -> None:
+    """Prints the worst differences, and raises a `Failure` if one is beyond its tolerance. All ranks call it."""
+
+    def say(text: str) -> None:
+        if job.rank == 0:
+            show(text)
+
+    with job.long_phase("verifying"):
+        team = Team(job.host_group, job.tick)
+        config, inherited = inherit(config, team, "init")
+        runtime = start_runtime(config, job)
+        resume_source = ResumeSource.find(config, None, lambda path: open_together(Path(path), team, say))
+        resume_source.check_base(team)
+        small, cuts = cut_to_fit(config, runtime.groups.layout, runtime.capacity)
+        for label, text in summary(config, runtime).items():
+            say(f"{label:>8}  {text}")
+        for line in inherited:
+            say(line)
+        if cuts:
+            say(f"Cut for the check: {', '.join(cuts)}.")
+        resume_source, samples = replace(resume_source, config=small), open_samples(small)
+        with explained_out_of_memory(config, runtime):
+            result = _on_the_layout(resume_source, samples, runtime, job)
+        gc.collect()  # FSDP's modules form cycles, and the reference is sized for a device that they have left
+        if job.device.type == "cuda":
+            torch.cuda.empty_cache()  # rank 0 may share this GPU
+        if job.rank:
+            return
+        reference = _on_one_rank(resume_source, samples, runtime, job, as_the_run=False)
+        errors = result.errors(reference)
+        limits = dict.fromkeys(errors, GRADIENT_TOLERANCE) | {"loss": LOSS_TOLERANCE}
+        precision = _precision(runtime)
+        if precision != "fp32":
+            rounded = _on_one_rank(resume_source, samples, runtime, job, as_the_run=True)
+            yardstick = rounded.errors(reference)
+            rounding = BF16_ROUNDING if runtime.backends.fp8 == "off" else FP8_ROUNDING
+            if_independent = rounding * reference.loss / math.sqrt(small.step_tokens)
+            loss_floor = max(if_independent, STANDARD_ERRORS * rounded.standard_error(reference))
+            limits = _rounded_limits(yardstick, reference, loss_floor)
+            say(f"The yardstick, one rank in {precision} against fp32: {_worst(yardstick)}")
+    say(f"{runtime.groups.layout} in {precision} against one rank in fp32: {_worst(errors)}")
+    if beyond := [name for name, error in errors.items() if not error <= limits[name]]:
+        listed = "; ".join(f"{name} {errors[name]:.1e} > {limits[name]:.1e}" for name in beyond[:5])
+        raise Failure(
+            f"this layout does not agree with one rank in {len(beyond)} figures: {listed}. Do not train on it."
+        )
+    say(f"OK: the loss, {result.loss:.6f}, and all {len(result.grads)} gradients agree.")
+
+
+def cut_to_fit(config: Config, layout: Layout, capacity: int) -> tuple[Config, list[str]]:
+    """The config with its batch cut to what shows accumulation, and its depth and length to what one rank holds."""
+    small, stages = config.model_copy(deep=True), layout.pp * config.parallel.pp_interleave
+    shape = BatchShape.of(config, layout)
+    enough = layout.size("replicas", "dp") * shape.rows * max(2, layout.pp)
+    small.train.global_batch = min(config.train.global_batch, enough)
+    model, shallowest = small.model, max(2, stages)
+    while True:
+        can_cut_depth, can_cut_length = model.num_hidden_layers > shallowest, small.data.seq_len > SHORTEST_CUT
+        if one_rank_bytes(small) <= capacity or not (can_cut_depth or can_cut_length):
+            break
+        if can_cut_depth:  # depth first: length is what the layout is about
+            model.num_hidden_layers = max(shallowest, model.num_hidden_layers // 2)
+            small.parallel.pp_layers = None
+        else:
+            small.data.seq_len = max(SHORTEST_CUT, small.data.seq_len // 2)
+            small.data.chat.overlong = "skip"
+    if kinds := config.model.layer_types:  # keep both kinds of layer, if there are two
+        depth = model.num_hidden_layers
+        model.layer_types = kinds[:depth] if set(kinds[:depth]) == set(kinds) else _both_kinds(depth)  # pyright: ignore
+    sizes = {
+        "model.num_hidden_layers": (config.model.num_hidden_layers, model.num_hidden_layers),
+        "data.seq_len": (config.data.seq_len, small.data.seq_len),
+        "train.global_batch": (config.train.global_batch, small.train.global_batch),
+    }
+    return small, [f"{key} from {whole} to {cut}" for key, (whole, cut) in sizes.items() if cut != whole]
+
+
+def _precision(runtime: Runtime) -> str:
+    return runtime.dtype + " with FP8" * (runtime.backends.fp8 != "off")
+
+
+def _both_kinds(depth: int) -> list[str]:
+    return ["full_attention"] * (depth - 1) + ["sliding_attention"]
+
+
+def _one_row_at_a_time(config: Config) -> Config:
+    alone = config.model_copy(deep=True)
+    alone.train.micro_batch, alone.parallel.pp_interleave = 1, 1
+    return alone
+
+
+def _on_the_layout(resume_source: ResumeSource, samples: SampleSource, runtime: Runtime, job: Job) -> Result:
+    """The whole gradients end up on rank 0's host, one parameter at a time."""
+    trainer, groups = Trainer(resume_source.config, runtime, lambda: _beat(job)), runtime.groups
+    resume_source.load_weights(trainer)
+    _stir_adapters(resume_source.config, trainer.weight_pieces())
+    totals = trainer.compute_gradients(trainer.batcher(samples, 0))
+    grads, pieces = {}, trainer.gradient_pieces()
+    for name, shape in resume_source.config.trained_shapes().items():
+        whole, held = torch.zeros(shape, device=job.device), torch.zeros(1, dtype=torch.int64, device=job.device)
+        if piece := pieces.get(name):
+            whole[piece.slices] = piece.data
+            held += piece.data.numel()
+        copies = all_reduce(held, groups.world) // whole.numel()
+        all_reduce(whole, groups.world)
+        if job.rank == 0:
+            grads[name] = (whole / copies).cpu()
+        _beat(job)
+    return Result(totals.loss, grads)
+
+
+def _on_one_rank(
+    resume_source: ResumeSource, samples: SampleSource, runtime: Runtime, job: Job, as_the_run: bool
+) -> Result:
+    """With no process group, FSDP, recomputation or compiler: in the run's precision, or else in fp32."""
+    dtype = DTYPES[runtime.dtype] if as_the_run else torch.float32
+    config, groups = _one_row_at_a_time(resume_source.config), ProcessGroupManager.alone(job.device)
+    execution = Execution(
+        groups=groups,
+        kernel=runtime.backends.attention if as_the_run else fastest_kernel(job.device, dtype, config.model.head_size),
+        fp8=runtime.backends.fp8 if as_the_run else "off",
+        memory=MemoryOptions(loss_tile_tokens=runtime.execution.memory.loss_tile_tokens),
+    )
+    model = build_stage(config, execution, DTYPES[runtime.dtype])
+    model.to_empty(device=job.device)
+    if model.tied and model.lm_head and model.embed_tokens:  # leaving the meta device unties plain parameters
+        model.lm_head.weight = model.embed_tokens.weight
+    trained = config.trained_shapes()
+    pieces = {name: Piece.whole(weight.detach()) for name, weight in model.named_weights().items()}
+    if config.lora.rank:
+        resume_source.base.fill({name: piece for name, piece in pieces.items() if name not in trained})
+        fill_packed(model, DTYPES[runtime.dtype], resume_source.base.fill)
+    resume_source.fill_weights({name: pieces[name] for name in trained})
+    _stir_adapters(config, pieces)
+    weights = {name: weight for name, weight in model.to(dtype).named_weights().items() if name in trained}
+    batches = Batcher(config, groups)(samples, 0).micro_batches
+    count = max(1, sum(batch.target_count for batch in batches))
+    result = Result(0.0, {name: torch.zeros(weight.shape) for name, weight in weights.items()})
+    for batch in batches:
+        loss = model(None, batch.to(job.device, torch.tensor(1 / count, device=job.device)))
+        with backward_in_this_thread():
+            grads = torch.autograd.grad(loss.objective, list(weights.values()))
+        for name, grad in zip(weights, grads, strict=True):
+            result.grads[name] += grad.cpu()
+        del grads  # before the next micro-batch makes its own
+        result.loss += loss.sums[0].item() / count
+        _beat(job)
+    if _precision(runtime) != "fp32":
+        result.loss_by_id = _loss_by_id(model, batches, config.model.vocab_size, job) / count
+    return result
+
+
+@torch.no_grad()
+def _loss_by_id(model: Decoder, batches: Sequence[MicroBatch], vocab_size: int, job: Job) -> Tensor:
+    sums = torch.zeros(2, vocab_size, dtype=torch.float64)
+    for batch in batches:
+        losses = model(None, batch.to(job.device, batch.loss_weight)).losses.cpu().double()
+        sums[0].index_add_(0, batch.tokens, losses)
+        sums[1].index_add_(0, batch.targets.clamp(min=0), losses)  # without a target, the loss is 0
+        _beat(job)
+    return sums
+
+
+def _stir_adapters(config: Config, pieces: dict[str, Piece]) -> None:
+    """A new adapter's second matrix is 0, which would leave its first one no gradient to compare."""
+    second = {name.replace("lora_B", "stirred"): piece for name, piece in pieces.items() if "lora_B" in name}
+    draw_weights(second, config.model, config.train.seed)
+
+
+def _beat(job: Job) -> None:
+    job.beat()
+    if job.stop_requested:  # there is nothing to save
+        raise Failure("interrupted before the check was done.")
+
+
+def _rounded_limits(yardstick: dict[str, float], reference: Result, loss_floor: float) -> dict[str, float]:
+    """One rank's error in a scalar or a short vector can be near zero by luck, so those have floors."""
+    worst = max(error for name, error in yardstick.items() if name != "loss")
+    limits = {name: yardstick[name] if grad.dim() > 1 else worst for name, grad in reference.grads.items()}
+    limits["loss"] = max(yardstick["loss"], loss_floor)
+    return {name: ALLOWANCE * limit for name, limit in limits.items()}
+
+
+def _worst(errors: dict[str, float]) -> str:
+    name = max((name for name in errors if name != "loss"), key=lambda name: (math.isnan(errors[name]), errors[name]))
+    return f"loss differs by {errors['loss']:.1e}, worst gradient by {errors[name]:.1e} ({name})"
+
+
+def _norm(x: Tensor) -> float:
+    return torch.linalg.vector_norm(x, dim=-1).double().norm().item()

@@ -1,0 +1,119 @@
+"""Exports a checkpoint's weights. One process does it, a few rows at a time."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from ...parallel_state.errors import Failure, Refusal
+from ..checkpoint.files import check_renaming, flush, rename
+from ..checkpoint.pins import pinned
+from ..checkpoint.reader import Checkpoint, open_checkpoint
+from ..training.divergence import check_not_diverging, divergence_warnings
+from ..weights.base import Base, Opener
+from .hf import write_hf
+from .megatron import write_megatron
+from .merged import Merged
+from .peft import write_peft
+from .tokenizer import write_tokenizer
+from .weights import ExportedWeights, run_config
+
+_FORMATS = ("hf", "megatron", "peft")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
+
+
+def export(
+    source: Path,
+    out_dir: Path,
+    format: str,
+    dtype: str | None,
+    note: Callable[[str], None],
+    tokenizer: str | None = None,
+) -> Checkpoint:
+    """`out_dir` appears whole or not at all. Returns the checkpoint that was exported."""
+    if (format := format.lower()) not in _FORMATS:
+        raise Refusal(f"--format {format} is unknown; use hf, megatron or peft")
+    if dtype is not None and dtype.lower() not in _DTYPES:
+        raise Refusal(f"--dtype {dtype} is unknown; use fp32, bf16 or fp16")
+    target = Path(os.path.realpath(out_dir.expanduser()))
+    try:
+        _check_free(target, out_dir)
+        with _pinning_opener(note) as open_pinned:
+            checkpoint = open_pinned(str(source))
+            check_not_diverging(checkpoint.state, checkpoint.path, source)
+            for warning in divergence_warnings(checkpoint.state, checkpoint.path):
+                note(warning)
+            weights = _weights(checkpoint, format, dtype, open_pinned)
+            with _whole_or_absent(target, out_dir) as folder:
+                token_ids = write_tokenizer(checkpoint, folder, note, tokenizer)
+                if format == "hf":
+                    write_hf(weights, folder, token_ids, note)
+                elif format == "megatron":
+                    write_megatron(weights, folder)
+                else:
+                    base = Base.of(weights.config, open_pinned, adapters=checkpoint)
+                    write_peft(weights, base, _dtype(checkpoint, None), folder, target, token_ids, note)
+    except OSError as error:
+        raise Failure(f"{out_dir} could not be written: {error.strerror or error}; check its disk") from error
+    return checkpoint
+
+
+@contextmanager
+def _pinning_opener(note: Callable[[str], None]) -> Iterator[Opener]:
+    """A run that goes on prunes nothing that this has opened, until the block ends."""
+    with ExitStack() as pins:
+
+        def open_pinned(path: str) -> Checkpoint:
+            pins.enter_context(pinned(path, "an export"))
+            checkpoint = open_checkpoint(path, note)
+            pins.enter_context(pinned(checkpoint.path, "an export"))  # It need not be the run's newest.
+            return checkpoint
+
+        yield open_pinned
+
+
+@contextmanager
+def _whole_or_absent(target: Path, as_given: Path) -> Iterator[Path]:
+    scratch = target.with_name(f".{target.name[:100]}.partial-{uuid.uuid4().hex[:8]}")
+    try:
+        way_out = "Export to a POSIX filesystem, and copy the folder from there"
+        check_renaming(scratch.with_name(f"{scratch.name}-probe"), scratch, way_out)
+        scratch.mkdir()
+    except OSError as error:
+        raise Refusal(f"{as_given} cannot be made: {error.strerror}; choose a folder that can be written") from None
+    try:
+        yield scratch
+        for path in (*scratch.rglob("*"), scratch):
+            flush(path)
+        rename(scratch, target)  # this fails if files have appeared there in the meantime
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _check_free(target: Path, as_given: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise Refusal(f"{as_given} exists and is not an empty folder; choose another OUT_DIR, or remove it")
+    if target.is_mount() or target == Path.cwd():
+        raise Refusal(f"{as_given} is a mount point or the working directory, which must stay; name a folder in it")
+
+
+def _weights(checkpoint: Checkpoint, format: str, dtype: str | None, open_base: Opener) -> ExportedWeights:
+    config = run_config(checkpoint)
+    if format == "peft" and not config.lora.rank:
+        raise Refusal(f"--format peft is for adapters, and {checkpoint.path} has lora.rank=0; use hf or megatron")
+    if format == "peft" or not config.lora.rank:
+        return ExportedWeights(checkpoint, config, _dtype(checkpoint, dtype))
+    # An update is often smaller than the step from a weight to its neighbour in bf16, which would round it away.
+    base = Base.of(config, open_base, adapters=checkpoint)
+    return Merged(checkpoint, config, _dtype(checkpoint, dtype or "fp32"), base, _dtype(checkpoint, None))
+
+
+def _dtype(checkpoint: Checkpoint, asked: str | None) -> torch.dtype:
+    if (name := str(asked or checkpoint.state.get("dtype")).lower()) not in _DTYPES:
+        raise Refusal(f"{checkpoint.path} does not record the run's dtype; give --dtype fp32 or --dtype bf16")
+    return _DTYPES[name]

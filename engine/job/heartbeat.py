@@ -1,0 +1,40 @@
+"""What passes between a rank and its supervisor. It needs no torch, so it works from the rank's first moment."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .wire import Wire
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STACK_SIGNAL = signal.SIGUSR2
+START_UP = "start-up"
+
+
+class Heartbeat:
+    """Without a wire, nobody is watching."""
+
+    def __init__(self, wire: Wire | None = None) -> None:
+        self.stop_requested = False
+        self._wire, self._beats, self._phases = wire, 0, []
+
+    def request_stop(self, *_: object) -> None:
+        self.stop_requested = True
+
+    def beat(self) -> None:
+        self._beats += 1
+        self.tick()
+
+    @contextmanager
+    def long_phase(self, name: str) -> Iterator[None]:
+        self._phases.append(name)
+        self.tick()
+        try:
+            yield
+        finally:
+            self._phases.remove(name)
+            self.tick()
+
+    def tick(self) -> None:
+        if self._wire:
+            self._wire.send({"kind": "progress", "beats": self._beats, "phase": "".join(self._phases[-1:])})

@@ -1,0 +1,146 @@
+"""Whether a model can be laid out as the config asks. It needs no torch, so it runs before any rank starts."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from itertools import accumulate, pairwise
+
+from ...parallel_state.errors import Refusal
+from ...parallel_state.layout import Layout, chunks, padded_length
+from ..config.schema import Config
+from .flops import document_pairs, step_flops
+
+MOST_CHUNKS = 4_500_000  # at about 220 bytes each, they fill the 1 GiB that a checkpoint's index may have
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """Every rank runs equally many micro-batches of one length: FSDP needs the first, and compiled code the second."""
+
+    micro_batches: int
+    rows: int
+    tokens: int  # of a micro-batch, padding included, before it is split along the sequence
+
+    @classmethod
+    def of(cls, config: Config, layout: Layout) -> "BatchShape":
+        most_rows = -(-config.train.global_batch // layout.size("replicas", "dp"))
+        count = max(-(-most_rows // config.train.micro_batch), layout.pp)  # a pipeline must be filled
+        if config.parallel.pp_interleave > 1:
+            count += -count % layout.pp
+        rows = -(-most_rows // count)
+        return cls(count, rows, padded_length(rows * config.data.seq_len, layout))
+
+
+def check_fit(config: Config) -> None:
+    model, parallel, memory = config.model, config.parallel, config.memory
+    if parallel.tp > model.num_attention_heads:
+        raise Refusal(
+            f"parallel.tp={parallel.tp} exceeds model.num_attention_heads={model.num_attention_heads}, and each tp "
+            "rank needs a head. Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
+        )
+    split = {"vocab_size": model.vocab_size, "intermediate_size": model.intermediate_size}
+    split["num_key_value_heads × head_dim"] = model.kv_heads * model.head_size
+    for key, size in split.items():
+        if not chunks(range(size), parallel.tp)[-1]:
+            raise Refusal(f"model.{key}={size} leaves a rank of parallel.tp={parallel.tp} nothing. Lower parallel.tp.")
+    if parallel.pp == 1 and (parallel.pp_interleave > 1 or parallel.pp_layers):
+        raise Refusal(
+            "parallel.pp_interleave and parallel.pp_layers need parallel.pp above 1. Raise it, or remove them."
+        )
+    if parallel.pp > 1 and memory.reshard:
+        raise Refusal(
+            f"memory.reshard=true cannot work with parallel.pp={parallel.pp}: torch's pipeline stages gather weights "
+            "and reduce gradients once a step. Remove memory.reshard."
+        )
+    stage_layers(config)
+
+
+def chunk_count(config: Config, layout: Layout) -> int:
+    """Of a checkpoint, where no rank's box is large enough to be cut. Ranks left with no rows write none."""
+
+    @cache
+    def filled(rows: int) -> int:
+        return sum(map(bool, chunks(range(rows), layout.size("dp", "ring", "sp"))))
+
+    def boxes(name: str, rows: int) -> int:
+        if name.endswith(("norm.weight", "o_proj.bias", "down_proj.bias")):
+            return filled(rows)
+        if name.endswith(("o_proj.weight", "down_proj.weight", "lora_A.weight")):
+            return layout.tp * filled(rows)
+        return sum(filled(len(part)) for part in chunks(range(rows), layout.tp) if part)
+
+    return 3 * sum(boxes(name, shape[0]) for name, shape in config.trained_shapes().items())
+
+
+def check_storable(config: Config, layout: Layout) -> None:
+    """Or the first save would fail, hours into the run."""
+    shards, count = layout.size("dp", "ring", "sp"), chunk_count(config, layout)
+    if config.checkpoint.every and count > MOST_CHUNKS:
+        raise Refusal(
+            f"with the weights split over {shards * layout.tp:,} ranks, a checkpoint would have about {count:,} "
+            f"chunks, over the limit of {MOST_CHUNKS:,}. Raise parallel.replicas or parallel.pp."
+        )
+
+
+def padding_warning(config: Config, layout: Layout) -> str | None:
+    shape = BatchShape.of(config, layout)
+    micro_batches = layout.size("replicas", "dp") * shape.micro_batches
+    padding = 1 - config.step_tokens / (micro_batches * shape.tokens)
+    advice = f"a larger train.global_batch, or one that divides by the {micro_batches} micro-batches of a step"
+    return f"warning: {padding:.0%} of the work is padding; {advice}, would use it" if padding > 0.1 else None
+
+
+def check_installed(config: Config) -> None:
+    """What a run needs and a plan does not."""
+    if config.lora.quantize == "nf4" and not find_spec("bitsandbytes"):
+        raise Refusal('lora.quantize=nf4 needs bitsandbytes. In the checkout, run: pip install -e ".[tuning]"')
+
+
+def stage_layers(config: Config) -> list[range]:
+    """The layers of each pipeline stage. Stage s runs on pp rank s mod pp."""
+    parallel, layers = config.parallel, config.model.num_hidden_layers
+    stages = parallel.pp * parallel.pp_interleave
+    named = f"parallel.pp={parallel.pp} × parallel.pp_interleave={parallel.pp_interleave} makes {stages} stages"
+    counts = parallel.pp_layers
+    if counts is None:
+        if stages > layers:
+            raise Refusal(f"{named}, more than model.num_hidden_layers={layers}. Lower one of the two.")
+        counts = _balanced(layers, parallel.pp, parallel.pp_interleave, _head_in_layers(config) if stages > 1 else 0)
+    elif len(counts) != stages or sum(counts) != layers or not all(counts[1:-1]):
+        raise Refusal(
+            f"{named}, so parallel.pp_layers={counts} needs {stages} numbers that add up to "
+            f"model.num_hidden_layers={layers}. Only the first and the last may be 0."
+        )
+    return [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)])]
+
+
+def layers_by_rank(config: Config) -> str:
+    """The split in words, such as `layers by pipeline rank: 4+3, 4+4, 4+3`, with a term for each stage."""
+    stages, pp = stage_layers(config), config.parallel.pp
+    ranks = ("+".join(str(len(layers)) for layers in stages[rank::pp]) for rank in range(pp))
+    return f"layers by pipeline rank: {', '.join(ranks)}"
+
+
+def _head_in_layers(config: Config) -> int:
+    """How many whole layers take as much arithmetic as the output head."""
+    model, length = config.model, config.data.seq_len
+    head = (4 if config.lora.rank else 6) * length * model.vocab_size * model.hidden_size
+    return head * model.num_hidden_layers // (step_flops(config, length, document_pairs(model, length)) - head)
+
+
+@cache
+def _balanced(layers: int, pp: int, interleave: int, head: int) -> list[int]:
+    """The busiest rank sets a pipeline's pace, so layers are dealt to the ranks first, and then to a rank's stages."""
+    # A spare layer goes to a late rank, which has few micro-batches in flight, and last to those with a vocabulary.
+    by_rank = _deal(layers, [*range(pp - 2, -1, -1), pp - 1], least=interleave, head=head)
+    order = [*range(interleave)]
+    by_stage = [_deal(count, order, least=1, head=head * (rank == pp - 1)) for rank, count in enumerate(by_rank)]
+    return [by_stage[rank][turn] for turn in order for rank in range(pp)]
+
+
+def _deal(layers: int, order: list[int], least: int, head: int) -> list[int]:
+    """Each layer goes to the part with the least work, then the fewest layers, then the first in `order`."""
+    counts, last = [least] * len(order), len(order) - 1
+    for _ in range(layers - sum(counts)):
+        counts[min(order, key=lambda part: (counts[part] + head * (part == last), counts[part]))] += 1
+    return counts

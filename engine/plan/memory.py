@@ -1,0 +1,51 @@
+"""From `memory.mode` and the keys beside it to the savings that a run uses."""
+
+from dataclasses import replace
+
+from ...models.memory import MemoryOptions
+from ...parallel_state.errors import Refusal
+from ..config.schema import Config
+
+# Keys that only recomputed layers use, and the value of each that asks for nothing.
+NEED_RECOMPUTATION = {"keep_attention_layers": 0, "head_groups": 1, "tile_tokens": 0, "offload_activations": False}
+
+
+def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions:
+    """The mode's bundle, changed by the keys that the config sets."""
+    layers, most_groups = config.model.num_hidden_layers, config.model.num_attention_heads
+    # Hundreds of tokens suit a CPU's cache; a GPU needs thousands to fill its matmuls.
+    small, large = (4096, 16384) if device_type == "cuda" else (256, 1024)
+    fastest = MemoryOptions(loss_tile_tokens=4096 if device_type == "cuda" else 512)
+    lean = replace(fastest, recompute_layers=layers, keep_attention_layers=layers, tile_tokens=large, reshard=True)
+    smallest = replace(
+        lean,
+        keep_attention_layers=0,
+        head_groups=most_groups,
+        overlap_groups=False,
+        tile_tokens=small,
+        loss_tile_tokens=small,
+        offload_activations=True,
+        offload_optimizer=True,
+    )
+    words = {"all": layers, "max": most_groups}
+    keys = {k: words.get(v, v) for k, v in config.memory.model_dump(exclude={"mode"}, exclude_none=True).items()}
+    memory = replace({"fastest": fastest, "lean": lean, "smallest": smallest}[mode], **keys)
+    asking = [key for key, nothing in NEED_RECOMPUTATION.items() if keys.get(key, nothing) != nothing]
+    if asking and keys.get("recompute_layers") == 0:
+        raise Refusal(
+            f"memory.{asking[0]}={getattr(config.memory, asking[0])} acts on recomputed layers, and "
+            "memory.recompute_layers=0 leaves none. Remove one of the two."
+        )
+    if mode == "fastest":  # a key that needs recomputation turns on its cheapest form
+        recomputed = keys.get("recompute_layers", layers if asking else 0)
+        memory = replace(
+            memory, recompute_layers=recomputed, keep_attention_layers=keys.get("keep_attention_layers", layers)
+        )
+    recomputed = min(memory.recompute_layers, layers)
+    memory = replace(
+        memory,
+        recompute_layers=recomputed,
+        keep_attention_layers=min(memory.keep_attention_layers, recomputed),
+        reshard=memory.reshard and config.parallel.pp == 1,
+    )
+    return memory if recomputed else replace(memory, **NEED_RECOMPUTATION)

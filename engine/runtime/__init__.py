@@ -1,0 +1,1 @@
+"""One rank's model, passes and gradients."""

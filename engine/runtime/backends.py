@@ -1,0 +1,63 @@
+"""Which library computes what. On a GPU each must first agree with a plain reference, and `auto` tries the next."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+
+from ...models.attention.kernels import Kernel, Needs, candidates
+from ...models.ops.fp8 import fp8_candidates
+from ...models.ops.norms import choose_norm
+from ...models.self_test import self_test_attention, self_test_fp8, self_test_norm
+from ...parallel_state.errors import Refusal
+from ..config.schema import Config
+from ..optim.adamw import choose_adam, self_test_adam
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Backends:
+    attention: Kernel
+    fp8: str = "off"
+    norm: str = "torch"
+    adam: str = "torch"
+    passed_over: list[str] = field(default_factory=list)  # how each rejected one disagreed
+
+    def __str__(self) -> str:
+        others = {"FP8": self.fp8, "RMSNorm": self.norm, "AdamW": self.adam}
+        named = [f"{part}: {library}" for part, library in others.items() if library not in ("off", "torch")]
+        return ", ".join([self.attention.name, *named])
+
+
+def needs_of(config: Config, device: torch.device, dtype: torch.dtype) -> Needs:
+    model = config.model
+    windowed = any(model.window(layer) for layer in range(model.num_hidden_layers))
+    return Needs(device, dtype, model.head_size, windowed, config.train.deterministic)
+
+
+def choose_backends(config: Config, device: torch.device, dtype: torch.dtype, self_test: bool) -> Backends:
+    asked, needs, passed_over = config.kernels, needs_of(config, device, dtype), []
+
+    def first_sound(key: str, options: Sequence[T], test: Callable[[T], str | None]) -> T:
+        problems = []
+        for option in options:
+            if not self_test or option == "off" or not (problem := test(option)):
+                passed_over.extend(problems)
+                return option
+            problems.append(problem)
+        raise Refusal(
+            f"kernels.{key}={getattr(asked, key)} failed its check on {device}: {' '.join(problems)} "
+            "Choose another, or reinstall its library; `ithaca doctor` shows which ones work here."
+        )
+
+    attention, fp8 = candidates(asked.attention, needs), fp8_candidates(asked.fp8, device)
+    norm, adam = [choose_norm(asked.norm, device)], [choose_adam(asked.adam, device)]
+    return Backends(
+        first_sound("attention", attention, lambda kernel: self_test_attention(kernel, needs)),
+        first_sound("fp8", fp8, lambda backend: self_test_fp8(backend, device, dtype)),
+        first_sound("norm", norm, lambda backend: self_test_norm(backend, device, dtype)),
+        first_sound("adam", adam, lambda backend: self_test_adam(backend, device)),
+        passed_over,
+    )

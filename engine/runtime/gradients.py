@@ -1,0 +1,50 @@
+"""What is left to do with the gradients once FSDP has reduced them. All of it happens once a step, on fp32 shards."""
+
+import torch
+from torch import Tensor
+
+from ...models.parameters import local, tp_split_dim
+from ...parallel_state.collectives import all_reduce, all_to_all
+from ...parallel_state.manager import ProcessGroupManager
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+class Gradients:
+    def __init__(self, weights: dict[str, torch.nn.Parameter], groups: ProcessGroupManager, tied: bool) -> None:
+        self._weights, self._groups = weights, groups
+        self._on_every_tp_rank = [name for name, weight in weights.items() if tp_split_dim(weight) is None]
+        self._tied_across_stages = tied and groups.pp.size > 1
+
+    @torch.no_grad()
+    def shards(self) -> dict[str, Tensor]:
+        return {name: local(weight.grad) for name, weight in self._weights.items() if weight.grad is not None}
+
+    def complete(self) -> None:
+        """Sum the parts that copies of one parameter hold."""
+        shards = self.shards()
+        if self._groups.tp.size > 1 and self._on_every_tp_rank:
+            parts = [shards[name].view(-1) for name in self._on_every_tp_rank]
+            totals = all_reduce(torch.cat(parts), self._groups.tp).split([len(part) for part in parts])
+            for part, total in zip(parts, totals, strict=True):
+                part.copy_(total)
+        if self._tied_across_stages:
+            pp = self._groups.pp
+            own = shards.get(EMBEDDING, torch.empty(0, device=self._groups.device)).view(-1)
+            sizes = [len(own) * (rank == pp.size - 1 - pp.rank) for rank in range(pp.size)]
+            own += all_to_all(own, sizes, sizes, pp).wait()
+
+    def squared_norm(self) -> Tensor:
+        """This rank's share, in float64, such that every element counts once in the sum over all ranks."""
+        groups, shards = self._groups, self.shards()
+        copies = set(self._on_every_tp_rank if groups.tp.rank else ())
+        if self._tied_across_stages and groups.pp.rank:
+            copies.add(EMBEDDING)
+        counted = [] if groups.replicas.rank else [shard for name, shard in shards.items() if name not in copies]
+        # By rows first: in one fp32 sum over millions of elements, the small ones get lost.
+        rows = [torch.linalg.vector_norm(shard, dim=-1).view(-1) for shard in counted]
+        return torch.cat([*rows, torch.zeros(1, device=groups.device)]).double().square().sum()
+
+    def clear(self) -> None:
+        for weight in self._weights.values():
+            weight.grad = None

@@ -1,0 +1,114 @@
+"""This rank's part of a model, ready to run."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from ...models.block import Execution
+from ...models.decoder import Decoder
+from ...models.loss import Scores
+from ...models.ops import nf4
+from ...parallel_state.pieces import Piece
+from ..config.schema import Config
+from ..plan.fit import stage_layers
+from .batches import Batcher, StepBatch
+from .passes import report_progress
+from .setup import DTYPES, Runtime
+from .sharding import piece_of, shard
+
+Fill = Callable[[dict[str, Piece]], None]
+
+
+def build_stage(config: Config, execution: Execution, dtype: torch.dtype, stage: int | None = None) -> Decoder:
+    """A pipeline stage, or the whole model, on the meta device. What is frozen is held in `dtype`."""
+    stages, lora = stage_layers(config), config.lora
+    model = Decoder(
+        config.model,
+        execution,
+        seq_len=config.data.seq_len,
+        z_loss=config.train.z_loss,
+        layers=None if stage is None else stages[stage],
+        first=stage in (None, 0),
+        last=stage in (None, len(stages) - 1),
+    )
+    if lora.rank:
+        model.requires_grad_(False).to(dtype)
+        for name, linear in model.named_linears().items():
+            if name.split(".")[-2] in lora.targets:
+                linear.add_adapter(lora.rank, lora.alpha / lora.rank, execution.groups)
+            if lora.quantize == "nf4":
+                linear.pack()
+    return model
+
+
+def fill_packed(model: Decoder, dtype: torch.dtype, fill: Fill) -> None:
+    """Read and quantise the 4-bit weights, one layer at a time."""
+    packed = {name: linear for name, linear in model.named_linears().items() if linear.weight is None}
+    for layer in model.layers if packed else ():
+        pieces = {}
+        for name, linear in packed.items():
+            if name.startswith(f"model.layers.{layer}."):
+                rows, columns = linear.packed_box
+                room = linear.packed.new_empty(len(rows), len(columns), dtype=dtype)
+                pieces[name] = Piece(room, (rows.start, columns.start), linear.shape)
+        fill(pieces)
+        for name, piece in pieces.items():
+            packed[name].packed.copy_(nf4.quantize(piece.data))
+
+
+class ShardedModel:
+    """Its weights are uninitialised until `ResumeSource.load_weights` has filled them."""
+
+    def __init__(self, config: Config, runtime: Runtime, beat: Callable[[], None] = lambda: None) -> None:
+        self.config, self.groups, self.dtype = config, runtime.groups, DTYPES[runtime.dtype]
+        self.batcher = Batcher(config, self.groups)
+        own = range(self.groups.pp.rank, len(stage_layers(config)), self.groups.pp.size)
+        self.stages = [build_stage(config, runtime.execution, self.dtype, stage) for stage in own]
+        for stage in self.stages:
+            shard(stage, self.groups, self.dtype, runtime.execution.memory.reshard)
+            report_progress(stage, beat)
+        named = {name: weight for stage in self.stages for name, weight in stage.named_weights().items()}
+        self.weights = {name: weight for name, weight in named.items() if weight.requires_grad}
+        self.frozen = {name: weight for name, weight in named.items() if not weight.requires_grad}
+
+    def weight_pieces(self) -> dict[str, Piece]:
+        """Of the weights that learn."""
+        return {name: piece_of(weight, self.groups) for name, weight in self.weights.items()}
+
+    def fill_frozen(self, fill: Fill) -> None:
+        fill({name: piece_of(weight, self.groups) for name, weight in self.frozen.items()})
+        for stage in self.stages:
+            fill_packed(stage, self.dtype, fill)
+
+    @torch.no_grad()
+    def score(self, batch: StepBatch) -> list[Scores]:
+        """Each micro-batch's forward pass. Only ranks that count give scores, so each token is on one rank."""
+        scores = list(self._forward(batch))
+        # FSDP leaves weights gathered for a backward pass; they would be stale after the next update.
+        for module in (module for stage in self.stages for module in stage.modules()):
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return scores if self.groups.tp.rank == 0 else []
+
+    def _forward(self, batch: StepBatch) -> Iterator[Scores]:
+        device, pp = self.groups.device, self.groups.pp
+        micro_batches = [micro.to(device, micro.loss_weight) for micro in batch.micro_batches]
+        # Interleaved stages make a ring of blocking sends, which moves as long as one rank has nothing to send.
+        at_once = max(1, pp.size - 1)
+        for first in range(0, len(micro_batches), at_once):
+            for stage, micro in product(self.stages, micro_batches[first : first + at_once]):
+                x = None
+                if not stage.embed_tokens:
+                    shape = len(micro.tokens) // self.groups.tp.size, self.config.model.hidden_size
+                    x = torch.empty(shape, dtype=self.dtype, device=device)
+                    dist.recv(x, group=pp.process_group, group_src=(pp.rank - 1) % pp.size)
+                result = stage(x, micro)
+                if stage.lm_head:
+                    yield result
+                else:
+                    dist.send(cast(Tensor, result), group=pp.process_group, group_dst=(pp.rank + 1) % pp.size)

@@ -1,0 +1,67 @@
+"""FSDP2 over dp × ring × sp, and where each rank's shards lie in the whole tensors."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from ...models.decoder import Decoder
+from ...models.parameters import local, tp_split_dim
+from ...parallel_state.collectives import all_gather, reduce_scatter
+from ...parallel_state.layout import chunks
+from ...parallel_state.manager import Group, ProcessGroupManager
+from ...parallel_state.pieces import Piece
+
+
+def shard(model: Decoder, groups: ProcessGroupManager, dtype: torch.dtype, reshard: bool) -> None:
+    """Shard a model on the meta device, and give it uninitialised fp32 masters."""
+    # Casting the inputs would round the rotary tables.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    units = [(block, reshard) for block in model.layers.values()]
+    if not model.tied:  # tied weights stay with the root, which spans both of their uses
+        # The head's backward pass follows its forward pass at once.
+        units += [
+            (module, again) for module, again in [(model.embed_tokens, reshard), (model.lm_head, False)] if module
+        ]
+    for module, reshard_after_forward in [*units, (model, False)]:
+        fully_shard(module, mesh=groups.fsdp_mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward)
+        unit = cast(FSDPModule, module)
+        # The loss is already divided by the step's targets, so gradients are summed, never averaged.
+        unit.set_gradient_divide_factor(1)
+        unit.set_force_sum_reduction_for_comms(True)
+        unit.set_unshard_in_backward(module is not model.embed_tokens)  # a lookup's gradient needs no weights
+        if groups.device.type == "cpu":
+            unit.set_custom_all_gather(cast(Any, _AllGather()))
+            unit.set_custom_reduce_scatter(cast(Any, _ReduceScatter()))
+    model.to_empty(device=groups.device)
+
+
+@torch.no_grad()
+def piece_of(parameter: Tensor, groups: ProcessGroupManager, data: Tensor | None = None) -> Piece:
+    """This rank's shard of a parameter, or `data` that is laid out like it."""
+    spans = [range(size) for size in parameter.shape]
+    if (dim := tp_split_dim(parameter)) is not None:
+        spans[dim] = chunks(spans[dim], groups.tp.size)[groups.tp.rank]
+    spans[0] = chunks(spans[0], groups.shard.size)[groups.shard.rank]
+    data = local(parameter if data is None else data).detach()
+    return Piece(data, tuple(span.start for span in spans), tuple(parameter.shape))
+
+
+class _Collective:
+    """FSDP's hook for collectives, which lets gloo use the faster ones in `collectives`."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class _AllGather(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: object) -> None:
+        all_gather(input_tensor, Group.of(group), out=output_tensor).wait()
+
+
+class _ReduceScatter(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: object) -> None:
+        reduce_scatter(input_tensor, Group.of(group), out=output_tensor).wait()

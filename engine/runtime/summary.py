@@ -1,0 +1,126 @@
+"""What a run says of itself before its first step."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...models.attention.heads import group_count
+from ...models.block import head_group_count
+from ...models.memory import MemoryOptions
+from ...parallel_state.layout import Layout
+from ..config.schema import Config
+from ..plan.fit import layers_by_rank, padding_warning
+from ..plan.flops import parameter_count, trained_count
+from .backends import needs_of
+from .batches import BatchShape
+from .setup import DTYPES, Runtime
+from .slow_attention import slow_attention_warning
+
+if TYPE_CHECKING:
+    from ..data import Samples
+    from ..evaluation.validation import Validation
+    from ..weights.source import ResumeSource
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def summary(config: Config, runtime: Runtime) -> dict[str, str]:
+    model, layout, execution = config.model, runtime.groups.layout, runtime.execution
+    shape, steps = BatchShape.of(config, layout), config.train.steps
+    own_tokens = shape.tokens // layout.size("ring", "sp", "tp")
+    stages = f"; {layers_by_rank(config)}" * (layout.pp > 1)
+    return {
+        "model": f"{model.model_type}, {parameter_count(model):,} parameters, {model.num_hidden_layers} layers"
+        + f"; {trained_count(config):,} in adapters of rank {config.lora.rank}" * bool(config.lora.rank)
+        + " on a 4-bit base" * (config.lora.quantize == "nf4"),
+        "layout": f"{layout} on {device_name(runtime.groups.device)}"
+        + f", ring by {execution.ring_mode}" * (layout.ring > 1)
+        + stages,
+        "batch": f"{config.train.global_batch} × {config.data.seq_len:,} tokens a step, "
+        f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
+        "a rank": f"{shape.micro_batches} × {own_tokens:,} tokens a step, as micro-batches",
+        "kernels": f"{runtime.dtype}, {'compiled' if execution.compile else 'not compiled'}, {runtime.backends}",
+        "memory": f"{runtime.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_memory(config, runtime))}",
+    }
+
+
+def _memory(config: Config, runtime: Runtime) -> list[str]:
+    memory, groups = runtime.execution.memory, head_group_count(config.model, runtime.execution)
+    used = {
+        "all activations kept": not memory.recompute_layers,
+        f"{memory.recompute_layers} layers recomputed": memory.recompute_layers,
+        f"attention kept in {memory.keep_attention_layers}": memory.keep_attention_layers,
+        f"{groups} head groups": groups > 1,
+        f"tiles of {memory.tile_tokens:,}": memory.tile_tokens,
+        f"loss in tiles of {memory.loss_tile_tokens:,}": True,
+        "activations offloaded": memory.offload_activations,
+        "optimizer offloaded": memory.offload_optimizer,
+        f"weights gathered once a {'micro-batch' if memory.reshard else 'step'}": runtime.groups.shard.size > 1,
+    }
+    return [text for text, on in used.items() if on]
+
+
+def start_notes(
+    config: Config, resume_source: "ResumeSource", samples: "Samples", validation: "Validation"
+) -> list[str]:
+    """What a training run says of its data and its schedule. They need no rank, so `ithaca submit` says them too."""
+    steps, warm_up = config.train.steps, config.optimizer.warmup_steps
+    planned = samples.first + (steps - resume_source.done_steps) * config.train.global_batch
+    notes = [*dict.fromkeys([*samples.describe(planned), *validation.describe()]), *resume_source.changes()]
+    if warm_up > steps:
+        notes.append(
+            f"warning: the warm-up of {warm_up:,} steps is longer than the run's {steps:,}, so the rate reaches only "
+            f"{steps / warm_up:.1%} of optimizer.lr and never decays; lower optimizer.warmup_steps"
+        )
+    return notes
+
+
+def warnings(config: Config, runtime: Runtime) -> list[str]:
+    model, layout = config.model, runtime.groups.layout
+    needs, groups = (
+        needs_of(config, runtime.groups.device, DTYPES[runtime.dtype]),
+        head_group_count(model, runtime.execution),
+    )
+    heads_in_a_call = math.ceil(model.num_attention_heads / (layout.size("tp", "sp") * groups))
+    slow = slow_attention_warning(config, runtime.backends.attention, needs, heads_in_a_call)
+    return [*setting_warnings(config, layout, runtime.execution.memory), *filter(None, [slow])]
+
+
+def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> list[str]:
+    """Settings that work, but probably not as their author meant."""
+    model, data, parallel = config.model, config.data, config.parallel
+    groups, kept_groups = (
+        group_count(asked, model.num_attention_heads, layout.tp, layout.sp)
+        for asked in (memory.head_groups if memory.recompute_layers else parallel.sp_overlap, parallel.sp_overlap)
+    )
+    scaling = model.rope_scaling
+    reach = model.max_position_embeddings
+    if scaling:
+        reach = max(reach, int((scaling.original_max_position_embeddings or reach) * scaling.factor))
+    recomputes_all = memory.recompute_layers == model.num_hidden_layers
+    asked_groups = config.memory.head_groups
+    found = {
+        f"data.seq_len={data.seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
+        "a pretrained model may need model.rope_scaling": data.seq_len > reach,
+        f"tp × sp = {layout.size('tp', 'sp')} exceeds the {model.num_attention_heads} heads, so some ranks idle in "
+        "attention; parallel.ring has no such limit": layout.size("tp", "sp") > model.num_attention_heads,
+        f"memory.head_groups={asked_groups} is more than a rank has heads; using {groups}": (
+            isinstance(asked_groups, int) and asked_groups > groups
+        ),
+        "memory.overlap_groups has no effect with one group of heads": config.memory.overlap_groups and groups == 1,
+        f"parallel.sp_overlap={parallel.sp_overlap} is more than a rank has heads; using {kept_groups}": (
+            parallel.sp_overlap > kept_groups
+        ),
+        "parallel.sp_overlap has no effect, since every layer is recomputed; memory.head_groups overlaps those": (
+            parallel.sp_overlap > 1 and recomputes_all
+        ),
+        "lora.rank adapts random weights; set model.init=pretrained, or name a run": (
+            config.lora.rank and model.init == "random"
+        ),
+        "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
+    }
+    lines = [f"warning: {text}" for text, applies in found.items() if applies]
+    return [*lines, *filter(None, [padding_warning(config, layout)])]

@@ -1,0 +1,1 @@
+"""The loop, its resuming and its guards."""

@@ -1,0 +1,114 @@
+"""What a start may do to a run's folder that has been used. It needs no torch, so `submit` checks the same."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...models.hub import unpinned
+from ...parallel_state.errors import Refusal
+from ..checkpoint.manifest import CONFIG
+from ..cluster.environment import store_environment
+from ..config.difference import differences
+from ..config.load import dump_config, load_config
+from ..config.schema import Config
+from ..watch.metrics_file import NAME as METRICS
+
+# A requeued job may differ in these, since they say where and how it runs.
+_PLACEMENT = ("parallel.", "memory.", "kernels.", "slurm.", "run.", "data.balance", "checkpoint.background")
+_PLACEMENT += ("train.micro_batch", "train.dtype", "train.device", "train.compile", "train.deterministic")
+
+
+def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> None:
+    """`stored` and `step` are the config and step of the checkpoint that it resumes; without one, None and 0."""
+    if earlier := stored or _trained_config(Path(config.run.dir)):
+        check_same_file(config, earlier)
+    if not stored:
+        return
+    _check_same_weights(config, stored)
+    if step < config.last_step:
+        return
+    if keys := _changed_keys(config, stored):
+        ways_out = f"Raise {_limit(config, step)} to go on with the change, or choose another run.dir for a new run."
+        if "checkpoint.rollback_to" in keys:
+            ways_out += " `ithaca export` and `ithaca eval` take any checkpoint's folder, without a rollback."
+        raise Refusal(
+            f"{config.run.dir} is at step {step}, so this start would train nothing, and its change of "
+            f"{', '.join(keys)} would have no effect. {ways_out}"
+        )
+
+
+def nothing_to_do(config: Config, step: int) -> str:
+    ways_out = f"Raise {_limit(config, step)} to go on, or choose another run.dir."
+    return f"Nothing to do: {config.run.dir} is at step {step}. {ways_out}"
+
+
+def _limit(config: Config, step: int) -> str:
+    return "train.steps" if step >= config.train.steps else "run.stop_at_step"
+
+
+def keep_beginnings(config: Config, stored: dict[str, Any]) -> None:
+    """A resume need not repeat the file and the weights that the run began with, so it carries them forward."""
+    config.run.named_after = config.run.named_after or stored.get("run", {}).get("named_after")
+    model, init = config.model, stored.get("model", {}).get("init", "random")
+    if model.init == "random" and not config.lora.rank and (model.hf or init != "pretrained"):
+        model.init = init
+
+
+def write_config(config: Config, replace: bool) -> None:
+    """Without `replace`, the config of a folder that has trained stays."""
+    path = Path(config.run.dir, CONFIG)
+    if not replace and path.exists():
+        return
+    try:
+        path.with_suffix(".partial").write_text(dump_config(store_environment(config)), encoding="utf-8")
+        path.with_suffix(".partial").replace(path)
+    except OSError as error:
+        raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None
+
+
+def _trained_config(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, Refusal):
+        if (folder / METRICS).stat().st_size:
+            return load_config(folder / CONFIG).model_dump(mode="json")
+    return None
+
+
+def _changed_keys(config: Config, stored: dict[str, Any]) -> list[str]:
+    return [
+        key
+        for key, old, new in differences(stored, config.model_dump(mode="json"))
+        if not key.startswith(_PLACEMENT) and old != unpinned(str(new))
+        if (key, old) != ("checkpoint.every_minutes", None) and (key, new) != ("checkpoint.rollback_to", None)
+    ]
+
+
+def check_same_file(config: Config, stored: dict[str, Any]) -> None:
+    """Files of one name share their default folder. Whoever names the folder means it."""
+    old, new = stored.get("run", {}).get("named_after"), config.run.named_after
+    if old and new and old != new and (keys := _changed_keys(config, stored)):
+        raise Refusal(
+            f"{config.run.dir} holds the run of {old}, and {new} differs from it in {', '.join(keys)}. "
+            f"Give it a run.dir of its own, or, if that run is meant, give run.dir={config.run.dir}."
+        )
+
+
+def _check_same_weights(config: Config, stored: dict[str, Any]) -> None:
+    """A resume would ignore other first weights. The base of adapters is checked by its values."""
+    old, new = stored.get("model", {}), config.model
+    if config.lora.rank or new.init == "random":
+        return
+    key = "hf" if old.get("init") == new.init == "pretrained" else "init"
+    before, after = unpinned(str(old.get(key))), unpinned(str(getattr(new, key)))
+    if os.path.exists(before) and os.path.exists(after):
+        places = Path(before).resolve(), Path(after).resolve()
+        differs = not (places[0].is_relative_to(places[1]) or places[1].is_relative_to(places[0]))
+    elif key == "hf":  # A hub id and a folder may be the same model, and a folder may have moved.
+        differs = before != after and not (os.path.exists(before) or os.path.exists(after) or os.path.isabs(before))
+    else:
+        differs = before != after and (before in ("random", "pretrained") or after == "pretrained")
+    if differs:
+        raise Refusal(
+            f"{config.run.dir} holds a run that began with model.{key}={before}, so "
+            f"model.{key}={after} would have no effect. Set it back to resume, or choose another run.dir."
+        )

@@ -1,0 +1,1 @@
+"""Where a run's first weights come from, and what it inherits with them."""

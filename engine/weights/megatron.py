@@ -1,0 +1,150 @@
+"""megatron-core's `torch_dist` format: where each weight lies in it, and reading it by slice. Needs no Megatron."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ...models.architecture import Architecture
+from ...models.hf_weights import EMBEDDING, HEAD, check_shapes
+from ...parallel_state.errors import Refusal
+from ...parallel_state.pieces import Piece
+from ..checkpoint.chunks import METADATA, StoredTensor, read_metadata
+from ..checkpoint.files import CorruptCheckpoint, read_whole
+from ..checkpoint.reader import fill
+
+BACKENDS, TRACKER, COMMON = "metadata.json", "latest_checkpointed_iteration.txt", "common.pt"
+GPT_MODEL = "gpt_model.json"
+MODEL_KEYS = r"(embedding|decoder|output_layer|mtp)\.[\w.]{1,200}(?<!_extra_state)"
+_MAX_PADDING = 128 * 64  # Megatron-LM pads the vocabulary to a multiple of 128 × tp
+OUTER_KEYS = {
+    EMBEDDING: "embedding.word_embeddings.weight",
+    "model.norm.weight": "decoder.final_layernorm.weight",
+    HEAD: "output_layer.weight",
+}
+_IN_LAYER = {
+    "input_layernorm": "self_attention.linear_qkv.layer_norm_",
+    **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "self_attention.linear_qkv."),
+    "self_attn.q_norm": "self_attention.q_layernorm.",
+    "self_attn.k_norm": "self_attention.k_layernorm.",
+    "self_attn.o_proj": "self_attention.linear_proj.",
+    "post_attention_layernorm": "mlp.linear_fc1.layer_norm_",
+    **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), "mlp.linear_fc1."),
+    "mlp.down_proj": "mlp.linear_fc2.",
+}
+
+
+class Span(NamedTuple):
+    """Rows of one of our weights that lie together in one of Megatron's tensors."""
+
+    name: str
+    rows: range
+    key: str
+    layer: tuple[int, ...]  # the index on the axis along which Megatron stacks its layers, if the tensor has one
+    first_row: int
+    shape: tuple[int, ...]  # of Megatron's tensor, without that axis
+
+
+def spans(architecture: Architecture, stacked: bool = True) -> Iterator[Span]:
+    for name, shape in architecture.parameter_shapes().items():
+        if name in OUTER_KEYS:
+            yield Span(name, range(shape[0]), OUTER_KEYS[name], (), 0, shape)
+            continue
+        _, _, layer, *path, kind = name.split(".")
+        key = f"decoder.layers.{'' if stacked else f'{layer}.'}{_IN_LAYER['.'.join(path)]}{kind}"
+        groups, before, group_rows = _fusion(architecture, path[-1], shape[0])
+        for group in range(groups):
+            rows = range(group * shape[0] // groups, (group + 1) * shape[0] // groups)
+            fused_shape = (groups * group_rows, *shape[1:])
+            yield Span(name, rows, key, (int(layer),) if stacked else (), group * group_rows + before, fused_shape)
+
+
+def _fusion(architecture: Architecture, module: str, rows: int) -> tuple[int, int, int]:
+    """The groups in the fused tensor, this module's first row in each, and a group's rows.
+
+    Each KV head follows its own query heads; the gate precedes the up projection.
+    """
+    head = architecture.head_size
+    queries = architecture.num_attention_heads // architecture.kv_heads * head
+    if module in (before := {"q_proj": 0, "k_proj": queries, "v_proj": queries + head}):
+        return architecture.kv_heads, before[module], queries + 2 * head
+    return {"gate_proj": (1, 0, 2 * rows), "up_proj": (1, rows, 2 * rows)}.get(module, (1, 0, rows))
+
+
+def is_megatron_checkpoint(path: str | Path) -> bool:
+    """One that megatron-core saved, or the folder of a Megatron-LM run."""
+    folder = Path(path).expanduser()
+    return any(os.path.exists(folder / name) for name in (TRACKER, "mp_rank_00", "mp_rank_00_000")) or (
+        os.path.exists(folder / BACKENDS) and any(os.path.exists(folder / name) for name in (METADATA, COMMON))
+    )
+
+
+def read_megatron_weights(path: str | Path, pieces: dict[str, Piece], architecture: Architecture) -> None:
+    """Fills `pieces`, whose keys are Hugging Face names. The whole model is checked, so that all ranks refuse alike."""
+    folder = find_iteration(Path(path).expanduser())
+    stored = read_metadata(folder, MODEL_KEYS)
+    all_spans = list(spans(architecture, stacked=not any(key.startswith("decoder.layers.0.") for key in stored)))
+    _check(folder, stored, all_spans, architecture)
+    for span in all_spans:
+        if (piece := pieces.get(span.name)) is None:
+            continue
+        own = piece.ranges[0]
+        if rows := range(max(own.start, span.rows.start), min(own.stop, span.rows.stop)):
+            data = piece.data.detach()[rows.start - own.start : rows.stop - own.start]
+            offset = (*span.layer, span.first_row + rows.start - span.rows.start, *piece.offset[1:])
+            tensor = stored[span.key]
+            fill(Piece(data[None] if span.layer else data, offset, tensor.shape), tensor, folder)
+
+
+def megatron_vocab_size(path: str | Path) -> int | None:
+    """With the padding."""
+    stored = read_metadata(find_iteration(Path(path).expanduser()), re.escape(OUTER_KEYS[EMBEDDING]))
+    return next((tensor.shape[0] for tensor in stored.values() if tensor.shape), None)
+
+
+def find_iteration(folder: Path) -> Path:
+    """The checkpoint that a Megatron-LM folder's tracker names, or else the folder itself."""
+    if os.path.exists(folder / TRACKER):
+        latest = read_whole(folder / TRACKER, 1000).decode("ascii", "ignore").replace("\0", "").strip()
+        if not re.fullmatch(r"[0-9]{1,18}|release", latest):
+            raise Refusal(f"{folder / TRACKER} holds no iteration's number; give one of the iter_ folders instead")
+        folder /= latest if latest == "release" else f"iter_{int(latest):07d}"
+        if not os.path.isdir(folder):
+            raise Refusal(f"{TRACKER} names {folder}, which is missing; give one of the iter_ folders instead")
+    backend = "torch"  # the older format, of one pickle a rank, has no such file
+    if os.path.exists(folder / BACKENDS):
+        try:
+            backend = json.loads(read_whole(folder / BACKENDS, 2**16))["sharded_backend"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise CorruptCheckpoint(
+                f"{folder / BACKENDS} does not name the checkpoint's format; copy it again"
+            ) from None
+    if backend != "torch_dist":
+        raise Refusal(
+            f"{folder} has Megatron's format `{str(backend)[:120]}`, and only `torch_dist` can be read; "
+            "convert it with Megatron-LM's --ckpt-convert-format torch_dist"
+        )
+    return folder
+
+
+def _check(folder: Path, stored: dict[str, StoredTensor], all_spans: list[Span], architecture: Architecture) -> None:
+    layers, vocabulary = architecture.num_hidden_layers, architecture.vocab_size
+    expected = {span.key: (layers,) * len(span.layer) + span.shape for span in all_spans}
+    stacked = {span.key for span in all_spans if span.layer}
+    shapes = {}
+    for key, (shape, _) in stored.items():
+        if (layer := re.match(r"decoder\.layers\.(\d{1,9})\.", key)) and int(layer[1]) >= layers:
+            continue
+        if shape and key in stacked:  # A cut is allowed or refused where a run inherits its model.
+            shape = (min(shape[0], layers), *shape[1:])
+        elif shape and key in (OUTER_KEYS[EMBEDDING], OUTER_KEYS[HEAD]) and 0 < shape[0] - vocabulary < _MAX_PADDING:
+            shape = (vocabulary, *shape[1:])
+        shapes[key] = shape
+    check_shapes(str(folder), shapes, expected, head=OUTER_KEYS[HEAD])
+    for key in expected:
+        if not stored[key].is_tiled():
+            raise CorruptCheckpoint(
+                f"{folder / METADATA} does not hold each element of {key} once; copy the checkpoint again"
+            )

@@ -1,0 +1,32 @@
+"""The one way in which a function of the step is compiled."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from ...parallel_state.torch_private import allow_compiled_variants
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@cache
+def compiled(function: Callable[P, R], collectives: bool = False) -> Callable[P, R]:
+    """One compiled function serves every block. A graph break is an error.
+
+    Each shape gets code of its own. Code for any shape keeps the launch that suited the first, so a reduction that was
+    compiled for a self-test would use a handful of a GPU's multiprocessors.
+
+    The compiler sorts independent operators, such as the adapters' matmuls, by their sizes. Those differ between ranks
+    where tp does not divide the heads, so with `collectives` inside it must leave them as they are written.
+    """
+    allow_compiled_variants(256)  # an evaluation has shapes of its own for each length
+    return torch.compile(function, fullgraph=True, dynamic=False, options={"reorder_for_peak_memory": not collectives})
+
+
+def backward_in_this_thread() -> AbstractContextManager[None]:
+    """Recomputation and FP8's casts compile in the backward pass, and the compiler's settings are a thread's own."""
+    return torch.autograd.set_multithreading_enabled(False)

@@ -1,0 +1,151 @@
+"""The two tensor-parallel matmuls, each with its collectives and its backward pass.
+
+They are torch operators, so a compiled region runs exactly this code. That fixes what is saved: a column linear keeps
+only its own share of the tokens and its separate weights, and gathers and joins them again in the backward pass. A
+frozen weight keeps no tokens, and a 4-bit one is unpacked for each use.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...parallel_state.collectives import all_gather, reduce_scatter
+from ...parallel_state.layout import even_parts
+from ...parallel_state.manager import Group
+from . import fp8, nf4
+
+# A collective is cut into slices, each of which travels beside another's matmul. Thinner ones would idle a GPU.
+MOST_SLICES, THINNEST_SLICE = 4, 1024
+
+
+def _slices(size: int, tp: Group) -> list[slice]:
+    count = min(MOST_SLICES, size // THINNEST_SLICE) if tp.size > 1 else 1
+    return [slice(part.start, part.stop) for part in even_parts(range(size), max(count, 1))]
+
+
+def _dense(weights: list[Tensor], columns: int, dtype: torch.dtype, first_column: int = 0) -> Tensor:
+    joined = weights[0] if len(weights) == 1 else torch.cat(weights)
+    return nf4.dequantize(joined, columns, dtype, first_column) if joined.dtype == torch.uint8 else joined
+
+
+def _gathered_times(x: Tensor, matrix: Tensor, tp: Group) -> Tensor:
+    """Every rank's `x` times `matrix`. This rank's own tokens go first, while the others' first slice arrives."""
+    spans = _slices(len(x), tp)
+    arriving = [all_gather(x[span], tp) for span in spans]
+    y = x.new_empty(tp.size, len(x), matrix.shape[1])
+    torch.mm(x, matrix, out=y[tp.rank])
+    for span in spans:
+        for rank, tokens in enumerate(arriving.pop(0).wait().chunk(tp.size)):
+            if rank != tp.rank:
+                torch.mm(tokens, matrix, out=y[rank, span])
+    return y.flatten(0, 1)
+
+
+@torch.library.custom_op("ithaca::column_matmul", mutates_args=())
+def column_matmul(
+    x: Tensor, weights: list[Tensor], size: int, rank: int, name: str, backend: str, gradient_only: bool
+) -> Tensor:
+    """[tokens / tp, in] -> [tokens, out / tp]. With `gradient_only` the result is zeros, and costs no matmul."""
+    if gradient_only:
+        return x.new_zeros(len(x) * size, sum(map(len, weights)))
+    tp = Group(size, rank, name)
+    if backend == "off" and size > 1 and len(x) >= THINNEST_SLICE:
+        return _gathered_times(x, _dense(weights, x.shape[1], x.dtype).T, tp)
+    tokens = all_gather(x, tp)
+    weight = _dense(weights, x.shape[1], x.dtype)
+    return fp8.forward(tokens.wait(), weight, backend)
+
+
+@torch.library.custom_op("ithaca::column_matmul_backward", mutates_args=())
+def _column_backward(
+    grad: Tensor, x: Tensor | None, weights: list[Tensor], inputs: int, size: int, rank: int, name: str, backend: str
+) -> tuple[Tensor, Tensor]:
+    tp = Group(size, rank, name)
+    tokens = None if x is None else all_gather(x, tp)  # each collective runs beside the other matmul
+    grad_x = reduce_scatter(fp8.input_gradient(grad, _dense(weights, inputs, grad.dtype), backend), tp)
+    grad_weight = fp8.weight_gradient(grad, tokens.wait(), backend) if tokens else grad.new_empty(0)
+    return grad_x.wait(), grad_weight
+
+
+@torch.library.custom_op("ithaca::row_matmul", mutates_args=())
+def row_matmul(
+    x: Tensor, weight: Tensor, first_column: int, size: int, rank: int, name: str, backend: str, gradient_only: bool
+) -> Tensor:
+    """[tokens, in / tp] -> [tokens / tp, out]. With `gradient_only` the result is zeros, and costs no matmul."""
+    if gradient_only:
+        return x.new_zeros(len(x) // size, len(weight))
+    tp, weight = Group(size, rank, name), _dense([weight], x.shape[1], x.dtype, first_column)
+    spans = _slices(len(weight), tp) if backend == "off" else [slice(None)]
+    leaving = [reduce_scatter(fp8.forward(x, weight[span], backend), tp) for span in spans]
+    return leaving[0].wait() if len(spans) == 1 else torch.cat([part.wait() for part in leaving], dim=1)
+
+
+@torch.library.custom_op("ithaca::row_matmul_backward", mutates_args=())
+def _row_backward(
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor,
+    inputs: int,
+    first_column: int,
+    size: int,
+    rank: int,
+    name: str,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    arriving = all_gather(grad, Group(size, rank, name))
+    weight = _dense([weight], inputs, grad.dtype, first_column)
+    if backend == "off" and size > 1 and len(grad) >= THINNEST_SLICE:  # this rank's own tokens need not wait
+        own = slice(rank * len(grad), (rank + 1) * len(grad))
+        grad_x = grad.new_empty(size * len(grad), inputs)
+        torch.mm(grad, weight, out=grad_x[own])
+        grad = arriving.wait()
+        for others in (slice(own.start), slice(own.stop, None)):
+            torch.mm(grad[others], weight, out=grad_x[others])
+    else:
+        grad = arriving.wait()
+        grad_x = fp8.input_gradient(grad, weight, backend)
+    return grad_x, grad.new_empty(0) if x is None else fp8.weight_gradient(grad, x, backend)
+
+
+def _save_column(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weights, *settings, _ = inputs
+    ctx.settings = x.shape[1], *settings
+    ctx.save_for_backward(x if weights[0].requires_grad else None, *weights)
+
+
+def _column_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    x, *weights = ctx.saved_tensors
+    grad_x, joined = _column_backward(grad, x, weights, *ctx.settings)
+    grad_weights = [None] * len(weights) if x is None else list(joined.split([len(weight) for weight in weights]))
+    return grad_x, grad_weights, *[None] * 5
+
+
+def _save_row(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, *settings, _ = inputs
+    ctx.settings = x.shape[1], *settings
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def _row_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    x, weight = ctx.saved_tensors
+    grad_x, grad_weight = _row_backward(grad, x, weight, *ctx.settings)
+    return grad_x, None if x is None else grad_weight, *[None] * 6
+
+
+column_matmul.register_autograd(_column_gradients, setup_context=_save_column)
+row_matmul.register_autograd(_row_gradients, setup_context=_save_row)
+
+# The results' shapes, for the compiler and for meta tensors.
+column_matmul.register_fake(lambda x, weights, size, *_: x.new_empty(len(x) * size, sum(map(len, weights))))
+row_matmul.register_fake(lambda x, weight, first_column, size, *_: x.new_empty(len(x) // size, len(weight)))
+
+
+@_column_backward.register_fake
+def _(grad: Tensor, x: Tensor | None, weights: list[Tensor], inputs: int, size: int, *_: Any) -> tuple[Tensor, Tensor]:
+    return grad.new_empty(len(grad) // size, inputs), grad.new_empty([0] if x is None else [grad.shape[1], inputs])
+
+
+@_row_backward.register_fake
+def _(grad: Tensor, x: Tensor | None, weight: Tensor, inputs: int, _: int, size: int, *__: Any) -> tuple[Tensor, ...]:
+    return grad.new_empty(len(grad) * size, inputs), grad.new_empty([0] if x is None else [len(weight), inputs])

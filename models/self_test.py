@@ -1,0 +1,151 @@
+"""Holds a back end against plain float64 arithmetic on a small case, forward and backward.
+
+Each proof gives None, or a sentence that says how the back end disagrees or what it raised. None of them touches the
+global random state.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from ..parallel_state.errors import Failure
+from .attention.kernels import Kernel, Needs, candidates
+from .attention.kernels.interface import segments
+from .attention.masks import Mask
+from .ops import fp8
+from .ops.norms import rms_norm
+
+Comparison = tuple[str, Tensor, Tensor]  # what it is, the back end's result and the reference's
+
+# Several times what rounding gives, and a fraction of what a fault does. fp32 leaves room for TF32.
+TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-5, torch.float32: 2**-8, torch.float64: 2**-8}
+
+
+def verdict(name: str, comparisons: Iterable[Comparison], tolerance: float) -> str | None:
+    """`comparisons` is lazy, so that what it raises is caught here."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            for what, found, expected in comparisons:
+                if found.shape != expected.shape:
+                    return f"{name} gives {what} the shape {list(found.shape)}, not {list(expected.shape)}."
+                error = _error(found.detach().double(), expected.detach())
+                if not error <= tolerance:
+                    return f"{name} is off by {error:.2%} in {what}, where rounding explains {tolerance:.2%}."
+    except Exception as error:
+        return f"{name} raised {type(error).__name__}: {str(error).strip().rstrip('.')}."
+    return None
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    """Overall or at the worst element, whichever is more. A NaN stays one."""
+    wrong = found - expected
+    return torch.maximum(wrong.norm() / expected.norm(), wrong.abs().max() / expected.abs().max()).item()
+
+
+def normal_numbers(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """A function from a shape to the next seeded tensor."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+
+
+@cache
+def tested_kernel(needs: Needs) -> Kernel:
+    """The fastest that passes. It may be called inside any model's forward pass."""
+
+    def self_test(kernel: Kernel) -> str | None:
+        torch.get_device_module(needs.device).set_device(needs.device)
+        return self_test_attention(kernel, needs)
+
+    with ThreadPoolExecutor(1) as apart:  # a new thread is free of the caller's autocast and checkpointing hooks
+        for kernel in candidates("auto", needs):
+            if not (problem := apart.submit(self_test, kernel).result()):
+                return kernel
+            warnings.warn(f"{problem} It is passed over.", stacklevel=1)
+    raise Failure(f"No attention kernel gives the right result on {needs.device}. Check it with `ithaca doctor`.")
+
+
+def self_test_attention(kernel: Kernel, needs: Needs) -> str | None:
+    kernel = kernel.for_self_test()
+    long = max(256, kernel.shortest)
+    documents = 0, 1, 38, long + 75, long + 205
+    masks = {
+        "packed documents": Mask(documents, documents, causal=True, window_left=None),
+        "a ring block with more queries than keys": Mask((0, long + 37), (0, long), causal=False, window_left=None),
+        "a ring block with one query": Mask((0, 1), (0, 150), causal=False, window_left=None),
+    }
+    if needs.windowed:
+        masks["a sliding window"] = Mask(documents, documents, causal=True, window_left=20)
+        masks["a ring block at a window's edge"] = Mask((0, 140), (0, 170), causal=False, window_left=9)
+    cases = [_attention(kernel, needs, case, mask, (4, 2)) for case, mask in masks.items()]
+    cases.append(_attention(kernel, needs, "a single head", masks["packed documents"], (1, 1)))
+    return verdict(kernel.name, chain(*cases), TOLERANCE[needs.dtype])
+
+
+def _attention(kernel: Kernel, needs: Needs, case: str, mask: Mask, heads: tuple[int, int]) -> Iterator[Comparison]:
+    """The backward pass is that of one block in a ring: other keys have their share of the output."""
+    normal = normal_numbers(needs.device, needs.dtype)
+    queries, keys = mask.cu_seqlens_q[-1], mask.cu_seqlens_k[-1]
+    q, grad, others = normal(3, queries, heads[0], needs.head_size)
+    k, v = normal(keys, 2, heads[1], needs.head_size).unbind(1)  # strided, as the ring hands them over
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    own_out, own_lse = _dense_attention(*leaves, mask=mask)
+    lse = torch.logaddexp(own_lse, own_lse.detach() + normal(heads[0], queries))
+    out = others.double().lerp(own_out, (own_lse - lse).exp().T[..., None])
+    expected = torch.autograd.grad(out, leaves, grad.double())
+
+    found_out, found_lse = kernel.forward(q, k, v, mask)
+    yield f"the output for {case}", found_out, own_out
+    yield f"the log-sum-exp for {case}", (found_lse - own_lse).exp(), torch.ones_like(own_lse)
+    strided_lse = lse.detach().to(torch.promote_types(q.dtype, torch.float32)).T.contiguous().T
+    found = kernel.backward(grad, q, k, v, out.detach().to(q.dtype), strided_lse, mask)
+    yield from zip((f"the gradient of {x} for {case}" for x in "QKV"), found, expected, strict=True)
+
+
+def _dense_attention(*qkv: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+    q, k, v = (x.repeat_interleave(qkv[0].shape[1] // x.shape[1], dim=1).transpose(0, 1) for x in qkv)
+    seen = torch.zeros(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device)
+    positions = partial(torch.arange, device=q.device)
+    for queries, keys in segments(mask):
+        behind = positions(-len(queries), 0)[:, None] - positions(-len(keys), 0)
+        within = behind <= (len(keys) if mask.window_left is None else mask.window_left)
+        seen[queries.start : queries.stop, keys.start : keys.stop] = within & (behind >= 0) if mask.causal else within
+    scores = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(~seen, -torch.inf)
+    return (scores.softmax(-1) @ v).transpose(0, 1), scores.logsumexp(-1)
+
+
+def self_test_fp8(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """The operands lie on FP8's grid, so that its rounding cannot hide a fault, and far outside its range."""
+
+    def comparisons() -> Iterator[Comparison]:
+        normal = normal_numbers(torch.device("cpu"), torch.float32)
+        x, weight, grad = (
+            (normal(*shape).to(torch.float8_e5m2).float() * 2.0**power).to(device, dtype)
+            for shape, power in [((150, 72), 12), ((200, 72), -14), ((150, 200), -24)]
+        )
+        yield "the output", fp8.forward(x, weight, backend), x.double() @ weight.double().T
+        yield "the input's gradient", fp8.input_gradient(grad, weight, backend), grad.double() @ weight.double()
+        yield "the weight's gradient", fp8.weight_gradient(grad, x, backend), grad.double().T @ x.double()
+        yield "a gradient of zeros", fp8.input_gradient(grad * 0, weight, backend) + 1, torch.ones_like(x).double()
+
+    return verdict(f"FP8 by {backend}", comparisons(), TOLERANCE[torch.bfloat16])
+
+
+def self_test_norm(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    def comparisons() -> Iterator[Comparison]:
+        normal, eps = normal_numbers(device, dtype), 0.5  # large enough to be missed
+        for shape in (70, 1024), (70, 3, 128):  # a block's input, and the heads of Q
+            x, weight, grad = normal(*shape, 2)[..., 0], normal(shape[-1]), normal(*shape)
+            ours = [leaf.requires_grad_() for leaf in (x, weight)]
+            plain = [leaf.detach().double().requires_grad_() for leaf in ours]
+            found = rms_norm(x, weight, eps, backend)
+            expected = plain[0] * (plain[0].square().mean(-1, keepdim=True) + eps).rsqrt() * plain[1]
+            yield "the output", found, expected
+            gradients = torch.autograd.grad(found, ours, grad), torch.autograd.grad(expected, plain, grad.double())
+            yield from zip(["the input's gradient", "the weight's gradient"], *gradients, strict=True)
+
+    return verdict(f"RMSNorm by {backend}", comparisons(), TOLERANCE[dtype])

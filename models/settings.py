@@ -1,0 +1,176 @@
+"""Sections of the config, and the registries through which a family, an optimizer and so on bring keys of their own."""
+
+import pkgutil
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from importlib import import_module
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
+from pydantic.fields import FieldInfo
+
+from .plugins import load_plugins
+
+Size = Annotated[int, Field(gt=0, le=2**24)]
+T = TypeVar("T")
+S = TypeVar("S", bound="Settings")
+
+
+class Settings(BaseModel):
+    """A section of the config: unknown keys are refused, and each field's docstring is its documentation."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def accepted_fields(cls) -> dict[str, FieldInfo]:
+        """Every key that the section may have, with any of the plugins that are registered."""
+        return cls.model_fields
+
+    @classmethod
+    def check_names(cls, values: Mapping[str, Any]) -> None:
+        """Raises a `ValueError` if `values` name something that is not registered."""
+
+
+class Registry(Generic[S]):
+    """The subclasses of `base` that a config can name. Those that come with Ithaca are in the package `built_in`."""
+
+    everyone: ClassVar[list["Registry[Any]"]] = []
+
+    def __init__(self, kind: str, base: type[S], built_in: str | None = None) -> None:
+        self.kind, self.base, self._built_in = kind, base, built_in
+        self._classes: dict[str, type[S]] = {}
+        self.everyone.append(self)
+
+    def add(self, name: str, cls: type[S]) -> None:
+        self._load_built_in()
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise ValueError(f"{name!r} cannot name a {self.kind}; use small letters, digits and _")
+        if taken := self._classes.get(name):
+            raise ValueError(f"the {self.kind} {name} is registered already, by {taken.__module__}; rename one")
+        self._classes[name] = cls
+
+    def all(self) -> dict[str, type[S]]:
+        self._load_built_in()
+        load_plugins()
+        return self._classes
+
+    def find(self, name: Any, key: str) -> type[S]:
+        if not isinstance(name, str) or name.lower() not in self.all():
+            known = f"one of {', '.join(sorted(self.all()))}" if self.all() else f"a registered {self.kind}"
+            raise ValueError(
+                f"{key}={str(name)[:100]!r} is not {known}; if a plugin has it, install that, or give it with --plugin"
+            )
+        return self._classes[name.lower()]
+
+    def name_of(self, cls: type) -> str | None:
+        """The name of `cls`, or of its nearest registered ancestor."""
+        names = {registered: name for name, registered in self.all().items()}
+        return next((names[each] for each in cls.__mro__ if each in names), None)
+
+    def _load_built_in(self) -> None:
+        package, self._built_in = self._built_in, None
+        if package:
+            for module in pkgutil.iter_modules(getattr(import_module(package), "__path__", [])):
+                import_module(f"{package}.{module.name}")
+
+
+def register(name: str) -> Callable[[type[S]], type[S]]:
+    """Lets a config name the decorated class: a family, sublayer, loss term, optimizer, schedule or data source."""
+
+    def add(cls: type[S]) -> type[S]:
+        registry = next((each for each in Registry.everyone if issubclass(cls, each.base)), None)
+        if registry is None:
+            raise TypeError(f"{cls.__name__} cannot be registered, since it derives from nothing that Ithaca can use")
+        registry.add(name, cls)
+        return cls
+
+    return add
+
+
+class _ValidatesOnCall(type(BaseModel)):
+    def __call__(cls: type[T], **values: Any) -> T:  # pyright: ignore[reportGeneralTypeIssues]
+        """Pydantic's `__init__` cannot change the class of what it makes."""
+        return cls.model_validate(values)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class OpenSettings(Settings, metaclass=_ValidatesOnCall):
+    """A section in which some keys name registered classes. It becomes a subclass of those, and so gains their keys."""
+
+    registries: ClassVar[dict[str, Registry[Any]]] = {}  # By the key that names an entry.
+
+    @classmethod
+    def accepted_fields(cls) -> dict[str, FieldInfo]:
+        fields = dict(cls.model_fields)
+        for name, field in (pair for each in cls._registered() for pair in each.model_fields.items()):
+            known: Any = fields.setdefault(name, field)
+            if name not in cls.model_fields and known.annotation != field.annotation:
+                fields[name] = FieldInfo.from_annotation(known.annotation | field.annotation)
+        return fields
+
+    @classmethod
+    def check_names(cls, values: Mapping[str, Any]) -> None:
+        cls._class_for(cls._names(values))
+
+    @classmethod
+    def fields_for(cls, values: Mapping[str, Any]) -> dict[str, FieldInfo]:
+        """The keys that the section has with the classes that `values` name."""
+        return cls._class_for(cls._names(values)).model_fields
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy. If `changes` name another class, the keys that it lacks are dropped."""
+        values = dict(self) | changes
+        return self.model_validate({key: values[key] for key in self.fields_for(values) if key in values})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The class may have been made at run time, so it is found again by its names."""
+        return _blank, (self._section(), self._names(dict(self))), self.__getstate__()
+
+    @classmethod
+    def _registered(cls) -> Iterable[type[Settings]]:
+        return (each for registry in cls.registries.values() for each in registry.all().values())
+
+    @classmethod
+    def _names(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        names = {
+            key: values.get(key, registry.name_of(cls) or cls.model_fields[key].default)
+            for key, registry in cls.registries.items()
+        }
+        return {key: name.lower() if isinstance(name, str) else name for key, name in names.items()}
+
+    @classmethod
+    def _section(cls) -> Any:
+        """`cls` without the registered classes that it derives from."""
+        registered = (registry.base for registry in cls.registries.values() if registry.name_of(cls))
+        return cls.__dict__.get("__section__") or next(registered, cls)
+
+    @classmethod
+    def _class_for(cls, names: dict[str, Any]) -> Any:
+        return _joined(*(cls.registries[key].find(name, key) for key, name in names.items()), cls._section())
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _become_what_is_named(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(values, dict):
+            return handler(values)
+        names = cls._names(values)
+        if (named := cls._class_for(names)) is not cls:
+            return named.model_validate(values)
+        if foreign := sorted(values.keys() & cls._section().accepted_fields().keys() - cls.model_fields.keys()):
+            chosen = " and ".join(f"{key}={name}" for key, name in names.items())
+            raise ValueError(f"{foreign[0]} has no effect with {chosen}; remove it")
+        return handler(values | names)
+
+
+@cache
+def _joined(*classes: Any) -> Any:
+    first, section = classes[0], classes[-1]
+    if all(issubclass(first, other) for other in classes):
+        return first
+    namespace = {"__module__": section.__module__, "__doc__": section.__doc__, "__section__": section}
+    return type(section)(section.__name__, classes, namespace)
+
+
+def _blank(section: type[OpenSettings], names: dict[str, Any]) -> OpenSettings:
+    named = section._class_for(names)
+    return named.__new__(named)
