@@ -21,8 +21,8 @@ from ..export.peft import reads_base
 from ..export.tokenizer import write_tokenizer
 from ..export.weights import ExportedWeights, run_config
 from ..job.report import say
-from ..runtime.summary import start_notes
 from ..training.divergence import check_not_diverging
+from ..training.notes import start_notes
 from ..training.profiling import check_profile
 from ..training.run_folder import check_same_file, check_start, nothing_to_do
 from ..weights.base import Base, check_init_exists, holds_adapters

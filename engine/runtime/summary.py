@@ -1,7 +1,6 @@
 """What a run says of itself before its first step."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,11 +15,6 @@ from .backends import needs_of
 from .batches import BatchShape
 from .setup import DTYPES, Runtime
 from .slow_attention import slow_attention_warning
-
-if TYPE_CHECKING:
-    from ..data import Samples
-    from ..evaluation.validation import Validation
-    from ..weights.source import ResumeSource
 
 
 def device_name(device: torch.device) -> str:
@@ -61,21 +55,6 @@ def _memory(config: Config, runtime: Runtime) -> list[str]:
         f"weights gathered once a {'micro-batch' if memory.reshard else 'step'}": runtime.groups.shard.size > 1,
     }
     return [text for text, on in used.items() if on]
-
-
-def start_notes(
-    config: Config, resume_source: "ResumeSource", samples: "Samples", validation: "Validation"
-) -> list[str]:
-    """What a training run says of its data and its schedule. They need no rank, so `ithaca submit` says them too."""
-    steps, warm_up = config.train.steps, config.optimizer.warmup_steps
-    planned = samples.first + (steps - resume_source.done_steps) * config.train.global_batch
-    notes = [*dict.fromkeys([*samples.describe(planned), *validation.describe()]), *resume_source.changes()]
-    if warm_up > steps:
-        notes.append(
-            f"warning: the warm-up of {warm_up:,} steps is longer than the run's {steps:,}, so the rate reaches only "
-            f"{steps / warm_up:.1%} of optimizer.lr and never decays; lower optimizer.warmup_steps"
-        )
-    return notes
 
 
 def warnings(config: Config, runtime: Runtime) -> list[str]:

@@ -20,7 +20,7 @@ from ..plan.flops import step_flops
 from ..runtime.batches import StepBatch
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
-from ..runtime.summary import device_name, start_notes, summary, warnings
+from ..runtime.summary import device_name, summary, warnings
 from ..runtime.trainer import Totals, Trainer
 from ..watch.display import Display
 from ..watch.hardware import peak_flops, peak_memory_bytes
@@ -31,6 +31,7 @@ from ..weights.inheritance import inherit
 from ..weights.model_record import has_record, record_model
 from ..weights.source import Progress, ResumeSource
 from .faults import DeferredFault
+from .notes import start_notes
 from .profiling import Profiler
 from .run_folder import check_start, keep_beginnings, write_config
 
