@@ -14,6 +14,7 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     from ..engine.checkpoint import glance_at
     from ..engine.checkpoint.folder import has_saved
     from ..engine.checkpoint.manifest import MANIFEST
+    from ..engine.training.resume import Start
     from ..engine.weights.inheritance import inherit
     from ..engine.weights.source import ResumeSource
 
@@ -25,12 +26,11 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     config = inherit(load_config(source, overrides)).config
     if step > config.train.steps:
         say(f"warning: the run ends before step {step}, at train.steps={config.train.steps}.")
-    resume_source = ResumeSource.find(
-        config, glance_at(config.run.dir) if has_saved(config.run.dir) else None, glance_at
-    )
-    data, batch = resume_source.samples(), config.train.global_batch
-    end = data.first + (step - resume_source.done_steps) * batch
-    indices = _recorded(config, step) if step <= resume_source.done_steps else range(end - batch, end)
+    own = glance_at(config.run.dir) if has_saved(config.run.dir) else None
+    start = Start(ResumeSource.find(config, own, glance_at))
+    data, batch = start.samples(), config.train.global_batch
+    end = data.first + (step - start.done_steps) * batch
+    indices = _recorded(config, step) if step <= start.done_steps else range(end - batch, end)
     for i in indices:
         show(f"sample {data.number(i)}")
         for span in data.documents(i):

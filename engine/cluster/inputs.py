@@ -22,8 +22,8 @@ from ..export.tokenizer import write_tokenizer
 from ..export.weights import ExportedWeights, run_config
 from ..job.report import say
 from ..training.divergence import check_not_diverging
-from ..training.notes import start_notes
 from ..training.profiling import check_profile
+from ..training.resume import Start
 from ..training.run_folder import check_same_file, check_start, nothing_to_do
 from ..weights.base import Base, check_init_exists, holds_adapters
 from ..weights.base_identity import probe_base
@@ -70,20 +70,16 @@ def check_export(config: Config, format: str, tokenizer: str | None, fetch_weigh
 
 
 def _open_data(resume_source: ResumeSource, trains: bool) -> None:
-    config = resume_source.config
-    samples = resume_source.samples() if trains else open_samples(config)
+    config, start = resume_source.config, Start(resume_source)
+    samples = start.samples() if trains else open_samples(config)
     validation = Validation(config, samples.sources)
     if trains:
-        check_start(
-            config,
-            resume_source.checkpoint.config if resume_source.checkpoint and resume_source.resumes else None,
-            resume_source.done_steps,
-        )
-        if resume_source.done_steps >= config.last_step:
-            say(f"warning: {nothing_to_do(config, resume_source.done_steps)}")
-        check_profile(config, config.slurm.ranks, resume_source.done_steps, say)
+        check_start(config, start.resumed and start.resumed.config, start.done_steps)
+        if start.done_steps >= config.last_step:
+            say(f"warning: {nothing_to_do(config, start.done_steps)}")
+        check_profile(config, config.slurm.ranks, start.done_steps, say)
         record_model(config, samples, Team())
-        for line in start_notes(config, resume_source, samples, validation):
+        for line in start.notes(samples, validation):
             say(line)
 
 

@@ -29,10 +29,10 @@ from ..watch.watcher import Watcher
 from ..weights.base import pin_for_earlier_adapters
 from ..weights.inheritance import inherit
 from ..weights.model_record import has_record, record_model
-from ..weights.source import Progress, ResumeSource
+from ..weights.source import ResumeSource
 from .faults import DeferredFault
-from .notes import start_notes
 from .profiling import Profiler
+from .resume import Start, TrainingState
 from .run_folder import check_start, keep_beginnings, write_config
 
 
@@ -63,8 +63,8 @@ class Run:
         stack.enter_context(explained_out_of_memory(config, self._runtime))
         self.store = stack.enter_context(CheckpointStore(config, self.note, job.backstop, job.tick))
         own = self.store.resume_point()
-        self._source = resume_source = ResumeSource.find(config, own, self.store.open)
-        self.done_steps, self._samples = resume_source.done_steps, resume_source.samples()
+        self._start = start = Start(ResumeSource.find(config, own, self.store.open))
+        self.done_steps, self._samples = start.done_steps, start.samples()
         team.lead(lambda: check_start(config, own and own.config, self.done_steps))
         if own:
             keep_beginnings(config, own.config)
@@ -72,16 +72,16 @@ class Run:
         self.validation = Validation(config, self._samples.sources)
         self._model = record_model(config, self._samples, team)
         self.profiler = Profiler(config, job, self.done_steps, self.note)
-        self._base_record = resume_source.check_base(team)
+        self._base_record = start.source.check_base(team)
         self.trainer = Trainer(config, self._runtime, job.beat)
-        resume_source.restore(self.trainer)
-        self.guard, self.monitor = resume_source.guard(), resume_source.monitor()
+        start.restore(self.trainer)
+        self.guard, self.monitor = start.guard(), start.monitor()
         if job.rank == 0:
             write_config(config, replace=False)
             self._display.summary(
-                summary(config, self._runtime) | {"weights": resume_source.describe(), "run": config.run.dir}
+                summary(config, self._runtime) | {"weights": start.source.describe(), "run": config.run.dir}
             )
-        notes = start_notes(config, resume_source, self._samples, self.validation)
+        notes = start.notes(self._samples, self.validation)
         for line in [*inherited, *notes, *warnings(config, self._runtime)]:
             self.note(line)
         self._peak_flops = peak_flops(device_name(job.device), self._runtime.dtype)
@@ -148,7 +148,7 @@ class Run:
                 self._watcher.record(metrics | {key: value for key, value in optional.items() if value} | (valid or {}))
 
     def save(self, step: int) -> None:
-        progress = Progress(
+        progress = TrainingState(
             dtype=self._runtime.dtype,
             updates=self.trainer.optimizer.updates,
             recent_norms=list(self.guard.recent_norms),
@@ -180,8 +180,8 @@ class Run:
             yield batch, self._samples.anchors(self._consumed(step))
 
     def _take_over_folder(self) -> None:
-        config, resume_source = self.config, self._source
-        if resume_source.resumes and resume_source.checkpoint and not has_record(resume_source.checkpoint):
+        config, start = self.config, self._start
+        if start.resumed and not has_record(start.resumed):
             pin_for_earlier_adapters(Path(config.run.dir), glance_at)
         self.store.make_room(self.monitor.sound_step)
         write_config(config, replace=True)
@@ -189,6 +189,6 @@ class Run:
         if not config.checkpoint.every:
             unpin(config.model.init, config.run.dir)
         else:
-            for warning in filter(None, {pin(path, config.run.dir) for path in resume_source.needed_checkpoints()}):
+            for warning in filter(None, {pin(path, config.run.dir) for path in start.needed_checkpoints()}):
                 self.note(f"warning: {warning}")
         self._reading.close()

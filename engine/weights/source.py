@@ -1,59 +1,26 @@
-"""Where a run starts from: its own checkpoint, an earlier run, pretrained weights, or the seed."""
+"""Where a run's weights come from: its own checkpoint, an earlier run, pretrained weights, or the seed."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from ...models.random_weights import draw_weights
 from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint, open_checkpoint
 from ..checkpoint.team import Team
-from ..config.difference import changed_line, differences
 from ..config.schema import Config
-from ..data import Samples, open_samples
-from ..optim.schedule import rate_jump
 from ..runtime.sharded_model import ShardedModel
-from ..runtime.trainer import Trainer
-from ..training.divergence import LossMonitor, check_not_diverging, divergence_warnings
-from ..training.guard import Guard
-from .base import Base, Opener, check_init_exists, check_init_is_chosen, holds_adapters
+from .base import Base, Opener, check_init_exists, holds_adapters
 from .base_identity import identify_base
 from .inheritance import check_shapes, follow_tokenizer
 from .megatron import is_megatron_checkpoint
 
-# With another value of one of these, the same weights have another loss.
-_LOSS_KEYS = ("model.", "data.train", "data.chat", "data.document_mask", "train.global_batch")
 _SET_BACK = "Set it back to resume, or choose another run.dir."
 _EARLIER = "Name an earlier checkpoint, or go back to one with checkpoint.rollback_to; `ithaca checkpoints` lists them."
-
-
-class Progress(BaseModel):
-    """What a checkpoint stores beside its tensors, step and config. The schedule follows from the last two."""
-
-    dtype: str
-    updates: NonNegativeInt  # AdamW's count: it lacks the skipped steps, and may include earlier stages
-    recent_norms: list[float]
-    skipped_in_a_row: NonNegativeInt
-    data: dict[str, Any]
-    model: dict[str, Any] | None = None  # a `ModelRecord`
-    monitor: LossMonitor | None = None
-    base: str | None = None  # the fingerprint of the frozen weights, in a run with adapters
-    base_checksum: str | None = None  # of all their values
-    base_step: NonNegativeInt | None = None  # if those are a checkpoint's
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Progress":
-        try:
-            return cls.model_validate(checkpoint.state)
-        except ValidationError as error:
-            key = error.errors()[0]["loc"][0]
-            raise Refusal(f"{checkpoint.path} has no valid `{key}` in its state; choose another checkpoint.") from None
 
 
 @dataclass(frozen=True)
@@ -99,28 +66,6 @@ class ResumeSource:
             )
         return cls(config, earlier, open_other=open_other)
 
-    @property
-    def done_steps(self) -> int:
-        return self.checkpoint.step if self.checkpoint and self.resumes else 0
-
-    def progress(self, part: str) -> Progress | None:
-        """The stored state, if this run carries that part of it on. A resume carries all."""
-        carried = self.resumes or part in self.config.model.init_keep
-        return Progress.of(self.checkpoint) if self.checkpoint and carried else None
-
-    def samples(self) -> Samples:
-        """Only training opens these, so the checks that an evaluation does without are made here."""
-        if self.checkpoint and not self.resumes:
-            check_not_diverging(self.checkpoint.state, self.checkpoint.path, self.config.model.init)
-        earlier = self.progress("data")
-        new_stage = bool(earlier) and not self.resumes
-        samples = open_samples(self.config, earlier.data if earlier else None, new_stage=new_stage)
-        if self.checkpoint and self.resumes:
-            _check_budgets(self.config, self.checkpoint, samples.first * self.config.data.seq_len)
-        elif samples.sources.has_conversations or self.config.lora.rank:
-            check_init_is_chosen(self.config.model, "tune")
-        return samples
-
     @cached_property
     def base(self) -> Base:
         if self.resumes:
@@ -132,39 +77,13 @@ class ResumeSource:
         return self.checkpoint if self.checkpoint and holds_adapters(self.checkpoint) else None
 
     def check_base(self, team: Team) -> dict[str, Any]:
-        """All ranks call it before they load the weights. It returns the base's keys of the `Progress`."""
+        """All ranks call it before they load the weights. It returns the base's keys of a checkpoint's state."""
         return identify_base(self.base, self.adapters, team) if self.config.lora.rank else {}
-
-    def needed_checkpoints(self) -> list[str]:
-        """What a later start reads again: for a stage until it has saved, and for adapters always."""
-        named = [self.config.model.init] if self.config.lora.rank or not self.resumes else []
-        return [*named, str(self.base.checkpoint.path)] if self.config.lora.rank and self.base.checkpoint else named
-
-    def restore(self, trainer: Trainer) -> None:
-        self.load_weights(trainer)
-        if self.checkpoint and (progress := self.progress("optimizer")):
-            pieces = trainer.state_pieces()
-            self.checkpoint.load({key: piece for key, piece in pieces.items() if not key.startswith("weights/")})
-            trainer.optimizer.updates = progress.updates
 
     def load_weights(self, model: ShardedModel) -> None:
         if self.config.lora.rank:
             model.fill_frozen(self._fill_from_base)
         self.fill_weights(model.weight_pieces())
-
-    def guard(self) -> Guard:
-        if recent := self.progress("guard"):
-            return Guard(self.config.optimizer, recent.recent_norms, recent.skipped_in_a_row)
-        return Guard(self.config.optimizer)
-
-    def monitor(self) -> LossMonitor:
-        uniform_loss = math.log(self.config.model.vocab_size)
-        if not (self.checkpoint and (progress := self.progress("monitor")) and progress.monitor):
-            is_trained = self.resumes or self.config.model.init != "random"
-            return LossMonitor(sound_step=0, uniform_loss=uniform_loss, starts_trained=is_trained)
-        changed = differences(self.checkpoint.config, self.config.model_dump(mode="json"))
-        other_data = any(key.startswith(_LOSS_KEYS) for key, _, _ in changed)
-        return progress.monitor.for_other_data() if other_data else progress.monitor
 
     def fill_weights(self, pieces: dict[str, Piece]) -> None:
         """Fills the weights that learn."""
@@ -196,22 +115,6 @@ class ResumeSource:
             return f"resumed from {self.checkpoint.path}"
         return f"a new stage from {self.checkpoint.path}, keeping its {' and '.join(['weights', *model.init_keep])}"
 
-    def changes(self) -> list[str]:
-        """How the config differs from that of the checkpoint that it resumes, and what is amiss with that."""
-        if not (checkpoint := self.checkpoint):
-            return []
-        warnings = divergence_warnings(checkpoint.state, checkpoint.path)
-        if not self.resumes:
-            return warnings
-        if jump := rate_jump(self.config, checkpoint.config, checkpoint.step):
-            warnings.append(jump)
-        changed = differences(checkpoint.config, self.config.model_dump(mode="json"))
-        return [
-            changed_line(key, old, new)
-            for key, old, new in changed
-            if key not in ("run.share_gpus", "run.named_after")  # These describe the machine and the command.
-        ] + warnings
-
 
 @torch.no_grad()
 def _check_finite(pieces: dict[str, Piece], source: str, way_out: str) -> None:
@@ -220,28 +123,6 @@ def _check_finite(pieces: dict[str, Piece], source: str, way_out: str) -> None:
     if bad := [name for name, pair in extremes.items() if not pair.cpu().isfinite().all()]:
         names = ", ".join(bad[:3]) + " and others" * (len(bad) > 3)
         raise Refusal(f"{source} has weights that are not finite (NaN or infinite), in {names}. {way_out}")
-
-
-def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> None:
-    """Tokens were turned into steps as if every step had had this batch size."""
-    if tokens_done == checkpoint.step * config.step_tokens:
-        return
-
-    def step_at(tokens: int) -> int:
-        if tokens <= tokens_done:
-            return -(-tokens * checkpoint.step // tokens_done)
-        return checkpoint.step - (tokens_done - tokens) // config.step_tokens
-
-    budgets = {"train.steps": config.train.tokens, "optimizer.warmup_steps": config.optimizer.warmup_tokens}
-    if in_steps := [f"{key}={step_at(tokens)}" for key, tokens in budgets.items() if tokens]:
-        last_batch = checkpoint.config["train"].get("global_batch", 0)
-        had_one_size = tokens_done == checkpoint.step * last_batch * config.data.seq_len
-        advice = "Set the batch size back, or give" if had_one_size else "Give"
-        raise Refusal(
-            f"train.tokens and optimizer.warmup_tokens hold for one batch size, but {checkpoint.path} took "
-            f"{tokens_done:,} tokens in {checkpoint.step:,} steps, and a step now has {config.step_tokens:,}. "
-            f"{advice} the same amounts in steps: {' '.join(in_steps)}"
-        )
 
 
 def _check_adapters(config: Config, checkpoint: Checkpoint, way_out: str) -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 from ithaca.engine.config.load import load_config
+from ithaca.engine.training.resume import Start
 from ithaca.engine.weights.source import ResumeSource
 from ithaca.parallel_state.errors import Refusal
 from tests.tiny_hf import CHATML, make_model, make_tokenizer, write_records
@@ -16,7 +17,7 @@ def start(tmp_path, monkeypatch):
     write_records("chats.jsonl", {"instruction": "2+2?", "output": "4"})
     write_records("plain.jsonl", {"prompt": "2+2?", "completion": "4"})
     (tmp_path / "a.yaml").write_text("model: {hf: model}\ndata: {train: [chats.jsonl], seq_len: 128}\n")
-    return lambda *overrides: ResumeSource(load_config("a.yaml", list(overrides))).samples()
+    return lambda *overrides: Start(ResumeSource(load_config("a.yaml", list(overrides)))).samples()
 
 
 def test_random_weights_must_be_asked_for(start):

@@ -14,6 +14,7 @@ from ithaca.engine.job.job import Job
 from ithaca.engine.plan.estimate import plan_for
 from ithaca.engine.plan.resolve import cluster_for
 from ithaca.engine.runtime import setup as runtime
+from ithaca.engine.training.resume import Start
 from ithaca.engine.weights.source import ResumeSource
 from ithaca.parallel_state.errors import Refusal
 from tests.ranks import run_ranks
@@ -130,7 +131,6 @@ def test_a_plan_gives_each_sharer_its_part_less_a_context_of_its_own(tmp_path):
 def test_sharing_is_no_change_to_a_resumed_run():
     stored = load_config("tiny").model_dump(mode="json")
     config = load_config("tiny", [SHARE, "log.every=3"])
-    (change,) = ResumeSource(
-        config, SimpleNamespace(config=stored, path="saved", step=1, state={}), resumes=True
-    ).changes()
+    saved = SimpleNamespace(config=stored, path="saved", step=1, state={})
+    (change,) = Start(ResumeSource(config, saved, resumes=True)).changes()
     assert change.startswith("changed: log.every")

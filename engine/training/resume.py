@@ -1,0 +1,152 @@
+"""What a run carries on from a checkpoint beside the weights: its place in the data, optimizer, guard and monitor."""
+
+import math
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from ...parallel_state.errors import Refusal
+from ..checkpoint import Checkpoint
+from ..config.difference import changed_line, differences
+from ..config.schema import Config
+from ..data import Samples, open_samples
+from ..evaluation.validation import Validation
+from ..optim.schedule import rate_jump
+from ..runtime.trainer import Trainer
+from ..weights.base import check_init_is_chosen
+from ..weights.source import ResumeSource
+from .divergence import LossMonitor, check_not_diverging, divergence_warnings
+from .guard import Guard
+
+# With another value of one of these, the same weights have another loss.
+_LOSS_KEYS = ("model.", "data.train", "data.chat", "data.document_mask", "train.global_batch")
+
+
+class TrainingState(BaseModel):
+    """What a checkpoint stores beside its tensors, step and config. The schedule follows from the last two."""
+
+    dtype: str
+    updates: NonNegativeInt  # AdamW's count: it lacks the skipped steps, and may include earlier stages
+    recent_norms: list[float]
+    skipped_in_a_row: NonNegativeInt
+    data: dict[str, Any]
+    model: dict[str, Any] | None = None  # a `ModelRecord`
+    monitor: LossMonitor | None = None
+    base: str | None = None  # the fingerprint of the frozen weights, in a run with adapters
+    base_checksum: str | None = None  # of all their values
+    base_step: NonNegativeInt | None = None  # if those are a checkpoint's
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "TrainingState":
+        try:
+            return cls.model_validate(checkpoint.state)
+        except ValidationError as error:
+            key = error.errors()[0]["loc"][0]
+            raise Refusal(f"{checkpoint.path} has no valid `{key}` in its state; choose another checkpoint.") from None
+
+
+class Start:
+    """How training begins: afresh, as a new stage, or as a resume. `ithaca submit` makes one too, without ranks."""
+
+    def __init__(self, source: ResumeSource) -> None:
+        self.source, self._config, self._checkpoint = source, source.config, source.checkpoint
+        self.resumed = source.checkpoint if source.resumes else None  # The run's own checkpoint.
+        self.done_steps = self.resumed.step if self.resumed else 0
+
+    def samples(self) -> Samples:
+        """Only training opens these, so the checks that an evaluation does without are made here."""
+        config = self._config
+        if self._checkpoint and not self.resumed:
+            check_not_diverging(self._checkpoint.state, self._checkpoint.path, config.model.init)
+        earlier = self._carried("data")
+        samples = open_samples(config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumed)
+        if self.resumed:
+            _check_budgets(config, self.resumed, samples.first * config.data.seq_len)
+        elif samples.sources.has_conversations or config.lora.rank:
+            check_init_is_chosen(config.model, "tune")
+        return samples
+
+    def restore(self, trainer: Trainer) -> None:
+        self.source.load_weights(trainer)
+        if self._checkpoint and (state := self._carried("optimizer")):
+            pieces = trainer.state_pieces()
+            self._checkpoint.load({key: piece for key, piece in pieces.items() if not key.startswith("weights/")})
+            trainer.optimizer.updates = state.updates
+
+    def guard(self) -> Guard:
+        if state := self._carried("guard"):
+            return Guard(self._config.optimizer, state.recent_norms, state.skipped_in_a_row)
+        return Guard(self._config.optimizer)
+
+    def monitor(self) -> LossMonitor:
+        if (state := self._carried("monitor")) and state.monitor:
+            other_data = any(key.startswith(_LOSS_KEYS) for key, _, _ in self._differences())
+            return state.monitor.for_other_data() if other_data else state.monitor
+        model = self._config.model
+        is_trained = bool(self.resumed) or model.init != "random"
+        return LossMonitor(sound_step=0, uniform_loss=math.log(model.vocab_size), starts_trained=is_trained)
+
+    def needed_checkpoints(self) -> list[str]:
+        """What a later start reads again: for a stage until it has saved, and for adapters always."""
+        adapts = self._config.lora.rank
+        named = [self._config.model.init] if adapts or not self.resumed else []
+        base = adapts and self.source.base.checkpoint
+        return [*named, str(base.path)] if base else named
+
+    def notes(self, samples: Samples, validation: Validation) -> list[str]:
+        """What the run says of its data, its config and its schedule before the first step."""
+        steps, warm_up = self._config.train.steps, self._config.optimizer.warmup_steps
+        planned = samples.first + (steps - self.done_steps) * self._config.train.global_batch
+        notes = [*dict.fromkeys([*samples.describe(planned), *validation.describe()]), *self.changes()]
+        if warm_up > steps:
+            notes.append(
+                f"warning: the warm-up of {warm_up:,} steps is longer than the run's {steps:,}, so the rate reaches "
+                f"only {steps / warm_up:.1%} of optimizer.lr and never decays; lower optimizer.warmup_steps"
+            )
+        return notes
+
+    def changes(self) -> list[str]:
+        """How the config differs from that of the checkpoint that it resumes, and what is amiss with that."""
+        if not (checkpoint := self._checkpoint):
+            return []
+        warnings = divergence_warnings(checkpoint.state, checkpoint.path)
+        if not self.resumed:
+            return warnings
+        if jump := rate_jump(self._config, checkpoint.config, checkpoint.step):
+            warnings.append(jump)
+        return [
+            changed_line(key, old, new)
+            for key, old, new in self._differences()
+            if key not in ("run.share_gpus", "run.named_after")  # These describe the machine and the command.
+        ] + warnings
+
+    def _differences(self) -> list[tuple[str, Any, Any]]:
+        stored = self._checkpoint.config if self._checkpoint else {}
+        return list(differences(stored, self._config.model_dump(mode="json")))
+
+    def _carried(self, name: str) -> TrainingState | None:
+        """The stored state, if `model.init_keep` has this name. A resume carries everything on."""
+        carried = self.resumed or name in self._config.model.init_keep
+        return TrainingState.of(self._checkpoint) if self._checkpoint and carried else None
+
+
+def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> None:
+    """Tokens were turned into steps as if every step had had this batch size."""
+    if tokens_done == checkpoint.step * config.step_tokens:
+        return
+
+    def step_at(tokens: int) -> int:
+        if tokens <= tokens_done:
+            return -(-tokens * checkpoint.step // tokens_done)
+        return checkpoint.step - (tokens_done - tokens) // config.step_tokens
+
+    budgets = {"train.steps": config.train.tokens, "optimizer.warmup_steps": config.optimizer.warmup_tokens}
+    if in_steps := [f"{key}={step_at(tokens)}" for key, tokens in budgets.items() if tokens]:
+        last_batch = checkpoint.config["train"].get("global_batch", 0)
+        had_one_size = tokens_done == checkpoint.step * last_batch * config.data.seq_len
+        advice = "Set the batch size back, or give" if had_one_size else "Give"
+        raise Refusal(
+            f"train.tokens and optimizer.warmup_tokens hold for one batch size, but {checkpoint.path} took "
+            f"{tokens_done:,} tokens in {checkpoint.step:,} steps, and a step now has {config.step_tokens:,}. "
+            f"{advice} the same amounts in steps: {' '.join(in_steps)}"
+        )
