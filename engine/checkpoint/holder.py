@@ -58,7 +58,7 @@ def place_of(folder: Path) -> str | None:
 
 
 def start_time(pid: Any) -> str | None:
-    """With its id, this tells a living process from a later one that has the same id."""
+    """Tells a process from a later one with the same id. Unlike psutil's figure, it stays when the clock is set."""
     try:
         fields = Path(f"/proc/{int(pid)}/stat").read_text().rpartition(")")[2].split()
     except (OSError, ValueError, TypeError, OverflowError):

@@ -1,8 +1,5 @@
 """The texts in a file of any kind: one for each record, or one for a plain text file."""
 
-import codecs
-import io
-import json
 import os
 import re
 import reprlib
@@ -11,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from ...parallel_state.errors import Refusal
 from .records import Broken, Json, from_table, is_record_file, scan
-from .streams import CHUNK, open_raw, owns_whole, suffix_of, unpacked
+from .streams import CHUNK, TextReader, open_raw, owns_whole, peek, suffix_of, unpacked
 
 NOT_TEXT = {
     *(".csv", ".tsv", ".arrow", ".npy", ".npz", ".pt", ".pkl", ".h5"),
@@ -21,8 +18,6 @@ NOT_TEXT = {
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|(sha\d+|md5)sums)(\.md|\.txt)?|dataset_infos?\.json", re.IGNORECASE)
 # One indented object, such as a notebook, is plain text.
 START_OF_RECORDS = re.compile(r'PAR1|\s*(\{ *"|\[\s*\{\s*")')
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 LEAVE_OUT = "leave it out with a glob such as '*.txt'"
 
 # A stretch of a document, and whether the document ends with it.
@@ -30,7 +25,7 @@ Stretch = tuple[str, bool]
 
 
 def data_files(files: list[str]) -> list[str]:
-    """Those of a folder's or a glob's files that are to be read."""
+    """Leaves out the files of a folder or a glob that only describe its records."""
     data = [file for file in files if not ABOUT_THE_DATA.fullmatch(os.path.basename(file))]
     files = data if any(map(is_record_file, data)) else files
     for file in files:
@@ -40,20 +35,20 @@ def data_files(files: list[str]) -> list[str]:
 
 
 def holds_records(path: str, raw: IO[bytes], format_1: bool = False) -> bool:
-    """By name, and by content where that does not tell, as with RC_2020.zst and Spark's part-00000.
+    """Decides by name, and by content where that does not tell, as with RC_2020.zst and Spark's part-00000.
 
     Runs of `format_1` looked only into compressed files, and only at the first bytes.
     """
     if is_record_file(path) or suffix_of(path) == ".txt":
         return is_record_file(path)
-    head = (content := unpacked(raw)).read(4096)
     if format_1:
-        return content is not raw and head.startswith((b'{"', b'[{"', b"PAR1"))
-    return bool(START_OF_RECORDS.match(head.decode(json.detect_encoding(head), "replace")))
+        return (content := unpacked(raw)) is not raw and content.read(4).startswith((b'{"', b'[{"', b"PAR1"))
+    _, head = peek(raw)
+    return bool(START_OF_RECORDS.match(head))
 
 
 class Kinds(NamedTuple):
-    """The first of some files that is of each kind."""
+    """The first file of each kind in a list of files."""
 
     records: str | None = None
     text: str | None = None
@@ -113,11 +108,11 @@ def _text_of(record: dict[str, Any], field: str, format_1: bool) -> str | Broken
 
 
 def plain_texts(path: str, raw: IO[bytes], part: range | None, separator: str | None) -> Iterator[Stretch]:
-    """The file as one document, or those between its separators."""
+    """Yields the file as one document, or the documents between its separators."""
     if part is not None and not owns_whole(raw, part):
         return
     held = ""  # what may be the start of a separator
-    for text in _decode(path, unpacked(raw)):
+    for text in _decode(path, raw):
         if separator:
             *whole, rest = (held + text).split(separator)
             yield from ((document, True) for document in whole)
@@ -127,23 +122,20 @@ def plain_texts(path: str, raw: IO[bytes], part: range | None, separator: str | 
     yield held, True
 
 
-def _decode(path: str, content: IO[bytes]) -> Iterator[str]:
-    chunk, position = content.read(CHUNK), 0
-    encoding = next((name for name, marks in MARKS.items() if chunk.startswith(marks)), "utf-8")
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    way_out = f"Save it as UTF-8, or {LEAVE_OUT}."
-    while True:
-        try:
-            text = decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            byte = position + len(chunk) - len(error.object) + error.start
-            raise Refusal(
-                f"{path} is not {encoding.upper()} text (byte {byte} is {error.object[error.start]:#04x}): "
-                f"it is binary, or in another encoding. {way_out}"
-            ) from None
-        if "\0" in text:
-            raise Refusal(f"{path} holds NUL characters: it is binary, or UTF-16 without a byte order mark. {way_out}")
-        yield text if position else text.removeprefix("\ufeff")
-        if not chunk:
-            return
-        position, chunk = position + len(chunk), content.read(CHUNK)
+def _decode(path: str, raw: IO[bytes]) -> Iterator[str]:
+    encoding, _ = peek(raw)
+    if encoding not in ("utf-16", "utf-32"):  # Without a byte order mark, a binary file could pass for either.
+        encoding = "utf-8"
+    content, way_out = unpacked(raw), f"Save it as UTF-8, or {LEAVE_OUT}."
+    reader = TextReader(content, encoding)
+    try:
+        for number, text in enumerate(iter(lambda: reader.read(CHUNK), "")):
+            if "\0" in text:
+                raise Refusal(f"{path} holds NUL characters: it is binary, or UTF-16 with no BOM. {way_out}")
+            yield text if number else text.removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        byte = content.tell() - len(error.object) + error.start
+        raise Refusal(
+            f"{path} is not {encoding.upper()} text (byte {byte} is {error.object[error.start]:#04x}): "
+            f"it is binary, or in another encoding. {way_out}"
+        ) from None

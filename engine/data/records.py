@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 import shutil
 import tempfile
@@ -10,13 +11,14 @@ from functools import cache
 from typing import IO, Any, NamedTuple
 
 from ...parallel_state.errors import Refusal
-from .streams import CHUNK, as_file, as_text, between, open_raw, owns_whole, suffix_of, unpacked
+from .streams import CHUNK, TextReader, open_raw, owns_whole, peek, suffix_of, unpacked
 
 PARQUET = {".parquet", ".pq"}
 SUFFIXES = {".json", ".jsonl", ".jsonlines", ".ndjson", *PARQUET}
 MAX_RECORD_CHARACTERS = 2**27
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
 NOT_ONE_A_LINE = re.compile(r"\s*(\[\s*[{\]]|[\[{][ \t]*[\r\n])")  # an array, or indented objects
+KEEP_BAD_BYTES = "surrogateescape"  # so that the blame falls on their record, and the next one can be read
 SPACE = re.compile(r"[ \t\n]*")
 
 
@@ -27,7 +29,7 @@ class Place(NamedTuple):
     line: int = 0
     row: int = 0
     lines_before: Callable[[], int] = int
-    """Of a reader that starts inside a file. They are counted only when a message needs them."""
+    """Counts the lines before a reader's part of the file, which is done only when a message needs them."""
 
     def __str__(self) -> str:
         if not self.line:
@@ -36,7 +38,7 @@ class Place(NamedTuple):
 
 
 class Broken(NamedTuple):
-    """In place of a record that cannot be read, where the next one can."""
+    """Stands in for a record that cannot be read, where the next one can."""
 
     fault: str
 
@@ -53,7 +55,7 @@ def is_record_file(path: str) -> bool:
 
 
 def records_in(files: list[str]) -> Scan:
-    """Of those files that hold records."""
+    """Yields the records of those files whose names say that they hold records."""
     for file in filter(is_record_file, files):
         with open_raw(file) as raw:
             yield from scan(file, raw)
@@ -65,18 +67,16 @@ def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | Non
     Parts that tile a file give each record once. One of them gets all of an array, a compressed file or UTF-16.
     """
     part = range(raw.seek(0, io.SEEK_END)) if part is None else part
-    content = unpacked(raw)
-    head, is_plain = content.read(4096), content is raw
-    encoding = json.detect_encoding(head)
-    is_parquet = head.startswith(b"PAR1") or (suffix_of(path) in PARQUET and not head.startswith(b"{"))
-    is_lines = not is_parquet and not NOT_ONE_A_LINE.match(head.decode(encoding, "replace"))
+    is_plain, (encoding, head) = unpacked(raw) is raw, peek(raw)
+    is_parquet = head.startswith("PAR1") or (suffix_of(path) in PARQUET and not head.startswith("{"))
+    is_lines = not is_parquet and not NOT_ONE_A_LINE.match(head)
     try:
         if is_plain and is_parquet:
             yield from _parquet(path, raw, part, column)
         elif is_plain and is_lines and encoding.startswith("utf-8"):
-            stop, start = _line_start(raw, part.stop), _line_start(raw, part.start)
-            before = cache(lambda: _count_lines(raw, start) if start else 0)
-            yield from _lines(Place(path, lines_before=before), _decoded(as_file(between(raw, start, stop)), encoding))
+            stop, start = _line_start(raw, part.stop), raw.seek(_line_start(raw, part.start))
+            place = Place(path, lines_before=cache(lambda: _count_lines(raw, start) if start else 0))
+            yield from _lines(place, TextReader(raw, "utf-8", KEEP_BAD_BYTES, newline=""), stop - start)
         elif not owns_whole(raw, part):
             return
         elif is_parquet:
@@ -84,7 +84,7 @@ def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | Non
                 shutil.copyfileobj(unpacked(raw), copy)
                 yield from _parquet(path, copy, range(copy.tell()), column)
         else:
-            text = _decoded(unpacked(raw), encoding)
+            text = TextReader(unpacked(raw), encoding, KEEP_BAD_BYTES)
             yield from _lines(Place(path), text) if is_lines else _Values(path, text).records()
     except UnicodeError as error:
         raise Refusal(f"{path} is not {encoding.upper()} text: {error}. Save it as UTF-8.") from None
@@ -100,11 +100,6 @@ def from_table(value: Any) -> Any:
     if isinstance(value, dict):
         return {k: from_table(v) for k, v in value.items() if v is not None}
     return value
-
-
-def _decoded(content: IO[bytes], encoding: str) -> IO[str]:
-    """Bytes that are not UTF-8 get through as surrogates, so that `_checked` can blame their record."""
-    return as_text(content, encoding, "surrogateescape")
 
 
 def _checked(value: Any, source: str) -> dict[str, Any] | Broken:
@@ -124,8 +119,10 @@ def _explain(error: ValueError | RecursionError) -> str:
     return "the record is nested too deeply" if isinstance(error, RecursionError) else "a number has too many digits"
 
 
-def _lines(file: Place, text: IO[str]) -> Scan:
+def _lines(file: Place, text: IO[str], bytes_left: float = math.inf) -> Scan:
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), 1):
+        if (bytes_left := bytes_left - len(line.encode(errors=KEEP_BAD_BYTES))) < 0:
+            return
         place = Place(file.path, number, 0, file.lines_before)
         if len(line) == MAX_RECORD_CHARACTERS and not line.endswith("\n"):
             raise Refusal(f"{place}: {TOO_LONG}. JSON Lines has one record a line.")
@@ -139,7 +136,7 @@ def _lines(file: Place, text: IO[str]) -> Scan:
 
 
 def _line_start(raw: IO[bytes], offset: int) -> int:
-    """Of the first line that begins at or after `offset`."""
+    """Returns the offset of the first line that begins at or after `offset`."""
     if offset == 0:
         return 0
     raw.seek(offset - 1)
@@ -150,7 +147,8 @@ def _line_start(raw: IO[bytes], offset: int) -> int:
 
 def _count_lines(raw: IO[bytes], stop: int) -> int:
     position = raw.tell()
-    count = sum(chunk.count(b"\n") for chunk in between(raw, 0, stop))
+    raw.seek(0)
+    count = sum(raw.read(min(CHUNK, stop - start)).count(b"\n") for start in range(0, stop, CHUNK))
     raw.seek(position)
     return count
 

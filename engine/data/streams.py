@@ -2,16 +2,21 @@
 
 import gzip
 import io
+import json
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
-from typing import IO, Any, cast
-
-import zstandard
+from typing import IO, cast
 
 from ...parallel_state.errors import Refusal
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CHUNK = 2**20
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
@@ -39,7 +44,7 @@ def open_raw(path: str, opener: Callable[[str], IO[bytes]] = open_local) -> Iter
     try:
         with opener(path) as raw:
             yield raw
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
         raise Refusal(f"{path} is damaged or cut short: {error}. Copy or download it again.") from None
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror or error}. Check the file and its permissions.") from None
@@ -52,7 +57,16 @@ def unpacked(raw: IO[bytes]) -> IO[bytes]:
     raw.seek(0)
     if magic.startswith(GZIP):
         return cast(IO[bytes], gzip.GzipFile(fileobj=raw, mode="rb"))
-    return as_file(_unzstd(raw)) if magic in ZSTD else raw
+    if magic in ZSTD:  # Files made with `zstd --long=31` need a larger window than the default.
+        return cast(IO[bytes], zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31}))
+    return raw
+
+
+def peek(raw: IO[bytes]) -> tuple[str, str]:
+    """Returns the encoding of the unpacked content, and its first characters."""
+    head = unpacked(raw).read(4096)
+    encoding = json.detect_encoding(head)
+    return encoding, head.decode(encoding, "replace")
 
 
 def owns_whole(raw: IO[bytes], part: range) -> bool:
@@ -61,43 +75,6 @@ def owns_whole(raw: IO[bytes], part: range) -> bool:
     return size // 2 in part or size == 0
 
 
-def between(raw: IO[bytes], start: int, stop: int) -> Iterator[bytes]:
-    raw.seek(start)
-    while start < stop and (chunk := raw.read(min(CHUNK, stop - start))):
-        start += len(chunk)
-        yield chunk
-
-
-def as_file(chunks: Iterator[bytes]) -> IO[bytes]:
-    return io.BufferedReader(_Chunks(chunks), 2**16)
-
-
-def as_text(content: IO[bytes], encoding: str, errors: str) -> IO[str]:
-    """With `\\n` ending each line. Unlike a bare TextIOWrapper, it does not close `content` when it is dropped."""
-    return io.TextIOWrapper(as_file(iter(lambda: content.read(CHUNK), b"")), encoding, errors)
-
-
-class _Chunks(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._chunks, b""))
-        count = min(len(buffer), len(rest))
-        buffer[:count], self._rest = rest[:count], rest[count:]
-        return count
-
-
-def _unzstd(raw: IO[bytes]) -> Iterator[bytes]:
-    """Frame by frame, because the library's own reader takes a file that was cut short for a whole one."""
-    context, frame = zstandard.ZstdDecompressor(max_window_size=2**31), None
-    while packed := raw.read(1024):  # which unpacks to 32 MiB at most
-        while packed:
-            frame = frame or context.decompressobj()
-            yield frame.decompress(packed)
-            packed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame:
-        raise EOFError("it ends inside a zstd frame")
+class TextReader(io.TextIOWrapper):
+    def close(self) -> None:
+        """The file stays open when this reader is dropped, since it belongs to the caller."""

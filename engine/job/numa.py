@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from ...parallel_state.layout import even_parts
@@ -34,9 +35,9 @@ def bind_near_gpu(job: Job, keep_threads: bool) -> None:
     seats = job.from_all(own, Seat)
     rivals = [rank for rank, seat in enumerate(seats) if (seat.host, seat.allowed) == (own.host, own.allowed)]
     cpus = share_cpus(own.allowed, [seats[rank].numa_node for rank in rivals])[rivals.index(job.rank)]
-    for thread in os.listdir("/proc/self/task"):  # CUDA and gloo have started some; later ones inherit the mask
+    for thread in psutil.Process().threads():  # CUDA and gloo have started some; later ones inherit the mask
         with suppress(OSError):  # it has ended, or the sandbox forbids binding
-            os.sched_setaffinity(int(thread), cpus)
+            os.sched_setaffinity(thread.id, cpus)
     if not keep_threads:
         torch.set_num_threads(min(torch.get_num_threads(), len(cpus)))
 

@@ -9,7 +9,8 @@ import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+
+import psutil
 
 from ..config.schema import Config
 from .caches import cache_variables, private_folder
@@ -110,8 +111,8 @@ class RankProcess:
         return os.pread(self._stack_file.fileno(), 2**18, 0).decode(errors="replace")
 
     def _is_stopped(self) -> bool:
-        with suppress(OSError, IndexError):
-            return Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
+        with suppress(psutil.Error):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
         return False
 
     def _death(self, exit_code: int) -> Fault:

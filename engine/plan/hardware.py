@@ -6,6 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import psutil
 from pydantic import Field, ValidationError
 
 from ...models.settings import Settings
@@ -87,8 +88,7 @@ def load_hardware(source: str) -> Hardware:
 
 def host_memory_bytes() -> int:
     """This machine's memory, or less if a container or a Slurm job limits this process."""
-    limits, root = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], Path("/sys/fs/cgroup")
-    lines = []
+    limits, root, lines = [psutil.virtual_memory().total], Path("/sys/fs/cgroup"), []
     with suppress(OSError):
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     for _, controller, own in (line.split(":", 2) for line in lines):

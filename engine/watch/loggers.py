@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
+from ...parallel_state.textfiles import read_text
 from ..config.schema import Config, LogConfig
 from .metrics_file import Metrics, last_rows
 
@@ -66,7 +67,7 @@ def log_to_wandb(config: Config, done_steps: int, rows: Iterable[Metrics]) -> No
 
 def _wandb_id(folder: Path) -> str:
     path = folder / "wandb-id.txt"
-    if path.exists() and (kept := path.read_text("utf-8-sig").strip()):
+    if path.exists() and (kept := read_text(path, 2**20).strip()):
         return kept
     fresh = secrets.token_hex(8)
     path.write_text(fresh + "\n")

@@ -1,14 +1,12 @@
 """`metrics.jsonl`: one object a step, each step once."""
 
-import codecs
 import json
 import math
 import mmap
 import os
 from collections.abc import Iterator
-from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ...parallel_state.errors import Refusal
 
@@ -24,8 +22,7 @@ class MetricsFile:
         folder.mkdir(parents=True, exist_ok=True)
         self.path.touch()
         with self.path.open("rb") as old:
-            if old.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                raise Refusal(f"{self.path} was saved as UTF-16. Save it as UTF-8, or move it away.")
+            check_encoding(old)
             end, last_step = _end_of_step(old, done_steps)
             self.dropped_rows = _keep_dropped(old, end, self.dropped_path, range(done_steps + 1, last_step + 1))
         os.truncate(self.path, end)
@@ -58,6 +55,12 @@ class MetricsFile:
         self._unwritten.clear()
 
 
+def check_encoding(file: BinaryIO) -> None:
+    """Rows are appended and found by their bytes, which works only in UTF-8."""
+    if (encoding := json.detect_encoding(os.pread(file.fileno(), 4, 0))) in ("utf-16", "utf-32"):
+        raise Refusal(f"{file.name} was saved as {encoding.upper()}. Save it as UTF-8, or move it away.")
+
+
 def last_rows(folder: Path, step: int, seconds: float) -> list[Metrics]:
     """The rows up to `step` that took the last `seconds` of training."""
     rows = []
@@ -81,13 +84,13 @@ def finite(value: Any) -> Any:
 
 def parse_row(line: bytes) -> Metrics | None:
     try:
-        row = json.loads(line.decode("utf-8-sig"))
+        row = json.loads(line)
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def _rows_backwards(file: BufferedReader) -> Iterator[tuple[Metrics, int]]:
+def _rows_backwards(file: BinaryIO) -> Iterator[tuple[Metrics, int]]:
     """Each row and where it ends. The cost is that of the rows taken, however long the file."""
     if end := file.seek(0, os.SEEK_END):
         with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
@@ -98,7 +101,7 @@ def _rows_backwards(file: BufferedReader) -> Iterator[tuple[Metrics, int]]:
                 end = start
 
 
-def _end_of_step(file: BufferedReader, step: int) -> tuple[int, int]:
+def _end_of_step(file: BinaryIO, step: int) -> tuple[int, int]:
     """Where the rows up to `step` end, and the highest step after them."""
     last_step = step
     for row, end in _rows_backwards(file):
@@ -113,7 +116,7 @@ def _identity(line: bytes, row: Metrics | None) -> int:
     return hash(repr([row.get(key) for key in ("step", "loss", "grad_norm", "lr")]) if row else line.strip())
 
 
-def _keep_dropped(file: BufferedReader, start: int, path: Path, steps: range) -> int:
+def _keep_dropped(file: BinaryIO, start: int, path: Path, steps: range) -> int:
     """Append the lines from `start` that `path` lacks, so a job that keeps failing does not fill it. Count the rows."""
     if start == file.seek(0, os.SEEK_END):
         return 0

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
+
+import psutil
 
 from ...engine.checkpoint import holder
 from ...engine.cluster import jobs
@@ -156,12 +157,12 @@ def _submit(run: Path, cwd: Path) -> None:
 
 def _terminate(record: dict[str, Any]) -> None:
     """The id may have gone to another process since the record was read, and a record may be forged."""
-    with suppress(ProcessLookupError, FileNotFoundError):
-        words = Path(f"/proc/{int(record['pid'])}/cmdline").read_bytes().split(b"\0")
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(record["pid"]))
         if holder.start_time(record["pid"]) == record["started"]:
-            if not {b"ithaca.tools", b"ithaca.engine.job.rank"} & set(words):
+            if not {"ithaca.tools", "ithaca.engine.job.rank"} & set(process.cmdline()):
                 raise Refusal(f"{record.get('name')} was not started by `ithaca train`. Stop it where it was started.")
-            os.kill(int(record["pid"]), signal.SIGTERM)
+            process.terminate()
 
 
 def _working_directory(run: RunState, config: Config) -> Path:

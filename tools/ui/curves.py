@@ -1,6 +1,5 @@
 """A run's metrics as curves: read once, then only what is new, and thinned so that no spike is lost."""
 
-import codecs
 import json
 import os
 import re
@@ -14,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from ...engine.watch.metrics_file import parse_row
-from ...parallel_state.errors import Refusal
+from ...engine.watch.metrics_file import check_encoding, parse_row
 
 KEYS = ("loss", "grad_norm", "tokens_per_s", "mfu", "peak_memory_bytes", "valid_loss")
 FLAGS = ("restart", "skipped")
@@ -42,8 +40,7 @@ class Curves:
         with self._lock:
             if os.pread(fd, len(self._last_bytes), self._end - len(self._last_bytes)) != self._last_bytes:
                 self._curves, self._end = {}, 0  # a resume has cut the file back, and it may have grown again
-            if os.pread(fd, 2, 0) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                raise Refusal("metrics.jsonl was saved as UTF-16. Save it as UTF-8.")
+            check_encoding(file)
             end = max(self._end, _end_of_rows(fd))
             last_bytes = os.pread(fd, min(end, 4096), max(0, end - 4096))
             inner = range(self._end + BLOCK_BYTES, end - LINE_BYTES, BLOCK_BYTES)

@@ -1,5 +1,6 @@
 """The runs' folder. All that the server reads of a run goes through here, so that no link leads it outside."""
 
+import json
 import os
 import stat
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ class Tail(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.content.decode("utf-8-sig", "replace")
+        return self.content.decode(json.detect_encoding(self.content), "replace")
 
 
 class RunsFolder:
