@@ -4,11 +4,14 @@ import difflib
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
+from enum import Enum
 from functools import cache
+from itertools import cycle
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -17,15 +20,16 @@ from pydantic.fields import FieldInfo
 
 from ...models.settings import Settings
 from ...parallel_state.errors import Refusal
-from ...parallel_state.paths import without_password
+from ...parallel_state.paths import local_path, without_password
 from .numbers import Length
 from .schema import Config
 from .slurm import checked_variables
 from .yaml_reader import Plain
 
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_NUMBER = re.compile(r"(?=.{1,100}$)[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SPELLINGS = {"bfloat16": "bf16", "float32": "fp32", "gpu": "cuda"}
+_LISTS = (list, set, frozenset, Sequence)
 _LENGTHS = {"max_position_embeddings", "original_max_position_embeddings", "sliding_window"}
 # The keys that hold paths, and the words that are not paths there.
 _PATHS = {
@@ -64,39 +68,49 @@ _OTHER_NAMES = {
 
 @dataclass
 class Accepts:
-    """An annotation, flattened."""
+    """The alternatives that an annotation allows."""
 
     types: set[type] = field(default_factory=set)
-    words: list[Any] = field(default_factory=list)
+    words: list[Any] = field(default_factory=list)  # the values of a Literal or an Enum
     section: type[Settings] | None = None
-    item: Any = None
+    items: tuple[Any, ...] = ()  # the annotation of a list's items, or those of a tuple's
+    entry: Any = None  # the annotation of a dict's values
+
+    @property
+    def item(self) -> Any:
+        return self.items[0] if self.items else None
 
     @classmethod
     @cache
     def of(cls, annotation: Any) -> "Accepts":
-        accepts, pending = cls(), [annotation]
-        while pending:
-            kind = pending.pop(0)
-            origin, arguments = get_origin(kind), get_args(kind)
-            if origin is Annotated:
-                pending.append(arguments[0])
-            elif origin in (Union, UnionType):
-                pending += arguments
-            elif origin is Literal:
-                accepts.words += arguments
-            elif origin in (list, tuple):
-                accepts.item = arguments[0]
-            elif origin is dict:
-                accepts.types.add(dict)
-            elif isinstance(kind, type) and issubclass(kind, Settings):
-                accepts.section = kind
-            else:
-                accepts.types.add(kind)
+        accepts = cls()
+        accepts._add(annotation)
         return accepts
+
+    def _add(self, annotation: Any) -> None:
+        kind: Any = get_origin(annotation) or annotation
+        arguments = tuple(each for each in get_args(annotation) if each is not ...) or (Any,)
+        if kind is Any:
+            self._add(bool | int | float | str | list | dict)
+        elif kind in (Annotated, Union, UnionType):
+            for alternative in arguments[:1] if kind is Annotated else arguments:
+                self._add(alternative)
+        elif kind is Literal:
+            self.words += arguments
+        elif isinstance(kind, type) and issubclass(kind, Enum):
+            self.words += [member.value for member in kind]
+        elif isinstance(kind, type) and issubclass(kind, Settings):
+            self.section = kind
+        elif kind in (dict, Mapping):
+            self.types, self.entry = self.types | {dict}, arguments[-1]
+        elif kind in (*_LISTS, tuple):
+            self.items = arguments
+        else:
+            self.types |= {str, Path} if kind is Path else {kind}
 
 
 def all_keys(section: type[Settings] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key, each section before its own keys."""
+    """Yields every dotted key, each section before its own keys."""
     for name, info in section.accepted_fields().items():
         yield prefix + name, info
         if inner := Accepts.of(info.annotation).section:
@@ -104,7 +118,7 @@ def all_keys(section: type[Settings] = Config, prefix: str = "") -> Iterator[tup
 
 
 def local_paths(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each path among a config's values, with its key. An image is left out, since it may be an address."""
+    """Yields each path among a config's values, with its key. An image is left out, since it may be an address."""
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from local_paths(inner, f"{key}.{name}" if key else name)
@@ -116,7 +130,7 @@ def local_paths(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def shown(value: Any) -> str:
-    """A value for a message: short, and with no control character."""
+    """Quotes a value for a message: briefly, and with no control character."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     short = reprlib.Repr()
@@ -126,42 +140,40 @@ def shown(value: Any) -> str:
 
 
 def at_line(origin: str, name: Any) -> str:
-    """`origin` with the line of the key `name`, in place of its section's. An override has no lines."""
+    """Returns `origin` with the line of the key `name`, in place of its section's. An override has no lines."""
     if not isinstance(name, Plain) or origin.startswith("override "):
         return origin
     return re.sub(r"(, line \d+)?$", f", line {name.line}", origin, count=1)
 
 
 def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
-    """`value` with its scalars read as `annotation` wants them. Unknown keys are refused; the schema does the rest."""
+    """Reads the scalars in `value` as `annotation` wants them, and refuses unknown keys. The schema checks the rest."""
     if key == "slurm.environment":
         try:
             return None if value is None else checked_variables(value)
         except ValueError as error:
             raise Refusal(f"{origin}: {key}: {error}") from None
     accepts = Accepts.of(annotation)
-    if accepts.item is not None:
-        if isinstance(value, list | tuple):
-            return [typed(item, accepts.item, key, origin) for item in value]
-        if value is None and get_origin(annotation) is list:
-            return []
-        if get_origin(annotation) is list and (isinstance(value, str | Mapping | os.PathLike) or type(value) is int):
-            return [typed(value, accepts.item, key, origin)]
-    if dict in accepts.types and value is not None:
-        if not isinstance(value, Mapping):
-            raise Refusal(f"{origin}: {key} takes `NAME: value` pairs, not {shown(value)}")
-        return {str(name): typed(entry, str, f"{key}.{name}", origin) for name, entry in value.items()}
+    if accepts.items and isinstance(value, list | tuple | set):
+        return [typed(item, kind, key, origin) for item, kind in zip(value, cycle(accepts.items))]
+    if get_origin(annotation) in _LISTS and not isinstance(value, bool | float):  # One item needs no brackets.
+        return [] if value is None else [typed(value, accepts.item, key, origin)]
     if isinstance(value, Mapping):
+        if accepts.entry is not None:
+            return {str(name): typed(entry, accepts.entry, f"{key}.{name}", origin) for name, entry in value.items()}
         if not accepts.section:
             raise Refusal(f"{origin}: {key} takes a value and has no keys of its own, so it cannot be {shown(value)}")
         return typed_section(value, accepts.section, key, origin)
-    if isinstance(value, bool) and accepts.types & {int, float}:
+    if accepts.types == {dict} and value is not None:
+        raise Refusal(f"{origin}: {key} takes `NAME: value` pairs, not {shown(value)}")
+    if isinstance(value, bool) and bool not in accepts.types and accepts.types & {int, float}:
         raise Refusal(f"{origin}: {key} must be a number, not {shown(value)}")
-    if key in _PATHS and isinstance(value, str | os.PathLike):
+    if (key in _PATHS or Path in accepts.types) and isinstance(value, str | os.PathLike):
         return _path(os.fspath(value), key, origin, NoneType in accepts.types)
     if isinstance(value, str):
         return _scalar(value, accepts, key)
-    return str(value) if accepts.types >= {str} and type(value) in (int, float) else value
+    is_name = str in accepts.types and type(value) in {int, float} - accepts.types  # such as run.dir=2024
+    return str(value) if is_name else value
 
 
 def typed_section(values: Mapping[Any, Any], section: type[Settings], key: str, origin: str) -> dict[str, Any]:
@@ -186,27 +198,41 @@ def _path(text: str, key: str, origin: str, optional: bool) -> str | None:
         raise Refusal(f"{origin}: {key}={shown(text)} is not a path; give one in UTF-8, or remove the key")
     if optional and isinstance(text, Plain) and text.lower() == "none":
         return None
+    if key not in _PATHS:  # It is a plugin's, which `local_paths` does not know.
+        return local_path(str(text), f"{origin}: {key}")
     if text.lower() in _PATHS[key] and not os.path.exists(text):
         return text.lower()
     return str(os.path.expanduser(text))
 
 
 def _scalar(text: str, accepts: Accepts, key: str) -> Any:
-    word = text.lower()
-    if _SPELLINGS.get(word, word) in accepts.words:
-        return _SPELLINGS.get(word, word)
+    word, words = text.lower(), {str(each).lower(): each for each in accepts.words}
+    for spelling in word, _SPELLINGS.get(word):
+        if spelling in words:
+            return words[spelling]
     if isinstance(text, Plain) and word == "none" and NoneType in accepts.types:
         return None
     if str in accepts.types:
-        return str(text)
+        return _unless_text(text, accepts.types) if isinstance(text, Plain) else text
     if word in _BOOLEANS and (bool in accepts.types or accepts.section):
         return _BOOLEANS[word]
-    if len(text) <= 100 and _NUMBER.fullmatch(text):
+    if accepts.types & {int, float} and _NUMBER.fullmatch(text):
         number = Decimal(text)
         return int(number) if number == number.to_integral_value() and abs(number) < 2**64 else float(number)
     if key.rpartition(".")[2] in _LENGTHS:
         with suppress(ValidationError):
             return TypeAdapter(Length).validate_python(str(text))
+    return str(text)
+
+
+def _unless_text(text: str, types: set[type]) -> Any:
+    """Where text would do too, only `true`, `false` and numbers are taken for something else."""
+    if bool in types and text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for kind in int, float:
+        with suppress(ValueError):
+            if kind in types and _NUMBER.fullmatch(text):
+                return kind(text)
     return str(text)
 
 

@@ -18,6 +18,7 @@ _EXPECTED = {
     "string": "text",
     "list": "a list",
     "tuple": "a list",
+    "enum": "{expected}",
     "model": "a section of keys",
     "literal": "{expected}",
     "greater_than": "greater than {gt}",
@@ -29,7 +30,7 @@ _EXPECTED = {
 
 
 def explain(error: ValidationError, values: dict[str, Any], stack: Stack, config_name: str) -> str:
-    """One line for each key at fault."""
+    """Returns one line for each key at fault."""
     by_key: dict[str, list[Any]] = {}
     missing = []
     for problem in error.errors(include_url=False):
@@ -50,7 +51,7 @@ def explain(error: ValidationError, values: dict[str, Any], stack: Stack, config
 
 
 def _key(location: tuple[Any, ...], value: Any) -> str:
-    """The part of a location that is in the data. The rest names a member of a union, or what is missing."""
+    """Returns the part of a location that is in the data. The rest names a member of a union, or what is missing."""
     key = ""
     for part in location:
         if isinstance(value, dict) and part in value:

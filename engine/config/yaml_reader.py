@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import yaml
@@ -23,7 +24,7 @@ class Plain(str):
 
 
 def read_yaml(text: str, origin: str) -> Any:
-    """The one document in `text`, or None if there is none. `origin` is what a refusal names."""
+    """Returns the one document in `text`, or None if there is none. `origin` is what a refusal names."""
     text = _indent_with_spaces(text, origin)
     private = "environment" in text + origin  # any part of the text may be a secret of slurm.environment
     try:
@@ -53,12 +54,12 @@ def _indent_with_spaces(text: str, origin: str) -> str:
 
 
 class _Builder:
-    """Builds values straight from the parser's events, so that no tag constructs anything and limits act at once."""
+    """Builds values from the parser's events. PyYAML's composer would build all of a tree before a limit acted."""
 
     def __init__(self, events: Iterator[Any], origin: str, private: bool) -> None:
         self.events, self.origin, self.private = events, origin, private
-        self.anchors: dict[str, tuple[Any, int, int]] = {}  # the value, its size and its height
-        self.size = self.deepest = 0
+        self.anchors: dict[str, Any] = {}
+        self.size = 0
 
     def documents(self) -> list[Any]:
         starts = (event for event in self.events if isinstance(event, yaml.DocumentStartEvent))
@@ -67,46 +68,37 @@ class _Builder:
     def refusal(self, event: Any, problem: str) -> Refusal:
         return Refusal(f"{self.origin}, line {event.start_mark.line + 1}: {problem}")
 
-    def count(self, event: Any, size: int, depth: int = 0) -> None:
-        self.size, self.deepest = self.size + size, max(self.deepest, depth)
+    def counted(self, event: Any, value: Any, depth: int) -> Any:
+        """Returns `value` if it stays within the limits. What an alias stands for counts again at each use."""
+        self.size += 1 + (len(value) // 64 if isinstance(value, str) else 0)
         if depth > MAX_DEPTH:
             raise self.refusal(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if self.size > MAX_VALUES:
             raise self.refusal(event, f"more than the limit of {MAX_VALUES:,} values, with aliases expanded")
+        if isinstance(value, list | dict):
+            for inner in value if isinstance(value, list) else [*value, *value.values()]:
+                self.counted(event, inner, depth + 1)
+        return value
 
     def value(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 name = "..." if self.private else event.anchor
                 raise self.refusal(event, f"the alias *{name} follows no complete anchor; if text, quote it")
-            value, size, height = self.anchors[event.anchor]
-            self.count(event, size, depth + height)
-            return value
+            return self.counted(event, self.anchors[event.anchor], depth)
         if event.tag not in _HARMLESS_TAGS:
             tag = "!..." if self.private else event.tag.replace(_TAG, "!!")
             raise self.refusal(event, f"the tag {tag!r} is not allowed; write a plain value, or quote it")
-        size_before, deepest_before, self.deepest = self.size, self.deepest, 0
-        self.count(event, 1, depth)
-        if isinstance(event, yaml.ScalarEvent):
-            value = self.scalar(event)
-        elif isinstance(event, yaml.SequenceStartEvent):
+        value = self.counted(event, _scalar(event) if isinstance(event, yaml.ScalarEvent) else None, depth)
+        if isinstance(event, yaml.SequenceStartEvent):
             value = [self.value(item, depth + 1) for item in self.until(yaml.SequenceEndEvent)]
-        else:
+        elif isinstance(event, yaml.MappingStartEvent):
             value = self.mapping(depth + 1)
-        if event.anchor:
-            self.anchors[event.anchor] = value, self.size - size_before, self.deepest - depth
-        self.deepest = max(self.deepest, deepest_before)
+        self.anchors[event.anchor] = value
         return value
 
     def until(self, end: type) -> Iterator[Any]:
-        while not isinstance(event := next(self.events), end):
-            yield event
-
-    def scalar(self, event: Any) -> str | None:
-        self.count(event, len(event.value) // 64)
-        if event.style or event.tag == _TAG + "str":
-            return event.value
-        return None if event.value in ("", "~", "null", "Null", "NULL") else Plain(event.value)
+        return takewhile(lambda event: not isinstance(event, end), self.events)
 
     def mapping(self, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
@@ -125,6 +117,12 @@ class _Builder:
         for base in _listed(own.pop("<<", [])):
             own |= {key: value for key, value in base.items() if key not in own}
         return own
+
+
+def _scalar(event: Any) -> str | None:
+    if event.style or event.tag == _TAG + "str":
+        return event.value
+    return None if event.value in ("", "~", "null", "Null", "NULL") else Plain(event.value)
 
 
 def _listed(value: Any) -> list[Any]:

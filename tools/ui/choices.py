@@ -129,9 +129,9 @@ def new_run(folder: RunsFolder, name: str) -> Path:
 
 def _takes_text(annotation: Any) -> bool:
     accepts = Accepts.of(annotation)
-    if accepts.item is not None and (Accepts.of(accepts.item).section or _takes_text(accepts.item)):
-        return True
-    return bool(accepts.types & {str, dict})
+    return bool(accepts.types & {str, dict}) or any(
+        Accepts.of(item).section or _takes_text(item) for item in accepts.items
+    )
 
 
 def _quoted(text: str) -> str:
