@@ -19,7 +19,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from ithaca.engine.checkpoint import CheckpointStore
+from ithaca.engine.checkpoint import CheckpointStore, Record
+from ithaca.engine.config.checkpoint import CheckpointConfig
 from ithaca.engine.config.schema import Config, ModelConfig
 from ithaca.parallel_state.pieces import Piece
 
@@ -79,9 +80,9 @@ def forget_cached(run: Path) -> None:
 
 def measure(model: ModelConfig, run: Path, device: torch.device, rounds: int) -> dict[str, float]:
     def store_for(background: bool) -> CheckpointStore:
-        config = Config(model=model, run={"dir": str(run)}, checkpoint={"keep": 1, "background": background})
-        return CheckpointStore(config, print, timedelta(minutes=10))
+        return CheckpointStore(CheckpointConfig(keep=1, background=background), run, print, timedelta(minutes=10))
 
+    record = Record.of(Config(model=model, run={"dir": str(run)}), {})
     pieces, steps, saves = shards(model, device), iter(range(1, 10**6)), {True: [], False: []}
     held, before = sum(piece.data.nbytes for piece in pieces.values()), reset_peak()
     for background, times in saves.items():
@@ -89,7 +90,7 @@ def measure(model: ModelConfig, run: Path, device: torch.device, rounds: int) ->
             store.look_ahead(0, lambda: pieces)
             time.sleep(STEP_S)
             for _ in range(1 + rounds):
-                times.append(seconds(partial(store.save, next(steps), pieces, {})))
+                times.append(seconds(partial(store.save, next(steps), pieces, record)))
                 store.wait()
     saving, before = resident("VmHWM") - before, reset_peak()
     verifying, loading = [], []

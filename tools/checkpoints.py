@@ -9,7 +9,7 @@ from ..engine.checkpoint.folder import MILESTONE, CheckpointFolder, find_checkpo
 from ..engine.checkpoint.manifest import Contents
 from ..engine.checkpoint.pins import pins_of
 from ..engine.job.report import show
-from ..engine.training.divergence import stored_monitor, was_diverging
+from ..engine.watch.divergence import stored_monitor, was_diverging
 from ..parallel_state.errors import Failure
 
 _ROW = "{:<13} {:<23} {:>10} {:>6}  {}"

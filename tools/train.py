@@ -13,4 +13,4 @@ def train(source: str, overrides: list[str], nproc: int | None) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Slurm's warning waits until `launch` can pass it on
     config = load_config(source, overrides)
     check_loggers(config.log)
-    launch("ithaca.engine.training.loop:train", config, nproc, partial(note_error, config.run.dir))
+    launch("ithaca.engine.cluster.health:check_and_train", config, nproc, partial(note_error, config.run.dir))

@@ -1,4 +1,4 @@
-"""Sharded checkpoints: saving, resuming on any layout, and exports. `docs/checkpoints.md` gives the format."""
+"""Sharded checkpoints: saving, and resuming on any layout. `docs/checkpoints.md` gives the format."""
 
 import lazy_loader
 

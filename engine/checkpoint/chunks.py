@@ -19,7 +19,7 @@ from .pickles import read_pickle
 
 METADATA = ".metadata"
 MAX_METADATA_BYTES = 2**30
-CHUNK_BYTES = 16 * 2**20  # tensors are stored and read in parts of about this size, which bounds a load's memory
+CHUNK_BYTES = 16 * 2**20  # tensors are stored and read in chunks of about this size, which bounds a load's memory
 _DTYPES = {"FloatStorage": ("float32", 4), "BFloat16Storage": ("bfloat16", 2), "HalfStorage": ("float16", 2)}
 
 Natural = Annotated[int, Field(ge=0, lt=2**62)]
@@ -98,12 +98,12 @@ def read_object(path: Path, chunk: Chunk | None = None) -> Any:
             file.seek(start + window.tell())
             return read_pickle(file.read(min(size, MAX_METADATA_BYTES)), any_class=True)
         except (ValueError, LookupError, NotImplementedError, zipfile.BadZipFile, struct.error) as error:
-            raise CorruptCheckpoint(f"{path} is damaged ({str(error)[:300]}); copy it again") from None
+            raise CorruptCheckpoint(f"{path} is corrupt ({str(error)[:300]}); copy it again") from None
 
 
 @contextmanager
 def _metadata(folder: Path) -> Iterator[dict[str, Any]]:
-    """Whatever the caller finds amiss in it is reported as damage."""
+    """Whatever the caller finds amiss in it is reported as corruption."""
     path = folder / METADATA
     content = read_whole(path, MAX_METADATA_BYTES)
     try:
@@ -111,7 +111,7 @@ def _metadata(folder: Path) -> Iterator[dict[str, Any]]:
     except ValidationError:
         raise CorruptCheckpoint(f"{path} names a file outside its folder, or an impossible size") from None
     except ValueError as error:
-        raise CorruptCheckpoint(f"{path} is damaged or hostile: {str(error)[:300]}") from None
+        raise CorruptCheckpoint(f"{path} is corrupt or hostile: {str(error)[:300]}") from None
     except (LookupError, TypeError, AttributeError):
         raise CorruptCheckpoint(f"{path} is not the metadata of a checkpoint") from None
 
@@ -153,7 +153,7 @@ def locate_values(file: BinaryIO, chunk: Chunk) -> tuple[int, str]:
         cause = str(error)[:300]
     except (LookupError, TypeError, AttributeError, NotImplementedError, struct.error):
         cause = "it is not a plain tensor of fp32, bf16 or fp16"
-    raise CorruptCheckpoint(f"{file.name} has a damaged or hostile tensor at byte {chunk.start:,}: {cause}")
+    raise CorruptCheckpoint(f"{file.name} has a corrupt or hostile tensor at byte {chunk.start:,}: {cause}")
 
 
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:

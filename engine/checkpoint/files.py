@@ -1,12 +1,13 @@
-"""Reading files that may be damaged or forged, and writing files that outlive a power cut."""
+"""Reading files that may be corrupt or forged, and writing files that outlive a power cut."""
 
 import errno
 import json
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain, count, filterfalse
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -87,6 +88,13 @@ def check_renaming(probe: Path, renamed: Path, way_out: str) -> None:
             ) from None
     finally:
         shutil.rmtree(probe, ignore_errors=True)
+
+
+def free_name(path: Path, prefix: str = "", is_taken: Callable[[Path], bool] = os.path.lexists) -> Path:
+    """`path`, or else a name beside it with the first free number from 2 on: after `prefix`, or after `name.`."""
+    prefix = prefix or f"{path.name}."
+    numbered = (path.with_name(f"{prefix}{number}") for number in count(2))
+    return next(filterfalse(is_taken, chain([path], numbered)))
 
 
 def rename(source: Path, target: Path) -> None:

@@ -4,11 +4,11 @@ import os
 import re
 import shutil
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
-from .files import CorruptCheckpoint, check_renaming, flush, rename, write_whole
+from ..config.stored import newest_first
+from .files import CorruptCheckpoint, check_renaming, flush, free_name, rename, write_whole
 from .manifest import INDEX, MANIFEST, Contents, step_name, step_of
 from .pins import clear_lapsed, pins_of
 
@@ -59,7 +59,7 @@ class CheckpointFolder:
     def check_renaming(self) -> None:
         self.clear_unfinished()  # The disk may be full of a killed job's save.
         way_out = "Choose a run.dir on a POSIX filesystem, and copy checkpoints from there"
-        check_renaming(_unused(self.scratch("probe")), _unused(self.scratch("probed")), way_out)
+        check_renaming(free_name(self.scratch("probe")), free_name(self.scratch("probed")), way_out)
 
     def publish(self, scratch: Path, step: int) -> None:
         flush(scratch)
@@ -78,14 +78,14 @@ class CheckpointFolder:
         for path in paths[:-keep]:
             clear_lapsed(path)
             if not (path == sound or path.is_symlink() or MILESTONE in os.listdir(path) or pins_of(path)):
-                rename(path, old := _unused(self.scratch(f"old-{path.name}")))
+                rename(path, old := free_name(self.scratch(f"old-{path.name}")))
                 if pins_of(path):  # A reader came between the look and the rename.
                     rename(old, path)
         self.clear_scratch()
 
     def set_aside(self, path: Path, reason: str) -> Path:
         self.aside.mkdir(exist_ok=True)
-        target = _unused(self.aside / f"{reason}-{path.name.removeprefix(_SCRATCH)}")
+        target = free_name(self.aside / f"{reason}-{path.name.removeprefix(_SCRATCH)}")
         rename(path, target)
         return target
 
@@ -135,8 +135,7 @@ def folder_of(path: Path) -> CheckpointFolder:
 
 
 def has_saved(run_dir: str) -> bool:
-    """A folder that cannot be read has not; whatever opens the run says why."""
-    return any(step_of(path) is not None for path in Path(run_dir, "checkpoints").glob("step-*"))
+    return bool(newest_first(Path(run_dir)))
 
 
 def find_checkpoints(path: Path) -> list[Path]:
@@ -175,8 +174,3 @@ def _entries(folder: Path) -> list[Path]:
         if folder.is_symlink():
             raise
         return []
-
-
-def _unused(path: Path) -> Path:
-    candidates = (path.with_name(f"{path.name}.{number}") if number > 1 else path for number in count(1))
-    return next(candidate for candidate in candidates if not os.path.lexists(candidate))

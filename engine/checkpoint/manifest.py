@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,6 +12,7 @@ import xxhash
 from pydantic import AwareDatetime, BaseModel, Field, TypeAdapter, ValidationError
 
 from ...parallel_state.errors import Refusal
+from ..config.stored import CONFIG, MANIFEST, MAX_MANIFEST_BYTES, step_of
 from .chunks import (
     MAX_METADATA_BYTES,
     METADATA,
@@ -28,8 +28,8 @@ from .files import CorruptCheckpoint, read_whole, reading, size_of, write_whole
 
 FORMAT = 2
 TOKENIZER = "tokenizer"  # the folder of the tokenizer's files, which format 1 lacks
-MANIFEST, INDEX, STATE, CONFIG = "manifest.json", "index.jsonl", "state.json", "config.yaml"
-MAX_BYTES = {MANIFEST: 64 * 2**20, STATE: 64 * 2**20, INDEX: 2**30, METADATA: MAX_METADATA_BYTES}
+INDEX, STATE = "index.jsonl", "state.json"
+MAX_BYTES = {MANIFEST: MAX_MANIFEST_BYTES, STATE: 64 * 2**20, INDEX: 2**30, METADATA: MAX_METADATA_BYTES}
 _MAX_CHUNK_ELEMENTS = 2**26
 _MAX_TOKENIZER_BYTES = 2**28
 _CHUNKS = TypeAdapter(list[Chunk])
@@ -56,17 +56,12 @@ def step_name(step: int) -> str:
     return f"step-{step:06d}"
 
 
-def step_of(path: Path) -> int | None:
-    match = re.fullmatch(r"step-([0-9]{6,19})", path.name)
-    return int(match[1]) if match else None
-
-
 def checksum(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
 def _first_line(body: bytes) -> bytes:
-    """The manifest's own checksum. Every later format keeps this line, so that "newer" is never taken for damage."""
+    """The manifest's own checksum. Every later format keeps this line, so that "newer" is never taken for corrupt."""
     return f'{{"checksum": "{checksum(body)}",\n'.encode()
 
 

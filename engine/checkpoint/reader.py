@@ -44,9 +44,9 @@ class Checkpoint:
         try:
             for key, piece in pieces.items():
                 fill(piece, self._contents.tensor(key), self.path)
-        except CorruptCheckpoint as damage:
+        except CorruptCheckpoint as error:
             raise CorruptCheckpoint(
-                f"{damage}; `ithaca checkpoints RUN_DIR --verify` shows which checkpoints are good"
+                f"{error}; `ithaca checkpoints RUN_DIR --verify` shows which checkpoints are good"
             ) from None
 
 
@@ -76,9 +76,9 @@ def open_together(path: Path, team: Team, note: Callable[[str], None]) -> Checkp
         contents = team.each(lambda: Contents.of(paths[0], team.tick))
         team.lead(lambda: (contents.check_sizes(), contents.check_metadata()))
         return team.each(lambda: Checkpoint(contents))
-    checkpoint, damaged = newest_good(paths, team)
-    for damage in damaged.values():
-        note(f"{damage}; using {checkpoint.path} instead")
+    checkpoint, corrupt = newest_good(paths, team)
+    for error in corrupt.values():
+        note(f"{error}; using {checkpoint.path} instead")
     return checkpoint
 
 
@@ -93,14 +93,14 @@ def verified(path: Path, team: Team) -> Checkpoint:
 
 def newest_good(paths: list[Path], team: Team) -> tuple[Checkpoint, dict[Path, CorruptCheckpoint]]:
     """The last good one of `paths`, and what is wrong with each one after it."""
-    damaged: dict[Path, CorruptCheckpoint] = {}
+    corrupt: dict[Path, CorruptCheckpoint] = {}
     for path in reversed(paths):
         try:
-            return verified(path, team), damaged
-        except CorruptCheckpoint as damage:
-            damaged[path] = damage
+            return verified(path, team), corrupt
+        except CorruptCheckpoint as error:
+            corrupt[path] = error
     raise Refusal(
-        f"no checkpoint in {paths[0].parent} is good: {'; '.join(map(str, damaged.values()))}. "
+        f"no checkpoint in {paths[0].parent} is good: {'; '.join(map(str, corrupt.values()))}. "
         "Restore one from a backup, or choose another run.dir to start afresh"
     )
 
@@ -112,7 +112,7 @@ def fill(piece: Piece, tensor: StoredTensor, folder: Path) -> None:
         if not _overlap(wanted, chunk.offset, chunk.shape):
             continue
         with reading(folder / chunk.file) as file:
-            for offset, values in _read_parts(file, chunk, wanted, buffer):
+            for offset, values in _read_blocks(file, chunk, wanted, buffer):
                 common = _overlap(wanted, offset, values.shape)
                 target = piece.data[_slices(common, piece.offset)]
                 filled += target.copy_(values[_slices(common, offset)]).numel()
@@ -120,7 +120,7 @@ def fill(piece: Piece, tensor: StoredTensor, folder: Path) -> None:
         raise CorruptCheckpoint(f"{folder} lacks a part of a tensor of shape {list(tensor.shape)}")
 
 
-def _read_parts(
+def _read_blocks(
     file: BinaryIO, chunk: Chunk, wanted: tuple[range, ...], buffer: np.ndarray
 ) -> Iterator[tuple[list[int], torch.Tensor]]:
     """Offsets and values. A chunk with a checksum is small, and is read whole. Others may be of any size."""
@@ -152,5 +152,5 @@ def _overlap(wanted: tuple[range, ...], offset: Any, shape: Any) -> list[range]:
     return common if all(common) else []
 
 
-def _slices(box: list[range], origin: Any) -> tuple[slice, ...]:
-    return tuple(slice(span.start - start, span.stop - start) for span, start in zip(box, origin, strict=True))
+def _slices(box: list[range], offset: Any) -> tuple[slice, ...]:
+    return tuple(slice(span.start - start, span.stop - start) for span, start in zip(box, offset, strict=True))

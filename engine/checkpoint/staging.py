@@ -53,8 +53,8 @@ class HostCopy:
             self._pin()
         for device in devices:  # another stream may still be writing, to a tensor on the host too
             torch.cuda.synchronize(device)
-        for part, source in sources.items():
-            self._tensors[part].copy_(source, non_blocking=True)
+        for box, source in sources.items():
+            self._tensors[box].copy_(source, non_blocking=True)
         for device in devices:
             torch.cuda.synchronize(device)
         return self._tensors
@@ -64,9 +64,9 @@ class HostCopy:
             torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())  # type: ignore[union-attr]
         self._memory, self._pinned, self._tensors = None, False, {}
 
-    def _allocate(self, parts: list[Box]) -> None:
+    def _allocate(self, boxes: list[Box]) -> None:
         self.free()
-        size = 4 * sum(math.prod(part.shape) for part in parts)
+        size = 4 * sum(math.prod(box.shape) for box in boxes)
         if not size:
             return
         try:
@@ -74,10 +74,10 @@ class HostCopy:
         except OSError as error:
             raise Failure(f"saving needs {size:,} bytes of host memory on this rank: {error.strerror}") from error
         self._memory, start = torch.frombuffer(memory, dtype=torch.uint8), 0
-        for part in parts:  # each gets a storage of its own, since `torch.save` writes whole storages
-            count = math.prod(part.shape)
+        for box in boxes:  # each gets a storage of its own, since `torch.save` writes whole storages
+            count = math.prod(box.shape)
             flat = torch.frombuffer(memory, dtype=torch.float32, count=count, offset=start)
-            self._tensors[part], start = flat.view(part.shape), start + 4 * count
+            self._tensors[box], start = flat.view(box.shape), start + 4 * count
 
     def _pin(self) -> None:
         assert self._memory is not None
@@ -95,6 +95,6 @@ def _split(pieces: dict[str, Piece]) -> dict[Box, torch.Tensor]:
             raise ValueError(f"{key} must be fp32 with at least one dimension, not {data.dtype} {list(data.shape)}")
         for rows in row_blocks(range(len(data)), 4 * math.prod(data.shape[1:])) if data.numel() else ():
             offset = (piece.offset[0] + rows.start, *piece.offset[1:])
-            part = Box(key, offset, (len(rows), *data.shape[1:]), tuple(piece.full_shape))
-            sources[part] = data[rows.start : rows.stop]
+            box = Box(key, offset, (len(rows), *data.shape[1:]), tuple(piece.full_shape))
+            sources[box] = data[rows.start : rows.stop]
     return sources

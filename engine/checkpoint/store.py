@@ -1,33 +1,30 @@
 """A running job's checkpoints: which one to resume, when to save, and saving while training goes on."""
 
-import json
 import shlex
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import torch.distributed as dist
 
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
-from ..config.load import dump_config
-from ..config.schema import Config
+from ..config.checkpoint import CheckpointConfig
 from .files import CorruptCheckpoint, flush
 from .folder import MILESTONE, CheckpointFolder
 from .lock import RunLock
 from .manifest import CONFIG, step_name, step_of
-from .pins import unpin
 from .reader import Checkpoint, newest_good, open_together, verified
 from .staging import HostCopy
 from .team import Team
-from .writer import Snapshot, write_checkpoint
+from .writer import Record, Snapshot, write_checkpoint
 
 _CRASH_GRACE_S = 5  # how long a crashing job waits for its last save
 _TICK_S = 0.25
@@ -37,10 +34,14 @@ class CheckpointStore:
     """Holds the run's folder until it is closed. All ranks call each method together, unless it says otherwise."""
 
     def __init__(
-        self, config: Config, note: Callable[[str], None], timeout: timedelta, tick: Callable[[], None] = lambda: None
+        self,
+        settings: CheckpointConfig,
+        run_dir: Path,
+        note: Callable[[str], None],
+        timeout: timedelta,
+        tick: Callable[[], None] = lambda: None,
     ) -> None:
-        self._config, self._settings = config, config.checkpoint
-        self._run_dir = Path(config.run.dir)
+        self._settings, self._run_dir = settings, run_dir
         self._folder = CheckpointFolder(self._run_dir / "checkpoints")
         self._team = Team(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout)), tick)
         self._has_written = threading.Event()
@@ -73,7 +74,7 @@ class CheckpointStore:
             self._release()
 
     def resume_point(self) -> Checkpoint | None:
-        """A rollback's, or the newest good one, setting damaged ones aside. None only if the run never had one."""
+        """A rollback's, or the newest good one, setting corrupt ones aside. None only if the run never had one."""
         self.wait()
         with _explained(f"{self._folder.path} cannot be read or changed", "Check its permissions and its disk"):
             checkpoint = self._rollback or self._newest_good()
@@ -114,27 +115,29 @@ class CheckpointStore:
         self,
         step: int,
         pieces: dict[str, Piece],
-        state: dict[str, Any],
-        files: Mapping[str, bytes] | None = None,
+        record: Record,
         sound_step: int | None = None,
-    ) -> None:
-        """Returns once `pieces` may change again. It does nothing with saving off, or for a step that is saved.
+        on_published: Callable[[bool], None] = lambda has_sound_one: None,
+    ) -> Path | None:
+        """Returns the checkpoint's future path once `pieces` may change again. None if saving is off, or it is saved.
 
-        The newest checkpoint up to `sound_step` is not pruned.
+        The newest checkpoint up to `sound_step` is not pruned. Rank 0 tells `on_published` whether there is one.
         """
         if not self._settings.every or step == self._last_step:
-            return
+            return None
         self.wait()
-        config = self._config.model_dump(mode="json")
-        snapshot = Snapshot(
-            step, self._copy.take(pieces), json.dumps(state), config, dump_config(self._config), files or {}
+        arguments = (
+            Snapshot(step, self._copy.take(pieces), record),
+            sound_step,
+            self._last_step is not None,
+            on_published,
         )
-        arguments = snapshot, sound_step, self._last_step is not None
         self._saving = threading.Thread(target=self._write, args=arguments, name="checkpoint-writer", daemon=True)
         self._saving.start()
         if not self._settings.background:
             self.wait()
         self._last_step, self._last_time = step, time.monotonic()
+        return self._folder.path / step_name(step)
 
     def make_room(self, sound_step: int) -> None:
         """Prunes after a resume, so that a lower `keep` frees a full disk. No communication."""
@@ -210,8 +213,8 @@ class CheckpointStore:
                 return None
             try:
                 return verified(path, self._team)
-            except CorruptCheckpoint as damage:
-                raise Refusal(f"{key}: {damage}; choose another checkpoint") from None
+            except CorruptCheckpoint as error:
+                raise Refusal(f"{key}: {error}; choose another checkpoint") from None
 
     def _newest_good(self) -> Checkpoint | None:
         if not (steps := self._team.lead(self._folder.steps)):
@@ -222,13 +225,15 @@ class CheckpointStore:
                 )
             return None
         # With no good one nothing moves, so each later start stops in the same way, and a repair takes effect.
-        checkpoint, damaged = newest_good(list(steps.values()), self._team)
-        moved = self._team.lead(lambda: [self._folder.set_aside(path, "damaged") for path in damaged])
-        for damage, target in zip(damaged.values(), moved, strict=True):
-            self._note(f"Damaged checkpoint: {damage}. It is set aside as {target}; resuming {checkpoint.path.name}")
+        checkpoint, corrupt = newest_good(list(steps.values()), self._team)
+        moved = self._team.lead(lambda: [self._folder.set_aside(path, "damaged") for path in corrupt])
+        for error, target in zip(corrupt.values(), moved, strict=True):
+            self._note(f"Corrupt checkpoint: {error}. It is set aside as {target}; resuming {checkpoint.path.name}")
         return checkpoint
 
-    def _write(self, snapshot: Snapshot, sound_step: int | None, newest_is_good: bool) -> None:
+    def _write(
+        self, snapshot: Snapshot, sound_step: int | None, newest_is_good: bool, on_published: Callable[[bool], None]
+    ) -> None:
         # The lock's number keeps a killed job's last ranks out of this job's folder.
         scratch = self._folder.scratch(f"{step_name(snapshot.step)}-{self._lock_path.name}")
         what = f"step {snapshot.step} could not be saved in {self._folder.path}"
@@ -245,7 +250,7 @@ class CheckpointStore:
                     raise
             what = f"step {snapshot.step} was written in full, but publishing {scratch} failed"
             with _explained(what, "Mend the folder, or copy the run elsewhere; the next start resumes from that save"):
-                self._team.lead(lambda: self._publish(scratch, snapshot.step, sound_step))
+                self._team.lead(lambda: self._publish(scratch, snapshot.step, sound_step, on_published))
             self._team.lead(lambda: self._prune(sound_step))
         except BaseException as error:
             self._error = error
@@ -259,13 +264,11 @@ class CheckpointStore:
         if self._is_milestone(step):
             self._folder.mark(scratch / MILESTONE)
 
-    def _publish(self, scratch: Path, step: int, sound_step: int | None) -> None:
+    def _publish(self, scratch: Path, step: int, sound_step: int | None, on_published: Callable[[bool], None]) -> None:
         assert self._lock
         self._lock.check()
         self._folder.publish(scratch, step)
-        config = self._config
-        if not config.lora.rank and (step >= config.train.steps or self._folder.last_sound(sound_step or 0)):
-            unpin(config.model.init, self._run_dir)  # A stage no longer needs the checkpoint that it began with.
+        on_published(self._folder.last_sound(sound_step or 0) is not None)
 
     def _prune(self, sound_step: int | None) -> None:
         assert self._lock

@@ -25,6 +25,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from ...parallel_state.errors import Failure
 from ...parallel_state.torch_private import storage_info, without_copies
+from ..config.load import dump_config
+from ..config.schema import Config
 from .chunks import Chunk, StoredTensor
 from .files import flush, size_of, write_whole, writing
 from .manifest import CONFIG, INDEX, MAX_BYTES, STATE, FileRecord, Manifest, checksum, write_manifest
@@ -33,15 +35,23 @@ from .team import Team
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """All that a checkpoint records, as it was at its step."""
+class Record:
+    """What a checkpoint stores beside its tensors. It is a copy, since the run goes on while it is written."""
 
+    config: dict[str, Any]
+    files: dict[str, bytes]  # by relative name
+
+    @classmethod
+    def of(cls, config: Config, state: dict[str, Any], files: Mapping[str, bytes] | None = None) -> "Record":
+        texts = {STATE: json.dumps(state).encode(), CONFIG: dump_config(config).encode()}
+        return cls(config.model_dump(mode="json"), {**(files or {}), **texts})
+
+
+@dataclass(frozen=True)
+class Snapshot:
     step: int
     tensors: dict[Box, torch.Tensor]
-    state_json: str
-    config: dict[str, Any]
-    config_yaml: str
-    files: Mapping[str, bytes]  # the tokenizer's, by relative name
+    record: Record
 
 
 class PartPlanner(DefaultSavePlanner):
@@ -57,12 +67,12 @@ class PartPlanner(DefaultSavePlanner):
         return self._resolve(write_item.index)
 
 
-def write_items(parts: Iterable[Box], dtype: torch.dtype) -> list[WriteItem]:
+def write_items(boxes: Iterable[Box], dtype: torch.dtype) -> list[WriteItem]:
     properties, items = TensorProperties(dtype=dtype), []
-    for part in parts:
-        chunk = ChunkStorageMetadata(torch.Size(part.offset), torch.Size(part.shape))
-        data = TensorWriteData(chunk=chunk, properties=properties, size=torch.Size(part.full_shape))
-        items.append(WriteItem(MetadataIndex(part.key, part.offset), WriteItemType.SHARD, tensor_data=data))
+    for box in boxes:
+        chunk = ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape))
+        data = TensorWriteData(chunk=chunk, properties=properties, size=torch.Size(box.full_shape))
+        items.append(WriteItem(MetadataIndex(box.key, box.offset), WriteItemType.SHARD, tensor_data=data))
     return items
 
 
@@ -80,11 +90,11 @@ class ShardWriter(FileSystemWriter):
 
 
 def write_checkpoint(folder: Path, snapshot: Snapshot, team: Team) -> None:
-    """Only rank 0 holds torch's plan. The ranks name their parts to each other by key and offset."""
-    parts = {(part.key, part.offset): part for part in snapshot.tensors}
-    tensors = {MetadataIndex(part.key, part.offset): tensor for part, tensor in snapshot.tensors.items()}
+    """Only rank 0 holds torch's plan. The ranks name their boxes to each other by key and offset."""
+    boxes = {(box.key, box.offset): box for box in snapshot.tensors}
+    tensors = {MetadataIndex(box.key, box.offset): tensor for box, tensor in snapshot.tensors.items()}
     planner, writer = PartPlanner(tensors.__getitem__), ShardWriter(folder, team.tick)
-    offers = team.gather(lambda: [(part.key, part.offset, part.shape, part.full_shape) for part in parts.values()])
+    offers = team.gather(lambda: [(box.key, box.offset, box.shape, box.full_shape) for box in boxes.values()])
     plans: list[SavePlan] = []
     metadata = Metadata({})
 
@@ -95,8 +105,8 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, team: Team) -> None:
         return [[(item.index.fqn, tuple(item.index.offset or ())) for item in plan.items] for plan in plans]
 
     def write_own() -> tuple[list[tuple[str, int, int, str]], dict[str, tuple[int, str]]]:
-        """Each assigned part's file, start, length and checksum; and each file's size and checksum."""
-        items = write_items(map(parts.__getitem__, assigned), torch.float32)
+        """Each assigned box's file, start, length and checksum; and each file's size and checksum."""
+        items = write_items(map(boxes.__getitem__, assigned), torch.float32)
         plan = writer.prepare_global_plan([SavePlan(items)] * team.size)[team.rank]  # names the file after the rank
         results = writer.write_data(plan, planner).wait() if items else []
         places = {result.index: result.storage_data for result in results}
@@ -142,12 +152,11 @@ def _describe(
     folder: Path, snapshot: Snapshot, tensors: dict[str, StoredTensor], files: dict[str, FileRecord], ranks: int
 ) -> None:
     index = "".join(json.dumps(tensor.chunks, separators=(",", ":")) + "\n" for tensor in tensors.values())
-    texts = {INDEX: index, STATE: snapshot.state_json, CONFIG: snapshot.config_yaml}
-    for name, content in {**snapshot.files, **{name: text.encode() for name, text in texts.items()}}.items():
+    for name, content in (snapshot.record.files | {INDEX: index.encode()}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_whole(folder / name, content)
         files[name] = FileRecord(len(content), checksum(content))
-    for inner in {parent for name in snapshot.files for parent in Path(name).parents[:-1]}:
+    for inner in {parent for name in snapshot.record.files for parent in Path(name).parents[:-1]}:
         flush(folder / inner)  # the checkpoint's own folder is flushed when it is published
     for name, record in files.items():  # an older checkpoint is about to go, on the strength of this one
         with (folder / name).open("rb") as file:
@@ -158,7 +167,7 @@ def _describe(
     shapes = {key: tensor.shape for key, tensor in tensors.items()}
     now = datetime.now(UTC).replace(microsecond=0)
     manifest = Manifest(
-        step=snapshot.step, saved_at=now, ranks=ranks, config=snapshot.config, files=files, tensors=shapes
+        step=snapshot.step, saved_at=now, ranks=ranks, config=snapshot.record.config, files=files, tensors=shapes
     )
     write_manifest(folder, manifest)
 

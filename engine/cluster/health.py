@@ -12,13 +12,23 @@ import torch
 import torch.distributed as dist
 
 from ...parallel_state.errors import Failure
+from ..config.schema import Config
 from ..job.job import Job
 from ..job.report import show
-from ..job.status import Status, node_name, tell_keeper, trying_device
+from ..job.status import Status, is_kept, node_name, tell_keeper, trying_device
+from ..training.loop import train
 
-LIMIT_S = 120  # for one part; NCCL's first connection can take many seconds
+LIMIT_S = 120  # for one check; NCCL's first connection can take many seconds
 ELEMENTS = 2**16  # for each peer
 Pair = tuple[str, str]
+
+
+def check_and_train(config: Config, job: Job) -> None:
+    """What the ranks of `ithaca train` run. Under `ithaca keep`, which replaces bad nodes, the check comes first."""
+    if is_kept():
+        with job.long_phase("starting"):
+            check_health(job)
+    train(config, job)
 
 
 def check_health(job: Job, limit_s: float = LIMIT_S) -> None:
@@ -38,8 +48,8 @@ def check_health(job: Job, limit_s: float = LIMIT_S) -> None:
 
     with trying_device():
         fault = _attempt(partial(_check_device, job.device), job.device, limit_s)
-    _settle(job, "its device", fault)
-    _settle(job, "collectives inside the node", try_groups(list(ranks_of.values())))
+    _raise_together(job, "its device", fault)
+    _raise_together(job, "collectives inside the node", try_groups(list(ranks_of.values())))
     broken: dict[Pair, str] = {}
     for pairs in neighbour_rounds(list(ranks_of)):
         faults = job.from_all(try_groups([sorted(ranks_of[a] + ranks_of[b]) for a, b in pairs]))
@@ -68,7 +78,7 @@ def suspects(broken: list[Pair], nodes: int) -> set[str]:
     return {node for node, count in links.items() if count == 2} if len(broken) < nodes else set()
 
 
-def _settle(job: Job, what: str, fault: str) -> None:
+def _raise_together(job: Job, what: str, fault: str) -> None:
     if fault:
         tell_keeper(Status.UNFIT)
     line = fault and f"rank {job.rank} on {node_name()} failed the start-up check of {what}: {fault}"

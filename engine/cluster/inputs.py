@@ -13,18 +13,19 @@ from ..checkpoint import glance_at
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.folder import CheckpointFolder, has_saved
 from ..checkpoint.team import Team
+from ..config.same_run import check_same_file
 from ..config.schema import Config, ModelConfig
-from ..data import open_samples
+from ..data import open_samples, open_validation
 from ..evaluation.evaluate import open_tasks
 from ..evaluation.validation import Validation
 from ..export.peft import reads_base
 from ..export.tokenizer import write_tokenizer
 from ..export.weights import ExportedWeights, run_config
 from ..job.report import say
-from ..training.divergence import check_not_diverging
 from ..training.profiling import check_profile
 from ..training.resume import Start
-from ..training.run_folder import check_same_file, check_start, nothing_to_do
+from ..training.run_folder import check_start, nothing_to_do
+from ..watch.divergence import check_not_diverging
 from ..weights.base import Base, check_init_exists, holds_adapters
 from ..weights.base_identity import probe_base
 from ..weights.model_record import record_model
@@ -33,12 +34,12 @@ from ..weights.source import ResumeSource
 
 def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
     """Says what the job will say of them, and brings what it needs from the hub into the cache."""
-    resume_source, has_weights = None, has_saved(config.run.dir) and verb != "verify"
+    source, has_weights = None, has_saved(config.run.dir) and verb != "verify"
     if verb != "eval":
         try:
-            resume_source = _source(config, resumes=verb == "train")
+            source = _find_source(config, resumes=verb == "train")
         finally:  # a job that waits for its checkpoint has its data opened all the same
-            _open_data(resume_source or ResumeSource(config), trains=verb == "train")
+            _open_data(source or ResumeSource(config), trains=verb == "train")
     else:
         open_tasks(config, Team(), say)
         if weights := config.eval.weights:
@@ -46,13 +47,11 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
             if has_weights and not os.path.exists(os.path.expanduser(weights)):
                 raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
     if config.lora.rank or not has_weights:  # a checkpoint of adapters lacks the weights under them
-        base = (
-            (resume_source.base if resume_source else Base.of(config, glance_at)).model
-            if config.lora.rank
-            else config.model
-        )
-        if _find_weights(base, fetch_weights) and resume_source and resume_source.adapters:
-            probe_base(resume_source.base, resume_source.adapters)
+        model = config.model
+        if config.lora.rank:
+            model = (source.base if source else Base.of(config, glance_at)).model
+        if _find_weights(model, fetch_weights) and source and source.adapters:
+            probe_base(source.base, source.adapters)
 
 
 def check_export(config: Config, format: str, tokenizer: str | None, fetch_weights: bool) -> None:
@@ -69,28 +68,28 @@ def check_export(config: Config, format: str, tokenizer: str | None, fetch_weigh
                 _find_weights(base.model, fetch_weights)
 
 
-def _open_data(resume_source: ResumeSource, trains: bool) -> None:
-    config, start = resume_source.config, Start(resume_source)
+def _open_data(source: ResumeSource, trains: bool) -> None:
+    config, start = source.config, Start(source)
     samples = start.samples() if trains else open_samples(config)
-    validation = Validation(config, samples.sources)
+    validation = Validation(config.eval, config.train, open_validation(config, samples.sources), config.data.seq_len)
     if trains:
         check_start(config, start.resumed and start.resumed.config, start.done_steps)
         if start.done_steps >= config.last_step:
             say(f"warning: {nothing_to_do(config, start.done_steps)}")
-        check_profile(config, config.slurm.ranks, start.done_steps, say)
+        check_profile(config.profile, config.train.steps, start.done_steps, config.slurm.ranks, say)
         record_model(config, samples, Team())
         for line in start.notes(samples, validation):
             say(line)
 
 
-def _source(config: Config, resumes: bool) -> ResumeSource | None:
+def _find_source(config: Config, resumes: bool) -> ResumeSource | None:
     """What the job will resume or start from, checked against the config. None if this node cannot read it."""
     folder, glance = CheckpointFolder(Path(config.run.dir, "checkpoints")), partial(glance_at, check_sizes=True)
     try:
         own = folder.to_resume(config.checkpoint.rollback_to) if resumes else None
         return ResumeSource.find(config, own and glance(own), glance)
-    except CorruptCheckpoint as damage:
-        raise Refusal(f"{damage}. Restore it, or choose another; `ithaca checkpoints RUN_DIR` lists them.") from None
+    except CorruptCheckpoint as error:
+        raise Refusal(f"{error}. Restore it, or choose another; `ithaca checkpoints RUN_DIR` lists them.") from None
     except OSError as error:
         say(f"warning: the checkpoint cannot be read from this node, so only the job will check it: {error}")
         return None

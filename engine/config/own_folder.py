@@ -6,9 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...parallel_state.errors import Failure
-from ..checkpoint.folder import CheckpointFolder
-from ..checkpoint.manifest import CONFIG, MANIFEST, read_manifest
+from .stored import CONFIG, MANIFEST, newest_first, stored_config, value_at
 
 
 def in_its_own_folder(data: Any, file: Path) -> Any:
@@ -36,8 +34,8 @@ def _folder_for(file: Path, written: str) -> Path | None:
         folder = _up(folder, 1)
     elif file.name != CONFIG:
         return None
-    if saved := CheckpointFolder(folder / "checkpoints").steps().values():
-        return folder if written in map(_stored_dir, reversed(list(saved))) else None
+    if saved := newest_first(folder):
+        return folder if written in map(_stored_dir, saved) else None
     return folder if (folder / "metrics.jsonl").exists() and Path(written, CONFIG).exists() else None
 
 
@@ -46,6 +44,4 @@ def _up(folder: Path, levels: int) -> Path:
 
 
 def _stored_dir(checkpoint: Path) -> str | None:
-    with suppress(Failure, LookupError, TypeError):
-        return read_manifest(checkpoint).config["run"]["dir"]
-    return None
+    return value_at(stored_config(checkpoint), "run.dir")

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -20,12 +20,12 @@ from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
 from ..runtime.sharded_model import ShardedModel
 from ..runtime.summary import summary, warnings
-from ..training.divergence import divergence_warnings
 from ..watch.display import Display
+from ..watch.divergence import divergence_warnings
 from ..weights.source import ResumeSource
 from .loss import Selection, measure_loss
 from .passkey import Prompts, passkey_prompts
-from .results import Results, own_folder
+from .results import Results, results_folder
 from .scorer import Interrupted, Scorer
 from .weights import checkpoints_in, for_its_weights
 
@@ -48,12 +48,12 @@ def evaluate(config: Config, job: Job) -> None:
             selection, prompts = open_tasks(config, team, note)
             stack.enter_context(explained_out_of_memory(config, runtime))
             model = ShardedModel(config, runtime, job.beat)
-            resume_source = _load(model, team, note)
-            name, weights = _names(resume_source, Path(config.run.dir))
-            folder = Path(config.eval.dir or own_folder(Path(config.run.dir, "eval", name), weights))
+            source = _load(model, team, note)
+            name, weights = _names(source, Path(config.run.dir))
+            folder = Path(config.eval.dir or results_folder(Path(config.run.dir, "eval", name), weights))
             about = {
                 "weights": weights,
-                "step": resume_source.checkpoint and resume_source.checkpoint.step,
+                "step": source.checkpoint and source.checkpoint.step,
                 "dtype": runtime.dtype,
                 "seq_len": seq_len,
                 "data": selection and ("validation" if _validates(config) else "training"),
@@ -61,22 +61,9 @@ def evaluate(config: Config, job: Job) -> None:
             if job.rank == 0:
                 rows = summary(config, runtime)
                 display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
-            ruined = (
-                divergence_warnings(resume_source.checkpoint.state, resume_source.checkpoint.path)
-                if resume_source.checkpoint
-                else []
-            )
-            for line in [*inherited, *ruined, *warnings(config, runtime)]:
-                if "train.global_batch" not in line:  # batches are of another size here
+            for line in [*inherited, *warnings(config, runtime), *_weights_warnings(config, source, bool(selection))]:
+                if "train.global_batch" not in line:  # Batches are of another size here.
                     note(line)
-            if resume_source.config.model.init == "random" and not resume_source.checkpoint:
-                note(
-                    f"warning: these weights are random, since model.init=random and no checkpoint of {config.run.dir} "
-                    "is used. Name a run's folder as CONFIG, or set model.init=pretrained."
-                )
-            trained = resume_source.checkpoint.config.get("data", {}) if resume_source.checkpoint else None
-            if selection and trained and (held := trained.get("valid_share", 0)) < config.data.valid_share:
-                note(f"warning: these weights had data.valid_share={held}, so they may have seen what is held out now")
             results = team.each(lambda: Results(folder, about, note) if job.rank == 0 else None)
         scorer = Scorer(model, job, note)
         try:
@@ -89,8 +76,21 @@ def evaluate(config: Config, job: Job) -> None:
                 if results:
                     results.add_passkey(rows, last=each is prompts[-1])
         except Interrupted as stop:
-            raise Failure(f"the evaluation was {stop}. Any part that it had finished is in {folder}.") from None
+            raise Failure(f"the evaluation was {stop}. Any task that it had finished is in {folder}.") from None
     note(f"\nWeights: {weights}. The results are in {folder}.")
+
+
+def _weights_warnings(config: Config, source: ResumeSource, measures_loss: bool) -> Iterator[str]:
+    if checkpoint := source.checkpoint:
+        yield from divergence_warnings(checkpoint.state, checkpoint.path)
+        held = checkpoint.config.get("data", {}).get("valid_share", 0)
+        if measures_loss and held < config.data.valid_share:
+            yield f"warning: these weights had data.valid_share={held}, so they may have seen what is held out now"
+    elif config.model.init == "random":
+        yield (
+            f"warning: these weights are random, since model.init=random and no checkpoint of {config.run.dir} "
+            "is used. Name a run's folder as CONFIG, or set model.init=pretrained."
+        )
 
 
 def _validates(config: Config) -> bool:
@@ -138,17 +138,17 @@ def _load(model: ShardedModel, team: Team, note: Note, tries: int = 3) -> Resume
     runs = [Path(path).expanduser() for path in (config.eval.weights or config.run.dir, config.model.init)]
     before = team.lead(lambda: [path for run in runs for path in checkpoints_in(run)])
     try:
-        resume_source = _source(config, team, note)
-        resume_source.check_base(team)  # this also opens the base, which the ranks must do together
-        team.each(lambda: resume_source.load_weights(model))
+        source = _find_source(config, team, note)
+        source.check_base(team)  # this also opens the base, which the ranks must do together
+        team.each(lambda: source.load_weights(model))
     except Failure:
         if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):
             raise
         return _load(model, team, note, tries - 1)
-    return resume_source
+    return source
 
 
-def _source(config: Config, team: Team, note: Note) -> ResumeSource:
+def _find_source(config: Config, team: Team, note: Note) -> ResumeSource:
     weights = config.eval.weights
     own = None if weights in (None, "init") else open_together(Path(weights), team, note)
     # Nothing is trained, so `model.init` may lie in `run.dir`, and nothing but the weights is carried on.
@@ -157,14 +157,14 @@ def _source(config: Config, team: Team, note: Note) -> ResumeSource:
     return ResumeSource.find(reading, own, lambda path: open_together(Path(path), team, note), way_out)
 
 
-def _names(resume_source: ResumeSource, run_dir: Path) -> tuple[str, str]:
+def _names(source: ResumeSource, run_dir: Path) -> tuple[str, str]:
     """Of the weights: one for a folder, and one for people."""
-    config, checkpoint = resume_source.config, resume_source.checkpoint
+    config, checkpoint = source.config, source.checkpoint
     if checkpoint:
         path = checkpoint.path.resolve()
         is_own = path.is_relative_to(run_dir.resolve())
         return path.name if is_own else f"{path.parent.parent.name}-{path.name}", str(checkpoint.path)
     if config.model.init == "random":
         return "random", f"RANDOM and untrained, from seed {config.train.seed}"
-    source = unpinned(config.model.hf or "") if config.model.init == "pretrained" else config.model.init
-    return Path(source).resolve().name, source
+    named = unpinned(config.model.hf or "") if config.model.init == "pretrained" else config.model.init
+    return Path(named).resolve().name, named

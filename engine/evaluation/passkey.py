@@ -88,7 +88,7 @@ def passkey_prompts(config: Config) -> list[Prompts]:
             "Set data.tokenizer to the model's tokenizer."
         )
     shortest = max(map(wording.fixed_tokens, range(settings.passkey_trials))) - 1
-    usual = [seq_len // part for part in (2, 4, 8) if seq_len // part >= shortest]
+    usual = [seq_len // divisor for divisor in (2, 4, 8) if seq_len // divisor >= shortest]
     lengths = sorted(set(settings.passkey_lengths or [seq_len, *usual]))
     if lengths[0] < shortest:
         raise Refusal(

@@ -7,11 +7,12 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from ...parallel_state.errors import Failure, Refusal
+from ..checkpoint.files import free_name
 from ..watch.metrics_file import finite
 from ..watch.table import table
 from .loss import Selection, position_ranges
@@ -22,7 +23,7 @@ _FILES = ("results.json", "results.txt", LOSS_PLOT, PASSKEY_PLOT)
 
 
 class Results:
-    """Rank 0's. The files are written after each part, so that a stop loses only the part under way."""
+    """Rank 0's. The files are written after each task, so that a stop loses only the one under way."""
 
     def __init__(self, folder: Path, about: dict[str, Any], note: Callable[[str], None]) -> None:
         self._folder, self._data, self._note, self._tables = folder, dict(about), note, []
@@ -37,13 +38,13 @@ class Results:
             note('No plots, since matplotlib is not installed. Run `pip install -e ".[plots]"` in the checkout.')
 
     def add_loss(self, tally: Tally, selection: Selection, seq_len: int) -> None:
-        def figures(part: Tally) -> dict[str, Any]:
-            return {"targets": part.targets, "loss": part.loss, "perplexity": _exp(part.loss)}
+        def figures(counts: Tally) -> dict[str, Any]:
+            return {"targets": counts.targets, "loss": counts.loss, "perplexity": _exp(counts.loss)}
 
-        def with_positions(part: Tally) -> dict[str, Any]:
-            ranges = [(first, last, part[..., i, :]) for i, (first, last) in enumerate(position_ranges(seq_len))]
+        def with_positions(counts: Tally) -> dict[str, Any]:
+            ranges = [(first, last, counts[..., i, :]) for i, (first, last) in enumerate(position_ranges(seq_len))]
             rows = [{"first": first, "last": last} | figures(cell) for first, last, cell in ranges if cell.targets]
-            return figures(part) | {"by_position": rows}
+            return figures(counts) | {"by_position": rows}
 
         sources = {
             name: {"samples": selection.counts[i], "of_samples": selection.available[i]} | with_positions(tally[i])
@@ -110,17 +111,16 @@ class Results:
     def _keep_earlier(self) -> None:
         """They may have taken hours, on other tasks or data, and must not pass for this evaluation's."""
         if files := [file for name in _FILES if (file := self._folder / name).exists()]:
-            aside = next(path for number in count(1) if not (path := self._folder / f"earlier-{number}").exists())
+            aside = free_name(self._folder / "earlier-1", "earlier-")
             aside.mkdir()
             for file in files:
                 file.rename(aside / file.name)
             self._note(f"The results that were in {self._folder} are now in {aside}.")
 
 
-def own_folder(folder: Path, weights: str) -> Path:
+def results_folder(folder: Path, weights: str) -> Path:
     """`folder`, or a numbered one beside it if it has the results of other weights of the same name."""
-    candidates = (folder.with_name(folder.name + f"-{number}" * (number > 1)) for number in count(1))
-    return next(candidate for candidate in candidates if not _has_other_results(candidate, weights))
+    return free_name(folder, f"{folder.name}-", lambda path: _has_other_results(path, weights))
 
 
 def _has_other_results(folder: Path, weights: str) -> bool:

@@ -22,6 +22,7 @@ from ..runtime.sharded_model import ShardedModel
 
 MICRO_BATCHES = 4  # for each pipeline rank, between two looks at the stop signals
 PROGRESS_EVERY_S = 30
+_TARGETS, _LOSSES, _HITS = range(3)
 
 Cells = Callable[[int, np.ndarray], np.ndarray | int]  # a sample's index and offsets of inputs in it -> flat cells
 
@@ -38,22 +39,22 @@ class Interrupted(Failure):
 class Tally:
     """An array of cells that count targets. The figures are those of all its cells together."""
 
-    sums: np.ndarray  # [..., 3]: the targets, their losses, and those that were the likeliest token
+    sums: np.ndarray  # [..., 3]: the targets, their losses, and the hits, where a target was the likeliest token
 
     def __getitem__(self, index: Any) -> "Tally":
         return Tally(self.sums[index])
 
     @property
     def targets(self) -> int:
-        return int(self.sums[..., 0].sum())
+        return int(self.sums[..., _TARGETS].sum())
 
     @property
     def loss(self) -> float:
-        return float(self.sums[..., 1].sum()) / self.targets if self.targets else math.nan
+        return float(self.sums[..., _LOSSES].sum()) / self.targets if self.targets else math.nan
 
     @property
     def hits(self) -> int:
-        return int(self.sums[..., 2].sum())
+        return int(self.sums[..., _HITS].sum())
 
 
 class Scorer:
@@ -64,7 +65,7 @@ class Scorer:
 
     def tally(self, samples: SampleList, seq_len: int, shape: tuple[int, ...], cells: Cells) -> Tally:
         """Each target goes to the cell that `cells` names, in an array of `shape`. Every rank gets the result."""
-        job, sums, last_word = self._job, np.zeros((math.prod(shape), 3)), time.monotonic()
+        job, sums, last_note = self._job, np.zeros((math.prod(shape), 3)), time.monotonic()
         batcher, size = self._batcher(len(samples), seq_len)
 
         def prepared(first: int) -> tuple[int, StepBatch, list[tuple[np.ndarray, np.ndarray]]]:
@@ -78,8 +79,8 @@ class Scorer:
                 first, batch, destinations = ready
                 if self._summed(np.array([float(job.stop_requested)])):
                     raise Interrupted(f"stopped after {first:,} of {len(samples):,} samples")
-                if time.monotonic() - last_word > PROGRESS_EVERY_S:
-                    last_word = time.monotonic()
+                if time.monotonic() - last_note > PROGRESS_EVERY_S:
+                    last_note = time.monotonic()
                     self._note(f"scored {first:,} of {len(samples):,} samples of {seq_len:,} tokens")
                 with nullcontext() if first else job.long_phase("the first forward pass"):  # which may compile
                     scores = self._model.score(batch)

@@ -9,9 +9,9 @@ from ..checkpoint import glance_at
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.folder import folder_of
 from ..checkpoint.team import Team
+from ..config.same_run import check_same_file
 from ..config.schema import Config, LoraConfig
 from ..plan.estimate import changed
-from ..training.run_folder import check_same_file
 from ..weights.base import check_init_is_chosen, holds_adapters, stored_model
 from ..weights.inheritance import Inherited, inherit
 

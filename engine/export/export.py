@@ -13,7 +13,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint.files import check_renaming, flush, rename
 from ..checkpoint.pins import pinned
 from ..checkpoint.reader import Checkpoint, open_checkpoint
-from ..training.divergence import check_not_diverging, divergence_warnings
+from ..watch.divergence import check_not_diverging, divergence_warnings
 from ..weights.base import Base, Opener
 from .hf import write_hf
 from .megatron import write_megatron

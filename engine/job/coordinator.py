@@ -29,7 +29,7 @@ class Coordinator:
 
     @property
     def greetings(self) -> list[Message]:
-        """Each member's rank and host, and the address at which it reached the hub."""
+        """Each member's rank and host, and the address at which it reached the coordinator."""
         return list(self._members.values())
 
     def admit(self) -> None:
@@ -43,7 +43,10 @@ class Coordinator:
             for message in wire.receive()[:2]:  # a handshake has no more
                 if "challenge" in message:
                     wire.send(
-                        {"signature": signature(self._secret, "hub", message["challenge"]), "challenge": challenge}
+                        {
+                            "signature": signature(self._secret, "coordinator", message["challenge"]),
+                            "challenge": challenge,
+                        }
                     )
                 elif _is_signed(message, self._secret, "rank", challenge):
                     self._members[wire] = message
@@ -80,15 +83,15 @@ class Coordinator:
             wire.close()
 
 
-def call_hub(address: str, port: int, secret: str, rank: int) -> Wire:
-    """The other end. Raises an OSError unless this job's hub answers."""
+def call_coordinator(address: str, port: int, secret: str, rank: int) -> Wire:
+    """The other end. Raises an OSError unless this job's coordinator answers."""
     connection = socket.create_connection((address, port), CONNECT_TIMEOUT_S)
     connection.settimeout(SEND_TIMEOUT_S)
     greeting = {"rank": rank, "host": socket.gethostname(), "address": connection.getpeername()[0]}
     wire, challenge = Wire(connection), secrets.token_hex(16)
     wire.send({"challenge": challenge})
     answer, *_ = wire.receive(wait=True, timeout_s=HANDSHAKE_TIMEOUT_S) or [{}]
-    if not _is_signed(answer, secret, "hub", challenge):
+    if not _is_signed(answer, secret, "coordinator", challenge):
         wire.close()
         raise ConnectionError("what listens there does not know the job's secret")
     wire.send(greeting | {"signature": signature(secret, "rank", answer.get("challenge"))})

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
-from .coordinator import Coordinator, call_hub, signature
+from .coordinator import Coordinator, call_coordinator, signature
 from .invitation import Invitation, invitations, posted
 from .placement import Placement, job_name, master_address, master_port, own_address
 from .report import say
@@ -39,10 +39,10 @@ class StoreAddress:
 
 
 class Meeting:
-    """One supervisor's part. What it opens stays open until `held` is closed. The caller blocks the stop signals."""
+    """One supervisor's side. What it opens stays open until `held` is closed. The caller blocks the stop signals."""
 
     def __init__(self, config: Config, place: Placement, held: ExitStack) -> None:
-        self.hub: Coordinator | None = None
+        self.coordinator: Coordinator | None = None
         self.uplink: Wire | None = None
         self.store_fd: int | None = None  # rank 0's store takes over this listening socket
         self._place, self._held, self._job = place, held, job_name(place, os.environ)
@@ -59,24 +59,24 @@ class Meeting:
         bound, secret = address or self._master or "", self._agreed.secret if self._agreed else secrets.token_hex(32)
         store = self._listen_for_ranks(bound)
         listener = self._listen(bound, self._agreed.port if self._agreed else 0)
-        self.hub = hub = Coordinator(listener, secret)
-        self._held.callback(hub.close)
+        self.coordinator = coordinator = Coordinator(listener, secret)
+        self._held.callback(coordinator.close)
         with ExitStack() as waiting:
             if self._place.world_size > 1 and not self._agreed:
                 self._post(Invitation(address=address, port=listener.getsockname()[1], secret=secret), waiting)
-            self._wait_for_all(hub)
-        hub.stop_admitting()
+            self._wait_for_all(coordinator)
+        coordinator.stop_admitting()
         if isinstance(store, Failure):
             raise store
         # On rank 0's own node its name may stand for loopback, so another node's view of it comes first.
-        host = min((greeting["address"] for greeting in hub.greetings), key=is_loopback, default=LOOPBACK)
+        host = min((greeting["address"] for greeting in coordinator.greetings), key=is_loopback, default=LOOPBACK)
         self.store_fd, port = store.fileno(), store.getsockname()[1]
-        hub.tell_all({"kind": "start", "host": host, "port": port})
+        coordinator.tell_all({"kind": "start", "host": host, "port": port})
         return StoreAddress(host, port, signature(secret, "store"))
 
     def attend(self) -> StoreAddress:
         """Any other rank. If rank 0 calls the job off, this raises a Failure without a message."""
-        self.uplink, secret = self._find_hub()
+        self.uplink, secret = self._find_coordinator()
         self._held.callback(self.uplink.close)
         for _ in self._ticks(self._limit_s + LEAST_SILENCE_S):
             said = {message["kind"]: message for message in self.uplink.receive()}
@@ -124,20 +124,20 @@ class Meeting:
                 "is, so choose a folder that can be written, and that all nodes share."
             ) from None
 
-    def _wait_for_all(self, hub: Coordinator) -> None:
+    def _wait_for_all(self, coordinator: Coordinator) -> None:
         absent, waited_s = set(range(1, self._place.world_size)), 0.0
         for waited_s in self._ticks(self._limit_s):  # noqa: B007
-            hub.admit()
-            for event in hub.events():  # before the start, a member's only news is its death
+            coordinator.admit()
+            for event in coordinator.events():  # before the start, a member's only news is its death
                 raise Failure(event["fault"]["message"])
-            if not (absent := absent - {greeting["rank"] for greeting in hub.greetings}):
+            if not (absent := absent - {greeting["rank"] for greeting in coordinator.greetings}):
                 return
         raise Failure(
             f"{name_ranks(sorted(absent))} did not reach rank 0 in {waited_s:.0f} s (run.long_timeout_s). Check that "
             f"all ranks started, that all nodes share {self._folders[0]}, and that they can connect on any port."
         )
 
-    def _find_hub(self) -> tuple[Wire, str]:
+    def _find_coordinator(self) -> tuple[Wire, str]:
         problem = (
             f"It has left no address in {self._folders[0]}. Check that it started, and choose a run.dir that all nodes "
             f"share, or set {SECRET_VARIABLE}."
@@ -147,7 +147,7 @@ class Meeting:
             for invitation in [self._agreed] if self._agreed else invitations(self._job, self._folders):
                 for address in self._addresses(invitation):
                     try:
-                        return call_hub(
+                        return call_coordinator(
                             address, invitation.port, invitation.secret, self._place.rank
                         ), invitation.secret
                     except OSError as error:

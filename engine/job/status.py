@@ -22,44 +22,37 @@ def is_kept() -> bool:
     return FOLDER_VARIABLE in os.environ
 
 
-def tell_keeper(word: Status) -> None:
-    _with_file(word, Path.touch)
+def tell_keeper(status: Status) -> None:
+    _with_file(status, Path.touch)
 
 
 @contextmanager
 def trying_device() -> Iterator[None]:
-    """A rank that dies or hangs in here cannot speak, so it speaks first, and takes its word back."""
+    """A rank that dies or hangs in here cannot report that, so it reports first, and withdraws that later."""
     _with_file(name := f"{Status.TRYING}-{os.getpid()}", Path.touch)
     try:
-        with on_failure_tell(Status.UNFIT):
-            yield
+        yield
+    except Exception:
+        tell_keeper(Status.UNFIT)
+        raise
     finally:
         _with_file(name, Path.unlink)
 
 
 def _with_file(name: str, action: Callable[[Path], None]) -> None:
     if is_kept():
-        with suppress(OSError):  # without a word, the keeper takes the start for a crash
+        with suppress(OSError):  # without a status, the keeper takes the start for a crash
             action(Path(os.environ[FOLDER_VARIABLE], f"{name}.{node_name()}"))
 
 
-@contextmanager
-def on_failure_tell(word: Status) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        tell_keeper(word)
-        raise
-
-
 def read_words(folder: Path) -> dict[str, set[str]]:
-    """Each word that was said, and the nodes that said it."""
-    words: dict[str, set[str]] = {}
+    """Each status that was reported, and the nodes that reported it."""
+    statuses: dict[str, set[str]] = {}
     with suppress(OSError):
         for name in os.listdir(folder):
-            word, _, node = name.partition(".")
-            words.setdefault(word.partition("-")[0], set()).add(node)
-    return words
+            status, _, node = name.partition(".")
+            statuses.setdefault(status.partition("-")[0], set()).add(node)
+    return statuses
 
 
 def node_name() -> str:

@@ -57,32 +57,34 @@ def run_joined(main: str, config: Config, place: Placement, on_error: OnError, a
             fault = Fault(str(failure), failure.exit_code)
         else:
             orders = Orders(main, config, place, arguments, meeting.store_fd, store)
-            fault = Supervisor([orders], meeting.hub, meeting.uplink).run()
+            fault = Supervisor([orders], meeting.coordinator, meeting.uplink).run()
         if fault and fault.exit_code == Refusal.exit_code:
             tell_keeper(Status.REFUSED)
         if fault and fault.message:
             if place.rank == 0:
                 on_error(fault.message)
             show_error(fault.message, first=place.rank <= 1)  # rank 1 has a message only if rank 0 cannot speak
-        if meeting.hub:  # only now: the first exit makes the launcher kill the rest
-            meeting.hub.tell_all({"kind": "verdict", "exit_code": fault.exit_code if fault else 0})
+        if meeting.coordinator:  # only now: the first exit makes the launcher kill the rest
+            meeting.coordinator.tell_all({"kind": "verdict", "exit_code": fault.exit_code if fault else 0})
     if fault:
         raise SystemExit(fault.exit_code)
 
 
 def _allow_many_files() -> None:
-    """The hub has a socket for each rank, and each rank one for each peer in each gloo group. Ranks inherit this."""
+    """The coordinator has a socket a rank, and a rank one for each peer in each gloo group. Ranks inherit this."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 class Supervisor:
-    """Its own referee judges its ranks, and those of the hub. With an uplink, rank 0's does."""
+    """Its own watchdog judges its ranks, and those of the coordinator. With an uplink, rank 0's does."""
 
-    def __init__(self, orders: list[Orders], hub: Coordinator | None = None, uplink: Wire | None = None) -> None:
-        self._orders, self._hub, self._uplink = orders, hub, uplink
+    def __init__(
+        self, orders: list[Orders], coordinator: Coordinator | None = None, uplink: Wire | None = None
+    ) -> None:
+        self._orders, self._coordinator, self._uplink = orders, coordinator, uplink
         self._place, run = orders[0].place, orders[0].config.run
-        ranks = range(self._place.world_size) if hub else [each.place.rank for each in orders]
+        ranks = range(self._place.world_size) if coordinator else [each.place.rank for each in orders]
         self._watchdog = Watchdog(ranks, run.timeout_s, run.long_timeout_s)
         self._ranks: list[RankProcess] = []
         self._uplink_silence_s, self._most_silence_s = 0.0, max(run.timeout_s, LEAST_SILENCE_S)
@@ -127,7 +129,7 @@ class Supervisor:
         if self._interrupted:
             events.append({"kind": "ended", "rank": self._place.rank, "fault": asdict(INTERRUPTED)})
         events += [event for rank in self._ranks for event in rank.events(with_status)]
-        for event in events + (self._hub.events() if self._hub else []):
+        for event in events + (self._coordinator.events() if self._coordinator else []):
             if self._uplink:
                 self._uplink.send(event)
             else:
@@ -137,8 +139,8 @@ class Supervisor:
         self._watchdog.advance(seconds)
         if self._watchdog.wants_stacks:
             self._ask_for_stacks(time.strftime("stall-%Y%m%d-%H%M%S"))
-        elif self._hub and with_status:
-            self._hub.tell_all({"kind": "alive"})
+        elif self._coordinator and with_status:
+            self._coordinator.tell_all({"kind": "alive"})
         return self._watchdog.over, self._watchdog.fault
 
     def _obey(self, uplink: Wire, seconds: float) -> tuple[bool, Fault | None]:
@@ -161,8 +163,8 @@ class Supervisor:
         """It also asks for the flight records, which go to a folder of this name in the run's."""
         if not self._asked_for_stacks:
             self._asked_for_stacks = True
-            if self._hub:
-                self._hub.tell_all({"kind": "stacks", "folder": folder})
+            if self._coordinator:
+                self._coordinator.tell_all({"kind": "stacks", "folder": folder})
             for rank in self._ranks:
                 rank.ask_for_stack(os.path.join(self._orders[0].config.run.dir, folder))
 

@@ -3,7 +3,7 @@
 from ...parallel_state.errors import Failure
 from ..job.status import Status, tell_keeper
 from ..runtime.trainer import Totals
-from .divergence import FEW_STEPS
+from ..watch.divergence import FEW_STEPS
 from .run import Run
 from .run_folder import nothing_to_do
 

@@ -2,10 +2,9 @@
 
 from contextlib import ExitStack, nullcontext
 
-from ..cluster.health import check_health
 from ..config.schema import Config
 from ..job.job import Job
-from ..job.status import Status, is_kept, tell_keeper
+from ..job.status import Status, tell_keeper
 from ..optim.schedule import learning_rate
 from .endings import last_words, observe_loss, save_and_raise_fault, stop_if_diverged
 from .run import Report, Run
@@ -15,8 +14,6 @@ def train(config: Config, job: Job) -> None:
     """Train to the end, or until asked to stop, from the run's last checkpoint if it has one. All ranks call it."""
     with ExitStack() as stack:
         with job.long_phase("starting"):
-            if is_kept():
-                check_health(job)
             run = Run(config, job, stack)
         step = run.done_steps
         for step in run.steps:

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from ...parallel_state import torch_private
 from ...parallel_state.errors import Refusal
 from ..checkpoint.team import Team
-from ..config.schema import Config
+from ..config.profile import ProfileConfig
 from ..job.job import Job
 from ..watch.stopwatch import Stopwatch
 from ..watch.table import table
@@ -31,26 +31,27 @@ COLUMNS = {
 }
 
 
-def check_profile(config: Config, world_size: int, done_steps: int, note: Callable[[str], None]) -> None:
-    steps, ranks, last = config.profile.steps, config.profile.ranks, max(config.profile.steps, default=0)
-    if last > max(config.train.steps, done_steps):
-        raise Refusal(f"profile.steps={steps} goes beyond train.steps={config.train.steps}. Choose earlier steps.")
+def check_profile(
+    settings: ProfileConfig, train_steps: int, done_steps: int, world_size: int, note: Callable[[str], None]
+) -> None:
+    steps, ranks, last = settings.steps, settings.ranks, max(settings.steps, default=0)
+    if last > max(train_steps, done_steps):
+        raise Refusal(f"profile.steps={steps} goes beyond train.steps={train_steps}. Choose earlier steps.")
     if last > done_steps and any(rank != "all" and rank >= world_size for rank in ranks):
         raise Refusal(f"profile.ranks={ranks}, but the last rank is {world_size - 1}. Choose lower ones.")
     if steps and last <= done_steps:
         note(f"profile.steps={steps} are past, so nothing is profiled")
-    if not steps and config.profile.model_dump(exclude_defaults=True):
+    if not steps and settings.model_dump(exclude_defaults=True):
         note("warning: the profile section has no effect without profile.steps")
 
 
 class Profiler:
     """All ranks make one, and enter each step together."""
 
-    def __init__(self, config: Config, job: Job, done_steps: int, note: Callable[[str], None]) -> None:
-        self._settings, self._job, self._note = config.profile, job, note
-        self._folder, self._on_gpu = Path(config.run.dir, "profile"), job.device.type == "cuda"
-        check_profile(config, job.world_size, done_steps, note)
-        self._chosen = job.rank in config.profile.ranks or "all" in config.profile.ranks
+    def __init__(self, settings: ProfileConfig, run_dir: Path, job: Job, note: Callable[[str], None]) -> None:
+        self._settings, self._job, self._note = settings, job, note
+        self._folder, self._on_gpu = run_dir / "profile", job.device.type == "cuda"
+        self._chosen = job.rank in settings.ranks or "all" in settings.ranks
 
     @contextmanager
     def step(self, step: int, stopwatch: Stopwatch) -> Iterator[None]:

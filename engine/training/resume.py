@@ -13,9 +13,9 @@ from ..data import Samples, open_samples
 from ..evaluation.validation import Validation
 from ..optim.schedule import rate_jump
 from ..runtime.trainer import Trainer
+from ..watch.divergence import LossMonitor, check_not_diverging, divergence_warnings
 from ..weights.base import check_init_is_chosen
 from ..weights.source import ResumeSource
-from .divergence import LossMonitor, check_not_diverging, divergence_warnings
 from .guard import Guard
 
 # With another value of one of these, the same weights have another loss.

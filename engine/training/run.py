@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...parallel_state.errors import Failure
-from ..checkpoint import CheckpointStore, glance_at
+from ..checkpoint import CheckpointStore, Record, glance_at
 from ..checkpoint.pins import pin, pinned, unpin
 from ..checkpoint.team import Team
 from ..config.schema import Config
-from ..data import prefetch
+from ..data import open_validation, prefetch
 from ..data.samples import Anchors
 from ..evaluation.scorer import Interrupted, Scorer
 from ..evaluation.validation import Validation
@@ -31,7 +32,7 @@ from ..weights.inheritance import inherit
 from ..weights.model_record import has_record, record_model
 from ..weights.source import ResumeSource
 from .faults import DeferredFault
-from .profiling import Profiler
+from .profiling import Profiler, check_profile
 from .resume import Start, TrainingState
 from .run_folder import check_start, keep_beginnings, write_config
 
@@ -61,7 +62,8 @@ class Run:
         self._runtime = start_runtime(config, job)
         check_storable(config, self._runtime.groups.layout)
         stack.enter_context(explained_out_of_memory(config, self._runtime))
-        self.store = stack.enter_context(CheckpointStore(config, self.note, job.backstop, job.tick))
+        run_dir = Path(config.run.dir)
+        self.store = stack.enter_context(CheckpointStore(config.checkpoint, run_dir, self.note, job.backstop, job.tick))
         own = self.store.resume_point()
         self._start = start = Start(ResumeSource.find(config, own, self.store.open))
         self.done_steps, self._samples = start.done_steps, start.samples()
@@ -69,9 +71,12 @@ class Run:
         if own:
             keep_beginnings(config, own.config)
         self.last_step = config.last_step
-        self.validation = Validation(config, self._samples.sources)
+        self.validation = Validation(
+            config.eval, config.train, open_validation(config, self._samples.sources), config.data.seq_len
+        )
         self._model = record_model(config, self._samples, team)
-        self.profiler = Profiler(config, job, self.done_steps, self.note)
+        check_profile(config.profile, config.train.steps, self.done_steps, job.world_size, self.note)
+        self.profiler = Profiler(config.profile, run_dir, job, self.note)
         self._base_record = start.source.check_base(team)
         self.trainer = Trainer(config, self._runtime, job.beat)
         start.restore(self.trainer)
@@ -148,7 +153,7 @@ class Run:
                 self._watcher.record(metrics | {key: value for key, value in optional.items() if value} | (valid or {}))
 
     def save(self, step: int) -> None:
-        progress = TrainingState(
+        saved = TrainingState(
             dtype=self._runtime.dtype,
             updates=self.trainer.optimizer.updates,
             recent_norms=list(self.guard.recent_norms),
@@ -162,12 +167,18 @@ class Run:
             if self._watcher:
                 with self.fault.deferring():  # A checkpoint ahead of the metrics is better than none.
                     self._watcher.flush()
-            pieces, state = self.trainer.state_pieces(), progress.model_dump()
-            self.store.save(step, pieces, state, self._model.files, self.monitor.sound_step)
+            pieces, record = self.trainer.state_pieces(), Record.of(self.config, saved.model_dump(), self._model.files)
+            self.store.save(step, pieces, record, self.monitor.sound_step, partial(self._unpin_init, step))
 
     def way_back(self) -> str:
         with self._job.long_phase("saving"):
             return self.store.way_back(self.monitor.sound_step)
+
+    def _unpin_init(self, saved_step: int, has_sound_checkpoint: bool) -> None:
+        """A stage that has a checkpoint to go on from no longer needs the one that it began with."""
+        config = self.config
+        if not config.lora.rank and (has_sound_checkpoint or saved_step >= config.train.steps):
+            unpin(config.model.init, config.run.dir)
 
     def _consumed(self, step: int) -> int:
         """Counted from the checkpoint, since the batch size may have been another before it."""

@@ -9,14 +9,10 @@ from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
 from ..checkpoint.manifest import CONFIG
 from ..cluster.environment import store_environment
-from ..config.difference import differences
 from ..config.load import dump_config, load_config
+from ..config.same_run import changed_keys, check_same_file
 from ..config.schema import Config
 from ..watch.metrics_file import NAME as METRICS
-
-# A requeued job may differ in these, since they say where and how it runs.
-_PLACEMENT = ("parallel.", "memory.", "kernels.", "slurm.", "run.", "data.balance", "checkpoint.background")
-_PLACEMENT += ("train.micro_batch", "train.dtype", "train.device", "train.compile", "train.deterministic")
 
 
 def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> None:
@@ -28,7 +24,7 @@ def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> Non
     _check_same_weights(config, stored)
     if step < config.last_step:
         return
-    if keys := _changed_keys(config, stored):
+    if keys := changed_keys(config, stored):
         ways_out = f"Raise {_limit(config, step)} to go on with the change, or choose another run.dir for a new run."
         if "checkpoint.rollback_to" in keys:
             ways_out += " `ithaca export` and `ithaca eval` take any checkpoint's folder, without a rollback."
@@ -72,25 +68,6 @@ def _trained_config(folder: Path) -> dict[str, Any] | None:
         if (folder / METRICS).stat().st_size:
             return load_config(folder / CONFIG).model_dump(mode="json")
     return None
-
-
-def _changed_keys(config: Config, stored: dict[str, Any]) -> list[str]:
-    return [
-        key
-        for key, old, new in differences(stored, config.model_dump(mode="json"))
-        if not key.startswith(_PLACEMENT) and old != unpinned(str(new))
-        if (key, old) != ("checkpoint.every_minutes", None) and (key, new) != ("checkpoint.rollback_to", None)
-    ]
-
-
-def check_same_file(config: Config, stored: dict[str, Any]) -> None:
-    """Files of one name share their default folder. Whoever names the folder means it."""
-    old, new = stored.get("run", {}).get("named_after"), config.run.named_after
-    if old and new and old != new and (keys := _changed_keys(config, stored)):
-        raise Refusal(
-            f"{config.run.dir} holds the run of {old}, and {new} differs from it in {', '.join(keys)}. "
-            f"Give it a run.dir of its own, or, if that run is meant, give run.dir={config.run.dir}."
-        )
 
 
 def _check_same_weights(config: Config, stored: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ithaca.engine.training.divergence import LossMonitor, divergence_warnings
+from ithaca.engine.watch.divergence import LossMonitor, divergence_warnings
 
 PATIENCE = 100
 

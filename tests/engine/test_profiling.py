@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ithaca.engine.checkpoint import CheckpointStore
+from ithaca.engine.config.profile import ProfileConfig
 from ithaca.engine.runtime.batches import Batcher
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.training import profiling
@@ -153,7 +154,7 @@ def test_a_gpus_snapshot_is_written_even_if_the_step_runs_out_of_memory(tmp_path
     monkeypatch.setattr(torch.cuda.memory, "_snapshot", lambda *_, **__: [c.args[0] for c in record.call_args_list])
     monkeypatch.setattr(profiling, "profile", lambda **_: contextlib.nullcontext())
     job = SimpleNamespace(rank=0, world_size=1, device=torch.device("cuda"))
-    profiler = profiling.Profiler(run_config(tmp_path, "run", profile={"steps": [1]}), job, 0, print)
+    profiler = profiling.Profiler(ProfileConfig(steps=[1]), tmp_path, job, print)
     with pytest.raises(torch.OutOfMemoryError), contextlib.ExitStack() as stack:
         profiler._start(stack, tmp_path / "step")
         raise torch.OutOfMemoryError

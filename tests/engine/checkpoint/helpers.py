@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from ithaca.engine.checkpoint import CheckpointStore
+from ithaca.engine.checkpoint import CheckpointStore, Record
 from ithaca.engine.checkpoint.manifest import Manifest, write_manifest
 from ithaca.engine.config.schema import Config
 from ithaca.parallel_state.pieces import Piece
@@ -27,9 +27,20 @@ def config_for(run, model=MODEL, data=None, **checkpoint):
     return Config(model=model, data=data or {}, run={"dir": str(run)}, checkpoint={"every": 1} | checkpoint)
 
 
+class Store(CheckpointStore):
+    """Saves with its config, as a run does."""
+
+    def __init__(self, config, note=print, tick=lambda: None):
+        super().__init__(config.checkpoint, Path(config.run.dir), note, timedelta(seconds=120), tick)
+        self.config = config
+
+    def save(self, step, pieces, state):
+        return super().save(step, pieces, Record.of(self.config, state))
+
+
 def store_for(run, notes=None, **settings):
     note = (notes if notes is not None else []).append
-    return CheckpointStore(config_for(run, **settings), note, timedelta(seconds=120))
+    return Store(config_for(run, **settings), note)
 
 
 def tensors_at(step):

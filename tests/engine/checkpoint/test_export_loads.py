@@ -2,7 +2,6 @@
 
 import errno
 import json
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -11,13 +10,13 @@ import transformers
 from huggingface_hub import constants
 from tokenizers import pre_tokenizers
 
-from ithaca.engine.checkpoint import CheckpointStore, open_checkpoint
+from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.checkpoint.pins import pins_of
 from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.config.schema import ModelConfig
 from ithaca.engine.export.weights import ExportedWeights
-from ithaca.engine.training.divergence import LossMonitor
+from ithaca.engine.watch.divergence import LossMonitor
 from ithaca.engine.weights.base import Base
 from ithaca.engine.weights.base_identity import identify_base
 from ithaca.engine.weights.megatron_architecture import stored_architecture
@@ -26,7 +25,7 @@ from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.export import export
 from tests.tiny_hf import make_model, make_tokenizer
 
-from .helpers import cut, store_for
+from .helpers import Store, cut, store_for
 from .oracles import (
     SIZES,
     TOKENS,
@@ -147,7 +146,7 @@ def save_adapters(run, model, dtype="fp32", size=0.1, seq_len=SEQ_LEN):
     config = config_from_dict(sections | {"run": {"dir": str(run)}})
     weights = {name: size * torch.randn(shape) for name, shape in config.trained_shapes().items()}
     state = {"dtype": dtype} | identify_base(Base.of(config, open_checkpoint), None, Team())
-    with CheckpointStore(config, print, timedelta(seconds=120)) as store:
+    with Store(config, print) as store:
         store.save(1, cut({f"weights/{name}": weight for name, weight in weights.items()}), state)
     return {
         name.replace("lora_B.", ""): b @ weights[name.replace("lora_B", "lora_A")]

@@ -134,7 +134,7 @@ def test_megatron_bridges_config_is_read(tmp_path):
 @pytest.mark.parametrize(("name", "content"), [("common.pt", b"PK"), ("gpt_model.json", b"[]")])
 def test_damaged_arguments_are_refused(tmp_path, name, content):
     (save(tmp_path) / name).write_bytes(content)
-    with pytest.raises(Refusal, match="damaged"):
+    with pytest.raises(Refusal, match=r"corrupt|damaged"):
         stored_architecture(tmp_path)
 
 

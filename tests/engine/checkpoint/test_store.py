@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from ithaca.engine.checkpoint import CheckpointStore, open_checkpoint
+from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.checkpoint.writer import write_checkpoint
 from ithaca.engine.config.load import load_config
 from ithaca.parallel_state.errors import Failure, Refusal
@@ -27,6 +26,7 @@ from tests.ranks import run_ranks
 from tests.slow_writer import is_writing, slow_down
 
 from .helpers import (
+    Store,
     assert_holds,
     config_for,
     cut,
@@ -367,7 +367,7 @@ def test_the_watchdog_hears_of_moving_bytes_but_only_while_they_are_waited_for(o
         until(lambda: ticks, timeout_s=60)  # or so small a save might be over before the wait begins
 
     ticks = []
-    with CheckpointStore(config_for(tmp_path), print, timedelta(seconds=120), lambda: ticks.append(1)) as store:
+    with Store(config_for(tmp_path), print, lambda: ticks.append(1)) as store:
         store.save(1, pieces := cut(tensors_at(1)), {})
         until(lambda: steps_in(tmp_path))
         assert not ticks

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ithaca.engine.data import open_validation
 from ithaca.engine.evaluation.validation import Validation
 from ithaca.engine.job.job import Job
 from ithaca.engine.runtime.sharded_model import ShardedModel
@@ -80,9 +81,13 @@ def test_a_signal_to_one_rank_cuts_validation_short_and_the_step_is_saved(tmp_pa
 def test_the_interval_follows_the_run_and_the_cost(tmp_path, steps, samples, settings, due):
     write_source(tmp_path / "a", [32 * samples + 1], 0)
     config = run_config(tmp_path, "run", data={"valid": str(tmp_path / "a")}, train={"steps": steps}, eval=settings)
-    assert list(filter(Validation(config).due, range(1, steps + 1))) == due
+    assert list(filter(validation_of(config).due, range(1, steps + 1))) == due
+
+
+def validation_of(config):
+    return Validation(config.eval, config.train, open_validation(config), config.data.seq_len)
 
 
 def test_an_interval_without_data_is_pointed_out(tmp_path):
-    validation = Validation(run_config(tmp_path, "run", eval={"every": 1}))
+    validation = validation_of(run_config(tmp_path, "run", eval={"every": 1}))
     assert not validation.due(1) and "eval.every has no effect" in validation.describe()[0]

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine.job.coordinator import Coordinator, call_hub
+from ithaca.engine.job.coordinator import Coordinator, call_coordinator
 from ithaca.engine.job.heartbeat import Heartbeat
 from ithaca.engine.job.job import Job
 from ithaca.engine.job.wire import Wire, listen
@@ -44,7 +44,7 @@ def test_a_job_on_one_machine_listens_on_loopback_only():
 
 
 def test_the_hub_hears_only_those_who_know_the_secret():
-    hub = Coordinator(listener := listen("127.0.0.1", 0), "secret")
+    coordinator = Coordinator(listener := listen("127.0.0.1", 0), "secret")
     address = listener.getsockname()
     browser, guesser, echo = (Wire(socket.create_connection(address)) for _ in range(3))
     browser._connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
@@ -52,17 +52,17 @@ def test_the_hub_hears_only_those_who_know_the_secret():
     echo.send({"challenge": ""})
 
     def answer():
-        return until(lambda: hub.admit() or echo.receive())[0]
+        return until(lambda: coordinator.admit() or echo.receive())[0]
 
     echo.send({"challenge": answer()["challenge"]})
-    echo.send({"rank": 1, "signature": answer()["signature"]})  # the hub's own answer to its challenge
+    echo.send({"rank": 1, "signature": answer()["signature"]})  # the coordinator's own answer to its challenge
     with ThreadPoolExecutor() as pool:
-        other_job, member = (pool.submit(call_hub, *address, secret, 2) for secret in ("another", "secret"))
-        until(lambda: hub.admit() or (other_job.done() and hub.greetings))
+        other_job, member = (pool.submit(call_coordinator, *address, secret, 2) for secret in ("another", "secret"))
+        until(lambda: coordinator.admit() or (other_job.done() and coordinator.greetings))
     with pytest.raises(ConnectionError, match="does not know the job's secret"):
         other_job.result()
-    until(lambda: hub.admit() or all(not wire.receive() and wire.closed for wire in (browser, guesser, echo)))
+    until(lambda: coordinator.admit() or all(not wire.receive() and wire.closed for wire in (browser, guesser, echo)))
     member.result().send({"kind": "status", "rank": 2})
-    assert until(hub.events) == [{"kind": "status", "rank": 2}]
-    assert [greeting["rank"] for greeting in hub.greetings] == [2]
-    hub.close()
+    assert until(coordinator.events) == [{"kind": "status", "rank": 2}]
+    assert [greeting["rank"] for greeting in coordinator.greetings] == [2]
+    coordinator.close()

@@ -17,7 +17,7 @@ from ...parallel_state.errors import Refusal
 WINDOW, FEWEST_LOSSES = 20, 5  # These are steps with targets.
 FEW_STEPS = 10  # So many bad steps in a row are no longer noise.
 DEAD_NORM, MEMORISED_LOSS = 1e-9, 0.01
-MANY_STEPS = 100  # So many steps above the sound level are worth a word, even without an alarm.
+MANY_STEPS = 100  # So many steps above the sound level are worth a warning, even without an alarm.
 UNMOVED = 1e-4  # Adam moves a weight by about the rate, so until the rates add up to this, none is ruined.
 RECOVERY = 0.95  # A spike is recovering if its loss falls to this share within half of the allowed steps.
 

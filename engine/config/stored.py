@@ -1,0 +1,41 @@
+"""What the loader needs to know of checkpoints: their names, and the configs that they were saved with."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...parallel_state.errors import Refusal
+from ...parallel_state.textfiles import read_text
+
+MANIFEST, CONFIG = "manifest.json", "config.yaml"
+MAX_MANIFEST_BYTES = 64 * 2**20
+
+
+def step_of(path: Path) -> int | None:
+    match = re.fullmatch(r"step-([0-9]{6,19})", path.name)
+    return int(match[1]) if match else None
+
+
+def newest_first(run_dir: Path) -> list[Path]:
+    """A run's checkpoints. A folder that cannot be read has none; whatever opens the run says why."""
+    with suppress(OSError, ValueError):
+        steps = {step: path for path in run_dir.glob("checkpoints/step-*") if (step := step_of(path)) is not None}
+        return [steps[step] for step in sorted(steps, reverse=True)]
+    return []
+
+
+def stored_config(checkpoint: Path) -> Any:
+    """From the manifest, since `config.yaml` may have been edited. Whatever reads the weights reports corruption."""
+    with suppress(OSError, Refusal, ValueError, LookupError, TypeError, RecursionError):
+        if (checkpoint / MANIFEST).is_file():
+            return json.loads(read_text(checkpoint / MANIFEST, MAX_MANIFEST_BYTES))["config"]
+    return None
+
+
+def value_at(values: Any, key: str) -> Any:
+    """The value of a dotted key in a config that has not been checked, or None."""
+    for name in key.split("."):
+        values = values.get(name) if isinstance(values, dict) else None
+    return values
