@@ -13,6 +13,7 @@ from ..parallel_state.errors import Refusal
 
 
 def prepare(
+    context: typer.Context,
     inputs: Annotated[
         list[str],
         typer.Argument(
@@ -55,22 +56,8 @@ def prepare(
     """Tokenise text into Megatron .bin and .idx files."""
     from ..engine.prepare import conversion
 
-    options = conversion.Options(
-        inputs=inputs,
-        tokenizer=tokenizer,
-        output=output,
-        field=field,
-        separator=separator and _parse_separator(separator),
-        bos=bos,
-        bos_token=bos_token,
-        eos=eos,
-        subset=subset,
-        split=split,
-        shard=None if shard is None else _parse_shard(shard),
-        workers=workers,
-        skip_broken=skip_broken,
-        overwrite=overwrite,
-    )
+    parsed = {"separator": separator and _parse_separator(separator), "shard": _parse_shard(shard), "inputs": inputs}
+    options = conversion.Options(**context.params | parsed)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
     show(conversion.prepare(options))
@@ -94,7 +81,9 @@ def _parse_separator(text: str) -> str:
     return re.sub("\r\n?", "\n", text)
 
 
-def _parse_shard(text: str) -> tuple[int, int]:
+def _parse_shard(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
     match = re.fullmatch(r"\s*([0-9]{1,5})\s*/\s*([0-9]{1,5})\s*", text)
     if not match or int(match[1]) >= int(match[2]):
         raise Refusal(f"--shard {text!r} must be I/N, with I from 0 to N - 1 and N up to 99999: 0/8 to 7/8, say.")

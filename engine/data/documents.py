@@ -20,8 +20,9 @@ ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|(sha\d+|md5)sums)(\.md|\.txt)?|
 START_OF_RECORDS = re.compile(r'PAR1|\s*(\{ *"|\[\s*\{\s*")')
 LEAVE_OUT = "leave it out with a glob such as '*.txt'"
 
-# A stretch of a document, and whether the document ends with it.
-Stretch = tuple[str, bool]
+# Some of a document's text, and whether the document ends with it.
+TextChunk = tuple[str, bool]
+Stretch = TextChunk
 
 
 def data_files(files: list[str]) -> list[str]:
@@ -81,7 +82,7 @@ class Kinds(NamedTuple):
 
 def record_texts(
     path: str, raw: IO[bytes], part: range | None, field: str, on_broken: Callable[[str], None], format_1: bool = False
-) -> Iterator[Stretch]:
+) -> Iterator[TextChunk]:
     """`format_1` leaves a text of Parquet's JSON type in its quotes, as runs of that format read it."""
     for place, record in scan(path, raw, part, field):
         text = record if isinstance(record, Broken) else _text_of(record, field, format_1)
@@ -107,7 +108,7 @@ def _text_of(record: dict[str, Any], field: str, format_1: bool) -> str | Broken
     return text
 
 
-def plain_texts(path: str, raw: IO[bytes], part: range | None, separator: str | None) -> Iterator[Stretch]:
+def plain_texts(path: str, raw: IO[bytes], part: range | None, separator: str | None) -> Iterator[TextChunk]:
     """Yields the file as one document, or the documents between its separators."""
     if part is not None and not owns_whole(raw, part):
         return

@@ -18,7 +18,7 @@ LITTER = re.compile(
 
 
 def find_files(source: str, key: str = "data.train") -> list[str]:
-    """The files behind a prefix, a file, a folder or a glob, in an order that depends on their names alone."""
+    """Lists the files behind a prefix, a file, a folder or a glob, in an order that depends on their names alone."""
     path = os.path.expanduser(source)
     if pair := [path + suffix for suffix in INDEXED if os.path.lexists(path + suffix)]:
         return pair
@@ -39,7 +39,7 @@ def prefixes_in(files: list[str]) -> list[str]:
 
 
 def files_of(paths: list[str]) -> list[str]:
-    """These files, and those in these folders, by name."""
+    """Lists these files, and those in these folders, by name."""
     files = set()
     for path in paths:
         files.update(_walk(path, lambda name: name.startswith(".")) if os.path.isdir(path) else [path])

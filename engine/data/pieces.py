@@ -8,17 +8,19 @@ import numpy as np
 
 from ...parallel_state.errors import Refusal
 from .boundaries import Boundaries
-from .documents import Stretch
+from .documents import TextChunk
 from .tokenizer import Tokenizer
 
 PIECE, BATCH, CONTEXT = 2**18, 2**17, 512  # characters
 WORD_END = re.compile(r"(?<=\w)(?=\W)")
 
 
-class Piece(NamedTuple):
+class Passage(NamedTuple):
+    """A document, or as much of one as is tokenised at once."""
+
     text: str
     repeated: int
-    """Tokens at the start that the piece before has given. Some tokenizers treat a text's start in their own way."""
+    """How many of its first tokens the passage before gave. The overlap is there since a text's start is special."""
     first: bool
     last: bool
 
@@ -29,10 +31,10 @@ class Tokens(NamedTuple):
     """The offsets in `ids` at which documents end."""
 
 
-def cut(path: str, stretches: Iterable[Stretch], tokenizer: Tokenizer) -> Iterator[Piece]:
+def cut(path: str, chunks: Iterable[TextChunk], tokenizer: Tokenizer) -> Iterator[Passage]:
     """An empty text is no document."""
     held, repeated, first, at = "", 0, True, PIECE
-    for text, last in stretches:
+    for text, last in chunks:
         held, start = held + text, 0
         while word := WORD_END.search(held, at, len(held) - CONTEXT):
             end = word.start()
@@ -40,13 +42,13 @@ def cut(path: str, stretches: Iterable[Stretch], tokenizer: Tokenizer) -> Iterat
             at = end + CONTEXT
             if across[: len(before)] == before:  # no token spans the cut, and none before it depends on what follows
                 _check_length(path, end - start, tokenizer)
-                yield Piece(held[start:end], repeated, first, False)
+                yield Passage(held[start:end], repeated, first, False)
                 start, repeated, first, at = end - CONTEXT, len(before), False, end + PIECE
         held, at = held[start:], max(at, len(held) - CONTEXT - 1) - start
         _check_length(path, len(held), tokenizer)
         if last:
             if held:
-                yield Piece(held, repeated, first, True)
+                yield Passage(held, repeated, first, True)
             held, repeated, first, at = "", 0, True, PIECE
 
 
@@ -58,11 +60,11 @@ def _check_length(path: str, length: int, tokenizer: Tokenizer) -> None:
         )
 
 
-def batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
     batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + 32  # for the work that even a short one makes
+    for passage in passages:
+        batch.append(passage)
+        size += len(passage.text) + 32  # for the work that even a short one makes
         if size >= BATCH:
             yield batch
             batch, size = [], 0
@@ -70,14 +72,14 @@ def batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def tokenise(batch: list[Piece], tokenizer: Tokenizer, boundaries: Boundaries) -> Tokens:
+def tokenise(batch: list[Passage], tokenizer: Tokenizer, boundaries: Boundaries) -> Tokens:
     runs, ends, size = [], [], 0
     bos, eos = boundaries
     head, tail = np.array([bos or 0], np.int32), np.array([eos], np.int32)
-    for piece, ids in zip(batch, tokenizer.ids([piece.text for piece in batch]), strict=True):
-        run = np.array(ids, np.int32)[piece.repeated :]
-        lacks_bos = piece.first and bos is not None and run[:1].tolist() != [bos]  # the text may spell it out
-        runs += [head] * lacks_bos + [run] + [tail] * piece.last
-        size += lacks_bos + len(run) + piece.last
-        ends += [size] * piece.last
+    for passage, ids in zip(batch, tokenizer.ids([passage.text for passage in batch]), strict=True):
+        run = np.array(ids, np.int32)[passage.repeated :]
+        lacks_bos = passage.first and bos is not None and run[:1].tolist() != [bos]  # the text may spell it out
+        runs += [head] * lacks_bos + [run] + [tail] * passage.last
+        size += lacks_bos + len(run) + passage.last
+        ends += [size] * passage.last
     return Tokens(np.concatenate(runs), np.array(ends, np.int64))

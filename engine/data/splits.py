@@ -12,7 +12,7 @@ UNFINISHED = "_temporary"  # Spark and Hadoop keep the attempts of a job here.
 
 
 def not_for_training(files: list[str]) -> str | None:
-    """The fault, if any. Only the part of a path in which the files differ is looked at."""
+    """Returns the fault, if any. It looks only at the part of the paths in which the files differ."""
     data = {file for file in files if is_record_file(file) or suffix_of(file) in ("", ".txt", *INDEXED)}
     if 2 * len(data) <= len(files):  # A source tree may well have a train/ and a test/.
         return None

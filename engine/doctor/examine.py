@@ -50,7 +50,7 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
     needs = needs_of(config, job.device, DTYPES[dtype])
     if needs.deterministic:
         be_deterministic()
-    with job.long_phase("proving the kernels"):
+    with job.long_phase("testing the kernels"):
         verdicts = judge_kernels(config.kernels, needs)
     extras = ", a window" * needs.windowed + ", deterministic" * needs.deterministic
     by_rank = job.from_all(verdicts, list[Verdict])

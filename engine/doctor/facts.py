@@ -1,8 +1,10 @@
 """What the ranks find out, as plain values. The findings, the report and the hardware file follow from these alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+K = TypeVar("K", bound=Hashable)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +25,7 @@ class Machine:
 
 
 class Verdict(NamedTuple):
-    """On one value of one `kernels.*` key."""
+    """What the doctor found out about one value of one `kernels.*` key."""
 
     key: str
     name: str
@@ -34,7 +36,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    """One device's, while all work at once."""
+    """One device's rates, while all devices work at once."""
 
     dtype: str  # the run's, in which attention is measured
     matmul_tflops: dict[str, float]  # by dtype
@@ -60,7 +62,7 @@ class Transports(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """One rank's. A list of them is in the order of the ranks."""
+    """What one rank found. A list of them is in the order of the ranks."""
 
     machine: Machine
     verdicts: list[Verdict]
@@ -70,15 +72,21 @@ class Facts:
     transports: Transports | None = None
 
 
-def ranks_by_node(machines: list[Machine]) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for rank, machine in enumerate(machines):
-        found.setdefault(machine.node, []).append(rank)
+def ranks_with(values_by_rank: Iterable[Iterable[K]]) -> dict[K, list[int]]:
+    """Lists, for each value, the ranks that have it."""
+    found: dict[K, list[int]] = {}
+    for rank, values in enumerate(values_by_rank):
+        for value in values:
+            found.setdefault(value, []).append(rank)
     return found
 
 
+def ranks_by_node(machines: list[Machine]) -> dict[str, list[int]]:
+    return ranks_with([machine.node] for machine in machines)
+
+
 def link_rates(facts: list[Facts], across_nodes: bool) -> dict[tuple[int, int], float]:
-    """Each link of one kind, at the lower of its two ends' figures."""
+    """Rates each link of one kind at the lower of its two ends' figures."""
     return {
         (rank, peer): min(rate, facts[peer].links[rank])
         for rank, own in enumerate(facts)
@@ -88,7 +96,7 @@ def link_rates(facts: list[Facts], across_nodes: bool) -> dict[tuple[int, int], 
 
 
 def group_rates(facts: list[Facts]) -> dict[tuple[str, str], dict[tuple[int, ...], float]]:
-    """For each axis and collective, each group at the pace of its slowest rank."""
+    """Rates each group at the pace of its slowest rank, by axis and collective."""
     found: dict[tuple[str, str], dict[tuple[int, ...], float]] = {}
     for axis, name, ranks, rate in (each for own in facts for each in own.collectives):
         groups = found.setdefault((axis, name), {})
@@ -97,7 +105,7 @@ def group_rates(facts: list[Facts]) -> dict[tuple[str, str], dict[tuple[int, ...
 
 
 def spans(numbers: Collection[int]) -> str:
-    """`0-3, 8` of 0, 1, 2, 3 and 8."""
+    """Writes 0, 1, 2, 3 and 8 as `0-3, 8`."""
     members = set(numbers)
     starts, ends = (sorted(n for n in members if n + step not in members) for step in (-1, 1))
     return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))

@@ -1,16 +1,13 @@
 """What is amiss, judged from the ranks' facts alone."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
-from .facts import Facts, group_rates, link_rates, named, ranks_by_node, spans
+from .facts import Facts, K, group_rates, link_rates, named, ranks_by_node, ranks_with, spans
 
 # Slow is below this share of what is usual. A CPU shares its time and its caches, so it varies more.
 SLOW_DEVICE = {"cuda": 0.8, "cpu": 0.5}
 SLOW_LINK = {"cuda": 0.7, "cpu": 0.3}
-
-K = TypeVar("K", bound=Hashable)
 
 
 def errors(facts: list[Facts]) -> list[str]:
@@ -19,29 +16,13 @@ def errors(facts: list[Facts]) -> list[str]:
 
 
 def warnings(facts: list[Facts]) -> list[str]:
-    checks = (
-        _differences,
-        _shared_cores,
-        _far_cores,
-        _shared_gpus,
-        _slow_devices,
-        _slow_links,
-        _slow_groups,
-        _transports,
-    )
-    return [text for check in checks for text in check(facts)]
-
-
-def ranks_with(values_by_rank: Iterable[Iterable[K]]) -> dict[K, list[int]]:
-    found: dict[K, list[int]] = {}
-    for rank, values in enumerate(values_by_rank):
-        for value in values:
-            found.setdefault(value, []).append(rank)
-    return found
+    setup = _differences, _shared_cores, _far_cores, _shared_gpus
+    speed = _slow_devices, _slow_links, _slow_groups, _transports
+    return [text for check in setup + speed for text in check(facts)]
 
 
 def _slow(rates: dict[K, float], share: float) -> tuple[dict[K, float], float]:
-    """Those far below the usual, and the usual: the upper quartile, as one slow rank spoils most of a small ring."""
+    """Returns the slow ones, and the usual rate: the upper quartile, as one slow rank spoils most of a small ring."""
     usual = sorted(rates.values())[3 * len(rates) // 4] if rates else 0
     return {key: rate for key, rate in rates.items() if rate < share * usual}, usual
 

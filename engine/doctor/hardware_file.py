@@ -57,7 +57,7 @@ def hardware_text(facts: list[Facts]) -> str:
 
 
 def check_target(path: Path) -> None:
-    """Before the measuring. Only an earlier file of the doctor's is replaced."""
+    """It runs before the measuring. Only an earlier file of the doctor's is replaced."""
     try:
         if path.exists() and not (path.is_file() and _is_ours(path)):
             raise Refusal(f"--output {path} exists, and `ithaca doctor` did not write it. Give a new file's name.")

@@ -1,4 +1,4 @@
-"""Every value of the `kernels.*` keys: why it cannot run here, or how it did in its proof."""
+"""Every value of the `kernels.*` keys: why it cannot run here, or how it did in its self-test."""
 
 import re
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from ..runtime.slow_attention import SLOWDOWN
 from .facts import Verdict
 
 SOUND = "agrees with the reference"
-Trial = tuple[str | None, Callable[[], str | None]]  # what keeps it from running, and its proof
+Trial = tuple[str | None, Callable[[], str | None]]  # what keeps it from running, and its self-test
 
 
 def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:

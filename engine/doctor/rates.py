@@ -17,7 +17,7 @@ COPY_BYTES = {"cuda": 2**29, "cpu": 2**26}  # well beyond the caches
 
 
 def fastest_seconds(work: Callable[[], object], device: torch.device, calls: int | None = None) -> float:
-    """Of one call, in the best of a few rounds: whatever else runs on the machine can only slow a round down."""
+    """Times one call, in the best of a few rounds: whatever else runs on the machine can only slow a round down."""
 
     def timed(count: int) -> float:
         torch.get_device_module(device).synchronize()
@@ -47,7 +47,7 @@ def attention_tflops(kernel: Kernel, device: torch.device, dtype: torch.dtype, s
 
 
 def memory_gb_per_s(device: torch.device) -> float:
-    """Bytes read and bytes written."""
+    """Counts both the bytes read and the bytes written."""
     source, target = torch.ones(2, COPY_BYTES[device.type] // 4, device=device)
     return 2 * source.nbytes / fastest_seconds(lambda: target.copy_(source), device) / 1e9
 

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from statistics import median
 
 from ..plan.report import size_text
-from .facts import Facts, Machine, Verdict, group_rates, link_rates, named, ranks_by_node, spans
-from .findings import ranks_with
+from .facts import Facts, Machine, Verdict, group_rates, link_rates, named, ranks_by_node, ranks_with, spans
 
 
 def section(title: str, rows: Iterable[tuple[str, ...]]) -> str:
-    """Nothing if there are no rows. The last column is not padded, so it may be long."""
+    """It is empty if there are no rows. The last column is not padded, so it may be long."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -53,8 +52,8 @@ def rates_text(facts: list[Facts]) -> str:
     axes = []
     for (axis, name), groups in group_rates(facts).items():
         nodes = max(len({facts[rank].machine.node for rank in ranks}) for ranks in groups)
-        reach = f"{len(next(iter(groups)))} ranks on {nodes} node{'s' * (nodes > 1)}"
-        axes.append((axis, reach, name, _spread(groups.values(), "GB/s")))
+        size = f"{len(next(iter(groups)))} ranks on {nodes} node{'s' * (nodes > 1)}"
+        axes.append((axis, size, name, _spread(groups.values(), "GB/s")))
     transports = ranks_with(sorted(own.transports.used) if own.transports else () for own in facts)
     return (
         section("Rates of a rank: the median (and the range)", rows)

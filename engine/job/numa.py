@@ -73,7 +73,7 @@ def cpus_of(node: int | None) -> frozenset[int]:
 
 
 def _nearest_node(node: int | None, allowed: frozenset[int]) -> int | None:
-    """The GPU's own if the job has a CPU there. A socket may be several nodes, and Slurm may give only some."""
+    """It is the GPU's own if the job has a CPU there. A socket may be several nodes, and Slurm may give only some."""
     if cpus_of(node) & allowed:
         return node
     distances = zip(
@@ -91,7 +91,7 @@ def _physical_cores(cpus: Collection[int]) -> list[list[int]]:
 
 
 def _numbers(spans: str) -> list[int]:
-    """0, 1, 2 and 8 of `0-2,8`."""
+    """Reads `0-2,8` as 0, 1, 2 and 8."""
     ends = [span.split("-") for span in spans.split(",") if span]
     return [number for span in ends for number in range(int(span[0]), int(span[-1]) + 1)]
 

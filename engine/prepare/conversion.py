@@ -1,4 +1,4 @@
-"""The story of `ithaca prepare`: read, cut, tokenise, write."""
+"""`ithaca prepare`: it reads the inputs, cuts long documents, tokenises them and writes the files."""
 
 import json
 import os
@@ -14,8 +14,8 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
 from ..data.boundaries import AUTO, NONE, Boundaries, as_setting, choose_boundaries, describe
 from ..data.checksums import checksums_of
-from ..data.documents import Kinds, Stretch, holds_records, plain_texts, record_texts
-from ..data.pieces import Piece, batches, cut, tokenise
+from ..data.documents import Kinds, TextChunk, holds_records, plain_texts, record_texts
+from ..data.pieces import Passage, batches, cut, tokenise
 from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_files, shard_name
 from ..data.splits import not_for_training
 from ..data.streams import open_local, open_raw, unpacked
@@ -39,7 +39,7 @@ WAYS_OUT = {  # by what a broken record's fault says
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The command's, which has their help."""
+    """The command's options. `tools/prepare.py` has their help."""
 
     inputs: list[str]
     tokenizer: str
@@ -75,10 +75,8 @@ def prepare(options: Options) -> str:
     record = Prepared(tokenizer=used, job=job, stamp=_digest([file.changed for file in mine]))
 
     earlier = finished(prefix)
-    is_same = earlier and (earlier.job, earlier.stamp) == (job, record.stamp)
-    is_same = is_same and earlier and earlier.tokenizer.encoding in (None, used.encoding)
     is_forced = options.overwrite and not options.shard  # an array that is submitted again keeps what it has done
-    if earlier and is_same and not is_forced and (options.skip_broken or not earlier.broken):
+    if earlier and _is_same(earlier, record) and not is_forced and (options.skip_broken or not earlier.broken):
         say(f"{prefix} is already finished, so it is skipped.")
         record = earlier
     else:
@@ -99,6 +97,11 @@ def prepare(options: Options) -> str:
             records = [other for other in map(finished, prefixes) if other and other.job == job]
             report += f"\n\nAll shards of {summary(name, records)}" * (len(records) == shards)
     return report
+
+
+def _is_same(earlier: Prepared, new: Prepared) -> bool:
+    same_encoding = earlier.tokenizer.encoding in (None, new.tokenizer.encoding)  # An older record has none.
+    return same_encoding and (earlier.job, earlier.stamp) == (new.job, new.stamp)
 
 
 def _check_options(options: Options, inputs: list[Input]) -> None:
@@ -169,7 +172,7 @@ def _write(prefix: str, inputs: list[Input], tokenizer: Tokenizer, record: Prepa
     ):
         dtype = np.dtype(np.uint16 if used.size < 65500 else np.int32)  # as Megatron chooses
         writer = IndexedWriter(tokens_file, index_file, dtype)
-        for ids, ends in in_order(batches(reader.pieces())):
+        for ids, ends in in_order(batches(reader.passages())):
             count(record, writer.add(ids, ends))
             record.largest_id = int(ids.max(initial=record.largest_id))
             show(reader.done(), tokens_file.tell() // dtype.itemsize)
@@ -185,13 +188,13 @@ def _write(prefix: str, inputs: list[Input], tokenizer: Tokenizer, record: Prepa
 
 
 class _Reader:
-    """Counts in `record` what it skips."""
+    """Reads the inputs in order, and counts in `record` what it skips."""
 
     def __init__(self, inputs: list[Input], tokenizer: Tokenizer, record: Prepared, options: Options) -> None:
         self._inputs, self._tokenizer, self._record, self._options = inputs, tokenizer, record, options
         self._bytes_before, self._open = 0, None
 
-    def pieces(self) -> Iterator[Piece]:
+    def passages(self) -> Iterator[Passage]:
         for file in self._inputs:
             with open_raw(file.path, file.opener) as raw:
                 self._open = raw, file.part
@@ -204,7 +207,7 @@ class _Reader:
         raw, part = self._open
         return self._bytes_before + min(max(raw.tell() - part.start, 0), len(part))
 
-    def _texts(self, file: Input, raw: IO[bytes]) -> Iterator[Stretch]:
+    def _texts(self, file: Input, raw: IO[bytes]) -> Iterator[TextChunk]:
         if not holds_records(file.path, raw):
             if unpacked(raw).read(2) == b'{"':
                 say(f"warning: {file.path} is read as plain text, but starts like JSON. For records, name it .jsonl.")

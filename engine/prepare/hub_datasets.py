@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def dataset_files(name: str, subset: str | None, split: str, shards_of: str | None = None) -> dict[str, int]:
-    """Each file's size, by an address that names the commit. All shards of the output `shards_of` get the same."""
+    """Returns each file's size, by an address that names the commit. All shards of `shards_of` get the same."""
     return _as_for_the_first_shard(shards_of, [name, subset, split], dict, lambda: _list_files(name, subset, split))
 
 

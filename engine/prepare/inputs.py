@@ -29,7 +29,7 @@ class Input:
 
 
 def find_inputs(entries: list[str], subset: str | None, split: str | None, shards_of: str | None = None) -> list[Input]:
-    """In the order given, and by name within a folder or a glob. A file that is named twice is read once."""
+    """Lists the files in the order given, and by name within a folder or a glob. One named twice is read once."""
     inputs, from_hub = {}, False
     for entry in entries:
         path = os.path.expanduser(entry)
@@ -74,7 +74,7 @@ def _local(file: str) -> Input:
 
 
 def shard_of(inputs: list[Input], index: int, count: int) -> list[Input]:
-    """With the files laid end to end, one of `count` equal runs of bytes."""
+    """Lays the files end to end, and returns one of `count` equal runs of their bytes."""
     total = sum(max(file.size, 1) for file in inputs)  # an empty file must fall to some shard too
     start, stop, chosen = total * index // count, total * (index + 1) // count, []
     for file in inputs:

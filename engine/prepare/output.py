@@ -12,6 +12,7 @@ from typing import IO
 import xxhash
 
 from ...parallel_state.errors import Failure, Refusal
+from ..checkpoint.files import write_whole
 from ..data.checksums import CHECKSUMS
 from ..data.indexed import HEADER
 from ..data.prepared import RECORD, Prepared, read_record, shard_files
@@ -34,7 +35,7 @@ def check_name(name: str, count: int | None) -> None:
 
 
 def finished(prefix: str) -> Prepared | None:
-    """The record, if the files are all there and as long as it says."""
+    """Returns the record, if the files are all there and as long as it says."""
     try:
         record, sizes = read_record(prefix), (os.path.getsize(f"{prefix}.bin"), os.path.getsize(f"{prefix}.idx"))
     except (OSError, Refusal):
@@ -43,7 +44,7 @@ def finished(prefix: str) -> Prepared | None:
 
 
 def copy_name(name: str, files: dict[str, bytes]) -> str | None:
-    """Of the folder for a tokenizer's files. It follows from their content, so that shards never disagree on one."""
+    """Names the folder for a tokenizer's files after their content, so that shards never disagree about it."""
     digests = sorted((relative, xxhash.xxh3_64_hexdigest(content)) for relative, content in files.items())
     return f"{os.path.basename(name)}.tokenizer-{xxhash.xxh3_64_hexdigest(ascii(digests).encode())}" if files else None
 
@@ -60,10 +61,7 @@ def write_unless_there(path: Path, content: bytes) -> None:
     try:
         if not (path.is_file() and path.read_bytes() == content):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            write_whole(partial, content)
             partial.replace(path)
     except OSError as error:
         raise Failure(f"Cannot write {path}: {error.strerror}. Mend that, and run the command again.") from None
@@ -74,7 +72,7 @@ def write_unless_there(path: Path, content: bytes) -> None:
 
 @contextmanager
 def staged(prefix: str) -> Iterator[list[IO[bytes]]]:
-    """A file for each of `SUFFIXES`. If the block succeeds they take their names; otherwise they go."""
+    """Yields a file for each of `SUFFIXES`. If the block succeeds they take their names; otherwise they go."""
     folder = Path(prefix).parent
     partials = [folder / f".{Path(prefix).name}{suffix}.partial" for suffix in SUFFIXES]
     try:

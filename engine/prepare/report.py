@@ -47,7 +47,7 @@ def count(record: Prepared, lengths: np.ndarray) -> None:
 
 
 def summary(name: str, records: list[Prepared]) -> str:
-    """With the share of the tokens that lie in documents of each length or more: what a long context can use."""
+    """Tabulates the lengths. The share of tokens in documents of a length or more is what a long context can use."""
     documents = np.sum([record.documents for record in records], 0)
     tokens = np.sum([record.tokens for record in records], 0)
     lines = [f"{name}: {documents.sum():,} document{'s' * int(documents.sum() != 1)}, {tokens.sum():,} tokens"]

@@ -1,6 +1,6 @@
 """Tokenises batches on all cores and gives them back in order.
 
-Processes, not the tokenizer's own threads: turning its results into arrays holds the GIL, which would cap the rate.
+It uses processes, since turning the tokenizer's results into arrays holds the GIL, which would cap threads' rate.
 """
 
 import ctypes
@@ -16,23 +16,23 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 
 from ...parallel_state.errors import Failure
-from ..data.pieces import Piece, Tokens
+from ..data.pieces import Passage, Tokens
 
 AHEAD = 4  # batches a worker, so that one long batch does not leave the others idle
 TRIM_EVERY = 32  # batches
 
-_work: Callable[[list[Piece]], Tokens]  # set in workers only
+_work: Callable[[list[Passage]], Tokens]  # set in workers only
 _batches = itertools.count(1)  # that this process has handled
 
 
 @contextmanager
 def worker_pool(
-    work: Callable[[list[Piece]], Tokens], workers: int
-) -> Iterator[Callable[[Iterable[list[Piece]]], Iterator[Tokens]]]:
-    """Forked, so that the workers share the tokenizer's memory."""
+    work: Callable[[list[Passage]], Tokens], workers: int
+) -> Iterator[Callable[[Iterable[list[Passage]]], Iterator[Tokens]]]:
+    """The workers are forked, so that they share the tokenizer's memory."""
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
 
-    def in_order(batches: Iterable[list[Piece]]) -> Iterator[Tokens]:
+    def in_order(batches: Iterable[list[Passage]]) -> Iterator[Tokens]:
         pending = deque()
         for batch in batches:
             pending.append(pool.submit(_run, batch))
@@ -53,7 +53,7 @@ def worker_pool(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(work: Callable[[list[Piece]], Tokens]) -> None:
+def _start_worker(work: Callable[[list[Passage]], Tokens]) -> None:
     global _work
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -68,7 +68,7 @@ def _leave_with_parent() -> None:
         os._exit(1)
 
 
-def _run(batch: list[Piece]) -> Tokens:
+def _run(batch: list[Passage]) -> Tokens:
     _trim_heap()
     return _work(batch)
 

@@ -26,8 +26,8 @@ from ...engine.plan.estimate import changed, plan_for
 from ...models.architecture import Architecture
 from ...parallel_state.errors import Failure, Refusal
 from ..launch import checked_world_size
-from .choices import Choices, Invalid, blaming, checked_overrides, new_run
 from .folder import DIRECTORY, LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder
+from .form import Invalid, PlanForm, blaming, checked_overrides, new_run
 from .states import ACTIVE, RunState, States
 
 Where = Literal["local", "slurm"]
@@ -39,7 +39,7 @@ class Control:
         self._folder, self._states = folder, states
         self._busy: dict[Path, object] = {}
 
-    def launch(self, choices: Choices, name: str, where: Where) -> dict[str, Any]:
+    def launch(self, choices: PlanForm, name: str, where: Where) -> dict[str, Any]:
         config, cluster = choices.load(self._folder)
         with blaming("layout"):
             plan = plan_for(config, cluster)

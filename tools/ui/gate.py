@@ -37,9 +37,9 @@ class Gate:
                 headers.setdefault("cache-control", "no-store")
             await send(message)
 
-        await (self._objection(HTTPConnection(scope)) or self._app)(scope, receive, send_with_headers)
+        await (self._rejection(HTTPConnection(scope)) or self._app)(scope, receive, send_with_headers)
 
-    def _objection(self, request: HTTPConnection) -> PlainTextResponse | None:
+    def _rejection(self, request: HTTPConnection) -> PlainTextResponse | None:
         host = request.headers.get("host", "").lower()
         if not _LOOPBACK.fullmatch(host):
             return PlainTextResponse("This server answers only as 127.0.0.1 or localhost. Use an SSH tunnel.", 403)

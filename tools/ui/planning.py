@@ -13,8 +13,8 @@ from ...engine.plan.flops import parameter_count
 from ...engine.plan.hardware import GIB, built_in_names, load_hardware
 from ...engine.plan.search import search
 from ...parallel_state.errors import Refusal
-from .choices import Choices, blaming, new_run, preset_path
 from .folder import RunsFolder
+from .form import PlanForm, blaming, new_run, preset_path
 from .picture import picture
 
 
@@ -33,7 +33,7 @@ class Planner:
             "hardware": [{"name": name, "gib": each.memory_gib} for name, each in machines.items()],
         }
 
-    def plan(self, choices: Choices, name: str = "") -> dict[str, Any]:
+    def plan(self, choices: PlanForm, name: str = "") -> dict[str, Any]:
         config, cluster = choices.load(self._folder)
         with blaming("layout"):
             plan = plan_for(config, cluster)
@@ -47,11 +47,11 @@ class Planner:
             "yaml": dump_config(changed(config, run=run)),
         }
 
-    def search(self, choices: Choices) -> dict[str, Any]:
+    def search(self, choices: PlanForm) -> dict[str, Any]:
         with self._searching:  # one at a time, on a node that others use too
             return self._search(choices.model_copy(update={"layout": ""}))
 
-    def _ranking(self, choices: Choices) -> dict[str, Any]:
+    def _ranking(self, choices: PlanForm) -> dict[str, Any]:
         config, cluster = choices.load(self._folder)
         with blaming("overrides"):
             findings = search(config, cluster)
@@ -70,7 +70,7 @@ class Planner:
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
-    return report.as_data(plan) | {"layout": str(plan.layout), "savings": report.memory_text(plan)}
+    return report.as_data(plan) | {"layout": str(plan.layout), "memory_options": report.memory_text(plan)}
 
 
 @lru_cache

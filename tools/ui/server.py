@@ -23,9 +23,9 @@ from starlette.responses import FileResponse, HTMLResponse, Response
 from starlette.routing import Route
 
 from ...parallel_state.errors import Failure, Refusal
-from .choices import Invalid
 from .control import Control
 from .folder import RunsFolder
+from .form import Invalid
 from .gate import Gate
 from .planning import Planner
 from .states import States

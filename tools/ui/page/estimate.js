@@ -14,7 +14,7 @@ export function showEstimate(card, plan) {
     el("div.heading",
       el("h1", plan.layout),
       el(plan.fits ? "span.pill.good" : "span.pill.failed", plan.fits ? "Fits" : "Does not fit"),
-      el("span.muted.small", `${plan.dtype}, memory: ${plan.savings}`),
+      el("span.muted.small", `${plan.dtype}, memory: ${plan.memory_options}`),
       el("span.muted.small.last", "Every figure is an estimate")),
     !plan.fits && el("p.problem", plan.verdict),
     el("dl.figures", figures({

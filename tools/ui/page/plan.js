@@ -110,7 +110,7 @@ async function search(edit) {
   fill(card,
     heading(`Fastest first, by estimate. ${longest || ""}`),
     !ranked.length && el("p.problem", `No layout fits on ${fields.ranks.value} ranks. ${more}`),
-    table(["Layout", "Memory savings", "Peak", "Tokens/s", "MFU"], 2, entries.map(row)));
+    table(["Layout", "Memory options", "Peak", "Tokens/s", "MFU"], 2, entries.map(row)));
 }
 
 function row(entry) {
@@ -122,7 +122,7 @@ function row(entry) {
     entry.micro_batch > 1 && `micro-batch ${entry.micro_batch}`,
   ];
   const cells = entry.error ? [el("td.bad.small", { colSpan: 4 }, entry.error)] : [
-    el("td.muted", entry.savings),
+    el("td.muted", entry.memory_options),
     el(entry.fits ? "td.number" : "td.number.bad", format.bytes(entry.peak_memory_bytes), !entry.fits && ", no fit"),
     el("td.number", format.count(entry.tokens_per_s)),
     el("td.number", format.share(entry.mfu)),

@@ -47,7 +47,7 @@ def blaming(field: str) -> Iterator[None]:
         raise error if isinstance(error, Invalid) else Invalid(field, str(error)) from None
 
 
-class Choices(BaseModel, frozen=True):
+class PlanForm(BaseModel, frozen=True):
     preset: str
     seq_len: str
     hardware: str
