@@ -132,7 +132,7 @@ def _decode(path: str, raw: IO[bytes]) -> Iterator[str]:
     try:
         for number, text in enumerate(iter(lambda: reader.read(CHUNK), "")):
             if "\0" in text:
-                raise Refusal(f"{path} holds NUL characters: it is binary, or UTF-16 with no BOM. {way_out}")
+                raise Refusal(f"{path} holds NULs: it is binary, or UTF-16 without a byte order mark. {way_out}")
             yield text if number else text.removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         byte = content.tell() - len(error.object) + error.start

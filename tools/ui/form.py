@@ -1,5 +1,6 @@
 """From the page's form to a config. Unlike the command line, it may not read or write wherever it likes."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -68,7 +69,7 @@ class PlanForm(BaseModel, frozen=True):
             overrides = checked_overrides(self.overrides, folder, _FIELDS) + checked_overrides(self.layout, folder)
         hardware = load_hardware(self.hardware)
         own = [f"slurm.ranks_per_node={min(self.ranks, hardware.devices_per_node)}", f"data.seq_len={self.seq_len}"]
-        own += [f"data.train=[{', '.join(map(_quoted, paths))}]"] * bool(paths)
+        own += [f"data.train={json.dumps(paths, ensure_ascii=False)}"] * bool(paths)
         try:
             config = load_config(preset_path(self.preset), [*own, *overrides])
         except Refusal as error:
@@ -89,7 +90,7 @@ class PlanForm(BaseModel, frozen=True):
 
 
 def preset_path(name: str) -> Path:
-    """By its name alone, a file in the working directory would come first."""
+    """Given only the name, the loader would prefer a file in the working directory."""
     return Path(str(resources.files("ithaca.configs") / f"{name}.yaml"))
 
 
@@ -132,10 +133,6 @@ def _takes_text(annotation: Any) -> bool:
     return bool(accepts.types & {str, dict}) or any(
         Accepts.of(item).section or _takes_text(item) for item in accepts.items
     )
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
 
 
 def _words(text: str) -> list[str]:

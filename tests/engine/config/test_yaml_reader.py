@@ -19,6 +19,7 @@ SAVED = {
     "tabs as indentation": CLEAN.replace("\n  ", "\n\t"),
     "tabs between": CLEAN.replace(": ", ":\t").replace("  #", "\t#").replace("\n", "\t\n\t\n"),
     "document marks": f"---\n{CLEAN}---\n",
+    "utf-32 without a mark": CLEAN.encode("utf-32-be"),
     "no final newline": CLEAN.rstrip(),
     "merge key": CLEAN.replace("lr: 3e-4", "<<: [{lr: 3e-4}, {lr: 1}]"),
 }

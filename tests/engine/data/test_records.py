@@ -23,6 +23,14 @@ ARRAY = json.dumps(RECORDS, indent=1).encode()
 zstd = zstandard.ZstdCompressor(write_checksum=True).compress
 
 
+def zstd_with_a_long_window(content):
+    """As `zstd --long=28` writes it. Readers refuse such a window by default."""
+    packer = zstandard.ZstdCompressor(
+        compression_params=zstandard.ZstdCompressionParameters(window_log=28)
+    ).compressobj()
+    return packer.compress(content) + packer.flush()
+
+
 def as_parquet(rows, **options):
     file = io.BytesIO()
     parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=7, **options)
@@ -40,6 +48,7 @@ SAVED = {
     **{f"{name}.jsonl": "\r\n".join(LINES).encode(name) for name in ("utf-16", "utf-16-be", "utf-16-le", "utf-32")},
     "lines.json.gz": gzip.compress(JSONL[:99]) + gzip.compress(JSONL[99:]),
     "frames.jsonl.ZST": b"\x50\x2a\x4d\x18\0\0\0\0" + zstd(JSONL[:99]) + zstd(JSONL[99:]),
+    "long window.jsonl.zst": zstd_with_a_long_window(JSONL),
     "unpacked by a browser.jsonl.gz": JSONL,
     "packed.jsonl": gzip.compress(JSONL.decode().encode("utf-16")),
     "array.json": ARRAY,
