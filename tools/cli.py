@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,6 +26,20 @@ Nproc = Annotated[
 ]
 
 
+def _add_plugins(names: list[str] | None) -> None:
+    if names:
+        from ..models.plugins import add_plugins
+
+        add_plugins(names)
+
+
+# They are imported when a config is first read, by which time a verb has blocked the signals that it must survive.
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", metavar="FILE|MODULE", callback=_add_plugins, help="Load a plugin. It may be repeated."),
+]
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
@@ -39,12 +53,13 @@ def _ithaca(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
+    _: Plugins = None,
 ) -> None:
     """A Megatron-style pretraining engine for long context. Try: ithaca train tiny --nproc 2"""
 
 
 @app.command()
-def train(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> None:
+def train(config: Source, overrides: Overrides = None, nproc: Nproc = None, _: Plugins = None) -> None:
     """Train, or resume if run.dir has checkpoints."""
     from .train import train
 
@@ -56,7 +71,7 @@ app.command()(checksum)
 
 
 @app.command("eval")
-def evaluate(config: SourceOrRun, overrides: Overrides = None, nproc: Nproc = None) -> None:
+def evaluate(config: SourceOrRun, overrides: Overrides = None, nproc: Nproc = None, _: Plugins = None) -> None:
     """Measure perplexity, loss by position, and passkey retrieval."""
     from .evaluate import evaluate
 
@@ -77,6 +92,7 @@ def plan(
     search: Annotated[bool, typer.Option("--search", help="Try every layout and memory mode.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run one rank's step here, and measure it.")] = False,
+    _: Plugins = None,
 ) -> None:
     """Estimate a job's memory and speed before it runs."""
     from .plan import plan
@@ -95,25 +111,28 @@ def submit(
     ] = "train",
     after: Annotated[str | None, typer.Option(metavar="JOB", help="Start when this job has succeeded.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Submit although the plan does not fit.")] = False,
+    _: Plugins = None,
 ) -> None:
     """Check a run and queue it on Slurm. Prints the job's id."""
     from .submit import submit
 
-    submit(config, overrides or [], dry_run, run, after, force)
+    submit(config, overrides or [], dry_run, run, after, force, _parse)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def keep(
-    config: Source, words: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...] -- COMMAND")] = None
+    config: Source,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...] -- COMMAND")] = None,
+    _: Plugins = None,
 ) -> None:
     """In a batch script: run COMMAND, and requeue the job if needed."""
     from .keep import keep
 
-    keep(config, words or [])
+    keep([config, *(arguments or [])], _parse)
 
 
 @app.command()
-def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None) -> None:
+def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None, _: Plugins = None) -> None:
     """Compare this layout's loss and gradients with one rank's."""
     from .verify import verify
 
@@ -141,6 +160,7 @@ def export(
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME|none", help="Where the run's tokenizer is, if its checkpoint lacks it.")
     ] = None,
+    _: Plugins = None,
 ) -> None:
     """Write weights for Transformers, Megatron or PEFT."""
     from .export import export
@@ -152,10 +172,13 @@ def export(
 def checkpoints(
     run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", parser=path_parser("RUN_DIR"), help="A run's folder.")],
     verify: Annotated[bool, typer.Option("--verify", help="Read every file and check its checksum.")] = False,
+    _: Plugins = None,
 ) -> None:
     """List a run's checkpoints."""
+    from ..models.plugins import load_plugins
     from .checkpoints import checkpoints
 
+    load_plugins()
     checkpoints(run_dir, verify)
 
 
@@ -164,6 +187,7 @@ def samples(
     config: SourceOrRun,
     step: Annotated[int, typer.Option(metavar="N", help="The step, counted from 1.")],
     overrides: Overrides = None,
+    _: Plugins = None,
 ) -> None:
     """Show which samples and documents a step holds."""
     from .samples import samples
@@ -173,7 +197,7 @@ def samples(
 
 @app.command()
 def doctor(
-    words: Annotated[
+    arguments: Annotated[
         list[str] | None,
         typer.Argument(metavar="[CONFIG] [key=value ...]", help="They give the axes, the head size and the kernels."),
     ] = None,
@@ -182,11 +206,12 @@ def doctor(
         Path | None,
         typer.Option(metavar="FILE", parser=path_parser("--output"), help="Write a hardware file for `plan`."),
     ] = None,
+    _: Plugins = None,
 ) -> None:
     """Check and measure the devices, the kernels and the links."""
     from .doctor import doctor
 
-    doctor(words or [], nproc, output)
+    doctor(arguments or [], nproc, output)
 
 
 @app.command()
@@ -197,11 +222,26 @@ def ui(
     port: Annotated[
         int | None, typer.Option(metavar="P", min=0, max=65535, help="Default: 8765, or any free port.")
     ] = None,
+    _: Plugins = None,
 ) -> None:
     """Plan, launch and watch runs in a browser."""
+    from ..models.plugins import load_plugins
     from .ui import ui
 
+    load_plugins()
     ui(runs_dir, port)
+
+
+def _parse(verb: str, arguments: list[str], lenient: bool = False) -> dict[str, Any]:
+    """The parameters that another verb would get from these arguments."""
+    command = typer.main.get_group(app).commands[verb]
+    try:
+        return command.make_context(verb, list(arguments), resilient_parsing=lenient).params
+    except Refusal:
+        raise
+    except Exception as error:  # Typer's usage errors have no public class.
+        reason = getattr(error, "format_message", error.__str__)()
+        raise Refusal(f"{reason.rstrip('.')}. See `ithaca {verb} --help`.") from None
 
 
 def main() -> None:

@@ -15,12 +15,12 @@ ANY_MODEL = (
 )
 
 
-def doctor(words: list[str], nproc: int | None, output: Path | None = None) -> None:
-    if words and ("=" not in words[0] or os.path.isfile(words[0])):
-        config = load_config(words[0], words[1:])
+def doctor(arguments: list[str], nproc: int | None, output: Path | None = None) -> None:
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):
+        config = load_config(arguments[0], arguments[1:])
     else:
-        own_model = any(word.startswith("model.hf=") for word in words)
-        config = load_config("tiny", [*(() if own_model else ANY_MODEL), *words])
+        own_model = any(argument.startswith("model.hf=") for argument in arguments)
+        config = load_config("tiny", [*(() if own_model else ANY_MODEL), *arguments])
     with tempfile.TemporaryDirectory(prefix="ithaca-doctor-") as folder:
         os.environ.update(logging_variables(os.environ, folder))
         launch("ithaca.engine.doctor.examine:examine", config, nproc, arguments=(output,))

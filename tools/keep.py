@@ -3,19 +3,25 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from ..engine.cluster.keeper import SIGNALS, Keeper
 from ..engine.config.load import load_config
 from ..parallel_state.errors import Refusal
 
 
-def keep(source: str, words: list[str]) -> None:
-    if "--" not in words[:-1]:
+def keep(arguments: list[str], parse: Callable[[str, list[str]], dict[str, Any]]) -> None:
+    """What stands before `--` is read as `ithaca train` reads it, since a template gives both the same."""
+    if "--" not in arguments[:-1]:
         raise Refusal(
             "the command is missing. Write: ithaca keep CONFIG [key=value ...] -- srun ithaca train CONFIG ..."
         )
     if not (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal():
         raise Refusal("`ithaca keep` runs in a Slurm job, and SLURM_JOB_ID is not set. Use sbatch or `ithaca submit`.")
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until the keeper has its handlers
-    split = words.index("--")
-    sys.exit(Keeper(load_config(source, words[:split]), job).run(words[split + 1 :]))
+    split = arguments.index("--")
+    given = parse("train", arguments[:split])
+    config = load_config(given["config"], given["overrides"] or [])
+    keeper = Keeper(job, config.run.dir, config.slurm.max_restarts, saves=config.checkpoint.every > 0)
+    sys.exit(keeper.run(arguments[split + 1 :]))

@@ -26,7 +26,7 @@ def world_size(nproc: int | None) -> int:
 
 
 def checked_world_size(config: Config, nproc: int | None) -> int:
-    """And the refusals that need no rank."""
+    """The number of ranks, after all checks that need none of them."""
     ranks = world_size(nproc)
     config.parallel.layout(ranks)
     check_fit(config)

@@ -13,7 +13,7 @@ from ..engine.plan.resolve import cluster_for
 from ..engine.plan.search import Findings
 from ..engine.plan.search import search as search_layouts
 
-Part = tuple[dict[str, Any], list[str]]  # of the answer: as JSON, and as lines
+Section = tuple[dict[str, Any], list[str]]  # A part of the answer, as JSON and as lines.
 
 
 def plan(
@@ -30,7 +30,7 @@ def plan(
     cluster = cluster_for(loaded, loaded.slurm.ranks if ranks is None else ranks, machine)
     findings = search_layouts(loaded, cluster) if search else None
     chosen = findings.winner if findings else plan_for(loaded, cluster)
-    parts: list[Part] = [(report.as_data(chosen), [report.as_text(chosen)])]
+    parts: list[Section] = [(report.as_data(chosen), [report.as_text(chosen)])]
     if findings:
         parts += [_ranking(findings, loaded), _limits(findings, loaded)]
     elif not chosen.fits:
@@ -45,12 +45,12 @@ def plan(
         show("\n".join(parts[-1][1]))
 
 
-def _ranking(findings: Findings, config: Config) -> Part:
+def _ranking(findings: Findings, config: Config) -> Section:
     entries = [report.as_data(plan) | {"overrides": report.overrides(plan, config)} for plan in findings.ranked]
     data = {"overrides": report.overrides(findings.winner, config), "ranked": entries}
     if not findings.ranked:
         return data, ["", "No layout fits; the one above comes nearest."]
-    lines = ["", f"{'tokens/s':>12} {'MFU':>4} {'peak':>10}  layout and savings (estimates)"]
+    lines = ["", f"{'tokens/s':>12} {'MFU':>4} {'peak':>10}  layout and memory options (estimates)"]
     for plan in findings.ranked:
         interleave, rows = plan.config.parallel.pp_interleave, plan.config.train.micro_batch
         layout = f"{plan.layout}" + ", interleaved" * (interleave > 1) + f", micro-batch {rows}" * (rows > 1)
@@ -59,7 +59,7 @@ def _ranking(findings: Findings, config: Config) -> Part:
     return data, [*lines, "", "The fastest:", _pasteable(data["overrides"])]
 
 
-def _limits(findings: Findings, config: Config) -> Part:
+def _limits(findings: Findings, config: Config) -> Section:
     data: dict[str, Any] = {"longest_context": None, "ranks_that_fit": None}
     lines = ["No context fits on these ranks."]
     if longest := findings.longest:
@@ -78,7 +78,7 @@ def _limits(findings: Findings, config: Config) -> Part:
     return data, lines
 
 
-def _rehearsal(plan: Plan) -> Part:
+def _rehearsal(plan: Plan) -> Section:
     from ..engine.diagnostics.rehearsal import Trace, rehearse
 
     found, size = rehearse(plan), report.size_text

@@ -4,12 +4,11 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-
-import typer
+from typing import Any
 
 from ..engine.checkpoint import pins
 from ..engine.checkpoint.folder import has_saved
@@ -28,16 +27,19 @@ from ..engine.plan.fit import check_installed
 from ..engine.watch.loggers import check_loggers
 from ..engine.weights.commits import with_commits
 from ..engine.weights.inheritance import inherit
+from ..models.plugins import named_plugins
 from ..parallel_state.errors import Refusal
 from ..parallel_state.paths import local_path
 from . import evaluate
-from .cli import app
 
 VERBS = (*ON_ALL_RANKS, "plan", "export", "checkpoints")
 LOAD_A_MODEL = ("train", "verify", "eval")
+Parse = Callable[[str, list[str], bool], dict[str, Any]]  # From a verb and its arguments to its parameters.
 
 
-def submit(source: str, overrides: list[str], dry_run: bool, run: str, after: str | None, force: bool) -> None:
+def submit(
+    source: str, overrides: list[str], dry_run: bool, run: str, after: str | None, force: bool, parse: Parse
+) -> None:
     verb, options = _split(run)
     if after is not None and not re.fullmatch(r"[0-9]{1,10}([:,][0-9]{1,10})*", after):
         raise Refusal(f"--after {after!r} is not a job's id. Give the number that `ithaca submit` printed, or 12,13.")
@@ -48,20 +50,26 @@ def submit(source: str, overrides: list[str], dry_run: bool, run: str, after: st
         preflight.check_layout(config)
     if verb in LOAD_A_MODEL:
         config, offline = _check_model(config, verb, dry_run, after, force)
-    environment = Environment.of(config)
+    environment = Environment.of(config.slurm, config.run.dir)
     folder, frozen = Path(os.path.abspath(config.run.dir), "slurm"), dump_config(environment.named_in(config))
     frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
-    request = _request(config, verb, options, str(frozen_file))
+    request = _request(config, verb, options, str(frozen_file), parse)
     if verb == "export" and has_saved(config.run.dir):
         with _unless_mended(after):
-            asked = _parsed(verb, request.arguments)
+            asked = _parsed(parse, verb, request.arguments)
             inputs.check_export(config, asked["format"].lower(), asked["tokenizer"], fetch_weights=not dry_run)
     elif verb == "export" and not after:
         say(f"warning: {config.run.dir} has no checkpoint yet. To wait for its job, give --after JOB.")
     # A stage releases its pin once it has saved. Any other job holds one in the name of its config, until it ends.
     needed, holder = _needed_checkpoints(config, verb), config.run.dir if verb == "train" else frozen_file
     pin_files = [str(file) for path in needed if verb != "train" and (file := pins.lasting_file(path, holder))]
-    request = replace(request, after=after and after.replace(",", ":"), offline=offline, pins=tuple(pin_files))
+    request = replace(
+        request,
+        after=after and after.replace(",", ":"),
+        offline=offline,
+        pins=tuple(pin_files),
+        plugins=tuple(named_plugins()),
+    )
     script = render(config, request, environment)
     if dry_run:
         show(script, end="")
@@ -154,12 +162,12 @@ def _split(run: str) -> tuple[str, list[str]]:
     return verb.lower(), options
 
 
-def _request(config: Config, verb: str, options: list[str], frozen_file: str) -> Request:
+def _request(config: Config, verb: str, options: list[str], frozen_file: str, parse: Parse) -> Request:
     slurm, run_dir = config.slurm, os.path.abspath(config.run.dir)
     gpus = verb not in ("export", "checkpoints") and preflight.uses_gpus(config)
     if verb in ON_ALL_RANKS:
         arguments = [frozen_file, *options]
-        parsed = _parsed(verb, arguments)
+        parsed = _parsed(parse, verb, arguments)
         if parsed["nproc"] is not None:
             raise Refusal(f"--run {verb}: Slurm starts the ranks, so --nproc cannot. Set slurm.ranks_per_node instead.")
         output = config.eval.dir if verb == "eval" else parsed.get("output")
@@ -175,23 +183,21 @@ def _request(config: Config, verb: str, options: list[str], frozen_file: str) ->
         hardware = preflight.find_hardware(config) or preflight.ASSUMED_GPU
         options = [option for option in options if option != "--rehearse"]
         arguments = [frozen_file, f"--ranks={slurm.ranks}", f"--hardware={hardware}", "--rehearse", *options]
-    elif verb == "export" and not _parsed(verb, [run_dir, *options], lenient=True).get("out_dir"):
+    elif verb == "export" and not _parsed(parse, verb, [run_dir, *options], lenient=True).get("out_dir"):
         arguments = [run_dir, os.path.join(run_dir, "export"), *options]
     else:
         arguments = [run_dir, *options]
-    out_dir = _parsed(verb, arguments).get("out_dir")
+    out_dir = _parsed(parse, verb, arguments).get("out_dir")
     outputs = (os.path.dirname(os.path.abspath(out_dir)),) if out_dir else ()
     return Request(verb=verb, arguments=arguments, nodes=1, tasks_per_node=1, gpus=gpus, outputs=outputs)
 
 
-def _parsed(verb: str, arguments: list[str], lenient: bool = False) -> dict[str, str]:
+def _parsed(parse: Parse, verb: str, arguments: list[str], lenient: bool = False) -> dict[str, Any]:
     """As the job will read them: a typing error should show now, not after the run that it waits for."""
-    command = typer.main.get_group(app).commands[verb]
     try:
-        return command.make_context(verb, list(arguments), resilient_parsing=lenient).params
-    except Exception as error:  # typer's usage errors have no public class
-        reason = getattr(error, "format_message", error.__str__)()
-        raise Refusal(f"--run {verb}: {reason.rstrip('.')}. See `ithaca {verb} --help`.") from None
+        return parse(verb, arguments, lenient)
+    except Refusal as error:
+        raise Refusal(f"--run {verb}: {error}") from None
 
 
 def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:

@@ -68,7 +68,7 @@ def sbatch(script: str) -> str:
     in_a_job = "SLURM_JOB_ID" in os.environ
     leaks = [name for name in os.environ if _PLACE.match(name) or (in_a_job and _ALLOCATION.match(name))]
     for name in re.findall(r"^#SBATCH --([\w-]+)", Path(script).read_text("utf-8"), re.MULTILINE):
-        leaks += [f"SBATCH_{word}" for word in (name.upper().replace("-", "_"), *_OVERRIDDEN_BY.get(name, ()))]
+        leaks += [f"SBATCH_{suffix}" for suffix in (name.upper().replace("-", "_"), *_OVERRIDDEN_BY.get(name, ()))]
     try:
         answer = call("sbatch", "--parsable", script, without=leaks)
     except Failure as error:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..config.schema import Config
-from ..config.slurm import VARIABLE
+from ..config.slurm import VARIABLE, SlurmConfig
 
 MAX_BYTES = 2**20
 _WAY_OUT = "Name another, or set slurm.environment_file=null to do without its variables."
@@ -24,10 +24,10 @@ class Environment(NamedTuple):
     file: Path | None
 
     @classmethod
-    def of(cls, config: Config) -> "Environment":
+    def of(cls, slurm: SlurmConfig, run_dir: str) -> "Environment":
         """A file never changes, so that no later submission changes a queued job. Its name says nothing of it."""
-        folder, named = Path(os.path.abspath(config.run.dir), "slurm"), config.slurm.environment_file
-        variables = (_read(Path(named).expanduser(), folder) if named else {}) | config.slurm.environment
+        folder, named = Path(os.path.abspath(run_dir), "slurm"), slurm.environment_file
+        variables = (_read(Path(named).expanduser(), folder) if named else {}) | slurm.environment
         if not variables:
             return cls({}, None)
         for file in sorted(folder.glob("environment-*.sh")):
@@ -64,7 +64,7 @@ def store_environment(config: Config) -> Config:
     """For whoever writes a config that may be submitted later."""
     if not config.slurm.environment:
         return config
-    environment = Environment.of(config)
+    environment = Environment.of(config.slurm, config.run.dir)
     environment.write()
     return environment.named_in(config)
 

@@ -17,7 +17,6 @@ from typing import TypeVar
 
 from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint.folder import CheckpointFolder
-from ..config.schema import Config
 from ..job.report import say
 from ..job.status import FOLDER_VARIABLE, Status, read_words
 from . import commands
@@ -31,10 +30,10 @@ T = TypeVar("T")
 
 
 class Keeper:
-    def __init__(self, config: Config, job: str) -> None:
-        self._config, self._job = config, job
-        folder = Path(config.run.dir, "slurm").absolute()
-        self._words, self._history_file = folder / f"{job}.words", folder / f"{job}.json"
+    def __init__(self, job: str, run_dir: str, max_restarts: int, saves: bool) -> None:
+        self._job, self._run_dir, self._max_restarts, self._saves = job, run_dir, max_restarts, saves
+        folder = Path(run_dir, "slurm").absolute()
+        self._status_folder, self._history_file = folder / f"{job}.words", folder / f"{job}.json"
         self._signalled = False
 
     def run(self, command: list[str]) -> int:
@@ -46,28 +45,28 @@ class Keeper:
         history, before = self._read_history() if start > 1 else History(), self._newest_checkpoint()
         self._say(f"start {start} on {os.environ.get('SLURM_JOB_NODELIST')}")
         exit_code = self._wait(self._start(command))
-        words = read_words(self._words)
+        statuses = read_words(self._status_folder)
         # A finished run must not fail, and take its chained jobs with it, because the controller is away.
         record = (
-            _FINISHED if Status.FINISHED in words and not exit_code else _patiently(lambda: JobRecord.of(self._job))
+            _FINISHED if Status.FINISHED in statuses and not exit_code else _patiently(lambda: JobRecord.of(self._job))
         )
         ending = Ending(
             exit_code=exit_code,
-            words=words,
+            statuses=statuses,
             saved=self._newest_checkpoint() not in (before, None),
             out_of_time=_out_of_time(record),
             nodes=record.nodes,
         )
-        shutil.rmtree(self._words, ignore_errors=True)
-        decision = decide(ending, history, self._config.slurm.max_restarts, self._config.checkpoint.every > 0)
+        shutil.rmtree(self._status_folder, ignore_errors=True)
+        decision = decide(ending, history, self._max_restarts, self._saves)
         self._act(decision, record, History(0, True) if ending.saved else history)
         return decision.exit_code
 
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
         try:
-            shutil.rmtree(self._words, ignore_errors=True)
-            self._words.mkdir(0o700, parents=True)  # what lies here decides on a requeue
-            return subprocess.Popen(command, env=os.environ | {FOLDER_VARIABLE: str(self._words)})
+            shutil.rmtree(self._status_folder, ignore_errors=True)
+            self._status_folder.mkdir(0o700, parents=True)  # what lies here decides on a requeue
+            return subprocess.Popen(command, env=os.environ | {FOLDER_VARIABLE: str(self._status_folder)})
         except OSError as error:
             raise Refusal(f"cannot start the ranks: {error}. Check run.dir, and the command after `--`.") from None
 
@@ -115,7 +114,7 @@ class Keeper:
 
     def _newest_checkpoint(self) -> int | None:
         with suppress(OSError):
-            return max(CheckpointFolder(Path(self._config.run.dir, "checkpoints")).steps(), default=None)
+            return max(CheckpointFolder(Path(self._run_dir, "checkpoints")).steps(), default=None)
 
     def _read_history(self) -> History:
         with suppress(OSError, ValueError, TypeError):

@@ -8,7 +8,7 @@ from ..job.status import Status
 @dataclass(frozen=True, kw_only=True)
 class Ending:
     exit_code: int  # srun's
-    words: dict[str, set[str]] = field(default_factory=dict)  # what was said, and by which nodes
+    statuses: dict[str, set[str]] = field(default_factory=dict)  # The nodes that reported each.
     saved: bool = False  # this start left a new checkpoint
     out_of_time: bool = False  # the time limit came before the ranks had left
     nodes: int = 1
@@ -31,25 +31,27 @@ class Decision:
 
 
 def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> Decision:
-    words, unfit = ending.words, frozenset(ending.words.get(Status.UNFIT, ()))
+    statuses, unfit = ending.statuses, frozenset(ending.statuses.get(Status.UNFIT, ()))
     if ending.saved:
         history = History(0, has_saved=True)
-    if Status.FINISHED in words and (ending.exit_code == 0 or saves):  # a rank that dies while leaving undoes nothing
+    if Status.FINISHED in statuses and (
+        ending.exit_code == 0 or saves
+    ):  # a rank that dies while leaving undoes nothing
         return Decision("the run is done", 0)
-    if Status.DIVERGED in words:
+    if Status.DIVERGED in statuses:
         return Decision("the gradient guard stopped the run, and would again")
     # A missing GPU or mount is a refusal too. The config is sound if it has trained before, or works on other nodes.
     config_is_sound = history.has_saved or 0 < len(unfit) < ending.nodes
-    if (Status.REFUSED in words or ending.exit_code == 2) and not config_is_sound:
+    if (Status.REFUSED in statuses or ending.exit_code == 2) and not config_is_sound:
         return Decision("the input was refused, and a retry would not help", 2)
-    if Status.PAUSED in words:
+    if Status.PAUSED in statuses:
         if not saves:
             return Decision("the run was stopped, and with checkpoint.every=0 it has nothing to resume from")
         return Decision("the run was saved and stopped", requeue=history)
     if ending.exit_code == 0 and not ending.out_of_time:
-        return Decision("the command ended with no word from `ithaca train`; it must run that, and see run.dir")
+        return Decision("the command ended with no status from `ithaca train`; it must run that, and see run.dir")
     cause = "the time ran out" if ending.out_of_time else f"the ranks failed with exit code {ending.exit_code}"
-    if not unfit and not ending.out_of_time and len(trying := words.get(Status.TRYING, ())) == 1:
+    if not unfit and not ending.out_of_time and len(trying := statuses.get(Status.TRYING, ())) == 1:
         unfit = frozenset(trying)  # of several, all but one may only have been killed for its sake
     if unfit:
         cause = f"{', '.join(sorted(unfit))} failed the start-up check"

@@ -71,14 +71,14 @@ def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
     layout = config.parallel.layout(config.slurm.ranks)
     check_storable(config, layout)
     hardware = find_hardware(config)
-    plan = resolve(config, config.slurm.ranks, hardware or ASSUMED_GPU, _node_memory_gib(config))
+    plan = resolve(config, config.slurm.ranks, hardware or ASSUMED_GPU, _node_memory_gib(config.slurm.partition))
     device, planned = load_hardware(hardware or ASSUMED_GPU).device, plan.config
     say(plan.report)
     choices: dict[str, dict[str, Any]] = {}
     if hardware:  # a node whose GPUs are gone then fails, and does not train on its CPUs
         choices["train"] = {"device": device, "dtype": planned.train.dtype, "compile": planned.train.compile}
     if config.slurm.hardware == "auto" and hardware in _GUESSES:
-        say(f"{_GUESSES[hardware]} The job chooses its savings for the GPUs that it gets. Set slurm.hardware.")
+        say(f"{_GUESSES[hardware]} The job chooses its memory options for the GPUs that it gets. Set slurm.hardware.")
     else:
         choices["memory"] = planned.memory.model_dump()
     memory = memory_options(planned, planned.memory.mode, device)
@@ -93,9 +93,9 @@ def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
     return choices | {"slurm": {"save_s": _with_time_to_save(config.slurm, plan.step_s, writing_s, force).save_s}}
 
 
-def _node_memory_gib(config: Config) -> float | None:
+def _node_memory_gib(partition: str | None) -> float | None:
     with suppress(Failure, ValueError):
-        sizes = [int(size) for size in partition_nodes(config.slurm.partition, "%m").values()]
+        sizes = [int(size) for size in partition_nodes(partition, "%m").values()]
         return min(size for size in sizes if size > 1) / 1024  # a node whose memory is not configured has 1 MiB
     return None
 

@@ -35,6 +35,7 @@ class Request:
     offline: bool = False  # all that it needs from the hub is in the cache
     outputs: tuple[str, ...] = ()  # paths that it writes outside run.dir
     pins: tuple[str, ...] = ()  # files that keep its checkpoints from being pruned until it ends
+    plugins: tuple[str, ...] = ()  # those of the command line
 
 
 def render(config: Config, request: Request, environment: Environment) -> str:
@@ -44,15 +45,15 @@ def render(config: Config, request: Request, environment: Environment) -> str:
     lines = template.partition(_KEEPER)[0].splitlines()
     matches = (DIRECTIVE.fullmatch(line.removeprefix("#SBATCH ")) for line in lines)
     given: dict[str, str | None] = {match[1]: match[2] for match in matches if match}
-    script = [*lines[:2], *(_directive(*each) for each in _directives(given, config, request).items())]
+    script = [*lines[:2], *(_directive(*each) for each in _directives(given, slurm, config.run.dir, request).items())]
     for line in lines[lines.index("set -e") :]:
         if line == _SITE:
             script += [line, *_site(slurm, request.offline, environment)]
         elif line.startswith("image="):
             image = slurm.container or ""
-            script.append(f"image={_word(os.path.abspath(image) if os.path.exists(image) else image)}")
+            script.append(f"image={_quoted(os.path.abspath(image) if os.path.exists(image) else image)}")
         elif line.startswith("mounts="):
-            script.append(f"mounts={_word(','.join(_mounts(config, request)))}")
+            script.append(f"mounts={_quoted(','.join(_mounts(config, request)))}")
         else:
             script.append(line if request.gpus else line.replace(" --nv", ""))
     return "\n".join([*script, _command(slurm, request), ""])
@@ -64,8 +65,10 @@ def _runtime(slurm: SlurmConfig) -> str | None:
     return slurm.container and slurm.container_runtime
 
 
-def _directives(given: dict[str, str | None], config: Config, request: Request) -> dict[str, str | None]:
-    slurm, run_dir = config.slurm, Path(os.path.abspath(config.run.dir))
+def _directives(
+    given: dict[str, str | None], slurm: SlurmConfig, folder: str, request: Request
+) -> dict[str, str | None]:
+    run_dir = Path(os.path.abspath(folder))
     if "\\" in str(run_dir):
         raise Refusal(f"run.dir={str(run_dir)!r} has a backslash, which Slurm drops from a log's path. Choose another.")
     chosen = {
@@ -108,22 +111,22 @@ def _site(slurm: SlurmConfig, offline: bool, environment: Environment) -> list[s
     lines = []
     if slurm.modules:
         lines.append("type module >/dev/null 2>&1 || source /etc/profile || true")
-        lines += [f"module load {_word(module)}" for module in slurm.modules]
+        lines += [f"module load {_quoted(module)}" for module in slurm.modules]
     if offline and environment.variables.keys().isdisjoint(_MOVE_THE_CACHE):
         lines.append("export HF_HUB_OFFLINE=1")
     if slurm.container:
-        lines.append(f"export HF_HUB_CACHE={_word(_hub_cache())}")
+        lines.append(f"export HF_HUB_CACHE={_quoted(_hub_cache())}")
     if environment.file:
-        lines.append(f"source {_word(str(environment.file))}  # {', '.join(environment.variables)}")
+        lines.append(f"source {_quoted(str(environment.file))}  # {', '.join(environment.variables)}")
     return lines
 
 
 def _command(slurm: SlurmConfig, request: Request) -> str:
-    own = f"{_word(sys.executable)} -P -m ithaca.tools"  # this installation, whatever the job's PATH
-    arguments = " ".join(map(_word, request.arguments))
+    own = f"{_quoted(sys.executable)} -P -m ithaca.tools"  # this installation, whatever the job's PATH
+    arguments = " ".join(map(_quoted, [*(f"--plugin={name}" for name in request.plugins), *request.arguments]))
     ranks = f'"${{launch[@]}}" {"ithaca" if slurm.container else own} {request.verb} {arguments}'
     if request.pins:
-        return f"pins=({' '.join(map(_word, request.pins))})\ntrap 'rm -f \"${{pins[@]}}\"' EXIT\n{ranks}"
+        return f"pins=({' '.join(map(_quoted, request.pins))})\ntrap 'rm -f \"${{pins[@]}}\"' EXIT\n{ranks}"
     return f"exec {own} keep {arguments} -- \\\n  {ranks}" if request.verb == "train" else f"exec {ranks}"
 
 
@@ -132,6 +135,7 @@ def _mounts(config: Config, request: Request) -> list[str]:
     model, data = config.model, config.data
     named = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template, _hub_cache()
     inputs = [path for path in named if path and os.path.exists(os.path.expanduser(path))]
+    inputs += [name for name in request.plugins if name.endswith(".py")]
     folders = {Path.cwd(), Path(os.path.abspath(config.run.dir))}
     for path in (*inputs, *(source.path for source in (*data.train, *data.valid)), *request.outputs):
         whole = Path(os.path.abspath(os.path.expanduser(path)))
@@ -155,7 +159,7 @@ def _hub_cache() -> str:
     return HF_HUB_CACHE
 
 
-def _word(text: str) -> str:
+def _quoted(text: str) -> str:
     return shlex.quote(_printable(text))
 
 

@@ -7,7 +7,6 @@ import pytest
 
 from ithaca.engine.cluster import commands, keeper
 from ithaca.engine.cluster.commands import JobRecord
-from ithaca.engine.config.load import load_config
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.tools.keep import keep
 
@@ -17,7 +16,7 @@ RUNNING = JobRecord("RUNNING", "None", True, "gpu", 2)
 class Slurm:
     def __init__(self, folder, monkeypatch):
         self.records, self.calls, self.nodes, self.monkeypatch = [RUNNING], [], "a b c d", monkeypatch
-        self.config = load_config("tiny", [f"run.dir={folder}", "slurm.max_restarts=2"])
+        self.folder = str(folder)
         monkeypatch.setattr(JobRecord, "of", self.record)
         monkeypatch.setattr(commands, "requeue", lambda job: self.calls.append("requeue"))
         monkeypatch.setattr(commands, "exclude", lambda job, nodes: self.calls.append(nodes))
@@ -35,7 +34,7 @@ class Slurm:
         self.monkeypatch.setenv("SLURM_RESTART_COUNT", str(restart_count))
         self.calls.clear()
         command = ["bash", "-c", f'cd "$ITHACA_KEEPER"; {script}']
-        return keeper.Keeper(self.config, "7").run(command), self.calls
+        return keeper.Keeper("7", self.folder, max_restarts=2, saves=True).run(command), self.calls
 
 
 @pytest.fixture
@@ -94,6 +93,6 @@ def test_exclusion_adds_to_the_earlier_ones_unless_the_job_could_then_never_star
 def test_keep_needs_a_command_and_a_job(monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     with pytest.raises(Refusal, match="the command is missing"):
-        keep("tiny", ["srun", "--"])
+        keep(["tiny", "srun", "--"], None)
     with pytest.raises(Refusal, match="SLURM_JOB_ID is not set"):
-        keep("tiny", ["--", "srun"])
+        keep(["tiny", "--", "srun"], None)

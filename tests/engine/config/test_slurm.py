@@ -21,7 +21,7 @@ def test_values_stay_as_typed(write):
     assert slurm.environment == {"A": "010", "B": None, "C": "1e3", "D": "", "E": "a b"}
     assert slurm.modules == ["cuda/12.10"]
     config = store_environment(config)
-    assert Environment.of(config).variables == slurm.environment
+    assert Environment.of(config.slurm, config.run.dir).variables == slurm.environment
     assert config_from_dict(yaml.safe_load(dump_config(config))) == config == load_config(write(dump_config(config)))
 
 
