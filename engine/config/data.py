@@ -1,35 +1,71 @@
 """The `data` section."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, FieldSerializationInfo, NonNegativeFloat, NonNegativeInt, field_serializer
+from pydantic import (
+    BeforeValidator,
+    Field,
+    FieldSerializationInfo,
+    NonNegativeFloat,
+    NonNegativeInt,
+    SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    field_serializer,
+    model_serializer,
+)
 
-from ...models.settings import Settings
+from ...models.settings import OpenSettings, Registry, Settings, register
 from .chat import ChatConfig
 from .numbers import Length
 
+FILES = "files"
 
-class Source(Settings):
+
+class Source(OpenSettings):
     """One entry of `data.train` or `data.valid`."""
 
-    path: str
+    type: str = FILES
+    """`files`, or the name of a plugin's data source, which may have more keys."""
+    path: str = ""
     """A Megatron prefix, a file of text or conversations, a folder or a glob."""
     weight: NonNegativeFloat | None = None
     """This source's share of the samples. Without weights, every token is equally likely."""
     min_tokens: Length | None = None
     """Use only the documents that have this many tokens or more."""
 
-    @property
-    def name(self) -> str:
-        return f"{self.path} (min_tokens={self.min_tokens})" if self.min_tokens else self.path
+    # These are methods, so that a plugin's keys can have any usual name.
+    def own_keys(self) -> str:
+        """Those of a plugin that are not at their defaults, as in `[digits=4]`."""
+        keys = self.model_dump(mode="json", exclude=set(Source.model_fields), exclude_defaults=True)
+        return f"[{', '.join(f'{key}={json.dumps(keys[key])}' for key in sorted(keys))}]" if keys else ""
+
+    def data_name(self) -> str:
+        """What is read: a path, or a plugin's type with its keys."""
+        return self.path if self.type == FILES else f"{self.type}{':' * bool(self.path)}{self.path}{self.own_keys()}"
+
+    def entry_name(self) -> str:
+        """As messages, metrics and checkpoints have it."""
+        return self.data_name() + (f" (min_tokens={self.min_tokens})" if self.min_tokens else "")
+
+    @model_serializer(mode="wrap")
+    def _without_what_is_implied(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return dict(pair for pair in handler(self).items() if pair not in (("type", FILES), ("path", "")))
 
 
+Source.registries = {"type": Registry("data source", Source)}
+
+
+@register(FILES)
+class Files(Source):
+    path: str  # pyright: ignore[reportGeneralTypeIssues]
+
+
+Entry = Annotated[Source, BeforeValidator(lambda entry: {"path": entry} if isinstance(entry, str) else entry)]
 Sources = Annotated[
-    list[Annotated[Source, BeforeValidator(lambda entry: {"path": entry} if isinstance(entry, str) else entry)]],
+    list[SerializeAsAny[Entry]],
     BeforeValidator(lambda entries: [entries] if isinstance(entries, str | dict) else entries),
 ]
-
-
 BoundaryToken = Annotated[str, Field(min_length=1), BeforeValidator(lambda token: "none" if token is None else token)]
 
 

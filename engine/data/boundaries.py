@@ -6,8 +6,7 @@ from pydantic import BaseModel
 
 from ...parallel_state.errors import Refusal
 from ..config.data import DataConfig
-from ..config.schema import Config
-from .tokenizer import TEMPLATE_FILE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer, open_tokenizer
+from .tokenizer import TEMPLATE_FILE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 
 AUTO, NONE = "auto", "none"
 # How the model families spell the end of a text. Of several, the first counts.
@@ -40,13 +39,13 @@ class Reading(BaseModel, frozen=True):
     def boundaries(self, tokenizer: Tokenizer) -> Boundaries:
         return choose_boundaries(tokenizer, self.bos, self.eos, format_1=self.format_1)
 
+    def resolved(self, tokenizer: Tokenizer) -> "Reading":
+        """With the tokens that `auto` stands for."""
+        bos, eos = (as_setting(tokenizer, number) for number in self.boundaries(tokenizer))
+        return self.model_copy(update={"bos": bos, "eos": eos})
+
 
 FORMAT_1 = Reading(format_1=True)
-
-
-def boundaries_for(config: Config, tokenizer: Tokenizer | None = None) -> Boundaries:
-    """By `data.bos` and `data.eos`. Pass the config's `tokenizer` if it is open already."""
-    return choose_boundaries(tokenizer or open_tokenizer(config), config.data.bos, config.data.eos)
 
 
 def format_1_boundaries(tokenizer: Tokenizer) -> Boundaries:

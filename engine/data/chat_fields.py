@@ -9,7 +9,7 @@ from .records import from_table
 # Whether to learn a message, as OpenAI, axolotl, ms-swift and others spell it. On a record, they hold for its answers.
 SWITCHES = ("weight", "loss", "train", "training", "trainable", "loss_weight", "loss_scale", "loss_mask")
 SWITCHES += ("step_loss_mask", "sample_weight")
-STRETCHES = ("train_detail", "train_details", "training_detail", "train_on_inputs", "completion_mask")
+PARTIAL_MASKS = ("train_detail", "train_details", "training_detail", "train_on_inputs", "completion_mask")
 PREFERENCES = ("chosen", "rejected", "rejected_response", "rejected_messages", "completions")
 MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 LISTS = ("messages", "conversations")
@@ -80,7 +80,7 @@ def _refuse_other_objectives(given: dict[str, Any]) -> None:
 
 
 def _refuse_unsupported(fields: dict[str, Any], where: str) -> None:
-    for name in (*MEDIA, *STRETCHES):
+    for name in (*MEDIA, *PARTIAL_MASKS):
         if fields.get(name):
             reason = "only text can be learned" if name in MEDIA else "an answer is learned whole or not at all"
             raise BadRecord(f"{f'`{where}`' if where else 'it'} has `{name}`, but {reason}. Remove the field")

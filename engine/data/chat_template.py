@@ -14,12 +14,12 @@ import numpy as np
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..config.schema import Config
-from .boundaries import END_OF_TEXT, Boundaries, boundaries_for
+from .boundaries import END_OF_TEXT, Boundaries, Reading, choose_boundaries
 from .chat_answers import STAND_IN, Answers, Span, refuse_tags, shared_length
 from .chat_formats import BadRecord, Chat, Completion, Message
 from .chat_tokens import Encoder, as_text, follow_settings
 from .hf_tokenizer import byte_tokenizer, load_tokenizer
-from .tokenizer import ByteTokenizer, open_tokenizer
+from .tokenizer import ByteTokenizer, tokenizer_named
 
 PLAIN = """\
 {{- bos_token or '' }}
@@ -66,10 +66,11 @@ class Turns(NamedTuple):
 
 
 class ChatTokenizer:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, reading: Reading | None = None) -> None:
         if not config.tokenizer:
             raise Refusal("Conversations need a tokenizer. Set data.tokenizer: `bytes`, a folder or a hub id.")
-        self._config, (self._source, self._key) = config, config.tokenizer
+        chosen = reading or config.data
+        (self._source, self._key), self._ends = config.tokenizer, (chosen.bos, chosen.eos)
         self.settings, self.longest = config.data.chat, config.data.seq_len + 1
         self.tokenizer = load_tokenizer(self._source, self._key)
         """Transformers' own, for the template and the names of special tokens. It may split text otherwise."""
@@ -134,7 +135,7 @@ class ChatTokenizer:
         """As a document of raw text. A BOS or EOS that the record spells itself is not repeated."""
         if not self.may_fit(text := record.prompt + record.completion):
             return None
-        self.boundaries = self.boundaries or boundaries_for(self._config)
+        self.boundaries = self.boundaries or choose_boundaries(tokenizer_named(self._source, self._key), *self._ends)
         (bos, eos), found = self.boundaries, self._encoder.encode(text)
         ids, prompt = found.ids, self._encoder.encode(record.prompt).ids
         learned = np.arange(len(ids)) >= shared_length(prompt, ids)
@@ -181,7 +182,7 @@ class ChatTokenizer:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        if isinstance(own := open_tokenizer(self._config), ByteTokenizer):
+        if isinstance(own := tokenizer_named(self._source, self._key), ByteTokenizer):
             return Encoder(byte_tokenizer())
         follow_settings(own, self.tokenizer.added_tokens_decoder)
         return Encoder(own.backend)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
-from .boundaries import Boundaries
+from .boundaries import Boundaries, Reading
 from .chat_checks import unlearnable_end
 from .chat_fields import PREFERENCES, understood
 from .chat_format_1 import Format1Tokenizer, parse_format_1
@@ -53,10 +53,11 @@ def holds_conversations(files: list[str]) -> bool:
     return False
 
 
-def read_conversations(source: str, files: list[str], config: Config, format_1: bool = False) -> Conversations:
-    """`format_1` gives the tokens and targets that a run of that format began with."""
-    tokenizer, settings = (Format1Tokenizer if format_1 else ChatTokenizer)(config), config.data.chat
-    today, differs = ChatTokenizer(config) if format_1 else None, None
+def read_conversations(source: str, files: list[str], config: Config, reading: Reading | None = None) -> Conversations:
+    """A checkpoint's `reading` gives the tokens and targets that its run began with."""
+    format_1 = reading is not None and reading.format_1
+    tokenizer, settings = (Format1Tokenizer if format_1 else ChatTokenizer)(config, reading), config.data.chat
+    today, differs = ChatTokenizer(config, reading) if format_1 else None, None
     tokens, learned, bounds = array("I"), bytearray(), array("q", [0])
     origins: list[tuple[str, int]] = []
     overlong, answerless, broken, total, split = [], [], [], 0, 0

@@ -7,12 +7,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from ...parallel_state.errors import Refusal
-from ..config.schema import Config
 from .boundaries import Reading
 from .integrity import Version
-from .shards import Found, LongDocuments, MemoryShard, Shard, Stretch
-from .vocabulary import vocabulary_advice
+from .shards import Found, LongDocuments, ShardSlice
+from .vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,8 @@ class Corpus:
     """Parts of shards, laid end to end."""
 
     source: str
-    parts: Sequence[Stretch | LongDocuments]
-    config: Config
+    parts: Sequence[ShardSlice | LongDocuments]
+    vocabulary: Vocabulary
     reading: Reading
     fingerprint: str
     packed: bool
@@ -50,6 +48,7 @@ class Corpus:
     conversations: bool = False
     version: Version | None = None
     """None if the fingerprint covers every token."""
+    from_plugin: bool = False
 
     def __post_init__(self) -> None:
         self.parts = [part for part in self.parts if part.size]
@@ -92,36 +91,20 @@ class Cut:
         lengths, filled = [], 0
         for shard, _, _, _, starts, stops in self._found():
             lengths.append(stops - starts)
-            mask = shard.learned if isinstance(shard, MemoryShard) else None
             gaps = starts[1:] != stops[:-1]  # neighbours are read at once
             for start, stop in zip(starts[np.r_[True, gaps]].tolist(), stops[np.r_[gaps, True]].tolist(), strict=True):
                 place = slice(filled, filled := filled + stop - start)
-                tokens[place] = checked_tokens(shard, start, stop, self.corpus.config)
-                learned[place] = True if mask is None else mask[start:stop]
+                tokens[place], learned[place] = shard.read(start, stop, self.corpus.vocabulary)
         ends = np.cumsum(np.concatenate(lengths))
         return Sample(tokens, ends[ends <= self.seq_len], None if learned.all() else learned)
 
     def spans(self) -> list[DocumentSpan]:
         spans = []
         for shard, numbers, heads, _, starts, stops in self._found():
-            origins = shard.origins if isinstance(shard, MemoryShard) else ()
             for number, start, stop in np.stack([numbers, starts - heads, stops - heads], 1).tolist():
-                file, document = origins[number] if origins else (shard.path, number)
+                file, document = shard.origins[number] if shard.origins else (shard.path, number)
                 spans.append(DocumentSpan(self.corpus.source, file, document, start, stop))
         return spans
 
     def _found(self) -> Iterator[Found]:
         return (found for start, stop in self.pieces for found in self.corpus.find(start, stop))
-
-
-def checked_tokens(shard: Shard, start: int, stop: int, config: Config) -> np.ndarray:
-    tokens, vocab_size = shard.tokens(start, stop), config.model.vocab_size
-    if tokens.min() < 0 or tokens.max() >= vocab_size:
-        at = int(np.argmax((tokens < 0) | (tokens >= vocab_size)))
-        largest = int((shard.ids if isinstance(shard, MemoryShard) else tokens).max())
-        way_out = "restore the file if it is damaged" if tokens[at] < 0 else vocabulary_advice(config, largest + 1)
-        raise Refusal(
-            f"{shard.path} has token id {tokens[at]} at token {start + at}, outside the vocabulary of "
-            f"model.vocab_size={vocab_size}. Tokenise the data with the model's tokenizer, or {way_out}."
-        )
-    return tokens

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from ...parallel_state.errors import Refusal
 from .checksums import BLOCK, CHECKSUMS, Checksums, blocks_in
+from .vocabulary import Vocabulary
 
 MAGIC = b"MMIDIDX\x00\x00"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, entries of the document index
@@ -40,17 +41,17 @@ class IndexedShard:
     with what was read, and a file that has shrunk since start-up is an error message instead of a bus error.
     """
 
+    origins = ()
+
     def __init__(self, prefix: str) -> None:
         self.prefix, self._bin = prefix, _find(f"{prefix}.bin", 0)
         self._index = _find(f"{prefix}.idx", blocks_in(self._bin.size))
-        self.path, self._index_path = self._bin.path, self._index.path
-        self._bytes, self._index_bytes = self._bin.size, self._index.size
-        self.stored_bytes = self._bytes + self._index_bytes
+        self.path, self.stored_bytes = self._bin.path, self._bin.size + self._index.size
         self.changed = max(self._bin.changed, self._index.changed)
         """When either file was last written, in nanoseconds."""
         self.checksums: Checksums | None = None
         """If there are any, all that is read must match them. Otherwise the files' times must stay the same."""
-        self._require(self._index_bytes >= HEADER.size, f"its {self._index_bytes} bytes do not hold a header")
+        self._require(self._index.size >= HEADER.size, f"its {self._index.size} bytes do not hold a header")
         header = self._map(self._index, 0, HEADER.size)
         magic, version, code, self.sequences, entries = HEADER.unpack(header)
         self._require(magic == MAGIC, f"it starts with {magic!r}, not {MAGIC!r}")
@@ -58,15 +59,15 @@ class IndexedShard:
         self._require(code in DTYPES, f"its dtype code {code} is not that of an integer type")
         expected = HEADER.size + 12 * self.sequences + 8 * entries
         self._require(
-            entries > 0 and self._index_bytes == expected,
-            f"it has {self._index_bytes} bytes and a header that counts {self.sequences} sequences and "
+            entries > 0 and self._index.size == expected,
+            f"it has {self._index.size} bytes and a header that counts {self.sequences} sequences and "
             f"{entries - 1} documents, which take {expected}",
         )
         self._dtype = DTYPES[code]
-        self.size, self.documents = self._bytes // self._dtype.itemsize, entries - 1
+        self.size, self.documents = self._bin.size // self._dtype.itemsize, entries - 1
         self._check_ends()
         if os.path.lexists(prefix + CHECKSUMS):
-            self.checksums = Checksums.stored(prefix, (self._bytes, self._index_bytes))
+            self.checksums = Checksums.stored(prefix, (self._bin.size, self._index.size))
 
     def bounds(self, start: int, stop: int) -> tuple[int, np.ndarray]:
         """The number of the first document that tokens `[start, stop)` touch, and the bounds of all that they do."""
@@ -93,13 +94,17 @@ class IndexedShard:
         width = self._dtype.itemsize
         return np.frombuffer(self._read(self._bin, start * width, stop * width), self._dtype).astype(np.int64)
 
+    def read(self, start: int, stop: int, vocabulary: Vocabulary) -> tuple[np.ndarray, bool]:
+        vocabulary.check(ids := self.tokens(start, stop), self.path, start)
+        return ids, True
+
     def sequence_starts(self, sequences: ArrayLike) -> np.ndarray:
         """Each sequence's first token. One past the last sequence gives the size."""
         return self._offsets_of(self._tables()[1], np.asarray(sequences)) // self._dtype.itemsize
 
     def check_whole_index(self) -> None:
         self._check(self._tables(), range(self.sequences), range(self.documents), self.size, "")
-        self._verify(self._index, 0, self._index_bytes)
+        self._verify(self._index, 0, self._index.size)
 
     def verify_whole(self) -> None:
         for file in self._bin, self._index:
@@ -119,7 +124,7 @@ class IndexedShard:
 
     def _tables(self, scan: bool = False) -> Tables:
         count = self.sequences
-        tables = self._map(self._index, HEADER.size, self._index_bytes, scan=scan)
+        tables = self._map(self._index, HEADER.size, self._index.size, scan=scan)
         return (
             np.frombuffer(tables[: 4 * count], "<i4"),
             np.frombuffer(tables[4 * count : 12 * count], "<i8"),
@@ -146,7 +151,7 @@ class IndexedShard:
 
     def _offsets_of(self, offsets: np.ndarray, sequences: np.ndarray) -> np.ndarray:
         """One past the last sequence stands for the end of the file."""
-        return np.where(sequences < self.sequences, offsets[np.minimum(sequences, self.sequences - 1)], self._bytes)
+        return np.where(sequences < self.sequences, offsets[np.minimum(sequences, self.sequences - 1)], self._bin.size)
 
     def _check_ends(self) -> None:
         lengths, offsets, documents = self._tables()
@@ -158,15 +163,15 @@ class IndexedShard:
         if self.sequences:
             self._require(offsets[0] == 0, f"its first offset is {offsets[0]}, not 0")
             end = int(offsets[-1]) + int(lengths[-1]) * self._dtype.itemsize
-        if end != self._bytes or end % self._dtype.itemsize:
+        if end != self._bin.size or end % self._dtype.itemsize:
             raise Refusal(
-                f"{self.path} has {self._bytes} bytes, but {self._index_path} describes {end} bytes of "
+                f"{self.path} has {self._bin.size} bytes, but {self._index.path} describes {end} bytes of "
                 f"{self._dtype.name}: one is damaged, or they are not a pair. Copy or build both again."
             )
 
     def _require(self, holds: bool | np.bool_, fault: str) -> None:
         if not holds:
-            raise Refusal(f"{self._index_path} is damaged or not a Megatron index: {fault}. Copy or build it again.")
+            raise Refusal(f"{self._index.path} is damaged or not a Megatron index: {fault}. Copy or build it again.")
 
     def _map(self, file: _File, start: int, stop: int, *, ahead: bool = False, scan: bool = False) -> memoryview:
         """Bytes `[start, stop)`. The mapping goes with the last reference to them."""

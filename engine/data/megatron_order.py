@@ -14,12 +14,12 @@ import numpy as np
 import xxhash
 
 from ...parallel_state.errors import Refusal
-from ..config.schema import Config
+from ..config.data import FILES, DataConfig
 from .blend import exact_shares
 from .corpus import Corpus, Cut
 from .indexed import IndexedShard
 from .integrity import Version
-from .shards import Shard, Stretch, document_at
+from .shards import Shard, ShardSlice, document_at
 
 MAX_ENTRIES = 2**31 - 1  # sequences over all epochs, or samples: Megatron's indices have an entry for each
 
@@ -27,18 +27,18 @@ MAX_ENTRIES = 2**31 - 1  # sequences over all epochs, or samples: Megatron's ind
 class MegatronBlend:
     """All of `data.train` as one stream. Each shard is one prefix of Megatron's `--data-path`."""
 
-    source, packed, conversations = "data.train, in Megatron's order", False, False
+    source = "data.train, in Megatron's order"
+    packed = conversations = from_plugin = False
 
-    def __init__(self, config: Config, corpora: list[Corpus], samples: int) -> None:
+    def __init__(self, data: DataConfig, seed: int, corpora: list[Corpus], samples: int) -> None:
         """The order depends on `samples`, the length of the run."""
-        _check(config)
-        self._corpora, self._seq_len, self._planned = corpora, config.data.seq_len, samples
+        self._corpora, self._seq_len, self._planned = corpora, data.seq_len, samples
         self._members: list[tuple[int, IndexedShard, int]] = []  # a corpus's number, a shard, and its offset there
         weights = []
-        for number, (entry, corpus) in enumerate(zip(config.data.train, corpora, strict=True)):
+        for number, (entry, corpus) in enumerate(zip(data.train, corpora, strict=True)):
             offsets = accumulate((part.size for part in corpus.parts), initial=0)
             for part, offset in zip(corpus.parts if entry.weight != 0 else [], offsets, strict=False):
-                assert isinstance(part, Stretch)
+                assert isinstance(part, ShardSlice)
                 shard = _indexed(entry.path, part.shard)
                 shard.check_whole_index()  # megatron-core's C++ trusts it
                 self._members.append((number, shard, offset))
@@ -48,7 +48,7 @@ class MegatronBlend:
         described = [(corpus.fingerprint for corpus in corpora), exact_shares(weights) if all(weights) else []]
         self.fingerprint = xxhash.xxh3_128_hexdigest(str([*map(list, described)]).encode())
         shards = [shard for _, shard, _ in self._members]
-        self._dataset = _build(config, shards, weights if all(weights) else None, samples)
+        self._dataset = _build(data, seed, shards, weights if all(weights) else None, samples)
         self._datasets = getattr(self._dataset, "datasets", [self._dataset])
 
     def cut(self, position: int) -> Cut:
@@ -83,13 +83,9 @@ def split_points(source: str, shards: Sequence[Shard], share: float) -> list[int
     cuts = []
     for shard in shards:
         shard = _indexed(source, shard)
-        cut = int(shard.sequence_starts(_training_sequences(shard, share)))
+        cut = int(shard.sequence_starts(round(_training_share(share) * shard.sequences)))
         cuts.append(cut and document_at(shard, cut - 1).stop)
     return cuts
-
-
-def _training_sequences(shard: IndexedShard, share: float) -> int:
-    return round(_training_share(share) * shard.sequences)
 
 
 def _training_share(valid_share: float) -> float:
@@ -105,21 +101,21 @@ def _indexed(source: str, shard: Shard) -> IndexedShard:
     return shard
 
 
-def _check(config: Config) -> None:
-    data = config.data
+def check_megatron_order(data: DataConfig, seed: int) -> None:
     clashes = {
         "data.shuffle=false": not data.shuffle,
         "data.pack=true": data.pack,
         "min_tokens in data.train": any(entry.min_tokens for entry in data.train),
-        f"train.seed={config.train.seed}, which is over 2³² - 1": config.train.seed >= 2**32,
+        f"train.seed={seed}, which is over 2³² - 1": seed >= 2**32,
     }
+    clashes |= {f"the plugin's source {entry.data_name()}": entry.type != FILES for entry in data.train}
     if clash := next((name for name, found in clashes.items() if found), None):
         raise Refusal(f"data.megatron_order cannot work with {clash}: Megatron has no such order. Change one of them.")
 
 
-def _build(config: Config, shards: list[IndexedShard], weights: list[Any] | None, samples: int) -> Any:
+def _build(data: DataConfig, seed: int, shards: list[IndexedShard], weights: list[Any] | None, samples: int) -> Any:
     """Under torch.distributed, all ranks call it: the builder has barriers."""
-    data, tokens = config.data, sum(shard.size for shard in shards)
+    tokens = sum(shard.size for shard in shards)
     epochs = -(-samples * data.seq_len // tokens)
     if (entries := max(samples, epochs * sum(shard.sequences for shard in shards))) > MAX_ENTRIES:
         raise Refusal(
@@ -137,7 +133,7 @@ def _build(config: Config, shards: list[IndexedShard], weights: list[Any] | None
     logging.getLogger("megatron.core.datasets").setLevel(logging.ERROR)  # it warns that it has no cache
     tokenizer: Any = SimpleNamespace(vocab_size=None, unique_identifiers={})
     settings = gpt_dataset.GPTDatasetConfig(
-        random_seed=config.train.seed,
+        random_seed=seed,
         sequence_length=data.seq_len,
         blend=([shard.prefix for shard in shards], weights),
         split="1,0,0",

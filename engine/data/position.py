@@ -1,15 +1,18 @@
 """What a checkpoint stores about the data, and how a run takes it over."""
 
+import re
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from ...parallel_state.errors import Refusal
-from ..config.schema import Config
+from ..config.data import DataConfig
 from .blend import exact_shares
 from .boundaries import FORMAT_1, Reading
+from .corpus import Corpus
 from .integrity import Version, differ, doubts, to_store
+from .megatron_order import MegatronBlend
 from .order import Order, Walk
 from .packing import Groups
 
@@ -19,18 +22,7 @@ ORDER_VERSION = 1
 NEW_STAGE = "start a new stage: another run.dir, with model.init naming this run"
 
 Range = tuple[NonNegativeInt, NonNegativeInt]
-
-
-class Stream(Protocol):
-    """What has a position of its own: a corpus, or Megatron's blend of them all."""
-
-    source: str
-    reading: Reading
-    fingerprint: str
-    version: Version | None
-    size: int
-    packed: bool
-    conversations: bool
+Stream = Corpus | MegatronBlend  # Each has a position of its own.
 
 
 class SourcePosition(BaseModel):
@@ -47,8 +39,8 @@ class SourcePosition(BaseModel):
     version: Version | None = None
 
 
-class Phase(BaseModel):
-    """A stretch of sample numbers with one blend. The lists run in parallel."""
+class BlendSegment(BaseModel):
+    """A range of sample numbers that have one blend. The lists run in parallel."""
 
     start: NonNegativeInt
     streams: list[NonNegativeInt]
@@ -62,8 +54,8 @@ class Phase(BaseModel):
     def turn(self, number: int) -> int:
         return self.earlier_turns + number - self.start
 
-    def blends_like(self, other: "Phase") -> bool:
-        mine, theirs = (phase.weights and exact_shares(phase.weights) for phase in (self, other))
+    def blends_like(self, other: "BlendSegment") -> bool:
+        mine, theirs = (segment.weights and exact_shares(segment.weights) for segment in (self, other))
         return self.streams == other.streams and mine == theirs
 
 
@@ -73,7 +65,7 @@ class Position(BaseModel):
     """Samples trained on in this stage."""
     skipped: list[Range] = []
     """The sample numbers left out so far."""
-    phases: list[Phase] = []
+    phases: list[BlendSegment] = []
     sources: list[SourcePosition] = []
     """By stream. Sources that left the blend stay, and go on from their position if they come back."""
     megatron_samples: NonNegativeInt | None = None
@@ -86,20 +78,25 @@ class Position(BaseModel):
         return self.consumed + sum(end - first for first, end in self.skipped)
 
 
-def earlier_position(config: Config, earlier: dict[str, Any] | None, new_stage: bool) -> Position:
+def earlier_position(data: DataConfig, seed: int, earlier: dict[str, Any] | None, new_stage: bool) -> Position:
     """A checkpoint's position, if the config can go on from it."""
     state = Position() if earlier is None else _parse(earlier)
     if state.phases:
-        _check_settings(config, state, new_stage)
+        _check_settings(data, seed, state, new_stage)
     return state
 
 
 def take_over(
-    config: Config, state: Position, corpora: Sequence[Stream], entry_weights: Sequence[float | None], new_stage: bool
+    data: DataConfig,
+    seed: int,
+    state: Position,
+    corpora: Sequence[Stream],
+    entry_weights: Sequence[float | None],
+    new_stage: bool,
 ) -> tuple[Position, list[int], list[str]]:
     """The position to start from, each corpus's stream, and what the user should know about the handover."""
     known, notes = len(state.sources), []
-    streams = _match(config, state, corpora)
+    streams = _match(data, seed, state, corpora)
     if known and not new_stage and min(streams) >= known:
         raise Refusal(
             f"data.train ({', '.join(corpus.source for corpus in corpora)}) has nothing in common with the data of "
@@ -120,24 +117,24 @@ def take_over(
                 f"data.pack is {str(corpus.packed).lower()}, but the checkpoint's position in {corpus.source} holds "
                 f"for {str(not corpus.packed).lower()}. Set it back, or {NEW_STAGE}."
             )
-        notes += _enter_stage(config, source, corpus.packed)
-    validation = state.validation.under(config.data) if min(streams) < known else Reading.of(config.data)
+        notes += _enter_stage(source, data.seq_len, seed, corpus.packed)
+    validation = state.validation.under(data) if min(streams) < known else Reading.of(data)
     last, number = state.phases[-1] if state.phases else None, state.next_number
     if new_stage:
         state = Position(sources=state.sources)
     state.validation = validation
     weights = dict(zip(streams, entry_weights, strict=True))
     active = sorted(stream for stream in streams if weights[stream] != 0)
-    phase = Phase(
+    segment = BlendSegment(
         start=state.next_number,
         streams=active,
         weights=[weight for stream in active if (weight := weights[stream])] or None,
         positions=[state.sources[stream].position for stream in active],
     )
-    if not (last and last.blends_like(phase) and all(state.sources[s].order == orders[s] for s in active)):
+    if not (last and last.blends_like(segment) and all(state.sources[s].order == orders[s] for s in active)):
         if state.phases:
-            notes.append(f"the blend changes at sample {phase.start:,}; each source goes on from its position")
-        state.phases.append(phase)
+            notes.append(f"the blend changes at sample {segment.start:,}; each source goes on from its position")
+        state.phases.append(segment)
     elif new_stage:
         state.phases.append(last.model_copy(update={"start": 0, "earlier_turns": last.turn(number)}))
     return state, streams, notes
@@ -159,17 +156,17 @@ def _parse(earlier: dict[str, Any]) -> Position:
         ) from None
 
 
-def _check_settings(config: Config, state: Position, new_stage: bool) -> None:
+def _check_settings(data: DataConfig, seed: int, state: Position, new_stage: bool) -> None:
     was = state.sources[state.phases[-1].streams[0]].order
     fixed: dict[str, tuple[int, int]] = {
-        "data.shuffle": (was.shuffle, config.data.shuffle),
-        "data.megatron_order": (state.megatron_samples is not None, config.data.megatron_order),
+        "data.shuffle": (was.shuffle, data.shuffle),
+        "data.megatron_order": (state.megatron_samples is not None, data.megatron_order),
     }
     way_out = "leave `data` out of model.init_keep"
-    if new_stage and config.data.megatron_order:
+    if new_stage and data.megatron_order:
         raise Refusal(f"With data.megatron_order, a new stage cannot go on from an earlier position: {way_out}.")
     if not new_stage:
-        fixed |= {"data.seq_len": (was.seq_len, config.data.seq_len), "train.seed": (was.seed, config.train.seed)}
+        fixed |= {"data.seq_len": (was.seq_len, data.seq_len), "train.seed": (was.seed, seed)}
         way_out = NEW_STAGE
     for key, (old, new) in fixed.items():
         if old != new:
@@ -179,7 +176,7 @@ def _check_settings(config: Config, state: Position, new_stage: bool) -> None:
             )
 
 
-def _match(config: Config, state: Position, corpora: Sequence[Stream]) -> list[int]:
+def _match(data: DataConfig, seed: int, state: Position, corpora: Sequence[Stream]) -> list[int]:
     """Each corpus's stream. Content identifies a source; the path only tells copies apart. New ones join `state`."""
     free, streams = dict(enumerate(state.sources)), {}
     for moved in False, True:
@@ -193,6 +190,12 @@ def _match(config: Config, state: Position, corpora: Sequence[Stream]) -> list[i
     for index, corpus in enumerate(corpora):
         if index in streams:
             continue
+        if corpus.from_plugin and (olds := [old.path for old in free.values() if _same_type(old.path, corpus.source)]):
+            raise Refusal(
+                f"{corpus.source} has changed since the checkpoint: it gives other tokens than {olds[-1]} did. "
+                "Restore its keys, code and data, the tokenizer, data.bos, data.eos and data.valid_share. To go on "
+                "with other keys, keep the earlier entry beside the new one, with weight 0."
+            )
         old = next((old for old in reversed(free.values()) if old.path == corpus.source), None)
         if old and old.fingerprint == corpus.fingerprint:
             raise Refusal(
@@ -200,8 +203,8 @@ def _match(config: Config, state: Position, corpora: Sequence[Stream]) -> list[i
                 "Restore the files, or add the new data as a source under another path."
             )
         # At another length, other conversations fit: that makes it a new source.
-        if old and not (corpus.conversations and old.order.seq_len != config.data.seq_len):
-            _check_boundaries(config, old)
+        if old and not (corpus.conversations and old.order.seq_len != data.seq_len):
+            _check_boundaries(data, old)
             raise Refusal(
                 f"{corpus.source} has changed since the checkpoint: it had {old.order.size:,} tokens with fingerprint "
                 f"{old.fingerprint[:8]}, and has {corpus.size:,} with {corpus.fingerprint[:8]}. Restore the files "
@@ -209,24 +212,28 @@ def _match(config: Config, state: Position, corpora: Sequence[Stream]) -> list[i
                 "with data.megatron_order), or add the new data as a source under another path."
             )
         streams[index] = len(state.sources)
-        data, seed = config.data, config.train.seed
         order = Order(corpus.size, data.seq_len, data.shuffle, seed, streams[index], packed=corpus.packed)
         state.sources.append(SourcePosition(path=corpus.source, fingerprint=corpus.fingerprint, order=order))
     return [streams[index] for index in range(len(corpora))]
 
 
-def _check_boundaries(config: Config, old: SourcePosition) -> None:
+def _same_type(one: str, other: str) -> bool:
+    """Whether two entries' names differ at most in a plugin's own keys."""
+    return re.sub(r"\[.*\]", "", one) == re.sub(r"\[.*\]", "", other)
+
+
+def _check_boundaries(data: DataConfig, old: SourcePosition) -> None:
     for key in ("bos", "eos"):
-        if config.data.is_explicit(key) and (token := getattr(config.data, key)) != getattr(old.reading, key):
+        if data.is_explicit(key) and (token := getattr(data, key)) != getattr(old.reading, key):
             raise Refusal(
                 f"data.{key} is {token}, but the checkpoint's position in {old.path} holds for other tokens. Set "
                 f"data.{key}=auto, or {NEW_STAGE} and without `data` in model.init_keep."
             )
 
 
-def _enter_stage(config: Config, source: SourcePosition, packed: bool) -> list[str]:
+def _enter_stage(source: SourcePosition, seq_len: int, seed: int, packed: bool) -> list[str]:
     """Carry a position over to this run's length, seed and packing."""
-    old, seq_len, seed = source.order, config.data.seq_len, config.train.seed
+    old = source.order
     if (old.seq_len, old.seed, old.packed) == (seq_len, seed, packed):
         return []
     before = _epochs(source)

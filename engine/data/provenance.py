@@ -4,20 +4,21 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
+from ..config.data import FILES
 from ..config.schema import Config, TokenizerSource
 from .boundaries import AUTO, choose_bos, choose_boundaries, describe, name_of
 from .indexed import IndexedShard
 from .prepared import RECORD, Prepared, UsedTokenizer, read_record
 from .shards import document_at
 from .tokenizer import Tokenizer, keeps_encoding, open_tokenizer, reachable
-from .vocabulary import vocabulary_advice
+from .vocabulary import Vocabulary
 
 INSPECTED_DOCUMENTS = 8  # of files that have no record
 
@@ -33,14 +34,14 @@ class Provenance:
     """Checks the token files of one config. It opens each tokenizer once, since a blend may have thousands."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._data, self._source, self._open = config.data, config.tokenizer, partial(open_tokenizer, config)
         self._named, self._prepared_with = cache(reachable), cache(is_prepared_with)
         self._fault: Refusal | None = None
 
     @cached_property
     def _own(self) -> Tokenizer | None:
         try:
-            return open_tokenizer(self._config)
+            return self._open()
         except Refusal as refusal:  # a model need not come with a tokenizer, nor the hub be in reach
             self._fault = refusal
             return None
@@ -60,23 +61,23 @@ class Provenance:
         return None
 
     def check(
-        self, source: str, shards: Sequence[IndexedShard], records: dict[str, Prepared]
+        self, source: str, shards: Sequence[IndexedShard], records: dict[str, Prepared], vocabulary: Vocabulary
     ) -> tuple[list[Ends], list[str]]:
         """Returns the boundary tokens that the files have, and lines for the start of the run."""
-        config, notes, found = self._config, [], {}
+        notes, found = [], {}
         for used, prefix in {record.tokenizer: prefix for prefix, record in records.items()}.items():
             notes += self._compare_tokenizers(source, used, prefix)
             recorded = None if self._own else self.tokenizer_of(prefix, used)
             found[Ends(used.bos, used.eos)] = self._named(recorded.name) if recorded else self._own
         for prefix, record in records.items():
-            if record.largest_id >= config.model.vocab_size:
+            if record.largest_id >= vocabulary.model.vocab_size:
                 raise Refusal(
                     f"{prefix}.bin has token id {record.largest_id}, from the tokenizer {record.tokenizer.name}, "
-                    f"outside model.vocab_size={config.model.vocab_size}. Prepare it with the model's tokenizer, or "
-                    f"{vocabulary_advice(config, record.tokenizer.size)}."
+                    f"outside model.vocab_size={vocabulary.model.vocab_size}. Prepare it with the model's tokenizer, "
+                    f"or {vocabulary.advice(record.tokenizer.size)}."
                 )
         if foreign := [shard for shard in shards if shard.prefix not in records]:
-            if config.tokenizer:
+            if self._source:
                 notes.append(f"{source}: its tokenizer is not checked, since `ithaca prepare` did not record one")
             if self._own:
                 found[self._inspect(foreign, self._own)] = self._own
@@ -88,7 +89,7 @@ class Provenance:
         return [*found], list(dict.fromkeys(notes))
 
     def _compare_tokenizers(self, source: str, used: UsedTokenizer, prefix: str) -> list[str]:
-        named, doubt = self._config.tokenizer, ""
+        named, doubt = self._source, ""
         if named and self._own:
             if not self._prepared_with(self._own, used):
                 recorded = self.tokenizer_of(prefix, used)
@@ -98,7 +99,7 @@ class Provenance:
                     f"the ids would mean other tokens. Prepare the data with that one{other}."
                 )
             doubt = "" if used.encoding or used.name == "bytes" else _label(named)
-            # What has that name may have changed since, so this is no proof.
+            # What has that name may have changed since, so this is only a warning.
             likely = self._named(used.name) if doubt and os.path.exists(used.name) else None
             if likely and self._prepared_with(likely, used) and not keeps_encoding(likely, self._own):
                 return [
@@ -128,7 +129,7 @@ class Provenance:
     @cached_property
     def _first_record(self) -> tuple[str, UsedTokenizer] | None:
         """Where the config has no tokenizer, the first source's stands in."""
-        for source in self._config.data.train:
+        for source in (entry for entry in self._data.train if entry.type == FILES):
             path = os.path.expanduser(source.path).removesuffix(".bin").removesuffix(".idx")
             for pattern in (path, f"{path}-00000-of-*", f"{path}/**/*"):
                 files = sorted(glob.glob(pattern + RECORD, recursive=True))
@@ -146,14 +147,13 @@ class Provenance:
         for key, (number, *others) in zip(Ends._fields, zip(*edges, strict=True), strict=True):
             is_boundary = tokenizer.is_special(number)
             with suppress(Refusal):
-                is_boundary |= number == _expected(tokenizer, key, getattr(self._config.data, key))
+                is_boundary |= number == _expected(tokenizer, key, getattr(self._data, key))
             ends.append(number if is_boundary and set(others) == {number} else None)
         return Ends(*ends)
 
     def _check_keys(self, source: str, ends: Ends, tokenizer: Tokenizer | None) -> None:
-        data = self._config.data
-        for key in filter(data.is_explicit, Ends._fields):
-            token = getattr(data, key)
+        for key in filter(self._data.is_explicit, Ends._fields):
+            token = getattr(self._data, key)
             if not tokenizer:
                 raise Refusal(
                     f"data.{key}={token} cannot be checked against {source}, whose tokenizer is not known here. "
@@ -167,7 +167,7 @@ class Provenance:
 
     def _unexpected(self, source: str, ends: Ends, tokenizer: Tokenizer | None) -> Iterator[str]:
         for key, has in ends._asdict().items():
-            token = getattr(self._config.data, key)
+            token = getattr(self._data, key)
             with suppress(Refusal):  # a tokenizer that names no such token expects none
                 if tokenizer and (wanted := _expected(tokenizer, key, token)) not in (has, None):
                     why = "the tokenizer calls for" if token == AUTO else "the weights were trained with"

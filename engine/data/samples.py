@@ -13,9 +13,9 @@ from ..config.data import DataConfig
 from ..config.schema import Config
 from .blend import MIN_SHARE, SizeBlend, WeightedBlend, exact_shares
 from .corpus import Corpus, Cut, DocumentSpan, Sample
-from .megatron_order import MegatronBlend
+from .megatron_order import MegatronBlend, check_megatron_order
 from .packing import Packs
-from .position import Phase, Position, Range, earlier_position, take_over
+from .position import BlendSegment, Position, Range, earlier_position, take_over
 from .sources import Sources
 from .windows import Windows
 
@@ -35,7 +35,7 @@ class Samples:
         self.first = start.consumed
         """The index to go on from: 0, unless this is a resume."""
         self._start, self._feeds = start, feeds
-        self._blends = [self._blend(phase) for phase in start.phases]
+        self._blends = [self._blend(segment) for segment in start.phases]
         # What lies behind the position is history, which the config can no longer change.
         ahead = [(max(first, start.next_number), end) for first, end in skip if end > start.next_number]
         self._skipped = _merge(start.skipped + ahead)
@@ -68,9 +68,9 @@ class Samples:
         """The only part of `state` that reads the data."""
         if not (packs := {stream: feed for stream, feed in self._feeds.items() if isinstance(feed, Packs)}):
             return {}
-        phase, positions = self._start.phases[-1], {stream: self._start.sources[stream].position for stream in packs}
-        drawn = self._blends[-1].counts(phase.turn(self._end(consumed)))
-        positions |= zip(phase.streams, map(operator.add, phase.positions, drawn), strict=True)
+        segment, positions = self._start.phases[-1], {stream: self._start.sources[stream].position for stream in packs}
+        drawn = self._blends[-1].counts(segment.turn(self._end(consumed)))
+        positions |= zip(segment.streams, map(operator.add, segment.positions, drawn), strict=True)
         return {stream: feed.anchor(positions[stream]) for stream, feed in packs.items()}
 
     def state(self, consumed: int, anchors: Anchors | None = None) -> dict[str, Any]:
@@ -82,9 +82,9 @@ class Samples:
 
     def describe(self, planned_samples: int) -> list[str]:
         """Start-up lines, for a run that ends after samples `[0, planned_samples)`. They are plain text."""
-        end, phase = self._after(max(planned_samples, self.first)), self._start.phases[-1]
-        weights = phase.weights or self._sizes(phase)
-        shares = dict(zip(phase.streams, map(float, exact_shares(weights)), strict=True))
+        end, segment = self._after(max(planned_samples, self.first)), self._start.phases[-1]
+        weights = segment.weights or self._sizes(segment)
+        shares = dict(zip(segment.streams, map(float, exact_shares(weights)), strict=True))
         lines = []
         for stream, feed in self._feeds.items():
             position = end.sources[stream].position
@@ -95,24 +95,24 @@ class Samples:
                 lines += feed.describe() if isinstance(feed, Packs) else []
         return list(dict.fromkeys(lines + self._notes))
 
-    def _sizes(self, phase: Phase) -> list[int]:
-        return phase.sizes or [max(self._start.sources[stream].order.windows, 1) for stream in phase.streams]
+    def _sizes(self, segment: BlendSegment) -> list[int]:
+        return segment.sizes or [max(self._start.sources[stream].order.windows, 1) for stream in segment.streams]
 
-    def _blend(self, phase: Phase) -> SizeBlend | WeightedBlend:
-        return WeightedBlend(exact_shares(phase.weights)) if phase.weights else SizeBlend(self._sizes(phase))
+    def _blend(self, segment: BlendSegment) -> SizeBlend | WeightedBlend:
+        return WeightedBlend(exact_shares(segment.weights)) if segment.weights else SizeBlend(self._sizes(segment))
 
     def _cut(self, i: int) -> Cut:
         number = self.number(i)
-        index = bisect_right(self._start.phases, number, key=lambda phase: phase.start) - 1
-        phase = self._start.phases[index]
-        member, drawn = self._blends[index].pick(phase.turn(number))
-        stream = phase.streams[member]
+        index = bisect_right(self._start.phases, number, key=lambda segment: segment.start) - 1
+        segment = self._start.phases[index]
+        member, drawn = self._blends[index].pick(segment.turn(number))
+        stream = segment.streams[member]
         if stream not in self._feeds:
             raise Refusal(
                 f"Sample {number} came from {self._start.sources[stream].path}, which data.train no longer has. "
                 "Add it again to look at it."
             )
-        return self._feeds[stream].cut(phase.positions[member] + drawn)
+        return self._feeds[stream].cut(segment.positions[member] + drawn)
 
     def _end(self, consumed: int) -> int:
         return self.number(consumed - 1) + 1 if consumed else 0
@@ -120,17 +120,17 @@ class Samples:
     def _after(self, consumed: int) -> Position:
         if consumed < self.first:
             raise ValueError(f"the run started at sample {self.first}, so it has no position at {consumed}")
-        state, phase, blend = self._start.model_copy(deep=True), self._start.phases[-1], self._blends[-1]
+        state, segment, blend = self._start.model_copy(deep=True), self._start.phases[-1], self._blends[-1]
         begin, end = self._start.next_number, self._end(consumed)
         state.consumed = operator.index(consumed)
         state.skipped = [(first, last) for first, last in self._skipped if first < end]
-        sources = [state.sources[stream] for stream in phase.streams]
-        for source, origin, drawn in zip(sources, phase.positions, blend.counts(phase.turn(end)), strict=True):
+        sources = [state.sources[stream] for stream in segment.streams]
+        for source, origin, drawn in zip(sources, segment.positions, blend.counts(segment.turn(end)), strict=True):
             source.tokens += (origin + drawn - source.position) * source.order.seq_len
             source.position = origin + drawn
         for first, last in state.skipped:
             if last > begin:  # skipped samples move a source on, but were not trained on
-                before, after = blend.counts(phase.turn(max(first, begin))), blend.counts(phase.turn(last))
+                before, after = blend.counts(segment.turn(max(first, begin))), blend.counts(segment.turn(last))
                 for source, low, high in zip(sources, before, after, strict=True):
                     source.tokens -= (high - low) * source.order.seq_len
         return state
@@ -138,10 +138,12 @@ class Samples:
 
 def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_stage: bool = False) -> Samples:
     """Open and check `data.train`. `earlier` is a checkpoint's `Samples.state`, to resume or to begin a stage from."""
-    data = config.data
+    data, seed = config.data, config.train.seed
     _check_entries(data)
-    state = earlier_position(config, earlier, new_stage)
-    sources = Sources(config, state)
+    if data.megatron_order:
+        check_megatron_order(data, seed)
+    state = earlier_position(data, seed, earlier, new_stage)
+    sources = Sources(config, state, resumes=bool(earlier) and not new_stage)
     corpora = [sources.for_training(entry) for entry in data.train]
     for corpus in corpora:
         if corpus.size <= data.seq_len and not corpus.packed:
@@ -152,17 +154,17 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
             )
     if data.megatron_order:
         state.megatron_samples = state.megatron_samples or config.train.steps * config.train.global_batch
-        blend = MegatronBlend(config, corpora, state.megatron_samples)
-        start, (stream,), notes = take_over(config, state, [blend], [None], new_stage)
+        blend = MegatronBlend(data, seed, corpora, state.megatron_samples)
+        start, (stream,), notes = take_over(data, seed, state, [blend], [None], new_stage)
         return Samples(sources, start, {stream: blend}, data.skip_samples, notes)
-    start, streams, notes = take_over(config, state, corpora, [entry.weight for entry in data.train], new_stage)
+    start, streams, notes = take_over(data, seed, state, corpora, [entry.weight for entry in data.train], new_stage)
     feeds: dict[int, Windows | Packs] = {}
     for stream, corpus in zip(streams, corpora, strict=True):
         source = start.sources[stream]
         feeds[stream] = Packs(corpus, source.order, source.anchor) if corpus.packed else Windows(corpus, source.order)
-    phase = start.phases[-1]
-    if not (phase.weights or phase.sizes) and any(corpus.packed for corpus in corpora):
-        phase.sizes = [feeds[stream].per_epoch for stream in phase.streams]
+    segment = start.phases[-1]
+    if not (segment.weights or segment.sizes) and any(corpus.packed for corpus in corpora):
+        segment.sizes = [feeds[stream].per_epoch for stream in segment.streams]
     return Samples(sources, start, {**feeds}, data.skip_samples, notes)
 
 
@@ -185,14 +187,14 @@ def _check_entries(data: DataConfig) -> None:
     weights = [entry.weight for entry in data.train if entry.weight is not None]
     if not weights:
         return
-    if bare := [entry.path for entry in data.train if entry.weight is None]:
+    if bare := [entry.data_name() for entry in data.train if entry.weight is None]:
         raise Refusal(f"data.train: {bare[0]} has no weight, and others have. Give all entries a weight, or none.")
     if not any(weights):
         raise Refusal("data.train: every weight is 0. Give a source a positive weight.")
     for entry, share in zip(data.train, exact_shares(weights), strict=True):
         if 0 < share < MIN_SHARE:
             raise Refusal(
-                f"data.train: weight {entry.weight} gives {entry.path} a share of {float(share):.3g}, "
+                f"data.train: weight {entry.weight} gives {entry.data_name()} a share of {float(share):.3g}, "
                 f"under the limit of {float(MIN_SHARE):g}. Raise it, or make it 0."
             )
 

@@ -1,5 +1,6 @@
-"""The parts that a source is made of: a shard, a stretch of one, or the long documents of a stretch."""
+"""The parts that a source is made of: a shard, a slice of one, or the long documents of a slice."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,25 +11,23 @@ import numpy as np
 
 from ...parallel_state.errors import Refusal
 from .indexed import IndexedShard
+from .vocabulary import Vocabulary
 
 RUN_TOKENS = 2**24  # long documents are counted in runs of this size, and found again by reading the run's index
 
 
-@dataclass(frozen=True)
-class MemoryShard:
-    """Text or conversations that were tokenised at start-up."""
+class BoundedShard(ABC):
+    """A shard whose documents' bounds are in memory."""
 
     path: str
-    ids: np.ndarray
     edges: np.ndarray
     """The documents' bounds, from 0 to the size."""
-    learned: np.ndarray | None = None
     origins: Sequence[tuple[str, int]] = ()
     """Each document's file and record, if they are not `path` and the document's number."""
 
     @property
     def size(self) -> int:
-        return len(self.ids)
+        return int(self.edges[-1])
 
     @property
     def documents(self) -> int:
@@ -38,11 +37,27 @@ class MemoryShard:
         first = int(np.searchsorted(self.edges, start, "right")) - 1
         return first, self.edges[first : np.searchsorted(self.edges, stop) + 1]
 
-    def tokens(self, start: int, stop: int) -> np.ndarray:
-        return self.ids[start:stop].astype(np.int64)
+    @abstractmethod
+    def read(self, start: int, stop: int, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray | bool]:
+        """The ids, checked, and which of them are learned."""
 
 
-Shard = IndexedShard | MemoryShard
+@dataclass
+class MemoryShard(BoundedShard):
+    """Text or conversations that were tokenised at start-up."""
+
+    path: str
+    ids: np.ndarray
+    edges: np.ndarray
+    learned: np.ndarray | None = None
+    origins: Sequence[tuple[str, int]] = ()
+
+    def read(self, start: int, stop: int, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray | bool]:
+        vocabulary.check(ids := self.ids[start:stop].astype(np.int64), self.path, start, self.ids)
+        return ids, True if self.learned is None else self.learned[start:stop]
+
+
+Shard = IndexedShard | BoundedShard
 
 
 class Found(NamedTuple):
@@ -56,7 +71,7 @@ class Found(NamedTuple):
     stops: np.ndarray
 
 
-class Stretch:
+class ShardSlice:
     """Tokens `[start, stop)` of a shard, which are whole documents."""
 
     def __init__(self, shard: Shard, start: int, stop: int) -> None:
@@ -64,18 +79,18 @@ class Stretch:
         self.documents = self._documents_before(stop) - self._documents_before(start)
 
     def find(self, low: int, high: int) -> Found:
-        """Tokens `[low, high)`, counted from the stretch's start."""
+        """Tokens `[low, high)`, counted from the slice's start."""
         low, high = self.start + low, self.start + high
         first, bounds = self.shard.bounds(low, high)
         full = np.flatnonzero(np.diff(bounds))
         heads, ends = bounds[full], bounds[full + 1]
         return Found(self.shard, first + full, heads, ends, np.maximum(heads, low), np.minimum(ends, high))
 
-    def runs(self) -> Iterator["Stretch"]:
+    def runs(self) -> Iterator["ShardSlice"]:
         start, end = self.start, self.start + self.size
         while start < end:
             stop = document_at(self.shard, min(start + RUN_TOKENS, end) - 1).stop
-            yield Stretch(self.shard, start, stop)
+            yield ShardSlice(self.shard, start, stop)
             start = stop
 
     def _documents_before(self, edge: int) -> int:
@@ -85,15 +100,15 @@ class Stretch:
 
 
 class LongDocuments:
-    """The documents of a stretch that have `shortest` tokens or more, end to end. It keeps no entry for each."""
+    """The documents of a slice that have `shortest` tokens or more, end to end. It keeps no entry for each."""
 
-    def __init__(self, stretch: Stretch, shortest: int) -> None:
-        self._stretch, self._shortest = stretch, shortest
+    def __init__(self, part: ShardSlice, shortest: int) -> None:
+        self._part, self._shortest = part, shortest
         _, heads, ends = self._select()
         self.size, self.documents = int((ends - heads).sum()), len(heads)
 
     def find(self, low: int, high: int) -> Found:
-        shard, (numbers, heads, ends) = self._stretch.shard, self._select()
+        shard, (numbers, heads, ends) = self._part.shard, self._select()
         totals = np.cumsum(ends - heads)
         if totals[-1:].sum() != self.size:
             raise Refusal(f"The index of {shard.path} changed under the run. Restore it and resume.")
@@ -102,8 +117,8 @@ class LongDocuments:
         return Found(shard, numbers[kept], heads, ends, np.maximum(heads, low + shift), np.minimum(ends, high + shift))
 
     def _select(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        stretch = self._stretch
-        first, bounds = stretch.shard.bounds(stretch.start, stretch.start + stretch.size)
+        part = self._part
+        first, bounds = part.shard.bounds(part.start, part.start + part.size)
         long = np.flatnonzero(np.diff(bounds) >= self._shortest)
         return first + long, bounds[long], bounds[long + 1]
 

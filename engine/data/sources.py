@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
@@ -12,22 +13,27 @@ import xxhash
 from ...parallel_state.errors import Refusal
 from ..config.data import Source
 from ..config.schema import Config, TokenizerSource
-from .boundaries import Boundaries, Reading, as_setting, describe
+from .boundaries import Boundaries, Reading, describe
 from .chats import holds_conversations, read_conversations
 from .checksums import CHECKSUMS
-from .corpus import Corpus, checked_tokens
+from .corpus import Corpus
 from .documents import Kinds, data_files
 from .files import INDEXED, STDLIB, find_files, prefixes_in, stdlib_files
 from .indexed import IndexedShard
 from .integrity import StartUpReader, Version
 from .megatron_order import split_points
+from .plugin import DataSource, Encode, PluginShard
 from .position import Position
 from .prepared import RECORD, Prepared, UsedTokenizer, checked_records
 from .provenance import Ends, Provenance
-from .shards import LongDocuments, MemoryShard, Shard, Stretch, held_out_from
+from .shards import LongDocuments, MemoryShard, Shard, ShardSlice, held_out_from
 from .splits import not_for_training
 from .streams import open_local
 from .text import check_stored_size, read_texts
+from .vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from ..checkpoint.team import Team
 
 # These decide the fingerprints that checkpoints store.
 WHOLE_TOKENS = 2**24  # a source up to this size is read whole at start-up
@@ -58,8 +64,11 @@ class Sources:
     Training always has a position, if only an empty one. An evaluation has none.
     """
 
-    def __init__(self, config: Config, earlier: Position | None = None) -> None:
-        self._config, self._provenance, self._reader = config, Provenance(config), StartUpReader()
+    def __init__(self, config: Config, earlier: Position | None = None, resumes: bool = False) -> None:
+        self._config, self._data = config, config.data
+        self._provenance, self._reader = Provenance(config), StartUpReader()
+        evaluated = config.eval.weights if config.eval.weights != "init" else None
+        self._vocabulary = Vocabulary(config.model, config.lora.rank > 0, config.run.dir if resumes else evaluated)
         self._trains, known = bool(earlier), earlier.sources if earlier else []
         self._known = {old.path.partition(" (min_tokens=")[0]: old for old in known}
         self._earlier_readings = list(dict.fromkeys(old.reading for old in known))
@@ -70,6 +79,7 @@ class Sources:
         self._files, self._indexed = cache(_files), cache(self._open_indexed)
         self._holds_chats = cache(lambda path, key: holds_conversations(self._files(path, key)))
         self._texts, self._chats = cache(self._read_texts), cache(self._read_chats)
+        self._plugins: dict[tuple[str, Reading], Content] = {}
         self._readings: dict[str, Reading] = {}  # by path in data.train
         self._used: dict[str, Content] = {}  # those of them that have a share of the samples
         self._trained: list[dict[str, int]] = []  # for each entry, by file: where the tokens end that it may take
@@ -98,27 +108,33 @@ class Sources:
         found = (self._provenance.tokenizer_of(prefix, used) for prefix, used in self.prepared_with)
         return next(filter(None, found), None)
 
+    def check_ranks_agree(self, team: "Team") -> None:
+        """All ranks call it once their sources are open. Each has run the plugins' code by itself."""
+        if own := [[name, content.fingerprint] for (name, _), content in self._plugins.items()]:
+            first = team.lead(lambda: own)
+            team.each(lambda: _refuse_differences(own, first, team.rank))
+
     def for_training(self, entry: Source) -> Corpus:
         content = self._training_content(entry)
-        stretches, corpus = self._select(entry, content, "data.train", held_out=False)
+        slices, corpus = self._select(entry, content, "data.train", held_out=False)
         if entry.weight != 0:
-            self._trained.append({os.path.realpath(stretch.shard.path): stretch.size for stretch in stretches})
-            self._used[entry.path] = content
+            self._trained.append({os.path.realpath(part.shard.path): part.size for part in slices})
+            self._used[entry.data_name()] = content
         return corpus
 
     def for_validation(self, entry: Source, held_out: bool = False) -> Corpus:
         """An entry of `data.valid`, or what is `held_out` of one of `data.train`."""
         key = "data.train" if held_out else "data.valid"
-        content = self._training_content(entry) if held_out else self._read(entry.path, key, self.validation)
-        stretches, corpus = self._select(entry, content, key, held_out)
-        return replace(corpus, notes=[*corpus.notes, *self._overlaps(entry, stretches, content.reading)])
+        content = self._training_content(entry) if held_out else self._read(entry, key, self.validation)
+        slices, corpus = self._select(entry, content, key, held_out)
+        return replace(corpus, notes=[*corpus.notes, *self._overlaps(entry, slices, content.reading)])
 
-    def _overlaps(self, entry: Source, stretches: list[Stretch], reading: Reading) -> Iterator[str]:
+    def _overlaps(self, entry: Source, slices: list[ShardSlice], reading: Reading) -> Iterator[str]:
         """Who names the same files twice means it. A folder or a glob takes in a file unnoticed."""
-        files = {os.path.realpath(stretch.shard.path): stretch for stretch in stretches}
+        files = {os.path.realpath(part.shard.path): part for part in slices}
         for ends in self._trained:
             if shared := [it.shard.path for file, it in files.items() if it.size and it.start < ends.get(file, 0)]:
-                fault = f"{entry.name} is validated on tokens of {shared[0]} that data.train has too."
+                fault = f"{entry.entry_name()} is validated on tokens of {shared[0]} that data.train has too."
                 if files.keys() == ends.keys():
                     yield f"warning: {fault}"
                 else:
@@ -132,58 +148,69 @@ class Sources:
         return f"warning: {fault}"
 
     def _training_content(self, entry: Source) -> Content:
-        if entry.path not in self._readings:
-            self._readings[entry.path] = self._reading(entry)
-        reading, fault = self._readings[entry.path], not_for_training(self._files(entry.path, "data.train"))
+        if (name := entry.data_name()) not in self._readings:
+            self._readings[name] = self._reading(entry)
+        reading, fault = self._readings[name], not_for_training(self._files_of(entry, "data.train"))
         notes = [self._refuse_or_warn(fault, reading.format_1)] if fault else []
-        content = self._read(entry.path, "data.train", reading)
+        content = self._read(entry, "data.train", reading)
         return replace(content, notes=[*content.notes, *notes])
 
     def _reading(self, entry: Source) -> Reading:
         """A source may have moved, so it is read in each of the checkpoint's ways until it gives tokens known there."""
-        data, old = self._config.data, self._known.get(entry.path)
+        data, old, files = self._data, self._known.get(entry.data_name()), self._files_of(entry, "data.train")
         readings = [reading.under(data) for reading in ([old.reading] if old else []) + self._earlier_readings]
-        if prefixes_in(self._files(entry.path, "data.train")):
+        if prefixes_in(files):
             return readings[0] if readings else Reading.of(data)
         for reading in dict.fromkeys(readings):
             with suppress(Refusal):  # a new source need not be readable in an earlier way
-                content = self._read(entry.path, "data.train", reading)
+                content = self._read(entry, "data.train", reading)
                 if self._select(entry, content, "data.train", held_out=False)[1].fingerprint in self._fingerprints:
                     return reading
         # At another length, other conversations fit: that makes it a new source.
-        is_new = not old or (old.order.seq_len != data.seq_len and self._holds_chats(entry.path, "data.train"))
+        is_new = not old or (old.order.seq_len != data.seq_len and holds_conversations(files))
         return Reading.of(data) if is_new else readings[0]
 
-    def _select(self, entry: Source, content: Content, key: str, held_out: bool) -> tuple[list[Stretch], Corpus]:
-        data, shards, fingerprint, notes = self._config.data, content.shards, content.fingerprint, content.notes
+    def _files_of(self, entry: Source, key: str) -> list[str]:
+        return [] if isinstance(entry, DataSource) else self._files(entry.path, key)
+
+    def _select(self, entry: Source, content: Content, key: str, held_out: bool) -> tuple[list[ShardSlice], Corpus]:
+        data, shards, fingerprint, notes = self._data, content.shards, content.fingerprint, content.notes
         cuts = [shard.size for shard in shards]
         if share := data.valid_share if key == "data.train" else 0:
-            cuts = self._cuts(entry.path, shards, share)
-        stretches = [
-            Stretch(shard, cut, shard.size) if held_out else Stretch(shard, 0, cut)
+            cuts = self._cuts(entry.data_name(), shards, share)
+        slices = [
+            ShardSlice(shard, cut, shard.size) if held_out else ShardSlice(shard, 0, cut)
             for shard, cut in zip(shards, cuts, strict=True)
         ]
         if share or entry.min_tokens:
             fingerprint = xxhash.xxh3_128_hexdigest(f"{fingerprint} {sum(cuts)} {entry.min_tokens}".encode())
         if share:
             held = sum(shard.size for shard in shards) - sum(cuts)
-            notes = [*notes, f"{entry.path}: {held:,} tokens are held out for validation"]
-        parts = stretches
+            notes = [*notes, f"{entry.data_name()}: {held:,} tokens are held out for validation"]
+        parts = slices
         if entry.min_tokens:
-            parts = [LongDocuments(run, entry.min_tokens) for stretch in stretches for run in stretch.runs()]
-        chats, reading, version = content.conversations, content.reading, content.version
+            parts = [LongDocuments(run, entry.min_tokens) for part in slices for run in part.runs()]
         corpus = Corpus(
-            entry.name, parts, self._config, reading, fingerprint, data.pack or chats, notes, chats, version
+            entry.entry_name(),
+            parts,
+            self._vocabulary,
+            content.reading,
+            fingerprint,
+            notes=notes,
+            version=content.version,
+            packed=data.pack or content.conversations,
+            conversations=content.conversations,
+            from_plugin=isinstance(entry, DataSource),
         )
         if not corpus.size:
             raise Refusal(
-                f"{key}: {entry.path} has no {'held-out ' * held_out}document of min_tokens={entry.min_tokens:,} or "
-                f"more. Lower that{', or raise data.valid_share' * held_out}."
+                f"{key}: {entry.data_name()} has no {'held-out ' * held_out}document of "
+                f"min_tokens={entry.min_tokens:,} or more. Lower that{', or raise data.valid_share' * held_out}."
             )
-        return stretches, corpus
+        return slices, corpus
 
     def _cuts(self, path: str, shards: Sequence[Shard], share: float) -> list[int]:
-        cuts = split_points(path, shards, share) if self._config.data.megatron_order else held_out_from(shards, share)
+        cuts = split_points(path, shards, share) if self._data.megatron_order else held_out_from(shards, share)
         if not 0 < sum(cuts) < sum(shard.size for shard in shards):
             raise Refusal(
                 f"data.valid_share={share} holds out whole documents, and {path} has too few to share: "
@@ -191,20 +218,33 @@ class Sources:
             )
         return cuts
 
-    def _read(self, path: str, key: str, reading: Reading) -> Content:
-        files = self._files(path, key)
+    def _read(self, entry: Source, key: str, reading: Reading) -> Content:
+        if isinstance(entry, DataSource):
+            if (name := (entry.data_name(), reading)) not in self._plugins:
+                self._plugins[name] = self._open_plugin(entry, key, reading)
+            return self._plugins[name]
+        path, files = entry.path, self._files(entry.path, key)
         if prefixes_in(files):
             return replace(self._indexed(path, key), reading=reading)
         if self._holds_chats(path, key):
             return self._chats(path, key, reading)
         check_stored_size(path, files)
         tokenizer = self._provenance.tokenizer()
-        bos, eos = boundaries = reading.boundaries(tokenizer)
-        content = self._texts(path, key, boundaries, reading.format_1)
-        if reading.format_1:
-            content = replace(content, notes=[f"{content.notes[0]}, as when the run began", *content.notes[1:]])
-        chosen = {"bos": as_setting(tokenizer, bos), "eos": as_setting(tokenizer, eos)}
-        return replace(content, reading=reading.model_copy(update=chosen))
+        content = self._texts(path, key, reading.boundaries(tokenizer), reading.format_1)
+        return replace(content, reading=reading.resolved(tokenizer))
+
+    def _open_plugin(self, entry: DataSource, key: str, reading: Reading) -> Content:
+        name, encode = entry.data_name(), Encode(self._provenance.tokenizer, reading)
+        shard = PluginShard(name, entry, encode, self._vocabulary)
+        if not shard.size:
+            raise _empty(name, key)
+        notes = self._boundary_notes(name, encode.boundaries, "the plugin")
+        if shard.is_sampled:
+            notes.append(f"{name}: a resume compares its keys, its documents' lengths and a few documents, not all")
+        if not encode.boundaries:
+            return Content([shard], shard.fingerprint, reading, notes)
+        resolved = reading.resolved(self._provenance.tokenizer())
+        return Content([shard], shard.fingerprint, resolved, notes, [Ends(*encode.boundaries)])
 
     def _open_indexed(self, path: str, key: str) -> Content:
         files = self._files(path, key)
@@ -212,7 +252,7 @@ class Sources:
         records = checked_records(path, prefixes)
         shards = [shard for shard in map(IndexedShard, prefixes) if shard.size]
         uncovered = self._reader.cover(path, shards)
-        ends, notes = self._provenance.check(path, shards, records)
+        ends, notes = self._provenance.check(path, shards, records, self._vocabulary)
         if unused := [file for file in files if not file.endswith((*INDEXED, RECORD, CHECKSUMS))]:
             notes.append(f"{path}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}")
         version = Version.of(shards) if sum(shard.size for shard in shards) > WHOLE_TOKENS else None
@@ -220,36 +260,49 @@ class Sources:
 
     def _read_texts(self, path: str, key: str, boundaries: Boundaries, format_1: bool) -> Content:
         files, tokenizer = self._files(path, key), self._provenance.tokenizer()
-        notes = [f"{path}: {describe(tokenizer, *boundaries)}"]
+        notes = [f"{path}: {describe(tokenizer, *boundaries)}" + ", as when the run began" * format_1]
         if fault := Kinds.of((file, open_local) for file in files).stray:
             notes.append(self._refuse_or_warn(fault, format_1))
         content = self._content(path, key, read_texts(path, files, tokenizer, boundaries, format_1), notes)
         return replace(content, ends=[Ends(*boundaries)])
 
     def _read_chats(self, path: str, key: str, reading: Reading) -> Content:
-        if not self._config.data.document_mask:
+        if not self._data.document_mask:
             raise Refusal(
                 f"{key}: {path} holds conversations, which are packed and must not see each other, but "
                 "data.document_mask is false. Set it to true."
             )
-        data = self._config.data.model_copy(update={"bos": reading.bos, "eos": reading.eos})
-        config = self._config.model_copy(update={"data": data})
-        chats = read_conversations(path, self._files(path, key), config, format_1=reading.format_1)
+        chats = read_conversations(path, self._files(path, key), self._config, reading)
         shard = MemoryShard(path, chats.tokens, chats.bounds, chats.learned, chats.origins)
         notes = [*chats.notes]
         if chats.unlearnable:
             notes.append(self._refuse_or_warn(chats.unlearnable, reading.format_1))
-        if chats.boundaries:
-            notes.append(f"{path}: {describe(self._provenance.tokenizer(), *chats.boundaries)}")
-        elif keys := [f"data.{name}" for name in Ends._fields if self._config.data.is_explicit(name)]:
-            notes.append(f"{path}: the chat template writes its special tokens, not {' and '.join(keys)}")
+        notes += self._boundary_notes(path, chats.boundaries, "the chat template")
         ends = [Ends(*chats.boundaries)] if chats.boundaries else []
         return replace(self._content(path, key, [shard], notes), reading=reading, ends=ends)
 
+    def _boundary_notes(self, name: str, boundaries: Boundaries | None, writer: str) -> list[str]:
+        if boundaries:
+            return [f"{name}: {describe(self._provenance.tokenizer(), *boundaries)}"]
+        keys = " and ".join(f"data.{key}" for key in Ends._fields if self._data.is_explicit(key))
+        return [f"{name}: {writer} writes its special tokens, not {keys}"] if keys else []
+
     def _content(self, path: str, key: str, shards: Sequence[Shard], notes: list[str]) -> Content:
         if not shards:
-            raise Refusal(f"{key}: {path} is empty: it has no tokens. Name a source that has some.")
-        return Content(shards, _survey(shards, self._config), Reading(), notes)
+            raise _empty(path, key)
+        return Content(shards, _survey(shards, self._vocabulary), Reading(), notes)
+
+
+def _refuse_differences(own: list[list[str]], first: list[list[str]], rank: int) -> None:
+    if differing := [name for name, fingerprint in own if [name, fingerprint] not in first]:
+        raise Refusal(
+            f"{differing[0]} gives other documents on rank {rank} than on rank 0. Make them depend on their index and "
+            "the source's keys alone: not on the rank, on hash() or on the order of a set or a folder."
+        )
+
+
+def _empty(name: str, key: str) -> Refusal:
+    return Refusal(f"{key}: {name} is empty: it has no tokens. Name a source that has some.")
 
 
 def _files(path: str, key: str) -> list[str]:
@@ -259,7 +312,7 @@ def _files(path: str, key: str) -> list[str]:
     return files if prefixes_in(files) else data_files(files)
 
 
-def _survey(shards: Sequence[Shard], config: Config) -> str:
+def _survey(shards: Sequence[Shard], vocabulary: Vocabulary) -> str:
     """Check as much as start-up can afford, and return a digest of what was seen."""
     digest, size = xxhash.xxh3_128(), sum(shard.size for shard in shards)
     for shard in shards:
@@ -274,7 +327,7 @@ def _survey(shards: Sequence[Shard], config: Config) -> str:
         for start in starts:
             stop = min(start + length, shard.size)
             _, bounds = shard.bounds(start, stop)
-            digest.update(checked_tokens(shard, start, stop, config).astype("<u4").tobytes())
+            digest.update(shard.read(start, stop, vocabulary)[0].astype("<u4").tobytes())
             digest.update(bounds.astype("<i8").tobytes())
         if isinstance(shard, MemoryShard) and shard.learned is not None:
             digest.update(shard.learned.tobytes())

@@ -46,20 +46,21 @@ def open_validation(config: Config, sources: Sources | None = None) -> dict[str,
     With training's `sources`, no file is read or held twice, and one that is in both is pointed out.
     """
     data, sources = config.data, sources or Sources(config)
-    if weighted := [entry.path for entry in data.valid if entry.weight is not None]:
+    if weighted := [entry.data_name() for entry in data.valid if entry.weight is not None]:
         raise Refusal(f"data.valid: {weighted[0]} has a weight, but each source is validated by itself. Remove it.")
-    corpora = {entry.name: sources.for_validation(entry) for entry in data.valid}
+    corpora = {entry.entry_name(): sources.for_validation(entry) for entry in data.valid}
     if data.valid_share:
         taken = set(corpora)
         for entry in data.train:
-            corpora[entry.name + " (held out)" * (entry.name in taken)] = sources.for_validation(entry, held_out=True)
+            name = entry.entry_name()
+            corpora[name + " (held out)" * (name in taken)] = sources.for_validation(entry, held_out=True)
     return {name: ValidationSamples(corpus, data.seq_len) for name, corpus in corpora.items()}
 
 
-def open_for_evaluation(config: Config) -> dict[str, ValidationSamples]:
+def open_for_evaluation(config: Config, sources: Sources | None = None) -> dict[str, ValidationSamples]:
     """The validation data or, if there is none, `data.train`."""
-    sources, data = Sources(config), config.data
+    sources, data = sources or Sources(config), config.data
     most = None if config.eval.samples == "all" else PACKED_TRAINING_TOKENS
     return open_validation(config, sources) or {
-        entry.name: ValidationSamples(sources.for_training(entry), data.seq_len, most) for entry in data.train
+        entry.entry_name(): ValidationSamples(sources.for_training(entry), data.seq_len, most) for entry in data.train
     }

@@ -10,8 +10,8 @@ import pytest
 import tokenizers
 
 from ithaca.engine.data import open_for_evaluation, open_samples, open_validation, sources, write_indexed
-from ithaca.engine.data.boundaries import boundaries_for, format_1_boundaries
-from ithaca.engine.data.tokenizer import tokenizer_named
+from ithaca.engine.data.boundaries import choose_boundaries, format_1_boundaries
+from ithaca.engine.data.tokenizer import open_tokenizer, tokenizer_named
 from ithaca.engine.prepare.conversion import Options, prepare
 from ithaca.parallel_state.errors import Refusal
 from tests.tiny_hf import BOS, CHATML, END_OF_TEXT, END_OF_TURN, make_tokenizer, write_records
@@ -76,7 +76,7 @@ def test_a_document_ends_with_the_end_of_text(tmp_path, declared, specials, file
     files |= {"tokenizer.json": core.to_str(), "tokenizer_config.json": json.dumps({"eos_token": declared})}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert boundaries_for(config([], hf=str(tmp_path))) == (None, core.token_to_id(right))
+    assert choose_boundaries(open_tokenizer(config([], hf=str(tmp_path)))) == (None, core.token_to_id(right))
     assert format_1_boundaries(tokenizer_named(str(tmp_path), "model.hf")) == (None, 0)
 
 
@@ -85,7 +85,7 @@ def test_a_bos_that_is_only_named_is_not_added(tmp_path, adds, right):
     make_tokenizer(tmp_path, bos_token="<s>")
     settings = tmp_path / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"add_bos_token": adds}))
-    assert boundaries_for(config([], tokenizer=str(tmp_path))).bos == right
+    assert choose_boundaries(open_tokenizer(config([], tokenizer=str(tmp_path)))).bos == right
 
 
 def test_every_path_gives_the_same_tokens_and_names_them(ids):
@@ -163,9 +163,7 @@ def test_conversations_of_format_1_are_read_by_its_rules(ids, monkeypatch):
         "chats.jsonl", {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]}
     )
     state, asked, read = format_1_position("chats.jsonl", bos="auto", eos="auto"), [], sources.read_conversations
-    monkeypatch.setattr(
-        sources, "read_conversations", lambda *a, format_1: asked.append(format_1) or read(*a, format_1)
-    )
+    monkeypatch.setattr(sources, "read_conversations", lambda *a: asked.append(a[-1].format_1) or read(*a))
     assert opened(
         "chats.jsonl", opened("chats.jsonl", state, **SETTINGS).state(2), **SETTINGS
     ).sources.has_conversations

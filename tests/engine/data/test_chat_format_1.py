@@ -5,6 +5,7 @@ import pytest
 import xxhash
 from pyarrow import parquet
 
+from ithaca.engine.data.boundaries import FORMAT_1
 from ithaca.engine.data.chats import read_conversations
 from tests.engine.data.chat_helpers import published, turns, write_records
 from tests.engine.data.helpers import config
@@ -52,11 +53,11 @@ def digest(folder, template, **options):
 
 @pytest.mark.parametrize("template", DIGESTS)
 def test_the_tokens_are_those_of_format_1(tmp_path, template):
-    found, notes = digest(tmp_path, template, format_1=True)
+    found, notes = digest(tmp_path, template, reading=FORMAT_1)
     assert found == DIGESTS[template]
     assert any("A new run would learn other tokens" in note for note in notes)
 
 
 def test_there_is_no_note_where_nothing_has_changed(tmp_path):
     file = write_records(tmp_path / "a.jsonl", [{"messages": [ASK, RIGHT]}])
-    assert not read_conversations("a", [file], config(file, seq_len=99, tokenizer="bytes"), format_1=True).notes
+    assert not read_conversations("a", [file], config(file, seq_len=99, tokenizer="bytes"), reading=FORMAT_1).notes

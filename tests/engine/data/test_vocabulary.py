@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from ithaca.engine.checkpoint import glance_at
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import open_samples
 from ithaca.parallel_state.errors import Refusal
@@ -17,9 +18,9 @@ train: {steps: 1, global_batch: 1, dtype: fp32}
 """
 
 
-def advised(*keys):
+def advised(*keys, position=None):
     with pytest.raises(Refusal, match=r"token id 260 .* outside the vocabulary") as refusal:
-        open_samples(load_config("recipe.yaml", keys))
+        open_samples(load_config("recipe.yaml", keys), position)
     return [*keys, *re.findall(r"\S+=\S+", str(refusal.value).rpartition(", or ")[2].rstrip("."))]
 
 
@@ -30,7 +31,7 @@ def train_as_advised():
         "pretrained": advised("model.init=pretrained"),
         "adapters": advised("model.init=pretrained", "lora.rank=2"),
         "stage": advised("model.init=first", "model.init_keep=[optimizer]"),
-        "resume": advised("run.dir=first"),
+        "resume": advised("run.dir=first", position=glance_at("first").state["data"]),
     }
     for name, keys in cases.items():
         rank_train(load_config("recipe.yaml", [*keys, f"run.dir={name}"]))
