@@ -3,3 +3,4 @@ from .config.load import load_config as load_config
 from .config.schema import Config as Config
 from .job.job import Job as Job
 from .training.loop import train as train
+from .training.run import Run as Run

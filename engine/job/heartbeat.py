@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from .wire import Wire
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+SAME_CTRL_C_S = 0.1  # wrappers such as `timeout` deliver one signal twice
+STOPPING = "Stopping at the next safe point. Press Ctrl-C again to end at once."
 STACK_SIGNAL = signal.SIGUSR2
 START_UP = "start-up"
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ...parallel_state.errors import Failure, Refusal
+from ..config.run import RunConfig
 from .flight_record import answer_requests
 from .heartbeat import Heartbeat
 from .job import Job
@@ -23,10 +24,10 @@ from .wire import Wire, interface_towards
 
 def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
     place, run = orders.place, orders.config.run
-    backstop = timedelta(seconds=2 * max(run.timeout_s, run.long_timeout_s) + 60)
+    backstop = backstop_for(run)
     if orders.store:
         store = _network_store(orders.store, orders.store_fd, backstop)
-        _steer_gloo(orders.store.host)
+        steer_gloo(orders.store.host)
     else:
         store = dist.FileStore(f"/proc/self/fd/{orders.store_fd}", -1)
         store.set_timeout(backstop)
@@ -50,6 +51,10 @@ def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
         bind_near_gpu(job, keep_threads=orders.threads_are_given)
     configure_nccl(orders.config, job)
     return job
+
+
+def backstop_for(settings: RunConfig) -> timedelta:
+    return timedelta(seconds=2 * max(settings.timeout_s, settings.long_timeout_s) + 60)
 
 
 def leave(job: Job) -> None:
@@ -95,7 +100,7 @@ def _network_store(address: StoreAddress, listener: int | None, timeout: timedel
     return dist.PrefixStore(address.prefix, store)
 
 
-def _steer_gloo(master: str) -> None:
+def steer_gloo(master: str) -> None:
     """Gloo offers its peers the host name's address, which Debian and Ubuntu map to loopback."""
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return

@@ -16,7 +16,7 @@ from typing import Any
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
 from .coordinator import Coordinator
-from .heartbeat import STOP_SIGNALS
+from .heartbeat import SAME_CTRL_C_S, STOP_SIGNALS, STOPPING
 from .meeting import Meeting
 from .placement import Placement
 from .process import Orders, RankProcess
@@ -26,7 +26,6 @@ from .watchdog import LEAST_SILENCE_S, STATUS_EVERY_S, Blame, Fault, Watchdog
 from .wire import Message, Wire
 
 TICK_S = 0.1
-SAME_CTRL_C_S = 0.1  # wrappers such as `timeout` deliver one signal twice
 INTERRUPTED = Fault("interrupted by a second Ctrl-C.", 130, Blame.INTERRUPT)
 OnError = Callable[[str], None]
 
@@ -187,7 +186,7 @@ class Supervisor:
         if self._first_ctrl_c is None:
             self._first_ctrl_c = time.monotonic()
             if self._place.rank == 0:
-                say("Stopping at the next safe point. Press Ctrl-C again to end at once.")
+                say(STOPPING)
         elif time.monotonic() - self._first_ctrl_c > SAME_CTRL_C_S:
             self._interrupted = True
 

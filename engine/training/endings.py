@@ -4,13 +4,13 @@ from ...parallel_state.errors import Failure
 from ..job.status import Status, tell_keeper
 from ..runtime.trainer import Totals
 from ..watch.divergence import FEW_STEPS
-from .run import Run
 from .run_folder import nothing_to_do
+from .state import RunState
 
 _SPARED = "Pruning spares the last sound checkpoint."
 
 
-def observe_loss(run: Run, step: int, totals: Totals, rate: float) -> None:
+def observe_loss(run: RunState, step: int, totals: Totals, rate: float) -> None:
     config, monitor = run.config, run.monitor
     if totals.targets:
         patience, shuffled = config.optimizer.divergence_steps, config.data.shuffle
@@ -21,7 +21,7 @@ def observe_loss(run: Run, step: int, totals: Totals, rate: float) -> None:
         run.note(f"warning: {monitor.doubt}. {_SPARED}")
 
 
-def stop_if_diverged(run: Run, step: int) -> None:
+def stop_if_diverged(run: RunState, step: int) -> None:
     try:
         run.guard.check(step, run.steps)
     except Failure as skips:
@@ -41,24 +41,33 @@ def stop_if_diverged(run: Run, step: int) -> None:
     raise Failure(f"{reason}\n{run.way_back()}")
 
 
-def save_and_raise_fault(run: Run, step: int) -> None:
+def save_and_raise_fault(run: RunState, step: int) -> None:
     """Returns once `step` is on disk, unless a rank has met a fault."""
     if step > run.done_steps:
         run.save(step)
     run.store.wait()
+    run.fault.error = run.fault.error or run.hooks.failure
     run.fault.raise_together(_saved(run, step))
 
 
-def _saved(run: Run, step: int) -> str:
+def _saved(run: RunState, step: int) -> str:
     if not run.config.checkpoint.every:
         return "Nothing is saved, since checkpoint.every is 0."
     return f"Step {step} is saved." if step else "No step was trained."
 
 
-def last_words(run: Run, step: int) -> str:
+def finish(run: RunState, step: int) -> None:
+    with run.job.long_phase("saving"):
+        save_and_raise_fault(run, step)
+    run.note(_last_line(run, step))
+    if run.job.rank == 0:
+        tell_keeper(Status.FINISHED if step >= run.last_step else Status.PAUSED)
+
+
+def _last_line(run: RunState, step: int) -> str:
     config = run.config
     if step == run.done_steps:
-        return nothing_to_do(config, step)
+        return nothing_to_do(config, step) if step >= run.last_step else f"Stopped before step {step + 1}."
     if not config.checkpoint.every:
         return f"Ended after step {step}. Nothing is saved, since checkpoint.every is 0."
     if step < config.train.steps:

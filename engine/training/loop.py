@@ -1,41 +1,52 @@
 """The training loop."""
 
-from contextlib import ExitStack, nullcontext
+from collections.abc import Generator
 
 from ..config.schema import Config
 from ..job.job import Job
-from ..job.status import Status, tell_keeper
 from ..optim.schedule import learning_rate
-from .endings import last_words, observe_loss, save_and_raise_fault, stop_if_diverged
-from .run import Report, Run
+from ..watch.metrics_file import Metrics
+from .endings import finish, observe_loss, save_and_raise_fault, stop_if_diverged
+from .hooks import Hooks
+from .state import Report, RunState, open_run
 
 
 def train(config: Config, job: Job) -> None:
     """Train to the end, or until asked to stop, from the run's last checkpoint if it has one. All ranks call it."""
-    with ExitStack() as stack:
-        with job.long_phase("starting"):
-            run = Run(config, job, stack)
-        step = run.done_steps
-        for step in run.steps:
-            patience = job.long_phase("the first step") if step == run.steps[0] else nullcontext()
-            with patience, run.profiler.step(step, run.stopwatch):
-                if _take_step(run, step):
-                    break
-        with job.long_phase("saving"):
-            save_and_raise_fault(run, step)
-        run.note(last_words(run, step))
-        if job.rank == 0:
-            tell_keeper(Status.FINISHED if step >= run.last_step else Status.PAUSED)
+    with open_run(config, job, Hooks()) as run:
+        for _ in steps(run):
+            pass
 
 
-def _take_step(run: Run, step: int) -> bool:
-    """True if the ranks have agreed to stop after it."""
-    if step < run.last_step:  # the last save holds nothing up
+def steps(run: RunState) -> Generator[Metrics, None, None]:
+    """Yields each step's metrics after its update, and before it is logged and saved."""
+    step = run.done_steps
+    run.hooks.agree()
+    run.stopwatch.lap()
+    while step < run.last_step and not run.hooks.agreed.stop:
+        step += 1
+        with run.watching(step):
+            metrics = _take_step(run, step)
+            with run.stopwatch.paused():
+                yield metrics
+                run.hooks.agree()
+            run.record(metrics)
+            stop_if_diverged(run, step)
+            run.store.poll()
+            if run.hooks.agreed.stop or run.hooks.agreed.save or step == run.last_step or run.store.due(step):
+                run.save(step)
+    finish(run, step)
+
+
+def _take_step(run: RunState, step: int) -> Metrics:
+    if step < run.last_step:  # The last save holds nothing up.
         run.store.look_ahead(step, run.trainer.state_pieces)
     batch, anchors = run.next_batch()
     totals = run.trainer.compute_gradients(batch, run.report)
-    agreed = Report(*totals.highest)
-    if agreed.fault:  # Some rank may have had no data, so this step does not count.
+    reported = Report(*totals.highest)
+    if not reported.fault:
+        totals = run.hook_gradients(step, totals)
+    if reported.fault or run.hooks.agreed.failed:  # Some rank's gradients may be wrong, so this step does not count.
         save_and_raise_fault(run, step - 1)
     lr = learning_rate(run.config.optimizer, step, run.config.train.steps)
     observe_loss(run, step, totals, lr)
@@ -44,11 +55,6 @@ def _take_step(run: Run, step: int) -> bool:
         run.note(f"step {step} skipped: {skip_reason}")
     else:
         run.trainer.update(lr, totals.grad_norm)
+    run.hooks.ask(stop=bool(reported.stop), save=bool(reported.save_overdue))
     valid = run.validate(step) if run.validation.due(step) else {}
-    stop = bool(agreed.stop) or valid is None
-    run.record(step, totals, lr, bool(skip_reason), valid)
-    stop_if_diverged(run, step)
-    run.store.poll()
-    if stop or agreed.save_overdue or step == run.last_step or run.store.due(step):
-        run.save(step)
-    return stop
+    return run.metrics(step, totals, lr, bool(skip_reason)) | valid

@@ -22,7 +22,7 @@ from .guard import Guard
 _LOSS_KEYS = ("model.", "data.train", "data.chat", "data.document_mask", "train.global_batch")
 
 
-class TrainingState(BaseModel):
+class SavedState(BaseModel):
     """What a checkpoint stores beside its tensors, step and config. The schedule follows from the last two."""
 
     dtype: str
@@ -37,7 +37,7 @@ class TrainingState(BaseModel):
     base_step: NonNegativeInt | None = None  # if those are a checkpoint's
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "TrainingState":
+    def of(cls, checkpoint: Checkpoint) -> "SavedState":
         try:
             return cls.model_validate(checkpoint.state)
         except ValidationError as error:
@@ -124,10 +124,10 @@ class Start:
         stored = self._checkpoint.config if self._checkpoint else {}
         return list(differences(stored, self._config.model_dump(mode="json")))
 
-    def _carried(self, name: str) -> TrainingState | None:
+    def _carried(self, name: str) -> SavedState | None:
         """The stored state, if `model.init_keep` has this name. A resume carries everything on."""
         carried = self.resumed or name in self._config.model.init_keep
-        return TrainingState.of(self._checkpoint) if self._checkpoint and carried else None
+        return SavedState.of(self._checkpoint) if self._checkpoint and carried else None
 
 
 def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> None:

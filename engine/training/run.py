@@ -1,205 +1,211 @@
-"""A run in progress: the parts that the loop drives, opened in the order that refuses bad input soonest."""
+"""A run that a program steps through in a loop of its own. `docs/python.md` describes it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import partial
+import difflib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self, TypeVar
 
-from ...parallel_state.errors import Failure
-from ..checkpoint import CheckpointStore, Record, glance_at
-from ..checkpoint.pins import pin, pinned, unpin
-from ..checkpoint.team import Team
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...parallel_state.errors import Refusal
+from ...parallel_state.pieces import Piece
 from ..config.schema import Config
-from ..data import open_validation, prefetch
-from ..data.samples import Anchors
-from ..evaluation.scorer import Interrupted, Scorer
-from ..evaluation.validation import Validation
 from ..job.job import Job
-from ..plan.fit import check_storable
-from ..plan.flops import step_flops
-from ..runtime.batches import StepBatch
-from ..runtime.out_of_memory import explained_out_of_memory
-from ..runtime.setup import start_runtime
-from ..runtime.summary import device_name, summary, warnings
-from ..runtime.trainer import Totals, Trainer
-from ..watch.display import Display
-from ..watch.hardware import peak_flops, peak_memory_bytes
-from ..watch.stopwatch import Stopwatch
-from ..watch.watcher import Watcher
-from ..weights.base import pin_for_earlier_adapters
-from ..weights.inheritance import inherit
-from ..weights.model_record import has_record, record_model
-from ..weights.source import ResumeSource
-from .faults import DeferredFault
-from .profiling import Profiler, check_profile
-from .resume import Start, TrainingState
-from .run_folder import check_start, keep_beginnings, write_config
+from ..job.unsupervised import join_job, stop_on_signals
+from ..plan.fit import check_installed
+from ..watch.loggers import check_loggers
+from ..watch.metrics_file import Metrics
+from .hooks import Event, Hooks
+from .loop import steps
+from .state import RunState, open_run
 
-
-class Report(NamedTuple):
-    """Signals, clocks and memory differ between ranks. Each reports its own with the step, and the highest counts."""
-
-    stop: float
-    fault: float
-    save_overdue: float
-    peak_memory_bytes: float
-    data_s: float
-    save_s: float
+MetricsHook = TypeVar("MetricsHook", bound=Callable[[Metrics], object])
+PathHook = TypeVar("PathHook", bound=Callable[[Path], object])
 
 
 class Run:
-    """All ranks make one, and call its methods together. `stack` closes what it opens."""
+    """`with Run(config) as run: for metrics in run: ...`, on every rank. Leaving the block saves the last step.
 
-    def __init__(self, config: Config, job: Job, stack: ExitStack) -> None:
-        self._reading, team = stack.enter_context(ExitStack()), Team(job.host_group, job.tick)
-        if job.rank == 0 and config.model.init_is_a_path:
-            self._reading.enter_context(pinned(config.model.init, f"the start of {config.run.dir}"))
-        config, inherited = inherit(config, team)
-        self.config, self._job, self._team, self._stack, self._watcher = config, job, team, stack, None
-        self._display = Display(config.train.steps, 0, config.log.every)  # It serves until the first step is trained.
-        self.fault = DeferredFault(team)
-        self._runtime = start_runtime(config, job)
-        check_storable(config, self._runtime.groups.layout)
-        stack.enter_context(explained_out_of_memory(config, self._runtime))
-        run_dir = Path(config.run.dir)
-        self.store = stack.enter_context(CheckpointStore(config.checkpoint, run_dir, self.note, job.backstop, job.tick))
-        own = self.store.resume_point()
-        self._start = start = Start(ResumeSource.find(config, own, self.store.open))
-        self.done_steps, self._samples = start.done_steps, start.samples()
-        team.lead(lambda: check_start(config, own and own.config, self.done_steps))
-        if own:
-            keep_beginnings(config, own.config)
-        self.last_step = config.last_step
-        self.validation = Validation(
-            config.eval, config.train, open_validation(config, self._samples.sources), config.data.seq_len
-        )
-        self._model = record_model(config, self._samples, team)
-        check_profile(config.profile, config.train.steps, self.done_steps, job.world_size, self.note)
-        self.profiler = Profiler(config.profile, run_dir, job, self.note)
-        self._base_record = start.source.check_base(team)
-        self.trainer = Trainer(config, self._runtime, job.beat)
-        start.restore(self.trainer)
-        self.guard, self.monitor = start.guard(), start.monitor()
-        if job.rank == 0:
-            write_config(config, replace=False)
-            self._display.summary(
-                summary(config, self._runtime) | {"weights": start.source.describe(), "run": config.run.dir}
-            )
-        notes = start.notes(self._samples, self.validation)
-        for line in [*inherited, *notes, *warnings(config, self._runtime)]:
-            self.note(line)
-        self._peak_flops = peak_flops(device_name(job.device), self._runtime.dtype)
-        self.steps = range(self.done_steps + 1, self.last_step + 1)
-        self._batches, self._anchors = stack.enter_context(prefetch(self._read_batches(), 2)), {}
-        self.stopwatch = Stopwatch()
+    Without a `job`, it joins torchrun's ranks or the program's process group, or else trains in this process alone.
+    """
 
-    def next_batch(self) -> tuple[StepBatch, Anchors]:
-        """With the anchors after it. A rank that cannot read takes part with padding, until all have heard."""
-        with self.stopwatch.phase("data"), self.fault.deferring():
-            return next(self._batches)
-        return self.trainer.batcher(self._samples, 0, count=0), {}
+    job: Job  # These three are set on entering.
+    step: int  # The last one that was trained, before a resume too.
+    shapes: dict[str, tuple[int, ...]]  # Of the whole weights that learn, by Hugging Face's names.
 
-    def accept(self, step: int, anchors: Anchors) -> None:
-        """The step counts. Only the first that does so changes the run's folder."""
-        self._anchors = anchors
-        if step == self.steps[0]:
-            with self.stopwatch.paused():
-                self.store.roll_back()
-                self._team.lead(self._take_over_folder)
+    def __init__(self, config: Config, job: Job | None = None) -> None:
+        if not isinstance(config, Config):
+            raise Refusal(f"Run takes a Config, not a {type(config).__name__}. Use load_config or config_from_dict.")
+        self.config, self._given_job, self._hooks = config, job, Hooks()
+        self._opened: RunState | None = None
+        self._context, self._was_entered = self._open(), False
+        self._row: Metrics = {}  # What will be logged for the step under way.
+        self._metrics: Metrics = {}  # The program's copy of it.
+        self._has_failed = self._is_stepping = False
 
-    def report(self) -> Report:
-        job, seconds = self._job, self.stopwatch.seconds
-        faulty, memory = bool(self.fault.error), peak_memory_bytes(job.device)
-        return Report(job.stop_requested, faulty, self.store.overdue(), memory, seconds["data"], seconds["save"])
+    def __enter__(self) -> Self:
+        if self._was_entered:
+            raise Refusal("A Run can be entered once. Make another, which resumes from the last checkpoint.")
+        self._was_entered = True
+        self._context.__enter__()
+        return self
 
-    def note(self, text: str) -> None:
-        if self._job.rank == 0:
-            (self._watcher or self._display).note(text)
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._context.__exit__(*exception)
 
-    def validate(self, step: int) -> dict[str, float] | None:
-        """The losses for the step's row, or None if the ranks have agreed to stop instead."""
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Metrics:
+        """Trains one step. Every rank gets rank 0's row of `metrics.jsonl`."""
+        if self._is_stepping or not self._opened:
+            raise Refusal("A run trains inside `with Run(config) as run:`, and outside its hooks.")
+        if not (row := self._advance()):
+            raise StopIteration
+        self._row, self._metrics = row, self._hooks.from_rank_0(row)
+        self.step = row["step"]
+        if losses := {key: value for key, value in row.items() if key.startswith("valid_loss")}:
+            self._hooks.call("validation", losses)
+        self._hooks.call("step", self._metrics)
+        return self._metrics
+
+    @property
+    def finished(self) -> bool:
+        """Whether `train.steps` is reached. After a signal or a stop it is not."""
+        return self.step >= self.config.train.steps
+
+    def stop(self) -> None:
+        """Save and end the loop after this step. One rank's asking is enough."""
+        self._hooks.ask(stop=True)
+
+    def save(self) -> None:
+        """Save this step, once the loop's body has ended. One rank's asking is enough."""
+        if not self.config.checkpoint.every:
+            raise Refusal("run.save() cannot work with checkpoint.every=0, which turns all saving off. Raise it.")
+        self._hooks.ask(save=True)
+
+    def validate(self) -> Metrics:
+        """The validation losses of the weights as they are, or none if a stop cut it short. All ranks call it."""
+        state = self._state
+        self._hooks.together("run.validate()")
+        if not state.validation.has_data:
+            raise Refusal("run.validate() has no data. Set data.valid or data.valid_share.")
+        losses = state.validate(self.step)
+        seconds = state.stopwatch.seconds.pop("valid") + self._row.get("valid_s", 0)
+        if losses:
+            figures = self._hooks.from_rank_0(losses | {"valid_s": seconds})
+            self._row |= figures
+            self._metrics |= figures
+            self._hooks.call("validation", losses)
+        return losses
+
+    def weight_pieces(self) -> dict[str, Piece]:
+        """This rank's shards of the fp32 weights that learn. Writing into one changes the model."""
+        return self._state.trainer.weight_pieces()
+
+    def gradient_pieces(self) -> dict[str, Piece]:
+        """This rank's shards of the step's gradients, which are summed over all ranks."""
+        if not self._state.has_gradients:
+            raise Refusal("There are no gradients before the first step. Read them in the loop, or in on_gradients.")
+        return self._state.trainer.gradient_pieces()
+
+    def weight(self, name: str) -> Tensor:
+        """A copy of the whole weight, on every rank's CPU. All ranks call it together."""
+        return self._whole("weight", name, self.weight_pieces())
+
+    def gradient(self, name: str) -> Tensor:
+        """A copy of the whole gradient, on every rank's CPU. All ranks call it together."""
+        return self._whole("gradient", name, self.gradient_pieces())
+
+    def on_gradients(self, hook: MetricsHook) -> MetricsHook:
+        """Before clipping and the update, with `step`, `loss` and `grad_norm`. It may change the gradients."""
+        return self._add("gradients", hook)
+
+    def on_step(self, hook: MetricsHook) -> MetricsHook:
+        """Just before the loop's body, with the same metrics."""
+        return self._add("step", hook)
+
+    def on_validation(self, hook: MetricsHook) -> MetricsHook:
+        """After each validation, with its losses."""
+        return self._add("validation", hook)
+
+    def on_save(self, hook: PathHook) -> PathHook:
+        """With a checkpoint's folder, once it is whole. Training waits for that, so the weights are still its own."""
+        return self._add("save", hook)
+
+    def _add(self, event: Event, hook: Any) -> Any:
+        if not callable(hook):
+            raise Refusal(f"run.on_{event} takes a function of one argument, not {hook!r}.")
+        self._hooks.functions[event].append(hook)
+        return hook
+
+    @property
+    def _state(self) -> RunState:
+        if not self._opened:
+            raise Refusal("The run is not open. Use it inside `with Run(config) as run:`.")
+        return self._opened
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        check_installed(self.config)
+        check_loggers(self.config.log)
+        self.job = job = self._given_job or join_job(self.config.train.device, self.config.run)
+        with ExitStack() as stack:
+            stack.enter_context(stop_on_signals(job))
+            self._hooks.connect(job, self.config.run.timeout_s)
+            self._opened = state = stack.enter_context(open_run(self.config, job, self._hooks))
+            stack.callback(setattr, self, "_opened", None)
+            self.config, self.step, self.shapes = state.config, state.done_steps, state.config.trained_shapes()
+            self._steps = steps(state)
+            stack.callback(self._steps.close)
+            try:
+                yield
+            except (Exception, SystemExit) as error:  # A second Ctrl-C is neither, and ends the run at once.
+                self._hooks.fail(error)
+                self._finish()
+                raise
+            self._finish()
+
+    def _advance(self) -> Metrics | None:
+        """Ends the step under way, and trains the next unless the ranks have agreed to stop."""
+        self._row, self._metrics, self._is_stepping = {}, {}, True
         try:
-            with self.stopwatch.phase("valid"):
-                return self.validation.measure(Scorer(self.trainer, self._job, self.note))
-        except Interrupted as stop:
-            self.note(f"the validation of step {step} was {stop}; `ithaca eval` measures a checkpoint")
-        except Failure as error:  # Its data cannot be read, which all ranks hear together.
-            self.fault.error = error
-        return None
+            with self._own_error_first(), torch.enable_grad():
+                return next(self._steps, None)
+        finally:
+            self._is_stepping = False
 
-    def record(self, step: int, totals: Totals, lr: float, skipped: bool, valid: dict[str, float] | None) -> None:
-        config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
-        step_s = lap_s - phases["valid"]
-        flops = step_flops(config, totals.tokens, totals.attended_pairs) / step_s / self._job.world_size
-        metrics: dict[str, Any] = {
-            "step": step,
-            "loss": totals.loss,
-            "grad_norm": totals.grad_norm,
-            "lr": lr,
-            "tokens": self._consumed(step) * config.data.seq_len,
-            "targets": totals.targets,
-            "step_s": step_s,
-            "data_s": report.data_s,
-            "save_s": report.save_s,
-            "tokens_per_s": config.step_tokens / step_s,
-            "tflops": flops / 1e12,
-            "peak_memory_bytes": int(report.peak_memory_bytes),
-        }
-        optional = {"mfu": self._peak_flops and flops / self._peak_flops, "z_loss": totals.z_loss, "skipped": skipped}
-        optional |= {"restart": step == self.done_steps + 1 > 1, "valid_s": phases["valid"]}
-        if self._watcher:
-            with self.fault.deferring():
-                self._watcher.record(metrics | {key: value for key, value in optional.items() if value} | (valid or {}))
+    def _finish(self) -> None:
+        if not self._has_failed:
+            self.stop()
+            self._advance()
+            with self._own_error_first():
+                self._hooks.agree()  # Another rank may still make a call that needs all of them.
 
-    def save(self, step: int) -> None:
-        saved = TrainingState(
-            dtype=self._runtime.dtype,
-            updates=self.trainer.optimizer.updates,
-            recent_norms=list(self.guard.recent_norms),
-            skipped_in_a_row=self.guard.skipped_in_a_row,
-            monitor=self.monitor,
-            data=self._samples.state(self._consumed(step), self._anchors),
-            model=self._model.model_dump(mode="json"),
-            **self._base_record,
-        )
-        with self._job.long_phase("saving"), self.stopwatch.phase("save"):
-            if self._watcher:
-                with self.fault.deferring():  # A checkpoint ahead of the metrics is better than none.
-                    self._watcher.flush()
-            pieces, record = self.trainer.state_pieces(), Record.of(self.config, saved.model_dump(), self._model.files)
-            self.store.save(step, pieces, record, self.monitor.sound_step, partial(self._unpin_init, step))
+    @contextmanager
+    def _own_error_first(self) -> Iterator[None]:
+        """The rank whose program raised an error gets that back, with a note of what became of the run."""
+        try:
+            yield
+            return
+        except Exception as outcome:
+            self._has_failed = True
+            if not (error := self._hooks.error):
+                raise
+            error.add_note(f"Ithaca: {outcome}")
+        raise error
 
-    def way_back(self) -> str:
-        with self._job.long_phase("saving"):
-            return self.store.way_back(self.monitor.sound_step)
-
-    def _unpin_init(self, saved_step: int, has_sound_checkpoint: bool) -> None:
-        """A stage that has a checkpoint to go on from no longer needs the one that it began with."""
-        config = self.config
-        if not config.lora.rank and (has_sound_checkpoint or saved_step >= config.train.steps):
-            unpin(config.model.init, config.run.dir)
-
-    def _consumed(self, step: int) -> int:
-        """Counted from the checkpoint, since the batch size may have been another before it."""
-        return self._samples.first + (step - self.done_steps) * self.config.train.global_batch
-
-    def _read_batches(self) -> Iterator[tuple[StepBatch, Anchors]]:
-        """The anchors of packed sources need the data too, so they are taken here: a save must work when it is gone."""
-        for step in self.steps:
-            batch = self.trainer.batcher(self._samples, self._consumed(step - 1))
-            yield batch, self._samples.anchors(self._consumed(step))
-
-    def _take_over_folder(self) -> None:
-        config, start = self.config, self._start
-        if start.resumed and not has_record(start.resumed):
-            pin_for_earlier_adapters(Path(config.run.dir), glance_at)
-        self.store.make_room(self.monitor.sound_step)
-        write_config(config, replace=True)
-        self._watcher = self._stack.enter_context(Watcher(config, self.done_steps))
-        if not config.checkpoint.every:
-            unpin(config.model.init, config.run.dir)
-        else:
-            for warning in filter(None, {pin(path, config.run.dir) for path in start.needed_checkpoints()}):
-                self.note(f"warning: {warning}")
-        self._reading.close()
+    def _whole(self, kind: str, name: str, pieces: dict[str, Piece]) -> Tensor:
+        if name not in self.shapes:
+            nearest = difflib.get_close_matches(str(name), self.shapes, 1, 0)[0]
+            raise Refusal(f"{name} is no weight that learns. Did you mean {nearest}? run.shapes lists them.")
+        self._hooks.together(f"run.{kind}({name!r})")
+        # Several ranks may hold an element. The highest of the bit patterns is exact, where a mean would round.
+        bits = torch.full(self.shapes[name], torch.iinfo(torch.int32).min, dtype=torch.int32, device="cpu")
+        if piece := pieces.get(name):
+            bits.view(torch.float32)[piece.slices] = piece.data.cpu()
+        dist.all_reduce(bits, dist.ReduceOp.MAX, self.job.host_group)
+        return bits.view(torch.float32)

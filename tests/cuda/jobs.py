@@ -21,7 +21,7 @@ from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.sharded_model import ShardedModel
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.training import loop
-from ithaca.engine.training.run import Run
+from ithaca.engine.training.state import RunState
 
 from .fake_h100 import DEVICE, world
 from .libraries import installed_for
@@ -122,7 +122,7 @@ def _phases():
     with (
         named(ShardedModel, "__init__", "building"),
         named(loop, "_take_step", "step {}"),
-        named(Run, "validate", "validation {}"),
-        named(Run, "save", "save {}"),
+        named(RunState, "validate", "validation {}"),
+        named(RunState, "save", "save {}"),
     ):
         yield

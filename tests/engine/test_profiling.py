@@ -20,7 +20,7 @@ from ithaca.engine.config.profile import ProfileConfig
 from ithaca.engine.runtime.batches import Batcher
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.training import profiling
-from ithaca.engine.training.run import Run
+from ithaca.engine.training.state import RunState
 from ithaca.engine.watch.trace import cpu_memory, time_split
 from ithaca.parallel_state import Refusal
 from tests.engine.runs import column, rank_train, run, run_config, stored
@@ -74,9 +74,9 @@ def test_a_profile_finds_the_delays_and_changes_no_number(tmp_path):
 
 def train_with_slow_data(config):
     """Rank 1's delay begins when the batch is asked for, so that reading ahead cannot hide it."""
-    read, ask, asked = Batcher.__call__, Run.next_batch, threading.Event()
+    read, ask, asked = Batcher.__call__, RunState.next_batch, threading.Event()
     Batcher.__call__ = lambda *args: (asked.wait(), time.sleep(DELAY_S * dist.get_rank()), read(*args))[2]
-    Run.next_batch = lambda run: (asked.set(), ask(run))[1]
+    RunState.next_batch = lambda run: (asked.set(), ask(run))[1]
     return rank_train(config)
 
 

@@ -16,19 +16,19 @@ def break_matmuls():
 
 def hold_at(held_step, start):
     """After this step each rank shows its pid and waits to be stopped, so that no test races with the run."""
-    from ithaca.engine.training.run import Run
+    from ithaca.engine.training.state import RunState
 
-    record = Run.record
+    record = RunState.record
 
-    def record_and_hold(run, step, *args, **kwargs):
-        record(run, step, *args, **kwargs)
-        if step == held_step:
+    def record_and_hold(run, metrics):
+        record(run, metrics)
+        if metrics["step"] == held_step:
             run.store.wait()
             Path(run.config.run.dir, f"held-{start}-{os.environ['RANK']}-{os.getpid()}").touch()
-            while not run._job.stop_requested:
+            while not run.job.stop_requested:
                 time.sleep(0.05)
 
-    Run.record = record_and_hold
+    RunState.record = record_and_hold
 
 
 def refuse_the_other_nodes_address(event, arguments):

@@ -119,5 +119,5 @@ def test_gloo_is_steered_to_the_master_if_the_host_name_is_loopback(monkeypatch,
 
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
     monkeypatch.setattr("socket.gethostbyname", lambda name: own_address)
-    rendezvous._steer_gloo("127.0.0.1")
+    rendezvous.steer_gloo("127.0.0.1")
     assert rendezvous.os.environ.get("GLOO_SOCKET_IFNAME") == interface

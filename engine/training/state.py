@@ -1,0 +1,248 @@
+"""A run in progress: the parts that the loop drives, opened in the order that refuses bad input soonest."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from ...parallel_state.errors import Failure
+from ..checkpoint import CheckpointStore, Record, glance_at
+from ..checkpoint.pins import pin, pinned, unpin
+from ..checkpoint.team import Team
+from ..config.schema import Config
+from ..data import open_validation, prefetch
+from ..data.samples import Anchors
+from ..evaluation.scorer import Interrupted, Scorer
+from ..evaluation.validation import Validation
+from ..job.job import Job
+from ..plan.fit import check_storable
+from ..plan.flops import step_flops
+from ..runtime.batches import StepBatch
+from ..runtime.out_of_memory import explained_out_of_memory
+from ..runtime.setup import start_runtime
+from ..runtime.summary import device_name, summary, warnings
+from ..runtime.trainer import Totals, Trainer
+from ..watch.display import Display
+from ..watch.hardware import peak_flops, peak_memory_bytes
+from ..watch.metrics_file import Metrics
+from ..watch.stopwatch import Stopwatch
+from ..watch.watcher import Watcher
+from ..weights.base import pin_for_earlier_adapters
+from ..weights.inheritance import inherit
+from ..weights.model_record import has_record, record_model
+from ..weights.source import ResumeSource
+from .faults import DeferredFault
+from .hooks import Hooks
+from .profiling import Profiler, check_profile
+from .resume import SavedState, Start
+from .run_folder import check_start, keep_beginnings, write_config
+
+
+class Report(NamedTuple):
+    """Signals, clocks and memory differ between ranks. Each reports its own with the step, and the highest counts."""
+
+    stop: float
+    fault: float
+    save_overdue: float
+    peak_memory_bytes: float
+    data_s: float
+    save_s: float
+
+
+class RunState:
+    """All ranks make one, and call its methods together. `stack` closes what it opens."""
+
+    def __init__(self, config: Config, job: Job, hooks: Hooks, stack: ExitStack) -> None:
+        self._reading, team = stack.enter_context(ExitStack()), Team(job.host_group, job.tick)
+        if job.rank == 0 and config.model.init_is_a_path:
+            self._reading.enter_context(pinned(config.model.init, f"the start of {config.run.dir}"))
+        config, inherited = inherit(config, team)
+        self.config, self.job, self._team, self._stack, self._watcher = config, job, team, stack, None
+        self._display = Display(config.train.steps, 0, config.log.every)  # It serves until the first step is trained.
+        self.fault, self.hooks, self.has_gradients = DeferredFault(team), hooks, False
+        self._runtime = start_runtime(config, job)
+        check_storable(config, self._runtime.groups.layout)
+        stack.enter_context(explained_out_of_memory(config, self._runtime))
+        run_dir = Path(config.run.dir)
+        self.store = stack.enter_context(CheckpointStore(config.checkpoint, run_dir, self.note, job.backstop, job.tick))
+        own = self.store.resume_point()
+        self._start = start = Start(ResumeSource.find(config, own, self.store.open))
+        self.done_steps, self._samples = start.done_steps, start.samples()
+        team.lead(lambda: check_start(config, own and own.config, self.done_steps))
+        if own:
+            keep_beginnings(config, own.config)
+        self.last_step = config.last_step
+        self.validation = Validation(
+            config.eval, config.train, open_validation(config, self._samples.sources), config.data.seq_len
+        )
+        self._model = record_model(config, self._samples, team)
+        check_profile(config.profile, config.train.steps, self.done_steps, job.world_size, self.note)
+        self.profiler = Profiler(config.profile, run_dir, job, self.note)
+        self._base_record = start.source.check_base(team)
+        self.trainer = Trainer(config, self._runtime, job.beat)
+        start.restore(self.trainer)
+        self.guard, self.monitor = start.guard(), start.monitor()
+        if job.rank == 0:
+            write_config(config, replace=False)
+            self._display.summary(
+                summary(config, self._runtime) | {"weights": start.source.describe(), "run": config.run.dir}
+            )
+        notes = start.notes(self._samples, self.validation)
+        for line in [*inherited, *notes, *warnings(config, self._runtime)]:
+            self.note(line)
+        self._peak_flops = peak_flops(device_name(job.device), self._runtime.dtype)
+        self.steps = range(self.done_steps + 1, self.last_step + 1)
+        self._batches, self._anchors = stack.enter_context(prefetch(self._read_batches(), 2)), {}
+        self.stopwatch = Stopwatch()
+
+    @contextmanager
+    def watching(self, step: int) -> Iterator[None]:
+        """The first step may compile, so the watchdog allows it longer."""
+        patience = self.job.long_phase("the first step") if step == self.steps[0] else nullcontext()
+        with patience, self.profiler.step(step, self.stopwatch):
+            yield
+
+    def next_batch(self) -> tuple[StepBatch, Anchors]:
+        """With the anchors after it. A rank that cannot read takes part with padding, until all have heard."""
+        with self.stopwatch.phase("data"), self.fault.deferring():
+            return next(self._batches)
+        return self.trainer.batcher(self._samples, 0, count=0), {}
+
+    def hook_gradients(self, step: int, totals: Totals) -> Totals:
+        """A hook may change the gradients, so their norm is then taken again."""
+        self.has_gradients = True
+        with self.stopwatch.paused():
+            self.hooks.call_and_agree("gradients", {"step": step, "loss": totals.loss, "grad_norm": totals.grad_norm})
+        if not self.hooks.agreed.hooks_gradients:
+            return totals
+        squared_norm = self.trainer.gradients.squared_norm().cpu()
+        dist.all_reduce(squared_norm, group=self.job.host_group)
+        return replace(totals, grad_norm=math.sqrt(squared_norm))
+
+    def accept(self, step: int, anchors: Anchors) -> None:
+        """The step counts. Only the first that does so changes the run's folder."""
+        self._anchors = anchors
+        if step == self.steps[0]:
+            with self.stopwatch.paused():
+                self.store.roll_back()
+                self._team.lead(self._take_over_folder)
+
+    def report(self) -> Report:
+        job, seconds = self.job, self.stopwatch.seconds
+        faulty, memory = bool(self.fault.error), peak_memory_bytes(job.device)
+        return Report(job.stop_requested, faulty, self.store.overdue(), memory, seconds["data"], seconds["save"])
+
+    def note(self, text: str) -> None:
+        if self.job.rank == 0:
+            (self._watcher or self._display).note(text)
+
+    def validate(self, step: int) -> Metrics:
+        """The losses for the step's row, or none if the ranks have agreed to stop instead."""
+        try:
+            with self.stopwatch.phase("valid"):
+                return self.validation.measure(Scorer(self.trainer, self.job, self.note))
+        except Interrupted as stop:
+            self.note(f"the validation of step {step} was {stop}; `ithaca eval` measures a checkpoint")
+        except Failure as error:  # Its data cannot be read, which all ranks hear together.
+            self.fault.error = error
+        self.hooks.ask(stop=True)
+        return {}
+
+    def metrics(self, step: int, totals: Totals, lr: float, skipped: bool) -> Metrics:
+        """The step's row, by this rank's clock."""
+        config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
+        step_s = lap_s - phases["valid"]
+        flops = step_flops(config, totals.tokens, totals.attended_pairs) / step_s / self.job.world_size
+        metrics = {
+            "step": step,
+            "loss": totals.loss,
+            "grad_norm": totals.grad_norm,
+            "lr": lr,
+            "tokens": self._consumed(step) * config.data.seq_len,
+            "targets": totals.targets,
+            "step_s": step_s,
+            "data_s": report.data_s,
+            "save_s": report.save_s,
+            "tokens_per_s": config.step_tokens / step_s,
+            "tflops": flops / 1e12,
+            "peak_memory_bytes": int(report.peak_memory_bytes),
+        }
+        optional = {"mfu": self._peak_flops and flops / self._peak_flops, "z_loss": totals.z_loss, "skipped": skipped}
+        optional |= {"restart": step == self.done_steps + 1 > 1, "valid_s": phases["valid"]}
+        return metrics | {key: value for key, value in optional.items() if value}
+
+    def record(self, metrics: Metrics) -> None:
+        if self._watcher:
+            with self.fault.deferring():
+                self._watcher.record(metrics)
+
+    def save(self, step: int) -> None:
+        saved = SavedState(
+            dtype=self._runtime.dtype,
+            updates=self.trainer.optimizer.updates,
+            recent_norms=list(self.guard.recent_norms),
+            skipped_in_a_row=self.guard.skipped_in_a_row,
+            monitor=self.monitor,
+            data=self._samples.state(self._consumed(step), self._anchors),
+            model=self._model.model_dump(mode="json"),
+            **self._base_record,
+        )
+        with self.job.long_phase("saving"), self.stopwatch.phase("save"):
+            if self._watcher:
+                with self.fault.deferring():  # A checkpoint ahead of the metrics is better than none.
+                    self._watcher.flush()
+            pieces, record = self.trainer.state_pieces(), Record.of(self.config, saved.model_dump(), self._model.files)
+            path = self.store.save(step, pieces, record, self.monitor.sound_step, partial(self._unpin_init, step))
+            if self.hooks.functions["save"]:
+                self.store.wait()
+        self.hooks.saved()
+        if path:
+            with self.stopwatch.paused():
+                self.hooks.call_and_agree("save", path)
+
+    def way_back(self) -> str:
+        with self.job.long_phase("saving"):
+            return self.store.way_back(self.monitor.sound_step)
+
+    def _unpin_init(self, saved_step: int, has_sound_checkpoint: bool) -> None:
+        """A stage that has a checkpoint to go on from no longer needs the one that it began with."""
+        config = self.config
+        if not config.lora.rank and (has_sound_checkpoint or saved_step >= config.train.steps):
+            unpin(config.model.init, config.run.dir)
+
+    def _consumed(self, step: int) -> int:
+        """Counted from the checkpoint, since the batch size may have been another before it."""
+        return self._samples.first + (step - self.done_steps) * self.config.train.global_batch
+
+    def _read_batches(self) -> Iterator[tuple[StepBatch, Anchors]]:
+        """The anchors of packed sources need the data too, so they are taken here: a save must work when it is gone."""
+        for step in self.steps:
+            batch = self.trainer.batcher(self._samples, self._consumed(step - 1))
+            yield batch, self._samples.anchors(self._consumed(step))
+
+    def _take_over_folder(self) -> None:
+        config, start = self.config, self._start
+        if start.resumed and not has_record(start.resumed):
+            pin_for_earlier_adapters(Path(config.run.dir), glance_at)
+        self.store.make_room(self.monitor.sound_step)
+        write_config(config, replace=True)
+        self._watcher = self._stack.enter_context(Watcher(config, self.done_steps))
+        if not config.checkpoint.every:
+            unpin(config.model.init, config.run.dir)
+        else:
+            for warning in filter(None, {pin(path, config.run.dir) for path in start.needed_checkpoints()}):
+                self.note(f"warning: {warning}")
+        self._reading.close()
+
+
+@contextmanager
+def open_run(config: Config, job: Job, hooks: Hooks) -> Iterator[RunState]:
+    with ExitStack() as stack:
+        with job.long_phase("starting"):
+            run = RunState(config, job, hooks, stack)
+        yield run
