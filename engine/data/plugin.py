@@ -1,7 +1,6 @@
 """Data sources that plugins bring. Their documents are asked for as samples need them, and checked each time."""
 
 import threading
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -43,13 +42,13 @@ class Encode:
 class DataSource(Source):
     """Derive from it, and `register` the class. Its fields are its keys in an entry of `data.train` or `data.valid`."""
 
-    @abstractmethod
     def __len__(self) -> int:
         """The number of documents."""
+        raise NotImplementedError("the class has no __len__()")
 
-    @abstractmethod
     def document(self, index: int, encode: Encode) -> ArrayLike | tuple[ArrayLike, ArrayLike]:
         """Its ids, or those and a bool for each: whether it is learned. Every call on every rank must give the same."""
+        raise NotImplementedError("the class has no document(index, encode)")
 
     def document_lengths(self) -> ArrayLike | None:
         """Each document's tokens, if they are known without reading it. Start-up then reads only a few."""

@@ -189,6 +189,12 @@ def test_a_fault_is_refused_at_the_start_by_name(fault, expected):
         opened({"type": "test_faulty", "fault": fault})
 
 
+def test_a_class_that_lacks_a_method_is_refused():
+    register("test_unfinished")(type(DataSource)("Unfinished", (DataSource,), {"__module__": __name__}))
+    with pytest.raises(Refusal, match=r"test_unfinished: .* has no __len__"):
+        opened({"type": "test_unfinished"})
+
+
 def test_megatrons_order_is_refused_before_a_document_is_read():
     with pytest.raises(Refusal, match="megatron_order cannot work with the plugin's source test_numbers"):
         opened({"type": "test_numbers"}, shuffle=True, megatron_order=True)
