@@ -10,22 +10,21 @@ import numpy as np
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.config.schema import Config
 from ithaca.engine.data import Samples, open_samples
-from ithaca.engine.plan.flops import step_flops
+from ithaca.engine.plan.flops import token_flops
 from ithaca.engine.runtime.batches import Batcher
-from ithaca.models.architecture import attended_pairs
 
 from .blend import write_skewed
 
 RANKS, BATCH, STEPS = 8, 32, 50
 
 
-def pairs_by_rank(config: Config, samples: Samples) -> np.ndarray:
-    """Shape (steps, ranks), over all layers."""
+def attention_by_rank(config: Config, samples: Samples) -> np.ndarray:
+    """In FLOPs, with the shape (steps, ranks)."""
     groups: Any = SimpleNamespace(layout=config.parallel.layout(RANKS))
     batcher, count = Batcher(config, groups), STEPS * BATCH
-    pairs = np.array([sum(attended_pairs(n, None) for n in samples.lengths(i).tolist()) for i in range(count)])
+    flops = np.array([float(config.model.spec.mixing_flops(samples.lengths(i).tolist())) for i in range(count)])
     steps = [batcher.deal(samples, range(first, first + BATCH)) for first in range(0, count, BATCH)]
-    return config.model.num_hidden_layers * np.array([[pairs[own].sum() for own in step] for step in steps])
+    return np.array([[flops[own].sum() for own in step] for step in steps])
 
 
 def measure(corpus: Path, seq_len: int, pack: bool) -> None:
@@ -34,9 +33,9 @@ def measure(corpus: Path, seq_len: int, pack: bool) -> None:
         data = {"train": str(corpus), "seq_len": seq_len, "pack": pack, "balance": balance}
         config = config_from_dict({"extends": "llama3.1-8b", "data": data, "train": {"global_batch": BATCH}})
         samples = open_samples(config)
-        pairs = pairs_by_rank(config, samples)
-        slowest = int(pairs.max(1).mean())
-        work[balance] = slowest / pairs.mean(), step_flops(config, BATCH // RANKS * seq_len, slowest), samples
+        attention = attention_by_rank(config, samples)
+        slowest, matmuls = attention.max(1).mean(), BATCH // RANKS * seq_len * token_flops(config.model.spec, None)
+        work[balance] = slowest / attention.mean(), matmuls + slowest, samples
     (before, flops_before, _), (after, flops_after, samples) = work.values()
     print(
         f"{seq_len // 1024}K, {'packed' if pack else 'windows'}: slowest / mean {before:.2f} -> {after:.2f}; "

@@ -14,7 +14,7 @@ import torch
 
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.schema import Config
-from ithaca.engine.plan.flops import document_pairs, parameter_count, step_flops
+from ithaca.engine.plan.flops import document_flops, parameter_count
 from ithaca.engine.watch.hardware import peak_flops
 from ithaca.models.architecture import Architecture
 from ithaca.models.hf_config import to_hf_config
@@ -48,7 +48,7 @@ def overrides(args: argparse.Namespace) -> list[str]:
 
 def flops_a_token(config: Config, length: int) -> float:
     """In one document of this length."""
-    return step_flops(config, length, document_pairs(config.model, length)) / length
+    return document_flops(config, length) / length
 
 
 def transformers_settings(compiled: bool) -> list[str]:

@@ -27,14 +27,15 @@ def _run_rank(folder: str, length: int) -> None:
 
     from ithaca.engine.config.load import load_config
     from ithaca.engine.doctor import rates
-    from ithaca.engine.plan.flops import document_pairs, step_flops
+    from ithaca.engine.plan.flops import token_flops
     from ithaca.models.attention.kernels import fastest_kernel
 
     device, config = join(folder, "cpu"), load_config("tiny", [f"model.hf={folder}"])
     model = config.model
     kernel, world = fastest_kernel(device, torch.float32, model.head_size), dist.get_world_size()
-    pairs = document_pairs(model, length)
-    flops = torch.tensor([step_flops(config, length, 0), step_flops(config, 0, pairs)], dtype=torch.float64)
+    flops = torch.tensor(
+        [length * token_flops(model.spec, None), model.spec.mixing_flops([length])], dtype=torch.float64
+    )
 
     def measure() -> dict[str, float]:
         dist.barrier()

@@ -2,5 +2,9 @@ from .config.load import config_from_dict as config_from_dict
 from .config.load import load_config as load_config
 from .config.schema import Config as Config
 from .job.job import Job as Job
+from .optim.interface import Optimizer as Optimizer
+from .optim.interface import Shard as Shard
+from .optim.interface import Step as Step
+from .optim.schedules import Schedule as Schedule
 from .training.loop import train as train
 from .training.run import Run as Run

@@ -1,63 +1,48 @@
-"""What a model computes, under the names that a Hugging Face `config.json` uses."""
+"""The `model` section, under the names that a Hugging Face `config.json` uses. Each family is a subclass of it."""
 
-from collections.abc import Collection
-from typing import Literal, Self, get_args
+from abc import abstractmethod
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, SerializeAsAny, model_validator
 
-from .settings import Settings, Size
+from . import hf_fields
+from .ffn.dense import GatedMlp
+from .hf_fields import FULL, SLIDING
+from .mixers.softmax import SoftmaxAttention
+from .rope import Rope, RopeScaling
+from .settings import ByValue, OpenSettings, Registry, Settings, Size
+from .spec import FeedForward, Layer, Mixer, ModelSpec, Norm, Shape
 
-Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-PROJECTIONS: tuple[Projection, ...] = get_args(Projection)
 # What a recipe for a longer context changes in its model.
 ROPE_KEYS, WINDOW_KEYS = ("rope_theta", "rope_scaling", "max_position_embeddings"), ("sliding_window", "layer_types")
 CONTEXT_KEYS = (*ROPE_KEYS, *WINDOW_KEYS)
 
 
-class RopeScaling(Settings):
-    """Stretches the rotary positions beyond the length that a model was trained on, as Transformers defines it."""
+class SublayerKeys(Settings):
+    """The keys of a sublayer that a config can put in place of a family's own."""
 
-    rope_type: Literal["linear", "dynamic", "yarn", "llama3"]
-    """`dynamic` is fixed at `data.seq_len`."""
-    factor: float = Field(ge=1)
-    """How many times longer the context becomes."""
-    original_max_position_embeddings: Size | None = None
-    """`yarn`, `llama3`: the length before scaling. Default: `max_position_embeddings`."""
-    low_freq_factor: PositiveFloat | None = None
-    """`llama3`: waves that turn fewer times than this in the original length are fully stretched."""
-    high_freq_factor: PositiveFloat | None = None
-    """`llama3`: waves that turn more times than this are left alone."""
-    beta_fast: PositiveFloat | None = None
-    """`yarn`: waves that turn more times than this are left alone. Default: 32."""
-    beta_slow: PositiveFloat | None = None
-    """`yarn`: waves that turn fewer times than this are fully stretched. Default: 1."""
-    attention_factor: PositiveFloat | None = None
-    """`yarn`: multiplies queries and keys. Default: from `factor`."""
-    mscale: float | None = None
-    """`yarn`: with `mscale_all_dim`, sets the default `attention_factor`."""
-    mscale_all_dim: float | None = None
-    """`yarn`: see `mscale`."""
-    truncate: bool | None = None
-    """`yarn`: round the ramp's ends to whole dimensions. Default: true."""
-
-    @model_validator(mode="after")
-    def _keys_fit_the_type(self) -> Self:
-        llama3 = {"original_max_position_embeddings", "low_freq_factor", "high_freq_factor"}
-        yarn = set(type(self).model_fields) - {"low_freq_factor", "high_freq_factor"}
-        used = {"llama3": llama3, "yarn": yarn}.get(self.rope_type, set()) | {"rope_type", "factor"}
-        if unused := sorted(set(self.model_dump(exclude_none=True)) - used):
-            raise ValueError(f"rope_type {self.rope_type} does not use {', '.join(unused)}; remove it")
-        low, high = self.low_freq_factor, self.high_freq_factor
-        if self.rope_type == "llama3" and not (low and high and low < high):
-            raise ValueError(f"rope_type llama3 needs low_freq_factor < high_freq_factor, not {low} and {high}")
-        return self
+    @abstractmethod
+    def build(self, model: "Architecture") -> Mixer | FeedForward: ...
 
 
-class Architecture(Settings):
-    """A decoder of the Llama family."""
+class Replacement(OpenSettings):
+    """One entry of `model.sublayers`."""
 
-    model_type: Literal["llama", "qwen2", "qwen3", "mistral"] = "llama"
-    """`qwen2` has biases on Q, K and V; `qwen3` normalises each head of Q and K."""
+    registries = {"type": Registry("sublayer", SublayerKeys)}
+
+    type: str
+    """A registered sublayer. It takes the place of the mixer or of the feed-forward part, whichever it is."""
+    layers: list[NonNegativeInt] | None = Field(default=None, min_length=1)
+    """Counted from 0. Default: all."""
+
+
+class Architecture(OpenSettings):
+    """A decoder. A family changes what differs from Llama's: `layer`, the properties beside it, and the last three."""
+
+    model_type: str = "llama"
+    """The family: `llama`, `mistral`, `qwen2`, `qwen3`, `gemma3_text`, `olmo2`, `olmo3`, `smollm3`, or a plugin's."""
     vocab_size: Size
     """Any size; it may exceed the tokenizer's."""
     hidden_size: Size
@@ -72,8 +57,8 @@ class Architecture(Settings):
     """Default: one for each query head."""
     head_dim: Size | None = None
     """Default: `hidden_size / num_attention_heads`."""
-    hidden_act: Literal["silu"] = "silu"
-    """The MLP's gate."""
+    hidden_act: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    """The MLP's gate. In `gemma3_text` the default is the second."""
     max_position_embeddings: int = Field(default=131072, gt=0)
     """The length that the model is meant for. A longer `data.seq_len` only warns."""
     rms_norm_eps: PositiveFloat = 1e-6
@@ -85,7 +70,7 @@ class Architecture(Settings):
     sliding_window: int | None = Field(default=None, gt=0)
     """A token sees this many tokens, itself included."""
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    """Which layers use the window, one entry a layer. Default: all, if there is a window."""
+    """Which layers use the window, one entry a layer. Default: all, or the family's pattern, if there is a window."""
     tie_word_embeddings: bool = False
     """The head shares the embedding's weight."""
     attention_bias: bool = False
@@ -100,6 +85,48 @@ class Architecture(Settings):
     """Carried into exports."""
     eos_token_id: int | list[int] | None = None
     """Carried into exports."""
+    sublayers: list[SerializeAsAny[Replacement]] = []
+    """Registered sublayers in place of the family's own, each as `{type: NAME, layers: [...]}` with its keys."""
+
+    def layer(self, index: int) -> Layer:
+        return Layer(mixer=self.attention(index), ffn=self.mlp(), norm=self.norm)
+
+    @property
+    def norm(self) -> Norm:
+        return Norm(self.rms_norm_eps)
+
+    @property
+    def embedding_scale(self) -> float:
+        return 1
+
+    @property
+    def logit_softcap(self) -> float | None:
+        return None
+
+    def attention(self, index: int, **changes: Any) -> SoftmaxAttention:
+        """The attention that the keys describe for a layer, with some of its fields changed."""
+        attention = SoftmaxAttention(
+            num_heads=self.num_attention_heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_size,
+            rope=self.rope,
+            window=self.window(index),
+            qkv_bias=self.attention_bias,
+            output_bias=self.attention_bias,
+        )
+        return replace(attention, **changes)
+
+    def mlp(self) -> GatedMlp:
+        return GatedMlp(width=self.intermediate_size, activation=self.hidden_act, bias=self.mlp_bias)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return _spec(ByValue(self))
+
+    @property
+    def family_keys(self) -> list[str]:
+        """The keys of its family."""
+        return list(FAMILIES.all()[self.model_type].model_fields)
 
     @property
     def kv_heads(self) -> int:
@@ -110,68 +137,29 @@ class Architecture(Settings):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
-    def qkv_bias(self) -> bool:
-        return self.attention_bias or self.model_type == "qwen2"
+    def rope(self) -> Rope:
+        return Rope.of(self.head_size, self.rope_theta, self.rope_scaling, self.max_position_embeddings)
 
-    @property
-    def qk_norm(self) -> bool:
-        return self.model_type == "qwen3"
+    def window(self, index: int) -> int | None:
+        slides = self.layer_types[index] == SLIDING if self.layer_types else self.slides_by_default(index)
+        return self.sliding_window if slides else None
 
-    def window(self, layer: int) -> int | None:
-        return None if self.layer_types and self.layer_types[layer] == "full_attention" else self.sliding_window
+    def slides_by_default(self, index: int) -> bool:
+        return True
 
     def at_length(self, seq_len: int) -> Self:
-        """The same mathematics at every length. `dynamic` RoPE is plain RoPE with a base that depends on `seq_len`."""
-        if not (self.rope_scaling and self.rope_scaling.rope_type == "dynamic"):
+        """The same mathematics at every length, which `dynamic` RoPE is not."""
+        if (fixed := self.rope.at_length(seq_len)) == self.rope:
             return self
-        factor, size = self.rope_scaling.factor, self.head_size
-        growth = factor * max(seq_len / self.max_position_embeddings, 1) - (factor - 1)
-        theta = self.rope_theta * growth ** (size / max(size - 2, 1))
-        return self.model_copy(update={"rope_theta": theta, "rope_scaling": None})
+        return self.model_copy(update={"rope_theta": fixed.theta, "rope_scaling": None})
 
     def rope_stretch(self, seq_len: int) -> float:
         """It grows with the length of the slowest rotary wave, and so orders the extensions of one model."""
         fixed = self.at_length(seq_len)
         return fixed.rope_theta * (fixed.rope_scaling.factor if fixed.rope_scaling else 1)
 
-    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every parameter under its Hugging Face name. A tied head has no entry of its own."""
-        hidden, mlp = self.hidden_size, self.intermediate_size
-        q, kv = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
-        linears = {
-            "self_attn.q_proj": (q, hidden, self.qkv_bias),
-            "self_attn.k_proj": (kv, hidden, self.qkv_bias),
-            "self_attn.v_proj": (kv, hidden, self.qkv_bias),
-            "self_attn.o_proj": (hidden, q, self.attention_bias),
-            "mlp.gate_proj": (mlp, hidden, self.mlp_bias),
-            "mlp.up_proj": (mlp, hidden, self.mlp_bias),
-            "mlp.down_proj": (hidden, mlp, self.mlp_bias),
-        }
-        block: dict[str, tuple[int, ...]] = {f"{name}.weight": shape[:2] for name, shape in linears.items()}
-        block |= {f"{name}.bias": (rows,) for name, (rows, _, bias) in linears.items() if bias}
-        block |= {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-        if self.qk_norm:
-            block |= {"self_attn.q_norm.weight": (self.head_size,), "self_attn.k_norm.weight": (self.head_size,)}
-        shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (self.vocab_size, hidden)}
-        for layer in range(self.num_hidden_layers):
-            shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in block.items()}
-        shapes["model.norm.weight"] = (hidden,)
-        if not self.tie_word_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
-        return shapes
-
-    def projection_shapes(self, targets: Collection[str] = PROJECTIONS) -> dict[str, tuple[int, ...]]:
-        """The weights of the blocks' linears."""
-        endings = tuple(f".{target}.weight" for target in targets)
-        return {name: shape for name, shape in self.parameter_shapes().items() if name.endswith(endings)}
-
-    def adapter_shapes(self, rank: int, targets: Collection[str]) -> dict[str, tuple[int, ...]]:
-        """The two matrices of each adapter, named as in PEFT."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        for name, (outputs, inputs) in self.projection_shapes(targets).items():
-            linear = name.removesuffix(".weight")
-            shapes |= {f"{linear}.lora_A.weight": (rank, inputs), f"{linear}.lora_B.weight": (outputs, rank)}
-        return shapes
+    def parameter_shapes(self) -> dict[str, Shape]:
+        return {name: param.shape for name, param in self.spec.params.items()}
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -188,14 +176,72 @@ class Architecture(Settings):
             raise ValueError(
                 f"layer_types has {len(self.layer_types)} entries; num_hidden_layers={layers} needs as many"
             )
-        if "sliding_attention" in (self.layer_types or ()) and self.sliding_window is None:
+        if SLIDING in (self.layer_types or ()) and self.sliding_window is None:
             raise ValueError("layer_types has sliding_attention layers; set sliding_window too")
         if self.pad_token_id is not None and not -self.vocab_size <= self.pad_token_id < self.vocab_size:
             raise ValueError(f"pad_token_id={self.pad_token_id} is beyond vocab_size={self.vocab_size}; set it to null")
+        if beyond := [index for each in self.sublayers for index in each.layers or () if index >= layers]:
+            raise ValueError(
+                f"sublayers names layer {beyond[0]}, but with num_hidden_layers={layers} the last is {layers - 1}"
+            )
         return self
 
+    # Transformers' defaults for the family. It reads the biases and the windows only if they are listed here.
+    hf_defaults: ClassVar[dict[str, Any]] = {}
 
-def attended_pairs(length: int, window: int | None) -> int:
-    """How many (query, key) pairs a document has."""
-    ramp = min(length, window or length)
-    return ramp * (ramp + 1) // 2 + (length - ramp) * ramp
+    @classmethod
+    def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The keys of the section, from a `config.json`. What the family cannot compute is a `ValueError`."""
+        return hf_fields.read(given, cls._hf_keys())
+
+    def to_hf(self) -> dict[str, Any]:
+        """A `config.json`. An export is refused unless `from_hf` gives the same model back."""
+        kinds = [SLIDING if self.window(index) else FULL for index in range(self.num_hidden_layers)]
+        explicit = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size, "layer_types": kinds}
+        values = self.model_dump(mode="json") | explicit | ({} if SLIDING in kinds else {"sliding_window": None})
+        names = {"architectures": [hf_class(self.model_type)], "model_type": self.model_type}
+        return names | {key: values[key] for key in self._hf_keys() if key in values} | hf_fields.write_rope(values)
+
+    @classmethod
+    def _hf_keys(cls) -> dict[str, Any]:
+        """The keys of a `config.json`, with their defaults. A family's own keys are among them."""
+        fields = FAMILIES.all()[FAMILIES.name_of(cls) or ""].model_fields
+        optional = {"model_type", "attention_bias", "mlp_bias", *WINDOW_KEYS, "rope_scaling", "sublayers"}
+        defaults = {key: None if field.is_required() else field.default for key, field in fields.items()}
+        return {key: default for key, default in defaults.items() if key not in optional} | cls.hf_defaults
+
+
+FAMILIES = Registry("family", Architecture, built_in="ithaca.models.families")
+Architecture.registries = {"model_type": FAMILIES}
+
+
+def hf_class(model_type: str) -> str:
+    return f"{FAMILIES.all()[model_type].__name__}ForCausalLM"
+
+
+def spells_out(model: dict[str, Any]) -> bool:
+    """Whether a `model` section gives its whole architecture, as presets and resolved configs do."""
+    family = FAMILIES.all().get(str(model.get("model_type")), Architecture)
+    return model.keys() >= family.model_fields.keys() - {"sublayers"}
+
+
+@lru_cache(maxsize=32)
+def _spec(architecture: ByValue[Architecture]) -> ModelSpec:
+    model = architecture.settings
+    layers = [model.layer(index) for index in range(model.num_hidden_layers)]
+    for entry in model.sublayers:
+        assert isinstance(entry, SublayerKeys)
+        sublayer = entry.build(model)
+        change: Any = {"mixer" if isinstance(sublayer, Mixer) else "ffn": sublayer}
+        chosen = entry.layers or range(len(layers))
+        layers = [replace(layer, **change) if index in chosen else layer for index, layer in enumerate(layers)]
+    return ModelSpec(
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
+        layers=tuple(layers),
+        norm=model.norm,
+        tied=model.tie_word_embeddings,
+        padding_id=None if model.pad_token_id is None else model.pad_token_id % model.vocab_size,
+        embedding_scale=model.embedding_scale,
+        logit_softcap=model.logit_softcap,
+    )

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ class MicroBatch:
         groups: ProcessGroupManager,
     ) -> None:
         """`cu_seqlens` runs from 0 to the stream's length, which must be a `padded_length`."""
-        positions = np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
+        self._positions = positions = np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
         ring, sp = groups.ring, groups.sp
         places = np.concatenate([np.arange(c.start, c.stop) for c in ring_share(len(tokens), ring.size, ring.rank)])
         share = chunks(range(len(places)), sp.size)[sp.rank]
@@ -38,13 +39,21 @@ class MicroBatch:
         self.plans = {window: RingPlan(cu_seqlens, window, ring.size, ring.rank) for window in windows}
         self._rows = torch.from_numpy(np.ascontiguousarray(own, dtype=np.int64))
         self.loss_weight = torch.ones(())
+        self.sums: dict[str, torch.Tensor] = {}  # The forward pass adds up each loss here, over this rank's targets.
 
     def to(self, device: torch.device, loss_weight: torch.Tensor) -> "MicroBatch":
         """`loss_weight` is what each target counts for: one over the step's targets on all ranks."""
         moved = copy.copy(self)
-        moved._rows = (self._rows.pin_memory() if device.type == "cuda" else self._rows).to(device, non_blocking=True)
-        moved.loss_weight = loss_weight
+        moved._rows, moved.loss_weight, moved.sums = _copy_to(device, self._rows), loss_weight, {}
         return moved
+
+    def add_loss(self, name: str, total: torch.Tensor) -> None:
+        self.sums[name] = self.sums[name] + total if name in self.sums else total
+
+    @cached_property
+    def all_positions(self) -> torch.Tensor:
+        """The positions of the whole stream, and not of this rank's tokens alone."""
+        return _copy_to(self._rows.device, torch.from_numpy(self._positions))
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -57,3 +66,7 @@ class MicroBatch:
     @property
     def positions(self) -> torch.Tensor:
         return self._rows[2]
+
+
+def _copy_to(device: torch.device, x: torch.Tensor) -> torch.Tensor:
+    return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)

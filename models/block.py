@@ -1,134 +1,76 @@
-"""A decoder block: two token-wise regions around attention. Its parameters have their Hugging Face names."""
+"""A layer as a rank runs it: the mixer, and then the token-wise rest, which is one compiled region."""
 
-from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..parallel_state.manager import Group, ProcessGroupManager
-from .architecture import Architecture
-from .attention.function import Attention, attend_in_groups
-from .attention.heads import features, group_count, heads_over_tp
-from .attention.kernels import Kernel
-from .batch import MicroBatch
-from .layers import Arithmetic, ColumnParallelLinear, RMSNorm, RowParallelLinear
-from .memory import MemoryOptions
-from .offload import Offloader
-from .ops.compiling import compiled
+from .adapters import Adapters
+from .batch import NO_TARGET, MicroBatch
+from .execution import Context, Execution
+from .mixers.mixing import Mixing
+from .mixers.softmax import SoftmaxAttention
+from .mixers.softmax_mixing import SoftmaxMixing
+from .ops.linears import Ops
+from .parameters import LayerWeights
 from .recompute import Recomputation
-from .regions import AfterWeights, BeforeWeights, after_attention, before_attention
+from .spec import Layer, ModelSpec, Weights
 from .tiles import Tiles
 
 
-@dataclass(frozen=True, kw_only=True)
-class Execution:
-    """How a model is run, as opposed to what it computes."""
+def after_mixing(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
+    """From the stream and each group of mixed heads to the layer's output, and any losses of its own."""
+    (x, *mixed), mixer, ffn = tokens, layer.mixer, layer.ffn
 
-    groups: ProcessGroupManager
-    kernel: Kernel
-    memory: MemoryOptions = MemoryOptions()
-    ring_mode: str = "p2p"
-    sp_overlap: int = 1
-    compile: bool = False
-    fp8: str = "off"
-    norm: str = "torch"
+    def norm(y: Tensor, name: str | None) -> Tensor:
+        return layer.normed(y, name, weights, ops)
 
-    def arithmetic(self, architecture: Architecture) -> Arithmetic:
-        tp = self.groups.tp if self.groups.tp.size > 1 else Group()  # with no name, all ranks compile the same code
-        return Arithmetic(tp, architecture.rms_norm_eps, self.fp8, self.norm)
-
-
-class AttentionWeights(nn.Module):
-    def __init__(self, architecture: Architecture, groups: ProcessGroupManager) -> None:
-        super().__init__()
-        hidden, size, bias = architecture.hidden_size, architecture.head_size, architecture.qkv_bias
-        shares = heads_over_tp(architecture, groups.tp.size)
-        query, kv = [features(s.query, size) for s in shares], [features(s.kv, size) for s in shares]
-        self.q_proj = ColumnParallelLinear(hidden, query[-1].stop, bias, groups, query)
-        self.k_proj = ColumnParallelLinear(hidden, kv[-1].stop, bias, groups, kv)
-        self.v_proj = ColumnParallelLinear(hidden, kv[-1].stop, bias, groups, kv)
-        self.o_proj = RowParallelLinear(query[-1].stop, hidden, architecture.attention_bias, groups, query)
-        self.q_norm = RMSNorm(size, groups) if architecture.qk_norm else None
-        self.k_norm = RMSNorm(size, groups) if architecture.qk_norm else None
-
-
-class MlpWeights(nn.Module):
-    def __init__(self, architecture: Architecture, groups: ProcessGroupManager) -> None:
-        super().__init__()
-        hidden, width, bias = architecture.hidden_size, architecture.intermediate_size, architecture.mlp_bias
-        self.gate_proj = ColumnParallelLinear(hidden, width, bias, groups)
-        self.up_proj = ColumnParallelLinear(hidden, width, bias, groups)
-        self.down_proj = RowParallelLinear(width, hidden, bias, groups)
+    heads = mixed[0] if len(mixed) == 1 else torch.cat(mixed, dim=1)
+    x = x + norm(mixer.output(heads, weights[mixer.name], ops), layer.mixer_norms.after)
+    result = ffn.forward(norm(x, layer.ffn_norms.before), weights[ffn.name], last_ops)
+    y, *losses = [result] if isinstance(result, Tensor) else result
+    return [x + norm(y, layer.ffn_norms.after), *losses]
 
 
 class Block(nn.Module):
-    def __init__(self, architecture: Architecture, layer: int, execution: Execution) -> None:
+    def __init__(self, spec: ModelSpec, index: int, adapters: Adapters | None, execution: Execution) -> None:
         super().__init__()
-        groups, memory = execution.groups, execution.memory
-        self.input_layernorm = RMSNorm(architecture.hidden_size, groups)
-        self.self_attn = AttentionWeights(architecture, groups)
-        self.post_attention_layernorm = RMSNorm(architecture.hidden_size, groups)
-        self.mlp = MlpWeights(architecture, groups)
+        layer, memory = spec.layers[index], execution.memory
+        self.weights = LayerWeights(layer, spec.hidden_size, adapters, execution.groups, execution.dtype)
+        self._losses, self._tile_tokens, self._tp = layer.ffn.losses, memory.tile_tokens, execution.groups.tp
+        self._recomputes, self._keeps_mixed = index < memory.recompute_layers, index < memory.keep_attention_layers
+        head_groups = memory.head_groups if self._recomputes else execution.sp_overlap
+        mixing = SoftmaxMixing if isinstance(layer.mixer, SoftmaxAttention) else Mixing
+        self._mixing = mixing(layer, self.weights, execution, head_groups)
+        self._after_mixing = execution.region(after_mixing, layer, "row" if layer.ends_in_matmul else None)
 
-        self.window = architecture.window(layer)
-        self._memory, self._tp, self._head_size = memory, groups.tp, architecture.head_size
-        self._recomputes = layer < memory.recompute_layers
-        self._keeps_attention = layer < memory.keep_attention_layers
-        ops = execution.arithmetic(architecture)
-        self._before, self._after = (
-            partial(compiled(region, collectives=groups.tp.size > 1) if execution.compile else region, ops=ops)
-            for region in (before_attention, after_attention)
-        )
-        self._heads = heads_over_tp(architecture, groups.tp.size)[groups.tp.rank]
-        self._attention = [
-            Attention(heads, execution.kernel, groups.sp, groups.ring, execution.ring_mode)
-            for heads in self._heads.in_groups(head_group_count(architecture, execution, layer), groups.sp.size)
-        ]
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        weights = self.weights.local()
+        if self._recomputes:
+            tiles = Tiles(len(x), self._tile_tokens, self._tp.size)
+            x, *losses = Recomputation(self._mixing, self._after_mixing, context, tiles, self._keeps_mixed)(x, weights)
+        else:
+            x, *losses = self._after_mixing([x, *self._mixing(x, weights, context)], weights)
+        for name, by_token in zip(self._losses, losses, strict=True):
+            x = self._with_loss(x, name, by_token, context.batch)
+        return x
 
-    def forward(
-        self, x: Tensor, rotary: tuple[Tensor, Tensor], batch: MicroBatch, offloader: Offloader | None
-    ) -> Tensor:
-        before, after = self._weights()
-        plan = batch.plans[self.window]
-        if not self._recomputes:
-            attended = attend_in_groups(self._attention, partial(self._project, [x, *rotary], before), plan)
-            return self._after([x, *attended], after)[0]
-        recomputation = Recomputation(
-            before=self._before,
-            after=self._after,
-            heads=self._heads,
-            groups=self._attention,
-            overlap=self._memory.overlap_groups,
-            keep_attention=self._keeps_attention,
-            offloader=offloader,
-            tiles=Tiles(len(x), self._memory.tile_tokens, self._tp.size),
-            rotary=rotary,
-            plan=plan,
-        )
-        return recomputation(x, (before, after))
-
-    def _project(self, tokens: list[Tensor], weights: BeforeWeights, group: Attention) -> list[Tensor]:
-        if group.heads != self._heads:
-            weights = weights.for_heads(group.heads, self._heads, self._head_size)
-        return self._before(tokens, weights)
-
-    def _weights(self) -> tuple[BeforeWeights, AfterWeights]:
-        attention, mlp = self.self_attn, self.mlp
-        before = BeforeWeights(
-            self.input_layernorm.local(),
-            *(linear.local() for linear in (attention.q_proj, attention.k_proj, attention.v_proj)),
-            q_norm=attention.q_norm.local() if attention.q_norm else None,
-            k_norm=attention.k_norm.local() if attention.k_norm else None,
-        )
-        after = AfterWeights(
-            attention.o_proj.local(),
-            self.post_attention_layernorm.local(),
-            *(linear.local() for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)),
-        )
-        return before, after
+    def _with_loss(self, x: Tensor, name: str, by_token: Tensor, batch: MicroBatch) -> Any:
+        """A tp rank has the loss of its own tokens, or its own features' share of it. Either way, the ranks add up."""
+        counted = batch.targets != NO_TARGET
+        counted = counted if len(by_token) == len(counted) else counted.chunk(self._tp.size)[self._tp.rank]
+        batch.add_loss(f"loss/{name}", torch.where(counted, by_token.detach(), 0).sum(dtype=torch.float64))
+        return _AlsoMinimise.apply(x, by_token, (counted * batch.loss_weight).to(by_token.dtype))
 
 
-def head_group_count(architecture: Architecture, execution: Execution, layer: int = 0) -> int:
-    memory, layout = execution.memory, execution.groups.layout
-    asked = memory.head_groups if layer < memory.recompute_layers else execution.sp_overlap
-    return group_count(asked, architecture.num_attention_heads, layout.tp, layout.sp)
+class _AlsoMinimise(torch.autograd.Function):
+    """Gives a loss its gradient when the stream gets one, so that the loss need not travel through a pipeline."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grads[0], ctx.weight, None

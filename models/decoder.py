@@ -1,95 +1,111 @@
 """The model: embedding, blocks, head and loss. It is built on the meta device, and may be one stage of a pipeline."""
 
-import torch
+from typing import Literal, cast
+
 from torch import Tensor, nn
 
-from ..parallel_state.layout import chunks
-from .architecture import Architecture
+from .adapters import Adapters, adapted
 from .batch import MicroBatch
-from .block import Block, Execution
-from .layers import ParallelLinear, RMSNorm, VocabParallelEmbedding
-from .loss import HeadLoss, Loss, Scores
+from .block import Block
+from .embedding import VocabParallelEmbedding
+from .execution import Context, Execution
+from .loss import HeadLoss, Scores, Targets
+from .loss_terms import LossTerm
+from .mixers.softmax import attentions
 from .offload import Offloader
-from .ops.rope import Rotary
+from .ops.rotary import Rotary
 from .parameters import local, tp_parameter
+from .spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
+
+Output = Literal["loss", "scores"]
 
 
 class VocabParallelHead(nn.Module):
     """The loss runs inside this module's forward pass, while FSDP has its weight gathered."""
 
-    def __init__(self, architecture: Architecture, execution: Execution, z_loss: float) -> None:
+    def __init__(self, weight: nn.Parameter, spec: ModelSpec, terms: dict[str, LossTerm], execution: Execution) -> None:
         super().__init__()
-        groups = execution.groups
-        self.weight = tp_parameter((architecture.vocab_size, architecture.hidden_size), 0, groups)
+        self.weight, self._names, self._tp = weight, ["loss", *terms], execution.groups.tp
         self._loss = HeadLoss(
-            vocab_size=architecture.vocab_size,
-            first_id=chunks(range(architecture.vocab_size), groups.tp.size)[groups.tp.rank].start,
-            eps=architecture.rms_norm_eps,
-            tp=groups.tp,
+            vocab_size=spec.vocab_size,
+            first_id=spec.table.spans(self._tp.size, self._tp.rank)[0].start,
+            norm=spec.norm,
+            ops=execution.ops,
+            softcap=spec.logit_softcap,
+            terms=list(terms.values()),
             tile_tokens=execution.memory.loss_tile_tokens,
-            z_loss=z_loss,
             compile=execution.compile,
-            norm_backend=execution.norm,
         )
 
-    def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch) -> Loss | Scores:
-        if not torch.is_grad_enabled():
+    def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch, output: Output) -> Tensor | Scores:
+        if output == "scores":
             return self._loss.scores(x, norm, local(self.weight), batch.targets)
-        return self._loss(x, norm, local(self.weight), batch.targets, batch.loss_weight)
+        loss = self._loss(x, norm, local(self.weight), Targets(batch.targets, batch.positions, batch.loss_weight))
+        if self._tp.rank == 0:  # The others have the same sums.
+            for name, total in zip(self._names, loss.sums, strict=True):
+                batch.add_loss(name, total)
+        return loss.objective
 
 
 class Decoder(nn.Module):
     def __init__(
         self,
-        architecture: Architecture,
+        spec: ModelSpec,
         execution: Execution,
         *,
         seq_len: int,
-        z_loss: float = 0.0,
-        layers: range | None = None,
-        first: bool = True,
-        last: bool = True,
+        adapters: Adapters | None,
+        loss_terms: dict[str, LossTerm],
+        layers: range,
+        first: bool,
+        last: bool,
     ) -> None:
         """A pipeline stage has only `layers`; the `first` has the embedding, and the `last` the head."""
         super().__init__()
-        groups, vocab_size, hidden = execution.groups, architecture.vocab_size, architecture.hidden_size
-        layers = range(architecture.num_hidden_layers) if layers is None else layers
-        self.tied = architecture.tie_word_embeddings
+        groups, params, self.tied = execution.groups, adapted(spec.params, adapters), spec.tied
+        self._head_name = EMBEDDING if spec.tied else HEAD
+        ends = {
+            name: tp_parameter(params[name], groups, execution.dtype)
+            for name in (EMBEDDING, FINAL_NORM, self._head_name)
+        }
         self.embed_tokens = (
-            VocabParallelEmbedding(vocab_size, hidden, groups, architecture.pad_token_id) if first else None
+            VocabParallelEmbedding(ends[EMBEDDING], spec.vocab_size, groups.tp, spec.padding_id, spec.embedding_scale)
+            if first
+            else None
         )
-        self.layers = nn.ModuleDict({str(layer): Block(architecture, layer, execution) for layer in layers})
-        self.norm = RMSNorm(hidden, groups) if last else None
-        self.lm_head = VocabParallelHead(architecture, execution, z_loss) if last else None
-        if self.tied and self.embed_tokens and self.lm_head:
-            self.lm_head.weight = self.embed_tokens.weight
-        self._rotary = Rotary(architecture, seq_len, groups.device)
+        self.layers = nn.ModuleDict({str(index): Block(spec, index, adapters, execution) for index in layers})
+        self.norm = ends[FINAL_NORM] if last else None
+        self.lm_head = VocabParallelHead(ends[self._head_name], spec, loss_terms, execution) if last else None
+        self._rotary = {each.rope: Rotary(each.rope, seq_len, groups.device) for each in attentions(spec) if each.rope}
         self._offloader = Offloader(groups.device) if execution.memory.offload_activations else None
 
-    def forward(self, x: Tensor | None, batch: MicroBatch) -> Tensor | Loss | Scores:
+    def forward(self, x: Tensor | None, batch: MicroBatch, output: Output = "loss") -> Tensor | Scores:
         """`x` comes from the stage before, if there is one, and all stages but the last give the next one's.
 
-        The last gives the loss, or, with gradients off, each token's scores.
+        The last gives the `output`: the objective to differentiate, or each token's scores.
         """
-        if self.embed_tokens:
-            x = self.embed_tokens(batch.tokens)
-        assert x is not None
-        if torch.is_grad_enabled() and not x.requires_grad:  # FSDP and pipelines hang their hooks on this gradient
-            x = x + x.new_zeros((), requires_grad=True)
-        rotary = self._rotary.tables(batch.positions)
+        stream = self.embed_tokens(batch.tokens) if self.embed_tokens else cast(Tensor, x)
+        if output == "loss" and not stream.requires_grad:  # FSDP and pipelines hang their hooks on this gradient.
+            stream = stream + stream.new_zeros((), requires_grad=True)
+        tables = {rope: rotary.tables(batch.positions) for rope, rotary in self._rotary.items()}
+        context = Context(batch, tables, self._offloader)
         for block in self.layers.values():
-            x = block(x, rotary, batch, self._offloader)
+            stream = block(stream, context)
         if self._offloader:
             self._offloader.end_forward()
-        if self.norm and self.lm_head:
-            return self.lm_head(x, self.norm.local(), batch)
-        return x  # pyright: ignore[reportReturnType]
+        if self.lm_head and self.norm is not None:
+            return self.lm_head(stream, local(self.norm), batch, output)
+        return stream
 
-    def named_linears(self) -> dict[str, ParallelLinear]:
-        """By the Hugging Face name of their weight."""
-        return {f"model.{name}.weight": m for name, m in self.named_modules() if isinstance(m, ParallelLinear)}
+    def named_blocks(self) -> dict[str, Block]:
+        """By what their weights' names begin with."""
+        return {f"model.layers.{index}.": cast(Block, block) for index, block in self.layers.items()}
 
     def named_weights(self) -> dict[str, nn.Parameter]:
         """The parameters under their Hugging Face names. A tied head goes by the embedding's, on any stage."""
-        head = "model.embed_tokens.weight" if self.tied else "lm_head.weight"
-        return {head if name == "lm_head.weight" else f"model.{name}": p for name, p in self.named_parameters()}
+        named = {EMBEDDING: self.embed_tokens.weight} if self.embed_tokens else {}
+        for prefix, block in self.named_blocks().items():
+            named |= {prefix + name: weight for name, weight in block.weights.by_name().items()}
+        if self.lm_head and self.norm is not None:
+            named |= {FINAL_NORM: self.norm, self._head_name: self.lm_head.weight}
+        return named

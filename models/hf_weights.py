@@ -15,9 +15,9 @@ from ..parallel_state.errors import Refusal
 from ..parallel_state.pieces import Piece
 from .architecture import Architecture
 from .hub import WEIGHT_FILES, locate
+from .spec import EMBEDDING, HEAD
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MAX_INDEX_BYTES = 64 * 2**20
 _COMPARED_ROWS = 4096
 _DESCRIBE = "give `model` the sizes and the model_type that these weights were trained with"

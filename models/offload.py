@@ -1,4 +1,4 @@
-"""Parks saved activations in pinned host memory. The copies run on a side stream, beside the next block's work."""
+"""Offloads activations to pinned host memory. The copies run on a side stream, beside the next block's work."""
 
 from typing import Any
 
@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 
-class Parcel:
+class Handle:
     """The tensors that one block saved, wherever they are."""
 
     def __init__(self, tensors: list[Tensor], offloader: "Offloader | None" = None) -> None:
         self._tensors, self._offloader = tensors, offloader
         self._arrival: Any = None
-        self.earlier: Parcel | None = None  # wanted next, since the backward pass runs in reverse
+        self.earlier: Handle | None = None  # wanted next, since the backward pass runs in reverse
 
-    def open(self) -> list[Tensor]:
-        """The tensors, on the device. The parcel lets go of them, so that each is freed after its last use."""
+    def take(self) -> list[Tensor]:
+        """The tensors, on the device. The handle lets go of them, so that each is freed after its last use."""
         if self._offloader:
             self.prefetch()
             self._offloader.wait_for(self._arrival)
@@ -36,15 +36,15 @@ class Offloader:
         self._device, self._streams = device, torch.get_device_module(device)
         self._side = self._streams.Stream()
         self._leaving: tuple[list[Tensor], Any] | None = None
-        self._last: Parcel | None = None
+        self._last: Handle | None = None
 
-    def park(self, tensors: list[Tensor]) -> Parcel:
+    def offload(self, tensors: list[Tensor]) -> Handle:
         self._release()
         on_host = [torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda) for x in tensors]
         self._leaving = tensors, self._copy(on_host, tensors)
-        parcel = Parcel(on_host, self)
-        parcel.earlier, self._last = self._last, parcel
-        return parcel
+        handle = Handle(on_host, self)
+        handle.earlier, self._last = self._last, handle
+        return handle
 
     def end_forward(self) -> None:
         self._release()

@@ -1,26 +1,31 @@
 """Parameters that carry their tensor-parallel layout, and the plain tensors that the layers compute on."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ..parallel_state.layout import chunks
+from ..parallel_state.collectives import differentiable, regroup
+from ..parallel_state.layout import chunks, within
 from ..parallel_state.manager import ProcessGroupManager
+from ..parallel_state.pieces import Piece
+from .adapters import Adapters, adapted, adapter_names
+from .attention.heads import Heads
+from .ops import nf4
+from .ops.linears import Linear
+from .spec import Layer, Param, Weights
 
 
-def tp_parameter(shape: tuple[int, ...], split_dim: int | None, groups: ProcessGroupManager) -> nn.Parameter:
-    """A parameter on the meta device in its full, unpadded shape, split over tp along `split_dim` or replicated."""
-    whole = torch.empty(shape, device="meta")
-    if groups.tp.size == 1:
-        return nn.Parameter(whole)
-    local_shape = list(shape)
-    if split_dim is not None:
-        local_shape[split_dim] = len(chunks(range(shape[split_dim]), groups.tp.size)[groups.tp.rank])
-    placement = Replicate() if split_dim is None else Shard(split_dim)
-    shard = whole.new_empty(local_shape)
-    return nn.Parameter(
-        DTensor.from_local(shard, groups.mesh["tp"], [placement], shape=whole.shape, stride=whole.stride())
-    )
+def tp_parameter(param: Param, groups: ProcessGroupManager, frozen_dtype: torch.dtype) -> nn.Parameter:
+    """A parameter on the meta device in its full, unpadded shape, split over tp or replicated."""
+    learns, dim = param.storage == "trained", param.tp_dim
+    whole = torch.empty(param.shape, dtype=torch.float32 if learns else frozen_dtype, device="meta")
+    if groups.tp.size > 1:
+        shard = whole.new_empty([len(span) for span in param.spans(groups.tp.size, groups.tp.rank)])
+        placement = Replicate() if dim is None else Shard(dim)
+        whole = DTensor.from_local(shard, groups.mesh["tp"], [placement], shape=whole.shape, stride=whole.stride())
+    return nn.Parameter(whole, requires_grad=learns)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -32,9 +37,112 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def tp_split_dim(parameter: Tensor) -> int | None:
-    """The dimension along which a parameter is split over tp, before or after FSDP has sharded it further."""
-    if not isinstance(parameter, DTensor) or "tp" not in (parameter.device_mesh.mesh_dim_names or ()):
-        return None
-    placement = parameter.placements[-1]
-    return placement.dim if isinstance(placement, Shard) else None
+@torch.no_grad()
+def piece_of(tensor: Tensor, param: Param, groups: ProcessGroupManager) -> Piece:
+    """This rank's shard of a weight, or of a tensor that is laid out like it."""
+    spans = param.spans(groups.tp.size, groups.tp.rank, groups.shard.size, groups.shard.rank)
+    return Piece(local(tensor).detach(), tuple(span.start for span in spans), param.shape)
+
+
+class LayerWeights(nn.Module):
+    """A layer's parameters, built from its `Param`s.
+
+    They are always stored in even shards over tp, so no copy counts twice in the gradient norm or a checkpoint. Where
+    whole heads do not fall on those shards, as with fewer KV heads than ranks, the rows are exchanged before use.
+    """
+
+    def __init__(
+        self, layer: Layer, hidden: int, adapters: Adapters | None, groups: ProcessGroupManager, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self._layer, self._tp, self._adapter_scale = layer, groups.tp, adapters.scale if adapters else 1
+        self._own = layer.params(hidden)
+        self.params = adapted(self._own, adapters)
+        self._stored, self._used = {}, {}  # The features of each tp rank, for the weights that tp splits.
+        shares = layer.mixer.heads.over_ranks(groups.tp.size)
+        for name, param in self.params.items():
+            if param.tp_dim is not None:
+                self._stored[name] = chunks(range(param.shape[param.tp_dim]), groups.tp.size)
+                by_head = param.heads and [param.features(share, layer.mixer.heads) for share in shares]
+                self._used[name] = by_head or self._stored[name]
+            if param.storage == "nf4":
+                self.register_buffer(_attribute(name), nf4.empty(*map(len, self._packed_box(name))))
+            else:
+                self.register_parameter(_attribute(name), tp_parameter(param, groups, dtype))
+
+    def by_name(self) -> dict[str, nn.Parameter]:
+        return {name: self._held(name) for name, param in self.params.items() if param.storage != "nf4"}
+
+    def unpacked_pieces(self, dtype: torch.dtype) -> dict[str, Piece]:
+        """Room for the part of each 4-bit weight that this rank computes with. `pack` takes them when filled."""
+        pieces = {}
+        for name, param in self.params.items():
+            if param.storage == "nf4":
+                rows, columns = self._packed_box(name)
+                room = self._held(name).new_empty(len(rows), len(columns), dtype=dtype)
+                pieces[name] = Piece(room, (rows.start, columns.start), param.shape)
+        return pieces
+
+    def pack(self, pieces: dict[str, Piece]) -> None:
+        for name, piece in pieces.items():
+            self._held(name).copy_(nf4.quantize(piece.data))
+
+    def local(self) -> Weights:
+        """The plain tensors that this rank computes with: the layer's norms, and a dict for each sublayer."""
+        weights: Weights = {self._layer.mixer.name: {}, self._layer.ffn.name: {}}
+        for name, param in self._own.items():
+            owner, key = self._place(name)
+            into = weights[owner] if owner else weights
+            if param.role == "linear":
+                into[key] = self._linear(name)
+            elif not isinstance(into.get(key.removesuffix(".bias")), Linear):
+                into[key] = self._features(name)
+        return weights
+
+    def for_heads(self, weights: Weights, part: Heads) -> Weights:
+        """Views of the rows of `weights`, or of their gradients, that produce some of this rank's heads."""
+        mixer = self._layer.mixer
+        own = dict(weights[mixer.name])
+        for name, param in self._own.items():
+            if param.heads and param.tp_dim == 0 and own.get(key := self._place(name)[1]) is not None:
+                span = within(param.features(part, mixer.heads), self._used[name][self._tp.rank])
+                own[key] = own[key].outputs(span) if param.role == "linear" else own[key][span]
+        return weights | {mixer.name: own}
+
+    def _place(self, name: str) -> tuple[str | None, str]:
+        """The sublayer that has a weight, if any, and its key there."""
+        name = name.removesuffix(".weight")
+        for sublayer in self._layer.mixer, self._layer.ffn:
+            if name.startswith(f"{sublayer.name}."):
+                return sublayer.name, name.removeprefix(f"{sublayer.name}.")
+        return None, name
+
+    def _held(self, name: str) -> nn.Parameter:
+        return getattr(self, _attribute(name))
+
+    def _packed_box(self, name: str) -> tuple[range, range]:
+        (outputs, inputs), used = self.params[name].shape, self._used[name][self._tp.rank]
+        is_column = self.params[name].tp_dim == 0
+        return (used, range(inputs)) if is_column else (range(outputs), nf4.whole_blocks(used, inputs))
+
+    def _linear(self, name: str) -> Linear:
+        others = f"{name.removesuffix('.weight')}.bias", *adapter_names(name)
+        bias, a, b = (self._features(other) if other in self.params else None for other in others)
+        b = b if b is None else b * self._adapter_scale
+        if self.params[name].storage != "nf4":
+            return Linear(self._features(name), bias, a, b)
+        first_column = self._used[name][self._tp.rank].start % nf4.BLOCK if self.params[name].tp_dim else 0
+        return Linear(self._held(name), bias, a, b, first_column)
+
+    def _features(self, name: str) -> Tensor:
+        shard, dim = local(self._held(name)), self.params[name].tp_dim
+        if dim is None or (used := self._used[name]) == (stored := self._stored[name]):
+            return shard
+        fetch = partial(regroup, have=stored, want=used, group=self._tp)
+        give_back = partial(regroup, have=used, want=stored, group=self._tp)
+        return differentiable(shard.movedim(dim, 0), fetch, give_back).movedim(0, dim)
+
+
+def _attribute(name: str) -> str:
+    """A module's own parameter cannot have a dot in its name."""
+    return name.replace(".", "/")

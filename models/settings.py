@@ -32,6 +32,19 @@ class Settings(BaseModel):
         """Raises a `ValueError` if `values` name something that is not registered."""
 
 
+class ByValue(Generic[S]):
+    """Settings as the key of a cache. They can change, so it goes by their values at this moment."""
+
+    def __init__(self, settings: S) -> None:
+        self.settings, self._key = settings, (type(settings), settings.model_dump_json())
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: Any) -> bool:
+        return self._key == other._key
+
+
 class Registry(Generic[S]):
     """The subclasses of `base` that a config can name. Those that come with Ithaca are in the package `built_in`."""
 
@@ -120,7 +133,9 @@ class OpenSettings(Settings, metaclass=_ValidatesOnCall):
     def replace(self, **changes: Any) -> Self:
         """A checked copy. If `changes` name another class, the keys that it lacks are dropped."""
         values = dict(self) | changes
-        return self.model_validate({key: values[key] for key in self.fields_for(values) if key in values})
+        copy = self._section().model_validate({key: values[key] for key in self.fields_for(values) if key in values})
+        copy.model_fields_set.intersection_update(self.model_fields_set | changes.keys())
+        return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The class may have been made at run time, so it is found again by its names."""

@@ -30,6 +30,10 @@ class Tiles:
         view = self._view(tensor, span)
         view.copy_(part.unflatten(0, view.shape[:2]))
 
+    def add(self, tensor: Tensor, span: slice, part: Tensor) -> None:
+        view = self._view(tensor, span)
+        view += part.unflatten(0, view.shape[:2])
+
     def forward(self, region: Region, tokens: Sequence[Tensor], weights: Any) -> list[Tensor]:
         if len(self.spans) == 1:
             return region(list(tokens), weights)
@@ -57,11 +61,13 @@ class Tiles:
             inputs = [self.read(x, span).detach().requires_grad_(i < leading) for i, x in enumerate(tokens)]
             with torch.enable_grad():
                 outputs = region(inputs, weights, True)
-            sources = [*trained(weights), *inputs[:leading]]
-            results = list(torch.autograd.grad(outputs, sources, [self.read(grad, span) for grad in grads]))
-            del outputs
+            sources, grad_outputs = [*trained(weights), *inputs[:leading]], [self.read(grad, span) for grad in grads]
+            results = list(torch.autograd.grad(outputs, sources, grad_outputs, allow_unused=True))
+            del outputs, grad_outputs
             for total in tensors_in(totals):
-                total += results.pop(0)
+                if results[0] is not None:  # A region uses only some of the layer's weights.
+                    total += results[0]
+                del results[0]
             yield span, results
 
     def _view(self, tensor: Tensor, span: slice) -> Tensor:

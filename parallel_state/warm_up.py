@@ -21,14 +21,16 @@ SMALL_ROW = 16  # elements
 LARGE_BYTES = (2**20, 2**26)  # NCCL picks its algorithm by the size of the message
 
 
-def warm_up(groups: ProcessGroupManager, *, ring_mode: str, uneven_tp: bool, tied: bool, interleaved: bool) -> None:
+def warm_up(
+    groups: ProcessGroupManager, *, ring_modes: set[str], uneven_tp: bool, tied: bool, interleaved: bool
+) -> None:
     """All ranks call it together. The options leave out what this run never does, since a connection costs memory."""
     device, gathers = groups.device, [_all_gather, _reduce_scatter]
     _run(groups.world, [all_reduce, _all_gather], device, large=False)  # a step sends it only its totals
     uses: list[tuple[Group, Sequence[Collective]]] = [
         (groups.tp, [*gathers, all_reduce, *[_all_to_all] * uneven_tp]),
         (groups.sp, [_all_to_all]),
-        (groups.ring, [_all_to_all] if ring_mode == "p2p" else gathers),
+        (groups.ring, [_all_to_all] * ("p2p" in ring_modes) + gathers * ("all_gather" in ring_modes)),
         (groups.shard, gathers),
         (groups.replicas, [all_reduce]),
         (groups.pp, [_all_to_all] * tied),

@@ -45,6 +45,8 @@ def make_config(**sections):
         "optimizer": {"lr": 1e-3, "eps": 1e-5, "warmup_steps": 0, "schedule": "constant"},
         "memory": {"mode": "fastest"},
     }
+    if "name" in sections.get("optimizer", {}):
+        del defaults["optimizer"]["eps"]  # It is AdamW's.
     return config_from_dict({name: defaults.get(name, {}) | sections.get(name, {}) for name in defaults | sections})
 
 
@@ -52,7 +54,8 @@ def loud_weights(config, seed=0):
     """Large matrices, norms away from 1 and biases away from 0, so that faults show."""
     generator = torch.Generator().manual_seed(seed)
     return {
-        name: 0.2 * torch.randn(shape, generator=generator) + ("norm" in name)
+        name: 0.2 * torch.randn(shape, generator=generator)
+        + ("norm" in name and config.model.model_type != "gemma3_text")
         for name, shape in (config.model.parameter_shapes() | config.trained_shapes()).items()
     }
 
@@ -73,12 +76,18 @@ def transformers_model(model):
     """Built from the config's own fields, so that it shares no conversion code with Ithaca."""
     import transformers
 
-    fields = model.model_dump(exclude={"hf", "init", "init_depth_scaling", "init_keep", "rope_theta", "rope_scaling"})
+    fields = model.model_dump(include=set(model.family_keys) - {"rope_theta", "rope_scaling", "sublayers"})
     scaling = model.rope_scaling.model_dump(exclude_none=True) if model.rope_scaling else {"rope_type": "default"}
     fields |= {"rope_parameters": scaling | {"rope_theta": model.rope_theta}, "head_dim": model.head_size}
     fields["num_key_value_heads"] = model.kv_heads
     if model.model_type.startswith("qwen") and model.sliding_window:
         fields |= {"use_sliding_window": True, "max_window_layers": 0}
+    if "rope_local_base_freq" in fields:
+        local = {"rope_type": "default", "rope_theta": fields.pop("rope_local_base_freq")}
+        fields["rope_parameters"] = {"full_attention": fields["rope_parameters"], "sliding_attention": local}
+    if model.model_type == "gemma3_text":
+        fields["hidden_activation"] = model.hidden_act
+        fields["query_pre_attn_scalar"] = model.query_pre_attn_scalar or model.head_size
     if model.layer_types is None:
         del fields["layer_types"]
     config = transformers.AutoConfig.for_model(**fields)

@@ -19,20 +19,22 @@ COLLECTIVES = {
 OTHERS = {
     "fsdp:": "FSDP's copies",
     "autograd:torch::autograd::AccumulateGrad": "summing gradients",
-    "models/nf4:": "unpacking 4-bit weights",
-    "models/matmuls:_dense": "joining weights",
-    "models/fp8:": "FP8's casts",
-    "models/regions:": FUSED,
-    "models/rope:": FUSED,
+    "models/ops/nf4:": "unpacking 4-bit weights",
+    "models/ops/matmuls:_dense": "joining weights",
+    "models/ops/fp8:": "FP8's casts",
+    "models/block:after_mixing": FUSED,
+    "models/mixers/softmax_inputs:": FUSED,
+    "models/ops/rotary:": FUSED,
     "models/attention/ulysses:": "the all-to-all's copies",
     "models/attention/": "attention's copies and merges",
     "models/recompute:": RECOMPUTATION,
+    "models/mixers/softmax_mixing:": RECOMPUTATION,
     "models/tiles:": RECOMPUTATION,
     "models/loss:": HEAD,
-    "models/layers:forward": HEAD,
-    "models/block:": "slicing weights",
-    "engine/gradients:": UPDATE,
-    "engine/optimizer:": UPDATE,
+    "models/embedding:": HEAD,
+    "models/parameters:": "slicing weights",
+    "engine/runtime/gradients:": UPDATE,
+    "engine/optim/": UPDATE,
 }
 
 
@@ -42,7 +44,7 @@ def cause_of(launch: Launch) -> str:
         return "recomputed " * _is_repeated(launch) + {"matmul": "matmuls", "attention": "attention"}[kind]
     if kind == "transfer":
         return "copies to and from the host"
-    if launch.stack[:1] in [("models/matmuls:column_matmul",), ("models/matmuls:row_matmul",)]:
+    if launch.stack[:1] in [("models/ops/matmuls:column_matmul",), ("models/ops/matmuls:row_matmul",)]:
         # The only other launch of theirs joins the slices that tp has reduced.
         return RECOMPUTATION if "zeros" in launch.operator else "tp's copies"
     rules = COLLECTIVES if kind == "collective" else OTHERS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from ithaca.engine.config.schema import Config
 from ithaca.engine.plan.estimate import Plan, changed, plan_for
-from ithaca.engine.plan.flops import document_pairs, step_flops
+from ithaca.engine.plan.flops import document_flops
 from ithaca.engine.plan.resolve import cluster_for
 from tests.cuda.jobs import trace_rank
 from tests.cuda.trace import Trace
@@ -63,8 +63,7 @@ class Ledger:
         config = self.plan.config
         length = self.document_tokens if config.data.document_mask else config.data.seq_len
         whole, rest = divmod(config.data.seq_len, length)
-        pairs = whole * document_pairs(config.model, length) + document_pairs(config.model, rest)
-        flops = step_flops(config, config.step_tokens, config.train.global_batch * pairs)
+        flops = config.train.global_batch * (whole * document_flops(config, length) + document_flops(config, rest))
         return flops / self.gpu_seconds / (rates.PEAK_TFLOPS * 1e12)
 
 

@@ -11,7 +11,7 @@ from ..config.slurm import SlurmConfig, seconds_of
 from ..job.report import say
 from ..plan.estimate import changed
 from ..plan.fit import check_fit, check_storable
-from ..plan.flops import trained_count
+from ..plan.flops import checkpoint_bytes
 from ..plan.hardware import load_hardware
 from ..plan.memory import memory_options
 from ..plan.resolve import resolve
@@ -89,7 +89,7 @@ def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
             f"the plan does not fit on {config.slurm.ranks} ranks of {hardware or ASSUMED_GPU}. "
             "Change the layout or the nodes, correct slurm.hardware, or submit with --force."
         )
-    writing_s = 12 * trained_count(config) / ASSUMED_DISK_BYTES_PER_S
+    writing_s = checkpoint_bytes(config) / ASSUMED_DISK_BYTES_PER_S
     return choices | {"slurm": {"save_s": _with_time_to_save(config.slurm, plan.step_s, writing_s, force).save_s}}
 
 

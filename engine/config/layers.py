@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,14 +13,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...models.architecture import CONTEXT_KEYS, Architecture
+from ...models.architecture import CONTEXT_KEYS, Architecture, spells_out
 from ...models.hf_config import read_hf_config
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from .keys import at_line, shown, typed_section
 from .own_folder import in_its_own_folder
 from .revisions import keep_commits
-from .schema import IN_TOKENS, Config
+from .schema import IN_TOKENS, Config, ModelConfig, OptimizerConfig
 from .yaml_reader import MAX_DEPTH, Plain, read_yaml
 
 MAX_BYTES = 2**23
@@ -160,7 +161,7 @@ class Stack:
             model = layer.values.get("model", {})
             if layer.describes_model:
                 model.pop("override", None)
-            taken = {name: model.pop(name) for name in Architecture.model_fields if name in model}
+            taken = {name: model.pop(name) for name in Architecture.accepted_fields() if name in model}
             if number in before:  # what it says of its own model has overridden the recipe, and goes with that model
                 for name in taken:
                     extension.values.get("model", {}).pop(name, None)
@@ -169,10 +170,10 @@ class Stack:
             elif before and number > before[0]:
                 _merge(extension.values, {"model": {name: taken[name] for name in CONTEXT_KEYS if name in taken}})
         # Presets and resolved configs spell every key out, and so need neither the folder nor the hub.
-        given = {name for layer in self.layers[last:] for name in layer.values.get("model", {})}
+        given = dict(ChainMap(*(layer.values.get("model", {}) for layer in self.layers[last:])))
         origin = self.layers[last].origins["model.hf"]
         self.layers.insert(last, extension)
-        if not given.issuperset(Architecture.model_fields):
+        if not spells_out(given):
             try:
                 fields = read_hf_config(source)
             except Refusal as error:
@@ -221,6 +222,12 @@ def _drop_replaced(earlier: dict[str, Any], layer: Layer) -> None:
                     f"and {section}.{twin}={shown(layer.get(section, twin))} set the same thing; keep one"
                 )
             earlier.get(section, {}).pop(tokens, None)  # The reverse needs nothing: the schema lets tokens win.
+
+    for name, section in ("model", ModelConfig), ("optimizer", OptimizerConfig):
+        old, new = earlier.get(name, {}), layer.values.get(name, {})
+        with suppress(ValueError):  # A name that is not registered is refused later.
+            for key in section.fields_for(old).keys() - section.fields_for(old | new).keys():
+                old.pop(key, None)
 
     old, new = earlier.get("model", {}), layer.values.get("model", {})
     kinds, depth = old.get("layer_types"), new.get("num_hidden_layers")

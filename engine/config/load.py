@@ -92,6 +92,11 @@ def _checked(stack: Stack, name: str) -> Config:
             f"{stack.origin('model.init')}: model.init=pretrained takes the weights of model.hf, which is not set; "
             "set it to a Hugging Face folder or hub id"
         )
+    if config.kernels.adam != "torch" and config.optimizer.name != "adamw":
+        raise Refusal(
+            f"{stack.origin('kernels.adam')}: kernels.adam={config.kernels.adam} has no effect with "
+            f"optimizer.name={config.optimizer.name}; remove it"
+        )
     _reset_idle_keys(config, stack)
     return config
 
@@ -106,6 +111,7 @@ def _reset_idle_keys(config: Config, stack: Stack) -> None:
         for name in names:
             key, value = f"{section_name}.{name}", getattr(section, name)
             default = type(section).model_fields[name].get_default(call_default_factory=True)
+            default = config.linear_names() if key == "lora.targets" else default
             if value != default and stack.setter(key) >= stack.setter(switch):
                 raise Refusal(
                     f"{stack.origin(key)}: {key}={shown(value)} has no effect with {switch}={shown(state)}; "

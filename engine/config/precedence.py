@@ -3,14 +3,12 @@
 from ...models.architecture import CONTEXT_KEYS, Architecture
 from .layers import Layer, Stack
 
-_SECTIONS = dict.fromkeys(Architecture.model_fields, "model") | {"tokenizer": "data"}
-
 
 def precedence(stack: Stack) -> dict[str, list[str]]:
     """`model.override` and `model.inherit`. They are keys, so that a resolved config means what its layers meant."""
     choice = max(_chooses_weights(stack, "model", "init"), _chooses_weights(stack, "eval", "weights"))
     override, inherit = [], []
-    for name, section in _SECTIONS.items():
+    for name, section in (dict.fromkeys(Architecture.accepted_fields(), "model") | {"tokenizer": "data"}).items():
         number, layer = _last(stack, section, name)
         # A file that gives the shapes describes a model, and may be older than the weights that it is used with.
         is_beside_choice = 0 <= choice <= number and not layer.describes_model

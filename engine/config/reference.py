@@ -22,16 +22,10 @@ def reference() -> str:
             meaning = " ".join((info.description or "").split()).replace("|", "\\|")
             lines.append(f"| `{name}` | {_values(Accepts.of(info.annotation))} | {_default(info)} | {meaning} |")
         else:
-            summary = Accepts.of(info.annotation).section.__doc__
-            lines += [
-                "",
-                f"### `{section}`",
-                "",
-                summary,
-                "",
-                "| Key | Values | Default | Meaning |",
-                "|---|---|---|---|",
-            ]
+            inner = Accepts.of(info.annotation).section
+            assert inner
+            lines += ["", f"### `{section}`", "", inner.__doc__]
+            lines += ["", "| Key | Values | Default | Meaning |", "|---|---|---|---|"] * bool(inner.accepted_fields())
     return MARKER + "\n".join(lines) + "\n"
 
 

@@ -1,6 +1,6 @@
 """Every key of the config. The docstrings are the reference in `docs/config.md`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -11,15 +11,20 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
     model_validator,
 )
 
-from ...models.architecture import CONTEXT_KEYS, PROJECTIONS, Architecture, Projection
+from ...models.adapters import Adapters, adapted, linear_name
+from ...models.architecture import CONTEXT_KEYS, Architecture
+from ...models.loss_terms import LossTerm, ZLoss
 from ...models.settings import Settings
+from ...models.spec import Param, Shape
 from ...parallel_state.layout import Layout
 from .checkpoint import CheckpointConfig
 from .data import DataConfig
 from .evaluation import EvalConfig
+from .loss import LossConfig
 from .numbers import Count, Length
 from .optimizer import OptimizerConfig
 from .profile import ProfileConfig
@@ -29,13 +34,13 @@ from .slurm import SlurmConfig
 Layers = NonNegativeInt | Literal["all"]
 
 
-def _one_of(*names: str) -> Callable[[str], str]:
+def _one_of(names: Callable[[], Collection[str]]) -> AfterValidator:
     def checked(name: str) -> str:
-        if name not in names:
-            raise ValueError(f"{name[:100]!r} is not one of {', '.join(names)}")
+        if name not in names():
+            raise ValueError(f"{name[:100]!r} is not one of {', '.join(names())}")
         return name
 
-    return checked
+    return AfterValidator(checked)
 
 
 class ModelConfig(Architecture):
@@ -46,14 +51,14 @@ class ModelConfig(Architecture):
     init: str = "random"
     """`random`; `pretrained`, for the weights of `hf`; or the path of a run, a checkpoint or a Megatron checkpoint."""
     init_depth_scaling: bool = False
-    """Divide the deviation of the two linears that write to the residual stream by √(2 × layers)."""
+    """Divide the deviation of the linears that write to the residual stream by √(2 × layers)."""
     init_keep: list[Literal["optimizer", "data"]] = []
-    """What a new stage takes from the run in `init` besides the weights: AdamW's state, the position in the data."""
+    """What a new stage takes from the run in `init` besides weights: the optimizer's state, the place in the data."""
     grow_vocab: Literal["mean"] | None = None
     """`mean` lets `vocab_size` exceed that of the first weights. The new rows are the mean of the others."""
-    override: list[Annotated[str, AfterValidator(_one_of(*Architecture.model_fields, "tokenizer"))]] = []
+    override: list[Annotated[str, _one_of(lambda: [*Architecture.accepted_fields(), "tokenizer"])]] = []
     """Keys, or `tokenizer`, that replace what the weights were trained with. Those on the command line are added."""
-    inherit: list[Annotated[str, AfterValidator(_one_of(*CONTEXT_KEYS))]] = []
+    inherit: list[Annotated[str, _one_of(lambda: CONTEXT_KEYS)]] = []
     """Keys of the context that always follow the weights. Those that only `hf` or a preset's model gives are added."""
 
     @property
@@ -103,7 +108,7 @@ class TrainConfig(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the random weights and the order of the data."""
     dtype: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 where the device computes it natively. Master weights and AdamW's state are always fp32."""
+    """`auto` is bf16 where the device computes it natively. Master weights and their state are fp32."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` is a GPU if torch sees one."""
     compile: bool | Literal["auto"] = "auto"
@@ -136,11 +141,11 @@ class MemoryConfig(Settings):
     offload_activations: bool | None = None
     """Recomputed layers keep what they save in pinned host memory."""
     offload_optimizer: bool | None = None
-    """Keep AdamW's moments in pinned host memory."""
+    """Keep the optimizer's state in pinned host memory."""
 
 
 class KernelsConfig(Settings):
-    """Which code does the arithmetic. On a GPU each choice is held against a plain reference before the first step."""
+    """Which code does the arithmetic. On a GPU each choice is first tested against a plain reference."""
 
     attention: Literal["auto", "flash4", "flash3", "cudnn", "flash2", "torch", "cpu", "matmuls"] = "auto"
     """`auto` is the fastest that is installed and can run the model. `torch` is torch's own flash kernel."""
@@ -156,8 +161,7 @@ def _as_typed(targets: Any) -> Any:
     """`q_proj,v_proj` without brackets arrives as one entry."""
     if not (isinstance(targets, list) and all(isinstance(entry, str) for entry in targets)):
         return targets
-    names = [name.strip().lower() for entry in targets for name in entry.split(",")]
-    return list(PROJECTIONS) if names in (["all"], ["all-linear"]) else names
+    return [name.strip() for entry in targets for name in entry.split(",")]
 
 
 class LoraConfig(Settings):
@@ -167,10 +171,16 @@ class LoraConfig(Settings):
     """0 trains the whole model."""
     alpha: PositiveFloat = 16
     """An adapter's output is multiplied by `alpha / rank`."""
-    targets: Annotated[list[Projection], BeforeValidator(_as_typed)] = Field(default=list(PROJECTIONS), min_length=1)
-    """The linears of each block that get an adapter. `all-linear`, as PEFT calls them, is the default."""
+    targets: Annotated[list[str], BeforeValidator(_as_typed)] = Field(default=["all-linear"], min_length=1)
+    """The linears of each block that get an adapter, such as `q_proj`. `all-linear` is PEFT's word for all."""
     quantize: Literal["none", "nf4"] = "none"
     """`nf4` keeps the blocks' frozen linears in 4 bits (QLoRA)."""
+
+    @property
+    def adapters(self) -> Adapters | None:
+        if not self.rank:
+            return None
+        return Adapters(self.rank, self.alpha / self.rank, frozenset(self.targets), self.quantize == "nf4")
 
 
 class WandbConfig(Settings):
@@ -215,11 +225,12 @@ class TokenizerSource(NamedTuple):
 class Config(Settings):
     """A whole run."""
 
-    model: ModelConfig
+    model: SerializeAsAny[ModelConfig]
     data: DataConfig = Field(default_factory=DataConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
-    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    loss: LossConfig = Field(default_factory=LossConfig)
+    optimizer: SerializeAsAny[OptimizerConfig] = Field(default_factory=OptimizerConfig)
     memory: MemoryConfig = Field(default_factory=MemoryConfig)
     kernels: KernelsConfig = Field(default_factory=KernelsConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
@@ -252,11 +263,36 @@ class Config(Settings):
         """Where this start is to end."""
         return min(self.train.steps, self.run.stop_at_step or self.train.steps)
 
-    def trained_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The parameters that learn, which are what a checkpoint holds."""
-        if self.lora.rank:
-            return self.model.adapter_shapes(self.lora.rank, self.lora.targets)
-        return self.model.parameter_shapes()
+    @property
+    def loss_terms(self) -> dict[str, LossTerm]:
+        """What the head adds to the cross-entropy, by its name in the metrics."""
+        terms = {f"loss/{name}": term for name, term in self.loss.terms.items()}
+        return terms | ({"z_loss": ZLoss(weight=self.train.z_loss)} if self.train.z_loss else {})
+
+    def params(self) -> dict[str, Param]:
+        """The model's weights, with any adapters."""
+        return adapted(self.model.spec.params, self.lora.adapters)
+
+    def trained_params(self) -> dict[str, Param]:
+        """The weights that learn, which are what a checkpoint holds."""
+        return {name: param for name, param in self.params().items() if param.storage == "trained"}
+
+    def trained_shapes(self) -> dict[str, Shape]:
+        return {name: param.shape for name, param in self.trained_params().items()}
+
+    def linear_names(self) -> list[str]:
+        """What `lora.targets` can name."""
+        return list(dict.fromkeys(map(linear_name, self.model.spec.linears)))
+
+    @model_validator(mode="after")
+    def _name_the_targets(self) -> Self:
+        known = {name.lower(): name for name in self.linear_names()}
+        given = [name.lower() for name in self.lora.targets]
+        given = list(known) if given in (["all"], ["all-linear"]) else given
+        if unknown := [name for name in given if name not in known]:
+            raise ValueError(f"lora.targets has {unknown[0][:100]!r}, which is not one of {', '.join(known.values())}")
+        self.lora.targets = [known[name] for name in given]
+        return self
 
     @model_validator(mode="after")
     def _count_in_steps(self) -> Self:

@@ -65,10 +65,10 @@ def trace(plan: Plan) -> Trace:
     with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
         with RealRanks():
             trainer = Trainer(plan.config, Runtime.of(uncompiled, groups))
-        moments = [*trainer.optimizer.exp_avg.values(), *trainer.optimizer.exp_avg_sq.values()]
+        state = [x for tensors in trainer.optimizer.state.values() for x in tensors.values()]
         tracer.add(local(weight.detach()) for weight in (trainer.weights | trainer.frozen).values())
         tracer.add(packed for stage in trainer.stages for packed in stage.buffers())
-        tracer.add(moments, on_host=plan.memory.offload_optimizer)
+        tracer.add(state, on_host=plan.memory.offload_optimizer)
         with tracer:
             trainer.compute_gradients(_batch(trainer, TRACED_MICRO_BATCHES))
             trainer.update(0.0, 1.0)

@@ -1,24 +1,24 @@
-"""Holds a layout against one rank, on the run's own first batch, weights, dtype and kernels."""
+"""Tests a layout against one rank, on the run's own first batch, weights, dtype and kernels."""
 
 import gc
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ...models.attention.kernels import fastest_kernel
+from ...models.attention.kernels import choose_kernel
 from ...models.batch import MicroBatch
-from ...models.block import Execution
 from ...models.decoder import Decoder
+from ...models.execution import Execution
 from ...models.memory import MemoryOptions
 from ...models.ops.compiling import backward_in_this_thread
 from ...models.random_weights import draw_weights
+from ...models.spec import ZEROS, Init
 from ...parallel_state.collectives import all_reduce
 from ...parallel_state.errors import Failure
-from ...parallel_state.layout import Layout
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.pieces import Piece
 from ..checkpoint.reader import open_together
@@ -27,21 +27,22 @@ from ..config.schema import Config
 from ..data import open_samples
 from ..job.job import Job
 from ..job.report import show
-from ..plan.estimate import one_rank_bytes
-from ..runtime.batches import Batcher, BatchShape, SampleSource
+from ..runtime.backends import needs_of
+from ..runtime.batches import Batcher, SampleSource
 from ..runtime.out_of_memory import explained_out_of_memory
-from ..runtime.setup import DTYPES, Runtime, start_runtime
+from ..runtime.setup import Runtime, start_runtime
 from ..runtime.sharded_model import build_stage, fill_packed
 from ..runtime.summary import summary
 from ..runtime.trainer import Trainer
 from ..weights.inheritance import inherit
 from ..weights.source import ResumeSource
+from .cut import cut_to_fit
+from .updates import update_errors
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4  # in fp32
 ALLOWANCE = 2  # in bf16 or FP8: times one rank's own error against fp32
 STANDARD_ERRORS = 2  # of one rank's loss, for where its own error is small by luck
 BF16_ROUNDING, FP8_ROUNDING = 2**-8, 2**-4
-SHORTEST_CUT = 256
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Result:
     loss: float
     grads: dict[str, Tensor]
     loss_by_id: Tensor | None = None  # [2, vocabulary]: the loss shared out by input token, and by target
+    update_errors: dict[str, float] = field(default_factory=dict)
 
     def errors(self, reference: "Result") -> dict[str, float]:
         """The loss's absolute error, then each gradient's relative one."""
@@ -105,6 +107,10 @@ def verify(config: Config, job: Job) -> None:
             limits = _rounded_limits(yardstick, reference, loss_floor)
             say(f"The yardstick, one rank in {precision} against fp32: {_worst(yardstick)}")
     say(f"{runtime.groups.layout} in {precision} against one rank in fp32: {_worst(errors)}")
+    if updates := result.update_errors:
+        say(f"{config.optimizer.name} against one rank: the worst update differs by {max(updates.values()):.1e}")
+        errors |= updates
+        limits |= dict.fromkeys(updates, GRADIENT_TOLERANCE)
     if beyond := [name for name, error in errors.items() if not error <= limits[name]]:
         listed = "; ".join(f"{name} {errors[name]:.1e} > {limits[name]:.1e}" for name in beyond[:5])
         raise Failure(
@@ -113,40 +119,8 @@ def verify(config: Config, job: Job) -> None:
     say(f"OK: the loss, {result.loss:.6f}, and all {len(result.grads)} gradients agree.")
 
 
-def cut_to_fit(config: Config, layout: Layout, capacity: int) -> tuple[Config, list[str]]:
-    """The config with its batch cut to what shows accumulation, and its depth and length to what one rank holds."""
-    small, stages = config.model_copy(deep=True), layout.pp * config.parallel.pp_interleave
-    shape = BatchShape.of(config, layout)
-    enough = layout.size("replicas", "dp") * shape.rows * max(2, layout.pp)
-    small.train.global_batch = min(config.train.global_batch, enough)
-    model, shallowest = small.model, max(2, stages)
-    while True:
-        can_cut_depth, can_cut_length = model.num_hidden_layers > shallowest, small.data.seq_len > SHORTEST_CUT
-        if one_rank_bytes(small) <= capacity or not (can_cut_depth or can_cut_length):
-            break
-        if can_cut_depth:  # depth first: length is what the layout is about
-            model.num_hidden_layers = max(shallowest, model.num_hidden_layers // 2)
-            small.parallel.pp_layers = None
-        else:
-            small.data.seq_len = max(SHORTEST_CUT, small.data.seq_len // 2)
-            small.data.chat.overlong = "skip"
-    if kinds := config.model.layer_types:  # keep both kinds of layer, if there are two
-        depth = model.num_hidden_layers
-        model.layer_types = kinds[:depth] if set(kinds[:depth]) == set(kinds) else _both_kinds(depth)  # pyright: ignore
-    sizes = {
-        "model.num_hidden_layers": (config.model.num_hidden_layers, model.num_hidden_layers),
-        "data.seq_len": (config.data.seq_len, small.data.seq_len),
-        "train.global_batch": (config.train.global_batch, small.train.global_batch),
-    }
-    return small, [f"{key} from {whole} to {cut}" for key, (whole, cut) in sizes.items() if cut != whole]
-
-
 def _precision(runtime: Runtime) -> str:
     return runtime.dtype + " with FP8" * (runtime.backends.fp8 != "off")
-
-
-def _both_kinds(depth: int) -> list[str]:
-    return ["full_attention"] * (depth - 1) + ["sliding_attention"]
 
 
 def _one_row_at_a_time(config: Config) -> Config:
@@ -161,33 +135,41 @@ def _on_the_layout(resume_source: ResumeSource, samples: SampleSource, runtime: 
     resume_source.load_weights(trainer)
     _stir_adapters(resume_source.config, trainer.weight_pieces())
     totals = trainer.compute_gradients(trainer.batcher(samples, 0))
-    grads, pieces = {}, trainer.gradient_pieces()
-    for name, shape in resume_source.config.trained_shapes().items():
-        whole, held = torch.zeros(shape, device=job.device), torch.zeros(1, dtype=torch.int64, device=job.device)
-        if piece := pieces.get(name):
-            whole[piece.slices] = piece.data
-            held += piece.data.numel()
-        copies = all_reduce(held, groups.world) // whole.numel()
-        all_reduce(whole, groups.world)
-        if job.rank == 0:
-            grads[name] = (whole / copies).cpu()
-        _beat(job)
-    return Result(totals.loss, grads)
+
+    def on_rank_0(pieces: dict[str, Piece]) -> dict[str, Tensor]:
+        wholes = {}
+        for name, shape in resume_source.config.trained_shapes().items():
+            whole, held = torch.zeros(shape, device=job.device), torch.zeros(1, dtype=torch.int64, device=job.device)
+            if piece := pieces.get(name):
+                whole[piece.slices] = piece.data
+                held += piece.data.numel()
+            copies = all_reduce(held, groups.world) // whole.numel()
+            all_reduce(whole, groups.world)
+            if job.rank == 0:
+                wholes[name] = (whole / copies).cpu()
+            _beat(job)
+        return wholes
+
+    result = Result(totals.loss, on_rank_0(trainer.gradient_pieces()))
+    if resume_source.config.optimizer.name != "adamw":  # AdamW has a self-test, and no element depends on another.
+        result.update_errors = update_errors(trainer, result.grads, on_rank_0)
+    return result
 
 
 def _on_one_rank(
     resume_source: ResumeSource, samples: SampleSource, runtime: Runtime, job: Job, as_the_run: bool
 ) -> Result:
     """With no process group, FSDP, recomputation or compiler: in the run's precision, or else in fp32."""
-    dtype = DTYPES[runtime.dtype] if as_the_run else torch.float32
+    dtype = runtime.execution.dtype if as_the_run else torch.float32
     config, groups = _one_row_at_a_time(resume_source.config), ProcessGroupManager.alone(job.device)
     execution = Execution(
         groups=groups,
-        kernel=runtime.backends.attention if as_the_run else fastest_kernel(job.device, dtype, config.model.head_size),
+        dtype=runtime.execution.dtype,
+        kernel=runtime.backends.attention if as_the_run else choose_kernel("auto", needs_of(config, job.device, dtype)),
         fp8=runtime.backends.fp8 if as_the_run else "off",
         memory=MemoryOptions(loss_tile_tokens=runtime.execution.memory.loss_tile_tokens),
     )
-    model = build_stage(config, execution, DTYPES[runtime.dtype])
+    model = build_stage(config, execution)
     model.to_empty(device=job.device)
     if model.tied and model.lm_head and model.embed_tokens:  # leaving the meta device unties plain parameters
         model.lm_head.weight = model.embed_tokens.weight
@@ -195,7 +177,7 @@ def _on_one_rank(
     pieces = {name: Piece.whole(weight.detach()) for name, weight in model.named_weights().items()}
     if config.lora.rank:
         resume_source.base.fill({name: piece for name, piece in pieces.items() if name not in trained})
-        fill_packed(model, DTYPES[runtime.dtype], resume_source.base.fill)
+        fill_packed(model, runtime.execution.dtype, resume_source.base.fill)
     resume_source.fill_weights({name: pieces[name] for name in trained})
     _stir_adapters(config, pieces)
     weights = {name: weight for name, weight in model.to(dtype).named_weights().items() if name in trained}
@@ -203,13 +185,14 @@ def _on_one_rank(
     count = max(1, sum(batch.target_count for batch in batches))
     result = Result(0.0, {name: torch.zeros(weight.shape) for name, weight in weights.items()})
     for batch in batches:
-        loss = model(None, batch.to(job.device, torch.tensor(1 / count, device=job.device)))
+        batch = batch.to(job.device, torch.tensor(1 / count, device=job.device))
+        objective = model(None, batch)
         with backward_in_this_thread():
-            grads = torch.autograd.grad(loss.objective, list(weights.values()))
+            grads = torch.autograd.grad(objective, list(weights.values()))
         for name, grad in zip(weights, grads, strict=True):
             result.grads[name] += grad.cpu()
         del grads  # before the next micro-batch makes its own
-        result.loss += loss.sums[0].item() / count
+        result.loss += batch.sums["loss"].item() / count
         _beat(job)
     if _precision(runtime) != "fp32":
         result.loss_by_id = _loss_by_id(model, batches, config.model.vocab_size, job) / count
@@ -220,7 +203,7 @@ def _on_one_rank(
 def _loss_by_id(model: Decoder, batches: Sequence[MicroBatch], vocab_size: int, job: Job) -> Tensor:
     sums = torch.zeros(2, vocab_size, dtype=torch.float64)
     for batch in batches:
-        losses = model(None, batch.to(job.device, batch.loss_weight)).losses.cpu().double()
+        losses = model(None, batch.to(job.device, batch.loss_weight), "scores").losses.cpu().double()
         sums[0].index_add_(0, batch.tokens, losses)
         sums[1].index_add_(0, batch.targets.clamp(min=0), losses)  # without a target, the loss is 0
         _beat(job)
@@ -229,8 +212,11 @@ def _loss_by_id(model: Decoder, batches: Sequence[MicroBatch], vocab_size: int, 
 
 def _stir_adapters(config: Config, pieces: dict[str, Piece]) -> None:
     """A new adapter's second matrix is 0, which would leave its first one no gradient to compare."""
-    second = {name.replace("lora_B", "stirred"): piece for name, piece in pieces.items() if "lora_B" in name}
-    draw_weights(second, config.model, config.train.seed)
+    if config.lora.rank:
+        params = {
+            name: each._replace(init=Init()) for name, each in config.trained_params().items() if each.init == ZEROS
+        }
+        draw_weights({name: pieces[name] for name in params if name in pieces}, params, config.model, config.train.seed)
 
 
 def _beat(job: Job) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from ...models.architecture import attended_pairs
 from ...models.attention.kernels import Kernel
 from ...models.attention.masks import Mask
+from ...models.mixers.softmax import attended_pairs
 
 ROUNDS = 5
 ROUND_S = {"cuda": 0.2, "cpu": 0.03}  # a GPU needs a while to reach its power limit
@@ -39,7 +39,7 @@ def matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def attention_tflops(kernel: Kernel, device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int]) -> float:
-    """Forward and backward over one causal document of [tokens, heads, head_size], counted as `step_flops` counts."""
+    """Forward and backward over one causal document of [tokens, heads, head_size], counted as in a run's MFU."""
     (tokens, heads, head_size), (q, k, v, grad) = shape, torch.randn(4, *shape, device=device, dtype=dtype)
     mask = Mask((0, tokens), (0, tokens), causal=True, window_left=None)
     seconds = fastest_seconds(lambda: kernel.backward(grad, q, k, v, *kernel.forward(q, k, v, mask), mask), device)

@@ -54,7 +54,7 @@ def _encodes_as_qwen(path: Path) -> bool:
 
 
 def _as_llama(weights: ExportedWeights) -> ExportedWeights:
-    llama = weights.architecture.model_copy(update={"model_type": "llama", "attention_bias": True})
+    llama = weights.architecture.replace(model_type="llama", attention_bias=True)
     try:
         to_hf_config(llama, "fp32")
     except Refusal:

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
 from ...models.architecture import Architecture
+from ...models.mixers.softmax import attentions
 from ..checkpoint.files import write_json, write_whole, writing
 from ..checkpoint.staging import Box
 from ..checkpoint.writer import PartPlanner, ShardWriter, write_items
@@ -47,7 +48,10 @@ def write_megatron(weights: ExportedWeights, folder: Path) -> None:
 
 def _extra_states(model: Architecture) -> list[str]:
     """Each linear has a slot for FP8 state, and with Transformer Engine so has each norm outside a linear."""
-    layers, modules = model.num_hidden_layers, _LINEARS + _QK_NORMS * model.qk_norm
+    layers, modules = (
+        model.num_hidden_layers,
+        _LINEARS + _QK_NORMS * any(each.qk_norm for each in attentions(model.spec)),
+    )
     slots = [f"decoder.layers.{module}._extra_state/shard_{i}_{layers}" for i in range(layers) for module in modules]
     return [*slots, "decoder.final_layernorm._extra_state/shard_0_1"]
 

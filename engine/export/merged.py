@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 
+from ...models.adapters import adapter_names
 from ...models.ops import nf4
 from ...parallel_state.pieces import Piece
 from ..checkpoint.team import Team
@@ -25,7 +26,7 @@ class Frozen(ExportedWeights):
         super().__post_init__()
         identify_base(self.base, self.checkpoint, Team())
         self._held: dict[str, Piece] = {}
-        self._packed = self.architecture.projection_shapes() if self.config.lora.quantize == "nf4" else {}
+        self._packed = self.architecture.spec.linears if self.config.lora.quantize == "nf4" else {}
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -52,7 +53,7 @@ class Frozen(ExportedWeights):
 class Merged(Frozen):
     def _values(self, name: str, rows: range) -> torch.Tensor:
         lora, shape, values = self.config.lora, self.shapes[name], super()._values(name, rows)
-        a_key, b_key = (f"weights/{name.removesuffix('.weight')}.lora_{matrix}.weight" for matrix in "AB")
+        a_key, b_key = (f"weights/{matrix}" for matrix in adapter_names(name))
         if a_key not in self.checkpoint.shapes:
             return values
         a, b = blank_rows((lora.rank, shape[1]), range(lora.rank)), blank_rows((shape[0], lora.rank), rows)

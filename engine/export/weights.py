@@ -42,7 +42,7 @@ class ExportedWeights:
     @cached_property
     def architecture(self) -> Architecture:
         """As the run computed it, which for `dynamic` RoPE depends on the run's length."""
-        fields = self.config.model.model_dump(include=set(Architecture.model_fields))
+        fields = self.config.model.model_dump(include=set(self.config.model.family_keys))
         return Architecture.model_validate(fields).at_length(self.config.data.seq_len)
 
     @cached_property

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from ...models.memory import MOST_LOGITS, MOST_SCORES
-from .work import NF4_BYTES, HeadCounts, Work
+from .block import BlockWork, HeadCounts, Linears
+from .work import NF4_BYTES, Work
 
 MULTIPROCESSORS = 132  # of an H100
 
@@ -16,39 +17,76 @@ class Moment(NamedTuple):
     gradients: float = 0  # of its weights, before FSDP takes them
 
 
-class Activations:
+class _Stream:
+    """The sizes that follow from the residual stream alone."""
+
     def __init__(self, work: Work) -> None:
-        self._work, model, layout = work, work.config.model, work.layout
+        self._work, self._x, tp = work, work.stream_bytes, work.layout.tp
         self._wide = 4 / work.value_bytes  # an fp32 copy, in sizes of the original
-        self._x = work.stream_bytes
-        self._head = work.tokens * model.head_size * work.value_bytes
-        self._mlp = work.tokens * math.ceil(model.intermediate_size / layout.tp) * work.value_bytes
-        self._mlp_weight = model.hidden_size * math.ceil(model.intermediate_size / layout.tp) * work.value_bytes
-        self._gathered = self._x * layout.tp if layout.tp > 1 else 0
+        self._gathered = self._x * tp if tp > 1 else 0
         # Gloo's reduce-scatter receives every term before it sums them.
         self._scattered = self._gathered * (1 if work.device == "cuda" else 2)
+
+
+class EndActivations(_Stream):
+    """Those of the head and of the embedding."""
+
+    def loss(self) -> list[Moment]:
+        """With the last block's output and its gradient."""
+        work, model = self._work, self._work.config.model
+        vocabulary = math.ceil(model.vocab_size / work.layout.tp)
+        tiles = work.tiles(min(work.memory.loss_tile_tokens, MOST_LOGITS // (vocabulary + 128)))
+        logits = work.tokens / tiles * (vocabulary + 64) * work.value_bytes
+        held = (
+            2 * self._x
+            + logits * (2 if work.spec.logit_softcap else 1)
+            + (4 * self._x + self._gathered + self._scattered) / tiles
+        )
+        head, narrow = work.table.trained, work.value_bytes < 4
+        return [
+            Moment(held + logits * self._wide * (narrow and not work.compiled), 4 * head),
+            Moment(held, (4 + work.value_bytes * narrow) * head),
+        ]
+
+    def lookup(self) -> float:
+        """The embedding's rows for all of a tp group's tokens, in fp32 and in the run's dtype."""
+        rows = self._x * self._work.layout.tp
+        return max(rows * (1 + self._wide * (self._wide > 1)), self._gathered + self._scattered)
+
+
+class Activations(_Stream):
+    def __init__(self, work: Work, block: BlockWork) -> None:
+        super().__init__(work)
+        self._block, self._layer, hidden = block, block.layer, work.spec.hidden_size
+        self._ungrouped, self._grouped = block.heads(1), work.grouped(block)
+        feature = work.tokens * work.value_bytes
+        self._head = feature * block.layer.mixer.head_dim
+        self._ffn_in, self._ffn_out = feature * block.ffn_in.features, feature * block.ffn_out.features
+        self._weight_bytes = hidden * work.value_bytes  # for each feature of a linear
         self._fused_norm = work.compiled or work.device == "cuda"
-        self._low_rank = self._x * work.config.lora.rank / model.hidden_size  # between an adapter's two matrices
+        self._low_rank = self._x * work.config.lora.rank / hidden  # between an adapter's two matrices
 
     @property
     def saved_whole(self) -> float:
         """By a block that keeps everything."""
-        heads = self._work.heads(False)
+        heads = self._ungrouped
         q, kv = self._on_heads(heads.attended)
         exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 else 0
         # Each further group of heads normalises the input anew.
-        normed = (self._work.overlapped.groups - 1) * (self._x + self._norm(self._x) * (not self._fused_norm))
+        normed = (self._work.overlapped(self._block).groups - 1) * (
+            self._x + self._norm(self._x) * (not self._fused_norm)
+        )
         attention = 2 * q + 2 * kv + self._lse(q) + exchanged
         return self._saved_before(heads.projected) + normed + attention + self._saved_after()
 
     def saved_recomputed(self, with_attention: bool) -> list[float]:
         """Each tensor's size, since pinned memory rounds them up one by one."""
-        heads = self._work.heads(True)
+        heads = self._grouped
         out = self._on_tokens(heads.projected)[0] / heads.groups
         return [self._x, *[out, self._lse(out)] * (heads.groups * with_attention)]
 
     def backward_whole(self) -> list[Moment]:
-        heads, block = self._work.heads(False), self._work.trained.block * self._work.value_bytes
+        heads, block = self._ungrouped, self._block.size.trained * self._work.value_bytes
         q, kv = self._on_heads(heads.attended)
         before = self._saved_before(heads.projected) + self._x
         below_mlp = self.saved_whole - self._saved_after()
@@ -59,12 +97,12 @@ class Activations:
             Moment(before + self._x + in_attention, block),
         ]
 
-    def backward_recomputed(self, parked_below: float) -> list[Moment]:
-        """`parked_below` is what arrives from the host meanwhile."""
-        work, heads = self._work, self._work.heads(True)
+    def backward_recomputed(self, offloaded_below: float) -> list[Moment]:
+        """`offloaded_below` is what arrives from the host meanwhile."""
+        work, heads = self._work, self._grouped
         tiles = work.tiles(work.memory.tile_tokens)
-        totals = work.trained.block * (work.value_bytes if tiles == heads.groups == 1 else 4)
-        held = self._x + sum(self.saved_recomputed(with_attention=True)) + parked_below
+        totals = self._block.size.trained * (work.value_bytes if tiles == heads.groups == 1 else 4)
+        held = self._x + sum(self.saved_recomputed(with_attention=True)) + offloaded_below
         (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
         # A tile of tensors that are gathered over tp, or of several groups, is a copy.
         copied = ((tiles > 1 and work.layout.tp > 1) + (heads.groups > 1)) * self._on_tokens(heads.projected)[0] / tiles
@@ -85,24 +123,6 @@ class Activations:
             Moment(held + max(moments), totals),
         ]
 
-    def loss(self) -> list[Moment]:
-        """With the last block's output and its gradient."""
-        work, model = self._work, self._work.config.model
-        vocabulary = math.ceil(model.vocab_size / work.layout.tp)
-        tiles = work.tiles(min(work.memory.loss_tile_tokens, MOST_LOGITS // (vocabulary + 128)))
-        logits = work.tokens / tiles * (vocabulary + 64) * work.value_bytes
-        held = 2 * self._x + logits + (4 * self._x + self._gathered + self._scattered) / tiles
-        head, narrow = work.trained.vocabulary, work.value_bytes < 4
-        return [
-            Moment(held + logits * self._wide * (narrow and not work.compiled), 4 * head),
-            Moment(held, (4 + work.value_bytes * narrow) * head),
-        ]
-
-    def lookup(self) -> float:
-        """The embedding's rows for all of a tp group's tokens, in fp32 and in the run's dtype."""
-        rows = self._x * self._work.layout.tp
-        return max(rows * (1 + self._wide * (self._wide > 1)), self._gathered + self._scattered)
-
     def _on_tokens(self, heads: HeadCounts) -> tuple[float, float]:
         """Q, and K alone, before the exchange."""
         return heads.query * self._head, heads.kv * self._head
@@ -112,16 +132,20 @@ class Activations:
         return q * self._work.layout.sp, kv * self._work.layout.sp
 
     def _lse(self, out: float) -> float:
-        return out * self._wide / self._work.config.model.head_size
+        return out * self._wide / self._layer.mixer.head_dim
 
     def _norm(self, size: float) -> float:
         """Fused, a norm saves its input. Otherwise it saves that and the scaled input, both in fp32."""
-        return size if self._fused_norm else (1 if self._work.adapted else 2) * self._wide * size
+        if self._fused_norm:
+            return size * (self._wide if self._layer.norm.unit_offset and not self._work.compiled else 1)
+        return (1 if self._work.adapted else 2) * self._wide * size
 
-    def _input(self, size: float, *linears: str) -> float:
+    def _stream_norms(self, *names: str | None) -> float:
+        return self._norm(self._x) * sum(map(bool, names))
+
+    def _input(self, size: float, linears: Linears) -> float:
         """What linears save of an input that they share. A frozen one needs none of it, unless it has an adapter."""
-        adapters = len(self._work.adapted.intersection(linears))
-        return size * (adapters > 0 or not self._work.adapted) + adapters * self._low_rank
+        return size * (linears.adapted > 0 or not self._work.adapted) + linears.adapted * self._low_rank
 
     def _dense(self, weights: float, count: int) -> float:
         """Frozen weights, joined or unpacked for one matmul. Those that learn need no less for their gradients."""
@@ -132,20 +156,22 @@ class Activations:
     def _saved_before(self, heads: HeadCounts) -> float:
         q, kv = self._on_tokens(heads)
         of_heads = self._norm(q + kv) + kv * (self._fused_norm or self._wide == 1)  # a view keeps V alive too
-        normed = self._input(self._x, "q_proj", "k_proj", "v_proj")
-        return self._norm(self._x) + normed + of_heads * self._work.config.model.qk_norm
+        normed = self._input(self._x, self._block.mixer_in)
+        return self._stream_norms(self._layer.mixer_norms.before) + normed + of_heads * self._block.qk_norm
 
     def _saved_after(self) -> float:
-        inputs = self._input(0, "o_proj") + self._input(self._x, "gate_proj", "up_proj")
-        inputs += self._input(self._mlp, "down_proj")
-        return self._norm(self._x) + inputs + (2 if self._work.compiled else 3) * self._mlp
+        block, layer = self._block, self._layer
+        inputs = self._input(0, block.mixer_out) + self._input(self._x, block.ffn_in)
+        inputs += self._input(self._ffn_out, block.ffn_out)
+        activated = 0 if self._work.compiled else self._ffn_out
+        return self._stream_norms(layer.mixer_norms.after, *layer.ffn_norms) + inputs + self._ffn_in + activated
 
     def _rotating(self, heads: HeadCounts) -> float:
         return 0 if self._work.compiled else 2 * self._wide * self._on_tokens(heads)[0]
 
     def _before_forward(self, heads: HeadCounts) -> float:
         q, kv = self._on_tokens(heads)
-        normed = (q + kv) * self._work.config.model.qk_norm
+        normed = (q + kv) * self._block.qk_norm
         return self._x + q + 2 * kv + max(self._gathered, normed + max(self._rotating(heads), q + 2 * kv))
 
     def _before_backward(self, heads: HeadCounts) -> float:
@@ -155,14 +181,19 @@ class Activations:
         return self._saved_before(heads) + q + 2 * kv + max(projection, norm, q + 2 * kv + self._rotating(heads))
 
     def _after_backward(self, tiles: int) -> list[Moment]:
-        """Through the down projection, the gate, and the joined gate and up projections."""
-        saved, mlp, weight = self._saved_after() + self._x, self._mlp, self._mlp_weight
-        joined = self._norm(self._x) + 3 * self._x + 2 * mlp + self._gathered + self._scattered
-        gradient = weight * (not self._work.adapted)
-        gating = 3 * mlp - self._input(mlp, "down_proj")  # the down projection's input is gone by then
+        """Through the feed-forward part: its row-parallel linear, its activation, and its joined column linears."""
+        block, layer, learns = self._block, self._layer, not self._work.adapted
+        weights_in, weights_out = (self._weight_bytes * each.features for each in (block.ffn_in, block.ffn_out))
+        saved = self._saved_after() + self._x
+        gating = self._ffn_in + self._ffn_out - self._input(self._ffn_out, block.ffn_out)  # That input is gone by then.
+        in_row = saved + max(self._ffn_out + self._gathered, gating)
+        norms = self._stream_norms(layer.mixer_norms.after, layer.ffn_norms.before)
+        in_columns = norms + 3 * self._x + self._ffn_in + self._gathered + self._scattered
         return [
-            Moment((saved + max(mlp + self._gathered, gating)) / tiles + self._dense(weight, 1), gradient),
-            Moment(joined / tiles + self._dense(2 * weight, 2), 3 * gradient),
+            Moment(in_row / tiles + self._dense(weights_out, 1), weights_out * learns),
+            Moment(
+                in_columns / tiles + self._dense(weights_in, block.ffn_in.number), (weights_in + weights_out) * learns
+            ),
         ]
 
     def _attention_backward(self, q: float, kv: float) -> float:
@@ -175,12 +206,14 @@ class Activations:
             copies = math.ceil(MULTIPROCESSORS / heads) if work.config.train.deterministic else 1
             kernel += wide * q * copies + 2 * q * (kv < q)
         elif work.device == "cuda":
-            kernel += 5 * 4 * min(MOST_SCORES, q / 4 / work.config.model.head_size * work.config.data.seq_len)
+            kernel += 5 * 4 * min(MOST_SCORES, q / 4 / self._layer.mixer.head_dim * work.config.data.seq_len)
         returning = 3 * (q + 2 * kv) if work.layout.sp > 1 else 0
         if ring == 1:
             return max(kernel, returning - 3 * q - 2 * kv)
         if work.config.parallel.ring_mode == "p2p":
-            keys = 2 * kv * (2 + (ring > 2) * 3 + 2 * wide)
+            stacked_and_visiting, in_transit, summed_gradients = 2, 3 * (ring > 2), 2 * wide
+            keys = 2 * kv * (stacked_and_visiting + in_transit + summed_gradients)
         else:
-            keys = 2 * kv * (1 + wide + ring * (1 + wide + wide * (work.device != "cuda")))
+            own, received_terms = 1 + wide, wide * (work.device != "cuda")
+            keys = 2 * kv * (own + ring * (own + received_terms))
         return wide * q + keys + kernel  # the kernel takes half of the tokens, beside the last call's results

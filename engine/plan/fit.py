@@ -1,14 +1,15 @@
 """Whether a model can be laid out as the config asks. It needs no torch, so it runs before any rank starts."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
 
+from ...models.spec import ModelSpec, Param
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout, chunks, padded_length
 from ..config.schema import Config
-from .flops import document_pairs, step_flops
+from .flops import document_flops, head_flops
 
 MOST_CHUNKS = 4_500_000  # at about 220 bytes each, they fill the 1 GiB that a checkpoint's index may have
 
@@ -32,17 +33,8 @@ class BatchShape:
 
 
 def check_fit(config: Config) -> None:
-    model, parallel, memory = config.model, config.parallel, config.memory
-    if parallel.tp > model.num_attention_heads:
-        raise Refusal(
-            f"parallel.tp={parallel.tp} exceeds model.num_attention_heads={model.num_attention_heads}, and each tp "
-            "rank needs a head. Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
-        )
-    split = {"vocab_size": model.vocab_size, "intermediate_size": model.intermediate_size}
-    split["num_key_value_heads × head_dim"] = model.kv_heads * model.head_size
-    for key, size in split.items():
-        if not chunks(range(size), parallel.tp)[-1]:
-            raise Refusal(f"model.{key}={size} leaves a rank of parallel.tp={parallel.tp} nothing. Lower parallel.tp.")
+    parallel, memory = config.parallel, config.memory
+    _check_tp(config.model.spec, parallel.tp)
     if parallel.pp == 1 and (parallel.pp_interleave > 1 or parallel.pp_layers):
         raise Refusal(
             "parallel.pp_interleave and parallel.pp_layers need parallel.pp above 1. Raise it, or remove them."
@@ -55,21 +47,31 @@ def check_fit(config: Config) -> None:
     stage_layers(config)
 
 
+@lru_cache(maxsize=64)
+def _check_tp(spec: ModelSpec, tp: int) -> None:
+    if tp > (heads := min(layer.mixer.num_heads for layer in spec.kinds)):
+        raise Refusal(
+            f"parallel.tp={tp} exceeds a layer's {heads} heads (model.num_attention_heads), and each tp rank needs a "
+            "head. Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
+        )
+    for name, param in spec.params.items():
+        if not all(param.spans(tp, tp - 1)):
+            raise Refusal(
+                f"{name}, of shape {list(param.shape)}, leaves a rank of parallel.tp={tp} nothing. Lower parallel.tp."
+            )
+
+
 def chunk_count(config: Config, layout: Layout) -> int:
     """Of a checkpoint, where no rank's box is large enough to be cut. Ranks left with no rows write none."""
 
     @cache
-    def filled(rows: int) -> int:
-        return sum(map(bool, chunks(range(rows), layout.size("dp", "ring", "sp"))))
+    def count(param: Param) -> int:
+        by_tp = {tuple(param.spans(layout.tp, rank)) for rank in range(layout.tp)}
+        boxes = sum(bool(part) for rows, *_ in by_tp for part in chunks(rows, layout.size("dp", "ring", "sp")))
+        state = config.optimizer.state_shapes(param).values()
+        return boxes + sum(boxes if shape == param.shape else 1 for shape in state)
 
-    def boxes(name: str, rows: int) -> int:
-        if name.endswith(("norm.weight", "o_proj.bias", "down_proj.bias")):
-            return filled(rows)
-        if name.endswith(("o_proj.weight", "down_proj.weight", "lora_A.weight")):
-            return layout.tp * filled(rows)
-        return sum(filled(len(part)) for part in chunks(range(rows), layout.tp) if part)
-
-    return 3 * sum(boxes(name, shape[0]) for name, shape in config.trained_shapes().items())
+    return sum(map(count, config.trained_params().values()))
 
 
 def check_storable(config: Config, layout: Layout) -> None:
@@ -124,8 +126,8 @@ def layers_by_rank(config: Config) -> str:
 def _head_in_layers(config: Config) -> int:
     """How many whole layers take as much arithmetic as the output head."""
     model, length = config.model, config.data.seq_len
-    head = (4 if config.lora.rank else 6) * length * model.vocab_size * model.hidden_size
-    return head * model.num_hidden_layers // (step_flops(config, length, document_pairs(model, length)) - head)
+    head = length * head_flops(model.spec, config.lora.adapters)
+    return head * model.num_hidden_layers // (document_flops(config, length) - head)
 
 
 @cache

@@ -1,32 +1,43 @@
-"""The arithmetic that a step needs. Recomputation and padding are not counted, and attention only where it is done."""
+"""The size of a model, and the arithmetic that it needs. Recomputation and padding are not counted."""
 
 import math
-from collections import Counter
+from functools import lru_cache
 
-from ...models.architecture import Architecture, attended_pairs
+from ...models.adapters import Adapters, adapted
+from ...models.spec import ModelSpec, Param
 from ..config.schema import Config
 
 
-def parameter_count(model: Architecture) -> int:
-    return sum(map(math.prod, model.parameter_shapes().values()))
+def parameter_count(spec: ModelSpec) -> int:
+    return sum(math.prod(param.shape) for param in spec.params.values())
 
 
 def trained_count(config: Config) -> int:
     return sum(map(math.prod, config.trained_shapes().values()))
 
 
-def document_pairs(model: Architecture, length: int) -> int:
-    """Counts the (query, key) pairs of one document, over all layers."""
-    full = Counter(model.layer_types)["full_attention"]
-    windowed = model.num_hidden_layers - full
-    return full * attended_pairs(length, None) + windowed * attended_pairs(length, model.sliding_window)
+def checkpoint_bytes(config: Config) -> int:
+    state = (config.optimizer.state_shapes(param).values() for param in config.trained_params().values())
+    return 4 * (trained_count(config) + sum(math.prod(shape) for shapes in state for shape in shapes))
 
 
-def step_flops(config: Config, tokens: int, pairs: int) -> int:
-    """Forward and backward: 6 a token and matmul parameter, or 4 if it is frozen; 12 a pair and attention feature."""
-    model, lora = config.model, config.lora
-    query, kv = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
-    block = model.hidden_size * (2 * query + 2 * kv + 3 * model.intermediate_size)
-    matmuls = model.num_hidden_layers * block + model.vocab_size * model.hidden_size
-    a_token = 4 * matmuls + 6 * trained_count(config) if lora.rank else 6 * matmuls
-    return tokens * a_token + 12 * pairs * query
+def head_flops(spec: ModelSpec, adapters: Adapters | None) -> int:
+    """For one token."""
+    return _matmul_flops(spec.table._replace(storage="frozen" if adapters else "trained"))
+
+
+@lru_cache(maxsize=32)
+def token_flops(spec: ModelSpec, adapters: Adapters | None) -> int:
+    """The matmuls of one token, forward and backward."""
+    params = adapted(spec.params, adapters).values()
+    return head_flops(spec, adapters) + sum(_matmul_flops(each) for each in params if each.role in ("linear", "matrix"))
+
+
+def document_flops(config: Config, length: int) -> int:
+    spec = config.model.spec
+    return length * token_flops(spec, config.lora.adapters) + spec.mixing_flops([length])
+
+
+def _matmul_flops(param: Param) -> int:
+    """A frozen weight needs no gradient of its own."""
+    return (6 if param.storage == "trained" else 4) * math.prod(param.shape)

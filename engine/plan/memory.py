@@ -12,7 +12,7 @@ NEED_RECOMPUTATION = {"keep_attention_layers": 0, "head_groups": 1, "tile_tokens
 
 def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions:
     """The mode's bundle, changed by the keys that the config sets."""
-    layers, most_groups = config.model.num_hidden_layers, config.model.num_attention_heads
+    layers, most_groups = config.model.num_hidden_layers, max(each.mixer.num_heads for each in config.model.spec.kinds)
     # Hundreds of tokens suit a CPU's cache; a GPU needs thousands to fill its matmuls.
     small, large = (4096, 16384) if device_type == "cuda" else (256, 1024)
     fastest = MemoryOptions(loss_tile_tokens=4096 if device_type == "cuda" else 512)

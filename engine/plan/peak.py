@@ -1,15 +1,17 @@
 """A rank's memory at each phase of a step that can be its peak. FSDP's buffers follow torch's own order of events."""
 
-import math
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from .activations import Activations, Moment
-from .work import NF4_BYTES, Part, Work, split_dim
+from ...models.mixers.softmax import attentions
+from .activations import Activations, EndActivations, Moment
+from .block import BlockWork, Size, pinned
+from .work import NF4_BYTES, Work
 
 MIB = 2**20
 INTERPRETER_BYTES = 360 * MIB  # Python with torch loaded and a step run, on a CPU
@@ -18,7 +20,7 @@ COMPILER_BYTES = 130 * MIB
 BITSANDBYTES_BYTES = 56 * MIB
 CUDA_PROCESS_BYTES = 6144 * MIB  # on the host: CUDA's libraries, NCCL and the compiler's workers
 CUBLAS_BYTES = 64 * MIB
-NOTHING, BLOCK, TABLE = Part(), Part(blocks=1), Part(tables=1)
+NOTHING = Size()
 
 
 @cache
@@ -56,148 +58,166 @@ class Peak:
 
 
 def peak(work: Work) -> Peak:
-    pp, activations = work.layout.pp, Activations(work)
+    pp, activations = work.layout.pp, {block: Activations(work, block) for block in work.blocks}
     # Of inner ranks with like stages the earliest is the worst, since it has the most micro-batches in flight.
-    earliest = {tuple(map(work.kinds, work.stages[rank::pp])): rank for rank in range(pp - 2, 0, -1)}
+    earliest = {tuple(tuple(work.count(each)) for each in work.stages[rank::pp]): rank for rank in range(pp - 2, 0, -1)}
     ranks = sorted({0, *earliest.values(), pp - 1})
     return max((_Rank(work, activations, rank).peak() for rank in ranks), key=lambda found: found.bytes)
 
 
 class _Rank:
-    def __init__(self, work: Work, activations: Activations, pp_rank: int) -> None:
+    def __init__(self, work: Work, activations: dict[BlockWork, Activations], pp_rank: int) -> None:
         self._work, self._activations, self._rank = work, activations, pp_rank
         self._stages = work.stages[pp_rank :: work.layout.pp]
-        self._first, self._last = work.ends(pp_rank)
-        self._part, self._tied = work.part(pp_rank), work.config.model.tie_word_embeddings
-        self._parameters, self._trained = work.units.of(self._part), work.trained.of(self._part)
+        self._first, self._last = pp_rank == 0, pp_rank == work.layout.pp - 1
+        self._held, self._table, self._tied = work.held(pp_rank), work.table, work.spec.tied
+        self._largest_block = max((block.size for block in work.blocks), key=lambda size: size.gathered)
         self._pipelined, self._several = work.layout.pp > 1, work.shape.micro_batches > 1
         # Without resharding, whole fp32 gradients build up until the last micro-batch is done.
         self._accumulates = self._several and not work.memory.reshard
-        self._recomputed = [activations.saved_recomputed(kept) for kept in (True, False)]
-        self._whole = activations.saved_whole
-        self._parks = work.memory.offload_activations
-        self._standing = self._inputs() + self._pipeline_buffers()
+        self._saved_whole = {block: each.saved_whole for block, each in activations.items()}
+        self._offloads = work.memory.offload_activations
+        self._rotary = (
+            4 * work.tokens * sum(rope.size for rope in {each.rope for each in attentions(work.spec)} if rope)
+        )
+        inputs = 3 * 8 * work.tokens * work.shape.micro_batches  # Tokens, targets and positions are int64.
+        self._standing = inputs + self._rotary + self._pipeline_buffers()
 
     def peak(self) -> Peak:
-        work, cpu = self._work, self._work.device == "cpu"
-        shard, offloads = 4 * self._trained / work.shards, work.memory.offload_optimizer
-        frozen = work.value_bytes * (self._parameters - self._trained) / work.shards
-        frozen += NF4_BYTES * self._part.blocks * work.linears * work.packs
+        work, held, cpu = self._work, self._held, self._work.device == "cpu"
+        shard, offloads = 4 * held.trained / work.shards, work.memory.offload_optimizer
+        frozen = work.value_bytes * (held.gathered - held.trained) / work.shards + NF4_BYTES * held.packed
         worst = max(self._phases(), key=lambda phase: sum(phase[1:]))
         libraries = COMPILER_BYTES * work.compiled + BITSANDBYTES_BYTES * work.packs
         parts = {
             "weights": shard + frozen + worst.gathered,
             "gradients": worst.gradients,
-            "optimizer": 2 * shard * (cpu or not offloads),
+            "optimizer": 4 * held.state * (cpu or not offloads),
             "activations": worst.activations,
             "buffers": worst.buffers,
             "runtime": interpreter_bytes() + libraries if cpu else CUBLAS_BYTES,
         }
-        host = {"checkpoint copy": 3 * shard * bool(work.config.checkpoint.every)}
+        host = {"checkpoint copy": (shard + 4 * held.state) * bool(work.config.checkpoint.every)}
         if not cpu:
-            host |= {"optimizer": self._pinned_moments() * offloads, "activations": self._pinned_activations()}
+            host |= {"optimizer": held.pinned_state_bytes * offloads, "activations": self._pinned_activations()}
             host["runtime"] = CUDA_PROCESS_BYTES
         elif _saves_midway(work):
             parts["buffers"] += host.pop("checkpoint copy")
         return Peak(worst.name, self._rank, _whole_bytes(parts), _whole_bytes(host))
 
     def _phases(self) -> Iterator[Phase]:
-        work, units, trained, size = self._work, self._work.units, self._work.trained, self._work.value_bytes
-        layers, in_flight = max(self._stages, key=lambda layers: self._saved(layers)), self._in_flight()
+        work, table, block, size = self._work, self._table, self._largest_block, self._work.value_bytes
+        layers, in_flight, ends = max(self._stages, key=self._saved), self._in_flight(), EndActivations(work)
         if self._last:
             saved = in_flight + self._saved(self._stages[-1])
-            gathering = size * units.of(BLOCK if self._tied else TABLE) * (work.shards > 1)
-            gathering *= not (self._accumulates and trained.vocabulary)  # only the first micro-batch gathers
-            for moment in self._activations.loss():
-                yield self._phase("the loss", NOTHING, TABLE, saved, moment, gathering)
+            gathering = size * (block if self._tied else table).gathered * (work.shards > 1)
+            gathering *= not (self._accumulates and table.trained)  # only the first micro-batch gathers
+            for moment in ends.loss():
+                yield self._phase("the loss", NOTHING, table, saved, moment, gathering)
             if not (self._tied or self._pipelined):
-                yield self._reducing("reducing the head's gradient", NOTHING, TABLE, saved + work.stream_bytes)
+                yield self._reducing("reducing the head's gradient", NOTHING, table, saved + work.stream_bytes)
         if work.adapted and work.shards > 1 and not self._pipelined:
             yield from self._gathering()
         if work.packs and work.device == "cpu":  # a layer is read, and a CPU quantises each weight through fp32 copies
-            largest = work.config.model.hidden_size * work.config.model.intermediate_size / work.layout.tp
-            yield Phase("quantising the base", 0, 0, size * work.linears + 16 * largest, 0)
-        borders = (work.memory.keep_attention_layers, work.memory.recompute_layers)
-        for layer in {layers.stop - 1, layers.stop - 2, layers.start, *(border - 1 for border in borders)}:
-            if layer in layers:
-                yield from self._block(layers, layer, in_flight)
-        if self._first and trained.vocabulary:
-            done = self._part._replace(tables=self._part.tables - 1)
-            gradients = (4 + size * (size < 4) + size * self._tied) * trained.vocabulary
-            lookup, reduced = Moment(self._activations.lookup(), gradients), 4 * trained.block * (not self._accumulates)
-            gathered = TABLE if self._tied else NOTHING  # it is not gathered again for this
+            largest = work.spec.hidden_size * max(each.ffn_out.features for each in work.blocks)
+            yield Phase("quantising the base", 0, 0, size * block.packed + 16 * largest, 0)
+        for layer in self._suspects(layers):
+            yield from self._block(layers, layer, in_flight)
+        if self._first and table.trained:
+            done = self._held + table * -1
+            gradients = (4 + size * (size < 4) + size * self._tied) * table.trained
+            lookup, reduced = Moment(ends.lookup(), gradients), 4 * block.trained * (not self._accumulates)
+            gathered = table if self._tied else NOTHING  # it is not gathered again for this
             yield self._phase("the embedding's backward pass", done, gathered, in_flight, lookup, reduced)
             if not self._pipelined:
-                yield self._reducing("reducing the embedding's gradient", done, TABLE, 0)
-        table = trained.vocabulary * (self._first or self._last)
+                yield self._reducing("reducing the embedding's gradient", done, table, 0)
+        own_table = table if self._first or self._last else NOTHING
         if self._pipelined:
-            yield self._reducing("reducing the gradients", NOTHING, TABLE if table > trained.block else BLOCK, 0)
-        visiting = 8 * max(trained.largest, table) / work.shards
-        moments = visiting * work.memory.offload_optimizer + self._standing
-        yield Phase("the optimizer", 4 * self._trained / work.shards, 0, moments, 0)
+            unit = table if own_table.trained > block.trained else block
+            yield self._reducing("reducing the gradients", NOTHING, unit, 0)
+        visiting = 4 * max(own_table.state, *(each.largest_state for each in work.blocks))
+        buffers = visiting * work.memory.offload_optimizer + self._standing
+        yield Phase("the optimizer", 4 * self._held.trained / work.shards, 0, buffers, 0)
+
+    def _suspects(self, layers: range) -> set[int]:
+        """The layers whose backward pass can be the peak: at a stage's ends, and the last of each kind and mode."""
+        memory, found = self._work.memory, {layers.start, layers.stop - 2}
+        for end in memory.keep_attention_layers, memory.recompute_layers, layers.stop:
+            found |= {places[bisect_left(places, end) - 1] for places in self._work.blocks.values()}
+        return {layer for layer in found if layer in layers}
 
     def _gathering(self) -> Iterator[Phase]:
         """A gather's buffer lives until the next one is unpacked. That can be the peak if the tables are frozen."""
-        work, size = self._work, self._work.value_bytes
-        buffers, stream = size * work.units.of(Part(1, 1)), Moment(work.stream_bytes)
-        first = self._phase("gathering the first block", NOTHING, BLOCK, 0, stream, buffers)
-        yield first._replace(gathered=size * work.units.of(Part(1, self._tied or not work.memory.reshard)))
+        work, table, block, size = self._work, self._table, self._largest_block, self._work.value_bytes
+        buffers, stream = size * (block.gathered + table.gathered), Moment(work.stream_bytes)
+        first = self._phase("gathering the first block", NOTHING, block, 0, stream, buffers)
+        yield first._replace(
+            gathered=size * (block.gathered + table.gathered * (self._tied or not work.memory.reshard))
+        )
         if not self._tied:
-            yield self._phase("gathering the head", NOTHING, TABLE, self._saved(self._stages[0]), stream, buffers)
+            yield self._phase("gathering the head", NOTHING, table, self._saved(self._stages[0]), stream, buffers)
 
     def _block(self, layers: range, layer: int, in_flight: float) -> Iterator[Phase]:
-        work, units, trained, size = self._work, self._work.units, self._work.trained, self._work.value_bytes
-        own_table, above = Part(tables=not self._tied), layers.stop - 1 - layer
-        done = Part(above, self._last and not self._tied)
+        work, block, size = self._work, self._work.block(layer), self._work.value_bytes
+        own_table, above = NOTHING if self._tied else self._table, range(layer + 1, layers.stop)
+        done, below = work.size(above) + own_table * self._last, work.block(max(layer - 1, 0))
         saved = in_flight + self._saved(range(layers.start, layer))
         if layer < work.memory.recompute_layers:
-            below = self._recomputed[layer > work.memory.keep_attention_layers]
-            moments = self._activations.backward_recomputed(sum(below) * (self._parks and layer > layers.start))
+            fetched = sum(self._activations[below].saved_recomputed(layer <= work.memory.keep_attention_layers))
+            moments = self._activations[block].backward_recomputed(fetched * (self._offloads and layer > layers.start))
         else:
-            moments = self._activations.backward_whole()
+            moments = self._activations[block].backward_whole()
         # The last unit's reduce-scatter keeps its input until the next begins, and the next unit's weights arrive.
-        reducing = 4 * trained.of(BLOCK if above else own_table) * (not self._pipelined)
-        arriving = size * units.of(BLOCK if layer else NOTHING) * (work.shards > 1) * work.memory.reshard
+        reducing = 4 * (work.block(layer + 1).size if above else own_table).trained * (not self._pipelined)
+        arriving = size * below.size.gathered * (layer > 0 and work.shards > 1 and work.memory.reshard)
         # The head's gradient waits for the embedding's.
-        waiting = size * trained.vocabulary * (self._tied and not self._pipelined)
+        waiting = size * self._table.trained * (self._tied and not self._pipelined)
         name = f"the backward pass of block {layer}"
         for moment in moments:
             moment = moment._replace(gradients=moment.gradients + waiting)
-            yield self._phase(name, done, BLOCK, saved, moment, reducing + arriving)
+            yield self._phase(name, done, block.size, saved, moment, reducing + arriving)
         if not self._pipelined:
-            phase = self._reducing(name, done, BLOCK, saved + work.stream_bytes)
+            phase = self._reducing(name, done, block.size, saved + work.stream_bytes)
             yield phase._replace(buffers=phase.buffers + arriving, gradients=phase.gradients + waiting)
 
-    def _phase(self, name: str, done: Part, unit: Part, saved: float, moment: Moment, buffers: float) -> Phase:
+    def _phase(self, name: str, done: Size, unit: Size, saved: float, moment: Moment, buffers: float) -> Phase:
         """While `unit` is at work, and the backward pass is past `done`."""
-        work, units, reduced = self._work, self._work.units, self._work.trained.of(done)
+        work, held = self._work, self._held
         if work.memory.reshard:
-            gathered = units.of(unit) + units.vocabulary * (self._tied and unit != TABLE)
-            gradients = 4 * (self._trained if self._several else reduced) / work.shards
+            gathered = unit.gathered + self._table.gathered * (self._tied and unit is not self._table)
+            gradients = 4 * (held if self._several else done).trained / work.shards
         elif self._accumulates:
-            gathered, gradients = self._parameters, 4 * self._trained
+            gathered, gradients = held.gathered, 4 * held.trained
         else:
-            gathered, gradients = self._parameters - units.of(done), 4 * reduced / work.shards
+            gathered, gradients = held.gathered - done.gathered, 4 * done.trained / work.shards
         activations = saved + moment.activations
         return Phase(
             name, gradients + moment.gradients, activations, buffers + self._standing, gathered * work.value_bytes
         )
 
-    def _reducing(self, name: str, done: Part, unit: Part, saved: float) -> Phase:
+    def _reducing(self, name: str, done: Size, unit: Size, saved: float) -> Phase:
         """FSDP frees a unit's weights, copies its gradients into one fp32 buffer, and reduces that into a shard."""
-        work, size, count = self._work, self._work.value_bytes, self._work.trained.of(unit)
+        work, size, count = self._work, self._work.value_bytes, unit.trained
         terms = 4 * count * (work.device != "cuda" or work.shards == 1)
         beside = max(
             0 if self._accumulates else size * count, 4 * count / work.shards + terms - 4 * count * self._accumulates
         )
         phase = self._phase(name, done, unit, saved, Moment(0), 4 * count + beside)
-        return phase._replace(gathered=phase.gathered - size * work.units.of(unit))
+        return phase._replace(gathered=phase.gathered - size * unit.gathered)
 
     def _saved(self, layers: range) -> float:
         """What some layers hold between their forward and backward passes. On a CPU, offloading frees nothing."""
-        kinds, stays = self._work.kinds(layers), self._work.device == "cpu" or not self._parks
-        recomputed = kinds.with_attention * sum(self._recomputed[0]) + kinds.bare * sum(self._recomputed[1])
-        return kinds.whole * self._whole + recomputed * stays
+        whole = sum(count.whole * self._saved_whole[block] for block, count in self._work.count(layers))
+        stays = self._work.device == "cpu" or not self._offloads
+        return whole + (self._saved_recomputed(layers, float) if stays else 0)
+
+    def _saved_recomputed(self, layers: range, allocated: Callable[[float], float]) -> float:
+        return sum(
+            number * sum(map(allocated, self._activations[block].saved_recomputed(with_attention)))
+            for block, count in self._work.count(layers)
+            for number, with_attention in ((count.with_attention, True), (count.bare, False))
+            if number
+        )
 
     def _passes_in_flight(self) -> int:
         """Forward passes of a stage that a pipeline rank has run, at most, without their backward passes."""
@@ -210,7 +230,7 @@ class _Rank:
         if not self._pipelined:
             return 0
         mean = sum(map(self._saved, self._stages)) / len(self._stages)
-        each = max(mean, self._saved(self._stages[0])) + self._work.stream_bytes + self._tables()
+        each = max(mean, self._saved(self._stages[0])) + self._work.stream_bytes + self._rotary
         return (self._passes_in_flight() - 1) * each
 
     def _pipeline_buffers(self) -> float:
@@ -223,34 +243,10 @@ class _Rank:
         keeps_sent = len(self._stages) > 1 and work.device != "fake"
         return links * (work.shape.micro_batches * (1 + keeps_sent) + 1) * work.stream_bytes
 
-    def _tables(self) -> float:
-        return 4 * self._work.tokens * self._work.config.model.head_size
-
-    def _inputs(self) -> float:
-        return 3 * 8 * self._work.tokens * self._work.shape.micro_batches + self._tables()
-
     def _pinned_activations(self) -> float:
-        if not self._parks:
+        if not self._offloads:
             return 0
-        sizes = [sum(map(_pinned, tensors)) for tensors in self._recomputed]
-        kinds = max(map(self._work.kinds, self._stages))
-        return self._passes_in_flight() * (kinds.with_attention * sizes[0] + kinds.bare * sizes[1])
-
-    def _pinned_moments(self) -> float:
-        work = self._work
-        sizes = {
-            name: _pinned(
-                4 * math.prod(shape) / work.shards / (1 if split_dim(name, shape) is None else work.layout.tp)
-            )
-            for name, shape in work.shapes.trained
-        }
-        block = sum(size for name, size in sizes.items() if ".layers." in name)
-        return 2 * (self._part.blocks * block + self._part.tables * sizes.get("model.embed_tokens.weight", 0))
-
-
-def _pinned(size: float) -> int:
-    """Torch's pinned allocator rounds up to a power of two."""
-    return 1 << (math.ceil(size) - 1).bit_length()
+        return self._passes_in_flight() * max(self._saved_recomputed(layers, pinned) for layers in self._stages)
 
 
 def _saves_midway(work: Work) -> bool:

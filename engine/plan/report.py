@@ -7,7 +7,7 @@ from ...parallel_state.layout import AXES
 from ..config.schema import Config
 from .estimate import Plan
 from .fit import layers_by_rank
-from .flops import parameter_count, trained_count
+from .flops import checkpoint_bytes, parameter_count, trained_count
 from .speed import links
 
 
@@ -51,7 +51,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "host_memory_bytes": plan.peak.host_parts,
         "node_host_memory_bytes": plan.node_host_bytes,
         "usable_host_memory_bytes": cluster.hardware.usable_host_bytes,
-        "checkpoint_bytes": 12 * trained_count(config),
+        "checkpoint_bytes": checkpoint_bytes(config),
         "traffic": {axis: {"bytes": round(size), "link": link[axis]} for axis, size in plan.traffic.items() if size},
         "step_s": plan.step_s,
         "tokens_per_s": plan.tokens_per_s,
@@ -67,7 +67,7 @@ def as_text(plan: Plan) -> str:
     times = [f"{part} {time / plan.step_s:.0%}" for part, time in plan.seconds.items() if time >= 0.005 * plan.step_s]
     lora, packed = config.lora, ", its linears in NF4" * plan.work.packs
     rows = {
-        "model": f"{config.model.model_type}, {parameter_count(config.model):,} parameters, {config.train.dtype}, "
+        "model": f"{config.model.model_type}, {parameter_count(config.model.spec):,} parameters, {config.train.dtype}, "
         + ("compiled" if config.train.compile else "not compiled"),
         "adapters": f"rank {lora.rank}, {trained_count(config):,} parameters; the rest is frozen{packed}"
         * bool(lora.rank),

@@ -1,11 +1,14 @@
 """How long a step takes: arithmetic at a share of the peak rate, and the traffic that it cannot hide."""
 
+from typing import NamedTuple
+
 from ...parallel_state.layout import AXES, Layout
 from ..config.schema import Config
-from .flops import document_pairs, step_flops
+from .block import BlockWork
+from .flops import document_flops
 from .hardware import Hardware
 from .traffic import tp_collectives
-from .work import Work
+from .work import Layers, Work
 
 LATENCY_S = {"node": 1e-5, "network": 3e-5}  # of one collective
 TP_HIDDEN = 0.3  # a column linear's backward pass runs its collectives beside matmuls
@@ -25,8 +28,7 @@ def links(layout: Layout, ranks_per_node: int) -> dict[str, str]:
 
 def useful_flops(config: Config) -> float:
     """Of a step whose samples are single documents, counted as a run's `mfu` counts them."""
-    pairs = document_pairs(config.model, config.data.seq_len)
-    return step_flops(config, config.step_tokens, config.train.global_batch * pairs)
+    return config.train.global_batch * document_flops(config, config.data.seq_len)
 
 
 def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_per_node: int) -> dict[str, float]:
@@ -36,9 +38,7 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
     busy, link = sum(seconds.values()), links(layout, ranks_per_node)
     wire = {axis: size / _rate(work, axis, link[axis], hardware, ranks_per_node) for axis, size in sent.items()}
     calls = count * work.config.model.num_hidden_layers / layout.pp
-    groups, tiles = work.heads(True).groups, work.tiles(memory.tile_tokens)
-    if not memory.recompute_layers:
-        groups = work.overlapped.groups
+    groups, tiles = work.head_groups, work.tiles(memory.tile_tokens)
     exchanging = wire["sp"] / groups if memory.overlap_groups else wire["sp"]
     # Gathered once a step, weights and gradients have only the first and last micro-batch to hide behind.
     cover = busy if memory.reshard else 0 if layout.pp > 1 else busy / count
@@ -57,72 +57,89 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
         + latency
         + _gather_latency(work, link["fsdp"], cover)
     )
-    kinds = work.kinds(range(work.config.model.num_hidden_layers))
-    kept = work.heads(True).projected.query * work.tokens * work.config.model.head_size * work.value_bytes
-    parked = memory.offload_activations * (memory.recompute_layers * work.stream_bytes + kinds.with_attention * kept)
-    to_host = hardware.host_link_gb_per_s * 1e9 * hardware.link_efficiency
-    shard = work.trained.of(work.part(0)) / work.shards
-    seconds["offloading"] = _beside(2 * count * parked / layout.pp / to_host, busy / 2)
-    seconds["offloading"] += memory.offload_optimizer * 16 * shard / to_host
-    seconds["optimizer"] = 32 * shard / (hardware.memory_gb_per_s * 1e9)
+    kept = (
+        sum(n.with_attention * block.mixer_out.features for block, n in work.count()) * work.tokens * work.value_bytes
+    )
+    offloaded = memory.offload_activations * (memory.recompute_layers * work.stream_bytes + kept)
+    to_host, held = hardware.host_link_gb_per_s * 1e9 * hardware.link_efficiency, work.held(0)
+    seconds["offloading"] = _beside(2 * count * offloaded / layout.pp / to_host, busy / 2)
+    seconds["offloading"] += memory.offload_optimizer * 8 * held.state / to_host
+    # A weight and its state are read and written, and its gradient is read twice.
+    seconds["optimizer"] = (16 * held.trained / work.shards + 8 * held.state) / (hardware.memory_gb_per_s * 1e9)
     seconds["pipeline bubble"] = busy * (layout.pp - 1) / (count * work.config.parallel.pp_interleave)
     return seconds
 
 
+class _Cost(NamedTuple):
+    """Of one micro-batch. FLOPs in FP8 count for as many in the run's dtype as take the same time."""
+
+    matmul_flops: float = 0
+    attention_flops: float = 0
+    moved_bytes: float = 0
+    launches: float = 0
+
+
 def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
     """On the busiest rank of a pipeline, with padding and recomputation."""
-    config, layout, memory, size = work.config, work.layout, work.memory, work.value_bytes
-    model, units, count = config.model, work.units, work.shape.micro_batches
-    kinds, layers = work.kinds(range(model.num_hidden_layers)), model.num_hidden_layers
+    pp, layers, size = work.layout.pp, len(work.spec.layers), work.value_bytes
     peak, bandwidth = hardware.peak_flops("bf16" if size == 2 else "fp32"), hardware.memory_gb_per_s * 0.8e9
-    tiles, groups = work.tiles(memory.tile_tokens), work.heads(True).groups
+    in_fp8 = work.config.kernels.fp8 not in ("off", "emulated") and hardware.fp8_tflops
+    by_kind = [_block_cost(work, *kind, fp8_share=peak / (1e12 * in_fp8) if in_fp8 else None) for kind in work.count()]
+    tiles = work.tiles(work.memory.loss_tile_tokens)
+    logits = work.tokens * work.table.gathered / work.spec.hidden_size * (5 * size if work.compiled else 40)
+    head = _Cost(
+        matmul_flops=_matmuls(work, (2 if work.adapted else 3) * work.table.gathered, tiles),
+        moved_bytes=logits + 12 * work.table.trained * tiles,
+    )
+    shares = [sum(map(len, work.stages[rank::pp])) / layers for rank in range(pp)]
 
-    def matmuls(passes: float, parameters: float, tiles: int) -> float:
-        return 2 * passes * parameters * (work.tokens + tiles * HALF_RATE_ROWS[work.device]) / peak
+    def on_the_busiest(in_head: float, *in_blocks: float) -> float:
+        return work.shape.micro_batches * max(max(shares) * sum(in_blocks), shares[-1] * sum(in_blocks) + in_head)
 
-    # Recomputation leaves out the down projection; without attention's output, it projects Q, K and V once more.
-    down = model.hidden_size * model.intermediate_size / layout.tp
-    projected = work.heads(False).projected
-    qkv = (projected.query + 2 * projected.kv) * model.head_size * model.hidden_size
-    # A frozen weight has no gradient to work out. FP8 is for the blocks' own linears, not for adapters or the head.
-    passes, adapters = (2, work.trained.block) if work.adapted else (3, 0)
-    in_fp8 = config.kernels.fp8 not in ("off", "emulated") and hardware.fp8_tflops
-    cost = peak / (1e12 * in_fp8) if in_fp8 else 1
-    once = cost * passes * work.linears + 3 * adapters
-    again = cost * (work.linears - down + qkv * model.qk_norm) + adapters
-    blocks = matmuls(kinds.whole, once, 1) + matmuls(kinds.bare, cost * qkv, tiles)
-    blocks += matmuls(memory.recompute_layers, once + again, tiles)
-    head = matmuls(passes, units.vocabulary, work.tiles(memory.loss_tile_tokens))
-
-    features = work.heads(False).attended.query * model.head_size
-    pairs = document_pairs(config.model, config.data.seq_len)
-    attention = 4 * work.shape.rows * pairs / layout.ring * features * (3 + kinds.bare / layers) / peak
-    attention *= 1 + RING_COST * (layout.ring > 1)
-
-    width = 30 * work.stream_bytes + work.tokens * size * (12 * down + 6 * qkv) / model.hidden_size
-    moved = width * (layers + (1 + groups / 8) * memory.recompute_layers / 2) * (1 if work.compiled else 3.5)
-    moved += 4 * layers * units.block
-    moved += work.trained.block * (10 * layers + 12 * memory.recompute_layers * (tiles > 1 or groups > 1) * tiles)
-    # For each matmul, an adapter adds to the output, 4 bits are unpacked, and FP8's operands are measured and cast.
-    edges = work.tokens * (6 * model.hidden_size + (3 * down + 2 * qkv) / model.hidden_size)  # inputs and outputs
-    for uses, calls in ((passes * kinds.whole, 1), ((passes + 1) * memory.recompute_layers, tiles)):
-        weights = calls * work.linears
-        moved += uses * (edges * 2 * size * len(work.adapted) / 7 + weights * (size + 2) * work.packs)
-        moved += uses * (edges / 2 + weights) * (2 * size + 1) * bool(in_fp8)
-    logits = work.tokens * units.vocabulary / model.hidden_size * (5 * size if work.compiled else 40)
-    logits += 12 * work.trained.vocabulary * work.tiles(memory.loss_tile_tokens)
-    launches = 4 * kinds.whole + memory.recompute_layers * tiles * (3 + 4 * groups)
-
-    def busiest(in_blocks: float, in_head: float) -> float:
-        by_rank = [sum(map(len, work.stages[rank :: layout.pp])) / layers * in_blocks for rank in range(layout.pp)]
-        return count * max(*by_rank, by_rank[-1] + in_head)
-
+    cost = _Cost(*map(on_the_busiest, head, *by_kind))
     seconds = {
-        "matmuls": busiest(blocks, head) / hardware.matmul_efficiency,
-        "attention": busiest(attention, 0) / hardware.attention_efficiency,
-        "elementwise": busiest(moved, logits) / bandwidth,
+        "matmuls": cost.matmul_flops / peak / hardware.matmul_efficiency,
+        "attention": cost.attention_flops / peak / hardware.attention_efficiency,
+        "elementwise": cost.moved_bytes / bandwidth,
     }
-    return seconds | {"launches": max(0, busiest(launches * LAUNCH_S[work.device], 0) - sum(seconds.values()))}
+    return seconds | {"launches": max(0, cost.launches * LAUNCH_S[work.device] - sum(seconds.values()))}
+
+
+def _matmuls(work: Work, weights: float, tiles: int) -> float:
+    return 2 * weights * (work.tokens + tiles * HALF_RATE_ROWS[work.device])
+
+
+def _block_cost(work: Work, block: BlockWork, count: Layers, fp8_share: float | None) -> _Cost:
+    """Of all layers of a kind. FP8 is for the blocks' own linears, and takes `fp8_share` of their time."""
+    layer, hidden, size, ring = block.layer, work.spec.hidden_size, work.value_bytes, work.layout.ring
+    tiles, groups, linears = work.tiles(work.memory.tile_tokens), work.grouped(block).groups, block.linear_weights
+    # A frozen weight has no gradient to work out.
+    passes, adapters = (2, block.size.trained) if work.adapted else (3, 0)
+    share, qkv = fp8_share or 1, hidden * block.mixer_in.features
+    once = share * passes * linears + 3 * adapters
+    # Recomputation skips a last matmul where it can. Without attention's output, it projects Q, K and V once more.
+    skipped = hidden * block.ffn_out.features * layer.ends_in_matmul
+    projections = (not layer.mixer.ends_in_matmul) + 5 * (block.qk_norm_spans_heads and groups > 1)
+    again = share * (linears - skipped + qkv * projections) + adapters
+    matmuls = _matmuls(work, count.whole * once, 1)
+    matmuls += _matmuls(work, count.bare * share * qkv + count.recomputed * (once + again), tiles)
+
+    own_heads = block.heads(1).attended.query / layer.mixer.num_heads
+    attention = work.shape.rows * layer.mixer.flops(work.config.data.seq_len) * own_heads / ring
+    attention *= (count.total + count.bare / 3) * (1 + RING_COST * (ring > 1))
+
+    ffn_features = block.ffn_in.features + block.ffn_out.features
+    elementwise = 30 * work.stream_bytes + work.tokens * size * (4 * ffn_features + 6 * block.mixer_in.features)
+    moved = elementwise * (count.total + (1 + groups / 8) * count.recomputed / 2) * (1 if work.compiled else 3.5)
+    moved += count.total * (4 * block.size.gathered + 10 * block.size.trained)
+    moved += 12 * block.size.trained * count.recomputed * (tiles > 1 or groups > 1) * tiles
+    # For each matmul, an adapter adds to the output, 4 bits are unpacked, and FP8's operands are measured and cast.
+    edges = work.tokens * (6 * hidden + ffn_features + 2 * block.mixer_in.features)  # inputs and outputs
+    adapted = sum(each.adapted for each in block.linears) / max(1, sum(each.number for each in block.linears))
+    for uses, calls in ((passes * count.whole, 1), ((passes + 1) * count.recomputed, tiles)):
+        moved += uses * (edges * 2 * size * adapted + calls * linears * (size + 2) * work.packs)
+        moved += uses * (edges / 2 + calls * linears) * (2 * size + 1) * bool(fp8_share)
+    return _Cost(matmuls, attention, moved, launches=4 * count.whole + count.recomputed * tiles * (3 + 4 * groups))
 
 
 def _rate(work: Work, axis: str, link: str, hardware: Hardware, ranks_per_node: int) -> float:

@@ -1,35 +1,29 @@
 """The bytes that a rank sends in a step. `docs/planning.md` gives the same formulas, and a test counts real ranks'."""
 
-import math
-from functools import lru_cache
-
-from ...models.attention.heads import Heads, features
-from ...models.memory import MemoryOptions
-from ...parallel_state.layout import Layout, chunks, overlap
-from ..config.schema import Config
-from .work import Part, Shapes, Units, Work, split_dim, units_of
-
-
-def bytes_sent(config: Config, layout: Layout, memory: MemoryOptions, value_bytes: int) -> dict[str, float]:
-    """By axis, as the mean over ranks, for full causal attention. `fsdp` is dp × ring × sp."""
-    return traffic(Work(config, layout, memory, value_bytes))
+from .block import BlockWork, Size, mean_size_of, replicated_values
+from .work import Layers, Work
 
 
 def traffic(work: Work) -> dict[str, float]:
-    layout, model = work.layout, work.config.model
-    units, trained = (_mean_units(shapes, layout.tp, work.shards) for shapes in work.shapes)
-    tied_twice = model.tie_word_embeddings and layout.pp > 1
-    whole = Part(model.num_hidden_layers, 1 if model.tie_word_embeddings and not tied_twice else 2, 1)
-    table = 0 if work.adapted else model.vocab_size * model.hidden_size
+    """By axis, as the mean over ranks, for full causal attention. `fsdp` is dp × ring × sp."""
+    layout, spec, kinds = work.layout, work.spec, list(work.count())
+    table, norm = (mean_size_of(param, work.sharding) for param in work.ends)
+    tied_twice = spec.tied and layout.pp > 1
+    blocks = sum((block.mean_size * count.total for block, count in kinds), Size())
+    whole = blocks + table * (1 if spec.tied and not tied_twice else 2) + norm
+    fsdp = work.value_bytes * whole.gathered + 4 * whole.trained
+    if work.memory.reshard:  # The blocks are gathered again for the backward pass.
+        fsdp = work.shape.micro_batches * (fsdp + work.value_bytes * blocks.gathered)
+    table_gradient = 0 if work.adapted else 4 * spec.vocab_size * spec.hidden_size / layout.tp / work.shards
     # A pipeline's ranks share these totals out between them.
     totals = {
         "tp": _tp(work) if layout.tp > 1 else 0,
-        "sp": _sp(work),
-        "ring": _ring(work),
+        "sp": (1 - 1 / layout.sp) * sum(_all_to_all(work, *kind) for kind in kinds),
+        "ring": sum(_ring(work, *kind) for kind in kinds),
         "pp": 2 * (len(work.stages) - 1) * work.shape.micro_batches * work.stream_bytes
-        + tied_twice * 2 * 4 * table / layout.tp / work.shards,
-        "fsdp": _fsdp(work, units, work.value_bytes * units.of(whole) + 4 * trained.of(whole)),
-        "replicas": 2 * (1 - 1 / layout.replicas) * 4 * trained.of(whole) / work.shards,
+        + tied_twice * 2 * table_gradient,
+        "fsdp": (1 - 1 / work.shards) * fsdp,
+        "replicas": 2 * (1 - 1 / layout.replicas) * 4 * whole.trained / work.shards,
     }
     return {axis: total / layout.pp for axis, total in totals.items()}
 
@@ -37,91 +31,67 @@ def traffic(work: Work) -> dict[str, float]:
 def tp_collectives(work: Work) -> int:
     """All-gathers and reduce-scatters of the residual stream, for one micro-batch in the whole model."""
     learns = not work.adapted  # a frozen weight needs no tokens for its gradient, and a frozen embedding no gradient
-    calls = _collectives(work, learns)
-    return calls["q_proj"] + calls["o_proj"] + calls["up_proj"] + calls["down_proj"] + 3 + learns
+    return 3 + learns + sum(sum(_collectives(work, block, count, learns)) for block, count in work.count())
 
 
-def _collectives(work: Work, learns: bool) -> dict[str, int]:
-    """Those of one linear, or of several that are joined, over all layers."""
-    model, again = work.config.model, work.memory.recompute_layers
-    kinds, groups = work.kinds(range(model.num_hidden_layers)), work.heads(True).groups
-    row, column = 2 * model.num_hidden_layers, 2 + learns
-    qkv = column * kinds.whole * work.overlapped.groups + groups * (again * (column + 1 + model.qk_norm) + kinds.bare)
-    calls = dict.fromkeys(("q_proj", "k_proj", "v_proj"), qkv) | {"o_proj": row + again, "down_proj": row}
-    return calls | dict.fromkeys(("gate_proj", "up_proj"), column * model.num_hidden_layers + again)
+def _collectives(work: Work, block: BlockWork, count: Layers, learns: bool) -> list[int]:
+    """Those of each of `block.linears`, over all layers of its kind."""
+    column, row, again, layer = 2 + learns, 2, count.recomputed, block.layer
+    mixer_in = column * count.whole * _projections(block, work.overlapped(block).groups)
+    recomputed = again * (column + 1 + (not layer.mixer.ends_in_matmul)) + count.bare
+    mixer_in += recomputed * _projections(block, work.grouped(block).groups)
+    ffn_out = row * count.total + again * (not layer.ends_in_matmul)
+    return [mixer_in, row * count.total + again, column * count.total + again, ffn_out]
+
+
+def _projections(block: BlockWork, groups: int) -> int:
+    """One for each group of heads, and one more if a norm spans them."""
+    return groups + (block.qk_norm_spans_heads and groups > 1)
 
 
 def _tp(work: Work) -> float:
-    model, tp, rank = work.config.model, work.layout.tp, work.config.lora.rank
+    tp, narrow_stream = work.layout.tp, work.stream_bytes * work.config.lora.rank / work.spec.hidden_size
     stream = tp_collectives(work) * work.stream_bytes + 2 * 4 * work.tokens  # and two numbers a token for the loss
-    calls = _collectives(work, learns=True)
-    calls["down_proj"] += work.memory.recompute_layers  # an adapter's second matrix needs the first one's output
-    stream += sum(calls[name] for name in work.adapted) * work.stream_bytes * rank / model.hidden_size
-    query, kv = _rows_moved(model.num_attention_heads, model.kv_heads, model.head_size, tp)
-    rows = {"q_proj": query, "k_proj": kv, "v_proj": kv, "o_proj": query}
-    moved = sum(rows.values()) * model.hidden_size * (not work.packs) + (query + 2 * kv) * model.qkv_bias
-    moved += 2 * rank * sum(rows.get(name, 0) for name in work.adapted) if rank else moved  # gradients go back
-    regrouped = model.num_hidden_layers * moved * work.value_bytes / tp
-    in_block, outside = _replicated(work.shapes.trained)
-    summed = 2 * (1 - 1 / tp) * 4 * (model.num_hidden_layers * in_block + outside) / work.shards
+    regrouped, replicated = 0, replicated_values(work.ends[1])
+    for block, count in work.count():
+        calls = _collectives(work, block, count, learns=True)
+        calls[-1] += count.recomputed * block.layer.ends_in_matmul  # An adapter's matmul is never skipped.
+        stream += narrow_stream * sum(
+            each * linears.adapted for each, linears in zip(calls, block.linears, strict=True)
+        )
+        stream += _norm_statistics(work, block, count) * 2 / tp  # An all-reduce sends two tp-ths for each peer.
+        regrouped += count.total * block.regrouped * work.value_bytes / tp
+        replicated += count.total * block.replicated
+    summed = 2 * (1 - 1 / tp) * 4 * replicated / work.shards
     return work.shape.micro_batches * ((tp - 1) * stream + regrouped) + summed
 
 
-def _sp(work: Work) -> float:
-    kinds = work.kinds(range(work.config.model.num_hidden_layers))
-    whole, grouped = work.overlapped.exchanged, work.heads(True).exchanged
-    heads = kinds.whole * 4 * (whole.query + whole.kv) + kinds.with_attention * (5 * grouped.query + 6 * grouped.kv)
-    heads += kinds.bare * (7 * grouped.query + 8 * grouped.kv)
+def _norm_statistics(work: Work, block: BlockWork, count: Layers) -> int:
+    """The bytes that are summed for QK norms that span the heads: two fp32 numbers a token, in each pass."""
+    passes = 2 * count.whole + count.recomputed * 4 + count.bare
+    return block.qk_norm_spans_heads * passes * 2 * 4 * work.tokens
+
+
+def _all_to_all(work: Work, block: BlockWork, count: Layers) -> float:
+    whole, grouped = work.overlapped(block).exchanged, work.grouped(block).exchanged
+    heads = count.whole * 4 * (whole.query + whole.kv) + count.with_attention * (5 * grouped.query + 6 * grouped.kv)
+    heads += count.bare * (7 * grouped.query + 8 * grouped.kv)
     # A recomputed layer also sends one fp32 number for each token and head, in place of attention's output.
-    heads += work.memory.recompute_layers * grouped.query * 4 / (work.config.model.head_size * work.value_bytes)
-    return (1 - 1 / work.layout.sp) * heads * _head_bytes(work)
+    heads += count.recomputed * grouped.query * 4 / (block.layer.mixer.head_dim * work.value_bytes)
+    return heads * _head_bytes(work, block)
 
 
-def _ring(work: Work) -> float:
-    kinds = work.kinds(range(work.config.model.num_hidden_layers))
+def _ring(work: Work, block: BlockWork, count: Layers) -> float:
+    if not block.is_attention:
+        return (1 - 1 / work.layout.ring) * _all_to_all(work, block, count)
     # Point to point, half of the readers want only the first half of a rank's keys. Gathered, gradients go in fp32.
     keys, gradients = (0.75, 0.75) if work.config.parallel.ring_mode == "p2p" else (1, 4 / work.value_bytes)
-    whole, grouped = work.overlapped.exchanged.kv, work.heads(True).exchanged.kv
-    heads = (kinds.whole * whole + kinds.with_attention * grouped) * (2 * keys + gradients)
-    heads += kinds.bare * grouped * (3 * keys + gradients)
-    return (work.layout.ring - 1) * 2 * heads * _head_bytes(work)
+    whole, grouped = work.overlapped(block).exchanged.kv, work.grouped(block).exchanged.kv
+    heads = (count.whole * whole + count.with_attention * grouped) * (2 * keys + gradients)
+    heads += count.bare * grouped * (3 * keys + gradients)
+    return (work.layout.ring - 1) * 2 * heads * _head_bytes(work, block)
 
 
-def _fsdp(work: Work, units: Units, sent: float) -> float:
-    """`sent` is one gather and one reduction of the whole model."""
-    model = work.config.model
-    if work.memory.reshard:
-        again = model.num_hidden_layers * units.block
-        sent = work.shape.micro_batches * (sent + work.value_bytes * again)
-    return (1 - 1 / work.shards) * sent
-
-
-def _head_bytes(work: Work) -> int:
+def _head_bytes(work: Work, block: BlockWork) -> int:
     """One head of a rank's tokens, over a step."""
-    return work.shape.micro_batches * work.tokens * work.config.model.head_size * work.value_bytes
-
-
-@lru_cache(maxsize=4096)
-def _mean_units(shapes: Shapes, tp: int, shards: int) -> Units:
-    by_rank = [units_of(shapes, tp, rank, shards) for rank in range(tp)]
-    return Units(*(sum(sizes) / tp for sizes in zip(*by_rank, strict=True)))
-
-
-@lru_cache(maxsize=16)
-def _replicated(shapes: Shapes) -> tuple[int, int]:
-    """Parameters that every tp rank holds whole: in a block, and outside the blocks."""
-    sizes = {name: math.prod(shape) for name, shape in shapes if split_dim(name, shape) is None}
-    outside = sizes.pop("model.norm.weight", 0)
-    return sum(sizes.values()), outside
-
-
-@lru_cache(maxsize=256)
-def _rows_moved(query: int, kv: int, size: int, tp: int) -> tuple[int, int]:
-    """Rows of Q's and of K's weight that tp ranks compute with but do not store, over all of them."""
-    shares = Heads(range(query), query // kv).over_ranks(tp)
-
-    def moved(used: list[range], heads: int) -> int:
-        pairs = zip((features(span, size) for span in used), chunks(range(heads * size), tp), strict=True)
-        return sum(len(wanted) - len(overlap(wanted, stored)) for wanted, stored in pairs)
-
-    return moved([share.query for share in shares], query), moved([share.kv for share in shares], kv)
+    return work.shape.micro_batches * work.tokens * block.layer.mixer.head_dim * work.value_bytes

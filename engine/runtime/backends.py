@@ -7,12 +7,14 @@ from typing import TypeVar
 import torch
 
 from ...models.attention.kernels import Kernel, Needs, candidates
+from ...models.mixers.softmax import attentions
 from ...models.ops.fp8 import fp8_candidates
 from ...models.ops.norms import choose_norm
 from ...models.self_test import self_test_attention, self_test_fp8, self_test_norm
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
-from ..optim.adamw import choose_adam, self_test_adam
+from ..optim.fused_adamw import choose_adam
+from ..optim.self_test import self_test_adam
 
 T = TypeVar("T")
 
@@ -32,9 +34,9 @@ class Backends:
 
 
 def needs_of(config: Config, device: torch.device, dtype: torch.dtype) -> Needs:
-    model = config.model
-    windowed = any(model.window(layer) for layer in range(model.num_hidden_layers))
-    return Needs(device, dtype, model.head_size, windowed, config.train.deterministic)
+    used = attentions(config.model.spec)
+    head_size = max((each.head_dim for each in used), default=config.model.head_size)
+    return Needs(device, dtype, head_size, any(each.window for each in used), config.train.deterministic)
 
 
 def choose_backends(config: Config, device: torch.device, dtype: torch.dtype, self_test: bool) -> Backends:

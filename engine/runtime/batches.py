@@ -1,21 +1,20 @@
 """From a step's samples to this rank's micro-batches."""
 
 import heapq
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from ...models.architecture import attended_pairs
 from ...models.batch import NO_TARGET, MicroBatch
+from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import ProcessGroupManager
 from ..config.schema import Config
 from ..data import Sample
 from ..plan.fit import BatchShape
-from ..plan.flops import step_flops
+from ..plan.flops import token_flops
 
 PADDING_TOKENS = 1024  # padding is cut into documents no longer than this, so that its attention costs little
 WORTH_BALANCING = 1 / 5  # attention's share of the arithmetic, in a sample that is one document
@@ -30,33 +29,32 @@ class SampleSource(Protocol):
 @dataclass(frozen=True)
 class StepBatch:
     micro_batches: list[MicroBatch]
-    tokens: int  # in this data-parallel rank's samples, without padding
-    attended_pairs: int  # (query, key) pairs in this data-parallel rank's samples, over all layers
+    flops: int  # of this data-parallel rank's samples, without padding
     sample_indices: list[list[int]]  # of each micro-batch, row by row; rows of padding come last and have none
 
 
 class Batcher:
     def __init__(self, config: Config, groups: ProcessGroupManager) -> None:
         self.shape = BatchShape.of(config, groups.layout)
-        self._config, self._groups = config, groups
-        self._layers = Counter(map(config.model.window, range(config.model.num_hidden_layers)))  # by window
+        self._data, self._global_batch, self._groups = config.data, config.train.global_batch, groups
+        self._spec, self._token_flops = config.model.spec, token_flops(config.model.spec, config.lora.adapters)
+        self._windows = {attention.window for attention in attentions(self._spec)}
         data = config.data
-        attention = step_flops(config, 0, self._pairs([data.seq_len]))
-        worth_it = attention >= WORTH_BALANCING * (attention + step_flops(config, data.seq_len, 0))
+        worth_it = self._spec.mixing_flops([data.seq_len]) >= WORTH_BALANCING * self._flops([data.seq_len])
         self._balances = data.document_mask and worth_it if data.balance == "auto" else data.balance
 
     def __call__(self, samples: SampleSource, first: int, count: int | None = None) -> StepBatch:
         """The step whose samples start at index `first`. It may have fewer than `train.global_batch`."""
         groups, rows = self._groups, self.shape.rows
-        step = range(first, first + (self._config.train.global_batch if count is None else count))
+        step = range(first, first + (self._global_batch if count is None else count))
         own = self.deal(samples, step)[groups.index("replicas", "dp")]
         indices = [own[i * rows : (i + 1) * rows] for i in range(self.shape.micro_batches)]
         micro_batches, lengths = [], []
         for in_rows in indices:
             tokens, targets, cu_seqlens, attended = self._stream([samples[i] for i in in_rows])
-            micro_batches.append(MicroBatch(tokens, targets, cu_seqlens, self._layers.keys(), groups))
+            micro_batches.append(MicroBatch(tokens, targets, cu_seqlens, self._windows, groups))
             lengths += attended
-        return StepBatch(micro_batches, sum(lengths), self._pairs(lengths), indices)
+        return StepBatch(micro_batches, self._flops(lengths), indices)
 
     def deal(self, samples: SampleSource, step: range) -> list[list[int]]:
         """Each data-parallel rank's samples. All ranks work out the same answer, without talking.
@@ -79,25 +77,25 @@ class Batcher:
         return dealt
 
     def _cost(self, lengths: np.ndarray) -> int:
-        return self._pairs(lengths.tolist() if self._config.data.document_mask else [int(lengths.sum())])
+        return self._spec.mixing_flops(lengths.tolist() if self._data.document_mask else [int(lengths.sum())])
 
-    def _pairs(self, lengths: Sequence[int]) -> int:
-        return sum(layers * attended_pairs(n, window) for window, layers in self._layers.items() for n in lengths)
+    def _flops(self, lengths: Sequence[int]) -> int:
+        return sum(lengths) * self._token_flops + self._spec.mixing_flops(lengths)
 
     def _documents(self, sample: Sample) -> np.ndarray:
         """The lengths of its documents, as inputs. What follows the last target is padding, and not among them."""
-        end = self._config.data.seq_len
+        end = self._data.seq_len
         if sample.learned is not None:
             end = int(np.flatnonzero(sample.learned).max(initial=0))
-        starts = sample.document_starts[sample.document_starts < end] if self._config.data.document_mask else []
+        starts = sample.document_starts[sample.document_starts < end] if self._data.document_mask else []
         return np.diff(np.unique([0, *starts, end]))
 
     def _stream(self, samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray, list[int], list[int]]:
-        """The rows end to end: tokens, targets, bounds, and the lengths of the documents that are not padding.
+        """The rows end to end: tokens, targets, cu_seqlens, and the lengths of the documents that are not padding.
 
         Targets are shifted here, before any split, so that none is lost at a rank's edge.
         """
-        length = self._config.data.seq_len
+        length = self._data.seq_len
         tokens, targets = np.zeros(self.shape.tokens, np.int64), np.full(self.shape.tokens, NO_TARGET, np.int64)
         cu_seqlens, lengths = [0], []
 
@@ -108,7 +106,7 @@ class Batcher:
         for row, sample in enumerate(samples):
             start, documents = row * length, self._documents(sample)
             tokens[start : start + length], targets[start : start + length] = sample.tokens[:-1], sample.tokens[1:]
-            if self._config.data.document_mask:
+            if self._data.document_mask:
                 targets[start + sample.document_starts - 1] = NO_TARGET
             if sample.learned is not None:
                 targets[start : start + length][~sample.learned[1:]] = NO_TARGET

@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-from ...models.parameters import local, tp_split_dim
+from ...models.parameters import local
+from ...models.spec import EMBEDDING, Param
 from ...parallel_state.collectives import all_reduce, all_to_all
+from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
-
-EMBEDDING = "model.embed_tokens.weight"
 
 
 class Gradients:
-    def __init__(self, weights: dict[str, torch.nn.Parameter], groups: ProcessGroupManager, tied: bool) -> None:
+    def __init__(
+        self, weights: dict[str, torch.nn.Parameter], params: dict[str, Param], groups: ProcessGroupManager, tied: bool
+    ) -> None:
         self._weights, self._groups = weights, groups
-        self._on_every_tp_rank = [name for name, weight in weights.items() if tp_split_dim(weight) is None]
+        self._on_every_tp_rank = [name for name in weights if params[name].tp_dim is None]
         self._tied_across_stages = tied and groups.pp.size > 1
 
     @torch.no_grad()
@@ -23,6 +25,8 @@ class Gradients:
     def complete(self) -> None:
         """Sum the parts that copies of one parameter hold."""
         shards = self.shards()
+        if unused := self._weights.keys() - shards.keys():
+            raise Refusal(f"{min(unused)} gets no gradient. Use it in its sublayer, or take it out of `params`.")
         if self._groups.tp.size > 1 and self._on_every_tp_rank:
             parts = [shards[name].view(-1) for name in self._on_every_tp_rank]
             totals = all_reduce(torch.cat(parts), self._groups.tp).split([len(part) for part in parts])

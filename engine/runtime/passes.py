@@ -10,7 +10,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from ...models.batch import MicroBatch
 from ...models.decoder import Decoder
-from ...models.loss import Loss
 from ...parallel_state.manager import ProcessGroupManager
 from .batches import BatchShape
 
@@ -31,19 +30,16 @@ class Accumulation:
     def __init__(self, model: Decoder, reshard: bool) -> None:
         self._model, self._reshard = model, reshard
 
-    def run(self, batches: list[MicroBatch]) -> list[Tensor]:
-        """Each micro-batch's loss sums. The gradients are left on FSDP's shards."""
-        sums, fsdp = [], cast(FSDPModule, self._model)
+    def run(self, batches: list[MicroBatch]) -> None:
+        """The gradients are left on FSDP's shards, and the losses on the micro-batches."""
+        fsdp = cast(FSDPModule, self._model)
         for batch in batches:
             last = batch is batches[-1]
             fsdp.set_is_last_backward(last or self._reshard)
             fsdp.set_reshard_after_backward(last or self._reshard)
             fsdp.set_requires_gradient_sync(last or self._reshard)
             fsdp.set_requires_all_reduce(last)  # replicas meet once a step
-            loss: Loss = self._model(None, batch)
-            loss.objective.backward()
-            sums.append(loss.sums)
-        return sums
+            self._model(None, batch).backward()
 
 
 class Pipeline:
@@ -66,7 +62,6 @@ class Pipeline:
         # The schedule wants an input and a target to split.
         self._numbers = torch.arange(shape.micro_batches, device=groups.device)
         self._feeds: list[Iterator[MicroBatch]] = [iter(()) for _ in models]
-        self._sums: list[Tensor] = []
         self._is_first, self._is_last = pp.rank == 0, pp.rank == pp.size - 1
         rows = shape.tokens // groups.layout.size("ring", "sp", "tp")
         stream = torch.empty(rows, hidden_size, dtype=dtype, device="meta", requires_grad=True)
@@ -74,8 +69,6 @@ class Pipeline:
         stages = []
         for i, model in enumerate(models):
             model.register_forward_pre_hook(partial(self._feed, i))
-            if model.lm_head:
-                model.register_forward_hook(self._collect)
             stage = PipelineStage(
                 model,
                 stage_index=i * pp.size + pp.rank,
@@ -95,18 +88,10 @@ class Pipeline:
             Schedule1F1B(stages[0], **options) if len(stages) == 1 else ScheduleInterleaved1F1B(stages, **options)
         )
 
-    def run(self, batches: list[MicroBatch]) -> list[Tensor]:
-        """Each micro-batch's loss sums, on the last stage. The gradients are left on FSDP's shards."""
-        self._feeds, self._sums = [iter(batches) for _ in self._feeds], []
+    def run(self, batches: list[MicroBatch]) -> None:
+        self._feeds = [iter(batches) for _ in self._feeds]
         inputs = [self._numbers] if self._is_first else []
         self._schedule.step(*inputs, target=self._numbers if self._is_last else None, return_outputs=False)
-        return self._sums
 
-    def _feed(self, stage: int, model: Decoder, args: tuple[Tensor]) -> tuple[Tensor, MicroBatch] | None:
-        return (args[0], next(self._feeds[stage])) if torch.is_grad_enabled() else None  # scoring needs no schedule
-
-    def _collect(self, model: Decoder, args: object, loss: Loss) -> Tensor | None:
-        if not torch.is_grad_enabled():
-            return None
-        self._sums.append(loss.sums)
-        return loss.objective
+    def _feed(self, stage: int, model: Decoder, args: tuple[Any, ...]) -> tuple[Tensor, MicroBatch] | None:
+        return (args[0], next(self._feeds[stage])) if len(args) == 1 else None  # Scoring brings its own micro-batch.

@@ -1,4 +1,4 @@
-"""Settles every `auto` of a config for the machine at hand, the same way on all ranks."""
+"""Resolves every `auto` of a config for the machine at hand, the same way on all ranks."""
 
 import os
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from ...models.attention.kernels import fastest_kernel
-from ...models.block import Execution
+from ...models.execution import Execution
+from ...models.mixers.softmax import SoftmaxAttention
 from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.torch_private import cpp_compiler_found, cpu_computes_bf16
@@ -39,10 +40,11 @@ class Runtime:
             backends = Backends(fastest_kernel(device, dtype, config.model.head_size))
         if device.type == "cuda":
             torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(device)  # the references of the proofs are no part of the run
+            torch.cuda.reset_peak_memory_stats(device)  # the references of the self-tests are no part of the run
         execution = Execution(
             memory=plan.memory,
             groups=groups,
+            dtype=dtype,
             kernel=backends.attention,
             ring_mode=config.parallel.ring_mode,
             sp_overlap=config.parallel.sp_overlap,
@@ -71,7 +73,7 @@ class Runtime:
 
 
 def start_runtime(config: Config, job: Job) -> Runtime:
-    """Build the process groups and settle the choices. All ranks call it together."""
+    """Build the process groups and resolve the config. All ranks call it together."""
     configure_nccl(config, job)  # for a caller that made its own `Job`
     plan = plan_for(config, _cluster(job, ranks_per_gpu(config, job)))
     if plan.config.train.compile:
@@ -79,10 +81,11 @@ def start_runtime(config: Config, job: Job) -> Runtime:
     if config.train.deterministic:
         be_deterministic()
     groups = ProcessGroupManager(plan.layout, job.device, job.backstop)
+    mixers = [layer.mixer for layer in config.model.spec.kinds]
     warm_up(
         groups,
-        ring_mode=config.parallel.ring_mode,
-        uneven_tp=config.model.kv_heads % plan.layout.tp != 0,
+        ring_modes={config.parallel.ring_mode if isinstance(mixer, SoftmaxAttention) else "p2p" for mixer in mixers},
+        uneven_tp=any(len(mixer.heads.kv) % plan.layout.tp for mixer in mixers),
         tied=config.model.tie_word_embeddings,
         interleaved=config.parallel.pp_interleave > 1,
     )
@@ -123,7 +126,7 @@ def computes_bf16(device: torch.device) -> bool:
 
 
 def _report_passed_over(backends: Backends, job: Job) -> None:
-    """Ranks need not use the same kernel, since any that passed its proof gives the same result."""
+    """Ranks need not use the same kernel, since any that passed its self-test gives the same result."""
     by_rank = job.from_all(backends.passed_over)
     if job.rank == 0 and (ranks := [rank for rank, problems in enumerate(by_rank) if problems]):
         first = f"On rank {ranks[0]}: {' '.join(by_rank[ranks[0]])}"
@@ -131,7 +134,7 @@ def _report_passed_over(backends: Backends, job: Job) -> None:
 
 
 def _cluster(job: Job, gpu_sharers: int) -> Cluster:
-    """The job's machines, each as poor as the poorest. Their rates only rank the savings, so typical ones will do."""
+    """The job's machines, each as poor as the poorest. Typical rates do, as they only rank the memory options."""
     device, on_gpu = job.device, job.device.type == "cuda"
     own = [
         computes_bf16(device),

@@ -1,6 +1,6 @@
 """This rank's part of a model, ready to run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import cast
 
@@ -9,66 +9,53 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from ...models.block import Execution
 from ...models.decoder import Decoder
+from ...models.execution import Execution
 from ...models.loss import Scores
-from ...models.ops import nf4
+from ...models.parameters import piece_of
 from ...parallel_state.pieces import Piece
 from ..config.schema import Config
 from ..plan.fit import stage_layers
 from .batches import Batcher, StepBatch
 from .passes import report_progress
-from .setup import DTYPES, Runtime
-from .sharding import piece_of, shard
+from .setup import Runtime
+from .sharding import shard
 
 Fill = Callable[[dict[str, Piece]], None]
 
 
-def build_stage(config: Config, execution: Execution, dtype: torch.dtype, stage: int | None = None) -> Decoder:
-    """A pipeline stage, or the whole model, on the meta device. What is frozen is held in `dtype`."""
-    stages, lora = stage_layers(config), config.lora
-    model = Decoder(
-        config.model,
+def build_stage(config: Config, execution: Execution, stage: int | None = None) -> Decoder:
+    """A pipeline stage, or the whole model, on the meta device."""
+    stages = stage_layers(config)
+    return Decoder(
+        config.model.spec,
         execution,
         seq_len=config.data.seq_len,
-        z_loss=config.train.z_loss,
-        layers=None if stage is None else stages[stage],
+        adapters=config.lora.adapters,
+        loss_terms=config.loss_terms,
+        layers=range(config.model.num_hidden_layers) if stage is None else stages[stage],
         first=stage in (None, 0),
         last=stage in (None, len(stages) - 1),
     )
-    if lora.rank:
-        model.requires_grad_(False).to(dtype)
-        for name, linear in model.named_linears().items():
-            if name.split(".")[-2] in lora.targets:
-                linear.add_adapter(lora.rank, lora.alpha / lora.rank, execution.groups)
-            if lora.quantize == "nf4":
-                linear.pack()
-    return model
 
 
 def fill_packed(model: Decoder, dtype: torch.dtype, fill: Fill) -> None:
     """Read and quantise the 4-bit weights, one layer at a time."""
-    packed = {name: linear for name, linear in model.named_linears().items() if linear.weight is None}
-    for layer in model.layers if packed else ():
-        pieces = {}
-        for name, linear in packed.items():
-            if name.startswith(f"model.layers.{layer}."):
-                rows, columns = linear.packed_box
-                room = linear.packed.new_empty(len(rows), len(columns), dtype=dtype)
-                pieces[name] = Piece(room, (rows.start, columns.start), linear.shape)
-        fill(pieces)
-        for name, piece in pieces.items():
-            packed[name].packed.copy_(nf4.quantize(piece.data))
+    for prefix, block in model.named_blocks().items():
+        if pieces := block.weights.unpacked_pieces(dtype):
+            fill({prefix + name: piece for name, piece in pieces.items()})
+            block.weights.pack(pieces)
+        del pieces
 
 
 class ShardedModel:
     """Its weights are uninitialised until `ResumeSource.load_weights` has filled them."""
 
     def __init__(self, config: Config, runtime: Runtime, beat: Callable[[], None] = lambda: None) -> None:
-        self.config, self.groups, self.dtype = config, runtime.groups, DTYPES[runtime.dtype]
-        self.batcher = Batcher(config, self.groups)
+        self.config, self.groups, self.dtype = config, runtime.groups, runtime.execution.dtype
+        self.batcher, self.params = Batcher(config, self.groups), config.params()
         own = range(self.groups.pp.rank, len(stage_layers(config)), self.groups.pp.size)
-        self.stages = [build_stage(config, runtime.execution, self.dtype, stage) for stage in own]
+        self.stages = [build_stage(config, runtime.execution, stage) for stage in own]
         for stage in self.stages:
             shard(stage, self.groups, self.dtype, runtime.execution.memory.reshard)
             report_progress(stage, beat)
@@ -78,10 +65,14 @@ class ShardedModel:
 
     def weight_pieces(self) -> dict[str, Piece]:
         """Of the weights that learn."""
-        return {name: piece_of(weight, self.groups) for name, weight in self.weights.items()}
+        return self.pieces(self.weights)
+
+    def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Piece]:
+        """Of weights by name, or of tensors that are laid out like them."""
+        return {name: piece_of(tensor, self.params[name], self.groups) for name, tensor in tensors.items()}
 
     def fill_frozen(self, fill: Fill) -> None:
-        fill({name: piece_of(weight, self.groups) for name, weight in self.frozen.items()})
+        fill(self.pieces(self.frozen))
         for stage in self.stages:
             fill_packed(stage, self.dtype, fill)
 
@@ -107,7 +98,7 @@ class ShardedModel:
                     shape = len(micro.tokens) // self.groups.tp.size, self.config.model.hidden_size
                     x = torch.empty(shape, dtype=self.dtype, device=device)
                     dist.recv(x, group=pp.process_group, group_src=(pp.rank - 1) % pp.size)
-                result = stage(x, micro)
+                result = stage(x, micro, "scores")
                 if stage.lm_head:
                     yield result
                 else:

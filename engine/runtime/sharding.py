@@ -1,4 +1,4 @@
-"""FSDP2 over dp × ring × sp, and where each rank's shards lie in the whole tensors."""
+"""FSDP2 over dp × ring × sp."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -9,11 +9,8 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from ...models.decoder import Decoder
-from ...models.parameters import local, tp_split_dim
 from ...parallel_state.collectives import all_gather, reduce_scatter
-from ...parallel_state.layout import chunks
 from ...parallel_state.manager import Group, ProcessGroupManager
-from ...parallel_state.pieces import Piece
 
 
 def shard(model: Decoder, groups: ProcessGroupManager, dtype: torch.dtype, reshard: bool) -> None:
@@ -37,17 +34,6 @@ def shard(model: Decoder, groups: ProcessGroupManager, dtype: torch.dtype, resha
             unit.set_custom_all_gather(cast(Any, _AllGather()))
             unit.set_custom_reduce_scatter(cast(Any, _ReduceScatter()))
     model.to_empty(device=groups.device)
-
-
-@torch.no_grad()
-def piece_of(parameter: Tensor, groups: ProcessGroupManager, data: Tensor | None = None) -> Piece:
-    """This rank's shard of a parameter, or `data` that is laid out like it."""
-    spans = [range(size) for size in parameter.shape]
-    if (dim := tp_split_dim(parameter)) is not None:
-        spans[dim] = chunks(spans[dim], groups.tp.size)[groups.tp.rank]
-    spans[0] = chunks(spans[0], groups.shard.size)[groups.shard.rank]
-    data = local(parameter if data is None else data).detach()
-    return Piece(data, tuple(span.start for span in spans), tuple(parameter.shape))
 
 
 class _Collective:

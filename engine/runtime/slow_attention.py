@@ -1,10 +1,10 @@
 """The start-up warning for a run whose attention falls to a kernel that was written for older GPUs."""
 
-from ...models.architecture import attended_pairs
 from ...models.attention.kernels import Kernel, Needs, faster_kernel
 from ...models.attention.kernels.cudnn import Cudnn
+from ...models.mixers.softmax import SoftmaxAttention
 from ..config.schema import Config
-from ..plan.flops import step_flops
+from ..plan.flops import token_flops
 
 # TFLOP/s on an H100. They are estimates: none was measured.
 MATMUL_RATE, FAST_ATTENTION_RATE, SLOW_ATTENTION_RATE = 700, 455, 270
@@ -48,10 +48,9 @@ def _worst_loss(config: Config, kernel: Kernel, heads: int) -> tuple[float, str]
 
 def _loss(config: Config, length: int, only_windows: bool) -> float:
     """For documents of `length` tokens."""
-    windows = [config.model.window(layer) for layer in range(config.model.num_hidden_layers)]
-    slow = [window for window in windows if not only_windows or (window and window < length)]
-    all_flops, slow_flops = (
-        step_flops(config, 0, sum(attended_pairs(length, window) for window in layers)) for layers in (windows, slow)
-    )
-    best = step_flops(config, length, 0) / MATMUL_RATE + all_flops / FAST_ATTENTION_RATE
+    spec = config.model.spec
+    attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, SoftmaxAttention)]
+    slow_flops = sum(each.flops(length) for each in attentions if not only_windows or (each.window or length) < length)
+    matmuls = length * token_flops(spec, config.lora.adapters)
+    best = matmuls / MATMUL_RATE + spec.mixing_flops([length]) / FAST_ATTENTION_RATE
     return (slow_flops / SLOW_ATTENTION_RATE - slow_flops / FAST_ATTENTION_RATE) / best

@@ -5,15 +5,15 @@ import math
 import torch
 
 from ...models.attention.heads import group_count
-from ...models.block import head_group_count
 from ...models.memory import MemoryOptions
+from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import Layout
 from ..config.schema import Config
 from ..plan.fit import layers_by_rank, padding_warning
 from ..plan.flops import parameter_count, trained_count
 from .backends import needs_of
 from .batches import BatchShape
-from .setup import DTYPES, Runtime
+from .setup import Runtime
 from .slow_attention import slow_attention_warning
 
 
@@ -27,7 +27,7 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
     own_tokens = shape.tokens // layout.size("ring", "sp", "tp")
     stages = f"; {layers_by_rank(config)}" * (layout.pp > 1)
     return {
-        "model": f"{model.model_type}, {parameter_count(model):,} parameters, {model.num_hidden_layers} layers"
+        "model": f"{model.model_type}, {parameter_count(model.spec):,} parameters, {model.num_hidden_layers} layers"
         + f"; {trained_count(config):,} in adapters of rank {config.lora.rank}" * bool(config.lora.rank)
         + " on a 4-bit base" * (config.lora.quantize == "nf4"),
         "layout": f"{layout} on {device_name(runtime.groups.device)}"
@@ -42,7 +42,7 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
 
 
 def _memory(config: Config, runtime: Runtime) -> list[str]:
-    memory, groups = runtime.execution.memory, head_group_count(config.model, runtime.execution)
+    memory, groups = runtime.execution.memory, runtime.plan.work.head_groups
     used = {
         "all activations kept": not memory.recompute_layers,
         f"{memory.recompute_layers} layers recomputed": memory.recompute_layers,
@@ -58,11 +58,8 @@ def _memory(config: Config, runtime: Runtime) -> list[str]:
 
 
 def warnings(config: Config, runtime: Runtime) -> list[str]:
-    model, layout = config.model, runtime.groups.layout
-    needs, groups = (
-        needs_of(config, runtime.groups.device, DTYPES[runtime.dtype]),
-        head_group_count(model, runtime.execution),
-    )
+    model, layout, groups = config.model, runtime.groups.layout, runtime.plan.work.head_groups
+    needs = needs_of(config, runtime.groups.device, runtime.execution.dtype)
     heads_in_a_call = math.ceil(model.num_attention_heads / (layout.size("tp", "sp") * groups))
     slow = slow_attention_warning(config, runtime.backends.attention, needs, heads_in_a_call)
     return [*setting_warnings(config, layout, runtime.execution.memory), *filter(None, [slow])]
@@ -72,7 +69,7 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
     """Settings that work, but probably not as their author meant."""
     model, data, parallel = config.model, config.data, config.parallel
     groups, kept_groups = (
-        group_count(asked, model.num_attention_heads, layout.tp, layout.sp)
+        max((group_count(asked, each.num_heads, layout.tp, layout.sp) for each in attentions(model.spec)), default=1)
         for asked in (memory.head_groups if memory.recompute_layers else parallel.sp_overlap, parallel.sp_overlap)
     )
     scaling = model.rope_scaling

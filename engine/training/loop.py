@@ -4,7 +4,6 @@ from collections.abc import Generator
 
 from ..config.schema import Config
 from ..job.job import Job
-from ..optim.schedule import learning_rate
 from ..watch.metrics_file import Metrics
 from .endings import finish, observe_loss, save_and_raise_fault, stop_if_diverged
 from .hooks import Hooks
@@ -48,7 +47,7 @@ def _take_step(run: RunState, step: int) -> Metrics:
         totals = run.hook_gradients(step, totals)
     if reported.fault or run.hooks.agreed.failed:  # Some rank's gradients may be wrong, so this step does not count.
         save_and_raise_fault(run, step - 1)
-    lr = learning_rate(run.config.optimizer, step, run.config.train.steps)
+    lr = run.config.optimizer.rate(step, run.config.train.steps)
     observe_loss(run, step, totals, lr)
     run.accept(step, anchors)
     if skip_reason := run.guard.skip_reason(totals.loss, totals.grad_norm):

@@ -11,12 +11,12 @@ from ..config.difference import changed_line, differences
 from ..config.schema import Config
 from ..data import Samples, open_samples
 from ..evaluation.validation import Validation
-from ..optim.schedule import rate_jump
 from ..runtime.trainer import Trainer
 from ..watch.divergence import LossMonitor, check_not_diverging, divergence_warnings
 from ..weights.base import check_init_is_chosen
 from ..weights.source import ResumeSource
 from .guard import Guard
+from .rate_jump import rate_jump
 
 # With another value of one of these, the same weights have another loss.
 _LOSS_KEYS = ("model.", "data.train", "data.chat", "data.document_mask", "train.global_batch")
@@ -26,7 +26,7 @@ class SavedState(BaseModel):
     """What a checkpoint stores beside its tensors, step and config. The schedule follows from the last two."""
 
     dtype: str
-    updates: NonNegativeInt  # AdamW's count: it lacks the skipped steps, and may include earlier stages
+    updates: NonNegativeInt  # The optimizer's count: it lacks the skipped steps, and may include earlier stages
     recent_norms: list[float]
     skipped_in_a_row: NonNegativeInt
     data: dict[str, Any]
@@ -58,6 +58,8 @@ class Start:
         config = self._config
         if self._checkpoint and not self.resumed:
             check_not_diverging(self._checkpoint.state, self._checkpoint.path, config.model.init)
+        if self._checkpoint and self._carried("optimizer"):
+            _check_optimizer(config.optimizer.name, self._checkpoint)
         earlier = self._carried("data")
         samples = open_samples(config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumed)
         if self.resumed:
@@ -128,6 +130,14 @@ class Start:
         """The stored state, if `model.init_keep` has this name. A resume carries everything on."""
         carried = self.resumed or name in self._config.model.init_keep
         return SavedState.of(self._checkpoint) if self._checkpoint and carried else None
+
+
+def _check_optimizer(name: str, checkpoint: Checkpoint) -> None:
+    if name != (stored := checkpoint.config.get("optimizer", {}).get("name", "adamw")):
+        raise Refusal(
+            f"optimizer.name is {name}, but {checkpoint.path} has the state of {stored}. Set it back, or start a new "
+            "stage from its weights alone, with model.init and another run.dir."
+        )
 
 
 def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> None:

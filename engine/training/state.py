@@ -21,7 +21,6 @@ from ..evaluation.scorer import Interrupted, Scorer
 from ..evaluation.validation import Validation
 from ..job.job import Job
 from ..plan.fit import check_storable
-from ..plan.flops import step_flops
 from ..runtime.batches import StepBatch
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
@@ -157,7 +156,7 @@ class RunState:
         """The step's row, by this rank's clock."""
         config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
         step_s = lap_s - phases["valid"]
-        flops = step_flops(config, totals.tokens, totals.attended_pairs) / step_s / self.job.world_size
+        flops = totals.flops / step_s / self.job.world_size
         metrics = {
             "step": step,
             "loss": totals.loss,
@@ -172,7 +171,7 @@ class RunState:
             "tflops": flops / 1e12,
             "peak_memory_bytes": int(report.peak_memory_bytes),
         }
-        optional = {"mfu": self._peak_flops and flops / self._peak_flops, "z_loss": totals.z_loss, "skipped": skipped}
+        optional = {"mfu": self._peak_flops and flops / self._peak_flops, **totals.terms, "skipped": skipped}
         optional |= {"restart": step == self.done_steps + 1 > 1, "valid_s": phases["valid"]}
         return metrics | {key: value for key, value in optional.items() if value}
 

@@ -11,8 +11,9 @@ import torch
 from pydantic import ValidationError
 
 from ...models.hf_config import read_hf_config
-from ...models.hf_weights import EMBEDDING, HEAD, read_hf_weights, stored_layers, stored_vocab_size
+from ...models.hf_weights import read_hf_weights, stored_layers, stored_vocab_size
 from ...models.random_weights import draw_weights
+from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint
@@ -201,7 +202,7 @@ class Base:
         if self.checkpoint:
             self.checkpoint.load({f"weights/{name}": piece for name, piece in pieces.items()})
         elif model.init == "random":
-            draw_weights(pieces, model, self.seed, model.init_depth_scaling)
+            draw_weights(pieces, model.spec.params, model, self.seed, model.init_depth_scaling)
         elif model.init == "pretrained":
             read_hf_weights(model.hf or "", pieces, model)
         else:

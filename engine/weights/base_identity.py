@@ -28,10 +28,11 @@ def identify_base(base: Base, adapters: Checkpoint | None, team: Team) -> dict[s
 
 def probe_base(base: Base, adapters: Checkpoint | None) -> str:
     """The fingerprint of a few rows of the first and the last layer. It quickly refuses most other models."""
-    shapes = list(base.model.projection_shapes().items())
+    ends = "model.layers.0.", f"model.layers.{base.model.num_hidden_layers - 1}."
     pieces = {
-        name: Piece(torch.empty(min(rows, PROBED_ROWS), columns), (0, 0), (rows, columns))
-        for name, (rows, columns) in shapes[:7] + shapes[-7:]
+        name: Piece(torch.empty(min(param.shape[0], PROBED_ROWS), param.shape[1]), (0, 0), param.shape)
+        for name, param in base.model.spec.linears.items()
+        if name.startswith(ends)
     }
     base.fill(pieces)
     fingerprint = xxhash.xxh3_128_hexdigest(b"".join(piece.data.numpy().tobytes() for piece in pieces.values()))

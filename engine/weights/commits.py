@@ -2,7 +2,6 @@
 
 from functools import reduce
 
-from ...models.architecture import Architecture
 from ...models.hub import pinned
 from ...parallel_state.errors import Refusal
 from ..checkpoint.team import Team
@@ -14,7 +13,7 @@ def pin_revisions(config: Config, team: Team) -> Config:
     """Rank 0 decides, since the caches of several nodes may hold different commits."""
     if not any(hub_sources(config.model_dump())):
         return config
-    architecture = config.model.model_dump(mode="json", include=set(Architecture.model_fields))
+    architecture = config.model.model_dump(mode="json", include=set(config.model.family_keys))
     commits, first = team.lead(lambda: [_find_commits(config), architecture])
     config = with_commits(config, commits)
 

@@ -6,11 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializeAsAny
 
-from ...models.architecture import Architecture, RopeScaling
+from ...models.architecture import Architecture
 from ...models.hf_config import read_hf_config
 from ...models.hub import unpinned
+from ...models.rope import RopeScaling
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint, glance_at
 from ..checkpoint.files import CorruptCheckpoint
@@ -24,8 +25,8 @@ from ..data.tokenizer import reachable
 from .base import stored_model
 from .commits import pin_revisions
 from .inherited_tokenizer import TokenizerChoice, choose_tokenizer
-from .mathematics import MATHEMATICS, check_same_shapes, continued, left_behind
-from .megatron import is_megatron_checkpoint
+from .mathematics import check_same_shapes, continued, left_behind, mathematics
+from .megatron import check_megatron_has, is_megatron_checkpoint
 from .megatron_architecture import stored_architecture
 from .model_record import ModelRecord, has_record
 from .stored_record import check_tokenizer_of_format_1, stored_record
@@ -39,7 +40,7 @@ class Inherited(NamedTuple):
 class _Taken(BaseModel):
     """What rank 0 has taken from the weights, for all ranks to apply."""
 
-    model: ModelConfig
+    model: SerializeAsAny[ModelConfig]
     record: ModelRecord | None = None
     tokenizer: str | None = None  # the weights' own, if it is used in place of the config's
     drops_named_tokenizer: bool = False
@@ -55,9 +56,9 @@ def inherit(config: Config, team: Team | None = None, weights: str | None = None
     team = team or Team()
     taken = _Taken.model_validate(team.lead(lambda: _find(config, weights).model_dump(mode="json")))
     config = config.model_copy(deep=True)
-    config.model = config.model.model_copy(update={key: getattr(taken.model, key) for key in MATHEMATICS})
+    config.model = config.model.replace(**mathematics(taken.model))
     data, record = config.data, taken.record
-    config.model.inherit = []  # the values are settled now, and one that is edited in `config.yaml` must count
+    config.model.inherit = []  # the values are resolved now, and one that is edited in `config.yaml` must count
     config._stored_tokenizer, config._inherited_record = taken.tokenizer, record and record.model_dump()
     if taken.drops_named_tokenizer:
         data.tokenizer = None
@@ -170,9 +171,11 @@ def _of_pretrained(config: Config) -> _Taken:
 
 def _of_megatron(config: Config, path: str) -> _Taken:
     model, stated = config.model, stored_architecture(path)
+    check_megatron_has(model, f"Give model.init={path} the model that it was trained as.")
     if stated.get("rope_scaling"):
         stated["rope_scaling"] = RopeScaling.model_validate(stated["rope_scaling"])
-    trained = whole = model.model_copy(update=stated)
+    family = model.replace(model_type=stated.get("model_type", model.model_type))
+    trained = whole = family.model_copy(update=stated)
     if "num_hidden_layers" in model.override and (depth := model.num_hidden_layers) < whole.num_hidden_layers:
         kinds = whole.layer_types and whole.layer_types[:depth]
         trained = whole.model_copy(update={"num_hidden_layers": depth, "layer_types": kinds})
@@ -230,14 +233,14 @@ def _differences(old: Architecture, new: Architecture, keys: list[str]) -> Itera
 
 
 def _changes(trained: Architecture, model: Architecture) -> Iterator[str]:
-    keys = [*MATHEMATICS, "vocab_size", "num_hidden_layers"]
+    keys = [*mathematics(model), "vocab_size", "num_hidden_layers"]
     return (changed_line(f"model.{key}", old, new) for key, old, new in _differences(trained, model, keys))
 
 
 def _kept(given: Architecture, model: Architecture, name: str) -> Iterator[str]:
     lines = [
         f"kept: model.{key}: {json.dumps(value)}, as in {name}, and not the config's {json.dumps(unused)}"
-        for key, unused, value in _differences(given, model, MATHEMATICS)
+        for key, unused, value in _differences(given, model, list(mathematics(model)))
     ]
     yield from lines
     if lines:

@@ -1,17 +1,18 @@
 """Which architecture a run computes with, when its config and its weights disagree."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
 
 from ...models.architecture import ROPE_KEYS, WINDOW_KEYS, Architecture
-from ...models.hf_weights import EMBEDDING, HEAD
+from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
 from ..config.schema import ModelConfig
 from .model_record import ModelRecord
 
-# These decide what the stored tensors mean. Each is an attribute, with the key that a message names for it.
+# These keys of every family decide what the stored tensors mean. Each is an attribute, with the key that sets it.
 SHAPES = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
@@ -23,30 +24,41 @@ SHAPES = {
     "tie_word_embeddings": "tie_word_embeddings",
     "attention_bias": "attention_bias",
     "mlp_bias": "mlp_bias",
-    "qkv_bias": "model_type",
-    "qk_norm": "model_type",
 }
-# Every other key goes with the weights, so that those of a new family do so without being listed.
-MATHEMATICS = [
-    "model_type",
-    *(key for key in Architecture.model_fields if key not in (*SHAPES.values(), "initializer_range")),
-]
+
+
+def mathematics(model: Architecture) -> dict[str, Any]:
+    """Every other key goes with the weights, so that those of a new family do so without being listed."""
+    return {key: getattr(model, key) for key in model.family_keys if key not in (*SHAPES.values(), "initializer_range")}
 
 
 def check_same_shapes(model: ModelConfig, trained: Architecture, name: str, way_out: str, may_grow: bool) -> None:
     """`name` says where the weights are. Unless they are the run's own, they `may_grow` a larger vocabulary."""
+
+    def refusal(key: str, attribute: str) -> Refusal:
+        new, old = (each.model_dump().get(attribute) or getattr(each, attribute) for each in (model, trained))
+        return Refusal(f"model.{key} is {new}, but {name} was trained with {old}. {way_out}")
+
     for attribute, key in SHAPES.items():
         if getattr(trained, attribute) == getattr(model, attribute):
             continue
         if key == "vocab_size" and model.vocab_size > trained.vocab_size:
             if may_grow and model.grow_vocab and "optimizer" not in model.init_keep:
                 continue
-            way_out = "To add tokens, start a new stage with model.grow_vocab=mean and without AdamW's state."
-        old, new = (getattr(each, key if key == "model_type" else attribute) for each in (trained, model))
-        raise Refusal(f"model.{key} is {new}, but {name} was trained with {old}. {way_out}")
-    differing = model.parameter_shapes().items() ^ trained.parameter_shapes().items()  # by a key that is not listed
-    if tensor := min({tensor for tensor, _ in differing} - {EMBEDDING, HEAD}, default=None):
-        raise Refusal(f"`model` gives {tensor} another shape than {name} was trained with. {way_out}")
+            way_out = "To add tokens, start a new stage with model.grow_vocab=mean and without the optimizer's state."
+        raise refusal(key, attribute)
+    if _tensors(model) != _tensors(trained):
+        for key, value in mathematics(model).items():
+            with suppress(ValueError):  # The key may not go with the others.
+                if key in trained.family_keys and _tensors(trained.replace(**{key: value})) != _tensors(trained):
+                    raise refusal(key, key)
+        raise Refusal(f"`model` has other tensors than {name} was trained with. {way_out}")
+
+
+def _tensors(model: Architecture) -> tuple[Any, ...]:
+    """The shapes and the heads of the layers."""
+    shapes = {name: shape for name, shape in model.parameter_shapes().items() if name not in (EMBEDDING, HEAD)}
+    return shapes, [layer.mixer.heads for layer in model.spec.layers]
 
 
 def continued(
@@ -56,7 +68,7 @@ def continued(
     explicit = {key for key in model.override if getattr(model, key, None) != getattr(trained, key, None)}
     if seq_len < last_seq_len and explicit.isdisjoint(ROPE_KEYS):
         trained = trained.at_length(last_seq_len)
-    theirs = {key: getattr(trained, key) for key in MATHEMATICS if key not in explicit}
+    theirs = {key: value for key, value in mathematics(trained).items() if key not in explicit}
     kept = recipe = model.model_copy(update=theirs)
     for keys in ROPE_KEYS, WINDOW_KEYS:
         stated = _values(model, set(keys) - explicit - set(model.inherit))
@@ -70,9 +82,7 @@ def continued(
     extends = reach(recipe, seq_len) > reach(kept, record.trained_length)
     chosen = recipe if extends and (trains or seq_len > record.trained_length) else kept
     try:
-        return ModelConfig.model_validate(
-            chosen.model_dump() | ({} if chosen.sliding_window else {"layer_types": None})
-        )
+        return chosen.replace(layer_types=chosen.layer_types if chosen.sliding_window else None)
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise Refusal(f"`model` does not go with what its weights were trained with: {cause}") from None

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...models.architecture import Architecture
-from ...models.hf_weights import EMBEDDING, HEAD, check_shapes
+from ...models.hf_weights import check_shapes
+from ...models.spec import EMBEDDING, FINAL_NORM, HEAD
 from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..checkpoint.chunks import METADATA, StoredTensor, read_metadata
@@ -21,7 +22,7 @@ MODEL_KEYS = r"(embedding|decoder|output_layer|mtp)\.[\w.]{1,200}(?<!_extra_stat
 _MAX_PADDING = 128 * 64  # Megatron-LM pads the vocabulary to a multiple of 128 × tp
 OUTER_KEYS = {
     EMBEDDING: "embedding.word_embeddings.weight",
-    "model.norm.weight": "decoder.final_layernorm.weight",
+    FINAL_NORM: "decoder.final_layernorm.weight",
     HEAD: "output_layer.weight",
 }
 _IN_LAYER = {
@@ -45,6 +46,16 @@ class Span(NamedTuple):
     layer: tuple[int, ...]  # the index on the axis along which Megatron stacks its layers, if the tensor has one
     first_row: int
     shape: tuple[int, ...]  # of Megatron's tensor, without that axis
+
+
+def check_megatron_has(model: Architecture, way_out: str) -> None:
+    """Its tensors and arguments are mapped for the layers of Llama and Qwen alone."""
+    plain = (model.replace(model_type=name, hidden_act="silu", sublayers=[]) for name in ("llama", "qwen2", "qwen3"))
+    if not any(each.spec == model.spec for each in plain):
+        raise Refusal(
+            "Megatron's format is read and written for llama, mistral, qwen2 and qwen3, with SwiGLU and their own "
+            f"sublayers, and this {model.model_type} computes something else. {way_out}"
+        )
 
 
 def spans(architecture: Architecture, stacked: bool = True) -> Iterator[Span]:

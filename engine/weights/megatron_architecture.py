@@ -12,8 +12,8 @@ import yaml
 from pydantic import ValidationError
 
 from ...models.architecture import Architecture
-from ...models.hf_config import FULL, SLIDING
-from ...models.hf_weights import EMBEDDING, HEAD
+from ...models.hf_fields import FULL, SLIDING
+from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..checkpoint.chunks import find_object, read_metadata, read_object

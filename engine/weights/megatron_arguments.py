@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 from ...models.architecture import Architecture
+from ...models.mixers.softmax import attentions
 from ...parallel_state.errors import Refusal
+from .megatron import check_megatron_has
 
 # Megatron-LM's names for what megatron-core calls otherwise.
 TRAINING_NAMES = {
@@ -25,6 +27,8 @@ _OFF_FLAGS = {
 
 def model_arguments(model: Architecture, trained_length: int = 0) -> dict[str, Any]:
     """What makes `GPTModel` compute this architecture."""
+    check_megatron_has(model, "Use --format hf.")
+    [attention, *_] = attentions(model.spec)
     if model.attention_bias != model.mlp_bias:
         raise Refusal(
             f"model.attention_bias={model.attention_bias} with model.mlp_bias={model.mlp_bias} has no equal in "
@@ -41,8 +45,8 @@ def model_arguments(model: Architecture, trained_length: int = 0) -> dict[str, A
         "layernorm_epsilon": model.rms_norm_eps,
         "gated_linear_unit": True,
         "add_bias_linear": model.mlp_bias,
-        "add_qkv_bias": model.qkv_bias,
-        "qk_layernorm": model.qk_norm,
+        "add_qkv_bias": attention.qkv_bias,
+        "qk_layernorm": attention.qk_norm is not None,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }

@@ -61,7 +61,7 @@ class ResumeSource:
             _check_adapters(config, earlier, "Set it back, or start from the folder that `ithaca export` writes.")
         elif config.lora.rank and "optimizer" in config.model.init_keep:
             raise Refusal(
-                f"{earlier.path} has AdamW's state for the whole model, and this stage trains adapters. "
+                f"{earlier.path} has the optimizer's state for the whole model, and this stage trains adapters. "
                 "Remove `optimizer` from model.init_keep."
             )
         return cls(config, earlier, open_other=open_other)
@@ -93,7 +93,7 @@ class ResumeSource:
             self.checkpoint.load({f"weights/{name}": piece for name, piece in pieces.items()})
             _check_finite(pieces, str(self.checkpoint.path), _EARLIER)
         elif adapts:
-            draw_weights(pieces, self.config.model, self.config.train.seed)
+            draw_weights(pieces, self.config.params(), self.config.model, self.config.train.seed)
         else:
             self._fill_from_base(pieces)
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ...parallel_state.layout import even_parts, within
-from ..architecture import Architecture
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,6 @@ class Heads:
         runs = [list(run) for _, run in groupby(readers, len)]
         parts = [Heads(range(run[0][0], run[-1][-1] + 1), self.queries_per_kv) for run in runs]
         return [(within(part.query, self.query), within(part.kv, self.kv)) for part in parts]
-
-
-def heads_over_tp(architecture: Architecture, tp_size: int) -> list[Heads]:
-    count = architecture.num_attention_heads
-    return Heads(range(count), count // architecture.kv_heads).over_ranks(tp_size)
 
 
 def features(heads: range, head_size: int) -> range:

@@ -1,15 +1,24 @@
 """Accelerate's loaders, dealing batches to groups where they would deal them to ranks."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...parallel_state.errors import Refusal
-from ...parallel_state.manager import Group
+from ...parallel_state.manager import Group, ProcessGroupManager
 
-if TYPE_CHECKING:
-    from .parallel import SequenceParallel
+
+class Splitter(Protocol):
+    """What a loader needs of `SequenceParallel`."""
+
+    groups: ProcessGroupManager
+    group: Group
+
+    def split(self, batch: Any, /) -> dict[str, Any]: ...
+
+    def weighted(self, step: Any, /, *, divided_by: int) -> list[dict[str, Any]]: ...
+
 
 _STREAM_SETTINGS = (
     *("batch_size", "collate_fn", "drop_last", "num_workers", "worker_init_fn", "prefetch_factor"),
@@ -44,7 +53,7 @@ def loader_of_batches(loader: DataLoader, accelerator: Any, dp: Group) -> Any:
     )
 
 
-def loader_of_shares(loader: DataLoader, accelerator: Any, parallel: "SequenceParallel") -> Any:
+def loader_of_shares(loader: DataLoader, accelerator: Any, parallel: Splitter) -> Any:
     from accelerate.data_loader import DataLoaderShard
 
     batches = loader_of_batches(loader, accelerator, parallel.groups.dp)
@@ -54,7 +63,7 @@ def loader_of_shares(loader: DataLoader, accelerator: Any, parallel: "SequencePa
 class _Shares(IterableDataset):
     """Reads a step ahead, since a micro-batch's weight depends on the targets of the whole step."""
 
-    def __init__(self, batches: Any, accelerator: Any, parallel: "SequenceParallel") -> None:
+    def __init__(self, batches: Any, accelerator: Any, parallel: Splitter) -> None:
         self._batches, self._accelerator, self._parallel = batches, accelerator, parallel
 
     def __len__(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel_state.collectives import all_gather, reduce_scatter
+from ...parallel_state.collectives import all_gather, all_reduce, reduce_scatter
 from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import Group
 from . import fp8, nf4
@@ -108,6 +108,12 @@ def _row_backward(
     return grad_x, grad.new_empty(0) if x is None else fp8.weight_gradient(grad, x, backend)
 
 
+@torch.library.custom_op("ithaca::sum_over_ranks", mutates_args=())
+def sum_over_ranks(x: Tensor, size: int, rank: int, name: str) -> Tensor:
+    """Each rank goes on with its own features, so the gradient is a sum too."""
+    return all_reduce(x.clone(memory_format=torch.contiguous_format), Group(size, rank, name))
+
+
 def _save_column(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weights, *settings, _ = inputs
     ctx.settings = x.shape[1], *settings
@@ -135,10 +141,15 @@ def _row_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 column_matmul.register_autograd(_column_gradients, setup_context=_save_column)
 row_matmul.register_autograd(_row_gradients, setup_context=_save_row)
+sum_over_ranks.register_autograd(
+    lambda ctx, grad: (sum_over_ranks(grad, *ctx.group), None, None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "group", inputs[1:]),
+)
 
 # The results' shapes, for the compiler and for meta tensors.
 column_matmul.register_fake(lambda x, weights, size, *_: x.new_empty(len(x) * size, sum(map(len, weights))))
 row_matmul.register_fake(lambda x, weight, first_column, size, *_: x.new_empty(len(x) // size, len(weight)))
+sum_over_ranks.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 
 @_column_backward.register_fake

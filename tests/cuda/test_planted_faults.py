@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ithaca.engine.config.load import load_config
-from ithaca.engine.optim import adamw as optimizer
+from ithaca.engine.optim import fused_adamw as optimizer
 from ithaca.engine.runtime import setup as runtime
 from ithaca.engine.runtime import trainer
 from ithaca.engine.runtime.gradients import Gradients
@@ -20,7 +20,7 @@ from ithaca.models.batch import MicroBatch
 from ithaca.models.loss import HeadLoss
 from ithaca.models.offload import Offloader
 from ithaca.models.ops import fp8, matmuls
-from ithaca.models.ops.rope import Rotary
+from ithaca.models.ops.rotary import Rotary
 from ithaca.parallel_state import collectives
 
 from .checks import narrow_kernels, violations
@@ -222,7 +222,7 @@ def narrow_kernels_with(fault, config):
 def test_a_dynamic_fp8_cast_leaves_the_gpu_idle(on_h100):
     config = load_config("llama3.1-8b-8k", ["model.num_hidden_layers=1", "kernels.fp8=torchao"])
     found = on_h100(narrow_kernels_with, dynamic_cast, config)
-    assert any("models/fp8:_by_torchao moves 470 MB on" in line for line in found)
+    assert any("models/ops/fp8:_by_torchao moves 470 MB on" in line for line in found)
 
 
 @pytest.fixture

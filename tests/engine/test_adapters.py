@@ -57,16 +57,21 @@ def test_a_4_bit_base_computes_as_its_dequantised_weights(name, mode):
 
 def held_bytes(config):
     trainer = Trainer(config, start_runtime(config, Job()))
-    moments = [*trainer.optimizer.exp_avg.values(), *trainer.optimizer.exp_avg_sq.values()]
+    moments = [piece.data for piece in trainer.optimizer.pieces().values()]
     return sum(x.numel() * x.element_size() for x in [*trainer.stages[0].state_dict().values(), *moments])
 
 
 @pytest.mark.parametrize(("quantize", "bits"), [("none", 16), ("nf4", 4.5)])
 def test_frozen_weights_have_no_master_copy_or_moments(quantize, bits):
     config = make_config(lora=LORA | {"quantize": quantize}, model=WIDE, train={"dtype": "bf16"})
+    all_shapes = config.model.parameter_shapes()
     whole, linears, adapters = (
         sum(torch.Size(shape).numel() for shape in shapes.values())
-        for shapes in (config.model.parameter_shapes(), config.model.projection_shapes(), config.trained_shapes())
+        for shapes in (
+            all_shapes,
+            {name: all_shapes[name] for name in all_shapes if "_proj" in name},
+            config.trained_shapes(),
+        )
     )
     assert run_ranks(1, held_bytes, config) == [2 * (whole - linears) + bits / 8 * linears + 12 * adapters]
 

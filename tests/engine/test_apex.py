@@ -7,10 +7,14 @@ import types
 import pytest
 import torch
 
-from ithaca.engine.config.schema import OptimizerConfig
-from ithaca.engine.optim.adamw import AdamW, choose_adam, self_test_adam
+from ithaca.engine.optim.adamw import AdamW
+from ithaca.engine.optim.fused_adamw import choose_adam
+from ithaca.engine.optim.self_test import self_test_adam
+from ithaca.engine.optim.sharded import ShardedOptimizer
 from ithaca.models.ops.norms import choose_norm
 from ithaca.models.self_test import normal_numbers
+from ithaca.models.spec import Param
+from ithaca.parallel_state import ProcessGroupManager
 from ithaca.parallel_state.errors import Refusal
 from tests.models.attention.test_kernels import pretend_gpu
 
@@ -68,15 +72,16 @@ def test_a_state_from_apex_resumes_without_it(monkeypatch, offload):
     def train(*backends):
         normal, state = normal_numbers(CPU, torch.float32), None
         weights = {"matrix": torch.nn.Parameter(normal(5, 4)), "vector": torch.nn.Parameter(normal(3))}
+        params = {name: Param(tuple(weight.shape), role=name) for name, weight in weights.items()}
         for backend in backends:
-            optimizer = AdamW(weights, OptimizerConfig(), offload, backend)
+            optimizer = ShardedOptimizer(AdamW(), weights, params, ProcessGroupManager.alone(CPU), offload, backend)
             if state:
-                optimizer.exp_avg, optimizer.exp_avg_sq, optimizer.updates = state
+                optimizer.state, optimizer.updates = state
             for _ in range(2):
                 strided = {name: normal(*weight.shape, 2)[..., 0] for name, weight in weights.items()}
                 grads = strided if backend == "apex" else {name: x.contiguous() for name, x in strided.items()}
                 optimizer.step(grads, 0.1, grad_norm=3)
-            state = optimizer.exp_avg, optimizer.exp_avg_sq, optimizer.updates
+            state = optimizer.state, optimizer.updates
         return weights, state
 
     install(monkeypatch, multi_tensor_adam)
@@ -84,7 +89,7 @@ def test_a_state_from_apex_resumes_without_it(monkeypatch, offload):
 
 
 @pytest.mark.parametrize("fault", [{"step": 1}, {"decoupled": 0}, {"corrects_bias": 0}, {"eps": 1e-8}, {"decay": 0}])
-def test_the_proof_passes_a_sound_adam_and_catches_a_faulty_one(monkeypatch, fault):
+def test_the_self_test_passes_a_sound_adam_and_catches_a_faulty_one(monkeypatch, fault):
     def faulty(*arguments):
         named = inspect.signature(multi_tensor_adam).bind(*arguments).arguments
         multi_tensor_adam(*(named | fault).values())

@@ -11,8 +11,8 @@ from ithaca.engine.runtime import backends
 from ithaca.engine.runtime.backends import choose_backends
 from ithaca.engine.runtime.setup import compiler_problem
 from ithaca.models.attention.kernels import CpuFlash
-from ithaca.models.layers import Arithmetic, Linear
 from ithaca.models.ops import fp8
+from ithaca.models.ops.linears import Linear, Ops
 from ithaca.models.self_test import normal_numbers
 from ithaca.parallel_state.errors import Refusal
 from ithaca.parallel_state.layout import Layout
@@ -62,12 +62,12 @@ def test_fp8_falls_back_to_the_next_library_and_never_to_none(monkeypatch):
 
 def lopsided_linears(tp):
     """The largest value is 1 in the first half of each weight and 400 in the second. Results, by half."""
-    normal, arithmetic = normal_numbers(CPU, torch.float32), Arithmetic(tp, fp8="emulated")
+    normal, ops = normal_numbers(CPU, torch.float32), Ops(tp, fp8="emulated")
     x, grad, halves = normal(12, 20), normal(12, 20), normal(2, 2, 24, 20)
     halves *= torch.tensor([1, 400])[:, None, None] / halves.abs().amax((2, 3), keepdim=True)
     own = [whole.chunk(tp.size)[tp.rank].requires_grad_() for whole in (x, *halves.flatten(1, 2))]
-    (hidden,) = arithmetic.column(own[0], [Linear(own[1], None)])
-    y = arithmetic.row(hidden, Linear(own[2].T, None))
+    (hidden,) = ops.column(own[0], Linear(own[1], None))
+    y = ops.row(hidden, Linear(own[2].T, None))
     results = hidden.T, y, *torch.autograd.grad(y, own, grad.chunk(tp.size)[tp.rank])
     return [result.detach().chunk(2 // tp.size) for result in results]
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ithaca.engine.data import Sample, open_samples
 from ithaca.engine.data.indexed import IndexedShard
+from ithaca.engine.plan.flops import token_flops
 from ithaca.engine.runtime.batches import Batcher
 from ithaca.models.batch import NO_TARGET
 from ithaca.parallel_state.manager import ProcessGroupManager
@@ -34,8 +35,9 @@ def test_prompts_and_padding_are_no_targets_and_padding_is_no_work():
     assert full.targets[full.targets != NO_TARGET].tolist() == 2 * np.flatnonzero(learned).tolist()
     assert (half.target_count, len(half.tokens)) == (11, 80)
     assert full.positions[40:71].tolist() == [*range(9), *range(5), *range(17)]
-    assert batch.attended_pairs == 3 * 2 * (45 + 15 + 153)
-    assert Batcher(config, ALONE)([], 0, count=0).attended_pairs == 0
+    pairs, features = 3 * 2 * (45 + 15 + 153), config.model.num_attention_heads * config.model.head_size
+    assert batch.flops == 3 * 31 * token_flops(config.model.spec, None) + 12 * pairs * features
+    assert Batcher(config, ALONE)([], 0, count=0).flops == 0
 
 
 @settings(max_examples=40)
@@ -45,7 +47,7 @@ def test_each_sample_goes_to_one_rank(ranks, batch, micro_batch, seed, balance):
     samples, count = uneven_samples(config, seed), batch - seed % 2
     steps = [batcher_of(config, ranks, rank)(samples, batch, count) for rank in range(ranks)]
     assert sorted(i for step in steps for rows in step.sample_indices for i in rows) == [*range(batch, batch + count)]
-    assert sum(step.attended_pairs for step in steps) == Batcher(config, ALONE)(samples, batch, count).attended_pairs
+    assert sum(step.flops for step in steps) == Batcher(config, ALONE)(samples, batch, count).flops
 
 
 @pytest.mark.parametrize(("balance", "seq_len", "dealt"), [(True, 32, True), ("auto", 32, False), ("auto", 256, True)])

@@ -15,7 +15,7 @@ from benchmarks.kills import survive
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import write_indexed
 from ithaca.engine.plan.fit import chunk_count
-from ithaca.engine.plan.flops import step_flops
+from ithaca.engine.plan.flops import document_flops
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state import Failure, Refusal
@@ -55,7 +55,7 @@ def test_the_folder_and_the_metrics(folder):
     assert min(column(metrics, "peak_memory_bytes")) > 10**7
     for tflops, seconds, rate in zip(*(column(metrics, k) for k in ("tflops", "step_s", "tokens_per_s")), strict=True):
         assert rate * seconds == pytest.approx(128)
-        assert step_flops(config, 128, 0) < tflops * 1e12 * seconds <= step_flops(config, 128, 2 * 4 * 528) + 1
+        assert 128 * document_flops(config, 1) < tflops * 1e12 * seconds <= 4 * document_flops(config, 32) + 1
 
 
 def test_saved_at_tp2_dp2_resumed_at_sp2_then_on_one_rank(folder):
@@ -283,7 +283,7 @@ def test_padding_does_not_count_as_work(tmp_path):
     settings = {"data": {"train": str(tmp_path / "halves"), "pack": True}, "train": {"steps": 1}}
     run(tmp_path, "run", 2, parallel={"sp": 2}, **settings)
     done = 1e12 * column(tmp_path / "run", "tflops")[0] * column(tmp_path / "run", "step_s")[0] * 2
-    assert done == pytest.approx(step_flops(run_config(tmp_path, "run"), 4 * 17, 4 * 2 * 17 * 18 // 2))
+    assert done == pytest.approx(4 * document_flops(run_config(tmp_path, "run"), 17))
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):

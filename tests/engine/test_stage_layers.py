@@ -38,7 +38,7 @@ def test_every_layer_has_one_stage_and_no_rank_has_a_layer_more_than_it_needs(si
         own = [len(stage) for stage in stages[rank :: config.parallel.pp]]
         assert max(own) - min(own) <= 1
 
-    linears = sum(rows * columns for rows, columns in model.projection_shapes().values()) / model.num_hidden_layers
+    linears = sum(each.shape[0] * each.shape[1] for each in model.spec.linears.values()) / model.num_hidden_layers
     head = model.vocab_size * model.hidden_size / (linears + (length + 1) * model.num_attention_heads * model.head_size)
     best = min(
         max(last + head, -(-(model.num_hidden_layers - last) // (len(counts) - 1)))

@@ -11,9 +11,8 @@ import torch.distributed as dist
 from ithaca.engine.config.schema import OptimizerConfig
 from ithaca.engine.data import Sample
 from ithaca.engine.job.job import Job
-from ithaca.engine.optim.schedule import learning_rate
 from ithaca.engine.plan.fit import check_fit
-from ithaca.engine.plan.flops import step_flops
+from ithaca.engine.plan.flops import document_flops
 from ithaca.engine.plan.memory import memory_options
 from ithaca.engine.runtime.batches import Batcher
 from ithaca.engine.runtime.setup import start_runtime
@@ -214,8 +213,8 @@ def test_overlap_changes_no_bit(parallel):
 )
 def test_schedules(schedule, rates):
     config = OptimizerConfig(lr=1, schedule=schedule, warmup_steps=2, min_lr_ratio=0.2, decay_share=1 / 3)
-    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(rates)
-    assert learning_rate(config.model_copy(update={"warmup_steps": 10}), 6, 6) == pytest.approx(0.6)
+    assert [config.rate(step, 6) for step in range(1, 7)] == pytest.approx(rates)
+    assert config.replace(warmup_steps=10).rate(6, 6) == pytest.approx(0.6)
 
 
 def test_the_guard_skips_spikes_and_stops_after_several():
@@ -234,7 +233,8 @@ def test_flops_equal_torchs_count():
     config = make_config()
     with FlopCounterMode(display=False) as counter:
         transformers_model(config.model)(torch.zeros(1, 32, dtype=torch.int64)).logits.sum().backward()
-    assert step_flops(config, 32, 2 * 32 * 32) == counter.get_total_flops()  # eager attention computes every pair
+    masked = config.model.spec.mixing_flops([31])  # Eager attention computes these pairs too.
+    assert document_flops(config, 32) + masked == counter.get_total_flops()
 
 
 @pytest.mark.parametrize(

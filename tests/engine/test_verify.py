@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from ithaca.engine.config.load import load_config
-from ithaca.engine.diagnostics.verify import cut_to_fit, verify
+from ithaca.engine.diagnostics.cut import cut_to_fit
+from ithaca.engine.diagnostics.verify import verify
 from ithaca.engine.runtime.gradients import Gradients
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.parallel_state import Failure, Layout

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from ithaca.engine.optim.adamw import choose_adam, self_test_adam
+from ithaca.engine.optim.fused_adamw import choose_adam
+from ithaca.engine.optim.self_test import self_test_adam
 from ithaca.models.attention.kernels import KERNELS, Needs, choose_kernel
 from ithaca.models.attention.masks import Mask
 from ithaca.models.ops.fp8 import fp8_candidates

@@ -10,7 +10,7 @@ from ithaca.engine.config.load import load_config
 from ithaca.models import hf_config
 from ithaca.models.architecture import Architecture
 from ithaca.models.hf_config import read_hf_config, to_hf_config
-from ithaca.models.ops.rope import Rotary
+from ithaca.models.ops.rotary import Rotary
 from ithaca.parallel_state.errors import Refusal
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral"]
@@ -150,15 +150,16 @@ def test_the_file_as_it_is_saved(tmp_path):
             read_hf_config(path)
 
 
-def test_the_smollm2_preset_is_its_published_config():
+@pytest.mark.parametrize("name", ["smollm2-135m", "smollm3-3b"])
+def test_a_preset_is_its_published_config(name):
     from huggingface_hub import hf_hub_download
 
-    preset = load_config("smollm2-135m").model
+    preset = load_config(name).model
     try:
         path = hf_hub_download(preset.hf, "config.json")
     except OSError as error:
         pytest.skip(f"{preset.hf} cannot be downloaded: {error}")
-    assert read_hf_config(path) == preset.model_dump(include=set(Architecture.model_fields))
+    assert read_hf_config(path) == preset.model_dump(include=set(preset.family_keys))
 
 
 def test_a_released_attn_factor_is_ignored_as_transformers_ignores_it(saved):
@@ -166,7 +167,7 @@ def test_a_released_attn_factor_is_ignored_as_transformers_ignores_it(saved):
     folder = saved({"model_type": "qwen3", "rope_scaling": yarn} | SMALL)
     theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).model.rotary_emb
     positions = torch.arange(8)
-    cos, _ = Rotary(Architecture(**read_hf_config(folder)), 8, positions.device).tables(positions)
+    cos, _ = Rotary(Architecture(**read_hf_config(folder)).rope, 8, positions.device).tables(positions)
     torch.testing.assert_close(cos[:, 0], theirs(cos, positions[None])[0][0, :, : cos.shape[-1]])
 
 

@@ -17,7 +17,13 @@ MODEL = {"intermediate_size": 2100, "vocab_size": 301, "pad_token_id": 200}  # s
 def drawn(seed=0, depth_scaling=False, **model):
     architecture = make_config(model=MODEL | model).model
     weights = {name: torch.empty(shape) for name, shape in architecture.parameter_shapes().items()}
-    draw_weights({name: Piece.whole(w) for name, w in weights.items()}, architecture, seed, depth_scaling)
+    draw_weights(
+        {name: Piece.whole(w) for name, w in weights.items()},
+        architecture.spec.params,
+        architecture,
+        seed,
+        depth_scaling,
+    )
     return weights
 
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from ithaca.models.layers import Arithmetic, Linear
+from ithaca.models import GatedMlp, Layer, Norm, Rope, SoftmaxAttention
+from ithaca.models.mixers.softmax_inputs import queries_keys_values
 from ithaca.models.ops.compiling import compiled
-from ithaca.models.regions import BeforeWeights, before_attention
+from ithaca.models.ops.linears import Linear, Ops
 from ithaca.parallel_state.manager import Group
 from tests.ranks import run_ranks
 
@@ -26,9 +27,13 @@ def scheduled_collectives(collectives):
     Scheduler.codegen = stop
     qkv = [Linear(empty(rows, 896), None, empty(64, 896), empty(rows, 64)) for rows in (256, 64, 64)]
     tokens = [empty(256, 896).requires_grad_(), *torch.empty(2, 1024, 1, 32)]
-    weights = BeforeWeights(empty(896), *qkv, empty(64), empty(64))
+    own = dict(zip(["q_proj", "k_proj", "v_proj"], qkv, strict=True)) | {"q_norm": empty(64), "k_norm": empty(64)}
+    attention = SoftmaxAttention(num_heads=14, kv_heads=2, head_dim=64, rope=Rope(64, 1e4), qk_norm=Norm(1e-6))
+    layer, ops = Layer(mixer=attention, ffn=GatedMlp(width=8), norm=Norm(1e-6)), Ops(Group(4, 0, "tp"))
     with pytest.raises(Exception, match="scheduled"):
-        compiled(before_attention, collectives)(tokens, weights, ops=Arithmetic(Group(4, 0, "tp")))
+        compiled(queries_keys_values, collectives)(
+            tokens, {"input_layernorm": empty(896), "self_attn": own}, layer, ops, ops
+        )
     return numbers
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from ithaca.models.ops.rope import Rotary, rotate
+from ithaca.models.ops.rotary import Rotary, rotate
 from tests.oracle import assert_matches, make_config, transformers_model
 
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ SCALINGS = [
 
 def test_far_positions_keep_their_angles_in_bf16():
     positions = [256, 257, 131071]
-    rotary = Rotary(make_config(model={"head_dim": 64}).model, 131072, CPU)
+    rotary = Rotary(make_config(model={"head_dim": 64}).model.rope, 131072, CPU)
     x = torch.cat([torch.ones(3, 1, 32), torch.zeros(3, 1, 32)], dim=2).bfloat16()
     rotated = rotate(x, *rotary.tables(torch.tensor(positions)))[:, 0]
     exact = [[f(p * 10000 ** (-i / 32)) for f in (math.cos, math.sin) for i in range(32)] for p in positions]
@@ -34,7 +34,7 @@ def test_scaled_tables_equal_transformers(scaling, length):
     model = make_config(model={"head_dim": 64, "max_position_embeddings": 2048, "rope_scaling": scaling}).model
     positions = torch.arange(length)
     expected = transformers_model(model).model.rotary_emb(torch.zeros(1), positions[None])
-    for table, wanted in zip(Rotary(model, length, CPU).tables(positions), expected, strict=True):
+    for table, wanted in zip(Rotary(model.rope, length, CPU).tables(positions), expected, strict=True):
         # Transformers' angles are fp32, so their own error grows with the position.
         assert ((table[:, 0] - wanted[0, :, :32]).abs() <= 3e-7 * (positions[:, None] + 1)).all()
 

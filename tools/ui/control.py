@@ -23,7 +23,7 @@ from ...engine.config.schema import Config
 from ...engine.data.files import STDLIB, find_files
 from ...engine.plan import report
 from ...engine.plan.estimate import changed, plan_for
-from ...models.architecture import Architecture
+from ...models.architecture import spells_out
 from ...parallel_state.errors import Failure, Refusal
 from ..launch import checked_world_size
 from .folder import DIRECTORY, LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder
@@ -116,9 +116,7 @@ class Control:
     def _own_config(self, run: RunState, overrides: list[str]) -> Config:
         """A resolved config loads with no other file. Another user's could make the job run anything."""
         model = run.config.get("model")
-        resolved = (
-            "extends" not in run.config and isinstance(model, dict) and set(Architecture.model_fields) <= set(model)
-        )
+        resolved = "extends" not in run.config and isinstance(model, dict) and spells_out(model)
         if not (resolved and run.config_path.stat().st_uid == os.getuid()):
             raise Refusal("The run has no resolved config.yaml of yours. Resume it from the command line.")
         return load_config(run.config_path, overrides)

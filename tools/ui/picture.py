@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...engine.plan.estimate import Plan
-from ...models.attention.heads import heads_over_tp
+from ...models.attention.heads import Heads
 from ...parallel_state.layout import AXES, Layout, chunks, even_parts, overlap, ring_share
 
 Spans = list[tuple[int, int]]
@@ -13,7 +13,8 @@ def picture(plan: Plan) -> dict[str, Any]:
     """A rank's shares depend on its place along one or two axes, so they are tables by those places."""
     layout, model, tokens = plan.layout, plan.config.model, plan.work.shape.tokens
     ranks, batch = range(layout.world_size), plan.config.train.global_batch
-    heads = [share.over_ranks(layout.sp) for share in heads_over_tp(model, layout.tp)]
+    all_heads = Heads(range(model.num_attention_heads), model.num_attention_heads // model.kv_heads)
+    heads = [share.over_ranks(layout.sp) for share in all_heads.over_ranks(layout.tp)]
     return {
         "ranks_per_node": plan.cluster.ranks_per_node,
         "axes": {

@@ -79,7 +79,7 @@ def _preset(name: str) -> dict[str, Any]:
     is_recipe = "nodes" in config.slurm.model_fields_set
     return {
         "name": name,
-        "parameters": parameter_count(config.model),
+        "parameters": parameter_count(config.model.spec),
         "seq_len": config.data.seq_len,
         "ranks": config.slurm.ranks if is_recipe else None,
         "data": shlex.join(source.path for source in config.data.train),

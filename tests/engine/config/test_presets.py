@@ -2,15 +2,21 @@ import math
 from pathlib import Path
 
 import pytest
+import yaml
 
 from ithaca.engine.config.keys import Accepts, all_keys
 from ithaca.engine.config.load import load_config, preset_names
 from ithaca.engine.config.reference import MARKER, reference
-from ithaca.models.architecture import Architecture
+from ithaca.models.architecture import spells_out
 
-PAGE = (Path(__file__).parents[3] / "docs" / "config.md").read_text("utf-8")
+ROOT = Path(__file__).parents[3]
+PAGE = (ROOT / "docs" / "config.md").read_text("utf-8")
 PUBLISHED_PARAMETERS = {
     "smollm2-135m": 134_515_008,
+    "gemma3-1b": 999_885_952,
+    "olmo2-1b": 1_484_916_736,
+    "smollm3-3b": 3_075_098_624,
+    "olmo3-7b": 7_298_011_136,
     "llama3.2-1b": 1_235_814_400,
     "qwen3-4b": 4_022_468_096,
     "mistral-7b": 7_241_732_096,
@@ -35,9 +41,10 @@ def test_every_preset_loads_and_is_documented():
         assert f"`{name}`" in PAGE
 
 
-def test_stored_configs_still_spell_the_whole_architecture_out():
-    # A config with every one of these needs no `config.json`. When a key is added, keep that true of stored ones.
-    assert len(Architecture.model_fields) == 22
+@pytest.mark.parametrize("name", PUBLISHED_PARAMETERS)
+def test_a_preset_spells_its_whole_architecture_out(name):
+    """Then it needs no `config.json`. The older presets have the keys that stored configs have, so keep them so."""
+    assert spells_out(yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())["model"])
 
 
 def test_the_key_reference_is_current_and_complete():

@@ -7,8 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from ithaca.engine.job.job import Job
-from ithaca.engine.plan.traffic import bytes_sent
-from ithaca.engine.runtime.setup import DTYPES, start_runtime
+from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.parallel_state.manager import Group
 from tests.oracle import make_config, uneven_samples
@@ -70,7 +69,7 @@ def counted_step(config):
         counting("P2POp", point_to_point),
     ):
         trainer.compute_gradients(batch)
-    return sent, bytes_sent(config, groups.layout, runtime.execution.memory, DTYPES[runtime.dtype].itemsize)
+    return sent, runtime.plan.traffic
 
 
 def counted_steps(configs):
@@ -89,6 +88,8 @@ def counted_steps(configs):
         (4, {"pp": 2}, {"tie_word_embeddings": True}, "bf16"),
         (2, {"pp": 2, "pp_interleave": 2}, {}, "fp32"),
         (4, {"replicas": 2}, {}, "bf16"),
+        (4, {"tp": 2, "sp": 2}, ODD_HEADS | {"model_type": "olmo2"}, "fp32"),
+        (2, {"tp": 2}, {"model_type": "gemma3_text", "sliding_window": 9, "sliding_window_pattern": 2}, "fp32"),
     ],
     ids=str,
 )

@@ -2,9 +2,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.models.architecture import attended_pairs
 from ithaca.models.attention.heads import Heads
 from ithaca.models.attention.masks import RingPlan
+from ithaca.models.mixers.softmax import attended_pairs
 from ithaca.parallel_state.layout import ring_share
 from tests.models.attention.dense import seen_by, visible
 

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from ..architecture import Architecture, RopeScaling
+from ..rope import Rope, RopeScaling
 
 
 class Rotary:
-    def __init__(self, architecture: Architecture, seq_len: int, device: torch.device) -> None:
-        frequencies, self._magnitude = _frequencies(architecture.at_length(seq_len))
+    def __init__(self, rope: Rope, seq_len: int, device: torch.device) -> None:
+        frequencies, self._magnitude = _frequencies(rope.at_length(seq_len))
         self._frequencies = frequencies.to(device)
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,14 +25,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
-def _frequencies(architecture: Architecture) -> tuple[Tensor, float]:
-    size, base, scaling = architecture.head_size, architecture.rope_theta, architecture.rope_scaling
+def _frequencies(rope: Rope) -> tuple[Tensor, float]:
+    size, base, scaling, trained = rope
     exponents = torch.arange(0, size, 2, dtype=torch.float64) / size
     plain = base**-exponents
     if scaling is None:
         return plain, 1.0
     stretched = plain / scaling.factor
-    trained = scaling.original_max_position_embeddings or architecture.max_position_embeddings
     match scaling.rope_type:
         case "linear":
             return stretched, 1.0

@@ -1,0 +1,29 @@
+# The architecture of Gemma 3 1B. Every key is spelled out, so the hub is asked only for weights and the tokenizer.
+model:
+  hf: google/gemma-3-1b-pt
+  model_type: gemma3_text
+  vocab_size: 262144
+  hidden_size: 1152
+  intermediate_size: 6912
+  num_hidden_layers: 26
+  num_attention_heads: 4
+  num_key_value_heads: 1
+  head_dim: 256
+  hidden_act: gelu_pytorch_tanh
+  max_position_embeddings: 32768
+  rms_norm_eps: 1.0e-6
+  rope_theta: 1000000
+  rope_scaling: null
+  sliding_window: 512
+  layer_types: null
+  tie_word_embeddings: true
+  attention_bias: false
+  mlp_bias: false
+  initializer_range: 0.02
+  pad_token_id: 0
+  bos_token_id: 2
+  eos_token_id: 1
+  sliding_window_pattern: 6
+  rope_local_base_freq: 10000
+  query_pre_attn_scalar: 256
+  final_logit_softcapping: null

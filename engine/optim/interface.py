@@ -1,0 +1,71 @@
+"""What an optimizer is. The engine holds its state, and shards, offloads, saves and plans for it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from pydantic import NonNegativeFloat
+
+from ...models.settings import Registry, Settings
+from ...models.spec import Param, Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Shard(NamedTuple):
+    """This rank's part of one weight, in fp32. It may be empty."""
+
+    name: str
+    param: Param
+    weight: Tensor
+    grad: Tensor
+    state: dict[str, Tensor]
+    slices: tuple[slice, ...]  # Where it lies in the whole weight.
+    sum_over_ranks: Callable[[Tensor], Tensor]  # Over those that hold the parts, which must all call it.
+
+    def whole(self, part: Tensor) -> Tensor:
+        """The whole of a tensor that is laid out like the weight."""
+        padded = part.new_zeros(self.param.shape)
+        padded[self.slices] = part
+        return self.sum_over_ranks(padded)
+
+
+class Step(NamedTuple):
+    number: int  # It counts from 1, without the skipped steps.
+    lr: float
+    grad_divisor: float = 1  # Dividing the gradients by it clips them.
+    backend: str = "torch"
+
+
+class Optimizer(Settings):
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled from the gradient. Norms, biases and other vectors do not decay."""
+    clip_grad: NonNegativeFloat | None = 1.0
+    """The largest global gradient norm. 0 or null turns clipping off."""
+
+    @abstractmethod
+    def state_shapes(self, param: Param) -> dict[str, Shape]:
+        """Its state for one weight, which starts at zero. What has the weight's shape is sharded with it.
+
+        Anything else is whole on each rank, and must be kept equal on all.
+        """
+
+    def update(self, shard: Shard, step: Step) -> None:
+        """Changes the weight and its state in place. The gradient is clipped, and the weight has decayed."""
+        raise NotImplementedError(f"the optimizer {type(self).__bases__[0].__name__} needs an `update` method")
+
+    def update_all(self, shards: list[Shard], step: Step) -> None:
+        """An optimizer that fuses its work replaces this, and then clips and decays by itself."""
+        for shard in shards:
+            shard.grad.div_(step.grad_divisor)
+            shard.weight.mul_(1 - step.lr * self.decay_of(shard.param))
+            self.update(shard, step)
+
+    def decay_of(self, param: Param) -> float:
+        return 0 if param.role == "vector" else self.weight_decay
+
+
+OPTIMIZERS = Registry("optimizer", Optimizer)

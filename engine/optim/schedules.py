@@ -1,0 +1,45 @@
+"""How the learning rate falls. It is a function of the step alone, so that a resume has nothing to rebuild."""
+
+import math
+from abc import abstractmethod
+
+from pydantic import Field
+
+from ...models.settings import Registry, Settings, register
+
+
+class Schedule(Settings):
+    decay_share: float = Field(default=0.1, gt=0, le=1)
+    """`wsd`: the share of the run, at its end, in which the rate falls."""
+
+    @abstractmethod
+    def height(self, step: int, warmup: int, total: int) -> float:
+        """For `warmup < step <= total`. At 1 the rate is `lr`, and at 0 it is `lr × min_lr_ratio`."""
+
+
+SCHEDULES = Registry("schedule", Schedule)
+
+
+@register("constant")
+class Constant(Schedule):
+    def height(self, step: int, warmup: int, total: int) -> float:
+        return 1
+
+
+@register("linear")
+class Linear(Schedule):
+    def height(self, step: int, warmup: int, total: int) -> float:
+        return 1 - (step - warmup) / (total - warmup)
+
+
+@register("cosine")
+class Cosine(Schedule):
+    def height(self, step: int, warmup: int, total: int) -> float:
+        return (1 + math.cos(math.pi * ((step - warmup) / (total - warmup)))) / 2
+
+
+@register("wsd")
+class WarmupStableDecay(Linear):
+    def height(self, step: int, warmup: int, total: int) -> float:
+        start = max(warmup, total - max(1, round(self.decay_share * total)))
+        return 1 if step <= start else super().height(step, start, total)

@@ -1,0 +1,167 @@
+"""What one kind of layer puts on a rank, worked out from its `Param`s.
+
+A mixer other than softmax attention is taken to cost what attention with as many heads does, which is coarse.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...models.adapters import Adapters, adapted, adapter_names
+from ...models.attention.heads import Heads, group_count
+from ...models.mixers.softmax import SoftmaxAttention
+from ...models.settings import ByValue
+from ...models.spec import Layer, Param
+from ...parallel_state.layout import chunks, overlap
+from ..optim.interface import Optimizer
+
+
+class HeadCounts(NamedTuple):
+    query: float
+    kv: float
+
+
+class HeadPlan(NamedTuple):
+    """The first three counts of heads are the worst rank's."""
+
+    groups: int
+    projected: HeadCounts  # by a tp rank
+    group: HeadCounts  # of those, in the largest group
+    attended: HeadCounts  # of that group, by one sp rank
+    exchanged: HeadCounts  # a tp rank's mean, with a KV head counted for each group and sp rank that reads it
+
+
+class Sharding(NamedTuple):
+    """All that decides a rank's share of a weight and of its state."""
+
+    adapters: Adapters | None
+    optimizer: ByValue[Optimizer]
+    tp: int
+    sp: int
+    shards: int
+
+
+@dataclass(frozen=True, eq=False)
+class Size:
+    """Numbers of values on one tp rank, padded as FSDP pads them. 4-bit weights are only in `packed`."""
+
+    gathered: float = 0
+    trained: float = 0  # Those of `gathered` that have gradients and fp32 masters.
+    packed: float = 0
+    state: float = 0  # The optimizer's, after FSDP has sharded it.
+    pinned_state_bytes: float = 0
+
+    def __add__(self, other: "Size") -> "Size":
+        return Size(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __mul__(self, count: float) -> "Size":
+        return Size(*(count * each for each in vars(self).values()))
+
+
+class Linears(NamedTuple):
+    """The column-parallel or the row-parallel linears of a sublayer, as the busiest tp rank computes with them."""
+
+    number: int
+    adapted: int
+    features: int  # On the side that tp splits.
+
+
+class BlockWork:
+    def __init__(self, layer: Layer, hidden: int, sharding: Sharding) -> None:
+        self.layer, self._sharding, mixer = layer, sharding, layer.mixer
+        self.params = adapted(layer.params(hidden), sharding.adapters)
+        self.is_attention = isinstance(mixer, SoftmaxAttention)
+        self.qk_norm = isinstance(mixer, SoftmaxAttention) and mixer.qk_norm is not None
+        self.qk_norm_spans_heads = isinstance(mixer, SoftmaxAttention) and mixer.qk_norm_spans_heads
+        self._by_tp = mixer.heads.over_ranks(sharding.tp)
+        self.mixer_in, self.mixer_out = self._linears(mixer.name, 0), self._linears(mixer.name, 1)
+        self.ffn_in, self.ffn_out = self._linears(layer.ffn.name, 0), self._linears(layer.ffn.name, 1)
+        self.linears = self.mixer_in, self.mixer_out, self.ffn_in, self.ffn_out
+        self.linear_weights = hidden * sum(each.features for each in self.linears)
+
+        sizes = [size_of(param, sharding) for param in self.params.values()]
+        packs = bool(sharding.adapters and sharding.adapters.nf4)
+        self.size = sum(sizes, Size(packed=self.linear_weights * packs))
+        self.mean_size = sum((mean_size_of(param, sharding) for param in self.params.values()), Size())
+        self.largest_state = max(size.state for size in sizes)
+        self.replicated = sum(replicated_values(param) for param in self.params.values())
+        self.regrouped = sum(map(self._regrouped, self.params.values()))
+
+    def heads(self, most_groups: int) -> HeadPlan:
+        heads, sharding = self.layer.mixer.heads, self._sharding
+        return _head_plan(heads, sharding.tp, sharding.sp, most_groups if self.is_attention else 1)
+
+    def _linears(self, sublayer: str, tp_dim: int) -> Linears:
+        own = {
+            name: param
+            for name, param in self.params.items()
+            if name.startswith(f"{sublayer}.") and param.role == "linear" and param.tp_dim == tp_dim
+        }
+        features = sum(max(map(len, self._used(param))) for param in own.values())
+        return Linears(len(own), sum(adapter_names(name)[0] in self.params for name in own), features)
+
+    def _used(self, param: Param) -> list[range]:
+        """The features that each tp rank computes with."""
+        if param.heads:
+            return [param.features(share, self.layer.mixer.heads) for share in self._by_tp]
+        return chunks(range(param.shape[param.tp_dim or 0]), self._sharding.tp)
+
+    def _regrouped(self, param: Param) -> int:
+        """The values that tp ranks compute with but do not store, over all of them, and any gradients that go back."""
+        if not param.heads or param.tp_dim is None or param.storage == "nf4":
+            return 0
+        features = param.shape[param.tp_dim]
+        pairs = zip(self._used(param), chunks(range(features), self._sharding.tp), strict=True)
+        fetched = sum(len(used) - len(overlap(used, stored)) for used, stored in pairs)
+        return fetched * math.prod(param.shape) // features * (2 if param.storage == "trained" else 1)
+
+
+block_work = lru_cache(maxsize=4096)(BlockWork)
+
+
+@lru_cache(maxsize=4096)
+def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Size:
+    """The first tp rank has the most."""
+    rows, *others = map(len, param.spans(sharding.tp, tp_rank))
+    values = (rows + -rows % sharding.shards) * math.prod(others)
+    if param.storage != "trained":
+        return Size(gathered=values * (param.storage == "frozen"))
+    shapes = sharding.optimizer.settings.state_shapes(param).values()
+    state = [values / sharding.shards if shape == param.shape else math.prod(shape) for shape in shapes]
+    return Size(values, values, state=sum(state), pinned_state_bytes=sum(pinned(4 * each) for each in state))
+
+
+@lru_cache(maxsize=4096)
+def mean_size_of(param: Param, sharding: Sharding) -> Size:
+    return sum((size_of(param, sharding, rank) for rank in range(sharding.tp)), Size()) * (1 / sharding.tp)
+
+
+def replicated_values(param: Param) -> int:
+    """If it learns, and every tp rank holds all of it."""
+    return math.prod(param.shape) * (param.tp_dim is None and param.storage == "trained")
+
+
+def pinned(size: float) -> int:
+    """Torch's pinned allocator rounds up to a power of two."""
+    return 1 << (math.ceil(size) - 1).bit_length()
+
+
+@lru_cache(maxsize=4096)
+def _head_plan(whole: Heads, tp: int, sp: int, most_groups: int) -> HeadPlan:
+    by_tp, query = whole.over_ranks(tp), len(whole.query)
+    count = group_count(most_groups, query, tp, sp)
+    groups = [group for heads in by_tp for group in heads.in_groups(count, sp)]
+    shares = [share for group in groups for share in group.over_ranks(sp)]
+    read = HeadCounts(query / tp, sum(len(share.kv) for share in shares) / tp)
+    return HeadPlan(
+        groups=count,
+        projected=_most(by_tp),
+        group=_most(groups),
+        attended=_most(shares),
+        exchanged=read,
+    )
+
+
+def _most(sets: list[Heads]) -> HeadCounts:
+    return HeadCounts(max(len(heads.query) for heads in sets), max(len(heads.kv) for heads in sets))

@@ -1,0 +1,60 @@
+"""How a model is run, as opposed to what it computes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..parallel_state.manager import Group, ProcessGroupManager
+from .attention.kernels import Kernel
+from .batch import MicroBatch
+from .memory import MemoryOptions
+from .offload import Offloader
+from .ops.compiling import compiled
+from .ops.linears import Ops
+from .rope import Rope
+from .spec import Layer, Weights
+from .tiles import Region
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    groups: ProcessGroupManager
+    kernel: Kernel
+    dtype: torch.dtype = torch.float32
+    memory: MemoryOptions = MemoryOptions()
+    ring_mode: str = "p2p"
+    sp_overlap: int = 1
+    compile: bool = False
+    fp8: str = "off"
+    norm: str = "torch"
+
+    @cached_property
+    def ops(self) -> Ops:
+        tp = self.groups.tp if self.groups.tp.size > 1 else Group()  # With no name, all ranks compile the same code.
+        return Ops(tp, self.fp8, self.norm)
+
+    def region(self, function: Callable[..., list[Tensor]], layer: Layer, skipped: Any = None) -> Region:
+        """A token-wise part of a layer, compiled if the run is.
+
+        `function` gets a second `Ops` for its last sublayer. If only gradients are wanted, it leaves out `skipped`.
+        """
+        function = compiled(function, collectives=self.groups.tp.size > 1) if self.compile else function
+        ops, skipping = self.ops, replace(self.ops, skipped=skipped)
+
+        def run(tokens: list[Tensor], weights: Weights, gradient_only: bool = False) -> list[Tensor]:
+            return function(tokens, weights, layer, ops, skipping if gradient_only else ops)
+
+        return run
+
+
+class Context:
+    """What the blocks of one forward pass share. It is no dataclass, so that FSDP passes it through untouched."""
+
+    def __init__(
+        self, batch: MicroBatch, rotary: dict[Rope, tuple[Tensor, Tensor]], offloader: Offloader | None
+    ) -> None:
+        self.batch, self.rotary, self.offloader = batch, rotary, offloader

@@ -1,0 +1,1 @@
+"""Mixers, and how ranks run them across the tokens."""

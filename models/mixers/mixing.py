@@ -1,0 +1,96 @@
+"""How ranks run a mixer, from the residual stream to the input of its `output`. This way serves any mixer.
+
+All-to-alls over sp and the ring give each rank the whole micro-batch for some heads, and autograd does the rest.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ...parallel_state.collectives import differentiable
+from ..attention.ulysses import AllToAll
+from ..execution import Context, Execution
+from ..ops.linears import Ops
+from ..parameters import LayerWeights
+from ..spec import Layer, Weights
+from ..tiles import Tiles, detached, trained
+
+TileGradients = Iterator[tuple[slice, list[Tensor]]]
+
+
+class Mixing:
+    def __init__(self, layer: Layer, weights: LayerWeights, execution: Execution, head_groups: int) -> None:
+        groups = execution.groups
+        self._mixer, self._for_heads, self._tp = layer.mixer, weights.for_heads, groups.tp
+        self._project, self._ring_size = execution.region(project, layer), groups.ring.size
+        self._over_sp = AllToAll(layer.mixer.heads.over_ranks(groups.tp.size)[groups.tp.rank], groups.sp)
+        self._over_ring = AllToAll(self._over_sp.own, groups.ring)
+
+    def __call__(self, x: Tensor, weights: Weights, context: Context) -> list[Tensor]:
+        """The mixed heads for this rank's tokens, in one or more groups. Autograd keeps what it needs."""
+        return [self._mix(self._project([x], weights), weights, context)]
+
+    def forward(self, x: Tensor, weights: Weights, context: Context, tiles: Tiles) -> tuple[list[Tensor], list[Tensor]]:
+        """The same without autograd, and whatever else `backward` wants kept with it."""
+        return [self._mix(tiles.forward(self._project, [x], weights), weights, context)], []
+
+    def take_gradients(self, mixed: list[Tensor], kept: list[Tensor], grads: TileGradients, tiles: Tiles) -> None:
+        """Overwrites `mixed` with its gradient, a tile at a time. It may add to `kept`."""
+        for span, parts in grads:
+            tiles.write(mixed[0], span, parts.pop())
+
+    def backward(
+        self,
+        grad_x: Tensor,
+        x: Tensor,
+        weights: Weights,
+        totals: Weights,
+        context: Context,
+        tiles: Tiles,
+        grads: list[Tensor],
+        kept: list[Tensor],
+    ) -> None:
+        """Adds to `grad_x`, and to `totals`, which are the weights' gradients. It empties `grads` and `kept`."""
+
+        def mix(inputs: list[Tensor], weights: Weights, gradient_only: bool) -> list[Tensor]:
+            return [self._mix(inputs, weights, context)]
+
+        inputs, at_once = tiles.forward(self._project, [x], detached(weights)), Tiles(len(x), 0, self._tp.size)
+        [(_, grad_inputs)] = at_once.backward(mix, inputs, len(inputs), weights, [grads.pop()], totals)
+        del inputs
+        for span, parts in tiles.backward(self._project, [x], 1, weights, grad_inputs, totals):
+            tiles.add(grad_x, span, parts.pop())
+
+    def _mix(self, inputs: list[Tensor], weights: Weights, context: Context) -> Tensor:
+        whole = differentiable(torch.cat(inputs, dim=2), self._to_heads, self._to_tokens)
+        own = self._for_heads(weights, self._over_ring.own)[self._mixer.name]
+        if self._over_ring.own.query:
+            parts = whole.split([x.shape[2] for x in inputs], dim=2)
+            mixed = self._mixer.mix(list(parts), own, context.batch.all_positions).to(whole.dtype)
+        else:  # A rank without a head still joins the collectives, and FSDP wants a gradient for every weight.
+            mixed = whole[..., :1].expand(-1, -1, self._mixer.head_dim) + sum(w[:0].sum() for w in trained(own))
+        return differentiable(mixed, self._to_tokens, self._to_heads).contiguous()
+
+    def _to_heads(self, x: Tensor) -> Tensor:
+        for all_to_all in self._over_sp, self._over_ring:
+            [x] = all_to_all.to_heads([x], []).wait()
+        if self._ring_size == 1:
+            return x
+        # Ring rank r holds the r-th chunk from each end of the stream.
+        early, late = rearrange(x, "(rank end token) ... -> end rank token ...", rank=self._ring_size, end=2)
+        return torch.cat([early, late.flip(0)]).flatten(0, 1)
+
+    def _to_tokens(self, x: Tensor) -> Tensor:
+        if self._ring_size > 1:
+            early, late = rearrange(x, "(end rank token) ... -> end rank token ...", rank=self._ring_size, end=2)
+            x = torch.stack([early, late.flip(0)], dim=1).flatten(0, 2)
+        for all_to_all in self._over_ring, self._over_sp:
+            [x] = all_to_all.to_tokens([x], []).wait()
+        return x
+
+
+def project(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
+    normed = layer.normed(tokens[0], layer.mixer_norms.before, weights, ops)
+    return layer.mixer.project(normed, weights[layer.mixer.name], last_ops)

@@ -1,0 +1,53 @@
+"""The token-wise work before softmax attention: the projections, the QK norms and the rotation."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ..ops.linears import Ops
+from ..ops.rotary import rotate
+from ..spec import Layer, Norm, Weights
+from .mixing import project
+from .softmax import SoftmaxAttention
+
+
+def queries_keys_values(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
+    """`tokens` has the stream, then `qk_mean_squares` if `weights` have only some heads, then any rotary tables."""
+    mixer, own = cast(SoftmaxAttention, layer.mixer), weights[layer.mixer.name]
+    q, k, v = project(tokens, weights, layer, ops, last_ops)
+    if mixer.qk_norm is not None and mixer.qk_norm_spans_heads:
+        is_given = len(tokens) == (2 if mixer.rope is None else 4)
+        squares = tokens[1] if is_given else _mean_squares(q, k, mixer, ops)
+        q = _normed_by(q, squares[:, 0], own["q_norm"], mixer.qk_norm)
+        k = _normed_by(k, squares[:, 1], own["k_norm"], mixer.qk_norm)
+    elif mixer.qk_norm is not None:
+        q, k = mixer.qk_norm(q, own["q_norm"], ops), mixer.qk_norm(k, own["k_norm"], ops)
+    if mixer.scale is not None and mixer.scale != mixer.head_dim**-0.5:  # The kernels divide by √head_dim.
+        q = q * (mixer.scale * mixer.head_dim**0.5)
+    if mixer.rope is None:
+        return [_copy(q), _copy(k), _copy(v)]
+    return [rotate(q, tokens[-2], tokens[-1]), rotate(k, tokens[-2], tokens[-1]), _copy(v)]
+
+
+def qk_mean_squares(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
+    q, k, _ = project(tokens, weights, layer, ops, last_ops)
+    return [_mean_squares(q, k, cast(SoftmaxAttention, layer.mixer), ops)]
+
+
+def _mean_squares(q: Tensor, k: Tensor, mixer: SoftmaxAttention, ops: Ops) -> Tensor:
+    """[tokens, 2] in fp32, over all heads of Q and of K. A KV head counts on the rank with its first query head."""
+    first_head = -(-ops.tp.rank * mixer.num_heads // ops.tp.size)
+    counted = k[:, 1:] if first_head % (mixer.num_heads // mixer.kv_heads) else k
+    q_share, k_share = (x.float().square().sum((1, 2)) / mixer.head_dim for x in (q, counted))
+    return ops.sum_over_tp(torch.stack([q_share / mixer.num_heads, k_share / mixer.kv_heads], dim=1))
+
+
+def _normed_by(x: Tensor, mean_square: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+    scale = weight.view(x.shape[1:]).float() + norm.unit_offset
+    return (x * (mean_square + norm.eps).rsqrt()[:, None, None] * scale).to(x.dtype)
+
+
+def _copy(x: Tensor) -> Tensor:
+    """Saving a view would keep the whole joined projection alive."""
+    return x.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,71 @@
+"""Megatron's column- and row-parallel linears, as functions of plain tensors.
+
+So several linears can share one matmul, and compiled code sees no modules and no DTensors.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...parallel_state.manager import Group
+from .matmuls import column_matmul, row_matmul, sum_over_ranks
+from .norms import rms_norm
+
+ACTIVATIONS = {"silu": F.silu, "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh")}
+
+
+class Linear(NamedTuple):
+    """It computes `x Wᵀ + x Aᵀ Bᵀ + bias`. A tree of gradients has this shape too, with None for what is frozen."""
+
+    weight: Any  # dense, or packed as in `nf4`
+    bias: Tensor | None
+    adapter_a: Tensor | None = None
+    adapter_b: Tensor | None = None
+    first_column: int = 0  # of a packed weight, which starts at a whole block
+
+    def outputs(self, span: slice) -> "Linear":
+        weight, bias, adapter_b = (x if x is None else x[span] for x in (self.weight, self.bias, self.adapter_b))
+        return self._replace(weight=weight, bias=bias, adapter_b=adapter_b)
+
+
+@dataclass(frozen=True)
+class Ops:
+    """What a sublayer computes with, on this rank's back ends. It is plain data, so that compiled code can hold it."""
+
+    tp: Group = Group()
+    fp8: str = "off"
+    norm_backend: str = "torch"
+    skipped: Literal["column", "row"] | None = None  # These matmuls give zeros, since only their gradients are wanted.
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x, weight, eps, self.norm_backend)
+
+    def activation(self, x: Tensor, name: str) -> Tensor:
+        return ACTIVATIONS[name](x)
+
+    def column(self, x: Tensor, *linears: Linear) -> list[Tensor]:
+        """[tokens / tp, in] -> [tokens, out / tp] for each linear, with one gather and one matmul."""
+        tp, weights = (self.tp.size, self.tp.rank, self.tp.name), [linear.weight for linear in linears]
+        skip = self.skipped == "column"
+        joined = column_matmul(x, weights, *tp, self.fp8, skip)
+        outputs = []
+        for y, linear in zip(joined.split([len(weight) for weight in weights], dim=1), linears, strict=True):
+            if linear.adapter_a is not None:
+                y = y + column_matmul(x @ linear.adapter_a.T, [linear.adapter_b], *tp, "off", skip)
+            outputs.append(y if linear.bias is None else y + linear.bias)
+        return outputs
+
+    def row(self, x: Tensor, linear: Linear) -> Tensor:
+        """[tokens, in / tp] -> [tokens / tp, out]"""
+        tp = self.tp.size, self.tp.rank, self.tp.name
+        y = row_matmul(x, linear.weight, linear.first_column, *tp, self.fp8, self.skipped == "row")
+        if linear.adapter_b is not None:
+            y = y + row_matmul(x, linear.adapter_a, 0, *tp, "off", False) @ linear.adapter_b.T
+        return y if linear.bias is None else y + linear.bias
+
+    def sum_over_tp(self, x: Tensor) -> Tensor:
+        """For a sum over features that tp has split."""
+        return x if self.tp.size == 1 else sum_over_ranks(x, self.tp.size, self.tp.rank, self.tp.name)

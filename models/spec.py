@@ -1,0 +1,236 @@
+"""What a weight, a layer and a model are. Building, sharding, planning, checkpoints and exports all derive from this.
+
+It imports no torch, so that checking a config and planning stay quick. A sublayer computes with the tensors and the
+`Ops` that it is handed. Between sublayers, each tp rank holds its own share of the tokens.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from ..parallel_state.layout import chunks
+from .attention.heads import Heads, features
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .ops.linears import Ops
+
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+
+Shape = tuple[int, ...]
+# A rank's tensors by name, less a final `.weight`. A linear's weight, bias and adapter are one entry.
+Weights = dict[str, Any]
+
+
+class Init(NamedTuple):
+    """A normal distribution."""
+
+    mean: float = 0
+    std: float | None = None  # None is `model.initializer_range`.
+    depth_scaled: bool = False  # `model.init_depth_scaling` shrinks it.
+
+
+ZEROS, ONES = Init(0, 0), Init(1, 0)
+
+
+class Param(NamedTuple):
+    """The only statement about a weight."""
+
+    shape: Shape
+    init: Init = Init()
+    # A vector does not decay. A linear is a matrix that goes through `Ops`, and so can have an adapter, FP8 or NF4.
+    role: Literal["vector", "matrix", "linear", "embedding"] = "vector"
+    tp_dim: int | None = None  # Without one, every tp rank holds all of it.
+    heads: Literal["query", "kv"] | None = None  # `tp_dim` runs over these heads of the mixer, which are never cut.
+    storage: Literal["trained", "frozen", "nf4"] = "trained"
+
+    def spans(self, tp: int, tp_rank: int, shards: int = 1, shard: int = 0) -> list[range]:
+        """The box that a rank stores: tp cuts `tp_dim`, and then FSDP cuts the first dimension."""
+        spans = [range(size) for size in self.shape]
+        if self.tp_dim is not None:
+            spans[self.tp_dim] = chunks(spans[self.tp_dim], tp)[tp_rank]
+        return [chunks(spans[0], shards)[shard], *spans[1:]]
+
+    def features(self, part: Heads, whole: Heads) -> range:
+        """The places along `tp_dim` that belong to some of the mixer's heads."""
+        assert self.heads and self.tp_dim is not None, "a Param that has `heads` needs a `tp_dim`"
+        return features(getattr(part, self.heads), self.shape[self.tp_dim] // len(getattr(whole, self.heads)))
+
+
+def column(name: str, inputs: int, outputs: int, bias: bool = False, heads: Any = None) -> dict[str, Param]:
+    """A linear whose outputs are split over tp, for `Ops.column`."""
+    params = {f"{name}.weight": Param((outputs, inputs), Init(), "linear", 0, heads)}
+    return params | ({f"{name}.bias": Param((outputs,), ZEROS, "vector", 0, heads)} if bias else {})
+
+
+def row(name: str, inputs: int, outputs: int, bias: bool = False, heads: Any = None) -> dict[str, Param]:
+    """A linear whose inputs are split over tp, for `Ops.row`."""
+    params = {f"{name}.weight": Param((outputs, inputs), Init(depth_scaled=True), "linear", 1, heads)}
+    return params | ({f"{name}.bias": Param((outputs,), ZEROS)} if bias else {})
+
+
+def prefixed(prefix: str, params: dict[str, Param]) -> dict[str, Param]:
+    return {f"{prefix}.{name}": param for name, param in params.items()}
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm over the last dimension. With `unit_offset` it scales by 1 + weight."""
+
+    eps: float
+    unit_offset: bool = False
+
+    def param(self, size: int) -> Param:
+        return Param((size,), ZEROS if self.unit_offset else ONES)
+
+    def __call__(self, x: Tensor, weight: Tensor, ops: Ops) -> Tensor:
+        if self.unit_offset:  # In bf16 the sum would round a small weight away.
+            return ops.norm(x.float(), 1 + weight.float(), self.eps).to(x.dtype)
+        return ops.norm(x, weight, self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sublayer(ABC):
+    name: str
+
+    @abstractmethod
+    def params(self, hidden_size: int) -> dict[str, Param]:
+        """Its weights, named as in a checkpoint from `name` on."""
+
+    @property
+    def ends_in_matmul(self) -> bool:
+        """Whether recomputation may skip the last matmul of `project` or `forward`, since no gradient needs it."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixer(Sublayer):
+    """The part of a layer in which tokens meet. Its heads are independent, so ranks can share them out."""
+
+    name: str = "self_attn"
+    num_heads: int
+    head_dim: int  # The width of a head in what `mix` gives.
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(range(self.num_heads), 1)
+
+    def flops(self, length: int) -> int:
+        """What `mix` costs for one document, forward and backward."""
+        return 0
+
+    @abstractmethod
+    def project(self, x: Tensor, weights: Weights, ops: Ops) -> list[Tensor]:
+        """Token by token, from [tokens / tp, hidden] to tensors of [tokens, this tp rank's heads, any width]."""
+
+    def mix(self, inputs: list[Tensor], weights: Weights, positions: Tensor) -> Tensor:
+        """From some heads of `project`'s tensors, for the whole micro-batch, to [tokens, those heads, head_dim].
+
+        `positions` is 0 where a document starts. Weights that have `heads` come cut down to those in hand.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a `mix` method")
+
+    @abstractmethod
+    def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
+        """Token by token, from [tokens, this tp rank's heads, head_dim] to [tokens / tp, hidden]."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward(Sublayer):
+    """The part of a layer that takes each token by itself."""
+
+    name: str = "mlp"
+    losses: tuple[str, ...] = ()  # If it names any, `forward` gives a list: its output, then each loss by token.
+
+    @abstractmethod
+    def forward(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor | list[Tensor]:
+        """[tokens / tp, hidden], in and out."""
+
+
+class Norms(NamedTuple):
+    """The names of the norms around a sublayer: the layer adds `after(sublayer(before(x)))` to `x`."""
+
+    before: str | None = None
+    after: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    mixer: Mixer
+    ffn: FeedForward
+    norm: Norm
+    mixer_norms: Norms = Norms(before="input_layernorm")
+    ffn_norms: Norms = Norms(before="post_attention_layernorm")
+
+    def params(self, hidden_size: int) -> dict[str, Param]:
+        params = {}
+        for sublayer, norms in (self.mixer, self.mixer_norms), (self.ffn, self.ffn_norms):
+            params |= {f"{name}.weight": self.norm.param(hidden_size) for name in norms if name}
+            params |= prefixed(sublayer.name, sublayer.params(hidden_size))
+        return params
+
+    @property
+    def ends_in_matmul(self) -> bool:
+        return self.ffn.ends_in_matmul and not self.ffn_norms.after
+
+    def normed(self, x: Tensor, name: str | None, weights: Weights, ops: Ops) -> Tensor:
+        return self.norm(x, weights[name], ops) if name else x
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """All that a model computes. Two architectures with equal specs are the same model."""
+
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[Layer, ...]
+    norm: Norm
+    tied: bool
+    padding_id: int | None
+    embedding_scale: float
+    logit_softcap: float | None
+
+    @cached_property
+    def kinds(self) -> dict[Layer, list[int]]:
+        """The distinct layers, and the places of each."""
+        kinds: dict[Layer, list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            kinds.setdefault(layer, []).append(index)
+        return kinds
+
+    @cached_property
+    def params(self) -> dict[str, Param]:
+        """Every weight under its Hugging Face name. A tied head has no entry of its own."""
+        params = {EMBEDDING: self.table}
+        for index, layer in enumerate(self.layers):
+            params |= prefixed(f"model.layers.{index}", layer.params(self.hidden_size))
+        params[FINAL_NORM] = self.norm.param(self.hidden_size)
+        return params if self.tied else params | {HEAD: self.table}
+
+    @cached_property
+    def linears(self) -> dict[str, Param]:
+        return {name: param for name, param in self.params.items() if param.role == "linear"}
+
+    @property
+    def table(self) -> Param:
+        """The embedding, and the head likewise."""
+        return Param((self.vocab_size, self.hidden_size), role="embedding", tp_dim=0)
+
+    @property
+    def losses(self) -> list[str]:
+        """The names of those that its layers give."""
+        return [name for layer in self.kinds for name in layer.ffn.losses]
+
+    def mixing_flops(self, lengths: Iterable[int]) -> int:
+        """What documents of these lengths cost in the mixers, besides their linears."""
+        kinds = self.kinds.items()
+        return sum(len(places) * layer.mixer.flops(length) for length in lengths for layer, places in kinds)
+
+    def __hash__(self) -> int:
+        """The planner's caches hash a spec thousands of times, and its layers are many."""
+        return hash((self.vocab_size, self.hidden_size, len(self.layers)))

@@ -1,0 +1,161 @@
+"""A plugin's family, sublayer, loss terms, optimizer and schedule, on real ranks and against plain PyTorch."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from ithaca.engine.config.load import load_config
+from ithaca.engine.export.export import export
+from ithaca.models.plugins import VARIABLE
+from ithaca.parallel_state import Failure, Refusal
+from tests.engine.runs import column, rank_train, stored
+from tests.engine.test_parity import layout
+from tests.engine.test_verify import rank_verify
+from tests.oracle import (
+    assert_same,
+    joined_steps,
+    loud_weights,
+    make_config,
+    rank_steps,
+    start_trainer,
+    uneven_samples,
+)
+from tests.plugins.reference import reference_steps
+from tests.ranks import run_ranks
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples/plugin"
+PLUGINS = json.dumps([str(EXAMPLE / "ithaca_conv.py"), str(ROOT / "tests/plugins/extras.py")])
+ALL_AT_ONCE = {
+    "model": {"model_type": "conv_hybrid", "conv_taps": 3, "sublayers": [{"type": "sparse_mlp", "layers": [1]}]},
+    "loss": {"focal": {}, "drift": True},
+    "optimizer": {"name": "whitened", "lr": 0.02},
+}
+SMALL = "model.hidden_size=32 model.intermediate_size=48 data.seq_len=32 train.device=cpu train.dtype=fp32"
+OWN_OPTIMIZER = "optimizer.name=whitened optimizer.schedule=inverse_sqrt optimizer.shift=3 optimizer.warmup_steps=1"
+
+
+def with_plugins(function, *args):
+    os.environ[VARIABLE] = PLUGINS
+    return function(*args)
+
+
+def on_ranks(ranks, function, *args):
+    return run_ranks(ranks, with_plugins, function, *args)
+
+
+def steps_and_reference(sections):
+    config = make_config(**ALL_AT_ONCE | sections)
+    weights, samples = loud_weights(config), uneven_samples(config)
+    trainer = start_trainer(config, weights)
+    terms = trainer.compute_gradients(trainer.batcher(samples, 0)).terms
+    steps = rank_steps(config, weights, samples)
+    return steps, terms, None if trainer.groups.rank else reference_steps(config, weights, samples)
+
+
+@pytest.mark.parametrize(
+    ("name", "sections"),
+    [
+        ("tp2 sp2", {"memory": {"mode": "smallest", "tile_tokens": 12, "loss_tile_tokens": 12}}),
+        ("tp2 ring2", {}),
+        ("sp3 ring3", {"memory": {"mode": "lean"}, "train": {"steps": 1, "global_batch": 2}}),  # One has no head.
+        ("pp2 dp2", {"memory": {"recompute_layers": 1}}),
+        ("tp3", {"lora": {"rank": 4, "targets": ["value_proj", "out_proj", "fc2"]}, "memory": {"mode": "lean"}}),
+        pytest.param("tp2", {"train": {"compile": True}, "memory": {"recompute_layers": 1}}, marks=pytest.mark.slow),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, dict) else value,
+)
+def test_every_kind_at_once_matches_plain_pytorch(name, sections):
+    ranks, parallel = layout(name)
+    steps, terms, (reference, *_) = zip(
+        *on_ranks(ranks, steps_and_reference, sections | {"parallel": parallel}), strict=True
+    )
+    assert_same(joined_steps(steps), reference[0])
+    assert list(terms) == [pytest.approx(reference[1][0], rel=1e-5)] * ranks
+
+
+def test_the_installed_example_is_verified_recomputed_at_tp2_sp2(tmp_path):
+    source = shutil.copytree(EXAMPLE, tmp_path / "source")
+    install = ["pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target"]
+    subprocess.run([sys.executable, "-m", *install, tmp_path / "site", source], check=True)
+    verify = [sys.executable, "-m", "ithaca.tools", "verify", EXAMPLE / "conv.yaml", *SMALL.split()]
+    verify += ["parallel.tp=2", "parallel.sp=2", "memory.mode=smallest", "--nproc", "4"]
+    without = subprocess.run(verify, capture_output=True, text=True)
+    assert without.returncode == 2 and "conv_hybrid" in without.stderr and "if a plugin has it" in without.stderr
+    path = os.pathsep.join([str(tmp_path / "site"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    said = subprocess.run(verify, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    assert "2 layers recomputed" in said.stdout and "all 21 gradients agree" in said.stdout, said.stderr
+
+
+def example(keys):
+    return load_config(EXAMPLE / "conv.yaml", f"{SMALL} {keys}".split())
+
+
+def trained(keys):
+    rank_train(example(keys))
+
+
+def verified(keys):
+    return rank_verify(example(keys))
+
+
+def test_verify_finds_an_optimizer_that_depends_on_the_layout():
+    assert "whitened against one rank" in on_ranks(2, verified, f"{OWN_OPTIMIZER} parallel.tp=2")[0]
+    with pytest.raises(Failure, match=r"does not agree with one rank .* the update of model"):
+        on_ranks(2, verified, f"{OWN_OPTIMIZER} optimizer.on_shards=true")
+
+
+def exported_and_read_back(run, out):
+    export(run, out, "hf", "fp32", print)
+    back = load_config("tiny", [f"model.hf={out}", "model.init=pretrained"])
+    return back.model.spec == load_config(run / "config.yaml").model.spec
+
+
+def test_a_plugins_run_resumes_on_another_layout_and_is_exported(tmp_path):
+    keys = f"{OWN_OPTIMIZER} train.steps=4 optimizer.min_lr_ratio=0 optimizer.lr=0.02"
+    on_ranks(1, trained, f"{keys} run.dir={tmp_path}/whole")
+    keys += f" run.dir={tmp_path}/parts"
+    on_ranks(2, trained, f"{keys} run.stop_at_step=2 parallel.tp=2 memory.mode=smallest")
+    with pytest.raises(Refusal, match=r"optimizer\.name is adamw, but .* whitened"):
+        on_ranks(1, trained, f"train.steps=4 run.dir={tmp_path}/parts")
+    with pytest.raises(Refusal, match=r"model\.conv_taps is 5, but .* 3"):
+        on_ranks(1, trained, f"{keys} model.conv_taps=5")
+    on_ranks(2, trained, keys)
+    for metric in "loss", "loss/focal":
+        assert column(tmp_path / "parts", metric) == pytest.approx(column(tmp_path / "whole", metric), abs=5e-6)
+    assert column(tmp_path / "parts", "lr") == pytest.approx([0.02 * (4 / (step + 3)) ** 0.5 for step in (1, 2, 3, 4)])
+    torch.testing.assert_close(stored(tmp_path / "parts")[0], stored(tmp_path / "whole")[0])
+    assert on_ranks(1, exported_and_read_back, tmp_path / "parts", tmp_path / "out") == [True]
+    with pytest.raises(Refusal, match=r"conv_hybrid.* if a plugin has it"):
+        export(tmp_path / "parts", tmp_path / "without", "hf", None, print)
+
+
+BAD_KEYS = {
+    "model.conv_taps=0": r"model\.conv_taps must be greater than 0",
+    "loss.focal.gama=1": r"did you mean loss\.focal\.gamma",
+    "loss.focal.gamma=x": r"loss\.focal\.gamma must be a whole number",
+    "loss.fokal=true": "'fokal' is not one of drift, focal",
+    "optimizer.momentum=0.9": "momentum has no effect with name=adamw",
+    "optimizer.name=whitened optimizer.eps=1": "eps has no effect with name=whitened",
+    "optimizer.name=whitened kernels.adam=apex": "kernels.adam=apex has no effect",
+    "model.sublayers={type:\tsparse_mlp,layers:\t[2]}": "names layer 2",
+    "lora.rank=2 lora.targets=in_proj": "not one of gate_proj, value_proj, out_proj",
+    "optimizer.name=os.system": "not one of adamw, whitened",
+}
+
+
+def refuses_each():
+    for keys, words in BAD_KEYS.items():
+        with pytest.raises(Refusal, match=words):
+            load_config(EXAMPLE / "conv.yaml", keys.split(" "))
+    assert not example("loss.focal=false").loss_terms
+
+
+def test_a_plugins_keys_are_typed_and_never_ignored():
+    on_ranks(1, refuses_each)
