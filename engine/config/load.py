@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
+from .data import Source
 from .keys import local_paths, shown
 from .layers import Stack, find, preset_names
 from .messages import explain
@@ -62,8 +63,12 @@ def dump_config(config: Config) -> str:
     """YAML that loads to the same run with no other file and no network."""
     values = config.model_dump(mode="json")
     for key in "train", "valid":
-        given = [{name: value for name, value in source.items() if value is not None} for source in values["data"][key]]
-        values["data"][key] = [source["path"] if len(source) == 1 else source for source in given]
+        # A plugin's key may be null and have another default.
+        given = [
+            {name: value for name, value in source.items() if value is not None or name not in Source.model_fields}
+            for source in values["data"][key]
+        ]
+        values["data"][key] = [source["path"] if source.keys() == {"path"} else source for source in given]
     if scaling := config.model.rope_scaling:
         values["model"]["rope_scaling"] = scaling.model_dump(exclude_none=True)
     return _HEADER + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)

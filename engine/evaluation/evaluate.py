@@ -14,6 +14,7 @@ from ..checkpoint.team import Team
 from ..config.schema import Config
 from ..data import open_for_evaluation
 from ..data.files import find_files
+from ..data.sources import Sources
 from ..job.job import Job
 from ..plan.estimate import changed
 from ..runtime.out_of_memory import explained_out_of_memory
@@ -108,7 +109,8 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
     """A task that was asked for and cannot be done is refused. One that was only the default is left out."""
     settings, selection, prompts = config.eval, None, []
     tasks = settings.tasks or ["loss", "passkey"]
-    if "loss" in tasks and (sources := open_for_evaluation(config)):
+    if "loss" in tasks and (sources := open_for_evaluation(config, opened := Sources(config))):
+        opened.check_ranks_agree(team)
         selection = Selection(sources, settings.samples or ("all" if _validates(config) else TRAINING_SAMPLES))
         for line in dict.fromkeys(selection.notes):  # a path may stand twice
             note(line)

@@ -79,6 +79,7 @@ class RunState:
         self.validation = Validation(
             config.eval, config.train, open_validation(config, self._samples.sources), config.data.seq_len
         )
+        self._samples.sources.check_ranks_agree(team)
         self._model = record_model(config, self._samples, team)
         check_profile(config.profile, config.train.steps, self.done_steps, job.world_size, self.note)
         self.profiler = Profiler(config.profile, run_dir, job, self.note)

@@ -105,3 +105,9 @@ def test_keep_takes_it_after_the_config_as_a_template_gives_it(monkeypatch):
     script = f'touch "$ITHACA_KEEPER/finished.node"; echo "${VARIABLE}"'
     done = ithaca("keep", *SMALL, "--plugin", "squares.py", "--", "bash", "-c", script)
     assert json.loads(done.stdout) == [f"{Path.cwd()}/squares.py"]
+
+
+def test_a_job_refuses_a_source_that_differs_between_its_ranks():
+    Path("ranked.py").write_text("import os\n" + PLUGIN.replace("{index**2}", "{os.environ['RANK']}"))
+    message = ithaca("train", *SMALL, "--nproc=2", "--plugin=ranked.py", exit_code=2).stderr
+    assert "squares[count=300] gives other documents on rank 1" in message

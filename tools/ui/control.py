@@ -18,6 +18,7 @@ import psutil
 from ...engine.checkpoint import holder
 from ...engine.cluster import jobs
 from ...engine.cluster.environment import store_environment
+from ...engine.config.data import FILES
 from ...engine.config.load import dump_config, load_config
 from ...engine.config.schema import Config
 from ...engine.data.files import STDLIB, find_files
@@ -48,7 +49,7 @@ class Control:
         if not config.data.train:
             raise Invalid("data", "A run needs data: give Megatron prefixes, or raw files.")
         with blaming("data"):
-            for path in {entry.path for entry in config.data.train} - {STDLIB}:
+            for path in {entry.path for entry in config.data.train if entry.type == FILES} - {STDLIB}:
                 find_files(path)
         run = new_run(self._folder, name)
         if os.path.lexists(run) or any(other in run.parents for other in self._folder.runs().values()):

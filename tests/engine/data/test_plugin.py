@@ -7,13 +7,14 @@ import re
 import subprocess
 import sys
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch.distributed as dist
 
 from ithaca.engine.checkpoint.team import Team
-from ithaca.engine.config.load import load_config
+from ithaca.engine.config.load import dump_config, load_config
 from ithaca.engine.data import DataSource, open_for_evaluation, open_samples, open_validation, write_indexed
 from ithaca.models import register
 from ithaca.parallel_state.errors import Refusal
@@ -87,6 +88,16 @@ class Faulty(DataSource):
             return [1, 2, dist.get_rank() * (index == 5)]
         faults = {"random": [1, 2, random.randrange(10**6)], "large": [1, 2**24], "negative": [-1], "floats": [1.5]}
         return (faults | {"text": "abc", "mask": ([1, 2], [True])}).get(self.fault, [1, 2, 3])
+
+
+@register("test_keyless")
+class Keyless(DataSource):
+    pass
+
+
+@register("test_nullable")
+class Nullable(DataSource):
+    limit: int | None = 5
 
 
 @pytest.fixture(autouse=True)
@@ -190,9 +201,8 @@ def test_a_fault_is_refused_at_the_start_by_name(fault, expected):
 
 
 def test_a_class_that_lacks_a_method_is_refused():
-    register("test_unfinished")(type(DataSource)("Unfinished", (DataSource,), {"__module__": __name__}))
-    with pytest.raises(Refusal, match=r"test_unfinished: .* has no __len__"):
-        opened({"type": "test_unfinished"})
+    with pytest.raises(Refusal, match=r"test_keyless: .* has no __len__"):
+        opened({"type": "test_keyless"})
 
 
 def test_megatrons_order_is_refused_before_a_document_is_read():
@@ -238,6 +248,13 @@ def test_a_config_keeps_its_keys_and_files_are_stored_as_ever():
     assert json.dumps(settings.model_dump(mode="json")["data"]["train"]) == json.dumps(
         [own, {"path": "python-stdlib", **common}]
     )
+
+
+@pytest.mark.parametrize("entry", ["{type: test_keyless}", "{type: test_nullable, limit: null}"])
+def test_a_dump_loads_to_the_same_entry(entry):
+    settings = load_config("tiny", [f"data.train={entry}"])
+    Path("dump.yaml").write_text(dump_config(settings))
+    assert load_config("dump.yaml").data.train == settings.data.train
 
 
 def test_what_a_source_opens_stays_out_of_the_config():
