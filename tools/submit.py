@@ -15,8 +15,8 @@ from ..engine.checkpoint.folder import has_saved
 from ..engine.checkpoint.team import Team
 from ..engine.cluster import inputs, preflight
 from ..engine.cluster.commands import sbatch
-from ..engine.cluster.environment import Environment
 from ..engine.cluster.script import ON_ALL_RANKS, Request, render
+from ..engine.config.environment import Environment
 from ..engine.config.load import dump_config, load_config
 from ..engine.config.revisions import commits_in
 from ..engine.config.schema import Config

@@ -9,9 +9,9 @@ from importlib import resources
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
+from ..config.environment import Environment
 from ..config.schema import Config
 from ..config.slurm import DIRECTIVE, SlurmConfig
-from .environment import Environment
 
 ON_ALL_RANKS = ("train", "verify", "eval", "doctor")
 _SITE = "# The site's modules and environment."

@@ -8,7 +8,7 @@ from typing import Any
 from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
 from ..checkpoint.manifest import CONFIG
-from ..cluster.environment import store_environment
+from ..config.environment import store_environment
 from ..config.load import dump_config, load_config
 from ..config.same_run import changed_keys, check_same_file
 from ..config.schema import Config

@@ -17,8 +17,8 @@ import psutil
 
 from ...engine.checkpoint import holder
 from ...engine.cluster import jobs
-from ...engine.cluster.environment import store_environment
 from ...engine.config.data import FILES
+from ...engine.config.environment import store_environment
 from ...engine.config.load import dump_config, load_config
 from ...engine.config.schema import Config
 from ...engine.data.files import STDLIB, find_files

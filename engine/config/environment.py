@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
-from ..config.schema import Config
-from ..config.slurm import VARIABLE, SlurmConfig
+from .schema import Config
+from .slurm import VARIABLE, SlurmConfig
 
 MAX_BYTES = 2**20
 _WAY_OUT = "Name another, or set slurm.environment_file=null to do without its variables."
