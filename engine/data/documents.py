@@ -22,7 +22,6 @@ LEAVE_OUT = "leave it out with a glob such as '*.txt'"
 
 # Some of a document's text, and whether the document ends with it.
 TextChunk = tuple[str, bool]
-Stretch = TextChunk
 
 
 def data_files(files: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...parallel_state.errors import Refusal
 from .boundaries import Boundaries
-from .documents import Stretch, holds_records, plain_texts, record_texts
+from .documents import TextChunk, holds_records, plain_texts, record_texts
 from .pieces import batches, cut, tokenise
 from .shards import MemoryShard
 from .streams import open_raw
@@ -23,7 +23,7 @@ def read_texts(
     characters = 0
     dtype = np.uint16 if max(tokenizer.size - 1, boundaries.eos, boundaries.bos or 0) < 2**16 else np.uint32
 
-    def stretches(file: str) -> Iterator[Stretch]:
+    def stretches(file: str) -> Iterator[TextChunk]:
         nonlocal characters
         with open_raw(file) as raw:
             if holds_records(file, raw, format_1):
