@@ -1,6 +1,7 @@
-"""Small text files, as people's editors save them."""
+"""Small text files: read as people's editors save them, and written whole."""
 
 import json
+import uuid
 from pathlib import Path
 
 from .errors import Refusal
@@ -21,3 +22,13 @@ def read_text(path: Path, max_bytes: int) -> str:
         line = error.object[: error.start].count(b"\n") + 1
         raise Refusal(f"{path}, line {line}: this is not {error.encoding.upper()} text; save it as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def replace_file(path: Path, content: bytes | str) -> None:
+    """A reader sees the old file or all of the new one, whoever else writes it and whenever this is killed."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
