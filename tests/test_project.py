@@ -1,6 +1,7 @@
 """The shape of the source, and what a user gets by installing it."""
 
 import ast
+import graphlib
 import importlib
 import json
 import shutil
@@ -14,6 +15,11 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["parallel_state", "models", "engine", "tools"]
+# Each of the engine's packages imports only earlier ones.
+PACKAGES = [
+    *["optim", "config", "job", "watch", "checkpoint", "data", "prepare", "plan", "runtime", "weights"],
+    *["evaluation", "export", "training", "diagnostics", "cluster", "doctor"],
+]
 
 
 def imported_modules(path):
@@ -33,6 +39,39 @@ def test_imports_point_down_and_torchs_private_names_stay_in_one_file(layer):
         for module in imported_modules(path):
             assert not module.startswith((*above, "tests", "benchmarks")), f"{path} imports {module}"
             assert path.name == "torch_private.py" or not (module.startswith("torch") and "._" in module), path
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """The modules that each module imports, also inside a function, for type checking, or lazily through its stub."""
+    files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*") if path.suffix in (".py", ".pyi")]
+    names = {path: ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in files}
+    found = {name: set() for name in names.values()}
+    for path, name in names.items():
+        for imported in imported_modules(path):
+            whole = imported.removeprefix("ithaca.")
+            if imported != whole:
+                found[name].add(whole if whole in found else whole.rpartition(".")[0])
+    return found
+
+
+def test_the_engine_has_only_the_listed_packages():
+    entries = {path.relative_to(ROOT / "engine").parts[0] for path in (ROOT / "engine").rglob("*.py")}
+    assert entries == {"__init__.py", *PACKAGES}
+
+
+def test_the_engines_packages_import_only_earlier_ones(imports):
+    def place(module):
+        layer, package, *_ = [*module.split("."), None]
+        return -1 if layer != "engine" else PACKAGES.index(package) if package else len(PACKAGES)
+
+    in_engine = [module for module in imports if module.startswith("engine.")]
+    upward = [f"{a} imports {b}" for a in in_engine for b in imports[a] if place(b) > place(a)]
+    assert not upward, "\n".join(upward)
+
+
+def test_no_modules_import_each_other_in_a_circle(imports):
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 @pytest.mark.parametrize("layer", LAYERS[:3])
