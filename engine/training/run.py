@@ -173,8 +173,8 @@ class Run:
         """Ends the step under way, and trains the next unless the ranks have agreed to stop."""
         self._row, self._metrics, self._is_stepping = {}, {}, True
         try:
-            with self._own_error_first(), torch.enable_grad():
-                return next(self._steps, None)
+            with torch.enable_grad():
+                return self._own_error_first(lambda: next(self._steps, None))
         finally:
             self._is_stepping = False
 
@@ -182,15 +182,12 @@ class Run:
         if not self._has_failed:
             self.stop()
             self._advance()
-            with self._own_error_first():
-                self._hooks.agree()  # Another rank may still make a call that needs all of them.
+            self._own_error_first(self._hooks.agree)  # Another rank may still make a call that needs all of them.
 
-    @contextmanager
-    def _own_error_first(self) -> Iterator[None]:
+    def _own_error_first(self, work: Callable[[], Metrics | None]) -> Metrics | None:
         """The rank whose program raised an error gets that back, with a note of what became of the run."""
         try:
-            yield
-            return
+            return work()
         except Exception as outcome:
             self._has_failed = True
             if not (error := self._hooks.error):

@@ -186,6 +186,7 @@ def fail_in_each_place(config):
                 if place and alone:
                     own.weight(NORM)
         except (KeyError, Failure) as error:
+            assert not (isinstance(error, KeyError) and error.__context__), "its traceback is its own"
             outcomes.append((type(error), "\n".join([str(error), *getattr(error, "__notes__", [])])))
     return outcomes
 
