@@ -18,6 +18,7 @@ from pydantic import (
 from ...models.settings import OpenSettings, Registry, Settings, register
 from .chat import ChatConfig
 from .numbers import Length
+from .sets import with_sorted_sets
 
 FILES = "files"
 
@@ -50,7 +51,8 @@ class Source(OpenSettings):
 
     @model_serializer(mode="wrap")
     def _without_what_is_implied(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return dict(pair for pair in handler(self).items() if pair not in (("type", FILES), ("path", "")))
+        dumped = with_sorted_sets(handler(self), self)
+        return dict(pair for pair in dumped.items() if pair not in (("type", FILES), ("path", "")))
 
 
 Source.registries = {"type": Registry("data source", Source)}

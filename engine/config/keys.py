@@ -225,6 +225,11 @@ def _scalar(text: str, accepts: Accepts, key: str) -> Any:
     return str(text)
 
 
+def needs_quotes(text: str) -> bool:
+    """Whether some key would take `text` for something else, although YAML itself might not."""
+    return text.lower() in ("none", "true", "false") or bool(_NUMBER.fullmatch(text))
+
+
 def _unless_text(text: str, types: set[type]) -> Any:
     """Where text would do too, only `true`, `false` and numbers are taken for something else."""
     if bool in types and text.lower() in ("true", "false"):

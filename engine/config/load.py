@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
 from .data import Source
-from .keys import local_paths, shown
+from .keys import local_paths, needs_quotes, shown
 from .layers import Stack, find, preset_names
 from .messages import explain
 from .precedence import precedence
@@ -76,7 +76,7 @@ def dump_config(config: Config) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        plain = text.isprintable() and text.lower() != "none"
+        plain = text.isprintable() and not needs_quotes(text)
         return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else '"')
 
 

@@ -12,6 +12,8 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -29,6 +31,7 @@ from .numbers import Count, Length
 from .optimizer import OptimizerConfig
 from .profile import ProfileConfig
 from .run import RunConfig
+from .sets import with_sorted_sets
 from .slurm import SlurmConfig
 
 Layers = NonNegativeInt | Literal["all"]
@@ -283,6 +286,10 @@ class Config(Settings):
     def linear_names(self) -> list[str]:
         """What `lora.targets` can name."""
         return list(dict.fromkeys(map(linear_name, self.model.spec.linears)))
+
+    @model_serializer(mode="wrap")
+    def _in_one_order(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return with_sorted_sets(handler(self), self)
 
     @model_validator(mode="after")
     def _name_the_targets(self) -> Self:

@@ -8,10 +8,12 @@ import subprocess
 import sys
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytest
 import torch.distributed as dist
+from pydantic import create_model
 
 from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import dump_config, load_config
@@ -255,6 +257,30 @@ def test_a_dump_loads_to_the_same_entry(entry):
     settings = load_config("tiny", [f"data.train={entry}"])
     Path("dump.yaml").write_text(dump_config(settings))
     assert load_config("dump.yaml").data.train == settings.data.train
+
+
+@register("test_loosely_typed")
+class LooselyTyped(DataSource):
+    anything: Any = None
+    names: set[str] = set()
+    nested: dict[str, list[frozenset[str]]] = {}
+
+
+@pytest.mark.parametrize("text", ["1e3", "09", "+.5", "tRue", "None"])
+def test_text_stays_text_in_a_dump_where_a_number_would_do_too(text):
+    settings = load_config("tiny", [f"data.train={{type: test_loosely_typed, anything: '{text}'}}"])
+    Path("dump.yaml").write_text(dump_config(settings))
+    assert load_config("dump.yaml").data.train[0].anything == text
+
+
+def test_a_set_is_dumped_and_named_in_one_order_by_every_process():
+    letters = list("abcdefghijklmnop")
+    settings = config({"type": "test_loosely_typed", "names": letters, "nested": {"a": [letters]}})
+    (dumped,) = settings.model_dump(mode="json")["data"]["train"]
+    assert (dumped["names"], dumped["nested"]) == (letters, {"a": [letters]})
+    assert settings.data.train[0].data_name().count(json.dumps(letters)) == 2
+    settings.log = create_model("WithSet", __base__=type(settings.log), names=(set[str], set(letters)))()
+    assert settings.model_dump(mode="json", serialize_as_any=True)["log"]["names"] == letters
 
 
 def test_what_a_source_opens_stays_out_of_the_config():
