@@ -94,14 +94,6 @@ class Walk:
             taken = min(-(-frontier // order.seq_len), order.windows)
         return epoch * order.windows + taken
 
-    def next_stage(self, position: int, seq_len: int, seed: int) -> tuple[Order, int]:
-        """The order at another length or seed, and the first position in it that lies wholly after `position`."""
-        epoch, taken = divmod(position, self.order.windows)
-        new = self.order.in_stage(seq_len, seed, False, epoch if taken else None)
-        if taken and seq_len != self.order.seq_len:
-            return new, Walk(new).beyond(*self.frontier(position))
-        return new, epoch * new.windows + taken
-
     def _windows_of_rounds(self, epoch: int, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """For each unit of these rounds: how many windows start in it, and the number of the first one after it."""
         order = self.order

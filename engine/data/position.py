@@ -117,7 +117,7 @@ def take_over(
                 f"data.pack is {str(corpus.packed).lower()}, but the checkpoint's position in {corpus.source} holds "
                 f"for {str(not corpus.packed).lower()}. Set it back, or {NEW_STAGE}."
             )
-        notes += _enter_stage(source, data.seq_len, seed, corpus.packed)
+        notes += enter_stage(source, data.seq_len, seed, corpus.packed)
     validation = state.validation.under(data) if min(streams) < known else Reading.of(data)
     last, number = state.phases[-1] if state.phases else None, state.next_number
     if new_stage:
@@ -188,71 +188,66 @@ def _match(data: DataConfig, seed: int, state: Position, corpora: Sequence[Strea
                 streams[index] = stream
                 del free[stream]
     for index, corpus in enumerate(corpora):
-        if index in streams:
-            continue
-        if corpus.from_plugin and (olds := [old.path for old in free.values() if _same_type(old.path, corpus.source)]):
-            raise Refusal(
-                f"{corpus.source} has changed since the checkpoint: it gives other tokens than {olds[-1]} did. "
-                "Restore its keys, code and data, the tokenizer, data.bos, data.eos and data.valid_share. To go on "
-                "with other keys, keep the earlier entry beside the new one, with weight 0."
-            )
-        old = next((old for old in reversed(free.values()) if old.path == corpus.source), None)
-        if old and old.fingerprint == corpus.fingerprint:
-            raise Refusal(
-                f"{corpus.source} has changed since the checkpoint: it has as many tokens, but another checksum. "
-                "Restore the files, or add the new data as a source under another path."
-            )
-        # At another length, other conversations fit: that makes it a new source.
-        if old and not (corpus.conversations and old.order.seq_len != data.seq_len):
-            _check_boundaries(data, old)
-            raise Refusal(
-                f"{corpus.source} has changed since the checkpoint: it had {old.order.size:,} tokens with fingerprint "
-                f"{old.fingerprint[:8]}, and has {corpus.size:,} with {corpus.fingerprint[:8]}. Restore the files "
-                "and the settings that select their tokens (the tokenizer, data.valid_share, data.chat; the weights "
-                "with data.megatron_order), or add the new data as a source under another path."
-            )
-        streams[index] = len(state.sources)
-        order = Order(corpus.size, data.seq_len, data.shuffle, seed, streams[index], packed=corpus.packed)
-        state.sources.append(SourcePosition(path=corpus.source, fingerprint=corpus.fingerprint, order=order))
+        if index not in streams:
+            _check_is_new(data, corpus, list(free.values()))
+            streams[index] = len(state.sources)
+            order = Order(corpus.size, data.seq_len, data.shuffle, seed, streams[index], packed=corpus.packed)
+            state.sources.append(SourcePosition(path=corpus.source, fingerprint=corpus.fingerprint, order=order))
     return [streams[index] for index in range(len(corpora))]
 
 
-def _same_type(one: str, other: str) -> bool:
-    """Whether two entries' names differ at most in a plugin's own keys."""
-    return re.sub(r"\[.*\]", "", one) == re.sub(r"\[.*\]", "", other)
-
-
-def _check_boundaries(data: DataConfig, old: SourcePosition) -> None:
-    for key in ("bos", "eos"):
-        if data.is_explicit(key) and (token := getattr(data, key)) != getattr(old.reading, key):
+def _check_is_new(data: DataConfig, corpus: Stream, unmatched: list[SourcePosition]) -> None:
+    """Content that the checkpoint does not know must not stand under the name of a source that it does."""
+    changed = f"{corpus.source} has changed since the checkpoint"
+    namesakes = [old for old in unmatched if _without_keys(old.path) == _without_keys(corpus.source)]
+    if corpus.from_plugin and namesakes:
+        raise Refusal(
+            f"{changed}: it gives other tokens than {namesakes[-1].path} did. Restore its keys, code and data, the "
+            "tokenizer, data.bos, data.eos and data.valid_share. To go on with other keys, keep the earlier entry "
+            "beside the new one, with weight 0."
+        )
+    if not (old := next((old for old in reversed(namesakes) if old.path == corpus.source), None)):
+        return
+    way_out = "or add the new data as a source under another path."
+    if old.fingerprint == corpus.fingerprint:
+        raise Refusal(f"{changed}: it has as many tokens, but another checksum. Restore the files, {way_out}")
+    if corpus.conversations and old.order.seq_len != data.seq_len:  # Other conversations fit at another length.
+        return
+    for key in filter(data.is_explicit, ("bos", "eos")):
+        if (token := getattr(data, key)) != getattr(old.reading, key):
             raise Refusal(
                 f"data.{key} is {token}, but the checkpoint's position in {old.path} holds for other tokens. Set "
                 f"data.{key}=auto, or {NEW_STAGE} and without `data` in model.init_keep."
             )
+    raise Refusal(
+        f"{changed}: it had {old.order.size:,} tokens with fingerprint {old.fingerprint[:8]}, and has {corpus.size:,} "
+        f"with {corpus.fingerprint[:8]}. Restore the files and the settings that select their tokens (the tokenizer, "
+        f"data.valid_share, data.chat; the weights with data.megatron_order), {way_out}"
+    )
 
 
-def _enter_stage(source: SourcePosition, seq_len: int, seed: int, packed: bool) -> list[str]:
+def _without_keys(name: str) -> str:
+    """A plugin's own keys stand in brackets in its entry's name."""
+    return re.sub(r"\[.*\]", "", name)
+
+
+def enter_stage(source: SourcePosition, seq_len: int, seed: int, packed: bool) -> list[str]:
     """Carry a position over to this run's length, seed and packing."""
-    old = source.order
-    if (old.seq_len, old.seed, old.packed) == (seq_len, seed, packed):
+    old, position = source.order, source.position
+    if (old.seq_len, old.packed) == (seq_len, packed):
+        if old.seed != seed:  # The samples stay the same, and so does the position.
+            epoch, taken = divmod(source.anchor[0], Groups(old).count) if packed else divmod(position, old.windows)
+            is_begun = taken or (packed and position > source.anchor[1])
+            source.order = old.in_stage(seq_len, seed, packed, epoch if is_begun else None)
         return []
     before = _epochs(source)
-    if not (old.packed or packed):
-        source.order, source.position = Walk(old).next_stage(source.position, seq_len, seed)
-    elif (old.seq_len, old.packed) == (seq_len, packed):
-        epoch, number = divmod(source.anchor[0], Groups(old).count)
-        begun = number or source.position > source.anchor[1]
-        source.order = old.in_stage(seq_len, seed, packed, epoch if begun else None)
+    epoch, frontier = Groups(old).frontier(source.anchor, position) if old.packed else Walk(old).frontier(position)
+    source.order = new = old.in_stage(seq_len, seed, packed, epoch if frontier else None)
+    if packed:
+        source.anchor = Groups(new).beyond(epoch, frontier), position
     else:
-        position = source.position
-        epoch, frontier = Groups(old).frontier(source.anchor, position) if old.packed else Walk(old).frontier(position)
-        source.order = new = old.in_stage(seq_len, seed, packed, epoch if frontier else None)
-        if packed:
-            source.anchor = Groups(new).beyond(epoch, frontier), position
-        else:
-            source.position, source.anchor = Walk(new).beyond(epoch, frontier), (0, 0)
-    after = _epochs(source)
-    if (old.seq_len, old.packed) == (seq_len, packed) or not (before or after):
+        source.position, source.anchor = Walk(new).beyond(epoch, frontier), (0, 0)
+    if not ((after := _epochs(source)) or before):
         return []
     was = f"seq_len {old.seq_len:,}" if old.seq_len != seq_len else f"data.pack={str(old.packed).lower()}"
     note = f"{source.path}: the change from {was} passes over {'at most ' * old.packed}{max(after - before, 0):.2%}"

@@ -9,6 +9,7 @@ from ithaca.engine.data import blend
 from ithaca.engine.data.blend import SizeBlend, WeightedBlend, exact_shares
 from ithaca.engine.data.order import Order, Walk
 from ithaca.engine.data.permutation import Permutation
+from ithaca.engine.data.position import SourcePosition, enter_stage
 
 
 @settings(max_examples=30)
@@ -42,7 +43,9 @@ def test_a_step_draws_from_all_over_a_large_source():
 def test_stages_of_other_lengths_and_seeds_repeat_nothing(lengths):
     order, position, used = Order(2**35, lengths[0], True, 0, 0), 0, np.zeros(2**18, int)
     for seed, seq_len in enumerate(lengths):
-        order, start = Walk(order).next_stage(position, seq_len, seed)
+        source = SourcePosition(path="a", fingerprint="a", order=order, position=position)
+        enter_stage(source, seq_len, seed, packed=False)
+        order, start = source.order, source.position
         assert 0 <= start * seq_len - position * lengths[max(seed - 1, 0)] < 2**35 / 32
         walk, position, cells = Walk(order), start + 9000, seq_len // 2**17
         for window in map(walk.window, range(start, position)):
