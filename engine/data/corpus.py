@@ -1,5 +1,6 @@
 """One source as one run of tokens, and the samples that are cut from it."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,14 @@ class Corpus:
         head = start - (found[0].starts[0] - found[0].heads[0])
         return np.cumsum(np.concatenate([[head], *(each.ends - each.heads for each in found)]))
 
+    def describe(self, share: float, epochs: float) -> list[str]:
+        """Start-up lines, for a run that gives it this share of the samples and reaches this many epochs."""
+        line = (
+            f"{self.source}: {self.size:,} tokens, {self.documents:,} document{'s' * (self.documents != 1)}, "
+            f"{100 * share:.4g}% of the samples, {epochs:,.2f} epochs"
+        )
+        return [line + (f" (repeats: up to {math.ceil(epochs):,} times each)" if epochs > 1 else ""), *self.notes]
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -79,6 +88,11 @@ class Cut:
     """Ranges `[start, stop)` of the corpus."""
     undivided: bool = False
     """No piece crosses a document's end."""
+
+    @classmethod
+    def window(cls, corpus: Corpus, seq_len: int, number: int) -> "Cut":
+        """The one after the last whole window is padded."""
+        return cls(corpus, seq_len, [(number * seq_len, min((number + 1) * seq_len + 1, corpus.size))])
 
     def lengths(self) -> np.ndarray:
         """Of its documents. This reads no token."""

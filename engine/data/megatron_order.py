@@ -64,18 +64,14 @@ class MegatronBlend:
         pieces[0, 0] += skipped
         return Cut(self._corpora[number], self._seq_len, pieces[pieces[:, 0] < pieces[:, 1]].tolist(), undivided=True)
 
-    def uses(self, position: int) -> list[tuple[Corpus, float, float]]:
-        """Each corpus with its share, and its epochs after `position` samples."""
+    def describe(self, position: int, share: float) -> list[str]:
         counts = np.bincount(getattr(self._dataset, "dataset_index", [0]), minlength=len(self._members))
         owners = [number for number, _, _ in self._members]
-        shares = np.bincount(owners, counts / counts.sum(), len(self._corpora)).tolist()
-        pairs = zip(self._corpora, shares, strict=True)
-        return [(corpus, share, position * share * self._seq_len / corpus.size) for corpus, share in pairs]
-
-    def describe(self, position: int) -> list[str]:
-        line = f"the samples are in Megatron's order for a run of {self._planned:,}"
-        ends = f"; it ends after {len(self._dataset):,}, and then starts again"
-        return [line + ends * (position > len(self._dataset))]
+        shares, lines = np.bincount(owners, share * counts / counts.sum(), len(self._corpora)).tolist(), []
+        for corpus, own in zip(self._corpora, shares, strict=True):
+            lines += corpus.describe(own, position * own * self._seq_len / corpus.size)
+        ends = f"; it ends after {len(self._dataset):,}, and then starts again" * (position > len(self._dataset))
+        return [*lines, f"the samples are in Megatron's order for a run of {self._planned:,}{ends}"]
 
 
 def split_points(source: str, shards: Sequence[Shard], share: float) -> list[int]:

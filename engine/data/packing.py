@@ -111,20 +111,18 @@ class Packs:
             self._near = group, first
             return self._near
 
-    def epochs(self, position: int) -> float:
-        """Estimated from the last anchor, so that nothing more is packed."""
-        group, first = self._near
-        return group / self.groups.count + (position - first) / self.per_epoch
-
     def in_one_epoch(self) -> int:
         """The first epoch's samples, exactly. It packs them all."""
         return sum(map(self._count, range(self.groups.count)))
 
-    def describe(self) -> list[str]:
-        packed = self._packed(0)
+    def describe(self, position: int, share: float) -> list[str]:
+        """The epochs are estimated from the last anchor, so that nothing more is packed."""
+        (group, first), packed = self._near, self._packed(0)
+        epochs = group / self.groups.count + (position - first) / self.per_epoch
         padding = 1 - np.diff(packed.pieces).sum() / max(len(packed) * (self._order.seq_len + 1), 1)
         about = "about " * (self.groups.count > 1)
-        return [f"{self.corpus.source}: packed into {about}{self.per_epoch:,} samples, with {padding:.1%} padding"]
+        line = f"{self.corpus.source}: packed into {about}{self.per_epoch:,} samples, with {padding:.1%} padding"
+        return [*self.corpus.describe(share, epochs), line]
 
     def _pack(self, group: int) -> Packed:
         seq_len = self._order.seq_len

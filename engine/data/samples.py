@@ -1,8 +1,8 @@
 """The samples of a run, by index."""
 
-import math
 import operator
 from bisect import bisect_right
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -14,10 +14,24 @@ from ..config.schema import Config
 from .blend import MIN_SHARE, SizeBlend, WeightedBlend, exact_shares
 from .corpus import Corpus, Cut, DocumentSpan, Sample
 from .megatron_order import MegatronBlend, check_megatron_order
+from .order import Order, Walk
 from .packing import Packs
 from .position import BlendSegment, Position, Range, earlier_position, take_over
 from .sources import Sources
-from .windows import Windows
+
+
+class Windows:
+    """A source's samples by position, cut every `seq_len` tokens, wherever its documents end."""
+
+    def __init__(self, corpus: Corpus, order: Order) -> None:
+        self._corpus, self._walk, self.per_epoch = corpus, Walk(order), order.windows
+
+    def cut(self, position: int) -> Cut:
+        return Cut.window(self._corpus, self._walk.order.seq_len, self._walk.window(position))
+
+    def describe(self, position: int, share: float) -> list[str]:
+        return self._corpus.describe(share, position / self.per_epoch)
+
 
 Feed = Windows | Packs | MegatronBlend
 Anchors = dict[int, Range]  # by stream
@@ -27,7 +41,7 @@ class Samples:
     """Index `i` counts the samples that this run trains on. Lookups are pure, and safe from any thread."""
 
     def __init__(
-        self, sources: Sources, start: Position, feeds: dict[int, Feed], skip: list[Range], notes: list[str]
+        self, sources: Sources, start: Position, feeds: Mapping[int, Feed], skip: list[Range], notes: list[str]
     ) -> None:
         self.sources = sources
         """What the training sources hold, also for `open_validation`."""
@@ -87,12 +101,7 @@ class Samples:
         shares = dict(zip(segment.streams, map(float, exact_shares(weights)), strict=True))
         lines = []
         for stream, feed in self._feeds.items():
-            position = end.sources[stream].position
-            if isinstance(feed, MegatronBlend):
-                lines += [line for use in feed.uses(position) for line in _use(*use)] + feed.describe(position)
-            else:
-                lines += _use(feed.corpus, shares.get(stream, 0), feed.epochs(position))
-                lines += feed.describe() if isinstance(feed, Packs) else []
+            lines += feed.describe(end.sources[stream].position, shares.get(stream, 0))
         return list(dict.fromkeys(lines + self._notes))
 
     def _sizes(self, segment: BlendSegment) -> list[int]:
@@ -165,15 +174,7 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
     segment = start.phases[-1]
     if not (segment.weights or segment.sizes) and any(corpus.packed for corpus in corpora):
         segment.sizes = [feeds[stream].per_epoch for stream in segment.streams]
-    return Samples(sources, start, {**feeds}, data.skip_samples, notes)
-
-
-def _use(corpus: Corpus, share: float, epochs: float) -> list[str]:
-    line = (
-        f"{corpus.source}: {corpus.size:,} tokens, {corpus.documents:,} document{'s' * (corpus.documents != 1)}, "
-        f"{100 * share:.4g}% of the samples, {epochs:,.2f} epochs"
-    )
-    return [line + (f" (repeats: up to {math.ceil(epochs):,} times each)" if epochs > 1 else ""), *corpus.notes]
+    return Samples(sources, start, feeds, data.skip_samples, notes)
 
 
 def _check_entries(data: DataConfig) -> None:

@@ -8,7 +8,6 @@ from .corpus import Corpus, Cut, Sample
 from .order import Order
 from .packing import Packs, no_targets
 from .sources import Sources
-from .windows import window
 
 PACKED_TRAINING_TOKENS = 2**30  # of a source that stands in for validation data: all of it could take an hour to pack
 
@@ -37,7 +36,7 @@ class ValidationSamples:
 
     def _cut(self, i: int) -> Cut:
         i = range(self._count)[i]
-        return self._packs.cut(i) if self._packs else window(self._corpus, self._seq_len, i)
+        return self._packs.cut(i) if self._packs else Cut.window(self._corpus, self._seq_len, i)
 
 
 def open_validation(config: Config, sources: Sources | None = None) -> dict[str, ValidationSamples]:
