@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,13 +49,17 @@ class Content:
     fingerprint: str
     reading: Reading
     notes: list[str]
-    ends: list[Ends] = field(default_factory=list)
+    ends: list[Ends]
     records: dict[str, Prepared] = field(default_factory=dict)
     version: Version | None = None
 
     @property
     def conversations(self) -> bool:
         return any(isinstance(shard, MemoryShard) and shard.learned is not None for shard in self.shards)
+
+    @property
+    def from_plugin(self) -> bool:
+        return isinstance(self.shards[0], PluginShard)
 
 
 class Sources:
@@ -75,12 +79,9 @@ class Sources:
         self._fingerprints = {old.fingerprint for old in known}
         self.validation = Reading.of(config.data)
         """How `data.valid` is read."""
-        # A path may stand twice: whole, and for its long documents.
-        self._files, self._indexed = cache(_files), cache(self._open_indexed)
-        self._holds_chats = cache(lambda path, key: holds_conversations(self._files(path, key)))
-        self._texts, self._chats = cache(self._read_texts), cache(self._read_chats)
-        self._plugins: dict[tuple[str, Reading], Content] = {}
-        self._readings: dict[str, Reading] = {}  # by path in data.train
+        self._files = cache(_files)  # A path may stand twice: whole, and for its long documents.
+        self._contents: dict[tuple[str, Reading], Content] = {}  # by path and reading
+        self._training: dict[str, Content] = {}  # by path in data.train
         self._used: dict[str, Content] = {}  # those of them that have a share of the samples
         self._trained: list[dict[str, int]] = []  # for each entry, by file: where the tokens end that it may take
 
@@ -110,7 +111,8 @@ class Sources:
 
     def check_ranks_agree(self, team: "Team") -> None:
         """All ranks call it once their sources are open. Each has run the plugins' code by itself."""
-        if own := [[name, content.fingerprint] for (name, _), content in self._plugins.items()]:
+        own = [[name, it.fingerprint] for (name, _), it in self._contents.items() if it.from_plugin]
+        if own:
             first = team.lead(lambda: own)
             team.each(lambda: _refuse_differences(own, first, team.rank))
 
@@ -148,12 +150,12 @@ class Sources:
         return f"warning: {fault}"
 
     def _training_content(self, entry: Source) -> Content:
-        if (name := entry.data_name()) not in self._readings:
-            self._readings[name] = self._reading(entry)
-        reading, fault = self._readings[name], not_for_training(self._files_of(entry, "data.train"))
-        notes = [self._refuse_or_warn(fault, reading.format_1)] if fault else []
-        content = self._read(entry, "data.train", reading)
-        return replace(content, notes=[*content.notes, *notes])
+        if (name := entry.data_name()) not in self._training:
+            reading, fault = self._reading(entry), not_for_training(self._files_of(entry, "data.train"))
+            notes = [self._refuse_or_warn(fault, reading.format_1)] if fault else []
+            content = self._read(entry, "data.train", reading)
+            self._training[name] = replace(content, notes=[*content.notes, *notes])
+        return self._training[name]
 
     def _reading(self, entry: Source) -> Reading:
         """A source may have moved, so it is read in each of the checkpoint's ways until it gives tokens known there."""
@@ -200,7 +202,7 @@ class Sources:
             version=content.version,
             packed=data.pack or content.conversations,
             conversations=content.conversations,
-            from_plugin=isinstance(entry, DataSource),
+            from_plugin=content.from_plugin,
         )
         if not corpus.size:
             raise Refusal(
@@ -219,35 +221,34 @@ class Sources:
         return cuts
 
     def _read(self, entry: Source, key: str, reading: Reading) -> Content:
+        name, files = entry.data_name(), self._files_of(entry, key)
         if isinstance(entry, DataSource):
-            if (name := (entry.data_name(), reading)) not in self._plugins:
-                self._plugins[name] = self._open_plugin(entry, key, reading)
-            return self._plugins[name]
-        path, files = entry.path, self._files(entry.path, key)
-        if prefixes_in(files):
-            return replace(self._indexed(path, key), reading=reading)
-        if self._holds_chats(path, key):
-            return self._chats(path, key, reading)
-        check_stored_size(path, files)
-        tokenizer = self._provenance.tokenizer()
-        content = self._texts(path, key, reading.boundaries(tokenizer), reading.format_1)
-        return replace(content, reading=reading.resolved(tokenizer))
+            read = partial(self._open_plugin, entry)
+        elif prefixes_in(files):
+            read = partial(self._open_indexed, name, files)
+        elif holds_conversations(files):
+            read = partial(self._read_chats, name, files)
+        else:
+            check_stored_size(name, files)
+            read, reading = partial(self._read_texts, name, files), reading.resolved(self._provenance.tokenizer())
+        if (name, reading) not in self._contents:
+            content = read(reading)
+            if not any(shard.size for shard in content.shards):
+                raise Refusal(f"{key}: {name} is empty: it has no tokens. Name a source that has some.")
+            self._contents[name, reading] = content
+        return self._contents[name, reading]
 
-    def _open_plugin(self, entry: DataSource, key: str, reading: Reading) -> Content:
+    def _open_plugin(self, entry: DataSource, reading: Reading) -> Content:
         name, encode = entry.data_name(), Encode(self._provenance.tokenizer, reading)
         shard = PluginShard(name, entry, encode, self._vocabulary)
-        if not shard.size:
-            raise _empty(name, key)
         notes = self._boundary_notes(name, encode.boundaries, "the plugin")
         if shard.is_sampled:
             notes.append(f"{name}: a resume compares its keys, its documents' lengths and a few documents, not all")
-        if not encode.boundaries:
-            return Content([shard], shard.fingerprint, reading, notes)
-        resolved = reading.resolved(self._provenance.tokenizer())
-        return Content([shard], shard.fingerprint, resolved, notes, [Ends(*encode.boundaries)])
+        if encode.boundaries:
+            reading = reading.resolved(self._provenance.tokenizer())
+        return Content([shard], shard.fingerprint, reading, notes, _ends(encode.boundaries))
 
-    def _open_indexed(self, path: str, key: str) -> Content:
-        files = self._files(path, key)
+    def _open_indexed(self, path: str, files: list[str], reading: Reading) -> Content:
         prefixes = prefixes_in(files)
         records = checked_records(path, prefixes)
         shards = [shard for shard in map(IndexedShard, prefixes) if shard.size]
@@ -256,30 +257,29 @@ class Sources:
         if unused := [file for file in files if not file.endswith((*INDEXED, RECORD, CHECKSUMS))]:
             notes.append(f"{path}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}")
         version = Version.of(shards) if sum(shard.size for shard in shards) > WHOLE_TOKENS else None
-        return replace(self._content(path, key, shards, notes + uncovered), ends=ends, records=records, version=version)
+        return Content(shards, _survey(shards, self._vocabulary), reading, notes + uncovered, ends, records, version)
 
-    def _read_texts(self, path: str, key: str, boundaries: Boundaries, format_1: bool) -> Content:
-        files, tokenizer = self._files(path, key), self._provenance.tokenizer()
+    def _read_texts(self, path: str, files: list[str], reading: Reading) -> Content:
+        tokenizer, format_1 = self._provenance.tokenizer(), reading.format_1
+        boundaries = reading.boundaries(tokenizer)
         notes = [f"{path}: {describe(tokenizer, *boundaries)}" + ", as when the run began" * format_1]
         if fault := Kinds.of((file, open_local) for file in files).stray:
             notes.append(self._refuse_or_warn(fault, format_1))
-        content = self._content(path, key, read_texts(path, files, tokenizer, boundaries, format_1), notes)
-        return replace(content, ends=[Ends(*boundaries)])
+        shards = read_texts(path, files, tokenizer, boundaries, format_1)
+        return Content(shards, _survey(shards, self._vocabulary), reading, notes, _ends(boundaries))
 
-    def _read_chats(self, path: str, key: str, reading: Reading) -> Content:
+    def _read_chats(self, path: str, files: list[str], reading: Reading) -> Content:
         if not self._data.document_mask:
             raise Refusal(
-                f"{key}: {path} holds conversations, which are packed and must not see each other, but "
+                f"{path} holds conversations, which are packed and must not see each other, but "
                 "data.document_mask is false. Set it to true."
             )
-        chats = read_conversations(path, self._files(path, key), self._config, reading)
-        shard = MemoryShard(path, chats.tokens, chats.bounds, chats.learned, chats.origins)
-        notes = [*chats.notes]
+        chats = read_conversations(path, files, self._config, reading)
+        shard, notes = MemoryShard(path, chats.tokens, chats.bounds, chats.learned, chats.origins), [*chats.notes]
         if chats.unlearnable:
             notes.append(self._refuse_or_warn(chats.unlearnable, reading.format_1))
         notes += self._boundary_notes(path, chats.boundaries, "the chat template")
-        ends = [Ends(*chats.boundaries)] if chats.boundaries else []
-        return replace(self._content(path, key, [shard], notes), reading=reading, ends=ends)
+        return Content([shard], _survey([shard], self._vocabulary), reading, notes, _ends(chats.boundaries))
 
     def _boundary_notes(self, name: str, boundaries: Boundaries | None, writer: str) -> list[str]:
         if boundaries:
@@ -287,10 +287,9 @@ class Sources:
         keys = " and ".join(f"data.{key}" for key in Ends._fields if self._data.is_explicit(key))
         return [f"{name}: {writer} writes its special tokens, not {keys}"] if keys else []
 
-    def _content(self, path: str, key: str, shards: Sequence[Shard], notes: list[str]) -> Content:
-        if not shards:
-            raise _empty(path, key)
-        return Content(shards, _survey(shards, self._vocabulary), Reading(), notes)
+
+def _ends(boundaries: Boundaries | None) -> list[Ends]:
+    return [Ends(*boundaries)] if boundaries else []
 
 
 def _refuse_differences(own: list[list[str]], first: list[list[str]], rank: int) -> None:
@@ -299,10 +298,6 @@ def _refuse_differences(own: list[list[str]], first: list[list[str]], rank: int)
             f"{differing[0]} gives other documents on rank {rank} than on rank 0. Make them depend on their index and "
             "the source's keys alone: not on the rank, on hash() or on the order of a set or a folder."
         )
-
-
-def _empty(name: str, key: str) -> Refusal:
-    return Refusal(f"{key}: {name} is empty: it has no tokens. Name a source that has some.")
 
 
 def _files(path: str, key: str) -> list[str]:
