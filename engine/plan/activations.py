@@ -1,6 +1,7 @@
 """The bytes of activations in one block and in the loss, following the order in which the model's tensors die."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 from ...models.memory import MOST_LOGITS, MOST_SCORES
@@ -42,7 +43,7 @@ class EndActivations(_Stream):
             + logits * (2 if work.spec.logit_softcap else 1)
             + (4 * self._x + self._gathered + self._scattered) / tiles
         )
-        head, narrow = work.table.trained, work.value_bytes < 4
+        head, narrow = work.model.table.trained, work.value_bytes < 4
         return [
             Moment(held + logits * self._wide * (narrow and not work.compiled), 4 * head),
             Moment(held, (4 + work.value_bytes * narrow) * head),
@@ -66,7 +67,7 @@ class Activations(_Stream):
         self._fused_norm = work.compiled or work.device == "cuda"
         self._low_rank = self._x * work.config.lora.rank / hidden  # between an adapter's two matrices
 
-    @property
+    @cached_property
     def saved_whole(self) -> float:
         """By a block that keeps everything."""
         heads = self._ungrouped

@@ -4,6 +4,7 @@ A mixer other than softmax attention is taken to cost what attention with as man
 """
 
 import math
+import operator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -42,7 +43,7 @@ class Sharding(NamedTuple):
     shards: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Size:
     """Numbers of values on one tp rank, padded as FSDP pads them. 4-bit weights are only in `packed`."""
 
@@ -53,10 +54,10 @@ class Size:
     pinned_state_bytes: float = 0
 
     def __add__(self, other: "Size") -> "Size":
-        return Size(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Size(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __mul__(self, count: float) -> "Size":
-        return Size(*(count * each for each in vars(self).values()))
+        return Size(*[count * each for each in vars(self).values()])
 
 
 class Linears(NamedTuple):
@@ -117,10 +118,6 @@ class BlockWork:
         return fetched * math.prod(param.shape) // features * (2 if param.storage == "trained" else 1)
 
 
-block_work = lru_cache(maxsize=4096)(BlockWork)
-
-
-@lru_cache(maxsize=4096)
 def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Size:
     """The first tp rank has the most."""
     rows, *others = map(len, param.spans(sharding.tp, tp_rank))
@@ -132,7 +129,6 @@ def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Size:
     return Size(values, values, state=sum(state), pinned_state_bytes=sum(pinned(4 * each) for each in state))
 
 
-@lru_cache(maxsize=4096)
 def mean_size_of(param: Param, sharding: Sharding) -> Size:
     return sum((size_of(param, sharding, rank) for rank in range(sharding.tp)), Size()) * (1 / sharding.tp)
 

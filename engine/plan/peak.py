@@ -58,9 +58,9 @@ class Peak:
 
 
 def peak(work: Work) -> Peak:
-    pp, activations = work.layout.pp, {block: Activations(work, block) for block in work.blocks}
+    pp, activations = work.layout.pp, {block: Activations(work, block) for block in work.model.places}
     # Of inner ranks with like stages the earliest is the worst, since it has the most micro-batches in flight.
-    earliest = {tuple(tuple(work.count(each)) for each in work.stages[rank::pp]): rank for rank in range(pp - 2, 0, -1)}
+    earliest = {tuple(map(work.count, work.stages[rank::pp])): rank for rank in range(pp - 2, 0, -1)}
     ranks = sorted({0, *earliest.values(), pp - 1})
     return max((_Rank(work, activations, rank).peak() for rank in ranks), key=lambda found: found.bytes)
 
@@ -70,12 +70,12 @@ class _Rank:
         self._work, self._activations, self._rank = work, activations, pp_rank
         self._stages = work.stages[pp_rank :: work.layout.pp]
         self._first, self._last = pp_rank == 0, pp_rank == work.layout.pp - 1
-        self._held, self._table, self._tied = work.held(pp_rank), work.table, work.spec.tied
-        self._largest_block = max((block.size for block in work.blocks), key=lambda size: size.gathered)
+        self._held, self._table, self._tied = work.held(pp_rank), work.model.table, work.spec.tied
+        self._largest_block = max((block.size for block in work.model.places), key=lambda size: size.gathered)
         self._pipelined, self._several = work.layout.pp > 1, work.shape.micro_batches > 1
         # Without resharding, whole fp32 gradients build up until the last micro-batch is done.
         self._accumulates = self._several and not work.memory.reshard
-        self._saved_whole = {block: each.saved_whole for block, each in activations.items()}
+        self._saved = cache(self._count_saved)
         self._offloads = work.memory.offload_activations
         self._rotary = (
             4 * work.tokens * sum(rope.size for rope in {each.rope for each in attentions(work.spec)} if rope)
@@ -119,7 +119,7 @@ class _Rank:
         if work.adapted and work.shards > 1 and not self._pipelined:
             yield from self._gathering()
         if work.packs and work.device == "cpu":  # a layer is read, and a CPU quantises each weight through fp32 copies
-            largest = work.spec.hidden_size * max(each.ffn_out.features for each in work.blocks)
+            largest = work.spec.hidden_size * max(each.ffn_out.features for each in work.model.places)
             yield Phase("quantising the base", 0, 0, size * block.packed + 16 * largest, 0)
         for layer in self._suspects(layers):
             yield from self._block(layers, layer, in_flight)
@@ -135,7 +135,7 @@ class _Rank:
         if self._pipelined:
             unit = table if own_table.trained > block.trained else block
             yield self._reducing("reducing the gradients", NOTHING, unit, 0)
-        visiting = 4 * max(own_table.state, *(each.largest_state for each in work.blocks))
+        visiting = 4 * max(own_table.state, *(each.largest_state for each in work.model.places))
         buffers = visiting * work.memory.offload_optimizer + self._standing
         yield Phase("the optimizer", 4 * self._held.trained / work.shards, 0, buffers, 0)
 
@@ -143,7 +143,7 @@ class _Rank:
         """The layers whose backward pass can be the peak: at a stage's ends, and the last of each kind and mode."""
         memory, found = self._work.memory, {layers.start, layers.stop - 2}
         for end in memory.keep_attention_layers, memory.recompute_layers, layers.stop:
-            found |= {places[bisect_left(places, end) - 1] for places in self._work.blocks.values()}
+            found |= {places[bisect_left(places, end) - 1] for places in self._work.model.places.values()}
         return {layer for layer in found if layer in layers}
 
     def _gathering(self) -> Iterator[Phase]:
@@ -158,9 +158,9 @@ class _Rank:
             yield self._phase("gathering the head", NOTHING, table, self._saved(self._stages[0]), stream, buffers)
 
     def _block(self, layers: range, layer: int, in_flight: float) -> Iterator[Phase]:
-        work, block, size = self._work, self._work.block(layer), self._work.value_bytes
+        work, block, size = self._work, self._work.model.blocks[layer], self._work.value_bytes
         own_table, above = NOTHING if self._tied else self._table, range(layer + 1, layers.stop)
-        done, below = work.size(above) + own_table * self._last, work.block(max(layer - 1, 0))
+        done, below = work.model.size(above) + own_table * self._last, work.model.blocks[max(layer - 1, 0)]
         saved = in_flight + self._saved(range(layers.start, layer))
         if layer < work.memory.recompute_layers:
             fetched = sum(self._activations[below].saved_recomputed(layer <= work.memory.keep_attention_layers))
@@ -168,7 +168,7 @@ class _Rank:
         else:
             moments = self._activations[block].backward_whole()
         # The last unit's reduce-scatter keeps its input until the next begins, and the next unit's weights arrive.
-        reducing = 4 * (work.block(layer + 1).size if above else own_table).trained * (not self._pipelined)
+        reducing = 4 * (work.model.blocks[layer + 1].size if above else own_table).trained * (not self._pipelined)
         arriving = size * below.size.gathered * (layer > 0 and work.shards > 1 and work.memory.reshard)
         # The head's gradient waits for the embedding's.
         waiting = size * self._table.trained * (self._tied and not self._pipelined)
@@ -205,9 +205,9 @@ class _Rank:
         phase = self._phase(name, done, unit, saved, Moment(0), 4 * count + beside)
         return phase._replace(gathered=phase.gathered - size * unit.gathered)
 
-    def _saved(self, layers: range) -> float:
+    def _count_saved(self, layers: range) -> float:
         """What some layers hold between their forward and backward passes. On a CPU, offloading frees nothing."""
-        whole = sum(count.whole * self._saved_whole[block] for block, count in self._work.count(layers))
+        whole = sum(count.whole * self._activations[block].saved_whole for block, count in self._work.count(layers))
         stays = self._work.device == "cpu" or not self._offloads
         return whole + (self._saved_recomputed(layers, float) if stays else 0)
 

@@ -7,8 +7,9 @@ from ..config.schema import Config
 from .block import BlockWork
 from .flops import document_flops
 from .hardware import Hardware
+from .model import Layers
 from .traffic import tp_collectives
-from .work import Layers, Work
+from .work import Work
 
 LATENCY_S = {"node": 1e-5, "network": 3e-5}  # of one collective
 TP_HIDDEN = 0.3  # a column linear's backward pass runs its collectives beside matmuls
@@ -86,10 +87,10 @@ def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
     in_fp8 = work.config.kernels.fp8 not in ("off", "emulated") and hardware.fp8_tflops
     by_kind = [_block_cost(work, *kind, fp8_share=peak / (1e12 * in_fp8) if in_fp8 else None) for kind in work.count()]
     tiles = work.tiles(work.memory.loss_tile_tokens)
-    logits = work.tokens * work.table.gathered / work.spec.hidden_size * (5 * size if work.compiled else 40)
+    logits = work.tokens * work.model.table.gathered / work.spec.hidden_size * (5 * size if work.compiled else 40)
     head = _Cost(
-        matmul_flops=_matmuls(work, (2 if work.adapted else 3) * work.table.gathered, tiles),
-        moved_bytes=logits + 12 * work.table.trained * tiles,
+        matmul_flops=_matmuls(work, (2 if work.adapted else 3) * work.model.table.gathered, tiles),
+        moved_bytes=logits + 12 * work.model.table.trained * tiles,
     )
     shares = [sum(map(len, work.stages[rank::pp])) / layers for rank in range(pp)]
 

@@ -1,16 +1,15 @@
 """The bytes that a rank sends in a step. `docs/planning.md` gives the same formulas, and a test counts real ranks'."""
 
-from .block import BlockWork, Size, mean_size_of, replicated_values
-from .work import Layers, Work
+from .block import BlockWork
+from .model import Layers
+from .work import Work
 
 
 def traffic(work: Work) -> dict[str, float]:
     """By axis, as the mean over ranks, for full causal attention. `fsdp` is dp × ring × sp."""
-    layout, spec, kinds = work.layout, work.spec, list(work.count())
-    table, norm = (mean_size_of(param, work.sharding) for param in work.ends)
+    layout, spec, kinds, blocks = work.layout, work.spec, work.count(), work.model.mean_blocks
     tied_twice = spec.tied and layout.pp > 1
-    blocks = sum((block.mean_size * count.total for block, count in kinds), Size())
-    whole = blocks + table * (1 if spec.tied and not tied_twice else 2) + norm
+    whole = blocks + work.model.mean_table * (1 if spec.tied and not tied_twice else 2) + work.model.final_norm
     fsdp = work.value_bytes * whole.gathered + 4 * whole.trained
     if work.memory.reshard:  # The blocks are gathered again for the backward pass.
         fsdp = work.shape.micro_batches * (fsdp + work.value_bytes * blocks.gathered)
@@ -52,7 +51,7 @@ def _projections(block: BlockWork, groups: int) -> int:
 def _tp(work: Work) -> float:
     tp, narrow_stream = work.layout.tp, work.stream_bytes * work.config.lora.rank / work.spec.hidden_size
     stream = tp_collectives(work) * work.stream_bytes + 2 * 4 * work.tokens  # and two numbers a token for the loss
-    regrouped, replicated = 0, replicated_values(work.ends[1])
+    regrouped = 0
     for block, count in work.count():
         calls = _collectives(work, block, count, learns=True)
         calls[-1] += count.recomputed * block.layer.ends_in_matmul  # An adapter's matmul is never skipped.
@@ -61,8 +60,7 @@ def _tp(work: Work) -> float:
         )
         stream += _norm_statistics(work, block, count) * 2 / tp  # An all-reduce sends two tp-ths for each peer.
         regrouped += count.total * block.regrouped * work.value_bytes / tp
-        replicated += count.total * block.replicated
-    summed = 2 * (1 - 1 / tp) * 4 * replicated / work.shards
+    summed = 2 * (1 - 1 / tp) * 4 * work.model.replicated / work.shards
     return work.shape.micro_batches * ((tp - 1) * stream + regrouped) + summed
 
 

@@ -1,37 +1,19 @@
 """What one rank holds and works on, in tokens, heads and parameters. Memory, traffic and speed all start here."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from ...models.memory import MemoryOptions
 from ...models.settings import ByValue
-from ...models.spec import ModelSpec, Param
+from ...models.spec import ModelSpec
 from ...parallel_state.layout import SHARD_AXES, Layout
 from ..config.schema import Config
-from .block import BlockWork, HeadPlan, Sharding, Size, block_work, size_of
+from .block import BlockWork, HeadPlan, Sharding, Size
 from .fit import BatchShape, stage_layers
+from .model import Layers, ModelWork, model_work
 
 NF4_BYTES = 36 / 64  # of a weight
-
-
-class Layers(NamedTuple):
-    """How many of some layers keep what for their backward pass. They lie in this order."""
-
-    with_attention: int  # recomputed, with attention's output kept
-    bare: int  # recomputed from their input alone
-    whole: int  # all activations kept
-
-    @property
-    def recomputed(self) -> int:
-        return self.with_attention + self.bare
-
-    @property
-    def total(self) -> int:
-        return self.recomputed + self.whole
 
 
 @dataclass(frozen=True)
@@ -70,9 +52,10 @@ class Work:
         return self.config.model.spec
 
     @cached_property
-    def sharding(self) -> Sharding:
+    def model(self) -> ModelWork:
         config, layout = self.config, self.layout
-        return Sharding(config.lora.adapters, ByValue(config.optimizer), layout.tp, layout.sp, self.shards)
+        sharding = Sharding(config.lora.adapters, ByValue(config.optimizer), layout.tp, layout.sp, self.shards)
+        return model_work(self.spec, sharding)
 
     @property
     def adapted(self) -> bool:
@@ -83,44 +66,17 @@ class Work:
     def packs(self) -> bool:
         return self.config.lora.quantize == "nf4"
 
-    @cached_property
-    def blocks(self) -> dict[BlockWork, list[int]]:
-        """Each kind of layer, and its places."""
-        hidden = self.spec.hidden_size
-        return {block_work(layer, hidden, self.sharding): places for layer, places in self.spec.kinds.items()}
-
-    def block(self, index: int) -> BlockWork:
-        return next(block for block, places in self.blocks.items() if index in places)
-
-    def count(self, layers: range | None = None) -> Iterator[tuple[BlockWork, Layers]]:
+    def count(self, layers: range | None = None) -> tuple[tuple[BlockWork, Layers], ...]:
         """Of each kind, among some layers or all."""
         layers = range(len(self.spec.layers)) if layers is None else layers
-        limits = 0, self.memory.keep_attention_layers, self.memory.recompute_layers, layers.stop
-        for block, places in self.blocks.items():
-            start, keeps, recomputes, stop = (
-                bisect_left(places, min(max(limit, layers.start), layers.stop)) for limit in limits
-            )
-            yield block, Layers(keeps - start, recomputes - keeps, stop - recomputes)
-
-    @cached_property
-    def ends(self) -> tuple[Param, Param]:
-        """The embedding or the head, and the final norm."""
-        storage, spec = "frozen" if self.adapted else "trained", self.spec
-        return spec.table._replace(storage=storage), spec.norm.param(spec.hidden_size)._replace(storage=storage)
-
-    @cached_property
-    def table(self) -> Size:
-        return size_of(self.ends[0], self.sharding)
-
-    def size(self, layers: range) -> Size:
-        return sum((block.size * count.total for block, count in self.count(layers)), Size())
+        return self.model.count(layers, self.memory.keep_attention_layers, self.memory.recompute_layers)
 
     def held(self, pp_rank: int) -> Size:
         """All of a pipeline rank's weights."""
         first, last = pp_rank == 0, pp_rank == self.layout.pp - 1
         tables = (first or last) if self.spec.tied else first + last
-        ends = self.table * tables + size_of(self.ends[1], self.sharding) * last
-        return sum(map(self.size, self.stages[pp_rank :: self.layout.pp]), ends)
+        ends = self.model.table * tables + self.model.final_norm * last
+        return sum(map(self.model.size, self.stages[pp_rank :: self.layout.pp]), ends)
 
     def grouped(self, block: BlockWork) -> HeadPlan:
         """As recomputed layers exchange their heads."""
@@ -134,7 +90,7 @@ class Work:
     def head_groups(self) -> int:
         """In the first layers."""
         plan = self.grouped if self.memory.recompute_layers else self.overlapped
-        return max(plan(block).groups for block in self.blocks)
+        return max(plan(block).groups for block in self.model.places)
 
     def tiles(self, tile_tokens: int) -> int:
         return math.ceil(self.tokens // self.layout.tp / max(1, tile_tokens // self.layout.tp)) if tile_tokens else 1

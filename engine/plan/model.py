@@ -1,0 +1,49 @@
+"""What a whole model puts on a rank. Of a search's many plans, those that shard alike share one of these."""
+
+from bisect import bisect_left
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from ...models.adapters import adapted
+from ...models.spec import EMBEDDING, FINAL_NORM, ModelSpec
+from .block import BlockWork, Sharding, Size, mean_size_of, replicated_values, size_of
+
+
+class Layers(NamedTuple):
+    """How many of some layers keep what for their backward pass. They lie in this order."""
+
+    with_attention: int  # recomputed, with attention's output kept
+    bare: int  # recomputed from their input alone
+    whole: int  # all activations kept
+
+    @property
+    def recomputed(self) -> int:
+        return self.with_attention + self.bare
+
+    @property
+    def total(self) -> int:
+        return self.recomputed + self.whole
+
+
+class ModelWork:
+    def __init__(self, spec: ModelSpec, sharding: Sharding) -> None:
+        kinds = {layer: BlockWork(layer, spec.hidden_size, sharding) for layer in spec.kinds}
+        self.places = {kinds[layer]: places for layer, places in spec.kinds.items()}
+        self.blocks = [kinds[layer] for layer in spec.layers]
+        table, norm = adapted({name: spec.params[name] for name in (EMBEDDING, FINAL_NORM)}, sharding.adapters).values()
+        self.table, self.final_norm = size_of(table, sharding), size_of(norm, sharding)  # The head is a table too.
+        self.mean_table = mean_size_of(table, sharding)
+        self.mean_blocks = sum((block.mean_size * len(places) for block, places in self.places.items()), Size())
+        self.replicated = replicated_values(norm) + sum(block.replicated for block in self.blocks)
+        self.size, self.count = cache(self._size), cache(self._count)
+
+    def _size(self, layers: range) -> Size:
+        return sum((block.size * count.total for block, count in self.count(layers, 0, 0)), Size())
+
+    def _count(self, layers: range, keeping: int, recomputed: int) -> tuple[tuple[BlockWork, Layers], ...]:
+        limits = [min(max(limit, layers.start), layers.stop) for limit in (0, keeping, recomputed, layers.stop)]
+        edges = {block: [bisect_left(places, limit) for limit in limits] for block, places in self.places.items()}
+        return tuple((block, Layers(b - a, c - b, d - c)) for block, (a, b, c, d) in edges.items())
+
+
+model_work = lru_cache(maxsize=1024)(ModelWork)
