@@ -188,6 +188,7 @@ class Architecture(OpenSettings):
 
     # Transformers' defaults for the family. It reads the biases and the windows only if they are listed here.
     hf_defaults: ClassVar[dict[str, Any]] = {}
+    hf_multimodal: ClassVar[str | None] = None  # The `model_type` that has this family as its `text_config`.
 
     @classmethod
     def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:

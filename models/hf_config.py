@@ -2,9 +2,10 @@
 
 import json
 import reprlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -16,10 +17,22 @@ from .hub import HubId, locate
 
 MAX_BYTES = 2**22
 _OTHER_NAMES = {"ministral": "mistral"}  # Transformers' name for a Mistral whose layers differ in their window.
+_OUTER_KEYS = ("eos_token_id", "tie_word_embeddings", "quantization_config")  # A multimodal model has these outside.
+
+T = TypeVar("T")
 
 
 def read_hf_config(source: str | Path) -> dict[str, Any]:
     """Every key of the model's family, from a folder, a JSON file or a hub id."""
+    return _read(source, lambda given: _architecture(_text_model(given) or given).model_dump())
+
+
+def is_multimodal(source: str | Path) -> bool:
+    """If so, only its language model is read."""
+    return _read(source, _text_model) is not None
+
+
+def _read(source: str | Path, interpret: Callable[[dict[str, Any]], T]) -> T:
     path = Path(source).expanduser() if Path(source).suffix.lower() == ".json" else None
     folder = locate(str(source), ["config.json"], "model.hf")
     if not (path and path.is_file()):
@@ -28,7 +41,9 @@ def read_hf_config(source: str | Path) -> dict[str, Any]:
         raise Refusal(f"model.hf: {source} has no config.json; give the folder of a Hugging Face model")
     text = read_text(path, MAX_BYTES)
     try:
-        return _architecture(json.loads(text)).model_dump()
+        if not isinstance(given := json.loads(text), dict):
+            raise ValueError("it must hold one JSON object")
+        return interpret(given)
     except ValidationError as error:
         first = error.errors()[0]
         where = f"{'.'.join(map(str, first['loc']))}={reprlib.repr(first['input'])}: " if first["loc"] else ""
@@ -49,9 +64,19 @@ def _how_to_edit(source: str, path: Path) -> str:
     return f"Run `hf download {hub_id.repo}{revision} --local-dir FOLDER`, edit it there, and set model.hf=FOLDER"
 
 
-def _architecture(given: Any) -> Architecture:
-    if not isinstance(given, dict):
-        raise ValueError("it must hold one JSON object")
+def _text_model(given: dict[str, Any]) -> dict[str, Any] | None:
+    for name, family in FAMILIES.all().items():
+        if family.hf_multimodal and family.hf_multimodal == given.get("model_type"):
+            outer = {key: given[key] for key in _OUTER_KEYS if given.get(key) is not None}
+            return (
+                (given["text_config"] if isinstance(given.get("text_config"), dict) else {})
+                | outer
+                | {"model_type": name}
+            )
+    return None
+
+
+def _architecture(given: dict[str, Any]) -> Architecture:
     name = _OTHER_NAMES.get(str(given.get("model_type")), given.get("model_type"))
     family = FAMILIES.find(name, "model_type")
     if given.get("quantization_config"):

@@ -107,13 +107,21 @@ def _list_tensors(folder: Path) -> dict[str, _Stored]:
             for name in tensors.keys():  # noqa: SIM118 (not a dict)
                 if name.endswith("rotary_emb.inv_freq"):  # old files carry this table, which the config decides
                     continue
-                # A model saved without its head has no prefix.
-                full_name = f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.")) else name
+                if not (full_name := _own_name(name)):
+                    continue
                 if full_name in stored:
                     raise Refusal(f"{name} is in both {stored[full_name].file} and {file}; {_FETCH_AGAIN}")
                 header = tensors.get_slice(name)
                 stored[full_name] = _Stored(file, name, tuple(header.get_shape()), header.get_dtype())
     return stored
+
+
+def _own_name(name: str) -> str | None:
+    """None for a tensor that only a multimodal model's images pass through."""
+    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
+        return None
+    name = re.sub(r"^(model\.)?language_model\.", "", name)
+    return f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.")) else name  # It had no head.
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...models.architecture import Architecture
-from ...models.hf_config import MAX_BYTES, read_hf_config, to_hf_config
+from ...models.hf_config import MAX_BYTES, is_multimodal, read_hf_config, to_hf_config
 from ...models.hub import HubId, locate, pinned
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
@@ -87,6 +87,8 @@ def _difference(adapters: ExportedWeights, base: Base, stops: set[int]) -> str |
         theirs = to_hf_config(published.at_length(1), str(adapters.dtype))
     except Refusal:
         return f"The run did not follow the config.json of {source}"
+    if is_multimodal(source):
+        return f"The run took only the language model of {source}"
     ours = hf_config(adapters)
     if keys := [key for key in ours if key not in _WITHOUT_EFFECT and ours[key] != theirs.get(key)]:
         return f"The run changed {', '.join(keys)} of {source}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, SerializeAsAny
 
 from ...models.architecture import Architecture
-from ...models.hf_config import read_hf_config
+from ...models.hf_config import is_multimodal, read_hf_config
 from ...models.hub import unpinned
 from ...models.rope import RopeScaling
 from ...parallel_state.errors import Refusal
@@ -161,6 +161,8 @@ def _of_pretrained(config: Config) -> _Taken:
     with suppress(Refusal):  # reading the weights says what is wrong
         published = Architecture.model_validate(read_hf_config(hf))
         taken.notes += _changes(published, config.model)
+        if is_multimodal(hf):
+            taken.notes.append(f"{hf} is multimodal: its vision_tower and multi_modal_projector are left out")
         taken.record = ModelRecord(trained_length=1, earlier_contexts=left_behind(published, config.model))
     if config.data.tokenizer and (trained := reachable(hf, "model.hf")):
         choice = choose_tokenizer(config, hf, trained, hf, hf)

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -93,6 +94,22 @@ def test_a_pretrained_model_trains_and_its_export_gives_transformers_logits(tmp_
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text).input_ids[:41] == ids
     with pytest.raises(Refusal, match=f"this {family} computes something else. Use --format hf"):
         export(tmp_path / "run", tmp_path / "megatron", "megatron", "fp32", print)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+def test_a_multimodal_gemma_gives_its_language_model(tmp_path, original_names):
+    text = tiny_hf.SIZES | {"num_hidden_layers": 6, "sliding_window": 5}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    whole = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text, vision_config=vision)
+    )
+    whole.save_pretrained(tmp_path / "hf", save_original_format=original_names)
+    keys = f"model.hf={tmp_path}/hf model.init=pretrained run.dir={tmp_path}/run lora.rank=2 optimizer.lr=0 "
+    config = load_config("tiny", (keys + "data.seq_len=16 train.steps=1 train.dtype=fp32 train.device=cpu").split())
+    assert "vision_tower and multi_modal_projector are left out" in run_ranks(1, rank_train, config)[0]
+    export(tmp_path / "run", tmp_path / "out", "peft", None, print)
+    exported = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(logits(exported), logits(whole.eval()), atol=1e-5, rtol=0)
 
 
 def assert_transformers_builds(model, folder):
