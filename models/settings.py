@@ -36,7 +36,7 @@ class ByValue(Generic[S]):
     """Settings as the key of a cache. They can change, so it goes by their values at this moment."""
 
     def __init__(self, settings: S) -> None:
-        self.settings, self._key = settings, (type(settings), settings.model_dump_json())
+        self.settings, self._key = settings, settings.model_dump_json()
 
     def __hash__(self) -> int:
         return hash(self._key)

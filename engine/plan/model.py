@@ -1,7 +1,7 @@
 """What a whole model puts on a rank. Of a search's many plans, those that shard alike share one of these."""
 
 from bisect import bisect_left
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...models.adapters import adapted
@@ -35,12 +35,13 @@ class ModelWork:
         self.mean_table = mean_size_of(table, sharding)
         self.mean_blocks = sum((block.mean_size * len(places) for block, places in self.places.items()), Size())
         self.replicated = replicated_values(norm) + sum(block.replicated for block in self.blocks)
-        self.size, self.count = cache(self._size), cache(self._count)
 
-    def _size(self, layers: range) -> Size:
+    @lru_cache(maxsize=8192)  # noqa: B019 (these objects are cached themselves)
+    def size(self, layers: range) -> Size:
         return sum((block.size * count.total for block, count in self.count(layers, 0, 0)), Size())
 
-    def _count(self, layers: range, keeping: int, recomputed: int) -> tuple[tuple[BlockWork, Layers], ...]:
+    @lru_cache(maxsize=8192)  # noqa: B019
+    def count(self, layers: range, keeping: int, recomputed: int) -> tuple[tuple[BlockWork, Layers], ...]:
         limits = [min(max(limit, layers.start), layers.stop) for limit in (0, keeping, recomputed, layers.stop)]
         edges = {block: [bisect_left(places, limit) for limit in limits] for block, places in self.places.items()}
         return tuple((block, Layers(b - a, c - b, d - c)) for block, (a, b, c, d) in edges.items())
