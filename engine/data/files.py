@@ -1,4 +1,4 @@
-"""Which files an entry of `data.train` or `data.valid` stands for."""
+"""Which files an entry of `data.train` or `data.valid` stands for, and whether they may be trained on."""
 
 import glob
 import os
@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 
 from ...parallel_state.errors import Refusal
 from .prepared import TOKENIZER_COPY, shard_files
+from .records import is_record_file
+from .streams import suffix_of
 
 STDLIB = "python-stdlib"
 INDEXED = (".bin", ".idx")
@@ -15,6 +17,8 @@ INDEXED = (".bin", ".idx")
 LITTER = re.compile(
     r"desktop\.ini|thumbs\.db|.*\Wzone\.identifier|_success|_(common_)?metadata|_(started|committed)_\d+", re.IGNORECASE
 )
+SPLIT = re.compile(r"(?<![A-Za-z])(?:(train|training)|validation|valid|val|dev|test|eval)(?![A-Za-z])")
+UNFINISHED = "_temporary"  # Spark and Hadoop keep the attempts of a job here.
 
 
 def find_files(source: str, key: str = "data.train") -> list[str]:
@@ -54,6 +58,27 @@ def stdlib_files() -> list[str]:
 
     files = _walk(sysconfig.get_path("stdlib"), left_out)
     return sorted((file for file in files if file.endswith(".py")), key=os.fsencode)
+
+
+def not_for_training(files: list[str]) -> str | None:
+    """The fault, if a folder or a glob takes in held-out or unfinished files. Only where the paths differ counts."""
+    data = {file for file in files if is_record_file(file) or suffix_of(file) in ("", ".txt", *INDEXED)}
+    if 2 * len(data) <= len(files):  # A source tree may well have a train/ and a test/.
+        return None
+    paths = list(map(os.path.abspath, files))
+    shared = len(os.path.commonpath(paths))
+    first: dict[bool, str] = {}
+    for file, path in zip(files, paths, strict=True):
+        if UNFINISHED in path[shared:].split(os.sep):
+            return f"{file} is from a Spark job that has not finished, and may repeat records. Remove {UNFINISHED}/."
+        if file in data and (split := SPLIT.search(path[shared:])):
+            first.setdefault(bool(split[1]), file)
+    if len(first) < 2:
+        return None
+    return (
+        f"{first[False]} is held-out data by its name, and would be trained on with {first[True]}. Choose one split "
+        "with a glob such as 'FOLDER/**/*train*'. To train on several, make each a source of its own."
+    )
 
 
 def _walk(top: str, left_out: Callable[[str], bool]) -> Iterator[str]:

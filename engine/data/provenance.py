@@ -1,6 +1,5 @@
 """Whether token files were made for this run: with its tokenizer, and with its BOS and EOS."""
 
-import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,8 +13,9 @@ from ...parallel_state.errors import Refusal
 from ..config.data import FILES
 from ..config.schema import Config, TokenizerSource
 from .boundaries import AUTO, choose_bos, choose_boundaries, describe, name_of
+from .files import find_files, prefixes_in
 from .indexed import IndexedShard
-from .prepared import RECORD, Prepared, UsedTokenizer, read_record
+from .prepared import Prepared, UsedTokenizer, read_record
 from .shards import document_at
 from .tokenizer import Tokenizer, keeps_encoding, open_tokenizer, reachable
 from .vocabulary import Vocabulary
@@ -129,12 +129,11 @@ class Provenance:
     @cached_property
     def _first_record(self) -> tuple[str, UsedTokenizer] | None:
         """Where the config has no tokenizer, the first source's stands in."""
-        for source in (entry for entry in self._data.train if entry.type == FILES):
-            path = os.path.expanduser(source.path).removesuffix(".bin").removesuffix(".idx")
-            for pattern in (path, f"{path}-00000-of-*", f"{path}/**/*"):
-                files = sorted(glob.glob(pattern + RECORD, recursive=True))
-                if files and (record := read_record(prefix := files[0].removesuffix(RECORD))):
-                    return prefix, record.tokenizer
+        for path in (entry.path for entry in self._data.train if entry.type == FILES):
+            with suppress(Refusal):  # An evaluation does not need the training data.
+                for prefix in prefixes_in(find_files(path)):
+                    if record := read_record(prefix):
+                        return prefix, record.tokenizer
         return None
 
     def _inspect(self, shards: Sequence[IndexedShard], tokenizer: Tokenizer) -> Ends:

@@ -18,7 +18,7 @@ from .chats import holds_conversations, read_conversations
 from .checksums import CHECKSUMS
 from .corpus import Corpus
 from .documents import Kinds, data_files
-from .files import INDEXED, STDLIB, find_files, prefixes_in, stdlib_files
+from .files import INDEXED, STDLIB, find_files, not_for_training, prefixes_in, stdlib_files
 from .indexed import IndexedShard
 from .integrity import StartUpReader, Version
 from .megatron_order import split_points
@@ -27,7 +27,6 @@ from .position import Position
 from .prepared import RECORD, Prepared, UsedTokenizer, checked_records
 from .provenance import Ends, Provenance
 from .shards import LongDocuments, MemoryShard, Shard, ShardSlice, held_out_from
-from .splits import not_for_training
 from .streams import open_local
 from .text import check_stored_size, read_texts
 from .vocabulary import Vocabulary

@@ -23,7 +23,7 @@ def read_texts(
     characters = 0
     dtype = np.uint16 if max(tokenizer.size - 1, boundaries.eos, boundaries.bos or 0) < 2**16 else np.uint32
 
-    def stretches(file: str) -> Iterator[TextChunk]:
+    def chunks(file: str) -> Iterator[TextChunk]:
         nonlocal characters
         with open_raw(file) as raw:
             if holds_records(file, raw, format_1):
@@ -38,7 +38,7 @@ def read_texts(
     shards = []
     for file in files:
         runs, bounds, size = [], [np.zeros(1, np.int64)], 0
-        for batch in batches(cut(file, stretches(file), tokenizer)):
+        for batch in batches(cut(file, chunks(file), tokenizer)):
             ids, ends = tokenise(batch, tokenizer, boundaries)
             runs.append(ids.astype(dtype))
             bounds.append(ends + size)

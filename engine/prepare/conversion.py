@@ -15,9 +15,9 @@ from ...parallel_state.paths import local_path
 from ..data.boundaries import AUTO, NONE, Boundaries, as_setting, choose_boundaries, describe
 from ..data.checksums import checksums_of
 from ..data.documents import Kinds, TextChunk, holds_records, plain_texts, record_texts
+from ..data.files import not_for_training
 from ..data.pieces import Passage, batches, cut, tokenise
 from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_files, shard_name
-from ..data.splits import not_for_training
 from ..data.streams import open_local, open_raw, unpacked
 from ..data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_named
 from ..data.tokenizer_files import tokenizer_files

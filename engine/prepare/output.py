@@ -3,16 +3,15 @@
 import errno
 import fcntl
 import os
-import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 import xxhash
 
 from ...parallel_state.errors import Failure, Refusal
-from ..checkpoint.files import write_whole
+from ...parallel_state.textfiles import replace_file
 from ..data.checksums import CHECKSUMS
 from ..data.indexed import HEADER
 from ..data.prepared import RECORD, Prepared, read_record, shard_files
@@ -57,17 +56,12 @@ def keep_copy(name: str, files: dict[str, bytes]) -> None:
 
 
 def write_unless_there(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         if not (path.is_file() and path.read_bytes() == content):
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(partial, content)
-            partial.replace(path)
+            replace_file(path, content)
     except OSError as error:
         raise Failure(f"Cannot write {path}: {error.strerror}. Mend that, and run the command again.") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 @contextmanager

@@ -21,14 +21,14 @@ from ..data.pieces import Passage, Tokens
 AHEAD = 4  # batches a worker, so that one long batch does not leave the others idle
 TRIM_EVERY = 32  # batches
 
-_work: Callable[[list[Passage]], Tokens]  # set in workers only
+Work = Callable[[list[Passage]], Tokens]
+
+_work: Work  # set in workers only
 _batches = itertools.count(1)  # that this process has handled
 
 
 @contextmanager
-def worker_pool(
-    work: Callable[[list[Passage]], Tokens], workers: int
-) -> Iterator[Callable[[Iterable[list[Passage]]], Iterator[Tokens]]]:
+def worker_pool(work: Work, workers: int) -> Iterator[Callable[[Iterable[list[Passage]]], Iterator[Tokens]]]:
     """The workers are forked, so that they share the tokenizer's memory."""
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
 
@@ -53,7 +53,7 @@ def worker_pool(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(work: Callable[[list[Passage]], Tokens]) -> None:
+def _start_worker(work: Work) -> None:
     global _work
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
