@@ -16,7 +16,6 @@ from pydantic import (
 )
 
 from ...models.settings import OpenSettings, Registry, Settings, register
-from .chat import ChatConfig
 from .numbers import Length
 from .sets import with_sorted_sets
 
@@ -69,6 +68,27 @@ Sources = Annotated[
     BeforeValidator(lambda entries: [entries] if isinstance(entries, str | dict) else entries),
 ]
 BoundaryToken = Annotated[str, Field(min_length=1), BeforeValidator(lambda token: "none" if token is None else token)]
+# To a template the text `false` is true, so it is not left as text even in quotes.
+Variable = Annotated[
+    bool | int | str, BeforeValidator(lambda value: {"true": True, "false": False}.get(str(value).lower(), value))
+]
+
+
+class ChatConfig(Settings):
+    """How conversations become tokens."""
+
+    template: str | None = None
+    """A `.jinja` file, a folder or hub id that has a chat template, or `plain`. Default: the tokenizer's own."""
+    variables: dict[str, Variable] = {}
+    """Passed to the template, such as `{enable_thinking: false}`. A record's `chat_template_kwargs` go over them."""
+    reasoning: Literal["learn", "as_rendered"] = "learn"
+    """For reasoning that the template drops from earlier turns: learn it from further documents, or leave it out."""
+    overlong: Literal["skip", "refuse"] = "skip"
+    """For a conversation that does not fit `data.seq_len`: count it and leave it out, or do not start. None is cut."""
+    broken: Literal["skip", "refuse"] = "refuse"
+    """For a record that cannot be read, or that the template rejects: count it and leave it out, or do not start."""
+
+    _inherited_template: str | dict[str, str] | None = None  # an earlier stage's, which goes before the tokenizer's own
 
 
 class DataConfig(Settings):

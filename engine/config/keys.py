@@ -76,10 +76,6 @@ class Accepts:
     items: tuple[Any, ...] = ()  # the annotation of a list's items, or those of a tuple's
     entry: Any = None  # the annotation of a dict's values
 
-    @property
-    def item(self) -> Any:
-        return self.items[0] if self.items else None
-
     @classmethod
     @cache
     def of(cls, annotation: Any) -> "Accepts":
@@ -157,7 +153,7 @@ def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
     if accepts.items and isinstance(value, list | tuple | set):
         return [typed(item, kind, key, origin) for item, kind in zip(value, cycle(accepts.items))]
     if get_origin(annotation) in _LISTS and not isinstance(value, bool | float):  # One item needs no brackets.
-        return [] if value is None else [typed(value, accepts.item, key, origin)]
+        return [] if value is None else [typed(value, accepts.items[0], key, origin)]
     if isinstance(value, Mapping):
         if accepts.entry is not None:
             return {str(name): typed(entry, accepts.entry, f"{key}.{name}", origin) for name, entry in value.items()}

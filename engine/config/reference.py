@@ -32,7 +32,7 @@ def reference() -> str:
 def _values(accepts: Accepts) -> str:
     values = [name for kind, name in _TYPE_NAMES.items() if kind in accepts.types]
     values += [f"`{word}`" for word in accepts.words]
-    values += ["section"] * bool(accepts.section) + ["list"] * (accepts.item is not None)
+    values += ["section"] * bool(accepts.section) + ["list"] * bool(accepts.items)
     return ", ".join(values + ["null"] * (NoneType in accepts.types))
 
 
@@ -45,8 +45,5 @@ def _default(info: FieldInfo) -> str:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        page = Path(sys.argv[1])
-        page.write_text(page.read_text("utf-8").partition(MARKER)[0] + reference(), "utf-8")
-    else:
-        print(reference(), end="")
+    page = Path(sys.argv[1])
+    page.write_text(page.read_text("utf-8").partition(MARKER)[0] + reference(), "utf-8")

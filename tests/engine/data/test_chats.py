@@ -243,6 +243,7 @@ def test_a_template_without_a_generation_prompt_keeps_its_headers_out(tmp_path):
 
 def test_variables_keep_their_types():
     chat = load_config("tiny", ["data.chat.variables={enable_thinking: False, budget: 10, effort: low}"]).data.chat
+    assert load_config("tiny", ["data.chat.variables.a='false'"]).data.chat.variables["a"] is False
     assert chat.variables == {"enable_thinking": False, "budget": 10, "effort": "low"}
 
 
