@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from ...parallel_state.errors import Refusal
 from ..config.data import DataConfig
-from .tokenizer import TEMPLATE_FILE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from .tokenizer import TEMPLATE_FILE, Tokenizer
 
 AUTO, NONE = "auto", "none"
 # How the model families spell the end of a text. Of several, the first counts.
@@ -61,8 +61,6 @@ def choose_boundaries(
         raise Refusal(f"{section}eos is none, but every document ends with a token. Name one, or leave it out.")
     if eos != AUTO:
         end = tokenizer.id_of(eos, f"{section}eos is")
-    elif isinstance(tokenizer, ByteTokenizer):
-        end = tokenizer.eos
     else:
         end = tokenizer.declared("eos") if format_1 else _end_of_text(tokenizer)
     return Boundaries(choose_bos(tokenizer, NONE if format_1 and bos == AUTO else bos, section), end)
@@ -71,8 +69,6 @@ def choose_boundaries(
 def choose_bos(tokenizer: Tokenizer, bos: str = AUTO, section: str = "data.") -> int | None:
     if bos != AUTO:
         return None if bos == NONE else tokenizer.id_of(bos, f"{section}bos is")
-    if isinstance(tokenizer, ByteTokenizer):
-        return None
     if len(leading := tokenizer.leading_ids()) > 1:
         way_out = "Set data.bos to one of them, or to none" if section == "data." else "Give --bos or --no-bos"
         raise Refusal(
@@ -85,7 +81,7 @@ def choose_bos(tokenizer: Tokenizer, bos: str = AUTO, section: str = "data.") ->
     return leading[0] if leading else None
 
 
-def _end_of_text(tokenizer: HuggingFaceTokenizer) -> int:
+def _end_of_text(tokenizer: Tokenizer) -> int:
     """A chat model declares the end of a turn as its EOS, but its documents ended with another token."""
     declared, special = tokenizer.declared("eos"), tokenizer.special_tokens
     ends = [special[token] for token in END_OF_TEXT if token in special]

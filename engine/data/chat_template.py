@@ -13,13 +13,13 @@ import numpy as np
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
-from ..config.schema import Config
+from ..config.schema import Config, ModelConfig
 from .boundaries import END_OF_TEXT, Boundaries, Reading, choose_boundaries
 from .chat_answers import STAND_IN, Answers, Span, refuse_tags, shared_length
 from .chat_formats import BadRecord, Chat, Completion, Message
 from .chat_tokens import Encoder, as_text, follow_settings
-from .hf_tokenizer import byte_tokenizer, load_tokenizer
-from .tokenizer import ByteTokenizer, tokenizer_named
+from .hf_tokenizer import load_tokenizer
+from .tokenizer import Tokenizer, tokenizer_named
 
 PLAIN = """\
 {{- bos_token or '' }}
@@ -117,6 +117,21 @@ class ChatTokenizer:
         except BadRecord:  # prompts with completions need no template that works
             return None
 
+    def unlearnable_end(self, base: ModelConfig) -> str | None:
+        """Why adapters might never learn to end an answer: a base model may never have seen its own template's end."""
+        is_chosen = self.settings.template or self.settings._inherited_template
+        if base.init != "pretrained" or not self.has_turns or is_chosen or (end := self.end_of_turn()) is None:
+            return None
+        generation = self._own.settings("generation_config.json")
+        stops = base.eos_token_id, self.tokenizer.eos_token_id, generation.get("eos_token_id")
+        if any(end in np.ravel(np.array(stop)) for stop in stops):
+            return None
+        return (
+            f"The chat template ends an answer with {self._own.token(end)!r}, at which {base.hf} does not stop. "
+            "Adapters leave the head frozen, so they may never learn to write it. Start from the chat model, or set "
+            f"data.chat.template=plain; or, if the model knows that token, data.chat.template={base.hf}."
+        )
+
     def may_fit(self, text: str) -> bool:
         if len(text) > MAX_TOKEN_CHARACTERS * self.longest:
             return False
@@ -181,11 +196,13 @@ class ChatTokenizer:
         return message
 
     @cached_property
+    def _own(self) -> Tokenizer:
+        return tokenizer_named(self._source, self._key)
+
+    @cached_property
     def _encoder(self) -> Encoder:
-        if isinstance(own := tokenizer_named(self._source, self._key), ByteTokenizer):
-            return Encoder(byte_tokenizer())
-        follow_settings(own, self.tokenizer.added_tokens_decoder)
-        return Encoder(own.backend)
+        follow_settings(self._own, self.tokenizer.added_tokens_decoder)
+        return Encoder(self._own.backend)
 
     @cached_property
     def _checked_end(self) -> int:

@@ -10,7 +10,6 @@ import numpy as np
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from .boundaries import Boundaries, Reading
-from .chat_checks import unlearnable_end
 from .chat_fields import PREFERENCES, understood
 from .chat_format_1 import Format1Tokenizer, parse_format_1
 from .chat_formats import BadRecord, is_conversation
@@ -113,7 +112,8 @@ def read_conversations(source: str, files: list[str], config: Config, reading: R
     if others := [file for file in files if not is_record_file(file)]:
         notes.append(f"{source}: left out {len(others):,} files that hold no records (the first is {others[0]}).")
     arrays = np.asarray(tokens), np.frombuffer(learned, bool), np.asarray(bounds)
-    return Conversations(*arrays, origins, notes, tokenizer.boundaries, unlearnable_end(config, today or tokenizer))
+    unlearnable = (today or tokenizer).unlearnable_end(config.model) if config.lora.rank else None
+    return Conversations(*arrays, origins, notes, tokenizer.boundaries, unlearnable)
 
 
 def _documents(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTokenizer) -> list[Encoded] | None:

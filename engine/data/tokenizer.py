@@ -30,47 +30,6 @@ print("\\n" + tokenizer.backend_tokenizer.to_str())"""
 PROBE = "Sing, O Muse: it's 1234567 LEAGUES  to Ithaca!\n\n\tdef f(x): café Ἰθάκη 漢字 🚢"
 
 
-class ByteTokenizer:
-    """UTF-8 bytes are ids 0 to 255, and EOS is 256."""
-
-    name, size, eos, eos_token = "bytes", 257, 256, "<|endoftext|>"
-    max_characters = 2**30
-
-    def ids(self, texts: list[str]) -> list[Sequence[int]]:
-        return [memoryview(text.encode()) for text in texts]
-
-    def token(self, number: int) -> str | None:
-        return self.eos_token if number == self.eos else None
-
-    def is_special(self, number: int) -> bool:
-        return number == self.eos
-
-    def id_of(self, token: str, origin: str) -> int:
-        if token != self.eos_token:
-            raise Refusal(f"{origin} {token!r}, but the tokenizer `bytes` has no BOS, and one EOS. Leave it out.")
-        return self.eos
-
-    def digest(self, size: int) -> str:
-        """It equals that of the tokenizer in an export."""
-        return encoding_digest(json.loads(byte_tokenizer().to_str()), size)
-
-    def probe_digest(self, size: int) -> str:
-        return self.name
-
-
-def byte_tokenizer() -> tokenizers.Tokenizer:
-    """`bytes` in Hugging Face's format."""
-    # Byte-level tokenizers spell a visible Latin-1 byte as itself, and the others in turn from U+0100.
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([ByteTokenizer.eos_token])
-    return tokenizer
-
-
 class HuggingFaceTokenizer:
     max_characters = 2**25  # at once: the library needs over 100 bytes of memory for each
 
@@ -153,7 +112,10 @@ class HuggingFaceTokenizer:
                 return self.id_of(token, f"{self.folder / name} has {kind}_token")
             if isinstance(number, int) and 0 <= number < 2**31:
                 return number
-        raise Refusal(f"{self.folder} names no {kind.upper()}. Set `{kind}_token` in its tokenizer_config.json.")
+        raise Refusal(
+            f"The tokenizer {self.name} names no {kind.upper()}. Set `{kind}_token` in its tokenizer_config.json, "
+            "or choose another."
+        )
 
     def leading_ids(self) -> list[int]:
         """What the post-processor puts before a text."""
@@ -162,7 +124,43 @@ class HuggingFaceTokenizer:
         return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
 
 
-Tokenizer = ByteTokenizer | HuggingFaceTokenizer
+Tokenizer = HuggingFaceTokenizer
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes are ids 0 to 255, and EOS is 256. It has no files."""
+
+    eos_token, max_characters = "<|endoftext|>", 2**30
+
+    def __init__(self) -> None:
+        self.name, self.backend, self._digests = "bytes", byte_tokenizer(), {}
+
+    def ids(self, texts: list[str]) -> list[Sequence[int]]:
+        return [memoryview(text.encode()) for text in texts]
+
+    def id_of(self, token: str, origin: str) -> int:
+        if token != self.eos_token:
+            raise Refusal(f"{origin} {token!r}, but the tokenizer `bytes` has no BOS, and one EOS. Leave it out.")
+        return 256
+
+    def probe_digest(self, size: int) -> str:
+        return self.name
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return {"eos_token_id": 256}
+
+
+def byte_tokenizer() -> tokenizers.Tokenizer:
+    """`bytes` in Hugging Face's format."""
+    # Byte-level tokenizers spell a visible Latin-1 byte as itself, and the others in turn from U+0100.
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([ByteTokenizer.eos_token])
+    return tokenizer
 
 
 def tokenizer_named(name: str, key: str) -> Tokenizer:

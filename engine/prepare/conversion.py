@@ -122,7 +122,7 @@ def _boundaries(tokenizer: Tokenizer, options: Options) -> Boundaries:
     if not (options.bos and bos == AUTO):
         return choose_boundaries(tokenizer, bos, options.eos or AUTO, "--")
     if isinstance(tokenizer, ByteTokenizer):
-        raise Refusal("--tokenizer bytes has no BOS, and one EOS. Drop --bos and --eos.")
+        raise Refusal("--tokenizer bytes has no BOS. Drop --bos.")
     return choose_boundaries(tokenizer, NONE, options.eos or AUTO, "--")._replace(bos=tokenizer.declared("bos"))
 
 

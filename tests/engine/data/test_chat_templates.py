@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from ithaca.engine.data.chat_fields import understood
 from ithaca.engine.data.chat_formats import BadRecord
 from ithaca.engine.data.chat_template import ChatTokenizer
-from ithaca.engine.data.hf_tokenizer import byte_tokenizer
+from ithaca.engine.data.tokenizer import byte_tokenizer
 from tests.engine.data.chat_helpers import published, turns
 from tests.engine.data.helpers import config
 
