@@ -36,7 +36,7 @@ class Source(OpenSettings):
 
     # These are methods, so that a plugin's keys can have any usual name.
     def own_keys(self) -> str:
-        """Those of a plugin that are not at their defaults, as in `[digits=4]`."""
+        """Lists a plugin's keys that are not at their defaults, as in `[digits=4]`."""
         keys = self.model_dump(mode="json", exclude=set(Source.model_fields), exclude_defaults=True)
         return f"[{', '.join(f'{key}={json.dumps(keys[key])}' for key in sorted(keys))}]" if keys else ""
 
@@ -45,7 +45,7 @@ class Source(OpenSettings):
         return self.path if self.type == FILES else f"{self.type}{':' * bool(self.path)}{self.path}{self.own_keys()}"
 
     def entry_name(self) -> str:
-        """As messages, metrics and checkpoints have it."""
+        """The entry's name in messages, metrics and checkpoints."""
         return self.data_name() + (f" (min_tokens={self.min_tokens})" if self.min_tokens else "")
 
     @model_serializer(mode="wrap")

@@ -25,7 +25,7 @@ class Environment(NamedTuple):
 
     @classmethod
     def of(cls, slurm: SlurmConfig, run_dir: str) -> "Environment":
-        """A file never changes, so that no later submission changes a queued job. Its name says nothing of it."""
+        """A file never changes, so that no later submission changes a queued job. Its name reveals no content."""
         folder, named = Path(os.path.abspath(run_dir), "slurm"), slurm.environment_file
         variables = (_read(Path(named).expanduser(), folder) if named else {}) | slurm.environment
         if not variables:
@@ -61,7 +61,7 @@ class Environment(NamedTuple):
 
 
 def store_environment(config: Config) -> Config:
-    """For whoever writes a config that may be submitted later."""
+    """Moves the variables into their private file, before a config is written that may be submitted later."""
     if not config.slurm.environment:
         return config
     environment = Environment.of(config.slurm, config.run.dir)

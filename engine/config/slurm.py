@@ -63,7 +63,7 @@ def checked_variables(pairs: Any) -> dict[str, str | None]:
 
 
 def seconds_of(time: str) -> int:
-    """Of Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`; 0 for anything else."""
+    """Reads Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`. Anything else gives 0."""
     if not (match := _TIME.fullmatch(time)):
         return 0
     days, *parts = (int(part or 0) for part in match.groups())
@@ -120,7 +120,7 @@ class SlurmConfig(Settings):
 
     @property
     def memory_gib(self) -> float | None:
-        """None if the job takes all of a node's. Slurm's default unit is the mebibyte."""
+        """The memory asked for, or None for all of a node's. Slurm's default unit is the mebibyte."""
         size = self.memory or "0"
         return int(size.rstrip("KMGT")) * {"K": 2**-20, "G": 1, "T": 2**10}.get(size[-1], 2**-10) or None
 

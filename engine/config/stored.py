@@ -27,7 +27,7 @@ def newest_first(run_dir: Path) -> list[Path]:
 
 
 def stored_config(checkpoint: Path) -> Any:
-    """From the manifest, since `config.yaml` may have been edited. Whatever reads the weights reports corruption."""
+    """Reads the manifest's config, since `config.yaml` may be edited. Reading the weights reports any corruption."""
     with suppress(OSError, Refusal, ValueError, LookupError, TypeError, RecursionError):
         if (checkpoint / MANIFEST).is_file():
             return json.loads(read_text(checkpoint / MANIFEST, MAX_MANIFEST_BYTES))["config"]

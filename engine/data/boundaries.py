@@ -26,21 +26,21 @@ class Reading(BaseModel, frozen=True):
     bos: str = AUTO
     eos: str = AUTO
     format_1: bool = False
-    """By the rules of format 1, for records and for what `auto` means."""
+    """Whether records are read, and `auto` is resolved, as in checkpoint format 1."""
 
     @classmethod
     def of(cls, data: DataConfig) -> "Reading":
         return cls(bos=data.bos, eos=data.eos)
 
     def under(self, data: DataConfig) -> "Reading":
-        """With the keys that the user has set."""
+        """Returns a copy in which the keys that the user has set take precedence."""
         return self.model_copy(update={key: getattr(data, key) for key in ("bos", "eos") if data.is_explicit(key)})
 
     def boundaries(self, tokenizer: Tokenizer) -> Boundaries:
         return choose_boundaries(tokenizer, self.bos, self.eos, format_1=self.format_1)
 
     def resolved(self, tokenizer: Tokenizer) -> "Reading":
-        """With the tokens that `auto` stands for."""
+        """Returns a copy that names the tokens for which `auto` stands."""
         bos, eos = (as_setting(tokenizer, number) for number in self.boundaries(tokenizer))
         return self.model_copy(update={"bos": bos, "eos": eos})
 

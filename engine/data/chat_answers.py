@@ -41,7 +41,7 @@ class Rendered:
 
     text: str
     tags: dict[Tag, int]
-    """Where each first stood, in that order."""
+    """The offset at which each tag first stood, in the order of the text."""
     marks: list[Span]
     """What `{% generation %}` encloses."""
 
@@ -94,7 +94,7 @@ class Answers:
         """What the template leaves out at inference too, and the answers can do without."""
 
     def documents(self) -> list[Document]:
-        """The whole conversation. An answer that has lost something there is learned where it is the last instead."""
+        """Most conversations are one document. An answer that loses something there gets one that ends with it."""
         pending, end, documents = self._plain.answers, len(self._plain.messages), []
         while pending:
             whole = self._rendered(end)
@@ -166,7 +166,7 @@ class Answers:
         return Document(head + turn.text[here + agreed :], [(start + shift, end + shift)])
 
     def _span(self, index: int, whole: Rendered, tagged: bool) -> Span:
-        """From the end of the generation prompt to the end of the turn."""
+        """Finds an answer, from the end of its generation prompt to the end of its turn."""
         chat = self._tagged if tagged else self._plain
         prompt = self._prompt(chat, index)
         start = _end_in(whole, prompt, index)
@@ -232,7 +232,7 @@ def shared_length(one: Any, other: Any) -> int:
 
 
 def _last_shared_tag(whole: Rendered, part: Rendered, messages: int) -> tuple[int, int]:
-    """Its place in each, among the tags of the first `messages`."""
+    """Finds the last tag of the first `messages` that both texts have, and returns its offset in each."""
     shared: Iterator[Tag] = (tag for tag in reversed(part.tags) if tag in whole.tags and 0 <= tag.message < messages)
     tag = next(shared, None)
     return (whole.tags[tag], part.tags[tag]) if tag else (0, 0)

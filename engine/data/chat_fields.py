@@ -18,7 +18,7 @@ _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.
 
 
 def understood(record: dict[str, Any], is_table: bool) -> Chat | Completion | None:
-    """None for a record that has no answer to learn."""
+    """Reads a record of any format. Returns None if it has no answer to learn."""
     try:
         fields = from_table(record) if is_table else record
     except (ValueError, RecursionError) as error:
@@ -116,7 +116,7 @@ def _message(entry: Any, where: str) -> Any:
 
 
 def _variables(given: dict[str, Any]) -> dict[str, Any]:
-    """To a template the text `false` is true."""
+    """Collects a record's template variables. The text `false` becomes a bool, or a template would take it as true."""
     variables = {name: given[name] for name in ("enable_thinking",) if name in given}
     if isinstance(documents := given.get("documents"), list) and all(isinstance(item, dict) for item in documents):
         variables["documents"] = documents or None
@@ -126,7 +126,7 @@ def _variables(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_unread(given: dict[str, Any], chat: Chat | Completion) -> None:
-    """A field of one format in a record of another. It is harmless where the conversation has its text anyway."""
+    """Refuses a field of one format in a record of another, unless the conversation has its text anyway."""
     names = ["system", "system_prompt", "completion"]
     if given.keys() & LISTS:
         names += ["history"]

@@ -45,7 +45,7 @@ def is_conversation(record: dict[str, Any]) -> bool:
 
 
 def parse(record: dict[str, Any]) -> Chat | Completion | None:
-    """None for a record that has no answer. Runs of format 1 rely on the result, so `chat_fields` adds what is new."""
+    """Returns None for a record with no answer. Runs of format 1 rely on this, so `chat_fields` adds what is new."""
     given = {field: value for field, value in record.items() if value is not None}  # tables fill gaps with null
     unlearned = 0
     if field := next((field for field in ("messages", "conversations") if field in given), None):
@@ -122,7 +122,7 @@ def _message(entry: Any, where: str) -> Message:
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
-    """As templates expect it: the arguments are an object, where OpenAI's format has a string of JSON."""
+    """Templates expect a call's arguments as an object, where OpenAI's format has a string of JSON."""
     call = decoded(call, dict, f"{where}.tool_calls")
     call = {"type": "function", **(call if "function" in call else {"function": call})}
     function = decoded(call["function"], dict, f"{where}.tool_calls")

@@ -73,7 +73,7 @@ class ChatTokenizer:
         (self._source, self._key), self._ends = config.tokenizer, (chosen.bos, chosen.eos)
         self.settings, self.longest = config.data.chat, config.data.seq_len + 1
         self.tokenizer = load_tokenizer(self._source, self._key)
-        """Transformers' own, for the template and the names of special tokens. It may split text otherwise."""
+        """Transformers' tokenizer gives the template and the special tokens' names. Its ids are not used."""
         self.boundaries: Boundaries | None = None
         """The BOS and EOS of plain prompts and completions, once one has been encoded."""
         self.has_turns = False
@@ -83,7 +83,7 @@ class ChatTokenizer:
 
     @cached_property
     def template(self) -> str | dict[str, str]:
-        """Some tokenizers have several, by name."""
+        """The chat template. Some tokenizers have several, by name."""
         named, key = self.settings.template, "data.chat.template"
         if not named and self.settings._inherited_template:
             return self.settings._inherited_template
@@ -147,7 +147,7 @@ class ChatTokenizer:
         return self._encode_plain(record) if isinstance(record, Completion) else self._encode_chat(record)
 
     def _encode_plain(self, record: Completion) -> list[Encoded] | None:
-        """As a document of raw text. A BOS or EOS that the record spells itself is not repeated."""
+        """Encodes it as a document of raw text. A BOS or EOS that the record spells itself is not repeated."""
         if not self.may_fit(text := record.prompt + record.completion):
             return None
         self.boundaries = self.boundaries or choose_boundaries(tokenizer_named(self._source, self._key), *self._ends)
@@ -206,7 +206,7 @@ class ChatTokenizer:
 
     @cached_property
     def _checked_end(self) -> int:
-        """What is wrong here is wrong for every record."""
+        """The token that ends a turn. A fault found here holds for every record, so it refuses the run."""
         templates = "".join(self.template.values()) if isinstance(self.template, dict) else self.template
         if unknown := [name for name in self.settings.variables if name not in templates]:
             raise Refusal(f"data.chat.variables has {unknown[0]!r}, which the chat template never reads. Remove it.")

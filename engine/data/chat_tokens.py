@@ -55,7 +55,7 @@ class Encoder:
         return [(token, b) for token, (a, b) in zip(found.ids, found.offsets, strict=True) if text[a:b].strip()]
 
     def learned(self, text: str, found: tokenizers.Encoding, spans: list[Span], end_of_turn: int) -> np.ndarray:
-        """The tokens of these spans. Where a span stops short of the token that ends its turn, that one too."""
+        """Marks the tokens of these spans, and the token that ends a turn if its span stops short of it."""
         ids, offsets = found.ids, found.offsets
         ends, learned = np.array([end for _, end in offsets]), np.zeros(len(ids), bool)
 
@@ -77,7 +77,7 @@ class Encoder:
         return learned
 
     def refuse_unknown(self, text: str, found: tokenizers.Encoding, learned: np.ndarray) -> None:
-        """The model would learn to write the unknown token."""
+        """Refuses an answer that needs the unknown token, since the model would learn to write that."""
         for at in np.flatnonzero(learned & (np.array(found.ids) == self._unknown)):
             if (spelled := text[slice(*found.offsets[at])]).strip() != found.tokens[at]:
                 raise BadRecord(
@@ -86,7 +86,7 @@ class Encoder:
 
 
 def as_text(value: Any, special: re.Pattern[str]) -> Any:
-    """With each string's `special` tokens broken, so that they are encoded as the letters that spell them."""
+    """Breaks the `special` tokens in each string, so that they are encoded as the letters that spell them."""
     if isinstance(value, dict):
         return {key: as_text(item, special) for key, item in value.items()}
     if isinstance(value, list):

@@ -39,7 +39,7 @@ class Conversations:
 
 
 def holds_conversations(files: list[str]) -> bool:
-    """By the first record that is a conversation or a text. Preferences count, so that they are refused by name."""
+    """The first record that is a conversation or a text decides. Preferences count, to be refused by name."""
     for record in islice(
         (record for _, record in records_in(files) if not isinstance(record, Broken)), TELLING_RECORDS
     ):
@@ -117,7 +117,7 @@ def read_conversations(source: str, files: list[str], config: Config, reading: R
 
 
 def _documents(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTokenizer) -> list[Encoded] | None:
-    """Those that have something to learn. None if the record is too long."""
+    """Returns the record's documents that have something to learn, or None if it is too long."""
     if isinstance(record, Broken):
         raise BadRecord(f"{record.fault}. Mend or remove the record")
     chat = (parse_format_1 if isinstance(tokenizer, Format1Tokenizer) else understood)(record, not place.line)

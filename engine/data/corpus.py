@@ -64,7 +64,7 @@ class Corpus:
             index += 1
 
     def bounds(self, start: int, stop: int) -> np.ndarray:
-        """Of the documents that tokens `[start, stop)` touch."""
+        """Returns the bounds of the documents that tokens `[start, stop)` touch."""
         found = list(self.find(start, stop))
         head = start - (found[0].starts[0] - found[0].heads[0])
         return np.cumsum(np.concatenate([[head], *(each.ends - each.heads for each in found)]))
@@ -91,11 +91,11 @@ class Cut:
 
     @classmethod
     def window(cls, corpus: Corpus, seq_len: int, number: int) -> "Cut":
-        """The one after the last whole window is padded."""
+        """Returns a window by its number. The one after the last whole window is padded."""
         return cls(corpus, seq_len, [(number * seq_len, min((number + 1) * seq_len + 1, corpus.size))])
 
     def lengths(self) -> np.ndarray:
-        """Of its documents. This reads no token."""
+        """Returns the lengths of its documents, without reading a token."""
         if self.undivided:
             return np.diff(self.pieces)[:, 0]
         return np.concatenate([found.stops - found.starts for found in self._found()])

@@ -52,7 +52,7 @@ class Kinds(NamedTuple):
 
     records: str | None = None
     text: str | None = None
-    """One that is named .txt."""
+    """The first plain text that is named .txt."""
     other_text: str | None = None
 
     @classmethod

@@ -17,7 +17,7 @@ class Version(BaseModel):
     """What tells apart two states of a source whose fingerprint only samples it. A checkpoint stores it."""
 
     checksum: str | None = None
-    """Of every byte, if that is known."""
+    """A checksum of every byte, if all files have one."""
     times: str | None = None
     """A digest of when the files were last written."""
 
@@ -37,12 +37,12 @@ class Version(BaseModel):
 
 
 def differ(earlier: Version | None, now: Version | None) -> bool:
-    """True only if that is certain."""
+    """Whether the content is known to differ, which takes a checksum on both sides."""
     return bool(earlier and now and earlier.checksum and now.checksum and earlier.checksum != now.checksum)
 
 
 def doubts(source: str, earlier: Version | None, now: Version | None) -> list[str]:
-    """What a resume cannot know about a source that has the checkpoint's fingerprint. If it could know, it must."""
+    """Says what a resume cannot verify of a source with the right fingerprint. It refuses if checksums could tell."""
     if not now or (earlier and ((earlier.checksum and now.checksum) or earlier.times == now.times)):
         return []
     compared = "Its size and some places are as they were; whether the rest is, is not known"

@@ -41,7 +41,7 @@ class Groups:
         return list(zip(starts.tolist(), np.minimum(stops, order.size).tolist(), strict=True))
 
     def frontier(self, anchor: Anchor, position: int) -> tuple[int, int]:
-        """As `Walk.frontier`. A group that was begun counts whole."""
+        """Returns what `Walk.frontier` does for windows. A group that was begun counts whole."""
         epoch, number = divmod(anchor[0] + (position > anchor[1]), self.count)
         return epoch, self._edge(number) * self._order.unit_tokens
 
@@ -76,7 +76,7 @@ class Packs:
 
     @cached_property
     def per_epoch(self) -> int:
-        """Exact for a source of one group, and otherwise estimated from the first."""
+        """The samples in an epoch: exact for a source of one group, and otherwise estimated from the first."""
         packed = self._packed(0)
         if self.groups.count == 1 or not len(packed):
             return len(packed) or max(self._order.windows, 1)
@@ -112,11 +112,11 @@ class Packs:
             return self._near
 
     def in_one_epoch(self) -> int:
-        """The first epoch's samples, exactly. It packs them all."""
+        """Counts the first epoch's samples exactly, by packing them all."""
         return sum(map(self._count, range(self.groups.count)))
 
     def describe(self, position: int, share: float) -> list[str]:
-        """The epochs are estimated from the last anchor, so that nothing more is packed."""
+        """Start-up lines. The epochs are estimated from the last anchor, so that nothing more is packed."""
         (group, first), packed = self._near, self._packed(0)
         epochs = group / self.groups.count + (position - first) / self.per_epoch
         padding = 1 - np.diff(packed.pieces).sum() / max(len(packed) * (self._order.seq_len + 1), 1)

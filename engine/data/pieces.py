@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
 
 
 def cut(path: str, chunks: Iterable[TextChunk], tokenizer: Tokenizer) -> Iterator[Passage]:
-    """An empty text is no document."""
+    """Cuts the texts into passages that are short enough to tokenise. An empty text is no document."""
     held, repeated, first, at = "", 0, True, PIECE
     for text, last in chunks:
         held, start = held + text, 0

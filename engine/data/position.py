@@ -67,7 +67,7 @@ class Position(BaseModel):
     """The sample numbers left out so far."""
     phases: list[BlendSegment] = []
     sources: list[SourcePosition] = []
-    """By stream. Sources that left the blend stay, and go on from their position if they come back."""
+    """Indexed by stream number. A source that left the blend stays, and goes on from its position if it returns."""
     megatron_samples: NonNegativeInt | None = None
     """The length of run that Megatron's order was drawn for, if it is in use."""
     validation: Reading = FORMAT_1
@@ -258,7 +258,7 @@ def enter_stage(source: SourcePosition, seq_len: int, seed: int, packed: bool) -
 
 
 def _epochs(source: SourcePosition) -> float:
-    """If packed, up to the start of the group under way."""
+    """Counts the epochs taken. A packed source counts up to the start of the group under way."""
     if source.order.packed:
         return source.anchor[0] / Groups(source.order).count
     return source.position / source.order.windows

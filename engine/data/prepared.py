@@ -48,7 +48,7 @@ class Prepared(BaseModel):
     documents: list[int] = [0] * 32
     """By length: entry `k` counts those of `2**k` to `2**(k+1) - 1` tokens."""
     tokens: list[int] = [0] * 32
-    """In those documents."""
+    """The tokens in the documents of each of those lengths."""
 
 
 def shard_name(name: str, index: int, count: int) -> str:
@@ -71,7 +71,7 @@ def read_record(prefix: str) -> Prepared | None:
 
 
 def checked_records(source: str, prefixes: list[str]) -> dict[str, Prepared]:
-    """By prefix. Files that `ithaca prepare` did not write have no record, and pass."""
+    """Returns each prefix's record. Files that `ithaca prepare` did not write have none, and pass."""
     records = {prefix: record for prefix in prefixes if (record := read_record(prefix))}
     path = os.path.expanduser(source)
     shards = [shard for shard in map(SHARD.fullmatch, prefixes) if shard]

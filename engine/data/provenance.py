@@ -47,7 +47,7 @@ class Provenance:
             return None
 
     def tokenizer(self) -> Tokenizer:
-        """The config's."""
+        """Returns the config's tokenizer, or raises the reason why there is none."""
         if not self._own:
             raise self._fault or AssertionError
         return self._own

@@ -44,7 +44,7 @@ class Samples:
         self, sources: Sources, start: Position, feeds: Mapping[int, Feed], skip: list[Range], notes: list[str]
     ) -> None:
         self.sources = sources
-        """What the training sources hold, also for `open_validation`."""
+        """The opened training sources, which `open_validation` shares."""
         sources.validation = start.validation
         self.first = start.consumed
         """The index to go on from: 0, unless this is a resume."""
@@ -65,7 +65,7 @@ class Samples:
         return self._cut(i).sample()
 
     def lengths(self, i: int) -> np.ndarray:
-        """Of sample `i`'s documents, without reading its tokens."""
+        """Returns the lengths of sample `i`'s documents, without reading its tokens."""
         return self._cut(i).lengths()
 
     def documents(self, i: int) -> list[DocumentSpan]:
@@ -79,7 +79,7 @@ class Samples:
         return operator.index(i) + self._shifts[bisect_right(self._gaps, i)]
 
     def anchors(self, consumed: int) -> Anchors:
-        """The only part of `state` that reads the data."""
+        """Finds the group under way in each packed source. This is the only part of `state` that reads the data."""
         if not (packs := {stream: feed for stream, feed in self._feeds.items() if isinstance(feed, Packs)}):
             return {}
         segment, positions = self._start.phases[-1], {stream: self._start.sources[stream].position for stream in packs}

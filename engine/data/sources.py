@@ -131,7 +131,7 @@ class Sources:
         return replace(corpus, notes=[*corpus.notes, *self._overlaps(entry, slices, content.reading)])
 
     def _overlaps(self, entry: Source, slices: list[ShardSlice], reading: Reading) -> Iterator[str]:
-        """Who names the same files twice means it. A folder or a glob takes in a file unnoticed."""
+        """Naming the same files in both keys is deliberate, and gets a warning. A partial overlap is a mistake."""
         files = {os.path.realpath(part.shard.path): part for part in slices}
         for ends in self._trained:
             if shared := [it.shard.path for file, it in files.items() if it.size and it.start < ends.get(file, 0)]:

@@ -66,7 +66,7 @@ class HuggingFaceTokenizer:
         return max(self._vocabulary.values(), default=-1) + 1
 
     def ids(self, texts: list[str]) -> list[Sequence[int]]:
-        """With no special token added."""
+        """Encodes each text, and adds no special token."""
         try:
             return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:
@@ -84,13 +84,13 @@ class HuggingFaceTokenizer:
         return number
 
     def digest(self, size: int) -> str:
-        """Of all that decides how text becomes the ids below `size`. Tokens that were added later do not count."""
+        """Digests all that decides how text becomes the ids below `size`. Tokens added later do not count."""
         if size not in self._digests:
             self._digests[size] = encoding_digest(json.loads(self.backend.to_str()), size)
         return self._digests[size]
 
     def probe_digest(self, size: int) -> str:
-        """Of the vocabulary below `size` and one sentence's tokens. Two tokenizers can share it and still differ."""
+        """Digests the vocabulary below `size` and one sentence's tokens. Different tokenizers can agree on it."""
         vocabulary = sorted((number, token) for token, number in self._vocabulary.items() if number < size)
         probe = None
         with suppress(Refusal):
@@ -151,7 +151,7 @@ class ByteTokenizer(Tokenizer):
 
 
 def byte_tokenizer() -> tokenizers.Tokenizer:
-    """`bytes` in Hugging Face's format."""
+    """Builds the tokenizer `bytes` in Hugging Face's format."""
     # Byte-level tokenizers spell a visible Latin-1 byte as itself, and the others in turn from U+0100.
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
@@ -191,7 +191,7 @@ def _load(file: Path) -> tokenizers.Tokenizer:
 
 
 def _converted(source: str, key: str) -> str:
-    """An older tokenizer, through Transformers. That brings in torch, so it has a process of its own."""
+    """Converts an older tokenizer with Transformers. That imports torch, so it runs in a process of its own."""
     folder = locate(source, [*OLDER_FILES, *CONFIG_FILES], key)
     fault = f"{key}={source} has no tokenizer.json"
     if any(file for pattern in OLDER_FILES for file in folder.glob(pattern)):

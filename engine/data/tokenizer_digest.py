@@ -35,7 +35,7 @@ def _steps(step: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:
 
 
 def _settings(part: dict[str, Any]) -> dict[str, Any]:
-    """Those that are on. Off is spelled null, false or "", and a later library may know more that are off."""
+    """Keeps the settings that are on. Off is spelled null, false or "", and a later library may add more."""
     return {
         name: value
         for name, value in part.items()

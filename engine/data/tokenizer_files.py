@@ -14,7 +14,7 @@ PATTERNS = [*TOKENIZER_FILES, "config.json"]
 
 
 def tokenizer_files(name: str, key: str) -> dict[str, bytes]:
-    """Each is named by its path in a Hugging Face folder. A model without a tokenizer gives none."""
+    """Reads a tokenizer's files, by their paths in a Hugging Face folder. A model without a tokenizer has none."""
     folder, named = locate(name, PATTERNS, key), Path(name).expanduser()
     paths = {str(path.relative_to(folder)): path for pattern in PATTERNS for path in sorted(folder.glob(pattern))}
     if key != "model.hf" and named.is_file() and named.name not in paths:
