@@ -17,10 +17,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ithaca.models.attention.kernels import Needs
-from ithaca.models.attention.kernels.flash2 import Flash2
-from ithaca.models.attention.kernels.flash3 import Flash3
-from ithaca.models.attention.kernels.flash4 import Flash4
+from ithaca.models.attention.kernels import Flash2, Flash3, Flash4, Needs
 from ithaca.models.attention.masks import Mask
 from ithaca.models.ops import fp8
 from ithaca.models.self_test import self_test_attention, self_test_fp8
@@ -74,7 +71,7 @@ def flash_extension(source):
     return types.SimpleNamespace(fwd=forward, varlen_fwd=forward, bwd=backward, varlen_bwd=backward)
 
 
-def assert_proves_itself(kernel, *functions):
+def assert_passes_the_self_test(kernel, *functions):
     assert kernel.missing() is None
     for function in functions:
         if hasattr(function, "register_kernel"):  # an operator for CUDA alone
@@ -90,7 +87,7 @@ def check_flash2(source):
     library = importlib.import_module("flash_attn.flash_attn_interface")
     for mask in MASKS.values():
         assert_shapes_fit(Flash2(), mask)  # the library's own fake kernels
-    assert_proves_itself(Flash2(), library._flash_attn_varlen_forward, library._flash_attn_varlen_backward)
+    assert_passes_the_self_test(Flash2(), library._flash_attn_varlen_forward, library._flash_attn_varlen_backward)
     # Its early draft of flash_attn/cute now hides the installed flash-attn 4, and must not be taken for it.
     assert "flash-attn 2 may hide it" in Flash4().missing()
 
@@ -100,7 +97,7 @@ def check_flash3(source):
     sys.modules["flash_attn_3"] = sys.modules["flash_attn_3._C"] = mock.MagicMock()
     library = importlib.import_module("flash_attn_interface")
     library.flash_attn_3_cuda = library.flash_attn_3_gpu = extension
-    assert_proves_itself(Flash3(), library._flash_attn_forward, library._flash_attn_backward)
+    assert_passes_the_self_test(Flash3(), library._flash_attn_forward, library._flash_attn_backward)
 
 
 def test_flash2():

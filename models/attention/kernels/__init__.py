@@ -5,35 +5,11 @@ import torch
 from ...ops.libraries import capability, refusal
 from .cudnn import LEAST_SCORES, Cudnn
 from .dense import CpuFlash, Matmuls
-from .flash2 import Flash2
-from .flash3 import Flash3
-from .flash4 import Flash4
-from .interface import Gradients, Kernel, Needs
-from .torch_flash import CudaFlash
+from .flash import CudaFlash, Flash2, Flash3, Flash4
+from .interface import Gradients as Gradients
+from .interface import Kernel, Needs
 
-__all__ = [
-    "KERNELS",
-    "CpuFlash",
-    "CudaFlash",
-    "Gradients",
-    "Kernel",
-    "Matmuls",
-    "Needs",
-    "candidates",
-    "choose_kernel",
-    "faster_kernel",
-    "fastest_kernel",
-]
-
-KERNELS: tuple[Kernel, ...] = (
-    Flash2(),
-    CudaFlash(),
-    Cudnn(least_scores=LEAST_SCORES),
-    Flash3(),
-    Flash4(),
-    CpuFlash(),
-    Matmuls(),
-)
+KERNELS = Flash2(), CudaFlash(), Cudnn(least_scores=LEAST_SCORES), Flash3(), Flash4(), CpuFlash(), Matmuls()
 # What has code of its own for a generation of GPUs, fastest first. The others follow in the order above.
 _AHEAD = {9: ["flash3", "flash4", "cudnn"], 10: ["flash4", "cudnn"], 11: ["flash4", "cudnn"]}
 
@@ -43,7 +19,7 @@ def candidates(asked: str, needs: Needs) -> list[Kernel]:
     by_key = {kernel.key: kernel for kernel in KERNELS}
     if asked == "auto":
         order = dict.fromkeys([*_AHEAD.get(capability(needs.device)[0], []), *by_key])
-        return [by_key[key] for key in order if not by_key[key].why_not(needs)]
+        return [by_key[key] for key in order if not (by_key[key].unfit(needs) or by_key[key].missing())]
     kernel = by_key[asked]
     unfit, missing = kernel.unfit(needs), kernel.missing()
     if unfit or missing:

@@ -16,8 +16,8 @@ from torch import Tensor
 from ....parallel_state import torch_private
 from ...ops.libraries import capability, cudnn_version
 from ..masks import Mask
+from .flash import CudaFlash
 from .interface import Gradients, Kernel, Needs, fused_unfit, segments
-from .torch_flash import CudaFlash
 
 LENGTHS_AN_OCTAVE = 16
 # Heads × queries × keys. An estimate: below this, an H100 finishes sooner than the host makes the next call.
@@ -85,10 +85,8 @@ def _parts(mask: Mask, shortest: int) -> list[tuple[slice, slice, Mask | None]]:
         for group in ([segment] for segment in run) if dense else [list(run)]:
             sides = list(zip(*group, strict=True))
             queries, keys = (slice(side[0].start, side[-1].stop) for side in sides)
-            cu_seqlens = [(0, *(span.stop - side[0].start for span in side)) for side in sides]
-            parts.append(
-                (queries, keys, None if dense else Mask(cu_seqlens[0], cu_seqlens[1], mask.causal, mask.window_left))
-            )
+            cu_q, cu_k = ((0, *(span.stop - side[0].start for span in side)) for side in sides)
+            parts.append((queries, keys, None if dense else Mask(cu_q, cu_k, mask.causal, mask.window_left)))
     return parts
 
 
@@ -112,7 +110,7 @@ def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
     queries, keys = _padded(len(q)), _padded(len(k))
     lse = F.pad(lse, (0, queries - len(q))).contiguous()[None, :, :, None]
     seed = q.new_zeros((), dtype=torch.int64)
-    no_dropout_bias_or_bounds = seed, seed, None, None, None
+    no_dropout_bias_or_cu_seqlens = seed, seed, None, None, None
     tensors = *map(_dense, (grad, q, k, v, out)), lse
-    dq, dk, dv = torch_private.cudnn_backward(*tensors, *no_dropout_bias_or_bounds, queries, keys, 0.0, causal)
+    dq, dk, dv = torch_private.cudnn_backward(*tensors, *no_dropout_bias_or_cu_seqlens, queries, keys, 0.0, causal)
     return _packed(dq, q), _packed(dk, k), _packed(dv, v)

@@ -28,10 +28,8 @@ class _DenseKernel(Kernel):
     """Covers a `Mask` with calls on [batch, heads, tokens, head_size]. A window is cut into short bands of queries."""
 
     @abstractmethod
-    def _band_rows(self, q: Tensor, mask: Mask) -> int: ...
-
-    @abstractmethod
-    def _needs_bands(self, keys: int, mask: Mask) -> bool: ...
+    def _band_rows(self, q: Tensor, keys: int, mask: Mask) -> int | None:
+        """How many queries a band has. None takes a segment of so many keys whole."""
 
     @abstractmethod
     def _forward(self, *qkv: Tensor, causal: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]: ...
@@ -72,9 +70,9 @@ class _DenseKernel(Kernel):
     def _calls(self, q: Tensor, mask: Mask) -> Iterator[_Call]:
         for (_, length), alike in groupby(segments(mask), lambda segment: (len(segment[0]), len(segment[1]))):
             run = list(alike)
-            if self._needs_bands(length, mask):
+            if rows := self._band_rows(q, length, mask):
                 for queries, keys in run:
-                    yield from _bands(queries, keys, mask, self._band_rows(q, mask))
+                    yield from _bands(queries, keys, mask, rows)
             else:
                 (queries, keys), (last_queries, last_keys) = run[0], run[-1]
                 yield _Call(slice(queries.start, last_queries.stop), slice(keys.start, last_keys.stop), len(run))
@@ -115,11 +113,8 @@ class CpuFlash(_DenseKernel):
     def unfit(self, needs: Needs) -> str | None:
         return None if needs.device.type == "cpu" else "it runs on a CPU only"
 
-    def _band_rows(self, q: Tensor, mask: Mask) -> int:
-        return 256
-
-    def _needs_bands(self, keys: int, mask: Mask) -> bool:
-        return mask.window_left is not None and mask.window_left < keys - 1
+    def _band_rows(self, q: Tensor, keys: int, mask: Mask) -> int | None:
+        return 256 if mask.window_left is not None and mask.window_left < keys - 1 else None
 
     def _forward(self, *qkv: Tensor, causal: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return torch_private.cpu_flash_forward(*qkv, 0.0, causal, attn_mask=bias)
@@ -136,14 +131,8 @@ class Matmuls(_DenseKernel):
     def __init__(self, most_scores: int = MOST_SCORES) -> None:
         self._most_scores = most_scores
 
-    def unfit(self, needs: Needs) -> str | None:
-        return None
-
-    def _band_rows(self, q: Tensor, mask: Mask) -> int:
+    def _band_rows(self, q: Tensor, keys: int, mask: Mask) -> int:
         return max(1, self._most_scores // (q.shape[1] * mask.longest[1]))
-
-    def _needs_bands(self, keys: int, mask: Mask) -> bool:
-        return True
 
     def _forward(self, *qkv: Tensor, causal: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         q, k, v = (self._by_kv_head(x, qkv[1]) for x in qkv)

@@ -29,25 +29,22 @@ class Needs(NamedTuple):
 
 
 class Kernel(ABC):
-    key: str  # its word for kernels.attention
+    key: str  # Its value of `kernels.attention`.
     name: str
-    install: str | None = None  # a shell command, unless it comes with torch
-    shortest = 1  # it hands shorter documents to another kernel
+    install: str | None = None  # A shell command, unless it comes with torch.
+    shortest = 1  # It hands shorter documents to another kernel.
 
     def missing(self) -> str | None:
         """Why its library cannot be used on this machine."""
         return None
 
-    @abstractmethod
     def unfit(self, needs: Needs) -> str | None:
         """Why it could not do this work, even if it were installed."""
+        return None
 
     def for_self_test(self) -> "Kernel":
         """The same, but taking documents that are short enough for a dense reference."""
         return self
-
-    def why_not(self, needs: Needs) -> str | None:
-        return self.unfit(needs) or self.missing()
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]: ...
@@ -70,25 +67,6 @@ def fused_unfit(needs: Needs, least_capability: tuple[int, int], widest_head: in
 
 
 def segments(mask: Mask) -> list[tuple[range, range]]:
-    """The queries and keys of each."""
+    """The queries and keys of each document, or of each ring block."""
     pairs = zip(pairwise(mask.cu_seqlens_q), pairwise(mask.cu_seqlens_k), strict=True)
     return [(range(*queries), range(*keys)) for queries, keys in pairs]
-
-
-def window(mask: Mask) -> tuple[int | None, int | None]:
-    """How far a query sees to the left and to the right. Both are None if the mask's reach hides nothing."""
-    if mask.window_left is None or mask.window_left >= mask.longest[1] - 1:
-        return None, None
-    return mask.window_left, 0 if mask.causal else None
-
-
-def signed_window(mask: Mask) -> dict[str, int]:
-    """As keywords for the kernels that write "no limit" as -1."""
-    left, right = (-1 if side is None else side for side in window(mask))
-    return {"window_size_left": left, "window_size_right": right}
-
-
-def varlen(q: Tensor, mask: Mask) -> dict[str, Tensor | int | float]:
-    """The keywords that FlashAttention 2, 3 and 4 share, forward and backward."""
-    names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "softmax_scale"
-    return dict(zip(names, (*mask.cu_seqlens_on(q.device), *mask.longest, q.shape[-1] ** -0.5), strict=True))

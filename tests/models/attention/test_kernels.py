@@ -13,13 +13,14 @@ from ithaca.models.attention.kernels import (
     KERNELS,
     CpuFlash,
     CudaFlash,
+    Flash3,
+    Flash4,
     Matmuls,
     Needs,
     candidates,
     choose_kernel,
     cudnn,
     fastest_kernel,
-    flash3,
 )
 from ithaca.models.attention.masks import Mask, blocks_between
 from ithaca.models.self_test import self_test_attention
@@ -99,7 +100,7 @@ def test_cudnns_share_and_the_rest_make_up_any_ring_block(cudnn_shapes, cuts, ri
         torch.testing.assert_close(*kernel_and_dense(kernel, block.mask), atol=1e-5, rtol=1e-5)
 
 
-def test_the_proof_reaches_cudnn_with_and_without_a_causal_mask(cudnn_shapes):
+def test_the_self_test_reaches_cudnn_with_and_without_a_causal_mask(cudnn_shapes):
     kernel = cudnn.Cudnn(CpuFlash(), shortest=512, least_scores=cudnn.LEAST_SCORES)
     assert self_test_attention(kernel, Needs(torch.device("cpu"), torch.float32, 8)) is None
     assert cudnn_shapes == [(576, 576), (576, 512), (576, 576)]
@@ -164,7 +165,7 @@ def test_a_missing_or_unfit_kernel_is_passed_over_or_refused(monkeypatch, tmp_pa
         return str(caught.value)
 
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", None)
-    monkeypatch.setattr("ithaca.models.attention.kernels.flash4.MODULE", "absent")
+    monkeypatch.setattr(Flash4, "module", "absent")
     monkeypatch.delitem(sys.modules, "flash_attn_interface", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "flash_attn_interface.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
@@ -195,5 +196,5 @@ def test_flash3_also_speaks_the_keywords_of_its_main_branch(monkeypatch):
     library = types.SimpleNamespace(_flash_attn_forward=forward, _flash_attn_backward=backward)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", library)
     for mask in "documents", "a window", "a window below the diagonal":
-        assert_shapes_fit(flash3.Flash3(), MASKS[mask])
+        assert_shapes_fit(Flash3(), MASKS[mask])
     assert calls[::2] == calls[1::2] == [(True, -1, -1), (True, 5, 0), (False, 40, -1)]
