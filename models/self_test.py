@@ -1,7 +1,7 @@
-"""Holds a back end against plain float64 arithmetic on a small case, forward and backward.
+"""Tests a back end against plain float64 arithmetic on a small case, forward and backward.
 
-Each proof gives None, or a sentence that says how the back end disagrees or what it raised. None of them touches the
-global random state.
+Each self-test gives None, or a sentence that says how the back end disagrees or what it raised. None of them touches
+the global random state.
 """
 
 import warnings
@@ -54,7 +54,7 @@ def normal_numbers(device: torch.device, dtype: torch.dtype) -> Callable[..., Te
 
 
 @cache
-def tested_kernel(needs: Needs) -> Kernel:
+def self_tested_kernel(needs: Needs) -> Kernel:
     """The fastest that passes. It may be called inside any model's forward pass."""
 
     def self_test(kernel: Kernel) -> str | None:

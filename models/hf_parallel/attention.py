@@ -19,7 +19,7 @@ from ..attention.function import Attention
 from ..attention.heads import Heads
 from ..attention.kernels import Matmuls, Needs
 from ..attention.masks import RingPlan
-from ..self_test import tested_kernel
+from ..self_test import self_tested_kernel
 
 NAME, KEYWORD = "ithaca", "ithaca_documents"
 
@@ -41,15 +41,15 @@ class Documents:
     """One batch's boundaries over one group. It is no dataclass, so that DDP and FSDP pass it through untouched."""
 
     def __init__(self, cu_seqlens: Sequence[int], groups: ProcessGroupManager, ring_mode: str) -> None:
-        self._bounds, self._sp, self._ring, self._ring_mode = cu_seqlens, groups.sp, groups.ring, ring_mode
+        self._cu_seqlens, self._sp, self._ring, self._ring_mode = cu_seqlens, groups.sp, groups.ring, ring_mode
         self._plans: dict[int | None, RingPlan] = {}
         self.own_tokens = cu_seqlens[-1] // (groups.sp.size * groups.ring.size)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         if window not in self._plans:
-            self._plans[window] = RingPlan(self._bounds, window, self._ring.size, self._ring.rank)
+            self._plans[window] = RingPlan(self._cu_seqlens, window, self._ring.size, self._ring.rank)
         needs = Needs(q.device, q.dtype, q.shape[2], window is not None, torch.are_deterministic_algorithms_enabled())
-        heads, kernel = Heads(range(q.shape[1]), q.shape[1] // k.shape[1]), tested_kernel(needs)
+        heads, kernel = Heads(range(q.shape[1]), q.shape[1] // k.shape[1]), self_tested_kernel(needs)
         if isinstance(kernel, Matmuls):
             warnings.warn(f"No fused attention kernel takes {q.dtype} here, so it is slow. Use bf16.", stacklevel=1)
         with torch.autocast(q.device.type, enabled=False):

@@ -5,6 +5,7 @@ the product is scaled back at once, so nothing is stored and ranks have nothing 
 a value then rounds the same in any shard or tile, unless it is so far below the largest that it underflows.
 """
 
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -35,9 +36,8 @@ def fp8_candidates(asked: str, device: torch.device) -> list[str]:
         return usable
     absent = [] if usable else [f"for {name}, {why}" if asked == "auto" else why for name, why in missing.items()]
     install = None if usable else INSTALL[list(missing)[-1]]
-    raise refusal(
-        "fp8", asked, [unfit, *absent], install, "off, or to emulated for the rounding alone" if unfit else "off"
-    )
+    otherwise = "off, or to emulated for the rounding alone" if unfit else "off"
+    raise refusal("fp8", asked, [unfit, *absent], install, otherwise)
 
 
 def _missing(backend: str) -> str | None:
@@ -71,15 +71,11 @@ def _product(left: Tensor, right: Tensor, layout: str, backend: str) -> Tensor:
     rows, columns = left.shape[layout[1] == "T"], right.shape[layout[0] == "N"]
     if not left.numel() or not right.numel():
         return left.new_zeros(rows, columns)
-    operands = _aligned(left.detach()), _aligned(right.detach()), layout
-    product = (
-        _by_engine(*operands) if backend == "transformer_engine" else _by_torchao(*operands, backend == "emulated")
-    )
-    return (
-        product
-        if product.shape == (rows, columns)
-        else product[:rows, :columns].clone(memory_format=torch.contiguous_format)
-    )
+    multiply = _by_engine if backend == "transformer_engine" else partial(_by_torchao, emulate=backend == "emulated")
+    product = multiply(_aligned(left.detach()), _aligned(right.detach()), layout)
+    if product.shape == (rows, columns):
+        return product
+    return product[:rows, :columns].clone(memory_format=torch.contiguous_format)
 
 
 def _oriented(left: Tensor, right: Tensor, layout: str) -> tuple[Tensor, Tensor]:

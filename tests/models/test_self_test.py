@@ -1,4 +1,4 @@
-"""Each proof passes a sound back end and catches the faults that an adapter could have."""
+"""Each self-test passes a sound back end and catches the faults that an adapter could have."""
 
 from dataclasses import replace
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ithaca.models import self_test as proof
+from ithaca.models import self_test
 from ithaca.models.attention.kernels import CpuFlash, Matmuls, Needs
-from ithaca.models.self_test import self_test_attention, self_test_fp8, self_test_norm, tested_kernel
+from ithaca.models.self_test import self_test_attention, self_test_fp8, self_test_norm, self_tested_kernel
 from ithaca.parallel_state.errors import Failure
 
 CPU = torch.device("cpu")
@@ -26,7 +26,7 @@ def test_sound_back_ends_pass_and_leave_the_random_state_alone(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 def test_a_transformers_model_may_have_a_dtype_that_runs_do_not(dtype):
-    assert tested_kernel(NEEDS._replace(dtype=dtype)).name == CpuFlash().name
+    assert self_tested_kernel(NEEDS._replace(dtype=dtype)).name == CpuFlash().name
 
 
 class Faulty(Matmuls):
@@ -94,10 +94,10 @@ def test_a_faulty_attention_kernel_is_caught(kernel, said):
 
 def test_a_recomputed_forward_pass_gets_the_first_sound_kernel(monkeypatch):
     kernels, chosen = [Faulty(one_document), CpuFlash(), Matmuls()], []
-    monkeypatch.setattr(proof, "candidates", lambda *_: kernels)
+    monkeypatch.setattr(self_test, "candidates", lambda *_: kernels)
 
     def layer(x):
-        chosen[:] = chosen or [tested_kernel.__wrapped__(NEEDS._replace(dtype=torch.float32))]
+        chosen[:] = chosen or [self_tested_kernel.__wrapped__(NEEDS._replace(dtype=torch.float32))]
         return x.square()
 
     x = torch.full([1], 3.0, requires_grad=True)
@@ -108,7 +108,7 @@ def test_a_recomputed_forward_pass_gets_the_first_sound_kernel(monkeypatch):
         assert chosen == [kernels[1]] and x.grad == 6
         del kernels[1:]
         with pytest.raises(Failure, match="No attention kernel"):
-            tested_kernel.__wrapped__(NEEDS)
+            self_tested_kernel.__wrapped__(NEEDS)
 
 
 def test_a_model_without_windows_needs_none():
@@ -126,7 +126,7 @@ def divides_by_zero(x, dtype):
 
 @pytest.mark.parametrize("cast, said", [(unscaled, "the output"), (divides_by_zero, "a gradient of zeros")])
 def test_faulty_fp8_scales_are_caught(monkeypatch, cast, said):
-    monkeypatch.setattr(proof.fp8, "_cast", cast)
+    monkeypatch.setattr(self_test.fp8, "_cast", cast)
     assert said in self_test_fp8("emulated", CPU, torch.bfloat16)
 
 
@@ -140,5 +140,5 @@ def test_faulty_fp8_scales_are_caught(monkeypatch, cast, said):
     ids=["its own eps", "across heads", "a constant scale"],
 )
 def test_a_faulty_norm_is_caught(monkeypatch, norm, said):
-    monkeypatch.setattr(proof, "rms_norm", norm)
+    monkeypatch.setattr(self_test, "rms_norm", norm)
     assert said in self_test_norm("apex", CPU, torch.bfloat16)
