@@ -11,6 +11,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ..parallel_state.errors import Refusal
+from ..parallel_state.textfiles import replace_file
 
 HUB_TIMEOUT_S = 10
 FAILURE_HOLDS_S = 60  # A job's ranks start within this long of one another.
@@ -52,7 +53,7 @@ class HubId(NamedTuple):
         return Path(constants.HF_HUB_CACHE, f"models--{self.repo.replace('/', '--')}").expanduser()
 
     def known_commit(self) -> str | None:
-        """The cache's word on a branch stands, so that a commit upstream does not come between two fetches."""
+        """A branch keeps the commit that the cache has for it, so that a new one cannot come between two fetches."""
         with suppress(OSError, ValueError):
             return self.commit or (self.cache / "refs" / (self.revision or "main")).read_text("ascii").strip() or None
         return None
@@ -160,10 +161,8 @@ def _fetch(hub_id: HubId, patterns: Sequence[str]) -> Path:
     revision = hub_id.known_commit() or hub_id.revision or "main"
     commit = ask_for_commit("models", hub_id.repo, revision)
     if revision != commit:
-        partial = hub_id.cache / f"ref-{os.getpid()}.partial"
         (ref := hub_id.cache / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(commit, "ascii")
-        partial.replace(ref)
+        replace_file(ref, commit)
     return Path(snapshot_download(hub_id.repo, revision=commit, allow_patterns=list(patterns)))
 
 

@@ -1,12 +1,12 @@
-"""The one call, and each rank's share of a batch."""
+"""`SequenceParallel`, which gives each rank its share of a batch."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ...parallel_state.collectives import all_reduce
 from ...parallel_state.errors import Refusal
@@ -16,7 +16,7 @@ from ...parallel_state.values import broadcast_bytes, decode, encode
 from ..attention.masks import ring_share
 from ..batch import NO_TARGET
 from . import attention
-from .loaders import loader_of_shares
+from .loaders import loader_of_batches
 from .stream import stream
 
 
@@ -49,7 +49,10 @@ class SequenceParallel:
 
     def prepare(self, loader: DataLoader, accelerator: Any) -> DataLoader:
         """In place of `accelerator.prepare(loader)`: batches go to groups, and come `split` and `weighted`."""
-        return loader_of_shares(loader, accelerator, self)
+        from accelerate.data_loader import DataLoaderShard
+
+        shares = _Shares(loader_of_batches(loader, accelerator, self.groups.dp), accelerator, self)
+        return cast(DataLoader, DataLoaderShard(shares, accelerator.device, batch_size=None))
 
     def split(self, batch: Mapping[str, Any], source: int = 0) -> dict[str, Any]:
         """The model's keywords for this rank's share, as one row, of the batch that the group's rank `source` has."""
@@ -78,10 +81,8 @@ class SequenceParallel:
         if "shift_labels" in share:
             # `labels` only switches the loss on. It is empty so that code which would shift again fails aloud.
             share["labels"] = share["shift_labels"][:, :0]
-        return share | {
-            "use_cache": False,
-            attention.KEYWORD: attention.Documents(cu_seqlens, self.groups, self._ring_mode),
-        }
+        documents = attention.Documents(cu_seqlens, self.groups, self._ring_mode)
+        return share | {"use_cache": False, attention.KEYWORD: documents}
 
     def weighted(self, shares: Sequence[dict[str, Any]], divided_by: int = 1) -> list[dict[str, Any]]:
         """One step's shares, such that the model's losses, summed over them and averaged over all ranks as DDP, FSDP
@@ -91,6 +92,40 @@ class SequenceParallel:
         return [share | {"num_items_in_batch": divisor} for share in shares]
 
     def count_targets(self, shares: Sequence[dict[str, Any]]) -> int:
-        """On all ranks. At least 1, so that a step without any has a loss of 0."""
+        """Counts over all ranks. It is at least 1, so that a step without any has a loss of 0."""
         own = sum(int((share["shift_labels"] != NO_TARGET).sum()) for share in shares if "shift_labels" in share)
         return max(1, int(all_reduce(torch.tensor(own, device=self.groups.device), self.groups.world)))
+
+
+class _Shares(IterableDataset):
+    """Reads a step ahead, since a micro-batch's weight depends on the targets of the whole step."""
+
+    def __init__(self, batches: Any, accelerator: Any, parallel: SequenceParallel) -> None:
+        self._batches, self._accelerator, self._parallel = batches, accelerator, parallel
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._batches.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._check_schedulers()  # here, since they may be prepared after the loader
+        size, step = self._accelerator.gradient_accumulation_steps, []
+        for batch in self._batches:
+            step.append(self._parallel.split(batch))
+            # The last step waits for the inner loader to close. Until then `accumulate` would end a step at each batch.
+            if len(step) == size and not self._batches.end_of_dataloader:
+                yield from self._parallel.weighted(step, divided_by=size)
+                step = []
+        yield from self._parallel.weighted(step, divided_by=size)
+
+    def _check_schedulers(self) -> None:
+        """Accelerate advances a prepared scheduler once for each rank, taking each to have a batch of its own."""
+        prepared, ranks = self._accelerator._schedulers, self._parallel.group.size
+        if ranks > 1 and any(each.step_with_optimizer and not each.split_batches for each in prepared):
+            raise Refusal(
+                f"A scheduler from `accelerator.prepare` would run {ranks} times too fast, since {ranks} ranks share a "
+                "batch. Leave it out of `prepare`, count its length in optimizer steps, and call its `step` only "
+                "`if accelerator.sync_gradients`."
+            )

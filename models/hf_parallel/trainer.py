@@ -1,4 +1,4 @@
-"""The same for `transformers.Trainer` and TRL's `SFTTrainer`, through the methods that they offer for overriding."""
+"""`SequenceParallel` for `transformers.Trainer` and TRL's `SFTTrainer`, through methods meant for overriding."""
 
 import copy
 from collections.abc import Iterator

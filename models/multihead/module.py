@@ -1,4 +1,4 @@
-"""The module: torch's parameters and arguments around the exchange and the bands."""
+"""The module: torch's parameters and arguments around the all-to-all and the bands."""
 
 import warnings
 from collections.abc import Iterator
@@ -121,9 +121,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         whole = (queries.total, keys.total)
         _check_mask("attn_mask", mask, [whole, (batch * heads, *whole)], "the whole sequence, on every rank")
         if need_weights and batch * queries.total * keys.total * (1 if average else heads) > MANY_WEIGHTS:
-            message = (
-                "need_weights=True builds a matrix of all queries by all keys. Pass need_weights=False to save it."
-            )
+            message = "need_weights=True builds a matrix of all queries by all keys. Pass need_weights=False."
             warnings.warn(message, stacklevel=2)
 
         one_each = AllToAll(Heads(range(self.group.size), 1), self.group)
