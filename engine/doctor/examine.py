@@ -16,14 +16,12 @@ from ..job.report import show
 from ..runtime.backends import needs_of
 from ..runtime.setup import DTYPES, be_deterministic, compiler_problem, computes_bf16
 from . import findings, rates, report
-from .facts import Facts, Machine, Rates, Verdict, ranks_by_node
+from .facts import Facts, Machine, Verdict, ranks_by_node
 from .hardware_file import check_target, write_hardware
 from .kernels import judge_kernels
 from .links import measure_axes, measure_links
 from .machine import look_around
 from .nccl_log import own_transports
-
-ATTENTION_SHAPE = {"cuda": (16384, 16), "cpu": (1024, 2)}  # tokens and heads
 
 
 def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]:
@@ -60,7 +58,8 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
     own = Facts(
         machine=machines[job.rank],
         verdicts=verdicts,
-        rates=_measure_device(needs, dtype, bf16, verdicts, job),
+        dtype=dtype,
+        rates=_measure_device(needs, bf16, verdicts, job),
         collectives=measure_axes(groups, config.parallel.ring_mode, job),
         links=measure_links(list(ranks_by_node(machines).values()), groups.world, job),
         transports=own_transports() if job.device.type == "cuda" else None,
@@ -75,20 +74,17 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
     return facts
 
 
-def _measure_device(needs: Needs, dtype: str, bf16: bool, verdicts: list[Verdict], job: Job) -> Rates:
-    device, chosen = job.device, [each.name for each in verdicts if each.key == "attention" and each.chosen]
-    shape = (*ATTENTION_SHAPE[device.type], needs.head_size)
+def _measure_device(needs: Needs, bf16: bool, verdicts: list[Verdict], job: Job) -> dict[str, float]:
+    device = job.device
     dist.barrier(job.host_group)
-    matmuls = {name: rates.matmul_tflops(device, DTYPES[name]) for name in ["bf16"] * bf16 + ["fp32"]}
-    attention = rates.attention_tflops(choose_kernel(chosen[0], needs), device, needs.dtype, shape) if chosen else None
+    found = {f"{name} matmuls": rates.matmul_tflops(device, DTYPES[name]) for name in ["bf16"] * bf16 + ["fp32"]}
+    if chosen := [each.name for each in verdicts if each.key == "attention" and each.chosen]:
+        found["attention"] = rates.attention_tflops(choose_kernel(chosen[0], needs), needs)
     dist.barrier(job.host_group)
-    return Rates(
-        dtype=dtype,
-        matmul_tflops=matmuls,
-        attention_tflops=attention,
-        memory_gb_per_s=rates.memory_gb_per_s(device),
-        host_link_gb_per_s=rates.host_link_gb_per_s(device) if device.type == "cuda" else None,
-    )
+    found["memory"] = rates.memory_gb_per_s(device)
+    if device.type == "cuda":
+        found["copies to the host"] = rates.host_link_gb_per_s(device)
+    return found
 
 
 def _conclude(facts: list[Facts], problems: list[str], output: Path | None) -> None:

@@ -1,10 +1,12 @@
 """What the ranks find out, as plain values. The findings, the report and the hardware file follow from these alone."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 K = TypeVar("K", bound=Hashable)
+UNITS = dict.fromkeys(["bf16 matmuls", "fp32 matmuls", "attention"], "TFLOP/s")
+UNITS |= dict.fromkeys(["memory", "copies to the host"], "GB/s")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,17 +36,6 @@ class Verdict(NamedTuple):
     wrong: bool = False  # it disagrees with the reference, or the config asks for it and it cannot run
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rates:
-    """One device's rates, while all devices work at once."""
-
-    dtype: str  # the run's, in which attention is measured
-    matmul_tflops: dict[str, float]  # by dtype
-    attention_tflops: float | None  # None without a sound kernel
-    memory_gb_per_s: float
-    host_link_gb_per_s: float | None = None
-
-
 class Collective(NamedTuple):
     axis: str
     name: str
@@ -66,7 +57,8 @@ class Facts:
 
     machine: Machine
     verdicts: list[Verdict]
-    rates: Rates
+    dtype: str  # The run's, in which attention is measured.
+    rates: dict[str, float]  # Those of `UNITS` that it could measure, while all devices worked at once.
     collectives: list[Collective] = field(default_factory=list)
     links: dict[int, float] = field(default_factory=dict)  # GB/s in each direction, by peer
     transports: Transports | None = None
@@ -83,6 +75,12 @@ def ranks_with(values_by_rank: Iterable[Iterable[K]]) -> dict[K, list[int]]:
 
 def ranks_by_node(machines: list[Machine]) -> dict[str, list[int]]:
     return ranks_with([machine.node] for machine in machines)
+
+
+def device_rates(facts: list[Facts]) -> dict[str, dict[int, float]]:
+    """Each rate that any rank measured, by name and rank."""
+    having = ranks_with(own.rates for own in facts)
+    return {name: {rank: facts[rank].rates[name] for rank in ranks} for name, ranks in having.items()}
 
 
 def link_rates(facts: list[Facts], across_nodes: bool) -> dict[tuple[int, int], float]:
@@ -102,14 +100,3 @@ def group_rates(facts: list[Facts]) -> dict[tuple[str, str], dict[tuple[int, ...
         groups = found.setdefault((axis, name), {})
         groups[ranks] = min(rate, groups.get(ranks, rate))
     return found
-
-
-def spans(numbers: Collection[int]) -> str:
-    """Writes 0, 1, 2, 3 and 8 as `0-3, 8`."""
-    members = set(numbers)
-    starts, ends = (sorted(n for n in members if n + step not in members) for step in (-1, 1))
-    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
-
-
-def named(ranks: Collection[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"

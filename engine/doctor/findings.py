@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from .facts import Facts, K, group_rates, link_rates, named, ranks_by_node, ranks_with, spans
+from .facts import UNITS, Facts, K, device_rates, group_rates, link_rates, ranks_by_node, ranks_with
+from .report import named, spans
 
 # Slow is below this share of what is usual. A CPU shares its time and its caches, so it varies more.
 SLOW_DEVICE = {"cuda": 0.8, "cpu": 0.5}
@@ -71,18 +72,12 @@ def _shared_gpus(facts: list[Facts]) -> Iterator[str]:
 
 
 def _slow_devices(facts: list[Facts]) -> Iterator[str]:
-    kind, all_rates = facts[0].machine.device_type, [own.rates for own in facts]
-    measures = {
-        ("matmuls", "TFLOP/s"): [rates.matmul_tflops.get(all_rates[0].dtype) for rates in all_rates],
-        ("attention", "TFLOP/s"): [rates.attention_tflops for rates in all_rates],
-        ("memory", "GB/s"): [rates.memory_gb_per_s for rates in all_rates],
-        ("copies to the host", "GB/s"): [rates.host_link_gb_per_s for rates in all_rates],
-    }
+    kind = facts[0].machine.device_type
     symptoms: dict[int, list[str]] = {}
-    for (what, unit), values in measures.items():
-        slow, usual = _slow({rank: value for rank, value in enumerate(values) if value}, SLOW_DEVICE[kind])
-        for rank, value in slow.items():
-            symptoms.setdefault(rank, []).append(f"{what} at {value:.4g} {unit} against {usual:.4g} elsewhere")
+    for name, rates in device_rates(facts).items():
+        slow, usual = _slow(rates, SLOW_DEVICE[kind])
+        for rank, rate in slow.items():
+            symptoms.setdefault(rank, []).append(f"{name} at {rate:.4g} {UNITS[name]} against {usual:.4g} elsewhere")
     causes = "another process, or heat and power limits (nvidia-smi -q)" if kind == "cuda" else "another process"
     for rank, found in sorted(symptoms.items()):
         yield f"{_who(facts, rank)} is slow: {'; '.join(found)}. Every step will wait for it. Look for {causes}."

@@ -2,47 +2,41 @@
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 
 from ...parallel_state.errors import Failure, Refusal
 from ..plan.hardware import GIB, load_hardware
 from ..watch.hardware import peak_flops
-from .facts import Facts, link_rates, ranks_by_node
+from .facts import Facts, device_rates, link_rates, ranks_by_node
 
 HEADER = "# Measured by `ithaca doctor`"
 
 
 def hardware_text(facts: list[Facts]) -> str:
     """Rates are medians over the ranks, and memory is the poorest rank's."""
-    machines, rates = [own.machine for own in facts], [own.rates for own in facts]
+    machines = [own.machine for own in facts]
     first, nodes, on_gpu = machines[0], ranks_by_node(machines), machines[0].device_type == "cuda"
     base = "h100" if on_gpu else "cpu"
-    typical, dtype = load_hardware(base), rates[0].dtype
-    reached = {
-        name: median(each.matmul_tflops[name] for each in rates)
-        for name in ("bf16", "fp32")
-        if all(name in each.matmul_tflops for each in rates)
-    }
+    typical, dtype = load_hardware(base), facts[0].dtype
+    rates = {name: median(by_rank.values()) for name, by_rank in device_rates(facts).items()}
+    reached = {name: rate for name in ("bf16", "fp32") if (rate := rates.get(f"{name} matmuls"))}
     # The maker's peak where it is known, so that the plan's MFU means what a run's does.
     peaks = {name: max(rate, (peak_flops(first.device_name, name) or 0) / 1e12) for name, rate in reached.items()}
     dtype = dtype if dtype in peaks else "fp32"
-    attention = _median(each.attention_tflops for each in rates)
+    inside, across = (link_rates(facts, across_nodes).values() for across_nodes in (False, True))
     measured = {
-        "memory_gib": min(each.memory_bytes or 0 for each in machines) / GIB,
+        **({"memory_gib": min(each.memory_bytes or 0 for each in machines) / GIB} if on_gpu else {}),
         **{f"{name}_tflops": peak for name, peak in peaks.items()},
-        "memory_gb_per_s": median(each.memory_gb_per_s for each in rates),
+        "memory_gb_per_s": rates["memory"],
         "devices_per_node": min(map(len, nodes.values())) if len(nodes) > 1 or (on_gpu and len(facts) > 1) else None,
         "host_memory_gib": min(each.host_memory_bytes for each in machines) / GIB,
-        "node_link_gb_per_s": _median(link_rates(facts, across_nodes=False).values()),
-        "network_gb_per_s": _median(link_rates(facts, across_nodes=True).values()),
-        "host_link_gb_per_s": _median(each.host_link_gb_per_s for each in rates),
+        "node_link_gb_per_s": median(inside) if inside else None,
+        "network_gb_per_s": median(across) if across else None,
+        "host_link_gb_per_s": rates.get("copies to the host"),
         "matmul_efficiency": reached[dtype] / peaks[dtype],
-        "attention_efficiency": attention and min(1, max(0.001, attention / peaks[dtype])),
+        "attention_efficiency": min(1, max(0.001, rates["attention"] / peaks[dtype])) if "attention" in rates else None,
     }
-    if not on_gpu:
-        del measured["memory_gib"]
     unit = first.device_name + f", {first.threads} thread{'s' * (first.threads > 1)} a rank" * (not on_gpu)
     lines = [f"{HEADER} in {dtype}: {len(facts)} × {unit}.", f"device: {first.device_type}"]
     for key, value in measured.items():
@@ -78,10 +72,6 @@ def write_hardware(path: Path, facts: list[Facts]) -> None:
 def _is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(len(HEADER)) in (HEADER.encode(), b"")
-
-
-def _median(values: Iterable[float | None]) -> float | None:
-    return median(known) if (known := [value for value in values if value]) else None
 
 
 def _number(value: float) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .facts import Transports
 
-# A line for each connection. `Using network Socket` alone proves nothing: a job on one node says that too.
+# A line for each connection. `Using network Socket` alone means nothing: a job on one node says that too.
 CONNECTION = re.compile(r"NCCL INFO Channel \d.* via (?:(P2P|SHM)|(NET/[^/\n]+)/\d+(?:\(\d+\))?(/GDRDMA)?)")
 LIBFABRIC_ON_TCP = re.compile(r"NET/OFI Selected provider is (tcp|sockets)\b", re.IGNORECASE)
 CLUE = re.compile(

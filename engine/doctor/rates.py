@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 import torch
 
-from ...models.attention.kernels import Kernel
+from ...models.attention.kernels import Kernel, Needs
 from ...models.attention.masks import Mask
 from ...models.mixers.softmax import attended_pairs
 
 ROUNDS = 5
 ROUND_S = {"cuda": 0.2, "cpu": 0.03}  # a GPU needs a while to reach its power limit
 MATMUL_SIZE = {"cuda": 8192, "cpu": 768}
+ATTENTION_SHAPE = {"cuda": (16384, 16), "cpu": (1024, 2)}  # tokens and heads
 COPY_BYTES = {"cuda": 2**29, "cpu": 2**26}  # well beyond the caches
 
 
@@ -38,9 +39,10 @@ def matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / fastest_seconds(lambda: torch.mm(x, weight.T, out=out), device) / 1e12
 
 
-def attention_tflops(kernel: Kernel, device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int]) -> float:
-    """Forward and backward over one causal document of [tokens, heads, head_size], counted as in a run's MFU."""
-    (tokens, heads, head_size), (q, k, v, grad) = shape, torch.randn(4, *shape, device=device, dtype=dtype)
+def attention_tflops(kernel: Kernel, needs: Needs) -> float:
+    """Forward and backward over one causal document, counted as in a run's MFU."""
+    device, head_size, (tokens, heads) = needs.device, needs.head_size, ATTENTION_SHAPE[needs.device.type]
+    q, k, v, grad = torch.randn(4, tokens, heads, head_size, device=device, dtype=needs.dtype)
     mask = Mask((0, tokens), (0, tokens), causal=True, window_left=None)
     seconds = fastest_seconds(lambda: kernel.backward(grad, q, k, v, *kernel.forward(q, k, v, mask), mask), device)
     return 12 * attended_pairs(tokens, None) * heads * head_size / seconds / 1e12

@@ -1,10 +1,21 @@
 """The doctor's report, a section at a time. Ranks that say the same share a line."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from statistics import median
 
 from ..plan.report import size_text
-from .facts import Facts, Machine, Verdict, group_rates, link_rates, named, ranks_by_node, ranks_with, spans
+from .facts import UNITS, Facts, Machine, Verdict, device_rates, group_rates, link_rates, ranks_by_node, ranks_with
+
+
+def spans(numbers: Collection[int]) -> str:
+    """Writes 0, 1, 2, 3 and 8 as `0-3, 8`."""
+    members = set(numbers)
+    starts, ends = (sorted(n for n in members if n + step not in members) for step in (-1, 1))
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+
+
+def named(ranks: Collection[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"
 
 
 def section(title: str, rows: Iterable[tuple[str, ...]]) -> str:
@@ -38,17 +49,10 @@ def kernels_text(verdicts: list[list[Verdict]], case: str) -> str:
 
 
 def rates_text(facts: list[Facts]) -> str:
-    rates = [own.rates for own in facts]
-    device = {f"matmul, {name}": [each.matmul_tflops.get(name) for each in rates] for name in ("bf16", "fp32")}
-    device[f"attention, {rates[0].dtype}"] = [each.attention_tflops for each in rates]
-    rows = [(name, _spread(values, "TFLOP/s")) for name, values in device.items() if any(values)]
-    copies = {
-        "memory": [each.memory_gb_per_s for each in rates],
-        "to the host": [each.host_link_gb_per_s for each in rates],
-        "to a rank of the node": list(link_rates(facts, across_nodes=False).values()),
-        "to another node": list(link_rates(facts, across_nodes=True).values()),
-    }
-    rows += [(name, _spread(values, "GB/s")) for name, values in copies.items() if any(values)]
+    rows = [(name, _spread(rates.values(), UNITS[name])) for name, rates in device_rates(facts).items()]
+    for across, name in (False, "to a rank of the node"), (True, "to another node"):
+        if links := link_rates(facts, across):
+            rows.append((name, _spread(links.values(), "GB/s")))
     axes = []
     for (axis, name), groups in group_rates(facts).items():
         nodes = max(len({facts[rank].machine.node for rank in ranks}) for ranks in groups)
@@ -56,7 +60,7 @@ def rates_text(facts: list[Facts]) -> str:
         axes.append((axis, size, name, _spread(groups.values(), "GB/s")))
     transports = ranks_with(sorted(own.transports.used) if own.transports else () for own in facts)
     return (
-        section("Rates of a rank: the median (and the range)", rows)
+        section(f"Rates of a rank, with attention in {facts[0].dtype}: the median (and the range)", rows)
         + section("Collectives on each axis, in bytes that a rank sends", axes)
         + section("NCCL's transports", [(name, named(ranks)) for name, ranks in transports.items()])
     )
@@ -72,6 +76,5 @@ def _where(ranks: list[int], world_size: int) -> str:
     return f" ({named(ranks)})" if len(ranks) < world_size else ""
 
 
-def _spread(values: Iterable[float | None], unit: str) -> str:
-    known = [value for value in values if value]
-    return f"{median(known):.4g} {unit}" + f" ({min(known):.4g} to {max(known):.4g})" * (len(known) > 1)
+def _spread(rates: Collection[float], unit: str) -> str:
+    return f"{median(rates):.4g} {unit}" + f" ({min(rates):.4g} to {max(rates):.4g})" * (len(rates) > 1)

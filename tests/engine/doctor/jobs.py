@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ithaca.engine.doctor.facts import Collective, Facts, Machine, Rates, Transports, Verdict
+from ithaca.engine.doctor.facts import Collective, Facts, Machine, Transports, Verdict
 from ithaca.engine.doctor.links import link_rounds
 
 
@@ -22,18 +22,13 @@ def healthy(nodes, gpus, name="NVIDIA H100 80GB HBM3"):
             cores=frozenset(range(64)),
             threads=8,
         )
-        rates = Rates(
-            dtype="bf16",
-            matmul_tflops={"bf16": 700 * noise, "fp32": 50 * noise},
-            attention_tflops=600 * noise,
-            memory_gb_per_s=3000 * noise,
-            host_link_gb_per_s=25 * noise,
-        )
+        rates = {"bf16 matmuls": 700, "fp32 matmuls": 50, "attention": 600, "memory": 3000, "copies to the host": 25}
         facts.append(
             Facts(
                 machine=machine,
                 verdicts=[Verdict("attention", "flash3", "agrees with the reference", chosen=True)],
-                rates=rates,
+                dtype="bf16",
+                rates={name: rate * noise for name, rate in rates.items()},
                 collectives=[Collective("tp", "all-gather", tuple(ranks[rank // gpus]), 350 * noise)],
                 transports=Transports(frozenset(["P2P", "NET/IB/GDRDMA"][: 1 + (nodes > 1)]), False, ()),
             )

@@ -52,7 +52,7 @@ def test_two_nodes_with_a_slow_rank(tmp_path):
         ("FSDP (ring)", "reduce-scatter", (0, 1, 2, 3), 3 / 4),
     ]
     assert facts[1].links == {0: message, 3: message}
-    assert facts[1].rates.matmul_tflops["fp32"] == 2 * rates.MATMUL_SIZE["cpu"] ** 3 / 1e12
+    assert facts[1].rates["fp32 matmuls"] == 2 * rates.MATMUL_SIZE["cpu"] ** 3 / 1e12
     assert printed.count(" is slow") == 1 and "warning: rank 2 on n1 is slow" in printed
     assert "2 ranks on 2 nodes" in printed and not any(others)
     hardware = load_hardware(str(tmp_path / "site.yaml"))

@@ -34,9 +34,9 @@ def test_a_healthy_job_has_no_findings(nodes, gpus):
 @pytest.mark.parametrize(("nodes", "gpus", "rank", "node"), [(1, 2, 1, "n0"), (4, 8, 19, "n2")])
 def test_a_slow_rank_is_named_once(nodes, gpus, rank, node):
     facts = healthy(nodes, gpus)
-    change(facts, rank, "rates", matmul_tflops={"bf16": 500, "fp32": 50}, attention_tflops=410)
+    facts[rank].rates.update({"bf16 matmuls": 500, "attention": 410})
     [found] = warnings(facts)
-    assert found.startswith(f"rank {rank} on {node} is slow: matmuls at 500 TFLOP/s against ")
+    assert found.startswith(f"rank {rank} on {node} is slow: bf16 matmuls at 500 TFLOP/s against ")
     assert "attention at 410" in found and "memory" not in found
 
 

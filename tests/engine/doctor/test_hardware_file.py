@@ -14,7 +14,7 @@ def loaded(tmp_path, facts):
 def test_the_planner_gets_the_measured_rates_and_the_makers_peak(tmp_path):
     facts = healthy(3, 4)
     change(facts, 5, "machine", memory_bytes=40 * 2**30)
-    change(facts, 6, "rates", matmul_tflops={"bf16": 1, "fp32": 1})
+    facts[6].rates.update({"bf16 matmuls": 1, "fp32 matmuls": 1})
     found = loaded(tmp_path, facts)
     assert (found.bf16_tflops, found.memory_gib, found.host_memory_gib, found.devices_per_node) == (989, 40, 1024, 4)
     assert found.bf16_tflops * found.matmul_efficiency == pytest.approx(700, rel=1e-3)
