@@ -85,16 +85,15 @@ class Display:
         rest = [*speed, f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB", f"{_duration(left_s)} left"]
         if self._console:
             self._draw(self._console, step, count, "  ".join([loss, *rest]))
-            return
-        optimizer = [f"grad norm {_number(metrics['grad_norm'], '.3g')}", f"lr {metrics['lr']:.2e}"]
-        self._unshown = "  ".join([count, loss, *optimizer, *rest])
+        else:
+            optimizer = [f"grad norm {_number(metrics['grad_norm'], '.3g')}", f"lr {metrics['lr']:.2e}"]
+            self._unshown = "  ".join([count, loss, *optimizer, *rest])
         if step % self._every == 0 or step in (self._done_steps + 1, self._total_steps):
             self._show_line()
-
-    def validation(self, metrics: Metrics) -> None:
-        losses = {key.partition("/")[2]: loss for key, loss in metrics.items() if key.startswith("valid_loss/")}
-        by_source = f" ({', '.join(f'{name} {loss:.4f}' for name, loss in losses.items())})" * (len(losses) > 1)
-        self.note(f"step {metrics['step']} validation: loss {metrics['valid_loss']:.4f}{by_source}")
+        if "valid_loss" in metrics:
+            losses = {key.partition("/")[2]: value for key, value in metrics.items() if key.startswith("valid_loss/")}
+            by_source = f" ({', '.join(f'{name} {value:.4f}' for name, value in losses.items())})" * (len(losses) > 1)
+            self.note(f"step {step} validation: loss {metrics['valid_loss']:.4f}{by_source}")
 
     def close(self) -> None:
         self._show_line()  # a run that stops early has a last step too

@@ -98,7 +98,7 @@ class LossMonitor(BaseModel):
         return self.symptom if self.stuck or hopeless or (at_the_end and (self.in_trouble or beyond_guessing)) else None
 
     def for_other_data(self) -> "LossMonitor":
-        """Another blend, mask or model has another loss. A run whose loss is high is still held to the old one."""
+        """Another blend, mask or model has another loss. A run whose loss is high keeps the old limits."""
         if self.high_steps or self.in_trouble:
             return self
         return LossMonitor(sound_step=self.sound_step, uniform_loss=self.uniform_loss, starts_trained=True)

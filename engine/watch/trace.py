@@ -21,7 +21,7 @@ def time_split(events: list[Event], on_gpu: bool) -> dict[str, float]:
     edges = np.unique([(span["ts"], span["ts"] + span["dur"]) for span in spans])
 
     def during(categories: tuple[str, ...], wanted: Callable[[str], bool], any_thread: bool = False) -> np.ndarray:
-        """For each stretch between two edges, whether such a span covers it."""
+        """For each interval between two edges, whether such a span covers it."""
         changes = np.zeros(len(edges), np.int64)
         chosen = [s for s in spans if s.get("cat") in categories and wanted(s["name"])]
         chosen = [s for s in chosen if any_thread or s["tid"] == step["tid"]]

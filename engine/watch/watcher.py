@@ -46,10 +46,6 @@ class Watcher:
         with suppress(*([Failure] if error_type else [])):
             self.flush()
 
-    def summary(self, rows: dict[str, str]) -> None:
-        """The table at start-up."""
-        self._display.summary(rows)
-
     def note(self, text: str) -> None:
         """A line above the bar."""
         self._display.note(text)
@@ -63,8 +59,6 @@ class Watcher:
                 self._write_failed = True
                 self.note(f"warning: cannot write {self._file.path}: {error.strerror}. Its rows wait in memory.")
         self._display.record(metrics)
-        if "valid_loss" in metrics:
-            self._display.validation(metrics)
         for logger in self._loggers:
             logger.record(dict(metrics))
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from ithaca.engine.watch.display import Display
 from ithaca.engine.watch.watcher import Watcher
 from tests.engine.watch.runs import config_in, metrics, rows, train
 
@@ -35,8 +36,8 @@ def test_a_terminal_gets_a_bar_and_users_text_stays_text(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "80")
+    Display(25, 0, 1).summary({"data": "[/bold] :smile:"})
     with Watcher(config_in(tmp_path), 0) as watcher:
-        watcher.summary({"data": "[/bold] :smile:"})
         watcher.record(metrics(12))
         assert terminal.getvalue().rfind("\x1b[?25h") > terminal.getvalue().rfind("\x1b[?25l")  # the cursor shows
         watcher.note("[red]a\x1b]0;title\x07")
@@ -57,8 +58,7 @@ def test_a_closed_pipe_does_not_end_the_run(tmp_path, monkeypatch):
     assert len(rows(tmp_path / "metrics.jsonl")) == 25
 
 
-def test_an_ascii_locale_does_not_end_the_run(tmp_path, monkeypatch):
+def test_an_ascii_locale_does_not_end_the_run(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
-    with Watcher(config_in(tmp_path), 0) as watcher:
-        watcher.summary({"layout": "tp2 × sp2", "a": "b"})
+    Display(25, 0, 1).summary({"layout": "tp2 × sp2", "a": "b"})
     assert written.getvalue() == b"layout  tp2 ? sp2\na       b\n"
