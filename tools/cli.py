@@ -15,15 +15,22 @@ from .prepare import checksum, prepare
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
-SourceOrRun = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a preset's name, or a run's folder.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the config. A value is YAML.")
-]
-Nproc = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Start N local ranks. Without it: one rank, or the job of torchrun or srun."),
-]
+def _argument(metavar: str, help: str, **settings: Any) -> Any:
+    return typer.Argument(metavar=metavar, help=help, **settings)
+
+
+def _path(metavar: str, help: str) -> Any:
+    return _argument(metavar, help, parser=path_parser(metavar.strip("[]")))
+
+
+def _option(metavar: str, help: str, **settings: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **settings)
+
+
+Source = Annotated[str, _argument("CONFIG", "A YAML file or a preset's name.")]
+SourceOrRun = Annotated[str, _argument("CONFIG", "A YAML file, a preset's name, or a run's folder.")]
+Overrides = Annotated[list[str] | None, _argument("[key=value ...]", "Changes to the config. A value is YAML.")]
+Nproc = Annotated[int | None, _option("N", "Start N local ranks. Default: one rank, or the job of torchrun or srun.")]
 
 
 def _add_plugins(names: list[str] | None) -> None:
@@ -82,12 +89,10 @@ def evaluate(config: SourceOrRun, overrides: Overrides = None, nproc: Nproc = No
 def plan(
     config: Source,
     overrides: Overrides = None,
-    ranks: Annotated[int | None, typer.Option(metavar="N", help="How many ranks the job has.")] = None,
+    ranks: Annotated[int | None, _option("N", "How many ranks the job has.")] = None,
     hardware: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME|FILE", help="h100, h200, a100, a100-40gb, rtx4090 or cpu. Default: slurm.hardware, else h100."
-        ),
+        _option("NAME|FILE", "h100, h200, a100, a100-40gb, rtx4090 or cpu. Default: slurm.hardware, else h100."),
     ] = None,
     search: Annotated[bool, typer.Option("--search", help="Try every layout and memory mode.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -106,10 +111,9 @@ def submit(
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and print the script. Submit nothing.")] = False,
     run: Annotated[
-        str,
-        typer.Option(metavar="VERB", help="train, verify, eval, doctor, plan, export or checkpoints, with options."),
+        str, _option("VERB", "train, verify, eval, doctor, plan, export or checkpoints, with options.")
     ] = "train",
-    after: Annotated[str | None, typer.Option(metavar="JOB", help="Start when this job has succeeded.")] = None,
+    after: Annotated[str | None, _option("JOB", "Start when this job has succeeded.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Submit although the plan does not fit.")] = False,
     _: Plugins = None,
 ) -> None:
@@ -134,32 +138,19 @@ def keep(
 @app.command()
 def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None, _: Plugins = None) -> None:
     """Compare this layout's loss and gradients with one rank's."""
-    from .verify import verify
+    from ..engine.config.load import load_config
+    from .launch import launch
 
-    verify(config, overrides or [], nproc)
+    launch("ithaca.engine.diagnostics.verify:verify", load_config(config, overrides or []), nproc)
 
 
 @app.command()
 def export(
-    source: Annotated[
-        Path,
-        typer.Argument(
-            metavar="RUN_OR_CHECKPOINT",
-            parser=path_parser("RUN_OR_CHECKPOINT"),
-            help="A run's folder, or one checkpoint.",
-        ),
-    ],
-    out_dir: Annotated[
-        Path, typer.Argument(metavar="OUT_DIR", parser=path_parser("OUT_DIR"), help="The folder to write.")
-    ],
-    format: Annotated[str, typer.Option(metavar="hf|megatron|peft", help="The format to write.")] = "hf",
-    dtype: Annotated[
-        str | None,
-        typer.Option(metavar="D", help="The weights' type. Default: the run's, or fp32 for merged adapters."),
-    ] = None,
-    tokenizer: Annotated[
-        str | None, typer.Option(metavar="NAME|none", help="Where the run's tokenizer is, if its checkpoint lacks it.")
-    ] = None,
+    source: Annotated[Path, _path("RUN_OR_CHECKPOINT", "A run's folder, or one checkpoint.")],
+    out_dir: Annotated[Path, _path("OUT_DIR", "The folder to write.")],
+    format: Annotated[str, _option("hf|megatron|peft", "The format to write.")] = "hf",
+    dtype: Annotated[str | None, _option("D", "The weights' type. Default: the run's; fp32 if adapters merge.")] = None,
+    tokenizer: Annotated[str | None, _option("NAME|none", "The run's tokenizer, if its checkpoint lacks it.")] = None,
     _: Plugins = None,
 ) -> None:
     """Write weights for Transformers, Megatron or PEFT."""
@@ -170,7 +161,7 @@ def export(
 
 @app.command()
 def checkpoints(
-    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", parser=path_parser("RUN_DIR"), help="A run's folder.")],
+    run_dir: Annotated[Path, _path("RUN_DIR", "A run's folder.")],
     verify: Annotated[bool, typer.Option("--verify", help="Read every file and check its checksum.")] = False,
     _: Plugins = None,
 ) -> None:
@@ -185,7 +176,7 @@ def checkpoints(
 @app.command()
 def samples(
     config: SourceOrRun,
-    step: Annotated[int, typer.Option(metavar="N", help="The step, counted from 1.")],
+    step: Annotated[int, _option("N", "The step, counted from 1.")],
     overrides: Overrides = None,
     _: Plugins = None,
 ) -> None:
@@ -197,15 +188,9 @@ def samples(
 
 @app.command()
 def doctor(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[CONFIG] [key=value ...]", help="They give the axes, the head size and the kernels."),
-    ] = None,
+    arguments: Annotated[list[str] | None, _argument("[CONFIG] [key=value ...]", "What the job will run.")] = None,
     nproc: Nproc = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", parser=path_parser("--output"), help="Write a hardware file for `plan`."),
-    ] = None,
+    output: Annotated[Path | None, _option("FILE", "Write a file for `plan`.", parser=path_parser("--output"))] = None,
     _: Plugins = None,
 ) -> None:
     """Check and measure the devices, the kernels and the links."""
@@ -216,19 +201,13 @@ def doctor(
 
 @app.command()
 def ui(
-    runs_dir: Annotated[
-        Path, typer.Argument(metavar="[RUNS_DIR]", parser=path_parser("RUNS_DIR"), help="The folder of the runs.")
-    ] = Path("runs"),
-    port: Annotated[
-        int | None, typer.Option(metavar="P", min=0, max=65535, help="Default: 8765, or any free port.")
-    ] = None,
+    runs_dir: Annotated[Path, _path("[RUNS_DIR]", "The folder of the runs.")] = Path("runs"),
+    port: Annotated[int | None, _option("P", "Default: 8765, or any free port.", min=0, max=65535)] = None,
     _: Plugins = None,
 ) -> None:
     """Plan, launch and watch runs in a browser."""
-    from ..models.plugins import load_plugins
     from .ui import ui
 
-    load_plugins()
     ui(runs_dir, port)
 
 
@@ -241,7 +220,7 @@ def _parse(verb: str, arguments: list[str], lenient: bool = False) -> dict[str, 
         raise
     except Exception as error:  # Typer's usage errors have no public class.
         reason = getattr(error, "format_message", error.__str__)()
-        raise Refusal(f"{reason.rstrip('.')}. See `ithaca {verb} --help`.") from None
+        raise Refusal(f"ithaca {verb}: {reason.rstrip('.')}. See `ithaca {verb} --help`.") from None
 
 
 def main() -> None:

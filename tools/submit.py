@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +29,13 @@ from ..engine.weights.inheritance import inherit
 from ..models.plugins import named_plugins
 from ..parallel_state.errors import Refusal
 from ..parallel_state.paths import local_path
+from ..parallel_state.textfiles import replace_file
 from . import evaluate
 
-VERBS = (*ON_ALL_RANKS, "plan", "export", "checkpoints")
+ON_DEVICES = (*ON_ALL_RANKS, "plan")
+VERBS = (*ON_DEVICES, "export", "checkpoints")
 LOAD_A_MODEL = ("train", "verify", "eval")
-Parse = Callable[[str, list[str], bool], dict[str, Any]]  # From a verb and its arguments to its parameters.
+Parse = Callable[[str, list[str], bool], dict[str, Any]]  # It is `cli._parse`.
 
 
 def submit(
@@ -44,33 +45,39 @@ def submit(
     if after is not None and not re.fullmatch(r"[0-9]{1,10}([:,][0-9]{1,10})*", after):
         raise Refusal(f"--after {after!r} is not a job's id. Give the number that `ithaca submit` printed, or 12,13.")
     config, offline = _load(verb, source, overrides), False
-    if verb in (*ON_ALL_RANKS, "plan"):
+    if verb in ON_DEVICES:
         if config.run.share_gpus:
             raise Refusal("run.share_gpus=true, but `ithaca submit` asks for one GPU a rank. Set it to false.")
         preflight.check_layout(config)
+    gpus = verb in ON_DEVICES and preflight.uses_gpus(config.train.device, config.slurm.hardware)
     if verb in LOAD_A_MODEL:
         config, offline = _check_model(config, verb, dry_run, after, force)
     environment = Environment.of(config.slurm, config.run.dir)
     folder, frozen = Path(os.path.abspath(config.run.dir), "slurm"), dump_config(environment.named_in(config))
     frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
-    request = _request(config, verb, options, str(frozen_file), parse)
+    arguments = _arguments(config, verb, options, str(frozen_file), parse)
+    asked = parse(verb, arguments, False)  # A typing error should show now, not after the run that the job waits for.
+    if asked.get("nproc") is not None:
+        raise Refusal(f"--run {verb}: Slurm starts the ranks, so --nproc cannot. Set slurm.ranks_per_node instead.")
     if verb == "export" and has_saved(config.run.dir):
         with _unless_mended(after):
-            asked = _parsed(parse, verb, request.arguments)
             inputs.check_export(config, asked["format"].lower(), asked["tokenizer"], fetch_weights=not dry_run)
     elif verb == "export" and not after:
         say(f"warning: {config.run.dir} has no checkpoint yet. To wait for its job, give --after JOB.")
     # A stage releases its pin once it has saved. Any other job holds one in the name of its config, until it ends.
     needed, holder = _needed_checkpoints(config, verb), config.run.dir if verb == "train" else frozen_file
-    pin_files = [str(file) for path in needed if verb != "train" and (file := pins.lasting_file(path, holder))]
-    request = replace(
-        request,
-        after=after and after.replace(",", ":"),
+    request = Request(
+        verb=verb,
+        arguments=arguments,
+        run_dir=folder.parent,
+        gpus=gpus,
+        after=after,
         offline=offline,
-        pins=tuple(pin_files),
-        plugins=tuple(named_plugins()),
+        paths=_paths(config, verb, asked),
+        pins=[str(file) for path in needed if verb != "train" and (file := pins.lasting_file(path, holder))],
+        plugins=named_plugins(),
     )
-    script = render(config, request, environment)
+    script = render(request, config.slurm, environment)
     if dry_run:
         show(script, end="")
         return
@@ -93,7 +100,6 @@ def _check_model(given: Config, verb: str, dry_run: bool, after: str | None, for
         check_installed(given)
         if verb == "train":
             check_loggers(given.log)
-    preflight.uses_gpus(given)
     config, is_ready = given, False
     with _unless_mended(after):
         weights = "init" if verb == "verify" else None
@@ -162,42 +168,26 @@ def _split(run: str) -> tuple[str, list[str]]:
     return verb.lower(), options
 
 
-def _request(config: Config, verb: str, options: list[str], frozen_file: str, parse: Parse) -> Request:
-    slurm, run_dir = config.slurm, os.path.abspath(config.run.dir)
-    gpus = verb not in ("export", "checkpoints") and preflight.uses_gpus(config)
-    if verb in ON_ALL_RANKS:
-        arguments = [frozen_file, *options]
-        parsed = _parsed(parse, verb, arguments)
-        if parsed["nproc"] is not None:
-            raise Refusal(f"--run {verb}: Slurm starts the ranks, so --nproc cannot. Set slurm.ranks_per_node instead.")
-        output = config.eval.dir if verb == "eval" else parsed.get("output")
-        return Request(
-            verb=verb,
-            arguments=arguments,
-            nodes=slurm.nodes,
-            tasks_per_node=slurm.ranks_per_node,
-            gpus=gpus,
-            outputs=(str(output),) if output else (),
-        )
+def _arguments(config: Config, verb: str, options: list[str], frozen_file: str, parse: Parse) -> list[str]:
+    run_dir = os.path.abspath(config.run.dir)
     if verb == "plan":
-        hardware = preflight.find_hardware(config) or preflight.ASSUMED_GPU
+        hardware = preflight.find_hardware(config.slurm, config.train.device) or preflight.ASSUMED_GPU
         options = [option for option in options if option != "--rehearse"]
-        arguments = [frozen_file, f"--ranks={slurm.ranks}", f"--hardware={hardware}", "--rehearse", *options]
-    elif verb == "export" and not _parsed(parse, verb, [run_dir, *options], lenient=True).get("out_dir"):
-        arguments = [run_dir, os.path.join(run_dir, "export"), *options]
-    else:
-        arguments = [run_dir, *options]
-    out_dir = _parsed(parse, verb, arguments).get("out_dir")
-    outputs = (os.path.dirname(os.path.abspath(out_dir)),) if out_dir else ()
-    return Request(verb=verb, arguments=arguments, nodes=1, tasks_per_node=1, gpus=gpus, outputs=outputs)
+        return [frozen_file, f"--ranks={config.slurm.ranks}", f"--hardware={hardware}", "--rehearse", *options]
+    if verb == "export" and not parse(verb, [run_dir, *options], True).get("out_dir"):
+        return [run_dir, os.path.join(run_dir, "export"), *options]
+    return [frozen_file if verb in ON_ALL_RANKS else run_dir, *options]
 
 
-def _parsed(parse: Parse, verb: str, arguments: list[str], lenient: bool = False) -> dict[str, Any]:
-    """As the job will read them: a typing error should show now, not after the run that it waits for."""
-    try:
-        return parse(verb, arguments, lenient)
-    except Refusal as error:
-        raise Refusal(f"--run {verb}: {error}") from None
+def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
+    """What the job reads and writes. A name that is no path here is the hub's, or a word such as `bytes`."""
+    model, data = config.model, config.data
+    names = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template
+    read = [name for name in names if name and os.path.exists(os.path.expanduser(name))]
+    written = config.eval.dir if verb == "eval" else asked.get("output")
+    if verb == "export":
+        written = os.path.dirname(os.path.abspath(asked["out_dir"]))
+    return [*read, *(source.path for source in (*data.train, *data.valid)), *([str(written)] if written else [])]
 
 
 def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:
@@ -206,10 +196,8 @@ def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:
 
 
 def _write(path: Path, text: str) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
+        replace_file(path, text)
     except OSError as error:
         raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +27,7 @@ _OVERRIDDEN_BY |= dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), _GPU
 class JobRecord:
     state: str
     reason: str
-    may_requeue: bool  # not so for salloc, srun or --no-requeue
+    may_requeue: bool  # It is false for salloc, srun and --no-requeue.
     partition: str
     nodes: int
 
@@ -40,6 +41,42 @@ class JobRecord:
             return cls(state, reason, batch != "0" and requeue == "1", partition, int(nodes))
         except (IndexError, ValueError):
             raise Failure(f"squeue does not describe job {job}: {lines[:1]}") from None
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.state in ("COMPLETING", "TIMEOUT") and self.reason == "TimeLimit"
+
+    @property
+    def goes_on(self) -> bool:
+        """It was not cancelled or requeued meanwhile. `scontrol requeue` would revive a cancelled job."""
+        return self.state == "RUNNING" or self.out_of_time
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    reason: str
+    command: str  # A batch job's is its script.
+
+    @property
+    def waits(self) -> bool:
+        return self.state not in ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
+
+
+def own_jobs() -> list[QueuedJob]:
+    lines = call("squeue", "--noheader", "--me", "--all", "--format=%A|%T|%r|%o").splitlines()
+    return [QueuedJob(*row) for line in lines if len(row := line.split("|", 3)) == 4 and row[0].isdecimal()]
+
+
+def cancel(job: str) -> None:
+    call("scancel", job)
+
+
+def save_and_end(job: str) -> None:
+    """The signal alone would make `ithaca keep` requeue the job, and a plain scancel may not wait for the save."""
+    call("scontrol", "update", f"JobId={job}", "Requeue=0")
+    call("scancel", "--signal=USR1", job)
 
 
 def requeue(job: str) -> None:
@@ -78,8 +115,8 @@ def sbatch(script: str) -> str:
     return jobs[-1]
 
 
-def call(*command: str, without: list[str] | None = None) -> str:
-    env = {name: value for name, value in os.environ.items() if not (_FILTERS.match(name) or name in (without or ()))}
+def call(*command: str, without: Container[str] = ()) -> str:
+    env = {name: value for name, value in os.environ.items() if not (_FILTERS.match(name) or name in without)}
     # The command inherits the mask. A requeue sends SIGTERM to all of the job's processes, and would end it midway.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1))
     try:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...parallel_state.errors import Failure, Refusal
+from ...parallel_state.textfiles import replace_file
 from ..checkpoint.folder import CheckpointFolder
 from ..job.report import say
 from ..job.status import FOLDER_VARIABLE, Status, read_words
@@ -47,19 +48,13 @@ class Keeper:
         exit_code = self._wait(self._start(command))
         statuses = read_words(self._status_folder)
         # A finished run must not fail, and take its chained jobs with it, because the controller is away.
-        record = (
-            _FINISHED if Status.FINISHED in statuses and not exit_code else _patiently(lambda: JobRecord.of(self._job))
-        )
-        ending = Ending(
-            exit_code=exit_code,
-            statuses=statuses,
-            saved=self._newest_checkpoint() not in (before, None),
-            out_of_time=_out_of_time(record),
-            nodes=record.nodes,
-        )
+        finished = Status.FINISHED in statuses and not exit_code
+        record = _FINISHED if finished else _patiently(JobRecord.of, self._job)
+        saved = self._newest_checkpoint() not in (before, None)
+        ending = Ending(exit_code, statuses, saved, record.out_of_time, record.nodes)
         shutil.rmtree(self._status_folder, ignore_errors=True)
         decision = decide(ending, history, self._max_restarts, self._saves)
-        self._act(decision, record, History(0, True) if ending.saved else history)
+        self._act(decision, record, History(0, has_saved=True) if saved else history)
         return decision.exit_code
 
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
@@ -77,7 +72,7 @@ class Keeper:
                 self._signalled = False
                 srun.send_signal(signal.SIGUSR1)  # srun passes this on; SIGTERM would make it kill the ranks
                 with suppress(Failure):
-                    if _out_of_time(JobRecord.of(self._job)):  # SIGKILL is near, so the requeue cannot wait for srun
+                    if JobRecord.of(self._job).out_of_time:  # SIGKILL is near, so the requeue cannot wait for srun
                         return 1
         return srun.returncode
 
@@ -87,7 +82,7 @@ class Keeper:
             self._say(decision.reason + "; not requeued" * bool(decision.exit_code))
         elif not record.may_requeue:
             self._say("the run is not finished; an interactive job, or one with --no-requeue, is not requeued")
-        elif record.state != "RUNNING" and not _out_of_time(record):  # `scontrol requeue` would revive a cancelled job
+        elif not record.goes_on:
             self._write_history(history)
             self._say("the job was cancelled, or Slurm has requeued it itself")
         else:
@@ -99,15 +94,14 @@ class Keeper:
                 commands.exclude(self._job, excluded)
 
     def _requeue(self) -> None:
-        record = JobRecord.of(self._job)  # anew for each try: a scancel may have come since
-        if record.state == "RUNNING" or _out_of_time(record):
+        if JobRecord.of(self._job).goes_on:  # Each try asks anew, since a scancel may have come.
             commands.requeue(self._job)
 
     def _to_exclude(self, unfit: frozenset[str], record: JobRecord) -> set[str]:
         if not unfit:
             return set()
-        excluded = _patiently(lambda: commands.excluded_nodes(self._job)) | unfit
-        if len(_patiently(lambda: commands.partition_nodes(record.partition)).keys() - excluded) >= record.nodes:
+        excluded = _patiently(commands.excluded_nodes, self._job) | unfit
+        if len(_patiently(commands.partition_nodes, record.partition).keys() - excluded) >= record.nodes:
             return excluded
         self._say(f"{', '.join(sorted(unfit))} stays in: without it, partition {record.partition} has too few nodes")
         return set()
@@ -122,16 +116,13 @@ class Keeper:
         return History()
 
     def _write_history(self, history: History) -> None:
-        partial = self._history_file.with_suffix(".partial")
         try:
             if history == History():
                 return self._history_file.unlink(missing_ok=True)
-            partial.write_text(json.dumps(asdict(history)))
-            partial.replace(self._history_file)
+            replace_file(self._history_file, json.dumps(asdict(history)))
         except OSError as error:  # without the count, the restarts would have no bound
-            raise Failure(
-                f"cannot write {self._history_file}: {error.strerror}. The job ends; make room, and submit again."
-            ) from None
+            advice = "The job ends; make room, and submit again."
+            raise Failure(f"cannot write {self._history_file}: {error.strerror}. {advice}") from None
 
     def _note_signal(self, *_: object) -> None:
         self._signalled = True
@@ -140,13 +131,9 @@ class Keeper:
         say(f"ithaca: job {self._job}, {time.strftime('%Y-%m-%d %H:%M:%S')}: {text}")
 
 
-def _out_of_time(record: JobRecord) -> bool:
-    return record.state in ("COMPLETING", "TIMEOUT") and record.reason == "TimeLimit"
-
-
-def _patiently(ask: Callable[[], T]) -> T:
+def _patiently(ask: Callable[..., T], *arguments: str) -> T:
     for wait_s in RETRY_WAITS_S:
         with suppress(Failure):
-            return ask()
+            return ask(*arguments)
         time.sleep(wait_s)
-    return ask()
+    return ask(*arguments)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ..job.status import Status
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Ending:
     exit_code: int  # srun's
     statuses: dict[str, set[str]] = field(default_factory=dict)  # The nodes that reported each.
@@ -34,9 +34,7 @@ def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> 
     statuses, unfit = ending.statuses, frozenset(ending.statuses.get(Status.UNFIT, ()))
     if ending.saved:
         history = History(0, has_saved=True)
-    if Status.FINISHED in statuses and (
-        ending.exit_code == 0 or saves
-    ):  # a rank that dies while leaving undoes nothing
+    if Status.FINISHED in statuses and (ending.exit_code == 0 or saves):  # A crash after the last save undoes nothing.
         return Decision("the run is done", 0)
     if Status.DIVERGED in statuses:
         return Decision("the gradient guard stopped the run, and would again")

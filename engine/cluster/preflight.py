@@ -44,22 +44,21 @@ def check_layout(config: Config) -> None:
     check_fit(config)
 
 
-def uses_gpus(config: Config) -> bool:
-    device, hardware = config.train.device, config.slurm.hardware
+def uses_gpus(device: str, hardware: str) -> bool:
     kind = device if hardware == "auto" else load_hardware(hardware).device
     if device not in ("auto", kind):
         raise Refusal(f"train.device={device} cannot run on slurm.hardware={hardware}. Set one of them to auto.")
     return kind != "cpu"
 
 
-def find_hardware(config: Config) -> str | None:
+def find_hardware(slurm: SlurmConfig, device: str) -> str | None:
     """None unless the config says, or all of the partition's nodes name the same GPU."""
-    if config.slurm.hardware != "auto":
-        return config.slurm.hardware
-    if config.train.device == "cpu":
+    if slurm.hardware != "auto":
+        return slurm.hardware
+    if device == "cpu":
         return "cpu"
     with suppress(Failure):
-        nodes = partition_nodes(config.slurm.partition).values()
+        nodes = partition_nodes(slurm.partition).values()
         for gpu, name in _GPU_NAMES.items():
             if nodes and all(re.match(rf"(?!.*\dg\.\d+gb){name}", node.lower()) for node in nodes):
                 return gpu
@@ -68,17 +67,18 @@ def find_hardware(config: Config) -> str | None:
 
 def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
     """The keys to freeze, by section: the `auto` choices that the plan was made for, where the hardware is known."""
-    layout = config.parallel.layout(config.slurm.ranks)
+    slurm, layout = config.slurm, config.parallel.layout(config.slurm.ranks)
     check_storable(config, layout)
-    hardware = find_hardware(config)
-    plan = resolve(config, config.slurm.ranks, hardware or ASSUMED_GPU, _node_memory_gib(config.slurm.partition))
-    device, planned = load_hardware(hardware or ASSUMED_GPU).device, plan.config
+    known = find_hardware(slurm, config.train.device)
+    hardware = known or ASSUMED_GPU
+    plan = resolve(config, slurm.ranks, hardware, _node_memory_gib(slurm.partition))
+    device, planned = load_hardware(hardware).device, plan.config
     say(plan.report)
     choices: dict[str, dict[str, Any]] = {}
-    if hardware:  # a node whose GPUs are gone then fails, and does not train on its CPUs
+    if known:  # A node whose GPUs are gone then fails, and does not train on its CPUs.
         choices["train"] = {"device": device, "dtype": planned.train.dtype, "compile": planned.train.compile}
-    if config.slurm.hardware == "auto" and hardware in _GUESSES:
-        say(f"{_GUESSES[hardware]} The job chooses its memory options for the GPUs that it gets. Set slurm.hardware.")
+    if slurm.hardware == "auto" and known in _GUESSES:
+        say(f"{_GUESSES[known]} The job chooses its memory options for the GPUs that it gets. Set slurm.hardware.")
     else:
         choices["memory"] = planned.memory.model_dump()
     memory = memory_options(planned, planned.memory.mode, device)
@@ -86,11 +86,11 @@ def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
         say(line)
     if not (plan.fits or force):
         raise Refusal(
-            f"the plan does not fit on {config.slurm.ranks} ranks of {hardware or ASSUMED_GPU}. "
+            f"the plan does not fit on {slurm.ranks} ranks of {hardware}. "
             "Change the layout or the nodes, correct slurm.hardware, or submit with --force."
         )
     writing_s = checkpoint_bytes(config) / ASSUMED_DISK_BYTES_PER_S
-    return choices | {"slurm": {"save_s": _with_time_to_save(config.slurm, plan.step_s, writing_s, force).save_s}}
+    return choices | {"slurm": {"save_s": _with_time_to_save(slurm, plan.step_s, writing_s, force).save_s}}
 
 
 def _node_memory_gib(partition: str | None) -> float | None:

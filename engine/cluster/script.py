@@ -10,7 +10,6 @@ from pathlib import Path
 
 from ...parallel_state.errors import Refusal
 from ..config.environment import Environment
-from ..config.schema import Config
 from ..config.slurm import DIRECTIVE, SlurmConfig
 
 ON_ALL_RANKS = ("train", "verify", "eval", "doctor")
@@ -28,24 +27,24 @@ class Request:
 
     verb: str
     arguments: list[str]
-    nodes: int
-    tasks_per_node: int
+    run_dir: Path  # It is absolute.
     gpus: bool
-    after: str | None = None
-    offline: bool = False  # all that it needs from the hub is in the cache
-    outputs: tuple[str, ...] = ()  # paths that it writes outside run.dir
-    pins: tuple[str, ...] = ()  # files that keep its checkpoints from being pruned until it ends
-    plugins: tuple[str, ...] = ()  # those of the command line
+    after: str | None
+    offline: bool  # All that it needs from the hub is in the cache.
+    paths: list[str]  # What it reads and writes outside run.dir, which a container must mount.
+    pins: list[str]  # These files keep its checkpoints from being pruned until it ends.
+    plugins: list[str]  # Those of the command line.
 
 
-def render(config: Config, request: Request, environment: Environment) -> str:
-    slurm = config.slurm
-    name = _runtime(slurm) or ("one-node" if request.nodes == 1 else "multi-node")
+def render(request: Request, slurm: SlurmConfig, environment: Environment) -> str:
+    if request.verb not in ON_ALL_RANKS:
+        slurm = slurm.model_copy(update={"nodes": 1, "ranks_per_node": 1})
+    name = _runtime(slurm) or ("one-node" if slurm.nodes == 1 else "multi-node")
     template = (resources.files("ithaca.slurm") / f"{name}.sbatch").read_text("utf-8")
     lines = template.partition(_KEEPER)[0].splitlines()
     matches = (DIRECTIVE.fullmatch(line.removeprefix("#SBATCH ")) for line in lines)
     given: dict[str, str | None] = {match[1]: match[2] for match in matches if match}
-    script = [*lines[:2], *(_directive(*each) for each in _directives(given, slurm, config.run.dir, request).items())]
+    script = [*lines[:2], *(_directive(*each) for each in _directives(given, slurm, request).items())]
     for line in lines[lines.index("set -e") :]:
         if line == _SITE:
             script += [line, *_site(slurm, request.offline, environment)]
@@ -53,7 +52,7 @@ def render(config: Config, request: Request, environment: Environment) -> str:
             image = slurm.container or ""
             script.append(f"image={_quoted(os.path.abspath(image) if os.path.exists(image) else image)}")
         elif line.startswith("mounts="):
-            script.append(f"mounts={_quoted(','.join(_mounts(config, request)))}")
+            script.append(f"mounts={_quoted(','.join(_mounts(slurm.mounts, request)))}")
         else:
             script.append(line if request.gpus else line.replace(" --nv", ""))
     return "\n".join([*script, _command(slurm, request), ""])
@@ -65,17 +64,15 @@ def _runtime(slurm: SlurmConfig) -> str | None:
     return slurm.container and slurm.container_runtime
 
 
-def _directives(
-    given: dict[str, str | None], slurm: SlurmConfig, folder: str, request: Request
-) -> dict[str, str | None]:
-    run_dir = Path(os.path.abspath(folder))
-    if "\\" in str(run_dir):
+def _directives(given: dict[str, str | None], slurm: SlurmConfig, request: Request) -> dict[str, str | None]:
+    """The template's, then the config's keys, then `slurm.directives`. Each replaces the earlier."""
+    if "\\" in str(run_dir := request.run_dir):
         raise Refusal(f"run.dir={str(run_dir)!r} has a backslash, which Slurm drops from a log's path. Choose another.")
     chosen = {
         "job-name": slurm.name or run_dir.name + f"-{request.verb}" * (request.verb != "train"),
-        "nodes": request.nodes,
-        "ntasks-per-node": request.tasks_per_node,
-        "gpus-per-node": request.gpus and request.tasks_per_node,
+        "nodes": slurm.nodes,
+        "ntasks-per-node": slurm.ranks_per_node,
+        "gpus-per-node": request.gpus and slurm.ranks_per_node,
         "cpus-per-task": slurm.cpus_per_rank,
         "mem": slurm.memory or "0",
         "time": slurm.time,
@@ -84,7 +81,7 @@ def _directives(
         "chdir": os.getcwd(),
         "partition": slurm.partition,
         "account": slurm.account,
-        "dependency": request.after and f"afterok:{request.after}",
+        "dependency": request.after and f"afterok:{request.after.replace(',', ':')}",
         "kill-on-invalid-dep": request.after and "yes",
     }
     directives = {name: value and str(value) for name, value in (given | chosen).items() if chosen.get(name, True)}
@@ -130,14 +127,11 @@ def _command(slurm: SlurmConfig, request: Request) -> str:
     return f"exec {own} keep {arguments} -- \\\n  {ranks}" if request.verb == "train" else f"exec {ranks}"
 
 
-def _mounts(config: Config, request: Request) -> list[str]:
+def _mounts(asked: list[str], request: Request) -> list[str]:
     """The folders that the job names, at the same paths inside, and then the user's."""
-    model, data = config.model, config.data
-    named = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template, _hub_cache()
-    inputs = [path for path in named if path and os.path.exists(os.path.expanduser(path))]
-    inputs += [name for name in request.plugins if name.endswith(".py")]
-    folders = {Path.cwd(), Path(os.path.abspath(config.run.dir))}
-    for path in (*inputs, *(source.path for source in (*data.train, *data.valid)), *request.outputs):
+    paths = [*request.paths, *(name for name in request.plugins if name.endswith(".py"))]
+    folders = {Path.cwd(), request.run_dir}
+    for path in paths + [_hub_cache()] * os.path.exists(_hub_cache()):
         whole = Path(os.path.abspath(os.path.expanduser(path)))
         folders.add(next(folder for folder in (whole, *whole.parents) if os.path.isdir(folder)))
     folders.discard(Path("/"))
@@ -146,7 +140,7 @@ def _mounts(config: Config, request: Request) -> list[str]:
         if re.search(r"""[,:"\\]""", folder):
             raise Refusal(f'a container cannot mount {folder!r}: it has one of , : " \\. Rename it, or link to it.')
         mounts.append(f"{folder}:{folder}")
-    for mount in config.slurm.mounts:
+    for mount in asked:
         if "," in mount:
             raise Refusal(f"slurm.mounts: {mount!r} has a comma. Give each folder as an entry of its own.")
         mounts.append(mount if ":" in mount else ":".join([os.path.abspath(mount)] * 2))

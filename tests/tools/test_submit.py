@@ -97,7 +97,7 @@ def test_the_shells_defaults_for_sbatch_do_not_override_the_config(submit, monke
     assert sorted(passed_on) == ["SBATCH_ACCOUNT=1", "SBATCH_QOS=1"]
 
 
-def test_a_resume_or_a_stage_is_held_against_its_checkpoint_before_the_queue(submit):
+def test_a_resume_or_a_stage_is_checked_against_its_checkpoint_before_the_queue(submit):
     shutil.copytree(Path(__file__).parents[1] / "engine/format_1", ".", dirs_exist_ok=True)
     (source,) = load_config("run/config.yaml").data.train
     same = [f"data.train={source.path}", "run.stop_at_step=null", "--dry-run"]
@@ -141,7 +141,7 @@ def test_a_guess_at_the_disk_refuses_no_job():
         ("slurm.hardware=h200", ("cuda", "bf16", True)),
     ],
 )
-def test_only_known_hardware_settles_the_arithmetic_and_the_savings(submit, override, expected):
+def test_only_known_hardware_freezes_the_dtype_and_the_memory_options(submit, override, expected):
     assert ("assumes h100" in submit(override).err) == (override == "slurm.hardware=auto")
     config = frozen()
     assert (config.train.device, config.train.dtype, config.train.compile) == expected
@@ -174,7 +174,7 @@ def test_a_cpu_job_asks_for_no_gpu(submit):
 )
 def test_the_hardware_is_that_of_all_of_the_partitions_nodes(nodes, expected):
     program("sinfo", "cat <<E\n" + "\n".join(nodes) + "\nE")
-    assert find_hardware(load_config("tiny")) == expected
+    assert find_hardware(SlurmConfig(), "auto") == expected
 
 
 def test_a_bare_a100_is_not_taken_for_80_gb(submit):
@@ -272,7 +272,7 @@ def test_a_plan_that_does_not_fit_needs_force(submit):
     ("arguments", "expected"),
     [
         (["parallel.sp=3"], "slurm.nodes=1 × slurm.ranks_per_node=8"),
-        (["parallel.tp=16", "slurm.nodes=2"], "exceeds model.num_attention_heads"),
+        (["parallel.tp=16", "slurm.nodes=2"], "exceeds a layer's 8 heads"),
         (["data.train=missing"], "missing matches no file"),
         (["model.init=runs/earlier"], "runs/earlier does not exist"),
         (["train.device=cuda", "slurm.hardware=cpu"], "cannot run on slurm.hardware=cpu"),

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import psutil
 
 from ...engine.checkpoint import holder
-from ...engine.cluster import jobs
+from ...engine.cluster import commands
 from ...engine.config.data import FILES
 from ...engine.config.environment import store_environment
 from ...engine.config.load import dump_config, load_config
@@ -26,6 +26,7 @@ from ...engine.plan import report
 from ...engine.plan.estimate import changed, plan_for
 from ...models.architecture import spells_out
 from ...parallel_state.errors import Failure, Refusal
+from ...parallel_state.textfiles import replace_file
 from ..launch import checked_world_size
 from .folder import DIRECTORY, LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder
 from .form import Invalid, PlanForm, blaming, checked_overrides, new_run
@@ -84,9 +85,9 @@ class Control:
             self._folder.check_writable((path / STOP).parent)
             run = self._fresh_state(path)
             if run.job and run.held and run.job.id == run.last_job and not run.job.waits:
-                jobs.save_and_end(run.job.id)
+                commands.save_and_end(run.job.id)
             elif run.job:  # it has nothing to save
-                jobs.cancel(run.job.id)
+                commands.cancel(run.job.id)
             elif run.process:
                 _terminate(run.process)
             elif run.owner:
@@ -175,5 +176,4 @@ def _working_directory(run: RunState, config: Config) -> Path:
 
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(exist_ok=True)
-    path.with_suffix(".partial").write_text(text, "utf-8", "replace")
-    path.with_suffix(".partial").replace(path)
+    replace_file(path, text)

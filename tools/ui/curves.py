@@ -25,14 +25,14 @@ THREADS = min(8, len(os.sched_getaffinity(0)))
 _SOURCE = re.compile(rb'"valid_loss/(?:[^"\\\n]|\\.)*"')
 
 Curve = tuple[np.ndarray, np.ndarray]  # steps, and their finite values
-Part = dict[str, Curve]
+ByKey = dict[str, Curve]
 
 pa.array([0]).to_numpy()  # the first call imports pandas, if it is installed: better now than when a run is opened
 
 
 class Curves:
     def __init__(self) -> None:
-        self._curves: Part = {}
+        self._curves: ByKey = {}
         self._end, self._last_bytes, self._lock = 0, b"", threading.Lock()
 
     def update(self, file: BinaryIO) -> None:
@@ -79,7 +79,7 @@ def _end_of_rows(fd: int) -> int:
     return start + (len(tail) if parse_row(tail[lines:]) else lines)
 
 
-def _parse(lines: bytes) -> Part:
+def _parse(lines: bytes) -> ByKey:
     """Arrow is fast but takes all or nothing, so a block with a bad line is halved until Python can do the rest."""
     keys = [*KEYS, *_sources(lines)]
     if lines.startswith(b"{"):
@@ -88,7 +88,7 @@ def _parse(lines: bytes) -> Part:
     if len(lines) > LINE_BYTES and (middle := lines.find(b"\n", len(lines) // 2, -1) + 1):
         return _joined([_parse(lines[:middle]), _parse(lines[middle:])])
     rows = [row for line in lines.splitlines() if (row := parse_row(line))]
-    return _curves_of({key: np.array([_number(row.get(key)) for row in rows]) for key in ("step", *keys, *FLAGS)})
+    return _curves_of({key: np.array([as_number(row.get(key)) for row in rows]) for key in ("step", *keys, *FLAGS)})
 
 
 def _with_arrow(lines: bytes, keys: list[str]) -> dict[str, np.ndarray]:
@@ -101,7 +101,7 @@ def _with_arrow(lines: bytes, keys: list[str]) -> dict[str, np.ndarray]:
     return {key: table[key].cast(pa.float64(), safe=False).to_numpy() for key in schema.names}
 
 
-def _curves_of(columns: dict[str, np.ndarray]) -> Part:
+def _curves_of(columns: dict[str, np.ndarray]) -> ByKey:
     """A flag's curve has the steps that set it. A step whose loss is not finite counts as skipped."""
     steps = columns.pop("step")
     columns["skipped"] = np.where(np.isfinite(columns["loss"]), columns["skipped"], 1)
@@ -124,7 +124,7 @@ def _sources(lines: bytes) -> list[str]:
     return sorted(found)[:MAX_SOURCES]
 
 
-def _joined(parts: list[Part]) -> Part:
+def _joined(parts: list[ByKey]) -> ByKey:
     joined = {}
     for key in dict.fromkeys(key for part in parts for key in part):
         steps, values = zip(*(part[key] for part in parts if key in part), strict=True)
@@ -132,5 +132,6 @@ def _joined(parts: list[Part]) -> Part:
     return joined
 
 
-def _number(value: Any) -> float:
+def as_number(value: Any) -> float:
+    """NaN for all but a finite number."""
     return float(value) if isinstance(value, int | float) and abs(value) < 1e308 else np.nan

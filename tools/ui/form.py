@@ -76,12 +76,9 @@ class PlanForm(BaseModel, frozen=True):
             raise Invalid("seq_len" if "data.seq_len=" in str(error) else "overrides", str(error)) from None
         per_node = min(self.ranks, config.slurm.ranks_per_node)
         if self.ranks % per_node:
-            raise Invalid(
-                "ranks",
-                f"{self.ranks:,} ranks do not fill whole nodes of {per_node}. "
-                f"Take {self.ranks // per_node * per_node:,} or {(self.ranks // per_node + 1) * per_node:,}, "
-                "or set slurm.ranks_per_node below.",
-            )
+            fewer = self.ranks - self.ranks % per_node
+            advice = f"Take {fewer:,} or {fewer + per_node:,}, or set slurm.ranks_per_node below."
+            raise Invalid("ranks", f"{self.ranks:,} ranks do not fill whole nodes of {per_node}. {advice}")
         if per_node > hardware.devices_per_node:
             raise Invalid("overrides", f"slurm.ranks_per_node={per_node}, but a node has {hardware.devices_per_node}.")
         slurm = {"nodes": self.ranks // per_node, "ranks_per_node": per_node, "hardware": self.hardware}
@@ -122,9 +119,7 @@ def new_run(folder: RunsFolder, name: str) -> Path:
     parts = name.split("/")
     plain = all(part and not part.startswith(".") and len(part.encode(errors="replace")) < 256 for part in parts)
     if not (plain and name.isprintable() and len(parts) <= MAX_DEPTH and folder.contains(folder.root / name)):
-        raise Invalid(
-            "name", f"{shown(name)} is not the name of a folder in {folder.root}. Try one like sweep/lr-3e-4."
-        )
+        raise Invalid("name", f"{shown(name)} is not the name of a folder in {folder.root}. Try sweep/lr-3e-4.")
     return Path(os.path.realpath(folder.root / name))
 
 

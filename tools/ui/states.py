@@ -5,7 +5,6 @@ import re
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from ...engine.checkpoint import holder
 from ...engine.checkpoint.lock import LEASE_S
 from ...engine.checkpoint.manifest import step_of
-from ...engine.cluster import jobs
+from ...engine.cluster.commands import QueuedJob, own_jobs
 from ...engine.config.yaml_reader import read_yaml
 from ...engine.watch.metrics_file import NAME as METRICS
 from ...engine.watch.metrics_file import parse_row
@@ -31,7 +30,7 @@ _ERROR = re.compile(r"^error: (.*?)(?=^(?:ithaca|srun|slurmstepd): |\Z)", re.MUL
 class States:
     def __init__(self, folder: RunsFolder) -> None:
         self.folder, self.slurm_error = folder, ""
-        self._jobs: list[jobs.Job] = []
+        self._jobs: list[QueuedJob] = []
         self._asked_at, self._asking = -float("inf"), threading.Lock()
 
     def of(self, run: Path) -> "RunState":
@@ -41,12 +40,12 @@ class States:
         """Ask Slurm now. If it does not answer, the last answer stands."""
         with self._asking:
             try:
-                self._jobs, self.slurm_error = jobs.own_jobs(), ""
+                self._jobs, self.slurm_error = own_jobs(), ""
             except Failure as error:
                 self.slurm_error = str(error)
             self._asked_at = time.monotonic()
 
-    def _queue(self) -> list[jobs.Job]:
+    def _queue(self) -> list[QueuedJob]:
         """A slow controller must not hold up the page."""
         if time.monotonic() > self._asked_at + QUEUE_EVERY_S and not self._asking.locked():
             asking = threading.Thread(target=self.refresh, daemon=True)
@@ -55,15 +54,41 @@ class States:
         return self._jobs
 
 
-@dataclass
 class RunState:
     """A run at one moment. Its files' times say which of its starts was the last."""
 
-    folder: RunsFolder
-    path: Path
-    queue: list[jobs.Job]
+    def __init__(self, folder: RunsFolder, path: Path, queue: list[QueuedJob]) -> None:
+        self.folder, self.path, self._slurm = folder, path, path / "slurm"
 
-    @cached_property
+        # The files are read in this order, so that a job that is found to have ended has written all the later ones.
+        self._launch = self._read(LAUNCH)
+        self.launch = holder.parse_record(self._launch.content)
+        launched_is_alive = bool(self.launch) and _is_alive(self.launch, path)
+        self._lock = self._read_lock()
+        self.lock = holder.parse_record(self._lock.content)
+        taken = bool(self._lock.changed_at) and not self.lock.get("released")
+        alive = taken and _is_alive(self.lock, path / holder.FOLDER)
+        self.held = time.time() < self._lock.changed_at + LEASE_S if alive is None else alive
+        # The record of a living process of this run on this machine: the one that the page started, or rank 0.
+        self.process = self.launch if launched_is_alive else self.lock if alive else None
+        metrics = self._read(METRICS)
+        self.last_row = next(filter(None, map(parse_row, reversed(metrics.content.splitlines()))), {})
+        self.step: int = self.last_row.get("step", 0)
+
+        # The config that it last trained with, or else was to train with. Loading it could read files elsewhere.
+        written = filter(folder.changed_at, [path / "config.yaml", path / LAUNCH_CONFIG])
+        self.config_path = next(written, None) or self._newest_in_slurm("config-*.yaml")
+        self.config = _settings(folder.tail(self.config_path, MAX_CONFIG_BYTES).text)
+        self.steps, self.saves = self._count("train", "steps"), self._count("checkpoint", "every") != 0
+
+        scripts = filter(_is_script, folder.entries(self._slurm))
+        self._begun_at = max([self._launch.changed_at, *map(folder.changed_at, scripts)])  # By the page, or by sbatch.
+        self.changed_at = max(metrics.changed_at, self._begun_at)
+        in_slurm = re.search(r", Slurm job ([0-9]+)$", str(self.lock.get("name")))
+        self.last_job = in_slurm[1] if in_slurm else None  # The Slurm job that last held the lock.
+        self.job = min(filter(self._is_mine, queue), key=lambda job: (job.waits, job.id != self.last_job), default=None)
+
+    @property
     def state(self) -> str:
         if self.job and self.job.waits:
             return "queued"
@@ -90,52 +115,16 @@ class RunState:
             return ""
         if not self.lock.get("released"):
             return f"The job ({self.lock.get('name')}) is gone without a word: it was killed, or its node failed."
-        seen = self.folder.contains(self.path / "checkpoints")  # they may be linked to another disk
+        seen = self.folder.contains(self.path / "checkpoints")  # They may be linked to another disk.
         unsaved = seen and self.saves and self.step > self.saved_step and not self._at_end(self.step)
         return f"The job ended after step {self.step:,} without saving it. Its output says why." * unsaved
 
-    @cached_property
+    @property
     def owner(self) -> str:
         """What runs it now, or is about to."""
         if self.job:
             return f"Slurm job {self.job.id}"
         return _process_name(self.process or self.lock) if self.process or self.held else ""
-
-    @cached_property
-    def job(self) -> jobs.Job | None:
-        mine = filter(self._is_mine, self.queue)
-        return min(mine, key=lambda job: (job.waits, job.id != self.last_job), default=None)
-
-    @cached_property
-    def process(self) -> dict[str, Any] | None:
-        """The record of a living process of this run on this machine: the one that the page started, or rank 0."""
-        with suppress(OSError):
-            if self.launch and holder.is_alive(self.launch, self.path):
-                return self.launch
-            if self.held and holder.is_alive(self.lock, self.path / holder.FOLDER):
-                return self.lock
-        return None
-
-    @cached_property
-    def held(self) -> bool:
-        with suppress(OSError):
-            if self._lock.changed_at and not self.lock.get("released"):
-                alive = holder.is_alive(self.lock, self.path / holder.FOLDER)
-                return time.time() < self._lock.changed_at + LEASE_S if alive is None else alive
-        return False
-
-    @cached_property
-    def lock(self) -> dict[str, Any]:
-        return holder.parse_record(self._lock.content)
-
-    @cached_property
-    def launch(self) -> dict[str, Any]:
-        return holder.parse_record(self._launch.content)
-
-    @property
-    def last_job(self) -> str | None:
-        """The Slurm job that last held the lock."""
-        return match[1] if (match := re.search(r", Slurm job ([0-9]+)$", str(self.lock.get("name")))) else None
 
     @property
     def on_slurm(self) -> bool:
@@ -159,33 +148,6 @@ class RunState:
         return self.folder.tail(self.log_path)
 
     @cached_property
-    def config_path(self) -> Path:
-        """What it last trained with; else what it was to train with."""
-        written = (self.path / name for name in ("config.yaml", LAUNCH_CONFIG))
-        return next(filter(self.folder.changed_at, written), None) or self._newest_in_slurm("config-*.yaml")
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        """As written: loading it could read files elsewhere."""
-        return _settings(self.folder.tail(self.config_path, MAX_CONFIG_BYTES).text)
-
-    @property
-    def steps(self) -> int | None:
-        return self._count("train", "steps")
-
-    @property
-    def saves(self) -> bool:
-        return self._count("checkpoint", "every") != 0
-
-    @cached_property
-    def last_row(self) -> dict[str, Any]:
-        return next(filter(None, map(parse_row, reversed(self._metrics.content.splitlines()))), {})
-
-    @property
-    def step(self) -> int:
-        return self.last_row.get("step", 0)
-
-    @cached_property
     def checkpoints(self) -> dict[int, Path]:
         entries = self.folder.entries(self.path / "checkpoints")
         return dict(sorted((step, entry) for entry in entries if (step := step_of(entry)) is not None))
@@ -194,40 +156,11 @@ class RunState:
     def saved_step(self) -> int:
         return max(self.checkpoints, default=0)
 
-    @property
-    def changed_at(self) -> float:
-        return max(self._metrics.changed_at, self._begun_at)
-
-    @cached_property
-    def _metrics(self) -> Tail:
-        return self._read(METRICS)
-
-    @cached_property
-    def _lock(self) -> Tail:
-        with suppress(OSError, ValueError):
-            if self.folder.contains(self.path / holder.FOLDER):
-                return self._read(f"{holder.FOLDER}/{max(holder.turns(self.path / holder.FOLDER))}")
-        return Tail()
-
-    @cached_property
-    def _launch(self) -> Tail:
-        return self._read(LAUNCH)
-
-    @cached_property
-    def _begun_at(self) -> float:
-        """When it was last launched by the page, or submitted."""
-        scripts = filter(_is_script, self.folder.entries(self._slurm))
-        return max([self._launch.changed_at, *map(self.folder.changed_at, scripts)])
-
-    @property
-    def _slurm(self) -> Path:
-        return self.path / "slurm"
-
-    def _is_mine(self, job: jobs.Job) -> bool:
+    def _is_mine(self, job: QueuedJob) -> bool:
         """It was submitted for this run; or it is a user's own script that keeps this run, or has requeued for it."""
         if _is_script(script := Path(job.command)):
             return os.path.realpath(script.parent) == str(self._slurm)
-        if holder.is_copied(self.lock, self.path / holder.FOLDER):  # the jobs that it knows are the original's
+        if holder.is_copied(self.lock, self.path / holder.FOLDER):  # The jobs that it knows are the original's.
             return False
         requeued = job.waits and job.id == self.last_job and not self._at_end(self.step)
         return requeued or os.path.isdir(self._slurm / f"{job.id}.words")
@@ -240,12 +173,22 @@ class RunState:
         return self.steps is not None and step >= self.steps
 
     def _count(self, section: str, key: str) -> int | None:
-        with suppress(KeyError, TypeError, ValueError):
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
             return int(self.config[section][key])
-        return None
+
+    def _read_lock(self) -> Tail:
+        turns = [int(path.name) for path in self.folder.entries(self.path / holder.FOLDER) if path.name.isdecimal()]
+        return self._read(f"{holder.FOLDER}/{max(turns)}") if turns else Tail()
 
     def _read(self, name: str, most_bytes: int = 2**16) -> Tail:
         return self.folder.tail(self.path / name, most_bytes)
+
+
+def _is_alive(record: dict[str, Any], folder: Path) -> bool | None:
+    """None if its process cannot be seen from here."""
+    with suppress(OSError):
+        return holder.is_alive(record, folder)
+    return False
 
 
 def _is_script(path: Path) -> bool:

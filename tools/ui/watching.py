@@ -10,7 +10,7 @@ from ...engine.checkpoint.folder import MILESTONE
 from ...engine.checkpoint.manifest import MANIFEST, Contents
 from ...engine.watch.metrics_file import NAME as METRICS
 from ...parallel_state.errors import Failure
-from .curves import KEYS, Curves
+from .curves import KEYS, Curves, as_number
 from .folder import RunsFolder
 from .states import RunState, States
 
@@ -60,16 +60,14 @@ class Watching:
 
 
 def _summary(name: str, run: RunState) -> dict[str, Any]:
-    numbers = {
-        key: value for key in (*KEYS, "tokens", "step_s") if isinstance(value := run.last_row.get(key), int | float)
-    }
+    numbers = {key: as_number(run.last_row.get(key)) for key in (*KEYS, "tokens", "step_s")}
     return {
         "name": name,
         "state": run.state,
         "step": run.step,
         "steps": run.steps,
         "changed_at": run.changed_at,
-        "last": {key: value for key, value in numbers.items() if abs(value) < 1e308},
+        "last": {key: value for key, value in numbers.items() if not math.isnan(value)},
     }
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ithaca.engine.cluster import jobs
+from ithaca.engine.cluster import commands
 from tests.tools.ui.helpers import Api
 
 
@@ -16,7 +16,7 @@ class FakeSlurm:
 
 @pytest.fixture
 def slurm(monkeypatch):
-    monkeypatch.setattr(jobs, "call", fake := FakeSlurm())
+    monkeypatch.setattr(commands, "call", fake := FakeSlurm())
     monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_EVERY_S", 0)
     monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_WAIT_S", 60)
     return fake
