@@ -4,15 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from ...models.settings import Settings
 
@@ -71,6 +63,40 @@ def seconds_of(time: str) -> int:
     return days * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=True))
 
 
+def _time_limit(time: str) -> str:
+    if not seconds_of(time):
+        raise ValueError(f"{time!r} is not a time limit; write minutes, HH:MM:SS or D-HH:MM:SS, or remove the key")
+    if time.isdecimal() and int(time) >= 3600:
+        as_seconds = f"{int(time) // 3600}:{int(time) // 60 % 60:02}:{int(time) % 60:02}"
+        raise ValueError(f"{time} may be minutes, or what a YAML tool made of {as_seconds}; write 'HH:MM:SS'")
+    return time
+
+
+def _size(memory: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,12}([KMGT]B?)?", memory.upper()):
+        raise ValueError(f"{memory!r} is not a size; write a whole number and M, G or T, such as 500G")
+    return memory.upper().removesuffix("B")
+
+
+def _image(image: str) -> str:
+    if re.search(r"://[^/@#]*:[^/@]*@(?!sha256:)", image):
+        raise ValueError(
+            "the address has a password, which all could read in the list of processes; "
+            "log in to the registry with enroot or Apptainer, and leave the password out"
+        )
+    return image
+
+
+def _options(directives: list[str]) -> list[str]:
+    for directive in directives:
+        if not (match := DIRECTIVE.fullmatch(directive)) or re.search(r"\s--[a-z]", directive):
+            shown = re.sub(r"(--export[= ]+).*", r"\1...", directive)
+            raise ValueError(f"{shown!r} is not one long option; write --name or --name=value in each entry")
+        if match[1] in _TAKEN:
+            raise ValueError(f"--{match[1]} cannot be set here; use {_TAKEN[match[1]]}")
+    return directives
+
+
 class SlurmConfig(Settings):
     """What `ithaca submit` asks Slurm for. See [clusters.md](clusters.md)."""
 
@@ -80,7 +106,7 @@ class SlurmConfig(Settings):
     """One for each GPU."""
     cpus_per_rank: PositiveInt = 8
     """CPUs that the job asks for, for each rank. Ranks with GPUs divide all that it gets."""
-    memory: Line | None = None
+    memory: Annotated[Line, AfterValidator(_size)] | None = None
     """Host memory on each node, such as `500G`. Default: all of it."""
     hardware: Line = "auto"
     """What to plan for: `h100`, `h200`, `a100`, `a100-40gb`, `rtx4090`, `cpu` or a file. `auto` asks Slurm."""
@@ -90,14 +116,14 @@ class SlurmConfig(Settings):
     """Default: yours."""
     name: Line | None = None
     """The job's name. Default: the name of `run.dir`."""
-    time: Line | None = None
+    time: Annotated[Line, AfterValidator(_time_limit)] | None = None
     """The limit of one start, such as `12:00:00` or `2-00:00:00`. Default: the partition's."""
     save_s: int | None = Field(default=None, gt=0, lt=2**16)
     """Seconds before the limit at which the job saves and requeues. Default: 600, or a quarter of a shorter `time`,
     and more where steps are long."""
     max_restarts: NonNegativeInt = 3
     """How many times in a row the job restarts after a failure without having saved a new checkpoint."""
-    container: Line | None = None
+    container: Annotated[Line, AfterValidator(_image)] | None = None
     """An image that has Ithaca installed."""
     container_runtime: Literal["auto", "pyxis", "apptainer"] = "auto"
     """`auto` is Apptainer for a `.sif` file, else Pyxis."""
@@ -111,7 +137,7 @@ class SlurmConfig(Settings):
     """Variables for the job. Values are plain text, with no `$` expanded; null unsets. They are kept private."""
     environment_file: Line | None = None
     """A file of `NAME=value` lines, which `environment` overrides. A stored config has its variables in one."""
-    directives: list[Line] = []
+    directives: Annotated[list[Line], AfterValidator(_options)] = []
     """Further sbatch options, such as `--qos=high`."""
 
     @property
@@ -127,44 +153,6 @@ class SlurmConfig(Settings):
     @property
     def warning_s(self) -> int:
         return self.save_s or (min(600, max(1, seconds_of(self.time) // 4)) if self.time else 600)
-
-    @field_validator("time")
-    @classmethod
-    def _is_a_time(cls, time: str | None) -> str | None:
-        if time is not None and not seconds_of(time):
-            raise ValueError(f"{time!r} is not a time limit; write minutes, HH:MM:SS or D-HH:MM:SS, or remove the key")
-        if time and time.isdecimal() and int(time) >= 3600:
-            as_seconds = f"{int(time) // 3600}:{int(time) // 60 % 60:02}:{int(time) % 60:02}"
-            raise ValueError(f"{time} may be minutes, or what a YAML tool made of {as_seconds}; write 'HH:MM:SS'")
-        return time
-
-    @field_validator("memory")
-    @classmethod
-    def _is_a_size(cls, memory: str | None) -> str | None:
-        if memory is not None and not re.fullmatch(r"[0-9]{1,12}([KMGT]B?)?", memory.upper()):
-            raise ValueError(f"{memory!r} is not a size; write a whole number and M, G or T, such as 500G")
-        return memory and memory.upper().removesuffix("B")
-
-    @field_validator("container")
-    @classmethod
-    def _has_no_password(cls, image: str | None) -> str | None:
-        if image and re.search(r"://[^/@#]*:[^/@]*@(?!sha256:)", image):
-            raise ValueError(
-                "the address has a password, which all could read in the list of processes; "
-                "log in to the registry with enroot or Apptainer, and leave the password out"
-            )
-        return image
-
-    @field_validator("directives")
-    @classmethod
-    def _are_options(cls, directives: list[str]) -> list[str]:
-        for directive in directives:
-            if not (match := DIRECTIVE.fullmatch(directive)) or re.search(r"\s--[a-z]", directive):
-                shown = re.sub(r"(--export[= ]+).*", r"\1...", directive)
-                raise ValueError(f"{shown!r} is not one long option; write --name or --name=value in each entry")
-            if match[1] in _TAKEN:
-                raise ValueError(f"--{match[1]} cannot be set here; use {_TAKEN[match[1]]}")
-        return directives
 
     @model_validator(mode="after")
     def _exports_no_value(self) -> Self:
