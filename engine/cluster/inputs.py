@@ -20,13 +20,13 @@ from ..evaluation.evaluate import open_tasks
 from ..evaluation.validation import Validation
 from ..export.peft import reads_base
 from ..export.tokenizer import write_tokenizer
-from ..export.weights import ExportedWeights, run_config
+from ..export.weights import ExportedWeights
 from ..job.report import say
 from ..training.profiling import check_profile
 from ..training.resume import Start
 from ..training.run_folder import check_start, nothing_to_do
 from ..watch.divergence import check_not_diverging
-from ..weights.base import Base, check_init_exists, holds_adapters
+from ..weights.base import Base, check_init_exists, holds_adapters, run_config
 from ..weights.base_identity import probe_base
 from ..weights.model_record import record_model
 from ..weights.source import ResumeSource

@@ -14,13 +14,13 @@ from ..checkpoint.files import check_renaming, flush, rename
 from ..checkpoint.pins import pinned
 from ..checkpoint.reader import Checkpoint, open_checkpoint
 from ..watch.divergence import check_not_diverging, divergence_warnings
-from ..weights.base import Base, Opener
+from ..weights.base import Base, Opener, run_config
 from .hf import write_hf
 from .megatron import write_megatron
 from .merged import Merged
 from .peft import write_peft
 from .tokenizer import write_tokenizer
-from .weights import ExportedWeights, run_config
+from .weights import ExportedWeights
 
 _FORMATS = ("hf", "megatron", "peft")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Self
 
 import torch
-from pydantic import ValidationError
 
 from ...models.architecture import Architecture
 from ...parallel_state.errors import Refusal
@@ -17,7 +16,6 @@ from ..checkpoint.chunks import row_blocks
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.reader import Checkpoint
 from ..config.schema import Config
-from ..weights.base import stored_model
 from ..weights.model_record import ModelRecord
 
 SHARD_BYTES = 5 * 10**9  # an export's files are about this large
@@ -87,19 +85,3 @@ class ExportedWeights:
 def blank_rows(shape: tuple[int, ...], rows: range) -> Piece:
     values = torch.empty(len(rows), *shape[1:], dtype=torch.float32, device="cpu")
     return Piece(values, (rows.start, *[0] * len(shape[1:])), shape)
-
-
-def run_config(checkpoint: Checkpoint) -> Config:
-    """The sections that say what a checkpoint's weights mean."""
-    sections = {
-        name: checkpoint.config[name] for name in ("model", "data", "train", "lora") if name in checkpoint.config
-    }
-    try:
-        config = Config.model_validate(sections)
-    except ValidationError as error:
-        raise Refusal(
-            f"{checkpoint.path} has a config that this version cannot read ({str(error)[:300]}); "
-            "export it with the version that trained it"
-        ) from None
-    config.model = stored_model(checkpoint)[0]
-    return config

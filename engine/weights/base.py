@@ -78,6 +78,22 @@ def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
         raise Refusal(f"{checkpoint.path} has no valid model in its config; choose another checkpoint.") from None
 
 
+def run_config(checkpoint: Checkpoint) -> Config:
+    """The sections that say what a checkpoint's weights mean."""
+    sections = {
+        name: checkpoint.config[name] for name in ("model", "data", "train", "lora") if name in checkpoint.config
+    }
+    try:
+        config = Config.model_validate(sections)
+    except ValidationError as error:
+        raise Refusal(
+            f"{checkpoint.path} has a config that this version cannot read ({str(error)[:300]}); "
+            "export it with the version that trained it"
+        ) from None
+    config.model = stored_model(checkpoint)[0]
+    return config
+
+
 def _seen_from_here(path: str, checkpoint: Checkpoint) -> str:
     """A relative path in a stored config began where its run was started, which `run.dir` gives away."""
     run_dir = checkpoint.config.get("run", {}).get("dir", os.sep)

@@ -12,7 +12,7 @@ from ..data.files import STDLIB, find_files, prefixes_in
 from ..data.prepared import UsedTokenizer, read_record
 from ..data.provenance import Ends, Provenance, is_prepared_with
 from ..data.tokenizer import open_tokenizer, tokenizer_named
-from ..export.weights import run_config
+from .base import run_config
 from .model_record import ChatFormat, ModelRecord, has_record
 
 
