@@ -20,7 +20,7 @@ from .attention.masks import Mask
 from .ops import fp8
 from .ops.norms import rms_norm
 
-Comparison = tuple[str, Tensor, Tensor]  # what it is, the back end's result and the reference's
+Comparison = tuple[str, Tensor, Tensor]  # It holds a name, the back end's result and the reference's.
 
 # Several times what rounding gives, and a fraction of what a fault does. fp32 leaves room for TF32.
 TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-5, torch.float32: 2**-8, torch.float64: 2**-8}
@@ -61,7 +61,7 @@ def self_tested_kernel(needs: Needs) -> Kernel:
         torch.get_device_module(needs.device).set_device(needs.device)
         return self_test_attention(kernel, needs)
 
-    with ThreadPoolExecutor(1) as apart:  # a new thread is free of the caller's autocast and checkpointing hooks
+    with ThreadPoolExecutor(1) as apart:  # A new thread is free of the caller's autocast and checkpointing hooks.
         for kernel in candidates("auto", needs):
             if not (problem := apart.submit(self_test, kernel).result()):
                 return kernel
@@ -91,7 +91,7 @@ def _attention(kernel: Kernel, needs: Needs, case: str, mask: Mask, heads: tuple
     normal = normal_numbers(needs.device, needs.dtype)
     queries, keys = mask.cu_seqlens_q[-1], mask.cu_seqlens_k[-1]
     q, grad, others = normal(3, queries, heads[0], needs.head_size)
-    k, v = normal(keys, 2, heads[1], needs.head_size).unbind(1)  # strided, as the ring hands them over
+    k, v = normal(keys, 2, heads[1], needs.head_size).unbind(1)  # The ring hands them over strided.
     leaves = [x.double().requires_grad_() for x in (q, k, v)]
     own_out, own_lse = _dense_attention(*leaves, mask=mask)
     lse = torch.logaddexp(own_lse, own_lse.detach() + normal(heads[0], queries))
@@ -137,8 +137,8 @@ def self_test_fp8(backend: str, device: torch.device, dtype: torch.dtype) -> str
 
 def self_test_norm(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     def comparisons() -> Iterator[Comparison]:
-        normal, eps = normal_numbers(device, dtype), 0.5  # large enough to be missed
-        for shape in (70, 1024), (70, 3, 128):  # a block's input, and the heads of Q
+        normal, eps = normal_numbers(device, dtype), 0.5  # It is so large that ignoring it would show.
+        for shape in (70, 1024), (70, 3, 128):  # These are a block's input, and the heads of Q.
             x, weight, grad = normal(*shape, 2)[..., 0], normal(shape[-1]), normal(*shape)
             ours = [leaf.requires_grad_() for leaf in (x, weight)]
             plain = [leaf.detach().double().requires_grad_() for leaf in ours]

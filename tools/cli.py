@@ -73,7 +73,7 @@ def train(config: Source, overrides: Overrides = None, nproc: Nproc = None, _: P
     train(config, overrides or [], nproc)
 
 
-app.command()(prepare)  # its many options stand in its own file
+app.command()(prepare)  # Its many options stand in its own file.
 app.command()(checksum)
 
 
@@ -236,5 +236,5 @@ def main() -> None:
         place = None
         with suppress(Failure):
             place = Placement.from_environment(os.environ)
-        show_error(str(failure), first=place is None or place.rank == 0)  # every rank refuses the same config
+        show_error(str(failure), first=place is None or place.rank == 0)  # Every rank refuses the same config.
         sys.exit(failure.exit_code)

@@ -19,7 +19,7 @@ def keep(arguments: list[str], parse: Callable[[str, list[str]], dict[str, Any]]
         )
     if not (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal():
         raise Refusal("`ithaca keep` runs in a Slurm job, and SLURM_JOB_ID is not set. Use sbatch or `ithaca submit`.")
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # until the keeper has its handlers
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait until the keeper has its handlers.
     split = arguments.index("--")
     given = parse("train", arguments[:split])
     config = load_config(given["config"], given["overrides"] or [])

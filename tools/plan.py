@@ -35,7 +35,7 @@ def plan(
         parts += [_ranking(findings, loaded), _limits(findings, loaded)]
     elif not chosen.fits:
         parts.append(({}, ["Add --search to find what would."]))
-    if not as_json:  # the plan is shown before a rehearsal, which takes a while and may run out of memory
+    if not as_json:  # The plan is shown before a rehearsal, which takes a while and may run out of memory.
         show("\n".join(line for _, lines in parts for line in lines))
     if rehearse:
         parts.append(_rehearsal(chosen))

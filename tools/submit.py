@@ -96,7 +96,7 @@ def _check_model(given: Config, verb: str, dry_run: bool, after: str | None, for
 
     The checks see what the weights bring, but that is not frozen: the job takes it from the weights that it finds.
     """
-    if not given.slurm.container:  # which has packages of its own
+    if not given.slurm.container:  # A container has packages of its own.
         check_installed(given)
         if verb == "train":
             check_loggers(given.log)
@@ -153,7 +153,7 @@ def _load(verb: str, source: str, overrides: list[str]) -> Config:
 
 
 def _split(run: str) -> tuple[str, list[str]]:
-    if re.search(r"\bslurm(=|\.environment|\.directives)", run):  # they would stand in the script, and in `ps`
+    if re.search(r"\bslurm(=|\.environment|\.directives)", run):  # They would stand in the script, and in `ps`.
         raise Refusal("--run has a key of the slurm section among its options. Give it after CONFIG.")
     try:
         verb, *options = shlex.split(run)

@@ -25,7 +25,7 @@ from .commands import JobRecord
 from .policy import Decision, Ending, History, decide
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-RETRY_WAITS_S = (2, 10, 30, 60, 120)  # a busy controller drops requests
+RETRY_WAITS_S = (2, 10, 30, 60, 120)  # A busy controller drops requests.
 _FINISHED = JobRecord("RUNNING", "", may_requeue=False, partition="", nodes=1)
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Keeper:
 
     def run(self, command: list[str]) -> int:
         """The job's exit code."""
-        for number in SIGNALS:  # a requeue sends SIGTERM, with work still to do
+        for number in SIGNALS:  # A requeue sends SIGTERM, with work still to do.
             signal.signal(number, self._note_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         start = int(os.environ.get("SLURM_RESTART_COUNT") or 0) + 1
@@ -60,7 +60,7 @@ class Keeper:
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
         try:
             shutil.rmtree(self._status_folder, ignore_errors=True)
-            self._status_folder.mkdir(0o700, parents=True)  # what lies here decides on a requeue
+            self._status_folder.mkdir(0o700, parents=True)  # What lies here decides on a requeue.
             return subprocess.Popen(command, env=os.environ | {FOLDER_VARIABLE: str(self._status_folder)})
         except OSError as error:
             raise Refusal(f"cannot start the ranks: {error}. Check run.dir, and the command after `--`.") from None
@@ -70,7 +70,7 @@ class Keeper:
             time.sleep(0.1)
             if self._signalled:
                 self._signalled = False
-                srun.send_signal(signal.SIGUSR1)  # srun passes this on; SIGTERM would make it kill the ranks
+                srun.send_signal(signal.SIGUSR1)  # srun passes this on; SIGTERM would make it kill the ranks.
                 with suppress(Failure):
                     if JobRecord.of(self._job).out_of_time:  # SIGKILL is near, so the requeue cannot wait for srun
                         return 1
@@ -78,7 +78,7 @@ class Keeper:
 
     def _act(self, decision: Decision, record: JobRecord, history: History) -> None:
         if not decision.requeue:
-            self._write_history(History())  # a requeue by hand starts afresh
+            self._write_history(History())  # A requeue by hand starts afresh.
             self._say(decision.reason + "; not requeued" * bool(decision.exit_code))
         elif not record.may_requeue:
             self._say("the run is not finished; an interactive job, or one with --no-requeue, is not requeued")
@@ -90,7 +90,7 @@ class Keeper:
             excluded = self._to_exclude(decision.exclude, record)
             self._say(f"{decision.reason}; requeuing" + f" without {', '.join(sorted(excluded))}" * bool(excluded))
             _patiently(self._requeue)
-            if excluded:  # the job stays pending at least until this process has ended
+            if excluded:  # The job stays pending at least until this process has ended.
                 commands.exclude(self._job, excluded)
 
     def _requeue(self) -> None:
@@ -120,7 +120,7 @@ class Keeper:
             if history == History():
                 return self._history_file.unlink(missing_ok=True)
             replace_file(self._history_file, json.dumps(asdict(history)))
-        except OSError as error:  # without the count, the restarts would have no bound
+        except OSError as error:  # Without the count, the restarts would have no bound.
             advice = "The job ends; make room, and submit again."
             raise Failure(f"cannot write {self._history_file}: {error.strerror}. {advice}") from None
 

@@ -7,10 +7,10 @@ from ..job.status import Status
 
 @dataclass(frozen=True)
 class Ending:
-    exit_code: int  # srun's
+    exit_code: int  # It is srun's.
     statuses: dict[str, set[str]] = field(default_factory=dict)  # The nodes that reported each.
-    saved: bool = False  # this start left a new checkpoint
-    out_of_time: bool = False  # the time limit came before the ranks had left
+    saved: bool = False  # This start left a new checkpoint.
+    out_of_time: bool = False  # The time limit came before the ranks had left.
     nodes: int = 1
 
 
@@ -18,7 +18,7 @@ class Ending:
 class History:
     """What a job remembers between its starts."""
 
-    restarts: int = 0  # since the last new checkpoint
+    restarts: int = 0  # They count from the last new checkpoint.
     has_saved: bool = False
 
 
@@ -50,7 +50,7 @@ def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> 
         return Decision("the command ended with no status from `ithaca train`; it must run that, and see run.dir")
     cause = "the time ran out" if ending.out_of_time else f"the ranks failed with exit code {ending.exit_code}"
     if not unfit and not ending.out_of_time and len(trying := statuses.get(Status.TRYING, ())) == 1:
-        unfit = frozenset(trying)  # of several, all but one may only have been killed for its sake
+        unfit = frozenset(trying)  # Of several, all but one may only have been killed for its sake.
     if unfit:
         cause = f"{', '.join(sorted(unfit))} failed the start-up check"
     if history.restarts >= max_restarts:

@@ -31,7 +31,7 @@ _GUESSES = {
     None: f"Slurm does not say which GPUs the nodes have, so this plan assumes {ASSUMED_GPU}.",
     "a100-40gb": "Slurm does not say that all A100s have 80 GB (slurm.hardware=a100), so this plan assumes 40 GB.",
 }
-ASSUMED_DISK_BYTES_PER_S = 1e9  # for the whole job
+ASSUMED_DISK_BYTES_PER_S = 1e9  # All ranks share it.
 
 
 def check_layout(config: Config) -> None:
@@ -96,7 +96,7 @@ def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
 def _node_memory_gib(partition: str | None) -> float | None:
     with suppress(Failure, ValueError):
         sizes = [int(size) for size in partition_nodes(partition, "%m").values()]
-        return min(size for size in sizes if size > 1) / 1024  # a node whose memory is not configured has 1 MiB
+        return min(size for size in sizes if size > 1) / 1024  # A node whose memory is not configured has 1 MiB.
     return None
 
 
@@ -104,7 +104,7 @@ def _with_time_to_save(slurm: SlurmConfig, step_s: float, writing_s: float, forc
     """The ranks can save only between steps, so the warning must come at least a step before the limit."""
     limit_s = seconds_of(slurm.time) if slurm.time else math.inf
     needed_s = 1.5 * step_s + min(writing_s, limit_s / 4)
-    if slurm.warning_s + needed_s >= limit_s:  # the disk's speed is a guess, and must refuse no job
+    if slurm.warning_s + needed_s >= limit_s:  # The disk's speed is a guess, and must refuse no job.
         needed_s = 1.5 * step_s
     if slurm.save_s is None and needed_s > slurm.warning_s / 3:
         slurm = slurm.model_copy(update={"save_s": min(slurm.warning_s + round(needed_s), 2**16 - 1)})

@@ -15,7 +15,7 @@ from ..config.slurm import DIRECTIVE, SlurmConfig
 ON_ALL_RANKS = ("train", "verify", "eval", "doctor")
 _SITE = "# The site's modules and environment."
 _KEEPER = "# `keep` runs"
-_MOVE_THE_CACHE = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")  # away from the one that `ithaca submit` has filled
+_MOVE_THE_CACHE = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")  # These hide what `ithaca submit` has fetched.
 # A directive of the user's, and the template's that it cannot stand beside.
 _REPLACES = {"no-requeue": "requeue", "mem-per-cpu": "mem", "mem-per-gpu": "mem"}
 _REPLACES |= dict.fromkeys(("gpus", "gpus-per-task"), "gpus-per-node")
@@ -76,7 +76,7 @@ def _directives(given: dict[str, str | None], slurm: SlurmConfig, request: Reque
         "cpus-per-task": slurm.cpus_per_rank,
         "mem": slurm.memory or "0",
         "time": slurm.time,
-        "signal": request.verb == "train" and f"USR1@{slurm.warning_s}",  # it would kill the other verbs
+        "signal": request.verb == "train" and f"USR1@{slurm.warning_s}",  # It would kill the other verbs.
         "output": f"{str(run_dir).replace('%', '%%')}/slurm/%j.log",
         "chdir": os.getcwd(),
         "partition": slurm.partition,
@@ -88,7 +88,7 @@ def _directives(given: dict[str, str | None], slurm: SlurmConfig, request: Reque
     for match in filter(None, map(DIRECTIVE.fullmatch, slurm.directives)):
         name, value = match[1], match[2] and re.sub(r"""^(["'])(.*)\1$""", r"\2", match[2])
         replaced = "gpus-per-node" if name == "gres" and "gpu" in (value or "") else _REPLACES.get(name, name)
-        if replaced == "gpus-per-node" and request.verb not in ON_ALL_RANKS:  # one process, with one GPU or none
+        if replaced == "gpus-per-node" and request.verb not in ON_ALL_RANKS:  # Its one process takes one GPU or none.
             if not request.gpus:
                 continue
             value = re.sub(r"(^|:)\d+$", r"\g<1>1", value or "")
@@ -119,7 +119,7 @@ def _site(slurm: SlurmConfig, offline: bool, environment: Environment) -> list[s
 
 
 def _command(slurm: SlurmConfig, request: Request) -> str:
-    own = f"{_quoted(sys.executable)} -P -m ithaca.tools"  # this installation, whatever the job's PATH
+    own = f"{_quoted(sys.executable)} -P -m ithaca.tools"  # It runs this installation, whatever the job's PATH.
     arguments = " ".join(map(_quoted, [*(f"--plugin={name}" for name in request.plugins), *request.arguments]))
     ranks = f'"${{launch[@]}}" {"ithaca" if slurm.container else own} {request.verb} {arguments}'
     if request.pins:

@@ -17,13 +17,13 @@ class Machine:
     versions: dict[str, str]
     device_type: str
     device_name: str
-    memory_bytes: int | None = None  # a GPU's
+    memory_bytes: int | None = None  # Only a GPU has it.
     host_memory_bytes: int
-    cores: frozenset[int]  # that it may run on
+    cores: frozenset[int]  # It may run on these.
     threads: int
-    place: str = ""  # a GPU's PCI address and NUMA node
-    near_cores: frozenset[int] = frozenset()  # those of that NUMA node
-    adapters: tuple[str, ...] = ()  # the node's RDMA ports
+    place: str = ""  # It is a GPU's PCI address and NUMA node.
+    near_cores: frozenset[int] = frozenset()  # These belong to that NUMA node.
+    adapters: tuple[str, ...] = ()  # These are the node's RDMA ports.
 
 
 class Verdict(NamedTuple):
@@ -33,22 +33,22 @@ class Verdict(NamedTuple):
     name: str
     text: str
     chosen: bool = False
-    wrong: bool = False  # it disagrees with the reference, or the config asks for it and it cannot run
+    wrong: bool = False  # It disagrees with the reference, or the config asks for it and it cannot run.
 
 
 class Collective(NamedTuple):
     axis: str
     name: str
     ranks: tuple[int, ...]
-    gb_per_s: float  # that a rank sends
+    gb_per_s: float  # It counts what one rank sends.
 
 
 class Transports(NamedTuple):
     """What NCCL's log says."""
 
-    used: frozenset[str]  # such as P2P, SHM, NET/IB/GDRDMA
+    used: frozenset[str]  # Examples are P2P, SHM and NET/IB/GDRDMA.
     tcp: bool
-    clues: tuple[str, ...]  # its lines on why there is no faster network
+    clues: tuple[str, ...]  # These lines say why there is no faster network.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -107,7 +107,7 @@ def _slow_groups(facts: list[Facts]) -> Iterator[str]:
 
 
 def _transports(facts: list[Facts]) -> Iterator[str]:
-    if facts[0].machine.device_type != "cuda" or len(facts) == 1 or _sharers(facts):  # those may use TCP by design
+    if facts[0].machine.device_type != "cuda" or len(facts) == 1 or _sharers(facts):  # Sharers may use TCP by design.
         return
     logs = {rank: own.transports for rank, own in enumerate(facts) if own.transports and own.transports.used}
     if unread := [rank for rank in range(len(facts)) if rank not in logs]:

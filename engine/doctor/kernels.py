@@ -18,7 +18,7 @@ from ..runtime.slow_attention import SLOWDOWN
 from .facts import Verdict
 
 SOUND = "agrees with the reference"
-Trial = tuple[str | None, Callable[[], str | None]]  # what keeps it from running, and its self-test
+Trial = tuple[str | None, Callable[[], str | None]]  # It holds a back end's skip reason and its self-test.
 
 
 def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
@@ -26,7 +26,7 @@ def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
 
     def obstacle(key: str, name: str, choose: Callable[..., object]) -> str | None:
         if name not in ("torch", getattr(asked, key)) and (problem := gpu_problem(device)):
-            return problem  # without importing the library, which takes seconds
+            return problem  # This spares importing the library, which takes seconds.
         try:
             choose(name, device)
         except Refusal as refusal:

@@ -15,7 +15,7 @@ from .facts import Collective
 from .rates import fastest_seconds
 
 MESSAGE_BYTES = {"cuda": 2**28, "cpu": 2**22}
-CALLS = {"cuda": 4, "cpu": 1}  # in a round; every rank must make equally many
+CALLS = {"cuda": 4, "cpu": 1}  # Every rank must make equally many in a round.
 Link = tuple[int, int]
 
 

@@ -11,10 +11,10 @@ from ...models.attention.masks import Mask
 from ...models.mixers.softmax import attended_pairs
 
 ROUNDS = 5
-ROUND_S = {"cuda": 0.2, "cpu": 0.03}  # a GPU needs a while to reach its power limit
+ROUND_S = {"cuda": 0.2, "cpu": 0.03}  # A GPU needs a while to reach its power limit.
 MATMUL_SIZE = {"cuda": 8192, "cpu": 768}
-ATTENTION_SHAPE = {"cuda": (16384, 16), "cpu": (1024, 2)}  # tokens and heads
-COPY_BYTES = {"cuda": 2**29, "cpu": 2**26}  # well beyond the caches
+ATTENTION_SHAPE = {"cuda": (16384, 16), "cpu": (1024, 2)}  # These are tokens and heads.
+COPY_BYTES = {"cuda": 2**29, "cpu": 2**26}  # No cache holds that much.
 
 
 def fastest_seconds(work: Callable[[], object], device: torch.device, calls: int | None = None) -> float:
@@ -28,14 +28,14 @@ def fastest_seconds(work: Callable[[], object], device: torch.device, calls: int
         torch.get_device_module(device).synchronize()
         return (time.perf_counter() - started) / count
 
-    work()  # loads kernels, and opens connections
+    work()  # The first call loads kernels, and opens connections.
     calls = calls or math.ceil(ROUND_S[device.type] / timed(1))
     return min(timed(calls) for _ in range(ROUNDS))
 
 
 def matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
     size = MATMUL_SIZE[device.type]
-    x, weight, out = torch.randn(3, size, size, device=device, dtype=dtype)  # zeros would draw less power
+    x, weight, out = torch.randn(3, size, size, device=device, dtype=dtype)  # Zeros would draw less power.
     return 2 * size**3 / fastest_seconds(lambda: torch.mm(x, weight.T, out=out), device) / 1e12
 
 

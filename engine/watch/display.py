@@ -35,7 +35,7 @@ class _Stdout(io.TextIOBase):
         try:
             self._stream.write(text.encode(self.encoding, "replace").decode(self.encoding))
             self._stream.flush()
-        except BrokenPipeError:  # for good, so spare every other print the same error
+        except BrokenPipeError:  # It stays broken, so spare every other print the same error.
             with suppress(OSError), open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
         except OSError:
@@ -66,7 +66,7 @@ class Display:
         self._console.print(table, "")
 
     def note(self, text: str) -> None:
-        self._show_line()  # the step that the note follows
+        self._show_line()  # The note follows its step.
         if self._console:
             self._console.print(Text(escaped(text)), soft_wrap=True)
         else:
@@ -74,7 +74,7 @@ class Display:
 
     def record(self, metrics: Metrics) -> None:
         step = metrics["step"]
-        if step == self._done_steps + 2:  # the first step compiles and warms up, and says little of the rest
+        if step == self._done_steps + 2:  # The first step compiles and warms up, and says little of the rest.
             self._recent_s.clear()
         self._recent_s.append(metrics["step_s"])
         left_s = (self._total_steps - step) * sum(self._recent_s) / len(self._recent_s)
@@ -96,7 +96,7 @@ class Display:
             self.note(f"step {step} validation: loss {metrics['valid_loss']:.4f}{by_source}")
 
     def close(self) -> None:
-        self._show_line()  # a run that stops early has a last step too
+        self._show_line()  # A run that stops early has a last step too.
         if self._bar:
             self._bar.stop()
 
@@ -118,7 +118,7 @@ class Display:
             )
             self._bar.add_task(count, total=self._total_steps, completed=step, figures=figures)
             self._bar.start()
-            console.show_cursor()  # a rank that is killed could not bring it back
+            console.show_cursor()  # A rank that is killed could not bring it back.
         self._bar.update(self._bar.task_ids[0], description=count, completed=step, figures=figures)
 
 

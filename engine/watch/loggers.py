@@ -16,7 +16,7 @@ from .metrics_file import Metrics, last_rows
 
 PATIENCE_S = 120
 MAX_WAITING_ROWS = 100_000
-WANDB_BUFFER_S = 120  # a job that is killed takes the rows that wandb had not yet written with it
+WANDB_BUFFER_S = 120  # A job that is killed takes the rows that wandb had not yet written with it.
 
 # A logger opens its service, writes rows until they end, and closes it.
 Logger = Callable[[Config, int, Iterable[Metrics]], None]
@@ -80,7 +80,7 @@ def check_loggers(log: LogConfig) -> dict[str, Logger]:
     chosen = {name: logger for name, logger in loggers.items() if getattr(log, name)}
     for name in chosen:
         spec = importlib.util.find_spec(name)
-        if spec is None or spec.origin is None:  # a mere folder of that name, as wandb leaves about, has no origin
+        if spec is None or spec.origin is None:  # A mere folder of that name, as wandb leaves about, has no origin.
             raise Refusal(
                 f"log.{name} is on, but {name} is not installed. Run `pip install {name}`, or set log.{name}=false."
             )

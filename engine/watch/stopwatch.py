@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 from torch.profiler import record_function
 
-MARK = "ithaca: "  # before a phase's name in a trace
+MARK = "ithaca: "  # It stands before a phase's name in a trace.
 
 
 class Stopwatch:
     def __init__(self) -> None:
-        self.seconds: defaultdict[str, float] = defaultdict(float)  # by phase, in this lap
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # It has this lap's phases.
         self._lap_start = time.perf_counter()
 
     @contextmanager
@@ -21,7 +21,7 @@ class Stopwatch:
         try:
             with record_function(MARK + name):
                 yield
-        finally:  # a validation that was cut short is still no part of the step
+        finally:  # A validation that was cut short is still no part of the step.
             self.seconds[name] += time.perf_counter() - start
 
     @contextmanager

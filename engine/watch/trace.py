@@ -9,7 +9,7 @@ import numpy as np
 
 from .stopwatch import MARK
 
-Event = dict[str, Any]  # in Chrome's trace format, whose times are in microseconds
+Event = dict[str, Any]  # It is in Chrome's trace format, whose times are in microseconds.
 STEP = f"{MARK}step"
 PHASES = ("data", "save", "valid")
 
@@ -45,7 +45,7 @@ def time_split(events: list[Event], on_gpu: bool) -> dict[str, float]:
 
     left, lengths = during(host, STEP.__eq__), np.diff(edges) / 1e6
     seconds = {"step_s": float(lengths[left].sum())}
-    for cause, covered in causes.items():  # where two meet, the earlier counts
+    for cause, covered in causes.items():  # Where two meet, the earlier counts.
         seconds[f"{cause}_s"] = float(lengths[left & covered].sum())
         left &= ~covered
     return seconds
@@ -54,14 +54,14 @@ def time_split(events: list[Event], on_gpu: bool) -> dict[str, float]:
 def cpu_memory(events: list[Event]) -> dict[str, Any]:
     """The tensors that the step made, at the moment of their peak, by the outermost operator that made them."""
     changes = sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"])
-    sizes, totals = {}, [0]  # by address, so that freeing what an earlier step made counts for nothing
+    sizes, totals = {}, [0]  # Sizes go by address, so that freeing an earlier step's tensor counts for nothing.
     for change in changes:
         address, size = change["args"]["Addr"], max(change["args"]["Bytes"], 0)
         totals.append(totals[-1] + size - sizes.get(address, 0))
         sizes[address] = size
     alive = {change["args"]["Addr"]: change for change in changes[: totals.index(max(totals))]}
 
-    outermost: dict[Any, list[Event]] = {}  # by thread
+    outermost: dict[Any, list[Event]] = {}  # Each thread has its own.
     operators = (event for event in events if event.get("cat") == "cpu_op" and event["name"].startswith("aten::"))
     for operator in sorted(operators, key=lambda event: (event["ts"], -event["dur"])):
         earlier = outermost.setdefault(operator["tid"], [])

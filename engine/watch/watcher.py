@@ -29,7 +29,7 @@ class Watcher:
         self._loggers = [
             BackgroundLogger(name, partial(logger, config, done_steps), self.note) for name, logger in loggers.items()
         ]
-        self._close_s = min(LOGGERS_CLOSE_S, config.run.timeout_s / 2)  # a hung logger must not look like a stall
+        self._close_s = min(LOGGERS_CLOSE_S, config.run.timeout_s / 2)  # A hung logger must not look like a stall.
         self._write_failed = False
         if self._file.dropped_rows:
             self.note(f"moved the metrics after step {done_steps} to {self._file.dropped_path}")
@@ -54,7 +54,7 @@ class Watcher:
         """One step's figures, as plain Python values."""
         try:
             self._file.append(metrics)
-        except OSError as error:  # the disk has until the next checkpoint to recover
+        except OSError as error:  # The disk has until the next checkpoint to recover.
             if not self._write_failed:
                 self._write_failed = True
                 self.note(f"warning: cannot write {self._file.path}: {error.strerror}. Its rows wait in memory.")

@@ -95,7 +95,7 @@ def _attention(
     if asked := asked + [what for what, found in faults.items() if found]:
         raise Refusal(f"{layer} uses {' and '.join(asked)}, which sequence parallelism cannot give. {_ONE_RANK}")
     assert isinstance(attention_mask, _Window)
-    factor = 1 if scaling is None else scaling * query.shape[3] ** 0.5  # the kernels divide by that root
+    factor = 1 if scaling is None else scaling * query.shape[3] ** 0.5  # The kernels divide by that root.
     if not math.isclose(factor, 1):
         query = query * factor
     # Under autocast the rotary tables leave queries and keys in fp32.
@@ -134,7 +134,7 @@ def _beyond_attention(model: Any) -> list[str]:
     rope = getattr(config, "rope_parameters", None) or {}
     ropes = {str(each.get("rope_type")) for each in (rope, *rope.values()) if isinstance(each, dict)}
     by_length = sorted(kind for kind in ropes if kind == "longrope" or "dynamic" in kind)
-    forward = (model.get_base_model() if hasattr(model, "get_base_model") else model).forward  # under PEFT's wrapper
+    forward = (model.get_base_model() if hasattr(model, "get_base_model") else model).forward  # PEFT wraps the model.
     convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
     balances = getattr(config, "output_router_logits", False)
     faults = {

@@ -66,7 +66,7 @@ class SequenceParallel:
             given = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in batch.items() if x is not None}
             try:
                 streamed = stream(given, self.groups.layout)
-            except Refusal as refusal:  # all ranks must raise it
+            except Refusal as refusal:  # All ranks must raise it.
                 streamed = str(refusal)
         if self.group.size > 1 and self.group.process_group:
             streamed = decode(broadcast_bytes(encode(streamed), self.group.process_group, source, self.groups.device))
@@ -110,7 +110,7 @@ class _Shares(IterableDataset):
         self._batches.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._check_schedulers()  # here, since they may be prepared after the loader
+        self._check_schedulers()  # They may have been prepared after the loader.
         size, step = self._accelerator.gradient_accumulation_steps, []
         for batch in self._batches:
             step.append(self._parallel.split(batch))

@@ -15,7 +15,7 @@ from ..batch import NO_TARGET
 from .loaders import loader_of_batches
 from .parallel import SequenceParallel
 
-_Trainer: Any = object  # the class that follows the mixin, whose attributes the type checker cannot know
+_Trainer: Any = object  # It stands for the class after the mixin, which the type checker cannot know.
 
 _NO_LOGITS = "needs a sequence's logits on one rank"
 
@@ -56,7 +56,7 @@ class SequenceParallelMixin(_Trainer):
         if not prediction_loss_only:
             raise Refusal(f"`predict` {_NO_LOGITS}. Use `evaluate`, or load the saved model in a plain trainer.")
         group, totals = self.sequence_parallel.group, []
-        ranks = torch.tensor(self.accelerator.num_processes, device=self.args.device)  # cancels the trainer's factor
+        ranks = torch.tensor(self.accelerator.num_processes, device=self.args.device)  # It undoes the trainer's factor.
         for source in range(group.size):
             share = self._prepare_inputs(self.sequence_parallel.split(inputs, source))
             with torch.no_grad(), self.compute_loss_context_manager():

@@ -22,10 +22,10 @@ class Bands:
     """Tensors are [batch, heads, tokens, features]. The keys may run on past the masks, and those are always seen."""
 
     padding: Tensor | None  # [batch, 1, 1, keys]
-    causal_keys: int  # how many keys, from the first, are hidden from earlier queries
+    causal_keys: int  # So many keys, from the first, are hidden from earlier queries.
     dropout: float
     need_weights: bool
-    sum_weights: bool  # over the heads
+    sum_weights: bool  # The weights are summed over the heads.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         batch, heads, queries, _ = q.shape
@@ -57,7 +57,7 @@ class Bands:
         if self.need_weights:
             weights = F.dropout(scores.softmax(-1), self.dropout)
             return weights @ v, weights.sum(1, keepdim=True) if self.sum_weights else weights
-        blind = scores.isneginf().all(-1, keepdim=True)  # torch's kernels give zeros for a query that sees no key
+        blind = scores.isneginf().all(-1, keepdim=True)  # torch's kernels give zeros for a query that sees no key.
         return F.dropout(scores.masked_fill(blind, 0).softmax(-1), self.dropout) @ v * ~blind, None
 
     def _bias(self, q: Tensor, k: Tensor, mask: Tensor | None, first: int | None) -> Tensor | None:

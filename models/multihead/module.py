@@ -130,7 +130,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
             copies = copies.expand(-1, self.group.size, -1, -1).permute(2, 1, 0, 3)
             padding = keys.to_heads(copies, one_each).permute(2, 1, 3, 0).contiguous()
         causal_keys = keys.total if causal and mask is None else 0
-        if causal and padding is None and not need_weights:  # here torch takes the hint, for its added keys too
+        if causal and padding is None and not need_weights:  # Here torch takes the hint, for its added keys too.
             mask, causal_keys = None, keys.total + (self.bias_k is not None) + self.add_zero_attn
         bands = Bands(
             padding=padding,
@@ -186,7 +186,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         """The output and weights of this rank's heads of one chunk, as [all queries, heads, batch, features]."""
         weights, biases, added, inputs = tensors[:3], tensors[3:6], tensors[6:8], tensors[8:]
-        if len(inputs) == 1:  # one matmul, so that the input gets one gradient and not three
+        if len(inputs) == 1:  # With one matmul, the input gets one gradient and not three.
             joined_bias = None if self.in_proj_bias is None else torch.cat(biases)
             projected = F.linear(inputs[0], torch.cat(weights), joined_bias).chunk(3, -1)
         else:

@@ -16,7 +16,7 @@ from ...parallel_state.torch_private import parameters_of
 from .compiling import compiled
 from .libraries import gpu_problem, import_problem, interface_problem, refusal
 
-ALIGNMENT = 16  # of every dimension, for the tensor cores
+ALIGNMENT = 16  # The tensor cores need it in every dimension.
 INSTALL = {
     "transformer_engine": 'pip install --no-build-isolation "transformer-engine[pytorch]"',
     "torchao": 'pip install -e ".[fp8]"',
@@ -97,7 +97,7 @@ def _by_engine(left: Tensor, right: Tensor, layout: str) -> Tensor:
         quantizer = engine.Float8CurrentScalingQuantizer(
             dtype, x.device, columnwise=columnwise, force_pow_2_scales=True
         )
-        quantizer.internal = True  # plain storage, without a tensor subclass's cost on the host
+        quantizer.internal = True  # It gives plain storage, without a tensor subclass's cost on the host.
         return quantizer(x.contiguous())
 
     operands = cast(right, False, layout[0] == "N"), cast(left, backward, layout[1] == "T")

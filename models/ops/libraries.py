@@ -22,7 +22,7 @@ def cudnn_version() -> int:
     """0 if torch finds none that it can use."""
     try:
         return torch.backends.cudnn.version() or 0
-    except RuntimeError:  # a cluster's LD_LIBRARY_PATH often leads to another cuDNN than torch was built for
+    except RuntimeError:  # A cluster's LD_LIBRARY_PATH often leads to another cuDNN than torch was built for.
         return 0
 
 
@@ -38,7 +38,7 @@ def gpu_problem(device: torch.device, least: tuple[int, int] = (1, 0)) -> str | 
 def import_problem(module: str) -> str | None:
     try:
         import_module(module)
-    except Exception as error:  # a build for another torch or CUDA fails in many ways
+    except Exception as error:  # A build for another torch or CUDA fails in many ways.
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             return "it is not installed"
         return f"importing {module} raised {type(error).__name__}: {str(error).strip().rstrip('.')}"

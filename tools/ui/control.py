@@ -61,7 +61,7 @@ class Control:
                 self._start(run, config, where, cluster.ranks, Path.cwd())
             except (Failure, OSError) as error:
                 if isinstance(error, Refusal) or not (run / "slurm").exists():
-                    shutil.rmtree(run)  # nothing has started, so the name is free again
+                    shutil.rmtree(run)  # Nothing has started, so the name is free again.
                 raise
         return {"name": str(run.relative_to(self._folder.root))}
 
@@ -86,7 +86,7 @@ class Control:
             run = self._fresh_state(path)
             if run.job and run.held and run.job.id == run.last_job and not run.job.waits:
                 commands.save_and_end(run.job.id)
-            elif run.job:  # it has nothing to save
+            elif run.job:  # It has nothing to save.
                 commands.cancel(run.job.id)
             elif run.process:
                 _terminate(run.process)

@@ -17,17 +17,17 @@ from ...engine.watch.metrics_file import check_encoding, parse_row
 
 KEYS = ("loss", "grad_norm", "tokens_per_s", "mfu", "peak_memory_bytes", "valid_loss")
 FLAGS = ("restart", "skipped")
-BUCKETS = 600  # about a chart's width in pixels
+BUCKETS = 600  # A chart is about so many pixels wide.
 MAX_SOURCES = 64
 BLOCK_BYTES = 2**22
-LINE_BYTES = 2**16  # a longer line is no row
+LINE_BYTES = 2**16  # A longer line is no row.
 THREADS = min(8, len(os.sched_getaffinity(0)))
 _SOURCE = re.compile(rb'"valid_loss/(?:[^"\\\n]|\\.)*"')
 
-Curve = tuple[np.ndarray, np.ndarray]  # steps, and their finite values
+Curve = tuple[np.ndarray, np.ndarray]  # It holds steps, and their finite values.
 ByKey = dict[str, Curve]
 
-pa.array([0]).to_numpy()  # the first call imports pandas, if it is installed: better now than when a run is opened
+pa.array([0]).to_numpy()  # The first call imports pandas, if it is installed: better now than when a run is opened.
 
 
 class Curves:
@@ -39,7 +39,7 @@ class Curves:
         fd = file.fileno()
         with self._lock:
             if os.pread(fd, len(self._last_bytes), self._end - len(self._last_bytes)) != self._last_bytes:
-                self._curves, self._end = {}, 0  # a resume has cut the file back, and it may have grown again
+                self._curves, self._end = {}, 0  # A resume has cut the file back, and it may have grown again.
             check_encoding(file)
             end = max(self._end, _end_of_rows(fd))
             last_bytes = os.pread(fd, min(end, 4096), max(0, end - 4096))

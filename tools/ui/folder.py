@@ -15,7 +15,7 @@ from ...parallel_state.errors import Refusal
 
 # What the page keeps in a run's folder.
 LAUNCH_CONFIG, LAUNCH, LOG = "ui/config.yaml", "ui/launch.json", "ui/train.log"
-DIRECTORY, STOP = "ui/directory", "ui/stop"  # where it was started; and whom the page has asked to stop
+DIRECTORY, STOP = "ui/directory", "ui/stop"  # They say where it was started, and whom the page has asked to stop.
 _SIGNS_OF_A_RUN = (METRICS, holder.FOLDER, "slurm", LAUNCH)
 MAX_DEPTH = 3
 

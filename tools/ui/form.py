@@ -53,9 +53,9 @@ class PlanForm(BaseModel, frozen=True):
     seq_len: str
     hardware: str
     ranks: int
-    data: str = ""  # paths, as on a command line
-    overrides: str = ""  # key=value, likewise
-    layout: str = ""  # the overrides of the ranked layout that was picked
+    data: str = ""  # It has paths, as on a command line.
+    overrides: str = ""  # It has `key=value` words, likewise.
+    layout: str = ""  # It has the overrides of the ranked layout that was picked.
 
     def load(self, folder: RunsFolder) -> tuple[Config, Cluster]:
         for field, names in (("preset", preset_names()), ("hardware", built_in_names())):
@@ -104,7 +104,7 @@ def checked_overrides(text: str, folder: RunsFolder, fields: dict[str, str] | No
                 f"{key} cannot be set from the page, since it could reach outside the runs' folder. "
                 "Download the YAML, add the key, and start it from the command line."
             )
-    if isinstance(model := layer.get("model", "hf"), str):  # the one file that loading a config opens
+    if isinstance(model := layer.get("model", "hf"), str):  # Loading a config opens only this file.
         path = Path(os.path.expanduser(model))
         home = path.parent if os.path.isfile(path) else path
         if not (os.path.exists(path) and folder.contains(path) and folder.contains(home / "config.json")):

@@ -8,7 +8,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?")  # any port: a tunnel may end at another
+_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?")  # A tunnel may end at any port.
 _POLICY = (
     "default-src 'none'; script-src 'self' '{scripts}'; connect-src 'self'; img-src data:; "
     "style-src 'self' 'unsafe-inline'; "  # Plotly adds a style sheet of its own

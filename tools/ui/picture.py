@@ -29,9 +29,9 @@ def picture(plan: Plan) -> dict[str, Any]:
             "layers": model.num_hidden_layers,
             "samples": batch,
         },
-        "tokens": [_tokens(tokens, layout, ring) for ring in range(layout.ring)],  # by ring, then sp
+        "tokens": [_tokens(tokens, layout, ring) for ring in range(layout.ring)],  # It is indexed by ring, then sp.
         "attended": [_spans(ring_share(tokens, layout.ring, ring)) for ring in range(layout.ring)],
-        "heads": [[_spans([share.query]) for share in shares] for shares in heads],  # by tp, then sp
+        "heads": [[_spans([share.query]) for share in shares] for shares in heads],  # It is indexed by tp, then sp.
         "kv_heads": [[_spans([share.kv]) for share in shares] for shares in heads],
         "layers": [_spans(plan.work.stages[pp :: layout.pp]) for pp in range(layout.pp)],
         "samples": [_spans([part]) for part in even_parts(range(batch), layout.size("replicas", "dp"))],

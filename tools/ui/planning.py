@@ -48,7 +48,7 @@ class Planner:
         }
 
     def search(self, choices: PlanForm) -> dict[str, Any]:
-        with self._searching:  # one at a time, on a node that others use too
+        with self._searching:  # Others use this node too, so searches take turns.
             return self._search(choices.model_copy(update={"layout": ""}))
 
     def _ranking(self, choices: PlanForm) -> dict[str, Any]:

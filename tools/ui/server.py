@@ -60,7 +60,7 @@ def make_app(runs_dir: Path, token: str) -> Gate:
     imports = json.dumps({"imports": {f"/{name}": f"/{name}?token={token}" for name in files}})
     index = (_PAGE / "index.html").read_text("utf-8").replace("$imports", imports).replace("$token", token)
     routes = [
-        Route("/", lambda _: HTMLResponse(index)),  # a new one each time: compression rewrites its headers
+        Route("/", lambda _: HTMLResponse(index)),  # Compression rewrites a response, so each is new.
         *(_file(name, path) for name, path in files.items()),
         *(_api(function, "GET") for function in reading),
         *(_api(function, "POST") for function in acting),
@@ -73,7 +73,7 @@ def make_app(runs_dir: Path, token: str) -> Gate:
 
 def _file(name: str, path: Path) -> Route:
     kind = "text/css" if name.endswith(".css") else "text/javascript"
-    headers = {"cache-control": "private, max-age=86400"}  # the next server has another token, and so other addresses
+    headers = {"cache-control": "private, max-age=86400"}  # The next server has another token, and so other addresses.
     return Route(f"/{name}", lambda _: FileResponse(path, headers=headers, media_type=kind))
 
 

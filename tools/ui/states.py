@@ -20,10 +20,10 @@ from ...parallel_state.errors import Failure
 from .folder import LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder, Tail
 
 ACTIVE = ("queued", "starting", "running", "stopping")
-QUEUE_EVERY_S = 10  # the controller serves everyone
+QUEUE_EVERY_S = 10  # The controller serves everyone.
 QUEUE_WAIT_S = 2
 MAX_CONFIG_BYTES = 2**20
-_START = re.compile(r"^ithaca: .*: start\b.*", re.MULTILINE)  # as the keeper and the page begin each start's log
+_START = re.compile(r"^ithaca: .*: start\b.*", re.MULTILINE)  # The keeper and the page log this at each start.
 _ERROR = re.compile(r"^error: (.*?)(?=^(?:ithaca|srun|slurmstepd): |\Z)", re.MULTILINE | re.DOTALL)
 
 

@@ -14,7 +14,7 @@ from .curves import KEYS, Curves, as_number
 from .folder import RunsFolder
 from .states import RunState, States
 
-KEPT_RUNS = 10  # whose curves stay in memory; the page shows up to 8
+KEPT_RUNS = 10  # Their curves stay in memory. The page shows up to 8.
 SHOWN_CHECKPOINTS = 50
 SHOWN_LINES = 200
 

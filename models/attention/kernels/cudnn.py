@@ -70,7 +70,7 @@ def _padded(length: int) -> int:
     return -(-length // step) * step
 
 
-@lru_cache(maxsize=64)  # so that all layers share each mask's copy on the device
+@lru_cache(maxsize=64)  # All layers then share each mask's copy on the device.
 def _parts(mask: Mask, shortest: int) -> list[tuple[slice, slice, Mask | None]]:
     """Queries and keys: one segment for cuDNN, or a run of them with the mask for the other kernel."""
 

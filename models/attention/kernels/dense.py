@@ -59,7 +59,7 @@ class _DenseKernel(Kernel):
         calls = list(self._calls(q, mask))
         if len(calls) == 1 and calls[0].shift is None:
             return gradients(calls[0])
-        wide = torch.promote_types(q.dtype, torch.float32)  # bands share keys
+        wide = torch.promote_types(q.dtype, torch.float32)  # Bands share keys.
         dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape, dtype=wide), v.new_zeros(v.shape, dtype=wide)
         for call in calls:
             dq[call.queries], dk_part, dv_part = gradients(call)
