@@ -39,6 +39,8 @@ WHOLE_TOKENS = 2**24  # a source up to this size is read whole at start-up
 CHUNK_TOKENS = 2**20
 PROBES, PROBE_TOKENS = 32, 1024  # of a larger one, this many places and both ends of each shard
 
+Name = tuple[str, str]  # An entry's type and what it reads. A path may be spelled like a plugin's source.
+
 
 @dataclass(frozen=True)
 class Content:
@@ -79,9 +81,9 @@ class Sources:
         self.validation = Reading.of(config.data)
         """How `data.valid` is read."""
         self._files = cache(_files)  # A path may stand twice: whole, and for its long documents.
-        self._contents: dict[tuple[str, Reading], Content] = {}  # by path and reading
-        self._training: dict[str, Content] = {}  # by path in data.train
-        self._used: dict[str, Content] = {}  # those of them that have a share of the samples
+        self._contents: dict[tuple[Name, Reading], Content] = {}
+        self._training: dict[Name, Content] = {}  # those of data.train
+        self._used: dict[Name, Content] = {}  # those of them that have a share of the samples
         self._trained: list[dict[str, int]] = []  # for each entry, by file: where the tokens end that it may take
 
     @property
@@ -110,8 +112,7 @@ class Sources:
 
     def check_ranks_agree(self, team: "Team") -> None:
         """All ranks call it once their sources are open. Each has run the plugins' code by itself."""
-        own = [[name, it.fingerprint] for (name, _), it in self._contents.items() if it.from_plugin]
-        if own:
+        if own := [[it.shards[0].path, it.fingerprint] for it in self._contents.values() if it.from_plugin]:
             first = team.lead(lambda: own)
             team.each(lambda: _refuse_differences(own, first, team.rank))
 
@@ -120,7 +121,7 @@ class Sources:
         slices, corpus = self._select(entry, content, "data.train", held_out=False)
         if entry.weight != 0:
             self._trained.append({os.path.realpath(part.shard.path): part.size for part in slices})
-            self._used[entry.data_name()] = content
+            self._used[entry.type, entry.data_name()] = content
         return corpus
 
     def for_validation(self, entry: Source, held_out: bool = False) -> Corpus:
@@ -149,7 +150,7 @@ class Sources:
         return f"warning: {fault}"
 
     def _training_content(self, entry: Source) -> Content:
-        if (name := entry.data_name()) not in self._training:
+        if (name := (entry.type, entry.data_name())) not in self._training:
             reading, fault = self._reading(entry), not_for_training(self._files_of(entry, "data.train"))
             notes = [self._refuse_or_warn(fault, reading.format_1)] if fault else []
             content = self._read(entry, "data.train", reading)
@@ -230,12 +231,12 @@ class Sources:
         else:
             check_stored_size(name, files)
             read, reading = partial(self._read_texts, name, files), reading.resolved(self._provenance.tokenizer())
-        if (name, reading) not in self._contents:
+        if (known_as := ((entry.type, name), reading)) not in self._contents:
             content = read(reading)
             if not any(shard.size for shard in content.shards):
                 raise Refusal(f"{key}: {name} is empty: it has no tokens. Name a source that has some.")
-            self._contents[name, reading] = content
-        return self._contents[name, reading]
+            self._contents[known_as] = content
+        return self._contents[known_as]
 
     def _open_plugin(self, entry: DataSource, reading: Reading) -> Content:
         name, encode = entry.data_name(), Encode(self._provenance.tokenizer, reading)

@@ -283,6 +283,11 @@ def test_a_set_is_dumped_and_named_in_one_order_by_every_process():
     assert settings.model_dump(mode="json", serialize_as_any=True)["log"]["names"] == letters
 
 
+def test_files_that_have_a_plugins_name_are_another_source():
+    samples = opened([{"type": "test_numbers"}, counting("test_numbers", 500, base=1000)])
+    assert {bool(samples[i].tokens.min() >= 1000) for i in range(20)} == {False, True}
+
+
 def test_what_a_source_opens_stays_out_of_the_config():
     open_samples(settings := config({"type": "test_numbers"}))
     assert np.array_equal(
