@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ...parallel_state.errors import Failure, Refusal
-from .holder import FOLDER, parse_record, place_of, start_time, turns
+from .holder import FOLDER, identity, is_alive, parse_record, turns
 
 BEAT_S = 1.0
 LEASE_S = 20.0  # a holder on another node that is silent for this long is dead
@@ -30,7 +30,7 @@ class RunLock:
         self._released, self.lost = threading.Event(), False
         pid, job = os.getpid(), os.environ.get("SLURM_JOB_ID")
         name = f"process {pid} on {socket.gethostname()}" + (f", Slurm job {job[:40]}" if job else "")
-        self._record = {"name": name, "place": self._place(), "pid": pid, "started": start_time(pid)}
+        self._record = {"name": name} | identity(pid, self._folder)
         self.path = self._acquire()
         self._beating = threading.Thread(target=self._beat, name="run-lock", daemon=True)
         self._beating.start()
@@ -67,11 +67,10 @@ class RunLock:
     def _wait_until_gone(self, path: Path) -> None:
         first, deadline = _read(path), time.monotonic() + self._lease_s
         while (record := _read(path)) is not None and not record.get("released"):
-            is_here = self._record["place"] is not None and record.get("place") == self._record["place"]
-            if is_here and start_time(record.get("pid")) != record.get("started"):
+            if (alive := is_alive(record, self._folder)) is False:
                 return
             expired = time.monotonic() > deadline
-            if record != first or (expired and is_here):
+            if record != first or (expired and alive):
                 raise Refusal(
                     f"run.dir={self._run_dir} is in use by another job ({record.get('name', 'starting')!a}); "
                     "wait for it, stop it, or choose another run.dir"
@@ -93,9 +92,6 @@ class RunLock:
     def _write(self, path: Path, mode: str, **status: Any) -> None:
         with path.open(mode) as file:  # opened anew each time: NFS shows a change to other nodes on closing
             file.write(json.dumps(self._record | status).encode().ljust(_RECORD_BYTES))
-
-    def _place(self) -> str | None:
-        return place_of(self._folder)
 
 
 def _read(path: Path) -> dict[str, Any] | None:

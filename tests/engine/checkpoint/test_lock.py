@@ -2,9 +2,9 @@ import json
 import os
 import shutil
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -16,8 +16,9 @@ from .helpers import cut, steps_in, store_for, tensors_at
 
 
 class LockOnAnotherNode(RunLock):
-    def _place(self):
-        return f"node {threading.get_ident()} {id(self)}"
+    def __init__(self, *args, **kwargs):
+        with mock.patch("ithaca.engine.checkpoint.holder.place_of", return_value=f"node {id(self)}"):
+            super().__init__(*args, **kwargs)
 
 
 def _die_holding(run):
