@@ -3,23 +3,13 @@
 import math
 import mmap
 import threading
-from dataclasses import dataclass
 
 import torch
 
 from ...parallel_state.errors import Failure
 from ...parallel_state.pieces import Piece
 from .chunks import row_blocks
-
-
-@dataclass(frozen=True)
-class Box:
-    """A box of a tensor that is stored as one chunk."""
-
-    key: str
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
-    full_shape: tuple[int, ...]
+from .shards import Box
 
 
 class HostCopy:

@@ -14,7 +14,7 @@ from ...models.hf_weights import INDEX_FILE, SINGLE_FILE
 from ...parallel_state.errors import Refusal
 from ..checkpoint.files import write_json, writing
 from ..data.tokenizer_digest import encoding_digest
-from .weights import SHARD_BYTES, ExportedWeights
+from .weights import ExportedWeights, in_shards
 
 _SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _QWEN_WORDS = (
@@ -67,11 +67,7 @@ def _as_llama(weights: ExportedWeights) -> ExportedWeights:
 
 def _write_shards(weights: ExportedWeights, folder: Path) -> None:
     sizes = {name: weights.size(name) for name in weights.shapes}
-    shards: list[dict[str, int]] = []
-    for name, size in sizes.items():
-        if not shards or sum(shards[-1].values()) + size > SHARD_BYTES:
-            shards.append({})
-        shards[-1][name] = size
+    shards = in_shards(sizes)
     if len(shards) == 1:
         return write_safetensors(weights, sizes, folder / SINGLE_FILE)
     files = {}

@@ -4,27 +4,24 @@ Megatron-LM follows a tracker to a subfolder, and needs a version in the common 
 that entry, so the folder itself has an empty common state, and an index of its own to the same files.
 """
 
-import io
 import math
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
 from ...models.architecture import Architecture
 from ...models.mixers.softmax import attentions
+from ..checkpoint.chunks import METADATA, Chunk
 from ..checkpoint.files import write_json, write_whole, writing
-from ..checkpoint.staging import Box
-from ..checkpoint.writer import PartPlanner, ShardWriter, write_items
+from ..checkpoint.shards import Box, shard_name, torch_metadata, whole_tensors, write_shard
 from ..weights.megatron import BACKENDS, COMMON, GPT_MODEL, TRACKER, spans
 from ..weights.megatron_arguments import command_line, model_arguments, training_arguments
-from .weights import SHARD_BYTES, ExportedWeights
+from .weights import ExportedWeights, in_shards
 
 RELEASE = "release"  # Megatron-LM's name for weights without an optimizer or an iteration
 FLAGS = "megatron_lm_flags.txt"
+_EXTRA_STATE = "__0_1.distcp"  # All slots for extra state name this one empty value.
 _LINEARS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
 _QK_NORMS = ("self_attention.q_layernorm", "self_attention.k_layernorm")
 
@@ -48,45 +45,37 @@ def write_megatron(weights: ExportedWeights, folder: Path) -> None:
 
 def _extra_states(model: Architecture) -> list[str]:
     """Each linear has a slot for FP8 state, and with Transformer Engine so has each norm outside a linear."""
-    layers, modules = (
-        model.num_hidden_layers,
-        _LINEARS + _QK_NORMS * any(each.qk_norm for each in attentions(model.spec)),
-    )
+    layers = model.num_hidden_layers
+    modules = _LINEARS + _QK_NORMS * any(each.qk_norm for each in attentions(model.spec))
     slots = [f"decoder.layers.{module}._extra_state/shard_{i}_{layers}" for i in range(layers) for module in modules]
     return [*slots, "decoder.final_layernorm._extra_state/shard_0_1"]
 
 
 def _write_shards(weights: ExportedWeights, folder: Path) -> None:
-    layers = weights.architecture.num_hidden_layers
-    sources: dict[MetadataIndex, tuple[str, range, Box]] = {}
-    slots = [WriteItem(MetadataIndex(slot), WriteItemType.BYTE_IO) for slot in _extra_states(weights.architecture)]
-    plans, filled = [SavePlan(slots)], 0
+    sources = _boxes(weights)
+
+    def values_of(box: Box) -> torch.Tensor:
+        return weights.read(*sources[box]).view(box.shape)
+
+    written = []
+    for number, boxes in enumerate(in_shards({box: math.prod(box.shape) * weights.dtype.itemsize for box in sources})):
+        chunks, _ = write_shard(folder / RELEASE / shard_name(number), boxes, values_of)
+        written += zip(boxes, chunks, strict=True)
+    with writing(folder / RELEASE / _EXTRA_STATE) as file:
+        torch.save([None], file)
+        slots = dict.fromkeys(_extra_states(weights.architecture), Chunk((), (), _EXTRA_STATE, 0, file.tell()))
+    tensors = whole_tensors(written)
+    write_whole(folder / RELEASE / METADATA, torch_metadata(tensors, weights.dtype, slots))
+    write_whole(folder / METADATA, torch_metadata(tensors, weights.dtype, slots, inside=f"{RELEASE}/"))
+
+
+def _boxes(weights: ExportedWeights) -> dict[Box, tuple[str, range]]:
+    """The boxes of Megatron's tensors, each with the weight and the rows that fill it."""
+    layers, boxes = weights.architecture.num_hidden_layers, {}
     for span in spans(weights.architecture):
+        stack, columns = len(span.layer), span.shape[1:]
         for rows in weights.blocks(span.name, span.rows):
-            stack, columns = len(span.layer), span.shape[1:]
             offset = (*span.layer, span.first_row + rows.start - span.rows.start, *[0] * len(columns))
-            part = Box(span.key, offset, (*[1] * stack, len(rows), *columns), (layers,) * stack + span.shape)
-            sources[MetadataIndex(part.key, part.offset)] = (span.name, rows, part)
-            if filled > SHARD_BYTES:
-                plans, filled = [*plans, SavePlan([])], 0
-            plans[-1].items.extend(write_items([part], weights.dtype))
-            filled += math.prod(part.shape) * weights.dtype.itemsize
-
-    def resolve(index: MetadataIndex) -> torch.Tensor | io.BytesIO:
-        if index not in sources:
-            torch.save([None], empty := io.BytesIO())
-            return empty
-        name, rows, part = sources[index]
-        return weights.read(name, rows).view(part.shape)
-
-    planner, writer = PartPlanner(resolve), ShardWriter(folder / RELEASE)
-    plans, metadata = planner.create_global_plan(plans)
-    written = [
-        result for plan in writer.prepare_global_plan(plans) for result in writer.write_data(plan, planner).wait()
-    ]
-    writer.finish(metadata, [written])
-    from_above = []
-    for result in written:
-        place = replace(result.storage_data, relative_path=f"{RELEASE}/{result.storage_data.relative_path}")
-        from_above.append(replace(result, storage_data=place))
-    ShardWriter(folder).finish(metadata, [from_above])
+            box = Box(span.key, offset, (*[1] * stack, len(rows), *columns), (layers,) * stack + span.shape)
+            boxes[box] = span.name, rows
+    return boxes

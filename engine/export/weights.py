@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from ..config.schema import Config
 from ..weights.model_record import ModelRecord
 
 SHARD_BYTES = 5 * 10**9  # an export's files are about this large
+T = TypeVar("T")
 
 
 @dataclass
@@ -85,3 +86,15 @@ class ExportedWeights:
 def blank_rows(shape: tuple[int, ...], rows: range) -> Piece:
     values = torch.empty(len(rows), *shape[1:], dtype=torch.float32, device="cpu")
     return Piece(values, (rows.start, *[0] * len(shape[1:])), shape)
+
+
+def in_shards(sizes: dict[T, int]) -> list[list[T]]:
+    """Groups the keys, in order, into files of at most `SHARD_BYTES`, or of one key."""
+    shards, filled = [], math.inf
+    for key, size in sizes.items():
+        if filled + size > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(key)
+        filled += size
+    return shards

@@ -12,8 +12,6 @@ from tokenizers import Tokenizer, models
 
 from ithaca.engine.checkpoint import chunks
 from ithaca.engine.config.schema import ModelConfig
-from ithaca.engine.export import hf as export_hf
-from ithaca.engine.export import megatron as export_megatron
 from ithaca.engine.export.weights import ExportedWeights
 from ithaca.engine.weights.megatron import is_megatron_checkpoint, read_megatron_weights
 from ithaca.engine.weights.megatron_arguments import model_arguments
@@ -71,8 +69,7 @@ def runs(tmp_path_factory):
 def small_parts(monkeypatch):
     """Makes a tiny model take the paths of a large one: many blocks a tensor, and many files."""
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1500)
-    for module in (export_hf, export_megatron):
-        monkeypatch.setattr(module, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr("ithaca.engine.export.weights.SHARD_BYTES", 20_000)
 
 
 @pytest.fixture
@@ -91,7 +88,7 @@ def test_exports_give_the_same_logits(runs, name, tmp_path, small_parts, megatro
     assert torch.equal(model(TOKENS).logits, expected)
 
     export(runs / name / "checkpoints/step-000001", tmp_path / "megatron", "megatron", None)
-    assert len(list(tmp_path.glob("megatron/release/*.distcp"))) > 1
+    assert len(list(tmp_path.glob("megatron/release/*_0.distcp"))) > 1
     assert_same_logits(megatron_logits(load_in_megatron(tmp_path / "megatron")), expected)
 
 
