@@ -97,6 +97,10 @@ def free_name(path: Path, prefix: str = "", is_taken: Callable[[Path], bool] = o
     return next(filterfalse(is_taken, chain([path], numbered)))
 
 
+def lies_in(path: str | Path, folder: str | Path) -> bool:
+    return Path(path).resolve().is_relative_to(Path(folder).resolve())
+
+
 def rename(source: Path, target: Path) -> None:
     source.rename(target)
     for folder in {target.parent, source.parent}:

@@ -22,8 +22,7 @@ from ..data.tokenizer import (
     tokenizer_named,
 )
 from ..weights.base import run_config
-from ..weights.model_record import ChatFormat, ModelRecord
-from ..weights.stored_record import check_tokenizer_of_format_1, stored_record
+from ..weights.model_record import ChatFormat, ModelRecord, check_tokenizer_of_format_1, stored_record
 
 SETTINGS, GENERATION, NAMED_TEMPLATES = "tokenizer_config.json", "generation_config.json", "additional_chat_templates"
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from ...parallel_state.errors import Failure
-from ..checkpoint import CheckpointStore, Record, glance_at
+from ..checkpoint import CheckpointStore, Record
 from ..checkpoint.pins import pin, pinned, unpin
 from ..checkpoint.team import Team
 from ..config.schema import Config
@@ -228,7 +228,7 @@ class RunState:
     def _take_over_folder(self) -> None:
         config, start = self.config, self._start
         if start.resumed and not has_record(start.resumed):
-            pin_for_earlier_adapters(Path(config.run.dir), glance_at)
+            pin_for_earlier_adapters(Path(config.run.dir))
         self.store.make_room(self.monitor.sound_step)
         write_config(config, replace=True)
         self._watcher = self._stack.enter_context(Watcher(config, self.done_steps))

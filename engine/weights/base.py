@@ -16,7 +16,8 @@ from ...models.random_weights import draw_weights
 from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, glance_at
+from ..checkpoint.files import lies_in
 from ..checkpoint.folder import folder_of
 from ..checkpoint.manifest import step_name
 from ..checkpoint.pins import pin
@@ -66,13 +67,11 @@ def _open_as_it_was(init: str, adapters: Checkpoint | None, open_other: Opener) 
 
 
 def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
-    """With the seed of its random weights."""
+    """The model of a checkpoint's config, and the seed of its random weights."""
     try:
         model = ModelConfig(**checkpoint.config["model"])
-        model.hf, model.init = (
-            model.hf and _seen_from_here(model.hf, checkpoint),
-            _seen_from_here(model.init, checkpoint),
-        )
+        model.hf = model.hf and _seen_from_here(model.hf, checkpoint)
+        model.init = _seen_from_here(model.init, checkpoint)
         return model, int(checkpoint.config["train"]["seed"])
     except (ValidationError, LookupError, TypeError, ValueError):
         raise Refusal(f"{checkpoint.path} has no valid model in its config; choose another checkpoint.") from None
@@ -103,14 +102,13 @@ def _seen_from_here(path: str, checkpoint: Checkpoint) -> str:
     return beside if os.path.exists(beside) else path
 
 
-def pin_for_earlier_adapters(run_dir: Path, open_other: Opener) -> None:
+def pin_for_earlier_adapters(run_dir: Path) -> None:
     """Adapters of format 1 left no pin on their base. This makes up for that, for the runs beside `run_dir`."""
     for other in run_dir.resolve().parent.glob("*/checkpoints"):
         with suppress(Failure):
-            if (step := base_step(adapters := open_other(str(other)))) is not None:
-                init = Path(stored_model(adapters)[0].init).resolve()
-                if init.is_relative_to(run_dir.resolve()):
-                    pin(folder_of(run_dir).path / step_name(step), other.parent)
+            step = base_step(adapters := glance_at(other))
+            if step is not None and lies_in(stored_model(adapters)[0].init, run_dir):
+                pin(folder_of(run_dir).path / step_name(step), other.parent)
 
 
 @dataclass(frozen=True)
@@ -145,6 +143,12 @@ class Base:
                 )
         raise Refusal(f"model.init={config.model.init} leads through over {MOST_STAGES} adapters and to no base model.")
 
+    @property
+    def setting(self) -> str:
+        """The key that chooses these weights, with its value."""
+        keys = {"random": f"train.seed={self.seed}", "pretrained": f"model.hf={self.model.hf}"}
+        return keys.get(self.model.init, f"model.init={self.model.init}")
+
     @cached_property
     def added_rows(self) -> int:
         """How far `model.vocab_size` exceeds the stored embedding."""
@@ -176,7 +180,7 @@ class Base:
 
     @cached_property
     def _stored_layers(self) -> int:
-        """It opens every file of the weights, and a checksum fills them in thousands of blocks."""
+        """This is cached, since it opens every file of the weights and a checksum calls `fill` thousands of times."""
         return stored_layers(self.model.hf or "")
 
     def _check_layers(self) -> None:

@@ -60,10 +60,8 @@ def _checksum(base: Base, team: Team) -> str:
 
 
 def _other_weights(base: Base, adapters: Checkpoint) -> Refusal:
-    source = {"random": f"train.seed={base.seed}", "pretrained": f"model.hf={base.model.hf}"}
     first = "the model" if (step := base_step(adapters)) is None else f"the checkpoint {step_name(step)}"
     return Refusal(
-        f"the adapters in {adapters.path} were trained on other weights than "
-        f"{source.get(base.model.init, f'model.init={base.model.init}')} gives now. Put back {first} that "
-        "they started from, or, to train on, name its new place."
+        f"the adapters in {adapters.path} were trained on other weights than {base.setting} gives now. "
+        f"Put back {first} that they started from, or, to train on, name its new place."
     )

@@ -1,10 +1,8 @@
 """What a run takes over from the weights that it starts from: their mathematics, tokenizer and template."""
 
-import json
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, SerializeAsAny
 
@@ -21,15 +19,13 @@ from ..checkpoint.team import Team
 from ..config.difference import changed_line
 from ..config.schema import Config, ModelConfig
 from ..data.boundaries import as_setting
-from ..data.tokenizer import reachable
+from ..data.tokenizer import Tokenizer, keeps_encoding, reachable
 from .base import stored_model
 from .commits import pin_revisions
-from .inherited_tokenizer import TokenizerChoice, choose_tokenizer
-from .mathematics import check_same_shapes, continued, left_behind, mathematics
+from .mathematics import changed_notes, check_same_shapes, continued, kept_notes, left_behind, mathematics
 from .megatron import check_megatron_has, is_megatron_checkpoint
 from .megatron_architecture import stored_architecture
-from .model_record import ModelRecord, has_record
-from .stored_record import check_tokenizer_of_format_1, stored_record
+from .model_record import ModelRecord, check_tokenizer_of_format_1, has_record, stored_record
 
 
 class Inherited(NamedTuple):
@@ -71,17 +67,6 @@ def inherit(config: Config, team: Team | None = None, weights: str | None = None
     return Inherited(pin_revisions(config, team), taken.notes)
 
 
-def check_shapes(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
-    is_own = checkpoint.path.resolve().is_relative_to(Path(config.run.dir).resolve())
-    check_same_shapes(config.model, stored_model(checkpoint)[0], str(checkpoint.path), way_out, may_grow=not is_own)
-
-
-def follow_tokenizer(config: Config, checkpoint: Checkpoint) -> None:
-    """The checkpoint that `inherit` read may have been set aside as damaged since."""
-    if config._stored_tokenizer and (folder := checkpoint.path / TOKENIZER).is_dir():
-        config._stored_tokenizer = str(folder)
-
-
 def _find(config: Config, weights: str | None) -> _Taken:
     model, own = config.model, None if weights else _resumed(config)
     path = own or (model.init if weights in (None, "init") else weights)
@@ -121,14 +106,14 @@ def _of_checkpoint(config: Config, checkpoint: Checkpoint, is_resume: bool, trai
     stored, name, seq_len = stored_model(checkpoint)[0], str(checkpoint.path), config.data.seq_len
     try:
         check_same_shapes(config.model, stored, name, "", may_grow=True)
-    except Refusal:  # `check_shapes` knows the way out
+    except Refusal:  # `ResumeSource.find` refuses it again, and knows the way out.
         return _Taken(model=config.model)
     record, last = _record_for(config, checkpoint), checkpoint.config["data"]
     model = continued(config.model, stored, record, seq_len, last["seq_len"], trains)
     record.earlier_contexts += left_behind(stored, model)
-    taken = _Taken(model=model, record=record, notes=[*_kept(config.model, model, name)])
+    taken = _Taken(model=model, record=record, notes=kept_notes(config.model, model, name))
     if not is_resume:  # A resume shows every difference by itself.
-        taken.notes += _changes(stored, model)
+        taken.notes += changed_notes(stored, model)
         taken.notes += [
             changed_line(f"data.{key}", last[key], getattr(config.data, key))
             for key in ("seq_len", "document_mask", "valid_share")
@@ -160,14 +145,12 @@ def _of_pretrained(config: Config) -> _Taken:
     taken, hf = _Taken(model=config.model), config.model.hf or ""
     with suppress(Refusal):  # reading the weights says what is wrong
         published = Architecture.model_validate(read_hf_config(hf))
-        taken.notes += _changes(published, config.model)
+        taken.notes += changed_notes(published, config.model)
         if is_multimodal(hf):
             taken.notes.append(f"{hf} is multimodal: its vision_tower and multi_modal_projector are left out")
         taken.record = ModelRecord(trained_length=1, earlier_contexts=left_behind(published, config.model))
     if config.data.tokenizer and (trained := reachable(hf, "model.hf")):
-        choice = choose_tokenizer(config, hf, trained, hf, hf)
-        taken.notes += filter(None, [choice.note])
-        taken.drops_named_tokenizer = choice.is_the_weights
+        taken.drops_named_tokenizer = _choose_tokenizer(config, taken.notes, hf, trained, hf, hf) == "weights"
     return taken
 
 
@@ -185,33 +168,29 @@ def _of_megatron(config: Config, path: str) -> _Taken:
     check_same_shapes(model, trained, path, way_out, may_grow=True)
     record, seq_len = ModelRecord(trained_length=trained.max_position_embeddings), config.data.seq_len
     result = continued(model, trained, record, seq_len, seq_len, trains=True)
-    taken = _Taken(model=result, notes=[*_kept(model, result, path), *_changes(whole, result)])
+    taken = _Taken(model=result, notes=kept_notes(model, result, path) + changed_notes(whole, result))
     if "rope_theta" not in stated:
         if unset := [f"model.{key}" for key in ("rope_theta", "rms_norm_eps") if key not in model.model_fields_set]:
             raise Refusal(f"{path} stores no arguments. Set {' and '.join(unset)} to what it was trained with.")
         taken.notes.append(f"{path} stores no arguments, so its heads, RoPE and norms are taken to be those of `model`")
-    if trained_with := reachable(path, "model.init"):  # An export has its run's tokenizer.
-        _follow(taken, choose_tokenizer(config, path, trained_with, path, None), path)
+    trained_with = reachable(path, "model.init")  # An export has its run's tokenizer.
+    if trained_with and _choose_tokenizer(config, taken.notes, path, trained_with, path, None) == "weights":
+        taken.tokenizer, taken.drops_named_tokenizer = path, True
     return taken
 
 
-def _follow(taken: _Taken, choice: TokenizerChoice, place: str, keeps_name: bool = False) -> None:
-    """`place` has the weights' tokenizer. With `keeps_name`, `data.tokenizer` still stands for it."""
-    taken.notes += filter(None, [choice.note])
-    if choice.is_the_weights:
-        taken.tokenizer, taken.drops_named_tokenizer = place, not keeps_name
-
-
 def _take_text(taken: _Taken, record: ModelRecord, config: Config, checkpoint: Checkpoint, is_resume: bool) -> None:
+    """Takes the tokenizer, the documents' BOS and EOS, and the template."""
     name, data, copy = record.tokenizer or "", config.data, checkpoint.path / TOKENIZER
     place = str(copy) if copy.is_dir() else name
     # Without a copy in the checkpoint, the files of that name may be others now.
     is_replaced = not has_record(checkpoint) and "tokenizer" in config.model.override
     trained = None if is_replaced else reachable(place, "the checkpoint's tokenizer")
     hf = checkpoint.config["model"].get("hf")
-    choice = choose_tokenizer(config, name, trained, str(checkpoint.path), hf, is_resume)
-    _follow(taken, choice, place, keeps_name=unpinned(data.tokenizer or name) == unpinned(name))
-    if choice.is_unrelated:
+    choice = _choose_tokenizer(config, taken.notes, name, trained, str(checkpoint.path), hf, is_resume)
+    if choice == "weights":
+        taken.tokenizer, taken.drops_named_tokenizer = place, unpinned(data.tokenizer or name) != unpinned(name)
+    if choice == "unrelated":
         record.tokenizer = record.documents = record.chat = None
         return
     trained = trained or (config.tokenizer and reachable(*config.tokenizer))
@@ -229,21 +208,37 @@ def _take_text(taken: _Taken, record: ModelRecord, config: Config, checkpoint: C
             taken.notes.append(changed_line("data.chat.template", template, data.chat.template))
 
 
-def _differences(old: Architecture, new: Architecture, keys: list[str]) -> Iterator[tuple[str, Any, Any]]:
-    before, after = (model.model_dump(mode="json", exclude_none=True) for model in (old, new))
-    return ((key, before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key))
+def _choose_tokenizer(
+    config: Config,
+    notes: list[str],
+    name: str,
+    trained: Tokenizer | None,
+    weights: str,
+    hf: str | None,
+    is_resume: bool = False,
+) -> Literal["weights", "config", "unrelated"]:
+    """The `weights` were trained with `model.hf=hf` and the tokenizer `name`, which is `trained` if it is in reach.
 
-
-def _changes(trained: Architecture, model: Architecture) -> Iterator[str]:
-    keys = [*mathematics(model), "vocab_size", "num_hidden_layers"]
-    return (changed_line(f"model.{key}", old, new) for key, old, new in _differences(trained, model, keys))
-
-
-def _kept(given: Architecture, model: Architecture, name: str) -> Iterator[str]:
-    lines = [
-        f"kept: model.{key}: {json.dumps(value)}, as in {name}, and not the config's {json.dumps(unused)}"
-        for key, unused, value in _differences(given, model, list(mathematics(model)))
-    ]
-    yield from lines
-    if lines:
-        yield "To change what was kept, give its key on the command line, or list it in model.override."
+    The config's tokenizer is used if it equals that one or adds tokens to it, or if the user insists on another.
+    """
+    key, given = ("data.tokenizer", config.data.tokenizer) if config.data.tokenizer else ("model.hf", config.model.hf)
+    is_same_name = unpinned(given or "") == unpinned(name)
+    if not given or (key == "model.hf" and not is_same_name and unpinned(given) == unpinned(hf or "")):
+        return "weights"
+    change = None if is_same_name else changed_line("data.tokenizer", name, given)
+    if not trained:
+        if change:
+            notes.append(f"{change}; the checkpoint has no copy of the first, so the two are not compared")
+        return "config"
+    if not (own := reachable(given, key)):  # Another `data.tokenizer` that is missing is refused when it is opened.
+        return "weights" if is_same_name or key == "model.hf" else "config"
+    if keeps_encoding(trained, own):
+        if change and not (is_resume and key == "data.tokenizer"):  # A resume shows every changed key by itself.
+            notes.append(change)
+        return "config"
+    if change and "tokenizer" in config.model.override:
+        notes.append(f"warning: {change}, which gives the ids other meanings than the weights have learned")
+        return "unrelated"
+    why = "is another. To use it, give it as data.tokenizer on the command line" if change else "has changed since"
+    notes.append(f"kept: the tokenizer of {weights}, since {given} {why}.")
+    return "weights"

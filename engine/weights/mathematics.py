@@ -1,5 +1,6 @@
 """Which architecture a run computes with, when its config and its weights disagree."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -9,50 +10,46 @@ from pydantic import ValidationError
 from ...models.architecture import ROPE_KEYS, WINDOW_KEYS, Architecture
 from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
+from ..config.difference import changed_line
 from ..config.schema import ModelConfig
 from .model_record import ModelRecord
 
-# These keys of every family decide what the stored tensors mean. Each is an attribute, with the key that sets it.
-SHAPES = {
-    "vocab_size": "vocab_size",
-    "hidden_size": "hidden_size",
-    "intermediate_size": "intermediate_size",
-    "num_hidden_layers": "num_hidden_layers",
-    "num_attention_heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_size": "head_dim",
-    "tie_word_embeddings": "tie_word_embeddings",
-    "attention_bias": "attention_bias",
-    "mlp_bias": "mlp_bias",
-}
+# These keys of every family decide what the stored tensors mean.
+SHAPES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHAPES += ("num_key_value_heads", "head_dim", "tie_word_embeddings", "attention_bias", "mlp_bias")
 
 
 def mathematics(model: Architecture) -> dict[str, Any]:
     """Every other key goes with the weights, so that those of a new family do so without being listed."""
-    return {key: getattr(model, key) for key in model.family_keys if key not in (*SHAPES.values(), "initializer_range")}
+    return {key: getattr(model, key) for key in model.family_keys if key not in (*SHAPES, "initializer_range")}
 
 
 def check_same_shapes(model: ModelConfig, trained: Architecture, name: str, way_out: str, may_grow: bool) -> None:
     """`name` says where the weights are. Unless they are the run's own, they `may_grow` a larger vocabulary."""
 
-    def refusal(key: str, attribute: str) -> Refusal:
-        new, old = (each.model_dump().get(attribute) or getattr(each, attribute) for each in (model, trained))
+    def refusal(key: str) -> Refusal:
+        new, old = (each.model_dump().get(key) or _resolved(each, key) for each in (model, trained))
         return Refusal(f"model.{key} is {new}, but {name} was trained with {old}. {way_out}")
 
-    for attribute, key in SHAPES.items():
-        if getattr(trained, attribute) == getattr(model, attribute):
+    for key in SHAPES:
+        if _resolved(trained, key) == _resolved(model, key):
             continue
         if key == "vocab_size" and model.vocab_size > trained.vocab_size:
             if may_grow and model.grow_vocab and "optimizer" not in model.init_keep:
                 continue
             way_out = "To add tokens, start a new stage with model.grow_vocab=mean and without the optimizer's state."
-        raise refusal(key, attribute)
+        raise refusal(key)
     if _tensors(model) != _tensors(trained):
         for key, value in mathematics(model).items():
             with suppress(ValueError):  # The key may not go with the others.
                 if key in trained.family_keys and _tensors(trained.replace(**{key: value})) != _tensors(trained):
-                    raise refusal(key, key)
+                    raise refusal(key)
         raise Refusal(f"`model` has other tensors than {name} was trained with. {way_out}")
+
+
+def _resolved(model: Architecture, key: str) -> Any:
+    """Two of the shapes may be left out, and then follow from the others."""
+    return getattr(model, {"num_key_value_heads": "kv_heads", "head_dim": "head_size"}.get(key, key))
 
 
 def _tensors(model: Architecture) -> tuple[Any, ...]:
@@ -91,6 +88,27 @@ def continued(
 def left_behind(trained: Architecture, model: Architecture) -> list[dict[str, Any]]:
     """The settings of the context that the weights had, and that `model` replaces."""
     return [old for keys in (ROPE_KEYS, WINDOW_KEYS) if (old := _values(trained, keys)) != _values(model, keys)]
+
+
+def changed_notes(trained: Architecture, model: Architecture) -> list[str]:
+    keys = [*mathematics(model), "vocab_size", "num_hidden_layers"]
+    return [changed_line(f"model.{key}", old, new) for key, old, new in _differences(trained, model, keys)]
+
+
+def kept_notes(given: Architecture, model: Architecture, name: str) -> list[str]:
+    lines = [
+        f"kept: model.{key}: {json.dumps(value)}, as in {name}, and not the config's {json.dumps(unused)}"
+        for key, unused, value in _differences(given, model, mathematics(model))
+    ]
+    return lines and [
+        *lines,
+        "To change what was kept, give its key on the command line, or list it in model.override.",
+    ]
+
+
+def _differences(old: Architecture, new: Architecture, keys: Iterable[str]) -> list[tuple[str, Any, Any]]:
+    before, after = (model.model_dump(mode="json", exclude_none=True) for model in (old, new))
+    return [(key, before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)]
 
 
 def _values(model: Architecture, keys: Iterable[str]) -> dict[str, Any]:

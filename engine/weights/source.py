@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +10,14 @@ from ...models.random_weights import draw_weights
 from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint, open_checkpoint
+from ..checkpoint.files import lies_in
+from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
 from ..config.schema import Config
 from ..runtime.sharded_model import ShardedModel
-from .base import Base, Opener, check_init_exists, holds_adapters
+from .base import Base, Opener, check_init_exists, holds_adapters, stored_model
 from .base_identity import identify_base
-from .inheritance import check_shapes, follow_tokenizer
+from .mathematics import check_same_shapes
 from .megatron import is_megatron_checkpoint
 
 _SET_BACK = "Set it back to resume, or choose another run.dir."
@@ -35,19 +36,17 @@ class ResumeSource:
         cls, config: Config, own: Checkpoint | None, open_other: Opener, way_out: str = _SET_BACK
     ) -> "ResumeSource":
         """A run's `own` checkpoint comes before `model.init`. A config that does not fit it is told the `way_out`."""
-        init, run_dir = config.model.init, Path(config.run.dir).resolve()
-        names_a_path = config.model.init_is_a_path
-        if names_a_path and Path(init).resolve().is_relative_to(run_dir):
+        init = config.model.init
+        if config.model.init_is_a_path and lies_in(init, config.run.dir):
             raise Refusal(
                 f"model.init={init} lies in run.dir={config.run.dir}. A new stage needs a run.dir of its own; "
                 "to go back within a run, use checkpoint.rollback_to."
             )
         if own:
-            check_shapes(config, own, way_out)
+            _go_on_from(config, own, way_out)
             _check_adapters(config, own, way_out)
-            follow_tokenizer(config, own)
             return cls(config, own, resumes=True, open_other=open_other)
-        if not names_a_path:
+        if not config.model.init_is_a_path:
             return cls(config)
         check_init_exists(config.model)
         if is_megatron_checkpoint(init):
@@ -55,8 +54,7 @@ class ResumeSource:
                 raise Refusal(f"model.init={init} is Megatron's, and gives weights alone. Remove model.init_keep.")
             return cls(config)
         earlier = open_other(init)
-        check_shapes(config, earlier, "A new stage keeps the model's shape: set it back.")
-        follow_tokenizer(config, earlier)
+        _go_on_from(config, earlier, "A new stage keeps the model's shape: set it back.")
         if holds_adapters(earlier):
             _check_adapters(config, earlier, "Set it back, or start from the folder that `ithaca export` writes.")
         elif config.lora.rank and "optimizer" in config.model.init_keep:
@@ -103,8 +101,7 @@ class ResumeSource:
         if base.checkpoint:
             _check_finite(pieces, str(base.checkpoint.path), _EARLIER)
         else:
-            source = f"model.hf={base.model.hf}" if base.model.init == "pretrained" else f"model.init={base.model.init}"
-            _check_finite(pieces, source, "Fetch or convert that model again, or choose another.")
+            _check_finite(pieces, base.setting, "Fetch or convert that model again, or choose another.")
 
     def describe(self) -> str:
         model = self.config.model
@@ -123,6 +120,14 @@ def _check_finite(pieces: dict[str, Piece], source: str, way_out: str) -> None:
     if bad := [name for name, pair in extremes.items() if not pair.cpu().isfinite().all()]:
         names = ", ".join(bad[:3]) + " and others" * (len(bad) > 3)
         raise Refusal(f"{source} has weights that are not finite (NaN or infinite), in {names}. {way_out}")
+
+
+def _go_on_from(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
+    """Checks the shapes, and takes this checkpoint's tokenizer: the one that `inherit` read may be set aside by now."""
+    may_grow = not lies_in(checkpoint.path, config.run.dir)
+    check_same_shapes(config.model, stored_model(checkpoint)[0], str(checkpoint.path), way_out, may_grow)
+    if config._stored_tokenizer and (folder := checkpoint.path / TOKENIZER).is_dir():
+        config._stored_tokenizer = str(folder)
 
 
 def _check_adapters(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
