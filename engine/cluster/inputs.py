@@ -26,7 +26,7 @@ from ..training.profiling import check_profile
 from ..training.resume import Start
 from ..training.run_folder import check_start, nothing_to_do
 from ..watch.divergence import check_not_diverging
-from ..weights.base import Base, check_init_exists, holds_adapters, run_config
+from ..weights.base import Base, check_init_exists, holds_adapters
 from ..weights.base_identity import probe_base
 from ..weights.model_record import record_model
 from ..weights.source import ResumeSource
@@ -62,7 +62,7 @@ def check_export(config: Config, format: str, tokenizer: str | None, fetch_weigh
     with tempfile.TemporaryDirectory() as folder:
         write_tokenizer(checkpoint, Path(folder), say, tokenizer)
         if holds_adapters(checkpoint):
-            adapters = ExportedWeights(checkpoint, run_config(checkpoint), torch.float32)
+            adapters = ExportedWeights(checkpoint, torch.float32)
             base = Base.of(adapters.config, glance_at, adapters=checkpoint)
             if format != "peft" or reads_base(adapters, base, Path(folder)):
                 _find_weights(base.model, fetch_weights)

@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,14 +18,11 @@ from ..watch.divergence import check_not_diverging, divergence_warnings
 from ..weights.base import Base, Opener, run_config
 from .hf import write_hf
 from .megatron import write_megatron
-from .merged import Merged
 from .peft import write_peft
 from .tokenizer import write_tokenizer
-from .weights import ExportedWeights
+from .weights import DTYPES, ExportedWeights, Merged, run_dtype
 
 _FORMATS = ("hf", "megatron", "peft")
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
 
 
 def export(
@@ -38,17 +36,18 @@ def export(
     """`out_dir` appears whole or not at all. Returns the checkpoint that was exported."""
     if (format := format.lower()) not in _FORMATS:
         raise Refusal(f"--format {format} is unknown; use hf, megatron or peft")
-    if dtype is not None and dtype.lower() not in _DTYPES:
+    if dtype is not None and dtype.lower() not in DTYPES:
         raise Refusal(f"--dtype {dtype} is unknown; use fp32, bf16 or fp16")
     target = Path(os.path.realpath(out_dir.expanduser()))
     try:
         _check_free(target, out_dir)
-        with _pinning_opener(note) as open_pinned:
+        with ExitStack() as pins:
+            open_pinned = partial(_open_pinned, pins=pins, note=note)
             checkpoint = open_pinned(str(source))
             check_not_diverging(checkpoint.state, checkpoint.path, source)
             for warning in divergence_warnings(checkpoint.state, checkpoint.path):
                 note(warning)
-            weights = _weights(checkpoint, format, dtype, open_pinned)
+            weights = _weights(checkpoint, format, DTYPES[dtype.lower()] if dtype else None, open_pinned)
             with _whole_or_absent(target, out_dir) as folder:
                 token_ids = write_tokenizer(checkpoint, folder, note, tokenizer)
                 if format == "hf":
@@ -57,24 +56,18 @@ def export(
                     write_megatron(weights, folder)
                 else:
                     base = Base.of(weights.config, open_pinned, adapters=checkpoint)
-                    write_peft(weights, base, _dtype(checkpoint, None), folder, target, token_ids, note)
+                    write_peft(weights, base, folder, target, token_ids, note)
     except OSError as error:
         raise Failure(f"{out_dir} could not be written: {error.strerror or error}; check its disk") from error
     return checkpoint
 
 
-@contextmanager
-def _pinning_opener(note: Callable[[str], None]) -> Iterator[Opener]:
-    """A run that goes on prunes nothing that this has opened, until the block ends."""
-    with ExitStack() as pins:
-
-        def open_pinned(path: str) -> Checkpoint:
-            pins.enter_context(pinned(path, "an export"))
-            checkpoint = open_checkpoint(path, note)
-            pins.enter_context(pinned(checkpoint.path, "an export"))  # It need not be the run's newest.
-            return checkpoint
-
-        yield open_pinned
+def _open_pinned(path: str, pins: ExitStack, note: Callable[[str], None]) -> Checkpoint:
+    """A run that goes on does not prune it until `pins` is closed."""
+    pins.enter_context(pinned(path, "an export"))
+    checkpoint = open_checkpoint(path, note)
+    pins.enter_context(pinned(checkpoint.path, "an export"))  # It need not be the run's newest.
+    return checkpoint
 
 
 @contextmanager
@@ -102,18 +95,11 @@ def _check_free(target: Path, as_given: Path) -> None:
         raise Refusal(f"{as_given} is a mount point or the working directory, which must stay; name a folder in it")
 
 
-def _weights(checkpoint: Checkpoint, format: str, dtype: str | None, open_base: Opener) -> ExportedWeights:
+def _weights(checkpoint: Checkpoint, format: str, dtype: torch.dtype | None, open_base: Opener) -> ExportedWeights:
     config = run_config(checkpoint)
     if format == "peft" and not config.lora.rank:
         raise Refusal(f"--format peft is for adapters, and {checkpoint.path} has lora.rank=0; use hf or megatron")
     if format == "peft" or not config.lora.rank:
-        return ExportedWeights(checkpoint, config, _dtype(checkpoint, dtype))
+        return ExportedWeights(checkpoint, dtype or run_dtype(checkpoint))
     # An update is often smaller than the step from a weight to its neighbour in bf16, which would round it away.
-    base = Base.of(config, open_base, adapters=checkpoint)
-    return Merged(checkpoint, config, _dtype(checkpoint, dtype or "fp32"), base, _dtype(checkpoint, None))
-
-
-def _dtype(checkpoint: Checkpoint, asked: str | None) -> torch.dtype:
-    if (name := str(asked or checkpoint.state.get("dtype")).lower()) not in _DTYPES:
-        raise Refusal(f"{checkpoint.path} does not record the run's dtype; give --dtype fp32 or --dtype bf16")
-    return _DTYPES[name]
+    return Merged(checkpoint, dtype or torch.float32, Base.of(config, open_base, adapters=checkpoint))

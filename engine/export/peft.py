@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ...models.architecture import Architecture
 from ...models.hf_config import MAX_BYTES, is_multimodal, read_hf_config, to_hf_config
 from ...models.hub import HubId, locate, pinned
@@ -19,9 +17,8 @@ from ..checkpoint.team import Team
 from ..weights.base import Base
 from ..weights.base_identity import identify_base
 from .hf import hf_config, write_hf, write_safetensors
-from .merged import Frozen
 from .tokenizer import GENERATION
-from .weights import ExportedWeights
+from .weights import ExportedWeights, Frozen, run_dtype
 
 BASE_FOLDER = "base"
 _WITHOUT_EFFECT = {"initializer_range", "max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
@@ -30,7 +27,6 @@ _WITHOUT_EFFECT = {"initializer_range", "max_position_embeddings", "bos_token_id
 def write_peft(
     adapters: ExportedWeights,
     base: Base,
-    base_dtype: torch.dtype,
     folder: Path,
     final_folder: Path,
     token_ids: dict[str, Any],
@@ -40,7 +36,7 @@ def write_peft(
     write_safetensors(adapters, adapters.shapes, folder / "adapter_model.safetensors", prefix="base_model.model.")
     if difference := _difference(adapters, base, _stop_tokens(folder)):
         name, revision = str(final_folder / BASE_FOLDER), None
-        frozen = Frozen(adapters.checkpoint, adapters.config, base_dtype, base, base_dtype)
+        frozen = Frozen(adapters.checkpoint, run_dtype(adapters.checkpoint), base)
         note(f"{difference}, so the base is written to {name}. adapter_config.json names that path.")
         (folder / BASE_FOLDER).mkdir()
         write_hf(frozen, folder / BASE_FOLDER, token_ids, note)

@@ -21,7 +21,7 @@ from ..data.tokenizer import (
     keeps_encoding,
     tokenizer_named,
 )
-from ..weights.base import run_config
+from ..weights.base import stored_model
 from ..weights.model_record import ChatFormat, ModelRecord, check_tokenizer_of_format_1, stored_record
 
 SETTINGS, GENERATION, NAMED_TEMPLATES = "tokenizer_config.json", "generation_config.json", "additional_chat_templates"
@@ -32,7 +32,7 @@ def write_tokenizer(
 ) -> dict[str, Any]:
     """Returns the token ids for the model's `config.json`. `named` is a tokenizer's place, or `none`."""
     record = ModelRecord.of(checkpoint) if named == "none" else _record(checkpoint, named)
-    model = run_config(checkpoint).model
+    model = stored_model(checkpoint)[0]
     # A config's ids are those of its own model's tokenizer, or mere defaults.
     are_its_ids = named == "none" or not record.tokenizer or unpinned(record.tokenizer) == unpinned(model.hf or "")
     stops = [record.chat and record.chat.end_of_turn, record.documents and record.documents.eos]
