@@ -1,34 +1,28 @@
 """`ithaca eval`. It takes no lock and changes no checkpoint, so it may run beside the job that writes them."""
 
 import os
-import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ...models.hub import unpinned
 from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint.pins import pinned
-from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
 from ..config.schema import Config
 from ..data import open_for_evaluation
 from ..data.files import find_files
 from ..data.sources import Sources
 from ..job.job import Job
-from ..plan.estimate import changed
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
 from ..runtime.sharded_model import ShardedModel
 from ..runtime.summary import summary, warnings
 from ..watch.display import Display
-from ..watch.divergence import divergence_warnings
-from ..weights.source import ResumeSource
 from .loss import Selection, measure_loss
 from .passkey import Prompts, passkey_prompts
 from .results import Results, results_folder
 from .scorer import Interrupted, Scorer
-from .weights import checkpoints_in, for_its_weights
+from .weights import for_its_weights, load_weights, names_of, weights_warnings
 
 TRAINING_SAMPLES = 1000  # of each source by default, if there is no validation data
 
@@ -49,8 +43,8 @@ def evaluate(config: Config, job: Job) -> None:
             selection, prompts = open_tasks(config, team, note)
             stack.enter_context(explained_out_of_memory(config, runtime))
             model = ShardedModel(config, runtime, job.beat)
-            source = _load(model, team, note)
-            name, weights = _names(source, Path(config.run.dir))
+            source = load_weights(model, team, note)
+            name, weights = names_of(source, config.run.dir)
             folder = Path(config.eval.dir or results_folder(Path(config.run.dir, "eval", name), weights))
             about = {
                 "weights": weights,
@@ -62,7 +56,7 @@ def evaluate(config: Config, job: Job) -> None:
             if job.rank == 0:
                 rows = summary(config, runtime)
                 display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
-            for line in [*inherited, *warnings(config, runtime), *_weights_warnings(config, source, bool(selection))]:
+            for line in [*inherited, *warnings(config, runtime), *weights_warnings(config, source, bool(selection))]:
                 if "train.global_batch" not in line:  # Batches are of another size here.
                     note(line)
             results = team.each(lambda: Results(folder, about, note) if job.rank == 0 else None)
@@ -79,19 +73,6 @@ def evaluate(config: Config, job: Job) -> None:
         except Interrupted as stop:
             raise Failure(f"the evaluation was {stop}. Any task that it had finished is in {folder}.") from None
     note(f"\nWeights: {weights}. The results are in {folder}.")
-
-
-def _weights_warnings(config: Config, source: ResumeSource, measures_loss: bool) -> Iterator[str]:
-    if checkpoint := source.checkpoint:
-        yield from divergence_warnings(checkpoint.state, checkpoint.path)
-        held = checkpoint.config.get("data", {}).get("valid_share", 0)
-        if measures_loss and held < config.data.valid_share:
-            yield f"warning: these weights had data.valid_share={held}, so they may have seen what is held out now"
-    elif config.model.init == "random":
-        yield (
-            f"warning: these weights are random, since model.init=random and no checkpoint of {config.run.dir} "
-            "is used. Name a run's folder as CONFIG, or set model.init=pretrained."
-        )
 
 
 def _validates(config: Config) -> bool:
@@ -132,41 +113,3 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
                 raise
             note(f"No passkey test: {refusal}")
     return selection, prompts
-
-
-def _load(model: ShardedModel, team: Team, note: Note, tries: int = 3) -> ResumeSource:
-    """If no pin could be written, a run may prune a checkpoint while it is read. There is a newer one then."""
-    config = model.config
-    runs = [Path(path).expanduser() for path in (config.eval.weights or config.run.dir, config.model.init)]
-    before = team.lead(lambda: [path for run in runs for path in checkpoints_in(run)])
-    try:
-        source = _find_source(config, team, note)
-        source.check_base(team)  # this also opens the base, which the ranks must do together
-        team.each(lambda: source.load_weights(model))
-    except Failure:
-        if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):
-            raise
-        return _load(model, team, note, tries - 1)
-    return source
-
-
-def _find_source(config: Config, team: Team, note: Note) -> ResumeSource:
-    weights = config.eval.weights
-    own = None if weights in (None, "init") else open_together(Path(weights), team, note)
-    # Nothing is trained, so `model.init` may lie in `run.dir`, and nothing but the weights is carried on.
-    reading = changed(config, run={"dir": os.devnull}, model={"init_keep": []})
-    way_out = f"To evaluate it with its own config, run: {shlex.join(['ithaca', 'eval', str(weights)])}"
-    return ResumeSource.find(reading, own, lambda path: open_together(Path(path), team, note), way_out)
-
-
-def _names(source: ResumeSource, run_dir: Path) -> tuple[str, str]:
-    """Of the weights: one for a folder, and one for people."""
-    config, checkpoint = source.config, source.checkpoint
-    if checkpoint:
-        path = checkpoint.path.resolve()
-        is_own = path.is_relative_to(run_dir.resolve())
-        return path.name if is_own else f"{path.parent.parent.name}-{path.name}", str(checkpoint.path)
-    if config.model.init == "random":
-        return "random", f"RANDOM and untrained, from seed {config.train.seed}"
-    named = unpinned(config.model.hf or "") if config.model.init == "pretrained" else config.model.init
-    return Path(named).resolve().name, named

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...parallel_state.errors import Failure, Refusal
+from ...parallel_state.textfiles import replace_file
 from ..checkpoint.files import free_name
 from ..watch.metrics_file import finite
 from ..watch.table import table
@@ -96,8 +97,7 @@ class Results:
                 self._keep_earlier()
                 self._has_written = True
             for name, text in texts.items():
-                (folder / f"{name}.partial").write_text(text + "\n", "utf-8", "replace")
-                (folder / f"{name}.partial").replace(folder / name)
+                replace_file(folder / name, text + "\n")
             if self._plots:
                 from .plots import plot_loss, plot_passkey
 

@@ -1,19 +1,27 @@
-"""Which weights `ithaca eval` measures, and the config as it holds for them."""
+"""Which weights `ithaca eval` measures: the config as it holds for them, their names, and loading them."""
 
+import os
+import shlex
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...parallel_state.errors import Refusal
+from ...models.hub import unpinned
+from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint import glance_at
-from ..checkpoint.files import CorruptCheckpoint
+from ..checkpoint.files import CorruptCheckpoint, lies_in
 from ..checkpoint.folder import folder_of
+from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
 from ..config.same_run import check_same_file
 from ..config.schema import Config, LoraConfig
 from ..plan.estimate import changed
+from ..runtime.sharded_model import ShardedModel
+from ..watch.divergence import divergence_warnings
 from ..weights.base import check_init_is_chosen, holds_adapters, stored_model
 from ..weights.inheritance import Inherited, inherit
+from ..weights.source import ResumeSource
 
 
 def for_its_weights(config: Config, team: Team) -> Inherited:
@@ -28,7 +36,7 @@ def for_its_weights(config: Config, team: Team) -> Inherited:
     return inherit(config, team, weights)
 
 
-def checkpoints_in(run: Path) -> list[Path]:
+def _checkpoints_in(run: Path) -> list[Path]:
     try:
         return list(folder_of(run).steps().values()) if run.is_dir() else []
     except OSError as error:
@@ -36,9 +44,9 @@ def checkpoints_in(run: Path) -> list[Path]:
 
 
 def _default_weights(config: Config) -> str:
-    init, run_dir = config.model.init, Path(config.run.dir)
-    picked = config.model.init_is_a_path and Path(init).resolve().is_relative_to(run_dir.resolve())
-    if picked or not checkpoints_in(run_dir):
+    run_dir = Path(config.run.dir)
+    picked = config.model.init_is_a_path and lies_in(config.model.init, run_dir)
+    if picked or not _checkpoints_in(run_dir):
         return "init"
     with suppress(CorruptCheckpoint):  # Loading the weights says what is wrong.
         check_same_file(config, glance_at(run_dir).config)
@@ -53,3 +61,53 @@ def _adapters_of(weights: str, config: Config) -> dict[str, Any] | None:
             base = model.model_dump(include={"init", "hf", "init_depth_scaling"})
             return {"lora": checkpoint.config["lora"], "model": base, "train": {"seed": seed}}
     return None
+
+
+def load_weights(model: ShardedModel, team: Team, note: Callable[[str], None], tries: int = 3) -> ResumeSource:
+    """If no pin could be written, a run may prune a checkpoint while it is read. There is a newer one then."""
+    config = model.config
+    runs = [Path(path).expanduser() for path in (config.eval.weights or config.run.dir, config.model.init)]
+    before = team.lead(lambda: [path for run in runs for path in _checkpoints_in(run)])
+    try:
+        source = _find_source(config, team, note)
+        source.check_base(team)  # this also opens the base, which the ranks must do together
+        team.each(lambda: source.load_weights(model))
+    except Failure:
+        if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):
+            raise
+        return load_weights(model, team, note, tries - 1)
+    return source
+
+
+def _find_source(config: Config, team: Team, note: Callable[[str], None]) -> ResumeSource:
+    weights = config.eval.weights
+    own = None if weights in (None, "init") else open_together(Path(weights), team, note)
+    # Nothing is trained, so `model.init` may lie in `run.dir`, and nothing but the weights is carried on.
+    reading = changed(config, run={"dir": os.devnull}, model={"init_keep": []})
+    way_out = f"To evaluate it with its own config, run: {shlex.join(['ithaca', 'eval', str(weights)])}"
+    return ResumeSource.find(reading, own, lambda path: open_together(Path(path), team, note), way_out)
+
+
+def names_of(source: ResumeSource, run_dir: str) -> tuple[str, str]:
+    """The weights' name for a folder, and their name for people."""
+    config, checkpoint = source.config, source.checkpoint
+    if checkpoint:
+        path = checkpoint.path.resolve()
+        return path.name if lies_in(path, run_dir) else f"{path.parent.parent.name}-{path.name}", str(checkpoint.path)
+    if config.model.init == "random":
+        return "random", f"RANDOM and untrained, from seed {config.train.seed}"
+    named = unpinned(config.model.hf or "") if config.model.init == "pretrained" else config.model.init
+    return Path(named).resolve().name, named
+
+
+def weights_warnings(config: Config, source: ResumeSource, measures_loss: bool) -> Iterator[str]:
+    if checkpoint := source.checkpoint:
+        yield from divergence_warnings(checkpoint.state, checkpoint.path)
+        held = checkpoint.config.get("data", {}).get("valid_share", 0)
+        if measures_loss and held < config.data.valid_share:
+            yield f"warning: these weights had data.valid_share={held}, so they may have seen what is held out now"
+    elif config.model.init == "random":
+        yield (
+            f"warning: these weights are random, since model.init=random and no checkpoint of {config.run.dir} "
+            "is used. Name a run's folder as CONFIG, or set model.init=pretrained."
+        )

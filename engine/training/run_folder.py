@@ -7,6 +7,8 @@ from typing import Any
 
 from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
+from ...parallel_state.textfiles import replace_file
+from ..checkpoint.files import lies_in
 from ..checkpoint.manifest import CONFIG
 from ..config.environment import store_environment
 from ..config.load import dump_config, load_config
@@ -57,8 +59,7 @@ def write_config(config: Config, replace: bool) -> None:
     if not replace and path.exists():
         return
     try:
-        path.with_suffix(".partial").write_text(dump_config(store_environment(config)), encoding="utf-8")
-        path.with_suffix(".partial").replace(path)
+        replace_file(path, dump_config(store_environment(config)))
     except OSError as error:
         raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None
 
@@ -78,8 +79,7 @@ def _check_same_weights(config: Config, stored: dict[str, Any]) -> None:
     key = "hf" if old.get("init") == new.init == "pretrained" else "init"
     before, after = unpinned(str(old.get(key))), unpinned(str(getattr(new, key)))
     if os.path.exists(before) and os.path.exists(after):
-        places = Path(before).resolve(), Path(after).resolve()
-        differs = not (places[0].is_relative_to(places[1]) or places[1].is_relative_to(places[0]))
+        differs = not (lies_in(before, after) or lies_in(after, before))
     elif key == "hf":  # A hub id and a folder may be the same model, and a folder may have moved.
         differs = before != after and not (os.path.exists(before) or os.path.exists(after) or os.path.isabs(before))
     else:
