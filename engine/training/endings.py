@@ -46,8 +46,7 @@ def save_and_raise_fault(run: RunState, step: int) -> None:
     if step > run.done_steps:
         run.save(step)
     run.store.wait()
-    run.fault.error = run.fault.error or run.hooks.failure
-    run.fault.raise_together(_saved(run, step))
+    run.raise_faults(_saved(run, step))
 
 
 def _saved(run: RunState, step: int) -> str:

@@ -8,16 +8,18 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
 from ..config.difference import changed_line, differences
+from ..config.optimizer import OptimizerConfig
 from ..config.schema import Config
 from ..data import Samples, open_samples
 from ..evaluation.validation import Validation
+from ..optim.schedules import SCHEDULES
 from ..runtime.trainer import Trainer
 from ..watch.divergence import LossMonitor, check_not_diverging, divergence_warnings
 from ..weights.base import check_init_is_chosen
 from ..weights.source import ResumeSource
 from .guard import Guard
-from .rate_jump import rate_jump
 
+JUMP = 1.1  # A rate that changes by a larger factor at a resume is shown.
 # With another value of one of these, the same weights have another loss.
 _LOSS_KEYS = ("model.", "data.train", "data.chat", "data.document_mask", "train.global_batch")
 
@@ -114,7 +116,7 @@ class Start:
         warnings = divergence_warnings(checkpoint.state, checkpoint.path)
         if not self.resumed:
             return warnings
-        if jump := rate_jump(self._config, checkpoint.config, checkpoint.step):
+        if jump := _rate_jump(self._config, checkpoint):
             warnings.append(jump)
         return [
             changed_line(key, old, new)
@@ -160,3 +162,28 @@ def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> 
             f"{tokens_done:,} tokens in {checkpoint.step:,} steps, and a step now has {config.step_tokens:,}. "
             f"{advice} the same amounts in steps: {' '.join(in_steps)}"
         )
+
+
+def _rate_jump(config: Config, checkpoint: Checkpoint) -> str | None:
+    """A warning, if the rate leaves the schedule that the checkpoint was on."""
+    stored, step = checkpoint.config, checkpoint.step
+    try:
+        old, old_steps = OptimizerConfig.model_validate(stored["optimizer"]), int(stored["train"]["steps"])
+    except (ValueError, LookupError, TypeError):
+        return None
+    if step >= config.last_step:
+        return None
+    end = max(old_steps, old.warmup_steps)  # A warm-up that was cut short goes on.
+    last, planned = (old.rate(min(each, end), old_steps) for each in (step, step + 1))
+    new = config.optimizer.rate(step + 1, config.train.steps)
+    if min(last, planned) / JUMP <= new <= max(last, planned) * JUMP:
+        return None
+    line = f"warning: the learning rate jumps from {last:.3g} at step {step} to {new:.3g} at step {step + 1}"
+    shaping = ("lr", "schedule", "warmup_steps", "min_lr_ratio", *SCHEDULES.all()[old.schedule].model_fields)
+    if keys := [key for key in shaping if getattr(old, key) != getattr(config.optimizer, key, None)]:
+        line += f", with another optimizer.{' and optimizer.'.join(keys)}"
+        return line + f", and {config.train.steps} steps for {old_steps}" * (old_steps != config.train.steps)
+    return (
+        f"{line}, since the schedule now spans {config.train.steps} steps and not {old_steps}. "
+        f"To go on at the last rate, give optimizer.schedule=constant optimizer.lr={last:.3g} optimizer.warmup_steps=0."
+    )

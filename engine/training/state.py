@@ -35,7 +35,6 @@ from ..weights.base import pin_for_earlier_adapters
 from ..weights.inheritance import inherit
 from ..weights.model_record import has_record, record_model
 from ..weights.source import ResumeSource
-from .faults import DeferredFault
 from .hooks import Hooks
 from .profiling import Profiler, check_profile
 from .resume import SavedState, Start
@@ -63,7 +62,8 @@ class RunState:
         config, inherited = inherit(config, team)
         self.config, self.job, self._team, self._stack, self._watcher = config, job, team, stack, None
         self._display = Display(config.train.steps, 0, config.log.every)  # It serves until the first step is trained.
-        self.fault, self.hooks, self.has_gradients = DeferredFault(team), hooks, False
+        self.hooks, self.has_gradients = hooks, False
+        self._fault: Exception | None = None
         self._runtime = start_runtime(config, job)
         check_storable(config, self._runtime.groups.layout)
         stack.enter_context(explained_out_of_memory(config, self._runtime))
@@ -109,7 +109,7 @@ class RunState:
 
     def next_batch(self) -> tuple[StepBatch, Anchors]:
         """With the anchors after it. A rank that cannot read takes part with padding, until all have heard."""
-        with self.stopwatch.phase("data"), self.fault.deferring():
+        with self.stopwatch.phase("data"), self._deferring_faults():
             return next(self._batches)
         return self.trainer.batcher(self._samples, 0, count=0), {}
 
@@ -134,7 +134,7 @@ class RunState:
 
     def report(self) -> Report:
         job, seconds = self.job, self.stopwatch.seconds
-        faulty, memory = bool(self.fault.error), peak_memory_bytes(job.device)
+        faulty, memory = bool(self._fault), peak_memory_bytes(job.device)
         return Report(job.stop_requested, faulty, self.store.overdue(), memory, seconds["data"], seconds["save"])
 
     def note(self, text: str) -> None:
@@ -149,7 +149,7 @@ class RunState:
         except Interrupted as stop:
             self.note(f"the validation of step {step} was {stop}; `ithaca eval` measures a checkpoint")
         except Failure as error:  # Its data cannot be read, which all ranks hear together.
-            self.fault.error = error
+            self._fault = error
         self.hooks.ask(stop=True)
         return {}
 
@@ -178,7 +178,7 @@ class RunState:
 
     def record(self, metrics: Metrics) -> None:
         if self._watcher:
-            with self.fault.deferring():
+            with self._deferring_faults():
                 self._watcher.record(metrics)
 
     def save(self, step: int) -> None:
@@ -194,7 +194,7 @@ class RunState:
         )
         with self.job.long_phase("saving"), self.stopwatch.phase("save"):
             if self._watcher:
-                with self.fault.deferring():  # A checkpoint ahead of the metrics is better than none.
+                with self._deferring_faults():  # A checkpoint ahead of the metrics is better than none.
                     self._watcher.flush()
             pieces, record = self.trainer.state_pieces(), Record.of(self.config, saved.model_dump(), self._model.files)
             path = self.store.save(step, pieces, record, self.monitor.sound_step, partial(self._unpin_init, step))
@@ -208,6 +208,26 @@ class RunState:
     def way_back(self) -> str:
         with self.job.long_phase("saving"):
             return self.store.way_back(self.monitor.sound_step)
+
+    def raise_faults(self, outcome: str) -> None:
+        """If any rank has met a fault, all raise it, followed by the `outcome`."""
+
+        def own() -> None:
+            error = self._fault or self.hooks.failure
+            if isinstance(error, Failure):
+                raise type(error)(f"{error}\n{outcome}")
+            if error:
+                raise Failure(f"{error}. Mend that, then resume.\n{outcome}")
+
+        self._team.each(own)
+
+    @contextmanager
+    def _deferring_faults(self) -> Iterator[None]:
+        """A fault on one rank that leaves the weights sound waits until all ranks have heard of it and have saved."""
+        try:
+            yield
+        except (Failure, OSError) as error:
+            self._fault = self._fault or error
 
     def _unpin_init(self, saved_step: int, has_sound_checkpoint: bool) -> None:
         """A stage that has a checkpoint to go on from no longer needs the one that it began with."""

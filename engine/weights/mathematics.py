@@ -100,10 +100,8 @@ def kept_notes(given: Architecture, model: Architecture, name: str) -> list[str]
         f"kept: model.{key}: {json.dumps(value)}, as in {name}, and not the config's {json.dumps(unused)}"
         for key, unused, value in _differences(given, model, mathematics(model))
     ]
-    return lines and [
-        *lines,
-        "To change what was kept, give its key on the command line, or list it in model.override.",
-    ]
+    advice = "To change what was kept, give its key on the command line, or list it in model.override."
+    return [*lines, advice] if lines else []
 
 
 def _differences(old: Architecture, new: Architecture, keys: Iterable[str]) -> list[tuple[str, Any, Any]]:
