@@ -31,7 +31,7 @@ def check_and_train(config: Config, job: Job) -> None:
     train(config, job)
 
 
-def check_health(job: Job, limit_s: float = LIMIT_S) -> None:
+def check_health(job: Job) -> None:
     """Each device alone, each node alone, then each node with its two neighbours. All ranks call it together."""
     started, own = time.monotonic(), node_name()
     ranks_of: dict[str, list[int]] = {}
@@ -44,10 +44,10 @@ def check_health(job: Job, limit_s: float = LIMIT_S) -> None:
         if not isinstance(group, dist.ProcessGroup):
             return ""
         made.append(group)
-        return _attempt(partial(_check_collectives, group, job.device), job.device, limit_s)
+        return _attempt(partial(_check_collectives, group, job.device), job.device)
 
     with trying_device():
-        fault = _attempt(partial(_check_device, job.device), job.device, limit_s)
+        fault = _attempt(partial(_check_device, job.device), job.device)
     _raise_together(job, "its device", fault)
     _raise_together(job, "collectives inside the node", try_groups(list(ranks_of.values())))
     broken: dict[Pair, str] = {}
@@ -86,9 +86,9 @@ def _raise_together(job: Job, what: str, fault: str) -> None:
         raise Failure("\n".join(lines[:8]))
 
 
-def _attempt(check: Callable[[], list[str]], device: torch.device, limit_s: float) -> str:
+def _attempt(check: Callable[[], list[str]], device: torch.device) -> str:
     """What went wrong, if anything. A check that hangs is left behind, with its thread and its stream."""
-    outcome = [f"no answer in {limit_s:g} s"]
+    outcome = [f"no answer in {LIMIT_S:g} s"]
 
     def run() -> None:
         try:
@@ -101,7 +101,7 @@ def _attempt(check: Callable[[], list[str]], device: torch.device, limit_s: floa
 
     thread = threading.Thread(target=run, name="start-up check", daemon=True)
     thread.start()
-    thread.join(limit_s)
+    thread.join(LIMIT_S)
     return outcome[0]
 
 

@@ -17,18 +17,15 @@ from ..config.same_run import check_same_file
 from ..config.schema import Config, ModelConfig
 from ..data import open_samples, open_validation
 from ..evaluation.evaluate import open_tasks
-from ..evaluation.validation import Validation
 from ..export.peft import reads_base
 from ..export.tokenizer import write_tokenizer
 from ..export.weights import ExportedWeights
 from ..job.report import say
-from ..training.profiling import check_profile
 from ..training.resume import Start
-from ..training.run_folder import check_start, nothing_to_do
+from ..training.run_folder import nothing_to_do
 from ..watch.divergence import check_not_diverging
 from ..weights.base import Base, check_init_exists, holds_adapters
 from ..weights.base_identity import probe_base
-from ..weights.model_record import record_model
 from ..weights.source import ResumeSource
 
 
@@ -70,16 +67,14 @@ def check_export(config: Config, format: str, tokenizer: str | None, fetch_weigh
 
 def _open_data(source: ResumeSource, trains: bool) -> None:
     config, start = source.config, Start(source)
-    samples = start.samples() if trains else open_samples(config)
-    validation = Validation(config.eval, config.train, open_validation(config, samples.sources), config.data.seq_len)
-    if trains:
-        check_start(config, start.resumed and start.resumed.config, start.done_steps)
-        if start.done_steps >= config.last_step:
-            say(f"warning: {nothing_to_do(config, start.done_steps)}")
-        check_profile(config.profile, config.train.steps, start.done_steps, config.slurm.ranks, say)
-        record_model(config, samples, Team())
-        for line in start.notes(samples, validation):
-            say(line)
+    if not trains:
+        open_validation(config, open_samples(config).sources)
+        return
+    samples, validation, _ = start.open(Team(), config.slurm.ranks, say)
+    if start.done_steps >= config.last_step:
+        say(f"warning: {nothing_to_do(config, start.done_steps)}")
+    for line in start.notes(samples, validation):
+        say(line)
 
 
 def _find_source(config: Config, resumes: bool) -> ResumeSource | None:

@@ -1,23 +1,28 @@
 """What a run carries on from a checkpoint beside the weights: its place in the data, optimizer, guard and monitor."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
+from ..checkpoint.team import Team
 from ..config.difference import changed_line, differences
 from ..config.optimizer import OptimizerConfig
 from ..config.schema import Config
-from ..data import Samples, open_samples
+from ..data import Samples, open_samples, open_validation
 from ..evaluation.validation import Validation
 from ..optim.schedules import SCHEDULES
 from ..runtime.trainer import Trainer
 from ..watch.divergence import LossMonitor, check_not_diverging, divergence_warnings
 from ..weights.base import check_init_is_chosen
+from ..weights.model_record import ModelRecord, record_model
 from ..weights.source import ResumeSource
 from .guard import Guard
+from .profiling import check_profile
+from .run_folder import check_start
 
 JUMP = 1.1  # A rate that changes by a larger factor at a resume is shown.
 # With another value of one of these, the same weights have another loss.
@@ -69,6 +74,17 @@ class Start:
         elif samples.sources.has_conversations or config.lora.rank:
             check_init_is_chosen(config.model, "tune")
         return samples
+
+    def open(self, team: Team, world_size: int, note: Callable[[str], None]) -> tuple[Samples, Validation, ModelRecord]:
+        """Opens the data, and makes every check of a start that needs no model. All ranks call it together."""
+        config, samples = self._config, self.samples()
+        team.lead(lambda: check_start(config, self.resumed and self.resumed.config, self.done_steps))
+        check_profile(config.profile, config.train.steps, self.done_steps, world_size, note)
+        validation = Validation(
+            config.eval, config.train, open_validation(config, samples.sources), config.data.seq_len
+        )
+        samples.sources.check_ranks_agree(team)
+        return samples, validation, record_model(config, samples, team)
 
     def restore(self, trainer: Trainer) -> None:
         self.source.load_weights(trainer)

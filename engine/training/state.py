@@ -15,10 +15,9 @@ from ..checkpoint import CheckpointStore, Record
 from ..checkpoint.pins import pin, pinned, unpin
 from ..checkpoint.team import Team
 from ..config.schema import Config
-from ..data import open_validation, prefetch
+from ..data import prefetch
 from ..data.samples import Anchors
 from ..evaluation.scorer import Interrupted, Scorer
-from ..evaluation.validation import Validation
 from ..job.job import Job
 from ..plan.fit import check_storable
 from ..runtime.batches import StepBatch
@@ -33,12 +32,12 @@ from ..watch.stopwatch import Stopwatch
 from ..watch.watcher import Watcher
 from ..weights.base import pin_for_earlier_adapters
 from ..weights.inheritance import inherit
-from ..weights.model_record import has_record, record_model
+from ..weights.model_record import has_record
 from ..weights.source import ResumeSource
 from .hooks import Hooks
-from .profiling import Profiler, check_profile
+from .profiling import Profiler
 from .resume import SavedState, Start
-from .run_folder import check_start, keep_beginnings, write_config
+from .run_folder import keep_beginnings, write_config
 
 
 class Report(NamedTuple):
@@ -71,17 +70,10 @@ class RunState:
         self.store = stack.enter_context(CheckpointStore(config.checkpoint, run_dir, self.note, job.backstop, job.tick))
         own = self.store.resume_point()
         self._start = start = Start(ResumeSource.find(config, own, self.store.open))
-        self.done_steps, self._samples = start.done_steps, start.samples()
-        team.lead(lambda: check_start(config, own and own.config, self.done_steps))
+        self.done_steps, self.last_step = start.done_steps, config.last_step
+        self._samples, self.validation, self._model = start.open(team, job.world_size, self.note)
         if own:
             keep_beginnings(config, own.config)
-        self.last_step = config.last_step
-        self.validation = Validation(
-            config.eval, config.train, open_validation(config, self._samples.sources), config.data.seq_len
-        )
-        self._samples.sources.check_ranks_agree(team)
-        self._model = record_model(config, self._samples, team)
-        check_profile(config.profile, config.train.steps, self.done_steps, job.world_size, self.note)
         self.profiler = Profiler(config.profile, run_dir, job, self.note)
         self._base_record = start.source.check_base(team)
         self.trainer = Trainer(config, self._runtime, job.beat)

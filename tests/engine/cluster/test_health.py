@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ithaca.engine.cluster import health
 from ithaca.engine.cluster.health import check_health, neighbour_rounds, suspects
 from ithaca.engine.config.load import load_config
 from ithaca.engine.job.job import Job
@@ -22,9 +23,9 @@ NODES = "aabcd"
 def check(fault):
     """Rank 2, which is node b, has the fault."""
     os.environ["SLURMD_NODENAME"] = NODES[dist.get_rank()]
-    job, limit_s = Job(), 120
+    job = Job()
     if job.rank == 2 and fault == "hang":
-        torch.mm, limit_s = lambda *_: threading.Event().wait(), 0.2
+        torch.mm, health.LIMIT_S = lambda *_: threading.Event().wait(), 0.2
     elif job.rank == 2 and fault:
         name, least_ranks = fault
         real = getattr(dist, name)
@@ -36,7 +37,7 @@ def check(fault):
 
         setattr(dist, name, garbled)
     try:
-        return check_health(job, limit_s)
+        return check_health(job)
     except Failure as failure:
         return str(failure)
 
