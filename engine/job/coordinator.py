@@ -8,7 +8,6 @@ import secrets
 import socket
 import time
 from contextlib import suppress
-from dataclasses import asdict
 
 from .watchdog import Blame, Fault
 from .wire import Message, Wire
@@ -42,12 +41,8 @@ class Coordinator:
         for wire, (challenge, deadline) in list(self._strangers.items()):
             for message in wire.receive()[:2]:  # a handshake has no more
                 if "challenge" in message:
-                    wire.send(
-                        {
-                            "signature": signature(self._secret, "coordinator", message["challenge"]),
-                            "challenge": challenge,
-                        }
-                    )
+                    answer = signature(self._secret, "coordinator", message["challenge"])
+                    wire.send({"signature": answer, "challenge": challenge})
                 elif _is_signed(message, self._secret, "rank", challenge):
                     self._members[wire] = message
                 else:
@@ -69,7 +64,7 @@ class Coordinator:
             if wire.closed:
                 del self._members[wire]
                 lost = f"rank {greeting['rank']} on {greeting['host']} is gone: it was killed, or its node failed."
-                events.append({"kind": "ended", "rank": greeting["rank"], "fault": asdict(Fault(lost, 1, Blame.DEATH))})
+                events.append(Fault(lost, 1, Blame.DEATH).event(greeting["rank"]))
         return events
 
     def tell_all(self, message: Message) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...parallel_state.torch_private import flight_records, own_groups
-from .stall_blame import Operation, Progress
+from .stalls import Operation, Progress
 from .wire import Wire
 
 Entry = dict[str, Any]

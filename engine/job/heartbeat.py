@@ -1,14 +1,15 @@
 """What passes between a rank and its supervisor. It needs no torch, so it works from the rank's first moment."""
 
 import signal
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from .report import say
 from .wire import Wire
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 SAME_CTRL_C_S = 0.1  # wrappers such as `timeout` deliver one signal twice
-STOPPING = "Stopping at the next safe point. Press Ctrl-C again to end at once."
 STACK_SIGNAL = signal.SIGUSR2
 START_UP = "start-up"
 
@@ -40,3 +41,20 @@ class Heartbeat:
     def tick(self) -> None:
         if self._wire:
             self._wire.send({"kind": "progress", "beats": self._beats, "phase": "".join(self._phases[-1:])})
+
+
+class CtrlC:
+    """The first asks the job to stop, as rank 0 then says, and the second ends it at once."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank, self._first_at = rank, None
+
+    def is_second(self) -> bool:
+        """Call it for each SIGINT."""
+        if self._first_at is None:
+            self._first_at = time.monotonic()
+            if self._rank == 0:
+                with suppress(RuntimeError):  # The signal may have interrupted a write to the same stream.
+                    say("Stopping at the next safe point. Press Ctrl-C again to end at once.")
+            return False
+        return time.monotonic() - self._first_at > SAME_CTRL_C_S

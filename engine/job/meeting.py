@@ -19,7 +19,7 @@ from .coordinator import Coordinator, call_coordinator, signature
 from .invitation import Invitation, invitations, posted
 from .placement import Placement, job_name, master_address, master_port, own_address
 from .report import say
-from .stall_blame import name_ranks
+from .stalls import name_ranks
 from .watchdog import LEAST_SILENCE_S
 from .wire import LOOPBACK, Wire, is_loopback, listen
 
@@ -147,9 +147,8 @@ class Meeting:
             for invitation in [self._agreed] if self._agreed else invitations(self._job, self._folders):
                 for address in self._addresses(invitation):
                     try:
-                        return call_coordinator(
-                            address, invitation.port, invitation.secret, self._place.rank
-                        ), invitation.secret
+                        wire = call_coordinator(address, invitation.port, invitation.secret, self._place.rank)
+                        return wire, invitation.secret
                     except OSError as error:
                         problem = (
                             f"It does not answer at {address}:{invitation.port}: {error.strerror or error}. "

@@ -17,7 +17,7 @@ from .caches import cache_variables, private_folder
 from .heartbeat import STACK_SIGNAL, START_UP, STOP_SIGNALS
 from .meeting import StoreAddress
 from .placement import Placement
-from .stacks import describe_threads, read_threads
+from .stalls import describe_threads, read_threads
 from .watchdog import Blame, Fault
 from .wire import Message, Wire, is_loopback
 
@@ -73,7 +73,7 @@ class RankProcess:
                 self.ended |= message["kind"] == "ended"
         if exit_code is not None and not self.ended:
             self.ended = True
-            events.append({"kind": "ended", "rank": self.rank, "fault": asdict(self._death(exit_code))})
+            events.append(self._death(exit_code).event(self.rank))
         if self._stack_bytes is not None:
             stack = self._stack()
             if stack and len(stack) == self._stack_bytes:  # it has finished writing

@@ -1,7 +1,9 @@
-"""How a rank meets its peers, takes its device, and leaves."""
+"""How a rank meets its peers, takes its device, and leaves: under a supervisor, or in a user's own program."""
 
+import atexit
 import os
 import socket
+import sys
 from contextlib import suppress
 from datetime import timedelta
 
@@ -24,7 +26,7 @@ from .wire import Wire, interface_towards
 
 def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
     place, run = orders.place, orders.config.run
-    backstop = backstop_for(run)
+    backstop = _backstop(run)
     if orders.store:
         store = _network_store(orders.store, orders.store_fd, backstop)
         steer_gloo(orders.store.host)
@@ -32,19 +34,18 @@ def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
         store = dist.FileStore(f"/proc/self/fd/{orders.store_fd}", -1)
         store.set_timeout(backstop)
     with trying_device():
-        device = choose_device(orders.config.train.device, place, torch.cuda.device_count(), run.share_gpus)
-        if device.type == "cuda":
-            take_gpu(device, run.share_gpus)
+        device = _take_device(orders.config.train.device, place, run.share_gpus)
     store.add("gpus", int(device.type == "cuda"))
-    _meet(store, "chosen", place.world_size)
+    if store.add("chosen", 1) == place.world_size:  # The last rank to choose releases all.
+        store.set("all chosen", "")
+    store.wait(["all chosen"])
     if device.type == "cpu" and store.add("gpus", 0):
         tell_keeper(Status.UNFIT)
         raise Failure(
             f"train.device=auto found no GPU on rank {place.rank} ({os.uname().nodename}), but other ranks have one. "
             "Check the nodes' GPUs, or set train.device."
         )
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=backstop)
+    _init_process_group(device, store, place, backstop)
     job = Job(device, local_world_size=place.local_world_size, backstop=backstop, heartbeat=heartbeat)
     answer_requests(wire, place.rank)
     if device.type == "cuda":
@@ -53,7 +54,42 @@ def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
     return job
 
 
-def backstop_for(settings: RunConfig) -> timedelta:
+def join_unsupervised(wanted_device: str, settings: RunConfig) -> Job:
+    """With the program's process group, or else a new one, which stays for later runs of this process."""
+    has_group, backstop = dist.is_initialized(), _backstop(settings)
+    rank, size = (dist.get_rank(), dist.get_world_size()) if has_group else (0, 1)
+    on_one_node = Placement(rank=rank, world_size=size, local_rank=rank, local_world_size=size)
+    place = Placement.from_environment(os.environ) or on_one_node
+    if has_group and wanted_device == "auto" and "nccl" not in dist.get_backend_config():
+        wanted_device = "cpu"
+    device = _take_device(wanted_device, place, settings.share_gpus)
+    if not has_group:
+        _init_process_group(device, _prepare_meeting(place), place, backstop)
+        atexit.register(_leave_at_exit)
+    return Job(device, local_world_size=place.local_world_size, backstop=backstop)
+
+
+def _init_process_group(device: torch.device, store: dist.Store | None, place: Placement, timeout: timedelta) -> None:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
+
+
+def _prepare_meeting(place: Placement) -> dist.Store | None:
+    """None stands for the store at MASTER_ADDR."""
+    if place.world_size > 1 and not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        raise Refusal(
+            f"This process is rank {place.rank} of {place.world_size}, but MASTER_ADDR and MASTER_PORT do not say "
+            "where rank 0 is. Set them, or start the program with torchrun."
+        )
+    if place.on_one_node:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    else:
+        steer_gloo(os.environ["MASTER_ADDR"])
+    return dist.HashStore() if place.world_size == 1 else None
+
+
+def _backstop(settings: RunConfig) -> timedelta:
     return timedelta(seconds=2 * max(settings.timeout_s, settings.long_timeout_s) + 60)
 
 
@@ -63,6 +99,19 @@ def leave(job: Job) -> None:
     dist.barrier(job.host_group)
     with job.long_phase("leaving"):
         dist.destroy_process_group()
+
+
+def _leave_at_exit() -> None:
+    """After an uncaught error the peers may be inside a collective, and NCCL would wait for them."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+def _take_device(wanted: str, place: Placement, share_gpus: bool) -> torch.device:
+    device = choose_device(wanted, place, torch.cuda.device_count(), share_gpus)
+    if device.type == "cuda":
+        take_gpu(device, share_gpus)
+    return device
 
 
 def choose_device(wanted: str, place: Placement, visible_gpus: int, share_gpus: bool = False) -> torch.device:
@@ -109,9 +158,3 @@ def steer_gloo(master: str) -> None:
             return
     if interface := interface_towards(master):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
-
-
-def _meet(store: dist.Store, name: str, world_size: int) -> None:
-    if store.add(name, 1) == world_size:
-        store.set(f"all {name}", "")
-    store.wait([f"all {name}"])

@@ -10,17 +10,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
-from typing import Any
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
 from .coordinator import Coordinator
-from .heartbeat import SAME_CTRL_C_S, STOP_SIGNALS, STOPPING
+from .heartbeat import STOP_SIGNALS, CtrlC
 from .meeting import Meeting
 from .placement import Placement
 from .process import Orders, RankProcess
-from .report import say, show_error
+from .report import show_error
 from .status import Status, tell_keeper
 from .watchdog import LEAST_SILENCE_S, STATUS_EVERY_S, Blame, Fault, Watchdog
 from .wire import Message, Wire
@@ -87,16 +85,16 @@ class Supervisor:
         self._watchdog = Watchdog(ranks, run.timeout_s, run.long_timeout_s)
         self._ranks: list[RankProcess] = []
         self._uplink_silence_s, self._most_silence_s = 0.0, max(run.timeout_s, LEAST_SILENCE_S)
-        self._first_ctrl_c: float | None = None
+        self._ctrl_c = CtrlC(self._place.rank)
         self._stopping = self._interrupted = self._asked_for_stacks = False
         # torchrun's workers would outlive it. Ranks that were started by hand may well outlive their shell.
         self._parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def run(self) -> Fault | None:
         with ExitStack() as cleanup:
-            self._handle(cleanup, signal.SIGTSTP, self._suspend)
-            for number in STOP_SIGNALS:
-                self._handle(cleanup, number, self._request_stop)
+            handlers = {signal.SIGTSTP: self._suspend} | dict.fromkeys(STOP_SIGNALS, self._request_stop)
+            for number, handler in handlers.items():
+                cleanup.callback(signal.signal, number, signal.signal(number, handler))
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             cleanup.callback(self._end_ranks)
             for orders in self._orders:
@@ -126,7 +124,7 @@ class Supervisor:
     def _pass_events_on(self, with_status: bool) -> None:
         events: list[Message] = []
         if self._interrupted:
-            events.append({"kind": "ended", "rank": self._place.rank, "fault": asdict(INTERRUPTED)})
+            events.append(INTERRUPTED.event(self._place.rank))
         events += [event for rank in self._ranks for event in rank.events(with_status)]
         for event in events + (self._coordinator.events() if self._coordinator else []):
             if self._uplink:
@@ -173,21 +171,11 @@ class Supervisor:
         for rank in self._ranks:
             rank.close()
 
-    @staticmethod
-    def _handle(cleanup: ExitStack, number: int, handler: Callable[[int, Any], None]) -> None:
-        cleanup.callback(signal.signal, number, signal.signal(number, handler))
-
     def _request_stop(self, number: int, _: object) -> None:
         self._stopping = True
         for rank in self._ranks:
             rank.signal(number)
-        if number != signal.SIGINT:
-            return
-        if self._first_ctrl_c is None:
-            self._first_ctrl_c = time.monotonic()
-            if self._place.rank == 0:
-                say(STOPPING)
-        elif time.monotonic() - self._first_ctrl_c > SAME_CTRL_C_S:
+        if number == signal.SIGINT and self._ctrl_c.is_second():
             self._interrupted = True
 
     def _suspend(self, *_: object) -> None:

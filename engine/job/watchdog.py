@@ -1,19 +1,15 @@
 """Decides when a job is over and whose fault it was. It sees only events and a clock that its caller advances."""
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from enum import IntEnum
 
-from .heartbeat import START_UP
-from .stacks import Threads, describe_threads, place_of, waits_for_peers
-from .stall_blame import Progress, describe_wait, find_waits, name_ranks
+from .stalls import RankState, explain_stall
 from .wire import Message
 
 STATUS_EVERY_S = 0.5
 UNWIND_S = 3  # after a fault, for the other ranks to close their logs and tell what they saw
 STACKS_S = 2  # for the ranks to show their stacks and flight records
-MOST_WAITS = 5  # that a message lists
 LEAST_SILENCE_S = 5  # a busy node may be this late without being lost
 
 
@@ -33,17 +29,8 @@ class Fault:
     exit_code: int = 1
     blame: Blame = Blame.ERROR
 
-
-@dataclass
-class _Rank:
-    changes: int = 0
-    beats: int = 0
-    phase: str = START_UP
-    alive_at: float | None = None  # None until its supervisor first reports
-    stopped: bool = False
-    threads: Threads = field(default_factory=list)
-    record: Progress | None = None
-    record_folder: str | None = None  # empty if it could not be written
+    def event(self, rank: int) -> Message:
+        return {"kind": "ended", "rank": rank, "fault": asdict(self)}
 
 
 class Watchdog:
@@ -51,7 +38,7 @@ class Watchdog:
 
     def __init__(self, ranks: Iterable[int], timeout_s: float, long_timeout_s: float) -> None:
         self.over = False
-        self._running = {rank: _Rank() for rank in ranks}
+        self._running = {rank: RankState() for rank in ranks}
         self._timeout_s, self._long_timeout_s = timeout_s, max(timeout_s, long_timeout_s)
         self._now = self._progress_at = 0.0
         self._deadline: float | None = None
@@ -98,7 +85,7 @@ class Watchdog:
         late = self._deadline is not None and self._now >= self._deadline
         if self._stall:
             if late or all(seen.record_folder is not None for seen in self._running.values()):
-                self.over, self._faults = True, [Fault(self._explain_stall())]
+                self.over, self._faults = True, [Fault(explain_stall(self._running, self._stall))]
         elif late or not self._running or any(fault.blame == Blame.INTERRUPT for fault in self._faults):
             self.over = True
         elif not self._faults and (stall := self._find_stall()):
@@ -116,55 +103,5 @@ class Watchdog:
             return f"no progress for {self._long_timeout_s:g} s in {phase} (run.long_timeout_s)"
         return ""
 
-    def _silence_s(self, seen: _Rank) -> float:
+    def _silence_s(self, seen: RankState) -> float:
         return 0 if seen.alive_at is None else self._now - seen.alive_at
-
-    def _explain_stall(self) -> str:
-        places = {rank: place_of(seen.threads[0]) for rank, seen in self._running.items() if seen.threads}
-        crowds = Counter(places.values())
-        records = {rank: seen.record for rank, seen in self._running.items() if seen.record}
-        # A stopped rank was woken for its stack, so the records show what followed, and not the stall.
-        waits = [] if any(seen.stopped for seen in self._running.values()) else find_waits(records)
-        in_a_wait = {rank for wait in waits for rank in wait.waiting}
-        awaited = {rank for wait in waits for rank in wait.absent} - in_a_wait
-
-        def blame_order(rank: int) -> tuple[int, ...]:
-            """The lowest is named: a rank that is stopped or silent, then one that others wait for, then the rest."""
-            seen = self._running[rank]
-            if seen.stopped or not seen.threads:
-                return (0, not seen.stopped)
-            waiting = [waits_for_peers(thread) for thread in seen.threads]
-            # Gloo records no sends, so an awaited rank whose stack shows it waiting may be another's victim.
-            if rank in awaited and (records[rank]["device_is_behind"] or not waiting[0]):
-                return (1,)
-            return (
-                2,
-                rank in in_a_wait,
-                waiting[0],
-                rank not in awaited,
-                any(waiting),
-                seen.beats,
-                crowds[places[rank]],
-            )
-
-        scores = {rank: blame_order(rank) for rank in self._running}
-        least = min(scores.values())
-        stalled = [rank for rank, score in scores.items() if score == least]
-        first = self._running[stalled[0]]
-        lines = [f"{name_ranks(stalled)} stalled: {self._stall}."]
-        waits.sort(key=lambda wait: (set(wait.absent).isdisjoint(stalled), -len(wait.waiting)))
-        lines += map(describe_wait, waits[:MOST_WAITS])
-        if stalled[0] in awaited and records[stalled[0]]["device_is_behind"]:
-            lines.append(f"The GPU of rank {stalled[0]} has not reached the collectives that its host launched.")
-        if folder := next((seen.record_folder for seen in self._running.values() if seen.record_folder), None):
-            lines.append(f"The flight records are in {folder}.")
-        if first.stopped:
-            lines.append("The process was stopped, as by SIGSTOP.")
-        if first.threads:
-            lines += [f"The stack of rank {stalled[0]} (most recent call last):", describe_threads(first.threads)]
-        else:
-            lines.append("It gave no stack: its node may be down, or the process stuck in the kernel.")
-        others = {rank: place for rank, place in places.items() if scores[rank] != least}
-        for place, _ in Counter(others.values()).most_common(5):
-            lines.append(f"In {place}: {name_ranks([rank for rank in others if others[rank] == place])}.")
-        return "\n".join(lines)

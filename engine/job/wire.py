@@ -1,6 +1,5 @@
 """Lines of JSON on a socket: between a rank and its supervisor, and between supervisors."""
 
-import fcntl
 import json
 import select
 import socket
@@ -8,11 +7,12 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 Message = dict[str, Any]
 LOOPBACK = "127.0.0.1"
 MAX_LINE_BYTES = 2**22
 MOST_READS = 256  # in one call, so that a peer that never pauses cannot hold the reader
-SIOCGIFADDR = 0x8915
 
 
 class Wire:
@@ -68,9 +68,8 @@ def interface_towards(host: str) -> str | None:
     """The name of the interface through which this machine reaches an IPv4 host. Nothing is sent."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
-        own = socket.inet_aton(probe.getsockname()[0])
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):  # it has no address
-                if fcntl.ioctl(probe, SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24] == own:
-                    return name
+        own = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if own in (each.address for each in addresses):
+                return name
     return None

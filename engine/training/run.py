@@ -1,6 +1,8 @@
 """A run that a program steps through in a loop of its own. `docs/python.md` describes it."""
 
 import difflib
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,8 +15,9 @@ from torch import Tensor
 from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..config.schema import Config
+from ..job.heartbeat import STOP_SIGNALS, CtrlC
 from ..job.job import Job
-from ..job.unsupervised import join_job, stop_on_signals
+from ..job.rendezvous import join_unsupervised
 from ..plan.fit import check_installed
 from ..watch.loggers import check_loggers
 from ..watch.metrics_file import Metrics
@@ -152,9 +155,9 @@ class Run:
     def _open(self) -> Iterator[None]:
         check_installed(self.config)
         check_loggers(self.config.log)
-        self.job = job = self._given_job or join_job(self.config.train.device, self.config.run)
+        self.job = job = self._given_job or join_unsupervised(self.config.train.device, self.config.run)
         with ExitStack() as stack:
-            stack.enter_context(stop_on_signals(job))
+            _stop_on_signals(job, until=stack)
             self._hooks.connect(job, self.config.run.timeout_s)
             self._opened = state = stack.enter_context(open_run(self.config, job, self._hooks))
             stack.callback(setattr, self, "_opened", None)
@@ -206,3 +209,17 @@ class Run:
             bits.view(torch.float32)[piece.slices] = piece.data.cpu()
         dist.all_reduce(bits, dist.ReduceOp.MAX, self.job.host_group)
         return bits.view(torch.float32)
+
+
+def _stop_on_signals(job: Job, until: ExitStack) -> None:
+    """The signals that stop `ithaca train` ask this job to stop. Python gives signals to the main thread alone."""
+    ctrl_c = CtrlC(job.rank)
+
+    def handle(number: int, _: object) -> None:
+        job.request_stop()
+        if number == signal.SIGINT and ctrl_c.is_second():
+            raise KeyboardInterrupt
+
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            until.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)

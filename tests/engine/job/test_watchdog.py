@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import pytest
 
-from ithaca.engine.job.stacks import waits_for_peers
+from ithaca.engine.job.stalls import waits_for_peers
 from ithaca.engine.job.watchdog import Blame, Fault, Watchdog
 
 IN_COLLECTIVE = [("/lib/torch/distributed/distributed_c10d.py", 1, "all_reduce"), ("/loop.py", 5, "step")]
