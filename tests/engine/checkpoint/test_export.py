@@ -217,7 +217,7 @@ def test_what_megatron_wrote_gives_its_logits(megatron, tmp_path, small_parts, n
     [
         ({"model_type": "llama"}, "linear_qkv.bias, which the model would drop"),
         ({"tie_word_embeddings": True}, "output_layer.weight, which the model would drop"),
-        ({"num_hidden_layers": 3}, r"has shape \[2, 80, 24\], but the model needs \[3, 80, 24\]"),
+        ({"num_hidden_layers": 3}, r"layer_norm_weight has shape \[2, 24\], but the model needs \[3, 24\]"),
         ({"vocab_size": 264}, r"word_embeddings.weight has shape \[263, 24\]"),
         ({"mlp_bias": True}, "has no tensor decoder.layers.mlp.linear_fc1.bias"),
     ],
