@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
-from ..config.stored import newest_first
+from ..config.stored import by_step, newest_first
 from .files import CorruptCheckpoint, check_renaming, flush, free_name, rename, write_whole
 from .manifest import INDEX, MANIFEST, Contents, step_name, step_of
 from .pins import clear_lapsed, pins_of
@@ -24,8 +24,7 @@ class CheckpointFolder:
 
     def steps(self) -> dict[int, Path]:
         """The checkpoints, oldest first."""
-        found = {step: entry for entry in _entries(self.path) if (step := step_of(entry)) is not None}
-        return dict(sorted(found.items()))
+        return by_step(_entries(self.path))
 
     def set_aside_entries(self) -> list[Path]:
         return _entries(self.aside)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..config.stored import by_step
 from .files import write_whole
 from .manifest import checksum, step_of
 
@@ -55,8 +56,7 @@ def pinned(source: str | Path, purpose: str) -> Iterator[None]:
     file, done = None, threading.Event()
     with suppress(OSError, ValueError):  # A read-only folder is read without a pin.
         path = Path(source).expanduser()
-        saved = [entry for entry in (path / "checkpoints", path) if entry.is_dir()][:1]
-        steps = {step: entry for folder in saved for entry in folder.iterdir() if (step := step_of(entry)) is not None}
+        steps = by_step((path / "checkpoints" if (path / "checkpoints").is_dir() else path).glob("step-*"))
         if file := _file(steps[max(steps)] if steps else path, uuid.uuid4().hex[:16] + _READER):
             file.write_bytes(os.fsencode(f"{purpose}, process {os.getpid()} on {socket.gethostname()}"))
             threading.Thread(target=_renew, args=(file, done), name="pin", daemon=True).start()

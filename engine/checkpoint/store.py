@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Self, cast
 
@@ -126,13 +127,9 @@ class CheckpointStore:
         if not self._settings.every or step == self._last_step:
             return None
         self.wait()
-        arguments = (
-            Snapshot(step, self._copy.take(pieces), record),
-            sound_step,
-            self._last_step is not None,
-            on_published,
-        )
-        self._saving = threading.Thread(target=self._write, args=arguments, name="checkpoint-writer", daemon=True)
+        snapshot, newest_is_good = Snapshot(step, self._copy.take(pieces), record), self._last_step is not None
+        write = partial(self._write, snapshot, sound_step, newest_is_good, on_published)
+        self._saving = threading.Thread(target=write, name="checkpoint-writer", daemon=True)
         self._saving.start()
         if not self._settings.background:
             self.wait()

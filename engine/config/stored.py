@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,16 @@ def step_of(path: Path) -> int | None:
     return int(match[1]) if match else None
 
 
+def by_step(entries: Iterable[Path]) -> dict[int, Path]:
+    """The checkpoints among a folder's entries, oldest first."""
+    found = {step: entry for entry in entries if (step := step_of(entry)) is not None}
+    return dict(sorted(found.items()))
+
+
 def newest_first(run_dir: Path) -> list[Path]:
     """A run's checkpoints. A folder that cannot be read has none; whatever opens the run says why."""
     with suppress(OSError, ValueError):
-        steps = {step: path for path in run_dir.glob("checkpoints/step-*") if (step := step_of(path)) is not None}
-        return [steps[step] for step in sorted(steps, reverse=True)]
+        return list(reversed(by_step(run_dir.glob("checkpoints/step-*")).values()))
     return []
 
 

@@ -43,7 +43,7 @@ def evaluate(config: Config, job: Job) -> None:
             selection, prompts = open_tasks(config, team, note)
             stack.enter_context(explained_out_of_memory(config, runtime))
             model = ShardedModel(config, runtime, job.beat)
-            source = load_weights(model, team, note)
+            source = load_weights(config, model, team, note)
             name, weights = names_of(source, config.run.dir)
             folder = Path(config.eval.dir or results_folder(Path(config.run.dir, "eval", name), weights))
             about = {

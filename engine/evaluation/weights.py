@@ -63,9 +63,10 @@ def _adapters_of(weights: str, config: Config) -> dict[str, Any] | None:
     return None
 
 
-def load_weights(model: ShardedModel, team: Team, note: Callable[[str], None], tries: int = 3) -> ResumeSource:
+def load_weights(
+    config: Config, model: ShardedModel, team: Team, note: Callable[[str], None], tries: int = 3
+) -> ResumeSource:
     """If no pin could be written, a run may prune a checkpoint while it is read. There is a newer one then."""
-    config = model.config
     runs = [Path(path).expanduser() for path in (config.eval.weights or config.run.dir, config.model.init)]
     before = team.lead(lambda: [path for run in runs for path in _checkpoints_in(run)])
     try:
@@ -75,7 +76,7 @@ def load_weights(model: ShardedModel, team: Team, note: Callable[[str], None], t
     except Failure:
         if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):
             raise
-        return load_weights(model, team, note, tries - 1)
+        return load_weights(config, model, team, note, tries - 1)
     return source
 
 
