@@ -103,7 +103,7 @@ def read_object(path: Path, chunk: Chunk | None = None) -> Any:
 
 @contextmanager
 def _metadata(folder: Path) -> Iterator[dict[str, Any]]:
-    """Whatever the caller finds amiss in it is reported as corruption."""
+    """Yields the parsed `.metadata`. Whatever the caller finds amiss in it is reported as corruption."""
     path = folder / METADATA
     content = read_whole(path, MAX_METADATA_BYTES)
     try:

@@ -44,7 +44,7 @@ class CheckpointFolder:
                 self.set_aside(entry, "unpublished")
 
     def clear_unfinished(self) -> dict[Path, int]:
-        """Returns the whole saves that were never published, with their steps."""
+        """Removes all scratch folders but whole, unpublished saves, and returns those with their steps."""
         whole = {}
         for entry in (entry for entry in _entries(self.path) if entry.name.startswith(_SCRATCH)):
             with suppress(Failure):  # What cannot be read just now stays.
@@ -71,7 +71,7 @@ class CheckpointFolder:
         return next((path for step, path in reversed(self.steps().items()) if step <= sound_step), None)
 
     def prune(self, keep: int, sound_step: int | None = None) -> None:
-        """If no checkpoint is known to be sound, the oldest is the likeliest, and stays."""
+        """Spares the last sound checkpoint. If none is known to be sound, the oldest is the likeliest, and stays."""
         paths = list(self.steps().values())
         sound = None if sound_step is None else self.last_sound(sound_step) or next(iter(paths), None)
         for path in paths[:-keep]:
@@ -128,7 +128,7 @@ class CheckpointFolder:
 
 
 def folder_of(path: Path) -> CheckpointFolder:
-    """For a run's folder, or the `checkpoints` in it."""
+    """`path` is a run's folder, or the `checkpoints` in it."""
     inner = path / "checkpoints"
     return CheckpointFolder(inner if os.path.lexists(inner) else path)
 

@@ -17,7 +17,7 @@ def identity(pid: int, folder: Path) -> dict[str, Any]:
 
 
 def is_alive(record: dict[str, Any], folder: Path) -> bool | None:
-    """None if the record's process cannot be seen from here."""
+    """Returns None if the record's process cannot be seen from here."""
     if (place := place_of(folder)) is None or record.get("place") != place:
         return None
     return record.get("started") is not None and start_time(record.get("pid")) == record["started"]
@@ -32,7 +32,7 @@ def is_copied(record: dict[str, Any], folder: Path) -> bool:
 
 
 def note_error(run_dir: str, message: str) -> None:
-    """For those who watch the folder. A run that has never started has none, and gets none."""
+    """Leaves the error for those who watch the folder. A run that has never started gets no folder for it."""
     with suppress(OSError):
         Path(run_dir, FOLDER, ERROR).write_text(message, "utf-8", "replace")
 

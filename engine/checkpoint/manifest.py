@@ -106,7 +106,7 @@ class Contents:
 
     path: Path
     manifest: Manifest
-    tick: Callable[[], None] = lambda: None  # as it is read
+    tick: Callable[[], None] = lambda: None  # is called as the files are read
 
     @classmethod
     def of(cls, path: Path, tick: Callable[[], None] = lambda: None) -> "Contents":
@@ -123,7 +123,7 @@ class Contents:
         return _parse_object(self.path / STATE, self._read(STATE))
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """Each is checked, and named by its path within their folder."""
+        """The tokenizer's files, checked, by their paths within its folder."""
         names = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER}/")]
         return {name.removeprefix(f"{TOKENIZER}/"): self._read(name) for name in names}
 

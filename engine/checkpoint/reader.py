@@ -123,7 +123,7 @@ def fill(piece: Piece, tensor: StoredTensor, folder: Path) -> None:
 def _read_blocks(
     file: BinaryIO, chunk: Chunk, wanted: tuple[range, ...], buffer: np.ndarray
 ) -> Iterator[tuple[list[int], torch.Tensor]]:
-    """Offsets and values. A chunk with a checksum is small, and is read whole. Others may be of any size."""
+    """Yields offsets and values. A chunk with a checksum is small, and is read whole. Others may be of any size."""
     start, dtype_name = locate_values(file, chunk)
     dtype: torch.dtype = getattr(torch, dtype_name)
     axis = next((axis for axis, size in enumerate(chunk.shape) if size > 1), 0)

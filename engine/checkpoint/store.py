@@ -75,7 +75,7 @@ class CheckpointStore:
             self._release()
 
     def resume_point(self) -> Checkpoint | None:
-        """A rollback's, or the newest good one, setting corrupt ones aside. None only if the run never had one."""
+        """The rollback's checkpoint or the newest good one, or None if the run never had one. Corrupt ones move."""
         self.wait()
         with _explained(f"{self._folder.path} cannot be read or changed", "Check its permissions and its disk"):
             checkpoint = self._rollback or self._newest_good()
@@ -99,7 +99,7 @@ class CheckpointStore:
         return open_together(Path(path), self._team, self._note)
 
     def due(self, step: int) -> bool:
-        """By step count or milestone. No communication."""
+        """Whether the step count or a milestone asks for a save. No communication."""
         return self._settings.every > 0 and (step % self._settings.every == 0 or self._is_milestone(step))
 
     def overdue(self, share: float = 1) -> bool:

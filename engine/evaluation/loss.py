@@ -30,7 +30,7 @@ class Selection:
         return source[index]
 
     def lengths(self, i: int) -> np.ndarray:
-        """So that balancing does not make every rank read every sample."""
+        """The lengths of a sample's documents, so that balancing does not make every rank read every sample."""
         source, index = self._find(i)
         return source.lengths(index)
 
@@ -49,7 +49,7 @@ def position_ranges(seq_len: int) -> list[tuple[int, int]]:
 
 
 def measure_loss(scorer: Scorer, selection: Selection, seq_len: int) -> Tally:
-    """[sources, position ranges]. A target's position is the number of its document's tokens that the model has seen.
+    """The cells are [sources, position ranges]. A position counts the document's tokens that the model has seen.
 
     So a document that began in an earlier sample counts from the cut: what came before is no context.
     """

@@ -35,7 +35,7 @@ class Wording:
         return len(self.opening) + len(self.needles[trial]) + len(self.endings[trial])
 
     def fill(self, count: int) -> np.ndarray:
-        """It ends with a whole sentence."""
+        """`count` tokens of filler, which end with a whole sentence."""
         return np.array(self.filler)[np.arange(-count, 0) % len(self.filler)]
 
 
@@ -60,7 +60,7 @@ class Prompts:
         return Sample(np.concatenate(parts), np.zeros(0, np.int64), learned)
 
     def measure(self, scorer: Scorer) -> list[dict[str, Any]]:
-        """By depth. A key is retrieved if each of its tokens is the likeliest: greedy decoding would give it."""
+        """A row for each depth. A key is retrieved if each of its tokens is the likeliest, as in greedy decoding."""
         trials = range(len(self.wording.needles))
         tally = scorer.tally(self, self.length, (len(self.depths), len(trials)), lambda i, offsets: i)
         return [
@@ -75,7 +75,7 @@ class Prompts:
 
 
 def passkey_prompts(config: Config) -> list[Prompts]:
-    """For each length, the shortest first."""
+    """The prompts of each length, the shortest first."""
     settings, model, seq_len = config.eval, config.model, config.data.seq_len
     if not config.tokenizer:
         raise Refusal("passkey needs a tokenizer. Set data.tokenizer to `bytes`, or a Hugging Face folder or hub id.")

@@ -24,7 +24,7 @@ _FILES = ("results.json", "results.txt", LOSS_PLOT, PASSKEY_PLOT)
 
 
 class Results:
-    """Rank 0's. The files are written after each task, so that a stop loses only the one under way."""
+    """Only rank 0 has one. The files are written after each task, so that a stop loses only the one under way."""
 
     def __init__(self, folder: Path, about: dict[str, Any], note: Callable[[str], None]) -> None:
         self._folder, self._data, self._note, self._tables = folder, dict(about), note, []
@@ -109,7 +109,7 @@ class Results:
             raise Failure(f"cannot write the results in {folder}: {error.strerror}. Set eval.dir.") from None
 
     def _keep_earlier(self) -> None:
-        """They may have taken hours, on other tasks or data, and must not pass for this evaluation's."""
+        """Earlier results may have taken hours, on other tasks or data, and must not pass for this evaluation's."""
         if files := [file for name in _FILES if (file := self._folder / name).exists()]:
             aside = free_name(self._folder / "earlier-1", "earlier-")
             aside.mkdir()

@@ -13,7 +13,7 @@ ROUND_NUMBERS = [digit * 10**power for power in range(19) for digit in (1, 2, 5)
 
 
 class Validation:
-    """The same samples every time, on every layout."""
+    """It measures the same samples every time, on every layout."""
 
     def __init__(
         self, settings: EvalConfig, train: TrainConfig, sources: Mapping[str, ValidationSamples], seq_len: int
@@ -43,7 +43,7 @@ class Validation:
         ]
 
     def measure(self, scorer: Scorer) -> dict[str, float]:
-        """For the step's row of the metrics."""
+        """The losses, under their keys in the step's row of the metrics."""
         tally = measure_loss(scorer, self._selection, self._seq_len)
         by_source = {f"valid_loss/{name}": tally[i].loss for i, name in enumerate(self._selection.names)}
         return {"valid_loss": tally.loss} | by_source

@@ -71,7 +71,7 @@ class ExportedWeights:
         return values.to(self.dtype)
 
     def _values(self, name: str, rows: range) -> torch.Tensor:
-        """In fp32."""
+        """Reads the rows in fp32."""
         self.checkpoint.load({f"weights/{name}": (piece := _blank_rows(self.shapes[name], rows))})
         return piece.data
 

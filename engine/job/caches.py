@@ -22,7 +22,7 @@ def private_folder(env: Mapping[str, str]) -> Path:
 
 
 def cache_variables(env: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """Those that the user has not set."""
+    """The variables that put the compilers' caches in `folder`, but for those that the user has set."""
     places = {"TORCHINDUCTOR_CACHE_DIR": folder / "inductor", "TRITON_CACHE_DIR": folder / "triton"}
     # Importing the compiler puts torch's default into the environment, as if the user had chosen it.
     torchs_own = os.path.join(tempfile.gettempdir(), "torchinductor_")
@@ -30,7 +30,7 @@ def cache_variables(env: Mapping[str, str], folder: Path) -> dict[str, str]:
 
 
 def use_private_caches() -> None:
-    """For a process that `launch` has not started."""
+    """Sets those variables in this process, which `launch` may not have started."""
     os.environ.update(cache_variables(os.environ, private_folder(os.environ)))
 
 

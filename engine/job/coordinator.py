@@ -18,7 +18,7 @@ HANDSHAKE_TIMEOUT_S = 30
 
 
 class Coordinator:
-    """Rank 0's end."""
+    """Rank 0's end of the connections to all other supervisors."""
 
     def __init__(self, listener: socket.socket, secret: str) -> None:
         listener.setblocking(False)
@@ -79,7 +79,7 @@ class Coordinator:
 
 
 def call_coordinator(address: str, port: int, secret: str, rank: int) -> Wire:
-    """The other end. Raises an OSError unless this job's coordinator answers."""
+    """Connects another rank's supervisor. Raises an OSError unless this job's coordinator answers."""
     connection = socket.create_connection((address, port), CONNECT_TIMEOUT_S)
     connection.settimeout(SEND_TIMEOUT_S)
     greeting = {"rank": rank, "host": socket.gethostname(), "address": connection.getpeername()[0]}

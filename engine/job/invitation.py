@@ -43,7 +43,7 @@ def posted(invitation: Invitation, job: str, folders: Sequence[Path]) -> Iterato
 
 
 def invitations(job: str, folders: Sequence[Path]) -> Iterator[Invitation]:
-    """Those that bear the job's name. A killed start may have left one, so only its coordinator's answer proves it."""
+    """Finds those with the job's name. A killed start may have left one, so only a coordinator's answer proves it."""
     for folder in folders:
         for parent in reversed(folder.parents):
             with suppress(OSError):  # NFS remembers that a name was missing, until its folder is opened again

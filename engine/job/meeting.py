@@ -75,7 +75,7 @@ class Meeting:
         return StoreAddress(host, port, signature(secret, "store"))
 
     def attend(self) -> StoreAddress:
-        """Any other rank. If rank 0 calls the job off, this raises a Failure without a message."""
+        """The other ranks call this. If rank 0 calls the job off, it raises a Failure without a message."""
         self.uplink, secret = self._find_coordinator()
         self._held.callback(self.uplink.close)
         for _ in self._ticks(self._limit_s + LEAST_SILENCE_S):

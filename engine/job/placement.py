@@ -85,7 +85,7 @@ def job_name(place: Placement, env: Mapping[str, str]) -> str:
 
 
 def master_address(place: Placement, env: Mapping[str, str]) -> str | None:
-    """Only srun's ranks can do without it."""
+    """Only srun's ranks can do without MASTER_ADDR."""
     return None if place.launcher == "srun" and not env.get("MASTER_ADDR") else _text(env, "MASTER_ADDR")
 
 
@@ -117,7 +117,7 @@ def _node_address(node: str) -> str:
 
 
 def _tasks_on_this_node(env: Mapping[str, str]) -> int:
-    """From a list such as `8(x2),4`."""
+    """Reads it from Slurm's list, such as `8(x2),4`."""
     counts, node = _text(env, "SLURM_STEP_TASKS_PER_NODE"), _number(env, "SLURM_NODEID", 0)
     for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
         node -= int(repeats or 1)

@@ -55,7 +55,7 @@ def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
 
 
 def join_unsupervised(wanted_device: str, settings: RunConfig) -> Job:
-    """With the program's process group, or else a new one, which stays for later runs of this process."""
+    """Uses the program's process group, or else makes one, which stays for later runs of this process."""
     has_group, backstop = dist.is_initialized(), _backstop(settings)
     rank, size = (dist.get_rank(), dist.get_world_size()) if has_group else (0, 1)
     on_one_node = Placement(rank=rank, world_size=size, local_rank=rank, local_world_size=size)

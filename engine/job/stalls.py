@@ -36,7 +36,7 @@ class Operation(TypedDict):
 
 
 class Progress(TypedDict):
-    """One rank's summary."""
+    """The summary of one rank's flight record."""
 
     joined: dict[str, int]  # for each of its groups, the number of the last collective that it has joined
     waits_in: list[Operation]  # the oldest collective of each group, and the oldest send and receive of each peer

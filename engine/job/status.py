@@ -56,5 +56,5 @@ def read_words(folder: Path) -> dict[str, set[str]]:
 
 
 def node_name() -> str:
-    """As Slurm knows it."""
+    """This node's name, as Slurm knows it."""
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename

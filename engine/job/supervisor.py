@@ -29,7 +29,7 @@ OnError = Callable[[str], None]
 
 
 def run_local(main: str, config: Config, nproc: int, on_error: OnError, arguments: tuple[object, ...]) -> None:
-    """The whole job, on this machine."""
+    """Runs the whole job on this machine."""
     _allow_many_files()
     places = [Placement(rank=n, world_size=nproc, local_rank=n, local_world_size=nproc) for n in range(nproc)]
     with tempfile.TemporaryFile() as store:  # it has no name, so even SIGKILL leaves nothing behind
@@ -42,7 +42,7 @@ def run_local(main: str, config: Config, nproc: int, on_error: OnError, argument
 
 
 def run_joined(main: str, config: Config, place: Placement, on_error: OnError, arguments: tuple[object, ...]) -> None:
-    """One rank of a job that torchrun or srun started. If it fails, every rank exits with the same code."""
+    """Runs one rank of a job that torchrun or srun started. If it fails, every rank exits with the same code."""
     _allow_many_files()
     with ExitStack() as held:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # they wait until there is a rank to pass them to

@@ -51,7 +51,7 @@ class Wire:
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """On loopback alone if that is the job's address. Other nodes may come through any interface."""
+    """Listens on loopback alone if that is the job's address. Other nodes may come through any interface."""
     if is_loopback(address):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)

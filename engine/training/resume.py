@@ -61,7 +61,7 @@ class Start:
         self.done_steps = self.resumed.step if self.resumed else 0
 
     def samples(self) -> Samples:
-        """Only training opens these, so the checks that an evaluation does without are made here."""
+        """Opens the training data where it stood. The checks that an evaluation does without are made here too."""
         config = self._config
         if self._checkpoint and not self.resumed:
             check_not_diverging(self._checkpoint.state, self._checkpoint.path, config.model.init)
@@ -107,7 +107,7 @@ class Start:
         return LossMonitor(sound_step=0, uniform_loss=math.log(model.vocab_size), starts_trained=is_trained)
 
     def needed_checkpoints(self) -> list[str]:
-        """What a later start reads again: for a stage until it has saved, and for adapters always."""
+        """The checkpoints that a later start reads again: a stage's until it has saved, and adapters' always."""
         adapts = self._config.lora.rank
         named = [self._config.model.init] if adapts or not self.resumed else []
         base = adapts and self.source.base.checkpoint

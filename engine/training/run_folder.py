@@ -54,7 +54,7 @@ def keep_beginnings(config: Config, stored: dict[str, Any]) -> None:
 
 
 def write_config(config: Config, replace: bool) -> None:
-    """Without `replace`, the config of a folder that has trained stays."""
+    """Writes `config.yaml`. Without `replace`, one that is there stays."""
     path = Path(config.run.dir, CONFIG)
     if not replace and path.exists():
         return

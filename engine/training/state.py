@@ -100,7 +100,7 @@ class RunState:
             yield
 
     def next_batch(self) -> tuple[StepBatch, Anchors]:
-        """With the anchors after it. A rank that cannot read takes part with padding, until all have heard."""
+        """The batch, and the data's anchors after it. A rank that cannot read uses padding until all have heard."""
         with self.stopwatch.phase("data"), self._deferring_faults():
             return next(self._batches)
         return self.trainer.batcher(self._samples, 0, count=0), {}
@@ -117,7 +117,7 @@ class RunState:
         return replace(totals, grad_norm=math.sqrt(squared_norm))
 
     def accept(self, step: int, anchors: Anchors) -> None:
-        """The step counts. Only the first that does so changes the run's folder."""
+        """Call it once the step is sure to count. Until the first one does, the run's folder stays as it was."""
         self._anchors = anchors
         if step == self.steps[0]:
             with self.stopwatch.paused():
@@ -228,7 +228,7 @@ class RunState:
             unpin(config.model.init, config.run.dir)
 
     def _consumed(self, step: int) -> int:
-        """Counted from the checkpoint, since the batch size may have been another before it."""
+        """The samples up to `step`, counted on from the checkpoint, since the batch size may have changed."""
         return self._samples.first + (step - self.done_steps) * self.config.train.global_batch
 
     def _read_batches(self) -> Iterator[tuple[StepBatch, Anchors]]:

@@ -42,7 +42,7 @@ def probe_base(base: Base, adapters: Checkpoint | None) -> str:
 
 
 def _checksum(base: Base, team: Team) -> str:
-    """It covers every value. The ranks share the reading, and their sum does not depend on who read what."""
+    """A checksum of every value. The ranks share the reading, and their sum does not depend on who read what."""
     blocks = []
     for name, shape in base.model.parameter_shapes().items():
         rows = max(1, BLOCK_VALUES // math.prod(shape[1:]))

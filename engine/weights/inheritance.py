@@ -141,7 +141,7 @@ def _record_for(config: Config, checkpoint: Checkpoint) -> ModelRecord:
 
 
 def _of_pretrained(config: Config) -> _Taken:
-    """`model` was made from their `config.json`, so where it differs, that is meant."""
+    """`model` was made from the published `config.json`, so where it differs, that is meant."""
     taken, hf = _Taken(model=config.model), config.model.hf or ""
     with suppress(Refusal):  # reading the weights says what is wrong
         published = Architecture.model_validate(read_hf_config(hf))

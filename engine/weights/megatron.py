@@ -49,7 +49,7 @@ class Span(NamedTuple):
 
 
 def check_megatron_has(model: Architecture, way_out: str) -> None:
-    """Its tensors and arguments are mapped for the layers of Llama and Qwen alone."""
+    """Megatron's tensors and arguments are mapped for the layers of Llama and Qwen alone."""
     plain = (model.replace(model_type=name, hidden_act="silu", sublayers=[]) for name in ("llama", "qwen2", "qwen3"))
     if not any(each.spec == model.spec for each in plain):
         raise Refusal(
@@ -85,7 +85,7 @@ def _fusion(architecture: Architecture, module: str, rows: int) -> tuple[int, in
 
 
 def is_megatron_checkpoint(path: str | Path) -> bool:
-    """One that megatron-core saved, or the folder of a Megatron-LM run."""
+    """Whether it is a checkpoint that megatron-core saved, or the folder of a Megatron-LM run."""
     folder = Path(path).expanduser()
     return any(os.path.exists(folder / name) for name in (TRACKER, "mp_rank_00", "mp_rank_00_000")) or (
         os.path.exists(folder / BACKENDS) and any(os.path.exists(folder / name) for name in (METADATA, COMMON))
@@ -110,7 +110,7 @@ def read_megatron_weights(path: str | Path, pieces: dict[str, Piece], architectu
 
 
 def megatron_vocab_size(path: str | Path) -> int | None:
-    """With the padding."""
+    """The rows of the stored embedding, which include Megatron's padding."""
     stored = read_metadata(find_iteration(Path(path).expanduser()), re.escape(OUTER_KEYS[EMBEDDING]))
     return next((tensor.shape[0] for tensor in stored.values() if tensor.shape), None)
 

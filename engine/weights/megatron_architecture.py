@@ -96,7 +96,7 @@ def _from_tensors(folder: Path) -> dict[str, Any]:
 
 
 def _arguments(folder: Path) -> dict[str, Any]:
-    """From an export of Ithaca's, from Megatron-LM or from Megatron Bridge. megatron-core alone stores none."""
+    """They come from an export of Ithaca's, Megatron-LM or Megatron Bridge. megatron-core alone stores none."""
     if os.path.exists(folder / GPT_MODEL):
         parts = json.loads(read_text(folder / GPT_MODEL, _MAX_BYTES))
         exact = {"unpadded_vocab_size": parts["GPTModel"]["vocab_size"]}

@@ -34,7 +34,7 @@ class ChatFormat(BaseModel):
 
     @classmethod
     def of(cls, config: Config, format_1: bool) -> Self | None:
-        """None if there is no template, as prompts with completions need none."""
+        """Returns None if there is no template, since prompts with completions need none."""
         chat = ChatTokenizer(config)
         try:
             template = chat.template
@@ -77,7 +77,7 @@ class ModelRecord(BaseModel):
         return {f"{TOKENIZER}/{name}": content for name, content in self.tokenizer_files.items()}
 
     def with_tokenizer(self, source: TokenizerSource) -> Self:
-        """It is left as it is if `source` is a model that comes without a tokenizer."""
+        """A copy with that tokenizer's name and files, unless `source` is a model that comes without one."""
         files = {} if source.name == "bytes" else tokenizer_files(*source)
         has_one = files or source.name == "bytes"
         return self.model_copy(update={"tokenizer": source.name, "tokenizer_files": files} if has_one else {})
