@@ -20,8 +20,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from ithaca.engine.checkpoint import CheckpointStore, Record
-from ithaca.engine.config.checkpoint import CheckpointConfig
-from ithaca.engine.config.schema import Config, ModelConfig
+from ithaca.engine.config.schema import CheckpointConfig, Config, ModelConfig
 from ithaca.parallel_state.pieces import Piece
 
 MB = 10**6

@@ -25,7 +25,7 @@ import zstandard
 from pyarrow import parquet
 
 from ithaca.engine.data.files import stdlib_files
-from ithaca.engine.data.tokenizer import HuggingFaceTokenizer
+from ithaca.engine.data.tokenizer import Tokenizer
 
 BATCH = 1000  # documents, as in `datasets.map`
 KINDS = ["a.jsonl", "a.jsonl.zst", "a.json", "a.parquet", "a.txt"]
@@ -72,7 +72,7 @@ def rate(folder: Path, name: str, megabytes: float, repeats: int) -> None:
     texts, runs = list(documents(megabytes)), {}
 
     def tokenise(method: str) -> float:
-        encode, rest = getattr(HuggingFaceTokenizer(name, "--tokenizer").backend, method), iter(texts)
+        encode, rest = getattr(Tokenizer(name, "--tokenizer").backend, method), iter(texts)
         start = time.perf_counter()
         while batch := list(islice(rest, BATCH)):
             encode(batch, add_special_tokens=False)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
-from ..config.checkpoint import CheckpointConfig
+from ..config.schema import CheckpointConfig
 from .files import CorruptCheckpoint, flush
 from .folder import MILESTONE, CheckpointFolder
 from .lock import RunLock

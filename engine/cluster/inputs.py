@@ -13,7 +13,7 @@ from ..checkpoint import glance_at
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.folder import CheckpointFolder, has_saved
 from ..checkpoint.team import Team
-from ..config.same_run import check_same_file
+from ..config.difference import check_same_file
 from ..config.schema import Config, ModelConfig
 from ..data import open_samples, open_validation
 from ..evaluation.evaluate import open_tasks

@@ -1,14 +1,20 @@
-"""What changed between two configs."""
+"""What changed between two configs, and whether one is still that of the run that a folder holds."""
 
 import json
 from typing import Any
 
+from ...models.hub import unpinned
 from ...models.settings import Settings
+from ...parallel_state.errors import Refusal
 from .keys import all_keys
+from .schema import Config
 
 # The loader derives the first two from where a key was written. The others only start a job, and a checkpoint of
 # format 1 may hold secrets in them.
 _PASSED_OVER = {"model.override", "model.inherit", "slurm.environment", "slurm.environment_file", "slurm.directives"}
+# A requeued job may differ in these, since they say where and how it runs.
+_PLACEMENT = ("parallel.", "memory.", "kernels.", "slurm.", "run.", "data.balance", "checkpoint.background")
+_PLACEMENT += ("train.micro_batch", "train.dtype", "train.device", "train.compile", "train.deterministic")
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[tuple[str, Any, Any]]:
@@ -37,3 +43,22 @@ def _default(key: str) -> Any:
 
 def changed_line(key: str, old: Any, new: Any) -> str:
     return f"changed: {key}: {json.dumps(old)} -> {json.dumps(new)}"
+
+
+def changed_keys(config: Config, stored: dict[str, Any]) -> list[str]:
+    return [
+        key
+        for key, old, new in differences(stored, config.model_dump(mode="json"))
+        if not key.startswith(_PLACEMENT) and old != unpinned(str(new))
+        if (key, old) != ("checkpoint.every_minutes", None) and (key, new) != ("checkpoint.rollback_to", None)
+    ]
+
+
+def check_same_file(config: Config, stored: dict[str, Any]) -> None:
+    """Files of one name share their default folder. Whoever names the folder means it."""
+    old, new = stored.get("run", {}).get("named_after"), config.run.named_after
+    if old and new and old != new and (keys := changed_keys(config, stored)):
+        raise Refusal(
+            f"{config.run.dir} holds the run of {old}, and {new} differs from it in {', '.join(keys)}. "
+            f"Give it a run.dir of its own, or, if that run is meant, give run.dir={config.run.dir}."
+        )

@@ -1,4 +1,4 @@
-"""Every key of the config. The docstrings are the reference in `docs/config.md`."""
+"""The config's sections. Their docstrings are the reference in `docs/config.md`."""
 
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -23,18 +23,16 @@ from ...models.loss_terms import LossTerm, ZLoss
 from ...models.settings import Settings
 from ...models.spec import Param, Shape
 from ...parallel_state.layout import Layout
-from .checkpoint import CheckpointConfig
 from .data import DataConfig
-from .evaluation import EvalConfig
 from .loss import LossConfig
 from .numbers import Count, Length
 from .optimizer import OptimizerConfig
-from .profile import ProfileConfig
-from .run import RunConfig
 from .sets import with_sorted_sets
 from .slurm import SlurmConfig
 
 Layers = NonNegativeInt | Literal["all"]
+PositiveCount = Annotated[Count, Field(gt=0)]
+MINUTES = 25.0  # between saves. With the step under way and the write, about half an hour is at risk.
 
 
 def _one_of(names: Callable[[], Collection[str]]) -> AfterValidator:
@@ -98,9 +96,9 @@ class ParallelConfig(Settings):
 class TrainConfig(Settings):
     """The budget, the batch and the arithmetic."""
 
-    steps: Annotated[Count, Field(gt=0)] = 1000
+    steps: PositiveCount = 1000
     """Optimizer steps."""
-    tokens: Annotated[Count, Field(gt=0)] | None = Field(default=None, exclude=True)
+    tokens: PositiveCount | None = Field(default=None, exclude=True)
     """The budget in tokens instead of `steps`, rounded up to whole steps. `20B` is 20 × 10⁹."""
     global_batch: int = Field(default=8, gt=0, le=2**20)
     """Sequences in a step, on all ranks together."""
@@ -184,6 +182,78 @@ class LoraConfig(Settings):
         if not self.rank:
             return None
         return Adapters(self.rank, self.alpha / self.rank, frozenset(self.targets), self.quantize == "nf4")
+
+
+class EvalConfig(Settings):
+    """Validation during training, and `ithaca eval`."""
+
+    every: Count | None = None
+    """Steps between validations, besides the last step; 0 turns validation off. Default: about a tenth of the run."""
+    samples: PositiveCount | Literal["all"] | None = None
+    """The most samples of each source, spread evenly over it. Default: 8 steps' worth in training, all in `eval`."""
+    weights: str | None = None
+    """`ithaca eval`: a run, a checkpoint, or `init` for `model.init`. Default: the newest in `run.dir`, else `init`."""
+    tasks: list[Literal["loss", "passkey"]] = []
+    """`ithaca eval`: what to measure. Default: the loss if there is data, and passkey if there is a tokenizer."""
+    passkey_lengths: list[Length] = Field(default=[], max_length=100)
+    """Tokens in a passkey prompt. Default: `data.seq_len`, and its half, quarter and eighth."""
+    passkey_depths: list[Annotated[float, Field(ge=0, le=1)]] = Field(
+        default=[0.0, 0.25, 0.5, 0.75, 1.0], min_length=1, max_length=101
+    )
+    """Where the key stands, from 0, the start of the prompt, to 1, just before the question."""
+    passkey_trials: int = Field(default=4, gt=0, le=10000)
+    """Keys for each length and depth."""
+    dir: str | None = None
+    """Where `ithaca eval` writes. Default: a folder named after the weights, in `eval/` of `run.dir`."""
+
+
+class ProfileConfig(Settings):
+    """Traces and memory snapshots of chosen steps, in `profile/` of `run.dir`."""
+
+    steps: list[PositiveCount] = []
+    """The steps to profile. The first step after each start also compiles and warms up."""
+    ranks: list[NonNegativeInt | Literal["all"]] = Field(default=[0], min_length=1)
+    """The ranks to profile, or `all`."""
+    memory: bool = True
+    """Write a memory snapshot beside each trace."""
+    details: bool = False
+    """Add Python's calls and the tensors' shapes to the trace. The step slows, and the trace grows many times."""
+
+
+class CheckpointConfig(Settings):
+    """When to save, and what to keep."""
+
+    every: Count = 500
+    """Steps between checkpoints. There is always one at the end; 0 turns all saving off."""
+    every_minutes: Annotated[NonNegativeFloat | None, BeforeValidator(lambda m: MINUTES if m is None else m)] = MINUTES
+    """Also save when this much time has passed since the last save. 0 turns that off; null is the default."""
+    keep: PositiveInt = 3
+    """How many of the newest checkpoints stay, besides milestones, pinned ones and the last sound one."""
+    milestone_every: PositiveCount | None = None
+    """Steps between checkpoints that are kept for good."""
+    milestones: list[Count] = []
+    """Further steps whose checkpoints are kept for good."""
+    background: bool = True
+    """Write while training goes on."""
+    rollback_to: str | None = None
+    """Go back to this checkpoint of the run, such as `step-000500`, once. Later ones are set aside."""
+
+
+class RunConfig(Settings):
+    """The run's folder and its limits."""
+
+    dir: str = Field(default="runs/default", min_length=1)
+    """Default: `runs/` and the config's name. Training into a folder that has checkpoints resumes."""
+    named_after: str | None = None
+    """Set by Ithaca: the config that gave the default `dir` its name. Another of that name cannot take the folder."""
+    timeout_s: float = Field(default=600, gt=0, le=10**7)
+    """The job ends if a rank makes no progress for this long."""
+    long_timeout_s: float = Field(default=1800, gt=0, le=10**7)
+    """The allowance for starting, compiling and saving, if longer than `timeout_s`."""
+    stop_at_step: PositiveCount | None = None
+    """Save and leave after this step. The schedule is unchanged."""
+    share_gpus: bool = False
+    """Allow more ranks than GPUs, to try a layout on a small machine. They divide a GPU's memory and its time."""
 
 
 class WandbConfig(Settings):

@@ -45,12 +45,7 @@ class Reading(BaseModel, frozen=True):
         return self.model_copy(update={"bos": bos, "eos": eos})
 
 
-FORMAT_1 = Reading(format_1=True)
-
-
-def format_1_boundaries(tokenizer: Tokenizer) -> Boundaries:
-    """What runs of format 1 put around raw text: no BOS, and the EOS that the tokenizer declares."""
-    return FORMAT_1.boundaries(tokenizer)
+FORMAT_1 = Reading(format_1=True)  # It gives raw text no BOS, and the EOS that the tokenizer declares.
 
 
 def choose_boundaries(

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..config.data import DataConfig
+from ..config.schema import TokenizerSource
+from .boundaries import Reading
 from .chat_answers import MAX_UNMARKED_ANSWERS, REASONING, shared_length
 from .chat_formats import BadRecord, Chat, Completion, Message, parse
 from .chat_template import MARKS, PLAIN, ChatTokenizer, Encoded, with_fixed_date
@@ -30,10 +33,16 @@ def _without_gaps(value: Any, kept_levels: int = 2) -> Any:
 class Format1Tokenizer(ChatTokenizer):
     """The ids are `AutoTokenizer`'s, and a conversation is always one document."""
 
+    def __init__(self, data: DataConfig, source: TokenizerSource | None, reading: Reading) -> None:
+        super().__init__(data, source, reading)
+        self.today = ChatTokenizer(data, source, reading)
+        """What a new run would use, so that the user can be told where it differs."""
+
     def encode(self, record: Chat | Completion) -> list[Encoded] | None:
         if isinstance(record, Chat) and self.template == PLAIN:  # which wrote no reasoning then
             record = replace(record, messages=[{k: m[k] for k in m if k not in REASONING} for m in record.messages])
         is_plain = isinstance(record, Completion)
+        self.has_turns |= not is_plain
         text = record.prompt + record.completion if is_plain else self._apply(record, record.messages)
         if not self.may_fit(text):
             return None

@@ -13,12 +13,12 @@ import numpy as np
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
-from ..config.schema import Config, ModelConfig
+from ..config.data import DataConfig
+from ..config.schema import ModelConfig, TokenizerSource
 from .boundaries import END_OF_TEXT, Boundaries, Reading, choose_boundaries
 from .chat_answers import STAND_IN, Answers, Span, refuse_tags, shared_length
 from .chat_formats import BadRecord, Chat, Completion, Message
-from .chat_tokens import Encoder, as_text, follow_settings
-from .hf_tokenizer import load_tokenizer
+from .chat_tokens import Encoder, as_text, follow_settings, load_tokenizer
 from .tokenizer import Tokenizer, tokenizer_named
 
 PLAIN = """\
@@ -66,12 +66,12 @@ class Turns(NamedTuple):
 
 
 class ChatTokenizer:
-    def __init__(self, config: Config, reading: Reading | None = None) -> None:
-        if not config.tokenizer:
+    def __init__(self, data: DataConfig, source: TokenizerSource | None, reading: Reading | None = None) -> None:
+        if not source:
             raise Refusal("Conversations need a tokenizer. Set data.tokenizer: `bytes`, a folder or a hub id.")
-        chosen = reading or config.data
-        (self._source, self._key), self._ends = config.tokenizer, (chosen.bos, chosen.eos)
-        self.settings, self.longest = config.data.chat, config.data.seq_len + 1
+        chosen = reading or data
+        (self._source, self._key), self._ends = source, (chosen.bos, chosen.eos)
+        self.settings, self.longest = data.chat, data.seq_len + 1
         self.tokenizer = load_tokenizer(self._source, self._key)
         """Transformers' tokenizer gives the template and the special tokens' names. Its ids are not used."""
         self.boundaries: Boundaries | None = None

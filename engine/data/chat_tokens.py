@@ -9,15 +9,45 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
+from ...models.hub import locate
+from ...parallel_state.errors import Refusal
 from .chat_answers import Span, Tag
 from .chat_formats import BadRecord
-from .tokenizer import HuggingFaceTokenizer
+from .tokenizer import ALL_FILES, ByteTokenizer, Tokenizer, byte_tokenizer
 
 # Inside a special token's text, this keeps it from being found. The normalizer, which comes after that, removes it.
 _BREAK = str(Tag(0, "break"))
 
 
-def follow_settings(own: HuggingFaceTokenizer, added: dict[int, AddedToken]) -> None:
+def load_tokenizer(source: str, key: str) -> Any:
+    """Loads a tokenizer as Transformers has it, for its chat template and the settings of its special tokens."""
+    try:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    except ImportError:
+        raise Refusal('Conversations need Transformers. In the checkout, run: pip install -e ".[tuning]"') from None
+
+    if source == "bytes":
+        return PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token=ByteTokenizer.eos_token)
+    folder = locate(source, ALL_FILES, key)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # the library raises nothing more specific
+        raise Refusal(
+            f"{key}={source}: Transformers cannot load a tokenizer from {folder} ({str(error)[:300]}). "
+            "Name a folder or hub id that has tokenizer.json and tokenizer_config.json."
+        ) from None
+
+
+def make_as_tuned(own: Tokenizer, format_1: bool) -> None:
+    """For an export: its tokenizer.json must give the ids that conversations got."""
+    automatic = load_tokenizer(str(own.folder.absolute()), "the run's tokenizer")
+    if format_1:
+        own.backend = automatic.backend_tokenizer
+    else:
+        follow_settings(own, automatic.added_tokens_decoder)
+
+
+def follow_settings(own: Tokenizer, added: dict[int, AddedToken]) -> None:
     """Apply to tokenizer.json what tokenizer_config.json says of special tokens. `added` is Transformers' list."""
     backend = own.backend
     if own.settings("tokenizer_config.json").get("legacy") is False and _prepends_spaces(backend):

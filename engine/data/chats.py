@@ -1,6 +1,7 @@
 """Files of conversations, tokenised in memory. Of each, only the answers are learned."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -8,34 +9,30 @@ from typing import Any
 import numpy as np
 
 from ...parallel_state.errors import Refusal
-from ..config.schema import Config
-from .boundaries import Boundaries, Reading
 from .chat_fields import PREFERENCES, understood
 from .chat_format_1 import Format1Tokenizer, parse_format_1
 from .chat_formats import BadRecord, is_conversation
 from .chat_template import ChatTokenizer, Encoded
 from .records import Broken, Place, is_record_file, records_in
+from .shards import MemoryShard
+from .vocabulary import Vocabulary
 
 MAX_TOKENS = 2**30  # each rank holds them all, at 5 bytes each
 TELLING_RECORDS = 100
 
 
-@dataclass(frozen=True)
-class Conversations:
-    tokens: np.ndarray
-    """uint32, the documents end to end. Most conversations are one."""
+@dataclass(kw_only=True)
+class Conversations(MemoryShard):
+    """Most conversations are one document. No document is longer than `seq_len + 1`."""
+
     learned: np.ndarray
     """bool, for each token: it is part of an answer, or ends one. A document's first token never is."""
-    bounds: np.ndarray
-    """int64, from 0 to the length. No document is longer than `seq_len + 1`."""
-    origins: list[tuple[str, int]]
-    """Each document's file, and its line or row there."""
+    origins: Sequence[tuple[str, int]] = ()
     notes: list[str]
     """Lines for the start of the run: what was left out, and why."""
-    boundaries: Boundaries | None = None
-    """The BOS and EOS of plain prompts and completions, if there are any."""
-    unlearnable: str | None = None
-    """Why the run might never learn to end an answer."""
+
+    def read(self, start: int, stop: int, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
+        return super().read(start, stop, vocabulary)[0], self.learned[start:stop]
 
 
 def holds_conversations(files: list[str]) -> bool:
@@ -52,15 +49,13 @@ def holds_conversations(files: list[str]) -> bool:
     return False
 
 
-def read_conversations(source: str, files: list[str], config: Config, reading: Reading | None = None) -> Conversations:
-    """A checkpoint's `reading` gives the tokens and targets that its run began with."""
-    format_1 = reading is not None and reading.format_1
-    tokenizer, settings = (Format1Tokenizer if format_1 else ChatTokenizer)(config, reading), config.data.chat
-    today, differs = ChatTokenizer(config, reading) if format_1 else None, None
+def read_conversations(source: str, files: list[str], tokenizer: ChatTokenizer) -> Conversations:
+    settings, differs = tokenizer.settings, None
+    today = tokenizer.today if isinstance(tokenizer, Format1Tokenizer) else None
     tokens, learned, bounds = array("I"), bytearray(), array("q", [0])
     origins: list[tuple[str, int]] = []
     overlong, answerless, broken, total, split = [], [], [], 0, 0
-    limit = f"data.seq_len={config.data.seq_len}"
+    limit = f"data.seq_len={tokenizer.longest - 1}"
     for place, record in records_in(files):
         total += 1
         try:
@@ -111,9 +106,8 @@ def read_conversations(source: str, files: list[str], config: Config, reading: R
         )
     if others := [file for file in files if not is_record_file(file)]:
         notes.append(f"{source}: left out {len(others):,} files that hold no records (the first is {others[0]}).")
-    arrays = np.asarray(tokens), np.frombuffer(learned, bool), np.asarray(bounds)
-    unlearnable = (today or tokenizer).unlearnable_end(config.model) if config.lora.rank else None
-    return Conversations(*arrays, origins, notes, tokenizer.boundaries, unlearnable)
+    ids, edges = np.asarray(tokens), np.asarray(bounds)
+    return Conversations(source, ids, edges, learned=np.frombuffer(learned, bool), origins=origins, notes=notes)
 
 
 def _documents(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTokenizer) -> list[Encoded] | None:

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
-from ..config.data import FILES
-from ..config.schema import Config, TokenizerSource
+from ..config.data import FILES, DataConfig
+from ..config.schema import TokenizerSource
 from .boundaries import AUTO, choose_bos, choose_boundaries, describe, name_of
 from .files import find_files, prefixes_in
 from .indexed import IndexedShard
@@ -33,15 +33,15 @@ class Ends(NamedTuple):
 class Provenance:
     """Checks the token files of one config. It opens each tokenizer once, since a blend may have thousands."""
 
-    def __init__(self, config: Config) -> None:
-        self._data, self._source, self._open = config.data, config.tokenizer, partial(open_tokenizer, config)
+    def __init__(self, data: DataConfig, tokenizer: TokenizerSource | None) -> None:
+        self._data, self._source = data, tokenizer
         self._named, self._prepared_with = cache(reachable), cache(is_prepared_with)
         self._fault: Refusal | None = None
 
     @cached_property
     def _own(self) -> Tokenizer | None:
         try:
-            return self._open()
+            return open_tokenizer(self._source)
         except Refusal as refusal:  # a model need not come with a tokenizer, nor the hub be in reach
             self._fault = refusal
             return None

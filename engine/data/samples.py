@@ -17,7 +17,7 @@ from .megatron_order import MegatronBlend, check_megatron_order
 from .order import Order, Walk
 from .packing import Packs
 from .position import BlendSegment, Position, Range, earlier_position, take_over
-from .sources import Sources
+from .sources import Sources, open_sources
 
 
 class Windows:
@@ -152,7 +152,7 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
     if data.megatron_order:
         check_megatron_order(data, seed)
     state = earlier_position(data, seed, earlier, new_stage)
-    sources = Sources(config, state, resumes=bool(earlier) and not new_stage)
+    sources = open_sources(config, state, resumes=bool(earlier) and not new_stage)
     corpora = [sources.for_training(entry) for entry in data.train]
     for corpus in corpora:
         if corpus.size <= data.seq_len and not corpus.packed:

@@ -44,17 +44,15 @@ class BoundedShard(ABC):
 
 @dataclass
 class MemoryShard(BoundedShard):
-    """Text or conversations that were tokenised at start-up."""
+    """Text that was tokenised at start-up."""
 
     path: str
     ids: np.ndarray
     edges: np.ndarray
-    learned: np.ndarray | None = None
-    origins: Sequence[tuple[str, int]] = ()
 
     def read(self, start: int, stop: int, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray | bool]:
         vocabulary.check(ids := self.ids[start:stop].astype(np.int64), self.path, start, self.ids)
-        return ids, True if self.learned is None else self.learned[start:stop]
+        return ids, True
 
 
 Shard = IndexedShard | BoundedShard

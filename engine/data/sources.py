@@ -11,10 +11,12 @@ import numpy as np
 import xxhash
 
 from ...parallel_state.errors import Refusal
-from ..config.data import Source
+from ..config.data import DataConfig, Source
 from ..config.schema import Config, TokenizerSource
 from .boundaries import Boundaries, Reading, describe
-from .chats import holds_conversations, read_conversations
+from .chat_format_1 import Format1Tokenizer
+from .chat_template import ChatTokenizer
+from .chats import Conversations, holds_conversations, read_conversations
 from .checksums import CHECKSUMS
 from .corpus import Corpus
 from .documents import Kinds, data_files
@@ -56,7 +58,7 @@ class Content:
 
     @property
     def conversations(self) -> bool:
-        return any(isinstance(shard, MemoryShard) and shard.learned is not None for shard in self.shards)
+        return isinstance(self.shards[0], Conversations)
 
     @property
     def from_plugin(self) -> bool:
@@ -69,16 +71,16 @@ class Sources:
     Training always has a position, if only an empty one. An evaluation has none.
     """
 
-    def __init__(self, config: Config, earlier: Position | None = None, resumes: bool = False) -> None:
-        self._config, self._data = config, config.data
-        self._provenance, self._reader = Provenance(config), StartUpReader()
-        evaluated = config.eval.weights if config.eval.weights != "init" else None
-        self._vocabulary = Vocabulary(config.model, config.lora.rank > 0, config.run.dir if resumes else evaluated)
+    def __init__(
+        self, data: DataConfig, tokenizer: TokenizerSource | None, vocabulary: Vocabulary, earlier: Position | None
+    ) -> None:
+        self._data, self._tokenizer, self._vocabulary = data, tokenizer, vocabulary
+        self._provenance, self._reader = Provenance(data, tokenizer), StartUpReader()
         self._trains, known = bool(earlier), earlier.sources if earlier else []
         self._known = {old.path.partition(" (min_tokens=")[0]: old for old in known}
         self._earlier_readings = list(dict.fromkeys(old.reading for old in known))
         self._fingerprints = {old.fingerprint for old in known}
-        self.validation = Reading.of(config.data)
+        self.validation = Reading.of(data)
         """How `data.valid` is read."""
         self._files = cache(_files)  # A path may stand twice: whole, and for its long documents.
         self._contents: dict[tuple[Name, Reading], Content] = {}
@@ -274,18 +276,24 @@ class Sources:
                 f"{path} holds conversations, which are packed and must not see each other, but "
                 "data.document_mask is false. Set it to true."
             )
-        chats = read_conversations(path, files, self._config, reading)
-        shard, notes = MemoryShard(path, chats.tokens, chats.bounds, chats.learned, chats.origins), [*chats.notes]
-        if chats.unlearnable:
-            notes.append(self._refuse_or_warn(chats.unlearnable, reading.format_1))
-        notes += self._boundary_notes(path, chats.boundaries, "the chat template")
-        return Content([shard], _survey([shard], self._vocabulary), reading, notes, _ends(chats.boundaries))
+        tokenizer = (Format1Tokenizer if reading.format_1 else ChatTokenizer)(self._data, self._tokenizer, reading)
+        chats = read_conversations(path, files, tokenizer)
+        notes = chats.notes + self._boundary_notes(path, tokenizer.boundaries, "the chat template")
+        if self._vocabulary.has_adapters and (fault := tokenizer.unlearnable_end(self._vocabulary.model)):
+            notes.append(self._refuse_or_warn(fault, reading.format_1))
+        return Content([chats], _survey([chats], self._vocabulary), reading, notes, _ends(tokenizer.boundaries))
 
     def _boundary_notes(self, name: str, boundaries: Boundaries | None, writer: str) -> list[str]:
         if boundaries:
             return [f"{name}: {describe(self._provenance.tokenizer(), *boundaries)}"]
         keys = " and ".join(f"data.{key}" for key in Ends._fields if self._data.is_explicit(key))
         return [f"{name}: {writer} writes its special tokens, not {keys}"] if keys else []
+
+
+def open_sources(config: Config, earlier: Position | None = None, resumes: bool = False) -> Sources:
+    evaluated = config.eval.weights if config.eval.weights != "init" else None
+    vocabulary = Vocabulary(config.model, config.lora.rank > 0, config.run.dir if resumes else evaluated)
+    return Sources(config.data, config.tokenizer, vocabulary, earlier)
 
 
 def _ends(boundaries: Boundaries | None) -> list[Ends]:
@@ -324,6 +332,6 @@ def _survey(shards: Sequence[Shard], vocabulary: Vocabulary) -> str:
             _, bounds = shard.bounds(start, stop)
             digest.update(shard.read(start, stop, vocabulary)[0].astype("<u4").tobytes())
             digest.update(bounds.astype("<i8").tobytes())
-        if isinstance(shard, MemoryShard) and shard.learned is not None:
+        if isinstance(shard, Conversations):
             digest.update(shard.learned.tobytes())
     return digest.hexdigest()

@@ -14,15 +14,18 @@ import tokenizers
 import xxhash
 from tokenizers import decoders, models, pre_tokenizers
 
-from ...models.hub import locate
+from ...models.hub import TOKENIZER_FILES, VOCABULARIES, locate
 from ...parallel_state.errors import Refusal
-from ..config.schema import Config
+from ..config.schema import TokenizerSource
 from .tokenizer_digest import encoding_digest
 
 # In the order in which they are asked for the EOS and the BOS.
 CONFIG_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"]
 TEMPLATE_FILE = "chat_template.jinja"
 OLDER_FILES = ["*.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
+# `config.json` names the EOS of some tokenizers, and tells Transformers the class of others.
+ALL_FILES = [*TOKENIZER_FILES, "config.json"]
+MAX_FILE_BYTES = 2**28  # The largest tokenizers have about 35 MB.
 CONVERT = """import sys, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
 print("\\n" + tokenizer.backend_tokenizer.to_str())"""
@@ -30,7 +33,9 @@ print("\\n" + tokenizer.backend_tokenizer.to_str())"""
 PROBE = "Sing, O Muse: it's 1234567 LEAGUES  to Ithaca!\n\n\tdef f(x): café Ἰθάκη 漢字 🚢"
 
 
-class HuggingFaceTokenizer:
+class Tokenizer:
+    """One in Hugging Face's format, from a folder, a file or the hub. Messages call the source `key`."""
+
     max_characters = 2**25  # at once: the library needs over 100 bytes of memory for each
 
     def __init__(self, source: str, key: str) -> None:
@@ -99,7 +104,10 @@ class HuggingFaceTokenizer:
 
     def settings(self, name: str) -> dict[str, Any]:
         """The content of one of `CONFIG_FILES`, which may be missing."""
-        return _read_json(file) if (file := self.folder / name).is_file() else {}
+        settings = json.loads(_read(file, is_json=True)) if (file := self.folder / name).is_file() else {}
+        if not isinstance(settings, dict):
+            raise Refusal(f"{file} does not hold a JSON object. Mend it, or copy it again.")
+        return settings
 
     def declared(self, kind: str) -> int:
         """The id that the tokenizer's files give as its `eos` or its `bos`."""
@@ -122,9 +130,6 @@ class HuggingFaceTokenizer:
         text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
         encoding = self.backend.post_process(text)
         return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
-
-
-Tokenizer = HuggingFaceTokenizer
 
 
 class ByteTokenizer(Tokenizer):
@@ -164,7 +169,7 @@ def byte_tokenizer() -> tokenizers.Tokenizer:
 
 
 def tokenizer_named(name: str, key: str) -> Tokenizer:
-    return ByteTokenizer() if name == "bytes" and key != "model.hf" else HuggingFaceTokenizer(name, key)
+    return ByteTokenizer() if name == "bytes" and key != "model.hf" else Tokenizer(name, key)
 
 
 def reachable(name: str, key: str = "the prepared data's tokenizer") -> Tokenizer | None:
@@ -173,10 +178,10 @@ def reachable(name: str, key: str = "the prepared data's tokenizer") -> Tokenize
     return None
 
 
-def open_tokenizer(config: Config) -> Tokenizer:
-    if not config.tokenizer:
+def open_tokenizer(source: TokenizerSource | None) -> Tokenizer:
+    if not source:
         raise Refusal("The data has raw text, so set data.tokenizer: `bytes`, or a Hugging Face folder or hub id.")
-    return tokenizer_named(*config.tokenizer)
+    return tokenizer_named(*source)
 
 
 def keeps_encoding(earlier: Tokenizer, later: Tokenizer) -> bool:
@@ -184,10 +189,27 @@ def keeps_encoding(earlier: Tokenizer, later: Tokenizer) -> bool:
     return later.digest(earlier.size) == earlier.digest(earlier.size)
 
 
+def tokenizer_files(name: str, key: str) -> dict[str, bytes]:
+    """Reads the files that prepared data and checkpoints keep, by their paths. A model without a tokenizer has none."""
+    folder, named = locate(name, ALL_FILES, key), Path(name).expanduser()
+    paths = {str(path.relative_to(folder)): path for pattern in ALL_FILES for path in sorted(folder.glob(pattern))}
+    if key != "model.hf" and named.is_file() and named.name not in paths:
+        paths["tokenizer.json"] = named
+    if not paths.keys() & VOCABULARIES:
+        return {}
+    files = {relative: _read(path, is_json=relative.endswith(".json")) for relative, path in paths.items()}
+    if "tokenizer.json" in files:
+        try:  # A checkpoint's config could name any file here.
+            tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        except Exception:  # the library raises nothing more specific
+            raise Refusal(f"{paths['tokenizer.json']} is not a tokenizer. Copy it again, or change {key}.") from None
+    return files
+
+
 def _load(file: Path) -> tokenizers.Tokenizer:
     with suppress(Exception):
         return tokenizers.Tokenizer.from_file(str(file))
-    return tokenizers.Tokenizer.from_str(json.dumps(_read_json(file)))  # slower, but takes any encoding
+    return tokenizers.Tokenizer.from_buffer(_read(file, is_json=True))  # slower, but takes any encoding
 
 
 def _converted(source: str, key: str) -> str:
@@ -204,11 +226,14 @@ def _converted(source: str, key: str) -> str:
     raise Refusal(f"{fault}. Give as the tokenizer `bytes`, or a folder or hub id that has that file.")
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def _read(path: Path, is_json: bool) -> bytes:
+    """JSON in any encoding becomes plain UTF-8, which is all that the libraries read."""
     try:
-        content = json.loads(file.read_bytes())  # given bytes, json knows byte order marks and UTF-16
-    except (OSError, ValueError, RecursionError) as error:
-        raise Refusal(f"Cannot read {file} as JSON: {error}. Mend it, or copy it again.") from None
-    if not isinstance(content, dict):
-        raise Refusal(f"{file} does not hold a JSON object. Mend it, or copy it again.")
-    return content
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            raise Refusal(f"{path} is not a file of at most {MAX_FILE_BYTES:,} bytes, as a tokenizer's are. Remove it.")
+        content = path.read_bytes()
+        return json.dumps(json.loads(content), ensure_ascii=False).encode() if is_json else content
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"Cannot read {path} as JSON: {error}. Mend it, or copy it again.") from None
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None

@@ -7,7 +7,7 @@ from ..config.schema import Config
 from .corpus import Corpus, Cut, Sample
 from .order import Order
 from .packing import Packs, no_targets
-from .sources import Sources
+from .sources import Sources, open_sources
 
 PACKED_TRAINING_TOKENS = 2**30  # of a source that stands in for validation data: all of it could take an hour to pack
 
@@ -44,7 +44,7 @@ def open_validation(config: Config, sources: Sources | None = None) -> dict[str,
 
     With training's `sources`, no file is read or held twice, and one that is in both is pointed out.
     """
-    data, sources = config.data, sources or Sources(config)
+    data, sources = config.data, sources or open_sources(config)
     if weighted := [entry.data_name() for entry in data.valid if entry.weight is not None]:
         raise Refusal(f"data.valid: {weighted[0]} has a weight, but each source is validated by itself. Remove it.")
     corpora = {entry.entry_name(): sources.for_validation(entry) for entry in data.valid}
@@ -58,7 +58,7 @@ def open_validation(config: Config, sources: Sources | None = None) -> dict[str,
 
 def open_for_evaluation(config: Config, sources: Sources | None = None) -> dict[str, ValidationSamples]:
     """The validation data or, if there is none, `data.train`."""
-    sources, data = sources or Sources(config), config.data
+    sources, data = sources or open_sources(config), config.data
     most = None if config.eval.samples == "all" else PACKED_TRAINING_TOKENS
     return open_validation(config, sources) or {
         entry.entry_name(): ValidationSamples(sources.for_training(entry), data.seq_len, most) for entry in data.train

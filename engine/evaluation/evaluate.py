@@ -11,7 +11,7 @@ from ..checkpoint.team import Team
 from ..config.schema import Config
 from ..data import open_for_evaluation
 from ..data.files import find_files
-from ..data.sources import Sources
+from ..data.sources import open_sources
 from ..job.job import Job
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
@@ -90,7 +90,7 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
     """A task that was asked for and cannot be done is refused. One that was only the default is left out."""
     settings, selection, prompts = config.eval, None, []
     tasks = settings.tasks or ["loss", "passkey"]
-    if "loss" in tasks and (sources := open_for_evaluation(config, opened := Sources(config))):
+    if "loss" in tasks and (sources := open_for_evaluation(config, opened := open_sources(config))):
         opened.check_ranks_agree(team)
         selection = Selection(sources, settings.samples or ("all" if _validates(config) else TRAINING_SAMPLES))
         for line in dict.fromkeys(selection.notes):  # a path may stand twice

@@ -79,7 +79,7 @@ def passkey_prompts(config: Config) -> list[Prompts]:
     settings, model, seq_len = config.eval, config.model, config.data.seq_len
     if not config.tokenizer:
         raise Refusal("passkey needs a tokenizer. Set data.tokenizer to `bytes`, or a Hugging Face folder or hub id.")
-    tokenizer = open_tokenizer(config)
+    tokenizer = open_tokenizer(config.tokenizer)
     wording = Wording(tokenizer, settings.passkey_trials, choose_bos(tokenizer, config.data.bos))
     highest = max(map(max, [wording.opening, wording.filler, *wording.needles, *wording.endings]))
     if highest >= model.vocab_size:

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..config.evaluation import EvalConfig
-from ..config.schema import TrainConfig
+from ..config.schema import EvalConfig, TrainConfig
 from ..data.validation import ValidationSamples
 from .loss import Selection, measure_loss
 from .scorer import Scorer

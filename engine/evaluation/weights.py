@@ -14,7 +14,7 @@ from ..checkpoint.files import CorruptCheckpoint, lies_in
 from ..checkpoint.folder import folder_of
 from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
-from ..config.same_run import check_same_file
+from ..config.difference import check_same_file
 from ..config.schema import Config, LoraConfig
 from ..plan.estimate import changed
 from ..runtime.sharded_model import ShardedModel

@@ -12,11 +12,11 @@ from ...parallel_state.errors import Refusal
 from ..checkpoint.files import CorruptCheckpoint, write_json, write_whole
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.reader import Checkpoint
-from ..data.hf_tokenizer import make_as_tuned
+from ..data.chat_tokens import make_as_tuned
 from ..data.tokenizer import (
     TEMPLATE_FILE,
     ByteTokenizer,
-    HuggingFaceTokenizer,
+    Tokenizer,
     byte_tokenizer,
     keeps_encoding,
     tokenizer_named,
@@ -74,9 +74,7 @@ def _record(checkpoint: Checkpoint, named: str | None) -> ModelRecord:
     return record
 
 
-def _check_size(
-    tokenizer: HuggingFaceTokenizer, vocab_size: int, named: str | None, note: Callable[[str], None]
-) -> None:
+def _check_size(tokenizer: Tokenizer, vocab_size: int, named: str | None, note: Callable[[str], None]) -> None:
     """Some published tokenizers add a token, such as one for padding, that their model lacks."""
     sizes = f"has {tokenizer.size:,} tokens, and the model has embeddings for {vocab_size:,}"
     if named and tokenizer.backend.get_vocab_size(with_added_tokens=False) > vocab_size:
@@ -85,7 +83,7 @@ def _check_size(
         note(f"warning: the tokenizer {sizes}. A stage with model.grow_vocab=mean can add the others.")
 
 
-def _write_files(record: ModelRecord, folder: Path) -> HuggingFaceTokenizer:
+def _write_files(record: ModelRecord, folder: Path) -> Tokenizer:
     """The tokenizer as the run had it."""
     files = record.tokenizer_files or _byte_files(has_template=bool(record.chat))
     if record.chat:
@@ -94,12 +92,10 @@ def _write_files(record: ModelRecord, folder: Path) -> HuggingFaceTokenizer:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         write_whole(folder / name, content)
-    return HuggingFaceTokenizer(str(folder), "the run's tokenizer")
+    return Tokenizer(str(folder), "the run's tokenizer")
 
 
-def _write_settings(
-    record: ModelRecord, tokenizer: HuggingFaceTokenizer, note: Callable[[str], None]
-) -> dict[str, Any]:
+def _write_settings(record: ModelRecord, tokenizer: Tokenizer, note: Callable[[str], None]) -> dict[str, Any]:
     """So that Transformers takes `tokenizer.json` as it is, where a class of its own might split text otherwise."""
     folder, settings, documents = tokenizer.folder, tokenizer.settings(SETTINGS), record.documents
     if record.chat:
@@ -128,7 +124,7 @@ def _write_settings(
     return settings
 
 
-def _start_texts_with(tokenizer: HuggingFaceTokenizer, ids: list[int]) -> None:
+def _start_texts_with(tokenizer: Tokenizer, ids: list[int]) -> None:
     tokens = [{"id": "bos", "ids": ids, "tokens": [tokenizer.token(number) for number in ids]}] * bool(ids)
     start = "bos " * bool(ids)
     tokenizer.backend.post_processor = processors.TemplateProcessing(f"{start}$A", f"{start}$A {start}$B:1", tokens)

@@ -19,8 +19,7 @@ from ..data.files import not_for_training
 from ..data.pieces import Passage, batches, cut, tokenise
 from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_files, shard_name
 from ..data.streams import open_local, open_raw, unpacked
-from ..data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_named
-from ..data.tokenizer_files import tokenizer_files
+from ..data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_files, tokenizer_named
 from ..data.writer import IndexedWriter
 from ..job.report import say
 from .hub_datasets import pinned_tokenizer

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from ...parallel_state import torch_private
 from ...parallel_state.errors import Refusal
 from ..checkpoint.team import Team
-from ..config.profile import ProfileConfig
+from ..config.schema import ProfileConfig
 from ..job.job import Job
 from ..watch.stopwatch import Stopwatch
 from ..watch.table import table

@@ -10,9 +10,9 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import replace_file
 from ..checkpoint.files import lies_in
 from ..checkpoint.manifest import CONFIG
+from ..config.difference import changed_keys, check_same_file
 from ..config.environment import store_environment
 from ..config.load import dump_config, load_config
-from ..config.same_run import changed_keys, check_same_file
 from ..config.schema import Config
 from ..watch.metrics_file import NAME as METRICS
 

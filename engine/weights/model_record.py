@@ -14,14 +14,13 @@ from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
 from ..config.schema import Config, TokenizerSource
 from ..data import Samples, open_samples
-from ..data.boundaries import format_1_boundaries
+from ..data.boundaries import FORMAT_1
 from ..data.chat_template import ChatTokenizer
 from ..data.chats import holds_conversations
 from ..data.files import STDLIB, find_files, prefixes_in
 from ..data.prepared import UsedTokenizer, read_record
 from ..data.provenance import Ends, Provenance, is_prepared_with
-from ..data.tokenizer import open_tokenizer, tokenizer_named
-from ..data.tokenizer_files import tokenizer_files
+from ..data.tokenizer import open_tokenizer, tokenizer_files, tokenizer_named
 from .base import run_config
 
 
@@ -35,7 +34,7 @@ class ChatFormat(BaseModel):
     @classmethod
     def of(cls, config: Config, format_1: bool) -> Self | None:
         """Returns None if there is no template, since prompts with completions need none."""
-        chat = ChatTokenizer(config)
+        chat = ChatTokenizer(config.data, config.tokenizer)
         try:
             template = chat.template
         except Refusal:
@@ -155,7 +154,7 @@ def _of_format_1(checkpoint: Checkpoint, record: ModelRecord, given: TokenizerSo
         record.chat = ChatFormat.of(config, format_1=True)
     if not prefixes and not all(has_chats):
         with suppress(Refusal):
-            record.documents = Ends(*format_1_boundaries(open_tokenizer(config)))
+            record.documents = Ends(*FORMAT_1.boundaries(open_tokenizer(config.tokenizer)))
     return record
 
 
@@ -184,6 +183,6 @@ def _files(path: str) -> list[str] | None:
 
 
 def _tokenizer_of_prepared(config: Config, prefix: str, used: UsedTokenizer) -> TokenizerSource:
-    if source := Provenance(config).tokenizer_of(prefix, used):
+    if source := Provenance(config.data, config.tokenizer).tokenizer_of(prefix, used):
         return source
     raise Refusal(f"{prefix} was prepared with the tokenizer {used.name}, which is out of reach or has changed")

@@ -8,10 +8,9 @@ import transformers
 from safetensors.torch import load_file
 
 from ithaca.engine.checkpoint import chunks
-from ithaca.engine.data.chats import read_conversations
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.export import export
-from tests.engine.data.chat_helpers import published, turns, write_records, write_tokenizer
+from tests.engine.data.chat_helpers import published, read_chats, turns, write_records, write_tokenizer
 from tests.engine.runs import column, rank_train, run_config
 from tests.oracle import LOSS_TOLERANCE, transformers_model
 from tests.ranks import run_ranks
@@ -56,9 +55,9 @@ def tuned(tmp_path_factory):
 
 def assert_is_the_trained_model(model, exported, tuned, name):
     folder, configs = tuned
-    found = read_conversations("", [str(folder / "a.jsonl")], configs[name])
+    found = read_chats([str(folder / "a.jsonl")], configs[name])
     ids = transformers.AutoTokenizer.from_pretrained(exported).apply_chat_template(CHAT, return_tensors="pt").input_ids
-    assert ids[0].tolist() == found.tokens.tolist()
+    assert ids[0].tolist() == found.ids.tolist()
     loss = model(ids, labels=torch.where(torch.tensor(found.learned), ids, -100)).loss.item()
     first, _, third = column(folder / name, "loss")
     assert loss == pytest.approx(third, rel=0, abs=LOSS_TOLERANCE) and third < first - 0.1

@@ -6,6 +6,10 @@ from importlib.metadata import distribution
 
 import tokenizers
 
+from ithaca.engine.data.chat_format_1 import Format1Tokenizer
+from ithaca.engine.data.chat_template import ChatTokenizer
+from ithaca.engine.data.chats import read_conversations
+
 SPECIAL = [
     *("<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     *("<|user|>", "<|assistant|>", "<|system|>", "<|end|>", "<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]"),
@@ -46,3 +50,8 @@ def turns(*texts):
 def write_records(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
+
+
+def read_chats(files, config, reading=None):
+    kind = Format1Tokenizer if reading and reading.format_1 else ChatTokenizer
+    return read_conversations("chats", files, kind(config.data, config.tokenizer, reading))

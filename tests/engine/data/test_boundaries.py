@@ -10,7 +10,9 @@ import pytest
 import tokenizers
 
 from ithaca.engine.data import open_for_evaluation, open_samples, open_validation, sources, write_indexed
-from ithaca.engine.data.boundaries import choose_boundaries, format_1_boundaries
+from ithaca.engine.data.boundaries import FORMAT_1, choose_boundaries
+from ithaca.engine.data.chat_format_1 import Format1Tokenizer
+from ithaca.engine.data.chat_template import ChatTokenizer
 from ithaca.engine.data.tokenizer import open_tokenizer, tokenizer_named
 from ithaca.engine.prepare.conversion import Options, prepare
 from ithaca.parallel_state.errors import Refusal
@@ -76,8 +78,8 @@ def test_a_document_ends_with_the_end_of_text(tmp_path, declared, specials, file
     files |= {"tokenizer.json": core.to_str(), "tokenizer_config.json": json.dumps({"eos_token": declared})}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert choose_boundaries(open_tokenizer(config([], hf=str(tmp_path)))) == (None, core.token_to_id(right))
-    assert format_1_boundaries(tokenizer_named(str(tmp_path), "model.hf")) == (None, 0)
+    assert choose_boundaries(open_tokenizer(config([], hf=str(tmp_path)).tokenizer)) == (None, core.token_to_id(right))
+    assert FORMAT_1.boundaries(tokenizer_named(str(tmp_path), "model.hf")) == (None, 0)
 
 
 @pytest.mark.parametrize(("adds", "right"), [(True, BOS), (False, None)])
@@ -85,7 +87,7 @@ def test_a_bos_that_is_only_named_is_not_added(tmp_path, adds, right):
     make_tokenizer(tmp_path, bos_token="<s>")
     settings = tmp_path / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"add_bos_token": adds}))
-    assert choose_boundaries(open_tokenizer(config([], tokenizer=str(tmp_path)))).bos == right
+    assert choose_boundaries(open_tokenizer(config([], tokenizer=str(tmp_path)).tokenizer)).bos == right
 
 
 def test_every_path_gives_the_same_tokens_and_names_them(ids):
@@ -163,12 +165,12 @@ def test_conversations_of_format_1_are_read_by_its_rules(ids, monkeypatch):
         "chats.jsonl", {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]}
     )
     state, asked, read = format_1_position("chats.jsonl", bos="auto", eos="auto"), [], sources.read_conversations
-    monkeypatch.setattr(sources, "read_conversations", lambda *a: asked.append(a[-1].format_1) or read(*a))
+    monkeypatch.setattr(sources, "read_conversations", lambda *a: asked.append(type(a[-1])) or read(*a))
     assert opened(
         "chats.jsonl", opened("chats.jsonl", state, **SETTINGS).state(2), **SETTINGS
     ).sources.has_conversations
     opened("chats.jsonl", **SETTINGS)
-    assert asked == [True, True, False]
+    assert asked == [Format1Tokenizer, Format1Tokenizer, ChatTokenizer]
 
 
 def test_a_text_of_parquets_json_type_has_its_quotes_only_in_format_1(ids):

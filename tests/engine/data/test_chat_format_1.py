@@ -6,8 +6,7 @@ import xxhash
 from pyarrow import parquet
 
 from ithaca.engine.data.boundaries import FORMAT_1
-from ithaca.engine.data.chats import read_conversations
-from tests.engine.data.chat_helpers import published, turns, write_records
+from tests.engine.data.chat_helpers import published, read_chats, turns, write_records
 from tests.engine.data.helpers import config
 from tests.tiny_hf import CHATML, make_tokenizer
 
@@ -46,8 +45,8 @@ def digest(folder, template, **options):
     parquet.write_table(table, folder / "b.parquet")
     files = [write_records(folder / "a.jsonl", RECORDS), str(folder / "b.parquet")]
     chat = {"template": template if template in ("plain", None) else published(template), "broken": "skip"}
-    found = read_conversations("a", files, config(files, seq_len=2000, tokenizer=str(folder), chat=chat), **options)
-    arrays = found.tokens.astype("<u4"), found.learned, found.bounds.astype("<i8")
+    found = read_chats(files, config(files, seq_len=2000, tokenizer=str(folder), chat=chat), **options)
+    arrays = found.ids.astype("<u4"), found.learned, found.edges.astype("<i8")
     return xxhash.xxh64_hexdigest(b"".join(array.tobytes() for array in arrays)), found.notes
 
 
@@ -60,4 +59,4 @@ def test_the_tokens_are_those_of_format_1(tmp_path, template):
 
 def test_there_is_no_note_where_nothing_has_changed(tmp_path):
     file = write_records(tmp_path / "a.jsonl", [{"messages": [ASK, RIGHT]}])
-    assert not read_conversations("a", [file], config(file, seq_len=99, tokenizer="bytes"), reading=FORMAT_1).notes
+    assert not read_chats([file], config(file, seq_len=99, tokenizer="bytes"), reading=FORMAT_1).notes

@@ -146,7 +146,7 @@ def check(tokenizer, chat, name, kind, read=understood):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_answer_is_learned_with_its_end_and_nothing_else_is(tokenizer, name):
     settings = config("a", seq_len=2**14, tokenizer=tokenizer.name_or_path, chat={"template": published(name)})
-    chat = ChatTokenizer(settings)
+    chat = ChatTokenizer(settings.data, settings.tokenizer)
     assert tokenizer.decode(chat.end_of_turn()) == next(e[0] for start, e in ENDS.items() if name.startswith(start))
     results = {kind: check(tokenizer, chat, name, kind) for kind in CONVERSATIONS}
     assert results["single"] != "refused" and results["multi"] != "refused"

@@ -7,8 +7,8 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from ithaca.engine.data import open_samples
-from ithaca.engine.data.hf_tokenizer import make_as_tuned
-from ithaca.engine.data.tokenizer import HuggingFaceTokenizer
+from ithaca.engine.data.chat_tokens import make_as_tuned
+from ithaca.engine.data.tokenizer import tokenizer_named
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.data.chat_helpers import turns, write_records
 from tests.engine.data.helpers import config
@@ -42,9 +42,9 @@ def sentencepiece(folder, family, older=False, **settings):
 def test_a_qwen2_model_keeps_its_tokenizer(tmp_path):
     core = sentencepiece(tmp_path, "qwen2", tokenizer_class="PreTrainedTokenizerFast")
     found = read(tmp_path, RECORDS)
-    assert found.tokens.tolist() == core.encode(TEXT).ids
-    assert core.decode(found.tokens[found.learned].tolist(), skip_special_tokens=False) == f"{ANSWER}<|im_end|>\n"
-    make_as_tuned(exported := HuggingFaceTokenizer(str(tmp_path), "key"), format_1=True)
+    assert found.ids.tolist() == core.encode(TEXT).ids
+    assert core.decode(found.ids[found.learned].tolist(), skip_special_tokens=False) == f"{ANSWER}<|im_end|>\n"
+    make_as_tuned(exported := tokenizer_named(str(tmp_path), "key"), format_1=True)
     of_format_1 = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(TEXT, add_special_tokens=False)
     assert exported.ids([TEXT]) == [of_format_1] != [core.encode(TEXT).ids]
     with pytest.raises(Refusal, match="has no token for '9'"):
@@ -54,12 +54,12 @@ def test_a_qwen2_model_keeps_its_tokenizer(tmp_path):
 @pytest.mark.parametrize("legacy", [False, True])
 def test_llama_2s_file_follows_legacy_and_finds_its_special_tokens(tmp_path, legacy):
     core = sentencepiece(tmp_path, "llama", older=True, legacy=legacy)
-    ids = read(tmp_path, RECORDS).tokens.tolist()
+    ids = read(tmp_path, RECORDS).ids.tolist()
     assert ids == transformers.AutoTokenizer.from_pretrained(tmp_path).encode(TEXT, add_special_tokens=False)
     spelled = {number: token for token, number in core.get_vocab(with_added_tokens=False).items()}
     assert ids.count(core.token_to_id("<|im_end|>")) == 2
     assert ("".join(spelled[token] for token in ids).replace("▁", " ") == TEXT) != legacy
-    make_as_tuned(exported := HuggingFaceTokenizer(str(tmp_path), "key"), format_1=False)
+    make_as_tuned(exported := tokenizer_named(str(tmp_path), "key"), format_1=False)
     assert Tokenizer.from_str(exported.backend.to_str()).encode(TEXT).ids == ids
 
 
@@ -68,7 +68,7 @@ def test_a_token_that_only_the_tokenizers_config_has(tmp_path):
     settings = json.loads((file := tmp_path / "tokenizer_config.json").read_text())
     file.write_text(json.dumps(settings | {"eos_token": "<|done|>"}))
     found = read(tmp_path, RECORDS)
-    assert found.tokens[found.learned].tolist() == [*tokenizer.encode(ANSWER), 260, *tokenizer.encode("\n")]
+    assert found.ids[found.learned].tolist() == [*tokenizer.encode(ANSWER), 260, *tokenizer.encode("\n")]
 
 
 @pytest.mark.parametrize(

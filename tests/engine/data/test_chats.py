@@ -6,9 +6,9 @@ import pytest
 
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import chat_answers, open_samples
-from ithaca.engine.data.chats import holds_conversations, read_conversations
+from ithaca.engine.data.chats import holds_conversations
 from ithaca.parallel_state.errors import Refusal
-from tests.engine.data.chat_helpers import published, turns, write_records, write_tokenizer
+from tests.engine.data.chat_helpers import published, read_chats, turns, write_records, write_tokenizer
 from tests.engine.data.helpers import config, opened
 from tests.mock_hub import mock_hub
 
@@ -27,15 +27,15 @@ ECHO = turns("yes", "yes", "Say yes again", "né 🙂", "yes", "yes")  # a searc
 def read(folder, records, tokenizer=None, seq_len=2000, **chat):
     file = write_records(folder / "chats.jsonl", records)
     settings = config(file, seq_len=seq_len, tokenizer=tokenizer or str(folder), chat=chat)
-    return read_conversations("chats", [file], settings)
+    return read_chats([file], settings)
 
 
 def listed(found):
-    return [(found.tokens[a:b].tolist(), found.learned[a:b].tolist()) for a, b in pairwise(found.bounds)]
+    return [(found.ids[a:b].tolist(), found.learned[a:b].tolist()) for a, b in pairwise(found.edges)]
 
 
 def answers(tokenizer, found):
-    runs = groupby(zip(found.tokens.tolist(), found.learned, strict=True), key=lambda pair: pair[1])
+    runs = groupby(zip(found.ids.tolist(), found.learned, strict=True), key=lambda pair: pair[1])
     return [tokenizer.decode([token for token, _ in run]) for learned, run in runs if learned]
 
 
@@ -73,7 +73,7 @@ def test_templates_that_rewrite_earlier_turns(tmp_path):
     assert answers(tokenizer, found) == ["<think>\nhm\n</think>\n\nyes<|im_end|>\n", *later]
     assert "1 conversations make several documents" in found.notes[0] and len(set(found.origins)) == 1
     found = read(tmp_path, [{"messages": messages, "tools": TOOLS}], reasoning="as_rendered")
-    assert found.tokens.tolist() == whole and answers(tokenizer, found) == ["yes<|im_end|>\n", *later]
+    assert found.ids.tolist() == whole and answers(tokenizer, found) == ["yes<|im_end|>\n", *later]
 
     found = read(tmp_path, [{"messages": ECHO}], variables={"enable_thinking": False})
     assert answers(tokenizer, found) == ["yes<|im_end|>\n", "né 🙂<|im_end|>\n", "yes<|im_end|>\n"]
@@ -160,7 +160,7 @@ def test_a_message_that_spells_a_special_token_stays_text(tmp_path):
     found = read(tmp_path, [{"messages": messages}])
     assert answers(tokenizer, found) == [messages[1]["content"] + "\n"]
     ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>", "</s>", "[INST]"])
-    assert [found.tokens.tolist().count(token) for token in ids] == [3, 3, 0, 1]  # with the default system turn
+    assert [found.ids.tolist().count(token) for token in ids] == [3, 3, 0, 1]  # with the default system turn
 
 
 def test_a_template_with_whose_end_the_model_could_not_stop_is_refused(tmp_path):
@@ -197,9 +197,9 @@ def test_named_and_inherited_templates(tmp_path, monkeypatch):
         assert names(read(tmp_path, records, "org/model")) == ["default", "tool_use"]
     settings = config(file := str(tmp_path / "chats.jsonl"), seq_len=200, tokenizer=str(tmp_path))
     settings.data.chat._inherited_template = {name: f"earlier-{name} {loop}" for name in ("rag", "default")}
-    assert names(read_conversations("chats", [file], settings)) == ["earlier-default"] * 2
+    assert names(read_chats([file], settings)) == ["earlier-default"] * 2
     settings.data.chat.template = str(tmp_path)
-    assert names(read_conversations("chats", [file], settings)) == ["default", "tool_use"]
+    assert names(read_chats([file], settings)) == ["default", "tool_use"]
 
 
 def test_parquet_adds_no_fields_to_tool_calls(tmp_path):
@@ -208,7 +208,7 @@ def test_parquet_adds_no_fields_to_tool_calls(tmp_path):
     other = {"type": "function", "function": {"name": "sea", "arguments": {"depth": 3}}}
     records = [{"messages": [WITH_TOOL[0], WITH_TOOL[1] | {"tool_calls": [call]}]} for call in (CALL, other)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file := str(tmp_path / "a.parquet"))
-    found = read_conversations("chats", [file], config(file, seq_len=2000, tokenizer="bytes"))
+    found = read_chats([file], config(file, seq_len=2000, tokenizer="bytes"))
     assert listed(found) == listed(read(tmp_path, records, "bytes"))
 
 
@@ -250,7 +250,7 @@ def test_variables_keep_their_types():
 def test_a_template_that_writes_the_date_gives_the_same_tokens_on_any_day(tmp_path):
     tokenizer = write_tokenizer(tmp_path, "llama3_2")
     expected = tokenizer.apply_chat_template(ECHO, date_string="26 Jul 2024")["input_ids"]
-    assert read(tmp_path, [{"messages": ECHO}]).tokens.tolist() == expected
+    assert read(tmp_path, [{"messages": ECHO}]).ids.tolist() == expected
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tokenizers
 
 from ithaca.engine.data import text
 from ithaca.engine.data.files import stdlib_files
-from ithaca.engine.data.tokenizer import HuggingFaceTokenizer
+from ithaca.engine.data.tokenizer import Tokenizer
 from ithaca.parallel_state.errors import Refusal
 
 from .helpers import opened
@@ -125,7 +125,7 @@ def test_a_tokenizer_that_cannot_be_used(model, monkeypatch):
     (model / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
     refused("which the tokenizer lacks")
     (model / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
-    monkeypatch.setattr(HuggingFaceTokenizer, "max_characters", 6)
+    monkeypatch.setattr(Tokenizer, "max_characters", 6)
     refused("takes at once")
     (model / "tokenizer.json").write_text("{}")
     refused("is not a tokenizer")

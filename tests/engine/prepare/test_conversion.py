@@ -13,7 +13,7 @@ import tokenizers
 import zstandard
 
 from ithaca.engine.data import documents, pieces, writer
-from ithaca.engine.data.tokenizer import HuggingFaceTokenizer
+from ithaca.engine.data.tokenizer import Tokenizer
 from ithaca.engine.prepare import conversion
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.data.helpers import opened
@@ -114,7 +114,7 @@ def test_long_documents_are_cut_without_changing_a_token(prepare, monkeypatch, s
     tokenizer, long = trained("tok", style=style), "".join(TEXTS)
     monkeypatch.setattr(pieces, "PIECE", 1500)
     monkeypatch.setattr(documents, "CHUNK", 1001)
-    monkeypatch.setattr(HuggingFaceTokenizer, "max_characters", len(long) // 3)
+    monkeypatch.setattr(Tokenizer, "max_characters", len(long) // 3)
     Path("a.jsonl").write_bytes(jsonl(["a", long, "b"]))
     Path("b.txt").write_bytes(long.replace("\n", "\r\n").encode("utf-16"))
     prepare("a.jsonl", "b.txt", "--bos")
