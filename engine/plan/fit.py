@@ -51,8 +51,8 @@ def check_fit(config: Config) -> None:
 def _check_tp(spec: ModelSpec, tp: int) -> None:
     if tp > (heads := min(layer.mixer.num_heads for layer in spec.kinds)):
         raise Refusal(
-            f"parallel.tp={tp} exceeds a layer's {heads} heads (model.num_attention_heads), and each tp rank needs a "
-            "head. Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
+            f"parallel.tp={tp} exceeds model.num_attention_heads={heads}, and each tp rank needs a head. "
+            "Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
         )
     for name, param in spec.params.items():
         if not all(param.spans(tp, tp - 1)):

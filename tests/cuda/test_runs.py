@@ -1,5 +1,7 @@
 """Whole runs of small jobs on fake H100s: steps, validation and saves on every rank."""
 
+import json
+import os
 from pathlib import Path
 
 import pytest
@@ -7,16 +9,19 @@ import pytest
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.config.load import load_config
 from ithaca.engine.diagnostics.verify import verify
+from ithaca.models.plugins import VARIABLE
 
 from .checks import violations
 from .cubins import unfit_kernels
 from .deadlocks import find_deadlock
 from .jobs import run_job, trace_rank
 
-MAIN_JOB = Path(__file__).parents[2] / "benchmarks/acceptance/main_job.yaml"
+ROOT = Path(__file__).parents[2]
+MAIN_JOB = ROOT / "benchmarks/acceptance/main_job.yaml"
 SHORT = "train.device=cuda parallel.sp=1 train.steps=3 train.global_batch=4 eval.every=2 eval.samples=4"
 QWEN3 = "model.model_type=qwen3 model.tie_word_embeddings=true"
 WINDOWS = "model.sliding_window=300 model.layer_types=[full_attention,sliding_attention]"
+GEMMA = "model.model_type=gemma3_text model.sliding_window=300 model.sliding_window_pattern=2"
 DEEP = "model.num_hidden_layers=4"
 JOBS = {
     "one rank": (1, ""),
@@ -36,6 +41,11 @@ JOBS = {
     "pp of four, lean": (4, f"parallel.pp=4 {DEEP} memory.mode=lean train.global_batch=6"),
     "interleaved pp": (2, f"parallel.pp=2 parallel.pp_interleave=2 {DEEP}"),
     "pp, sp and tp, tied": (8, f"parallel.pp=2 parallel.sp=2 parallel.tp=2 {QWEN3}"),
+    "Gemma 3, lean": (2, f"{GEMMA} model.final_logit_softcapping=30 memory.recompute_layers=1 parallel.sp=2"),
+    "OLMo 2, tp in head groups": (
+        2,
+        "model.model_type=olmo2 parallel.tp=2 memory.recompute_layers=1 memory.head_groups=2",
+    ),
     "FP8": (2, "kernels.fp8=auto memory.recompute_layers=1"),
     "adapters, uneven tp": (3, "parallel.tp=3 lora.rank=8"),
     "4-bit adapters, pp and dp": (4, "lora.rank=8 lora.quantize=nf4 memory.mode=lean parallel.pp=2"),
@@ -70,6 +80,22 @@ def test_a_job_trains_validates_and_saves(on_h100, tmp_path, job):
         assert ("step 1" in trace.graphs.values()) == config.train.compile
     assert open_checkpoint(tmp_path).step == 3
     assert on_h100(unfit_kernels, set().union(*(trace.kernels for trace in traces))) == []
+
+
+def run_with_plugins(folder):
+    os.environ[VARIABLE] = json.dumps(
+        [str(ROOT / "examples/plugin/ithaca_conv.py"), str(ROOT / "tests/plugins/extras.py")]
+    )
+    keys = (
+        "model.model_type=conv_hybrid model.sublayers=[{type:\tsparse_mlp,width:\t256}] loss.focal=true loss.drift=true"
+    )
+    keys += f" optimizer.name=whitened memory.recompute_layers=1 parallel.ring=2 parallel.ring_mode=all_gather {SHORT}"
+    return run(load_config(str(MAIN_JOB), [f"run.dir={folder}", *keys.split(" ")]), 2)
+
+
+def test_a_job_with_every_kind_of_plugin(on_h100, tmp_path):
+    traces = on_h100(run_with_plugins, tmp_path)
+    assert violations(traces) == {} and phases(traces[1])[-1] == "save 3"
 
 
 def test_verify_runs_its_references_in_fp8_too(on_h100, tmp_path):

@@ -5,13 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
 from ithaca.engine.config.load import load_config
+from ithaca.engine.diagnostics.rehearsal import trace
 from ithaca.engine.export.export import export
+from ithaca.engine.plan.estimate import plan_for
+from ithaca.engine.plan.resolve import cluster_for
 from ithaca.models.plugins import VARIABLE
 from ithaca.parallel_state import Failure, Refusal
 from tests.engine.runs import column, rank_train, stored
@@ -27,7 +31,7 @@ from tests.oracle import (
     uneven_samples,
 )
 from tests.plugins.reference import reference_steps
-from tests.ranks import run_ranks
+from tests.ranks import FORK_SERVER, run_ranks
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/plugin"
@@ -134,6 +138,20 @@ def test_a_plugins_run_resumes_on_another_layout_and_is_exported(tmp_path):
     assert on_ranks(1, exported_and_read_back, tmp_path / "parts", tmp_path / "out") == [True]
     with pytest.raises(Refusal, match=r"conv_hybrid.* if a plugin has it"):
         export(tmp_path / "parts", tmp_path / "without", "hf", None, print)
+
+
+def estimated_and_traced():
+    keys = "model.num_hidden_layers=3 model.vocab_size=8192 data.seq_len=8K train.global_batch=2 memory.mode=fastest "
+    keys += "optimizer.name=whitened model.sublayers=[{type:\tsparse_mlp,width:\t65536,layers:\t[1]}]"
+    config = load_config("llama3.2-1b", keys.split(" "))
+    found = trace(plan_for(config, cluster_for(config, 2, "h100")))
+    return found.estimated_tensor_bytes, found.tensor_bytes
+
+
+def test_the_planner_knows_layers_that_differ_and_an_optimizers_state():
+    with ProcessPoolExecutor(1, FORK_SERVER) as pool:  # A trace makes a process group of its own.
+        estimated, traced = pool.submit(with_plugins, estimated_and_traced).result()
+    assert estimated == pytest.approx(traced, rel=0.1)
 
 
 BAD_KEYS = {
