@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, SerializeAsAny, model_validator
 
+from ..parallel_state.errors import Refusal
 from . import hf_fields
 from .ffn.dense import GatedMlp
 from .hf_fields import FULL, SLIDING
@@ -42,7 +43,7 @@ class Architecture(OpenSettings):
     """A decoder. A family changes what differs from Llama's: `layer`, the properties beside it, and the last three."""
 
     model_type: str = "llama"
-    """The family: `llama`, `mistral`, `qwen2`, `qwen3`, `gemma3_text`, `olmo2`, `olmo3`, `smollm3`, or a plugin's."""
+    """One of the [families](training.md#the-model), or a plugin's."""
     vocab_size: Size
     """Any size; it may exceed the tokenizer's."""
     hidden_size: Size
@@ -199,7 +200,7 @@ class Architecture(OpenSettings):
         """A `config.json`. An export is refused unless `from_hf` gives the same model back."""
         kinds = [SLIDING if self.window(index) else FULL for index in range(self.num_hidden_layers)]
         explicit = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size, "layer_types": kinds}
-        values = self.model_dump(mode="json") | explicit | ({} if SLIDING in kinds else {"sliding_window": None})
+        values = self.model_dump(mode="json") | explicit
         names = {"architectures": [hf_class(self.model_type)], "model_type": self.model_type}
         return names | {key: values[key] for key in self._hf_keys() if key in values} | hf_fields.write_rope(values)
 
@@ -232,7 +233,8 @@ def _spec(architecture: ByValue[Architecture]) -> ModelSpec:
     layers = [model.layer(index) for index in range(model.num_hidden_layers)]
     for entry in model.sublayers:
         assert isinstance(entry, SublayerKeys)
-        sublayer = entry.build(model)
+        if not isinstance(sublayer := entry.build(model), Mixer | FeedForward):
+            raise Refusal(f"`build` of the sublayer {entry.type} must return a Mixer or a FeedForward.")
         change: Any = {"mixer" if isinstance(sublayer, Mixer) else "ffn": sublayer}
         chosen = entry.layers or range(len(layers))
         layers = [replace(layer, **change) if index in chosen else layer for index, layer in enumerate(layers)]

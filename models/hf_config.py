@@ -117,5 +117,5 @@ def to_hf_config(model: Architecture, dtype: str) -> dict[str, Any]:
     asked = ", ".join(f"model.{key}={json.dumps(value)}" for key in keys if (value := getattr(model, key)))
     raise Refusal(
         f"Transformers has no model that is a {model.model_type} with {asked}, so no config.json can describe it; "
-        "use the checkpoint itself, or train without these"
+        "use the checkpoint itself, or train without these. For your own family, mend its `to_hf` or `hf_defaults`"
     )

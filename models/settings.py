@@ -1,5 +1,6 @@
 """Sections of the config, and the registries through which a family, an optimizer and so on bring keys of their own."""
 
+import copy
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -90,8 +91,12 @@ class Registry(Generic[S]):
 
 def register(name: str) -> Callable[[type[S]], type[S]]:
     """Lets a config name the decorated class: a family, sublayer, loss term, optimizer, schedule or data source."""
+    if not isinstance(name, str):
+        raise TypeError('`register` needs a name, as in @register("my_name")')
 
     def add(cls: type[S]) -> type[S]:
+        if lacking := cls.__abstractmethods__:
+            raise TypeError(f"{cls.__name__} needs the method `{min(lacking)}`")
         registry = next((each for each in Registry.everyone if issubclass(cls, each.base)), None)
         if registry is None:
             raise TypeError(f"{cls.__name__} cannot be registered, since it derives from nothing that Ithaca can use")
@@ -118,7 +123,8 @@ class OpenSettings(Settings, metaclass=_ValidatesOnCall):
         for name, field in (pair for each in cls._registered() for pair in each.model_fields.items()):
             known: Any = fields.setdefault(name, field)
             if name not in cls.model_fields and known.annotation != field.annotation:
-                fields[name] = FieldInfo.from_annotation(known.annotation | field.annotation)
+                fields[name] = either = copy.copy(known)
+                either.annotation = known.annotation | field.annotation
         return fields
 
     @classmethod
@@ -133,9 +139,9 @@ class OpenSettings(Settings, metaclass=_ValidatesOnCall):
     def replace(self, **changes: Any) -> Self:
         """A checked copy. If `changes` name another class, the keys that it lacks are dropped."""
         values = dict(self) | changes
-        copy = self._section().model_validate({key: values[key] for key in self.fields_for(values) if key in values})
-        copy.model_fields_set.intersection_update(self.model_fields_set | changes.keys())
-        return copy
+        other = self._section().model_validate({key: values[key] for key in self.fields_for(values) if key in values})
+        other.model_fields_set.intersection_update(self.model_fields_set | changes.keys())
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The class may have been made at run time, so it is found again by its names."""

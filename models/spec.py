@@ -7,11 +7,12 @@ It imports no torch, so that checking a config and planning stay quick. A sublay
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from ..parallel_state.errors import Refusal
 from ..parallel_state.layout import chunks
 from .attention.heads import Heads, features
 
@@ -97,6 +98,10 @@ class Norm:
 @dataclass(frozen=True, kw_only=True)
 class Sublayer(ABC):
     name: str
+
+    def __post_init__(self) -> None:
+        if changeable := [name for name, value in vars(self).items() if not isinstance(value, Hashable)]:
+            raise Refusal(f"{type(self).__name__}.{changeable[0]} cannot be hashed. Make it a tuple.")
 
     @abstractmethod
     def params(self, hidden_size: int) -> dict[str, Param]:

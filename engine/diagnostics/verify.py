@@ -115,7 +115,8 @@ def verify(config: Config, job: Job) -> None:
     if beyond := [name for name, error in errors.items() if not error <= limits[name]]:
         listed = "; ".join(f"{name} {errors[name]:.1e} > {limits[name]:.1e}" for name in beyond[:5])
         raise Failure(
-            f"this layout does not agree with one rank in {len(beyond)} figures: {listed}. Do not train on it."
+            f"this layout does not agree with one rank in {len(beyond)} figures: {listed}. Do not train on it. "
+            "If the run has a plugin, look there first."
         )
     say(f"OK: the loss, {result.loss:.6f}, and all {len(result.grads)} gradients agree.")
 

@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat
 
 from ...models.settings import Registry, Settings
 from ...models.spec import Param, Shape
+from ...parallel_state.errors import Refusal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,14 +56,16 @@ class Optimizer(Settings):
 
     def update(self, shard: Shard, step: Step) -> None:
         """Changes the weight and its state in place. The gradient is clipped, and the weight has decayed."""
-        raise NotImplementedError(f"the optimizer {type(self).__bases__[0].__name__} needs an `update` method")
+        raise NotImplementedError("an optimizer needs an `update` method")
 
     def update_all(self, shards: list[Shard], step: Step) -> None:
         """An optimizer that fuses its work replaces this, and then clips and decays by itself."""
         for shard in shards:
             shard.grad.div_(step.grad_divisor)
             shard.weight.mul_(1 - step.lr * self.decay_of(shard.param))
-            self.update(shard, step)
+            result: object = self.update(shard, step)
+            if result is not None and result is not shard.weight:
+                raise Refusal("an optimizer's `update` must change `shard.weight` in place, and not return a new one.")
 
     def decay_of(self, param: Param) -> float:
         return 0 if param.role == "vector" else self.weight_decay

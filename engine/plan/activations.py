@@ -157,6 +157,8 @@ class Activations(_Stream):
     def _saved_before(self, heads: HeadCounts) -> float:
         q, kv = self._on_tokens(heads)
         of_heads = self._norm(q + kv) + kv * (self._fused_norm or self._wide == 1)  # a view keeps V alive too
+        if self._block.qk_norm_spans_heads and not self._work.compiled:  # No fused kernel has this norm.
+            of_heads = (1 + self._wide) * (q + kv) + kv
         normed = self._input(self._x, self._block.mixer_in)
         return self._stream_norms(self._layer.mixer_norms.before) + normed + of_heads * self._block.qk_norm
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ...models.attention.kernels import fastest_kernel
+from ...models.contracts import check_contracts
 from ...models.execution import Execution
 from ...models.mixers.softmax import SoftmaxAttention
 from ...parallel_state.errors import Refusal
@@ -80,6 +81,7 @@ def start_runtime(config: Config, job: Job) -> Runtime:
         _check_compilers(job)
     if config.train.deterministic:
         be_deterministic()
+    check_contracts(config.model.spec, config.loss.terms.values(), job.device, DTYPES[plan.config.train.dtype])
     groups = ProcessGroupManager(plan.layout, job.device, job.backstop)
     mixers = [layer.mixer for layer in config.model.spec.kinds]
     warm_up(

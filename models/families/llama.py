@@ -30,4 +30,4 @@ class Mistral(Architecture):
         if len(set(config["layer_types"])) > 1:
             return config | {"architectures": ["MinistralForCausalLM"], "model_type": "ministral"}
         del config["layer_types"]  # With it, Transformers would load a Ministral.
-        return config
+        return config | {"sliding_window": self.window(0)}

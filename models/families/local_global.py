@@ -12,7 +12,7 @@ from ..rope import Rope
 
 class LocalGlobal(Architecture):
     sliding_window_pattern: PositiveInt = 6
-    """`gemma3_text`, `olmo3`: without `layer_types`, one layer in this many does not slide. In `olmo3` it is 4."""
+    """Without `layer_types`, one layer in this many does not slide."""
     rope_local_base_freq: float = Field(default=10000.0, gt=1)
     """`gemma3_text`, `olmo3`: `rope_theta` for layers that slide, which are never scaled. In `olmo3`, 500,000."""
 

@@ -39,7 +39,8 @@ def _mean_squares(q: Tensor, k: Tensor, mixer: SoftmaxAttention, ops: Ops) -> Te
     """[tokens, 2] in fp32, over all heads of Q and of K. A KV head counts on the rank with its first query head."""
     first_head = -(-ops.tp.rank * mixer.num_heads // ops.tp.size)
     counted = k[:, 1:] if first_head % (mixer.num_heads // mixer.kv_heads) else k
-    q_share, k_share = (x.float().square().sum((1, 2)) / mixer.head_dim for x in (q, counted))
+    lengths = (torch.linalg.vector_norm(x, dim=(1, 2), dtype=torch.float32) for x in (q, counted))  # It saves no copy.
+    q_share, k_share = (length.square() / mixer.head_dim for length in lengths)
     return ops.sum_over_tp(torch.stack([q_share / mixer.num_heads, k_share / mixer.kv_heads], dim=1))
 
 

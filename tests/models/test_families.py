@@ -1,4 +1,4 @@
-"""Gemma 3, OLMo 2, OLMo 3 and SmolLM3 against Transformers: training on every axis, and their files both ways."""
+"""Gemma 3, OLMo 2, OLMo 3, SmolLM3 and EXAONE 4 against Transformers: on every axis, and their files both ways."""
 
 import json
 
@@ -26,7 +26,8 @@ GEMMA |= {"query_pre_attn_scalar": 11, "final_logit_softcapping": 3.0}
 OLMO2 = {"model_type": "olmo2"}
 OLMO3 = {"model_type": "olmo3", "num_hidden_layers": 4, "sliding_window": 6, "rope_scaling": YARN}
 SMOLLM3 = {"model_type": "smollm3", "num_hidden_layers": 4, "tie_word_embeddings": True}
-MODELS = {model["model_type"]: model for model in (GEMMA, OLMO2, OLMO3, SMOLLM3)}
+EXAONE = {"model_type": "exaone4", "num_hidden_layers": 4, "sliding_window": 6}
+MODELS = {model["model_type"]: model for model in (GEMMA, OLMO2, OLMO3, SMOLLM3, EXAONE)}
 SHARED_KV = {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True}  # Two tp ranks read one.
 
 
@@ -45,6 +46,7 @@ SHARED_KV = {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias
         (OLMO3, "tp2", {"memory": {"mode": "smallest"}, "lora": {"rank": 4}}),
         (SMOLLM3, "tp2 ring2", {"memory": {"mode": "smallest"}}),
         (SMOLLM3 | {"no_rope_layers": [0, 1, 1, 0]}, "sp2", {"memory": {"recompute_layers": 1}}),
+        (EXAONE, "tp2 sp2", {"memory": {"mode": "lean"}}),
     ],
     ids=lambda value: value.get("model_type", " ".join(value)) if isinstance(value, dict) else value,
 )
@@ -122,8 +124,11 @@ def assert_transformers_builds(model, folder):
     for index, (layer, other) in enumerate(zip(model.spec.layers, theirs.model.layers, strict=True)):
         attention, rope = other.self_attn, config.rope_parameters
         rope = rope[config.layer_types[index]] if FULL in rope else rope
-        assert layer.mixer.window == getattr(attention, "sliding_window", None)
+        slides = getattr(attention, "is_sliding", True)
+        assert layer.mixer.window == (getattr(attention, "sliding_window", None) if slides else None)
         assert (layer.mixer.scale or model.head_size**-0.5) == attention.scaling
+        if config.model_type == "exaone4":
+            attention.use_rope = attention.sliding_window is None or attention.is_sliding
         assert bool(layer.mixer.rope) == bool(getattr(attention, "use_rope", True))
         if ours := layer.mixer.rope:
             assert (ours.theta, ours.scaling and ours.scaling.factor) == (rope["rope_theta"], rope.get("factor"))

@@ -22,7 +22,7 @@ def examples(page):
 
 
 def test_the_added_model_has_transformers_loss(tmp_path):
-    family, check = examples("adding-a-model.md")
+    family, check, _ = examples("adding-a-model.md")
     (tmp_path / "arcee.py").write_text(family)
     subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
 

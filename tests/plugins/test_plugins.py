@@ -142,16 +142,19 @@ def test_a_plugins_run_resumes_on_another_layout_and_is_exported(tmp_path):
 
 def estimated_and_traced():
     keys = "model.num_hidden_layers=3 model.vocab_size=8192 data.seq_len=8K train.global_batch=2 memory.mode=fastest "
-    keys += "optimizer.name=whitened model.sublayers=[{type:\tsparse_mlp,width:\t65536,layers:\t[1]}]"
+    keys += "model.sublayers=[{type:\tsparse_mlp,width:\t65536,layers:\t[1]}]"
     config = load_config("llama3.2-1b", keys.split(" "))
     found = trace(plan_for(config, cluster_for(config, 2, "h100")))
-    return found.estimated_tensor_bytes, found.tensor_bytes
+    own = load_config("llama3.2-1b", [*keys.split(" "), "optimizer.name=whitened"])
+    state = [plan_for(each, cluster_for(each, 2, "h100")).peak.parts["optimizer"] for each in (config, own)]
+    return found.estimated_tensor_bytes, found.tensor_bytes, state
 
 
 def test_the_planner_knows_layers_that_differ_and_an_optimizers_state():
     with ProcessPoolExecutor(1, FORK_SERVER) as pool:  # A trace makes a process group of its own.
-        estimated, traced = pool.submit(with_plugins, estimated_and_traced).result()
+        estimated, traced, (two_moments, one) = pool.submit(with_plugins, estimated_and_traced).result()
     assert estimated == pytest.approx(traced, rel=0.1)
+    assert one == pytest.approx(two_moments / 2, rel=1e-6)
 
 
 BAD_KEYS = {

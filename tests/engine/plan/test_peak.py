@@ -47,8 +47,12 @@ def test_the_estimate_is_near_a_real_runs_peak(ranks, overrides):
         ("qwen3-4b", 4, f"{LORA} memory.mode=lean model.vocab_size=152064"),
         ("qwen2.5-7b", 2, f"{LORA} memory.mode=lean lora.quantize=nf4"),
         ("gemma3-1b", 2, f"{LONG} memory.mode=fastest model.sliding_window_pattern=2 model.final_logit_softcapping=30"),
-        ("olmo3-7b", 2, f"{LONG} memory.mode=fastest parallel.tp=2"),
-        ("olmo2-1b", 2, f"{LONG} memory.mode=lean memory.tile_tokens=0 memory.head_groups=2 parallel.sp=2"),
+        ("olmo3-7b", 2, f"{LONG} memory.mode=fastest parallel.tp=2 model.pad_token_id=null"),
+        (
+            "olmo2-1b",
+            2,
+            f"{LONG} model.pad_token_id=null memory.mode=lean memory.tile_tokens=0 memory.head_groups=2 parallel.sp=2",
+        ),
         pytest.param(
             "qwen2.5-72b",
             64,
