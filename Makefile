@@ -10,8 +10,14 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Without bytecode on disk, each rank may compile the source again.
 PYTEST := $(BIN)/python -m compileall -q parallel_state models engine tools tests benchmarks && \
     $(BIN)/pytest --numprocesses 2 --dist loadfile
+# The tests of `make check`: those that need few ranks or none, and three steps of the newer families on every axis.
+QUICK := $(addprefix tests/engine/,config cluster job watch test_apex.py test_batches.py test_divergence.py) \
+    $(addprefix tests/engine/data/,test_order.py test_packing.py test_text.py test_version_1.py) \
+    $(addprefix tests/models/,attention/test_plans.py test_hf_config.py test_hf_weights.py) \
+    tests/plugins/test_contracts.py tests/parallel_state/test_layout.py tests/test_project.py \
+    tests/models/test_families.py::test_training_matches_transformers
 
-.PHONY: demo test test-slow test-cuda lint bench ledger gpu
+.PHONY: demo check test test-slow test-cuda lint bench ledger gpu
 
 demo: .venv/has-base
 	rm -rf runs/demo
@@ -22,6 +28,9 @@ demo: .venv/has-base
 	@echo "  ithaca verify tiny parallel.tp=2 parallel.sp=2 --nproc 4     # hold a layout against one rank"
 	@echo "  ithaca train runs/demo/config.yaml train.steps=300 parallel.sp=1 parallel.tp=2 --nproc 2   # go on, on another layout"
 	@echo "  ithaca export runs/demo runs/demo-hf                         # a folder that Transformers loads"
+
+check: lint
+	$(PYTEST) -m "not slow" -k "not outside_the_checkout" $(QUICK)
 
 test: lint
 	$(PYTEST) -m "not slow"

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from ..parallel_state.layout import chunks, ring_share
+from ..parallel_state.layout import token_share
 from ..parallel_state.manager import ProcessGroupManager
 from .attention.masks import RingPlan
 
@@ -30,10 +30,8 @@ class MicroBatch:
     ) -> None:
         """`cu_seqlens` runs from 0 to the stream's length, which must be a `padded_length`."""
         self._positions = positions = np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
-        ring, sp = groups.ring, groups.sp
-        places = np.concatenate([np.arange(c.start, c.stop) for c in ring_share(len(tokens), ring.size, ring.rank)])
-        share = chunks(range(len(places)), sp.size)[sp.rank]
-        self.places = places = places[share.start : share.stop]  # of this rank's tokens in the stream, on the host
+        ring, share = groups.ring, token_share(len(tokens), groups.layout, groups.ring.rank, groups.sp.rank)
+        self.places = places = np.concatenate([np.arange(span.start, span.stop) for span in share])  # On the host.
         own = np.stack([tokens, targets, positions])[:, places]
         self.target_count = int((own[1] != NO_TARGET).sum())
         self.plans = {window: RingPlan(cu_seqlens, window, ring.size, ring.rank) for window in windows}

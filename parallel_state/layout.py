@@ -98,3 +98,11 @@ def ring_share(length: int, ring_size: int, rank: int) -> list[range]:
         return [range(length)]
     parts = chunks(range(length), 2 * ring_size)
     return [parts[rank], parts[-1 - rank]]
+
+
+def token_share(length: int, layout: Layout, ring_rank: int, sp_rank: int) -> list[range]:
+    """The places of the tokens that a rank holds. The sp ranks split their ring rank's parts, laid end to end."""
+    parts = ring_share(length, layout.ring, ring_rank)
+    size = len(parts[0])
+    own = chunks(range(size * len(parts)), layout.sp)[sp_rank]
+    return [part[max(own.start - i * size, 0) : max(own.stop - i * size, 0)] for i, part in enumerate(parts)]

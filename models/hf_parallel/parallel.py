@@ -10,10 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...parallel_state.collectives import all_reduce
 from ...parallel_state.errors import Refusal
-from ...parallel_state.layout import Layout
+from ...parallel_state.layout import Layout, token_share
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.values import broadcast_bytes, decode, encode
-from ..attention.masks import ring_share
 from ..batch import NO_TARGET
 from . import attention
 from .loaders import loader_of_batches
@@ -73,9 +72,9 @@ class SequenceParallel:
         if isinstance(streamed, str):
             raise Refusal(streamed)
         columns, cu_seqlens = streamed
-        sp, ring = self.groups.sp, self.groups.ring
-        places = torch.cat([torch.arange(c.start, c.stop) for c in ring_share(cu_seqlens[-1], ring.size, ring.rank)])
-        own = places.chunk(sp.size)[sp.rank]
+        ring = self.groups.ring
+        spans = token_share(cu_seqlens[-1], self.groups.layout, ring.rank, self.groups.sp.rank)
+        own = torch.cat([torch.arange(span.start, span.stop) for span in spans])
         device = self.groups.device if self.groups.device.type == "cuda" else self._model.device
         share: dict[str, Any] = {name: column[None, own].to(device) for name, column in columns.items()}
         if "shift_labels" in share:

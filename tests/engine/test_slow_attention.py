@@ -7,9 +7,13 @@ import torch
 
 from ithaca.engine import load_config
 from ithaca.engine.doctor import kernels as doctor
+from ithaca.engine.plan.estimate import Plan
+from ithaca.engine.plan.resolve import cluster_for
 from ithaca.engine.runtime.backends import choose_backends, needs_of
+from ithaca.engine.runtime.setup import Runtime
 from ithaca.engine.runtime.summary import warnings
 from ithaca.models.attention.kernels import Flash2, Flash3, Flash4
+from ithaca.models.execution import Execution
 from ithaca.models.memory import MemoryOptions
 from tests.models.attention.test_kernels import pretend_gpu
 
@@ -26,13 +30,10 @@ def machine(monkeypatch, capability, installed=()):
 def said(device, overrides):
     config = load_config("llama3.1-8b", ["data.seq_len=8K", *overrides.split()])
     groups = types.SimpleNamespace(device=device, layout=config.parallel.layout(8))
-    choices = types.SimpleNamespace(
-        dtype="bf16",
-        groups=groups,
-        backends=choose_backends(config, device, torch.bfloat16, self_test=False),
-        execution=types.SimpleNamespace(memory=MemoryOptions(), groups=groups, sp_overlap=1),
-    )
-    return [line for line in warnings(config, choices) if "FlashAttention" in line]
+    backends = choose_backends(config, device, torch.bfloat16, self_test=False)
+    plan = Plan(config, groups.layout, MemoryOptions(), cluster_for(config, 8, "h100"))
+    runtime = Runtime(plan, Execution(groups=groups, kernel=backends.attention, dtype=torch.bfloat16), backends)
+    return [line for line in warnings(config, runtime) if "FlashAttention" in line]
 
 
 @pytest.mark.parametrize(

@@ -272,7 +272,7 @@ def test_a_plan_that_does_not_fit_needs_force(submit):
     ("arguments", "expected"),
     [
         (["parallel.sp=3"], "slurm.nodes=1 × slurm.ranks_per_node=8"),
-        (["parallel.tp=16", "slurm.nodes=2"], "exceeds a layer's 8 heads"),
+        (["parallel.tp=16", "slurm.nodes=2"], "exceeds model.num_attention_heads"),
         (["data.train=missing"], "missing matches no file"),
         (["model.init=runs/earlier"], "runs/earlier does not exist"),
         (["train.device=cuda", "slurm.hardware=cpu"], "cannot run on slurm.hardware=cpu"),

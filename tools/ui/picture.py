@@ -4,7 +4,7 @@ from typing import Any
 
 from ...engine.plan.estimate import Plan
 from ...models.attention.heads import Heads
-from ...parallel_state.layout import AXES, Layout, chunks, even_parts, overlap, ring_share
+from ...parallel_state.layout import AXES, even_parts, ring_share, token_share
 
 Spans = list[tuple[int, int]]
 
@@ -29,23 +29,15 @@ def picture(plan: Plan) -> dict[str, Any]:
             "layers": model.num_hidden_layers,
             "samples": batch,
         },
-        "tokens": [_tokens(tokens, layout, ring) for ring in range(layout.ring)],  # It is indexed by ring, then sp.
+        "tokens": [
+            [_spans(token_share(tokens, layout, ring, sp)) for sp in range(layout.sp)] for ring in range(layout.ring)
+        ],
         "attended": [_spans(ring_share(tokens, layout.ring, ring)) for ring in range(layout.ring)],
         "heads": [[_spans([share.query]) for share in shares] for shares in heads],  # It is indexed by tp, then sp.
         "kv_heads": [[_spans([share.kv]) for share in shares] for shares in heads],
         "layers": [_spans(plan.work.stages[pp :: layout.pp]) for pp in range(layout.pp)],
         "samples": [_spans([part]) for part in even_parts(range(batch), layout.size("replicas", "dp"))],
     }
-
-
-def _tokens(length: int, layout: Layout, ring: int) -> list[Spans]:
-    """The sp ranks split the ring rank's parts, laid end to end."""
-    parts = ring_share(length, layout.ring, ring)
-    size, found = len(parts[0]), []
-    for share in chunks(range(size * len(parts)), layout.sp):
-        cuts = [overlap(range(share.start - i * size, share.stop - i * size), range(size)) for i in range(len(parts))]
-        found.append(_spans([part[cut.start : cut.stop] for part, cut in zip(parts, cuts, strict=True)]))
-    return found
 
 
 def _spans(parts: list[range]) -> Spans:
