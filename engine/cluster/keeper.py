@@ -19,7 +19,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
 from ..checkpoint.folder import CheckpointFolder
 from ..job.report import say
-from ..job.status import FOLDER_VARIABLE, Status, read_words
+from ..job.status import FOLDER_VARIABLE, Status, read_statuses
 from . import commands
 from .commands import JobRecord
 from .policy import Decision, Ending, History, decide
@@ -46,7 +46,7 @@ class Keeper:
         history, before = self._read_history() if start > 1 else History(), self._newest_checkpoint()
         self._say(f"start {start} on {os.environ.get('SLURM_JOB_NODELIST')}")
         exit_code = self._wait(self._start(command))
-        statuses = read_words(self._status_folder)
+        statuses = read_statuses(self._status_folder)
         # A finished run must not fail, and take its chained jobs with it, because the controller is away.
         finished = Status.FINISHED in statuses and not exit_code
         record = _FINISHED if finished else _patiently(JobRecord.of, self._job)

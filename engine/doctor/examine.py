@@ -31,8 +31,8 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
         if job.rank == 0:
             show(text, end="")
 
-    configure_nccl(config, job)
-    if output and (sharers := ranks_per_gpu(config, job)) > 1:
+    configure_nccl(job, deterministic=config.train.deterministic, share_gpus=config.run.share_gpus)
+    if output and (sharers := ranks_per_gpu(job, config.run.share_gpus)) > 1:
         raise Refusal(
             f"--output needs a GPU's own rates, but with run.share_gpus=true {sharers} ranks share one. "
             "Start one rank for each GPU."

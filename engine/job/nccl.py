@@ -13,7 +13,6 @@ from torch.cuda import nccl
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.torch_private import nccl_has_started
-from ..config.schema import Config
 from .job import Job
 from .report import say
 from .status import node_name
@@ -32,16 +31,16 @@ class Setting:
     needed_by: str = ""
 
 
-def configure_nccl(config: Config, job: Job) -> None:
+def configure_nccl(job: Job, *, deterministic: bool, share_gpus: bool) -> None:
     """All ranks call it together, before their first collective on a GPU. A second call changes nothing."""
     if job.device.type != "cuda" or job.world_size == 1 or "cuda:nccl" not in dist.get_backend_config():
         return
     given = given_variables(os.environ)
     # Kernels of different communicators can deadlock unless they start in the order of their launches.
     settings = [Setting("NCCL_LAUNCH_ORDER_IMPLICIT", "1")]
-    if config.train.deterministic:  # Ring is the one algorithm that every collective has
+    if deterministic:  # Ring is the one algorithm that every collective has
         settings.append(Setting("NCCL_ALGO", "Ring", "train.deterministic=true"))
-    if (sharers := ranks_per_gpu(config, job)) > 1:
+    if (sharers := ranks_per_gpu(job, share_gpus)) > 1:
         one_node = len(set(job.from_all(node_name()))) == 1
         settings += _for_shared_gpus(sharers, job.rank, one_node, given)
     missing = _missing(settings, given)
@@ -51,9 +50,9 @@ def configure_nccl(config: Config, job: Job) -> None:
         os.environ.update({setting.name: setting.value for setting in missing})
 
 
-def ranks_per_gpu(config: Config, job: Job) -> int:
+def ranks_per_gpu(job: Job, share_gpus: bool) -> int:
     """The most ranks that any one GPU of the job has. All ranks call it together."""
-    if not config.run.share_gpus or job.device.type != "cuda":
+    if not share_gpus or job.device.type != "cuda":
         return 1
     # An index would not do: Slurm may show each task its own GPU as number 0.
     gpus = job.from_all(str(torch.cuda.get_device_properties(job.device).uuid))

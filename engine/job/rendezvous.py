@@ -50,7 +50,7 @@ def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
     answer_requests(wire, place.rank)
     if device.type == "cuda":
         bind_near_gpu(job, keep_threads=orders.threads_are_given)
-    configure_nccl(orders.config, job)
+    configure_nccl(job, deterministic=orders.config.train.deterministic, share_gpus=run.share_gpus)
     return job
 
 

@@ -45,7 +45,7 @@ def _with_file(name: str, action: Callable[[Path], None]) -> None:
             action(Path(os.environ[FOLDER_VARIABLE], f"{name}.{node_name()}"))
 
 
-def read_words(folder: Path) -> dict[str, set[str]]:
+def read_statuses(folder: Path) -> dict[str, set[str]]:
     """Each status that was reported, and the nodes that reported it."""
     statuses: dict[str, set[str]] = {}
     with suppress(OSError):

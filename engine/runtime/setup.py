@@ -75,8 +75,9 @@ class Runtime:
 
 def start_runtime(config: Config, job: Job) -> Runtime:
     """Build the process groups and resolve the config. All ranks call it together."""
-    configure_nccl(config, job)  # for a caller that made its own `Job`
-    plan = plan_for(config, _cluster(job, ranks_per_gpu(config, job)))
+    # A caller that made its own `Job` has not done this.
+    configure_nccl(job, deterministic=config.train.deterministic, share_gpus=config.run.share_gpus)
+    plan = plan_for(config, _cluster(job, ranks_per_gpu(job, config.run.share_gpus)))
     if plan.config.train.compile:
         _check_compilers(job)
     if config.train.deterministic:

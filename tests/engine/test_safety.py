@@ -15,7 +15,7 @@ from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.cluster.inputs import check_export
 from ithaca.engine.config.load import load_config
 from ithaca.engine.evaluation.weights import for_its_weights
-from ithaca.engine.job.status import FOLDER_VARIABLE, Status, read_words
+from ithaca.engine.job.status import FOLDER_VARIABLE, Status, read_statuses
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.watch.metrics_file import MetricsFile
 from ithaca.parallel_state import Failure, Refusal
@@ -60,7 +60,7 @@ def test_a_diverged_run_stops_and_its_advice_works(tmp_path, monkeypatch, capsys
     )
     with pytest.raises(Failure, match=r"(?s)has diverged.*last sound checkpoint is .*step-000006") as alarm:
         run(tmp_path, "run", **settings)
-    assert Status.DIVERGED in read_words(tmp_path) and len(steps_in(tmp_path / "run")) == 2
+    assert Status.DIVERGED in read_statuses(tmp_path) and len(steps_in(tmp_path / "run")) == 2
     checkpoints(tmp_path / "run", verify=False)
     assert [line.split(", ")[-1] for line in capsys.readouterr().out.splitlines()[1:]] == ["last sound", "diverging"]
     stage = {"train": {"steps": 4}, "checkpoint": {"every": 0}}

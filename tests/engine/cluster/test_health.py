@@ -11,7 +11,7 @@ from ithaca.engine.cluster import health
 from ithaca.engine.cluster.health import check_health, neighbour_rounds, suspects
 from ithaca.engine.config.load import load_config
 from ithaca.engine.job.job import Job
-from ithaca.engine.job.status import FOLDER_VARIABLE, read_words
+from ithaca.engine.job.status import FOLDER_VARIABLE, read_statuses
 from ithaca.engine.runtime import setup as runtime
 from ithaca.engine.training.loop import train
 from ithaca.parallel_state.errors import Failure, Refusal
@@ -56,7 +56,7 @@ def test_all_ranks_fail_alike_and_only_the_faulty_node_is_blamed(fault, message,
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
     (result,) = set(run_ranks(len(NODES), check, fault, timeout_s=100))
     assert message in result if fault else result is None
-    assert read_words(tmp_path) == ({"unfit": {"b"}} if fault else {})
+    assert read_statuses(tmp_path) == ({"unfit": {"b"}} if fault else {})
 
 
 @pytest.mark.parametrize("count", range(1, 9))
@@ -82,7 +82,7 @@ def test_a_rank_that_dies_on_its_device_leaves_word(tmp_path, monkeypatch):
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
     with pytest.raises(Exception, match="139"):
         run_ranks(1, die_on_the_device)
-    assert read_words(tmp_path) == {"trying": {"a.b-1"}}
+    assert read_statuses(tmp_path) == {"trying": {"a.b-1"}}
 
 
 def train_alone(config):
@@ -100,7 +100,7 @@ def test_stop_at_step_counts_as_finished(tmp_path, monkeypatch):
         "run.stop_at_step=1",
     ]
     run_ranks(1, train_alone, load_config("tiny", settings))
-    assert set(read_words(tmp_path)) == {"run", "finished"}
+    assert set(read_statuses(tmp_path)) == {"run", "finished"}
 
 
 def choose_without_a_compiler(lacking):
@@ -115,4 +115,4 @@ def test_a_node_without_a_compiler_is_unfit(lacking, tmp_path, monkeypatch):
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
     (said,) = set(run_ranks(2, choose_without_a_compiler, lacking, timeout_s=60))
     assert said.startswith(f"on {lacking[0]}, train.compile=true needs")
-    assert read_words(tmp_path) == {"unfit": set(lacking)}
+    assert read_statuses(tmp_path) == {"unfit": set(lacking)}

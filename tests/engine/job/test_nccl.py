@@ -50,7 +50,7 @@ def configure(monkeypatch, tmp_path):
             patch.setattr(os, "environ", {"SLURMD_NODENAME": "n1", **dict(env)})
             pretend_nccl(patch, **library)
             for _ in range(2):  # as the launcher and then `train` do
-                nccl.configure_nccl(config, job)
+                nccl.configure_nccl(job, deterministic=config.train.deterministic, share_gpus=config.run.share_gpus)
             return variables()
 
     return configure
