@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..parallel_state.torch_private import tree_map_only
 from .execution import Context
-from .mixers.mixing import Mixing, TileGradients
+from .mixers.mixing import Call, Mixing, TileGradients
 from .offload import Handle
 from .spec import Weights
 from .tiles import Region, Tiles, detached, tensors_in, trained
@@ -32,7 +32,7 @@ class Recomputation:
 
     def forward(self, x: Tensor, weights: Weights) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """The outputs, and the two results of `Mixing.forward` if they are to be kept."""
-        mixed, kept = self.mixing.forward(x, weights, self.context, self.tiles)
+        mixed, kept = self.mixing.forward(Call(x, weights, self.context, self.tiles))
         outputs = self.tiles.forward(self.after_mixing, [x, *mixed], weights)
         return (outputs, mixed, kept) if self.keeps_mixed else (outputs, [], [])
 
@@ -40,14 +40,15 @@ class Recomputation:
         self, grads: list[Tensor], x: Tensor, weights: Weights, mixed: list[Tensor], kept: list[Tensor]
     ) -> list[Tensor]:
         """Turns `grads[0]` into the gradient of `x`, in place, and returns the gradients of the trained weights."""
+        call = Call(x, detached(weights), self.context, self.tiles)
         if not mixed:
-            mixed, kept = self.mixing.forward(x, detached(weights), self.context, self.tiles)
+            mixed, kept = self.mixing.forward(call)
         dtype = None if len(self.tiles.spans) == len(mixed) == 1 else torch.float32  # One term needs no more.
         totals = tree_map_only(
             Tensor, lambda weight: torch.zeros_like(weight, dtype=dtype) if weight.requires_grad else None, weights
         )
         self.mixing.take_gradients(mixed, kept, self._after_backward(grads, [x, *mixed], weights, totals), self.tiles)
-        self.mixing.backward(grads[0], x, weights, totals, self.context, self.tiles, mixed, kept)
+        self.mixing.backward(call, mixed, kept, grads[0], totals)
         return tensors_in(totals)
 
     def _after_backward(

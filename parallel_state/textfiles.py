@@ -1,6 +1,7 @@
 """Small text files: read as people's editors save them, and written whole."""
 
 import json
+import os
 import uuid
 from pathlib import Path
 
@@ -28,7 +29,10 @@ def replace_file(path: Path, content: bytes | str) -> None:
     """A reader sees the old file or all of the new one, whoever else writes it and whenever this is killed."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+        with partial.open("wb") as file:
+            file.write(content if isinstance(content, bytes) else content.encode(errors="replace"))
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -57,7 +57,7 @@ def rehearse(plan: Plan) -> Trace | Measurement:
 
 
 def trace(plan: Plan) -> Trace:
-    """With fake tensors. They run the CPU's kernels and collectives, not compiled, at the plan's sizes and savings."""
+    """With fake tensors. They run the CPU's kernels and collectives, not compiled, as the plan has them."""
     uncompiled = replace(plan, config=changed(plan.config, train={"compile": False}))
     tracer = Tracer()
     if plan.work.packs:

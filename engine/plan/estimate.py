@@ -1,4 +1,4 @@
-"""One layout with one set of savings on some hardware; and the fastest savings that fit."""
+"""One layout with its memory options on some hardware, and the fastest options that fit."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,7 +30,7 @@ class Cluster:
 class Plan:
     """Every figure is an estimate."""
 
-    config: Config  # with `memory.mode`, `train.dtype` and `train.compile` settled
+    config: Config  # with `memory.mode`, `train.dtype` and `train.compile` resolved
     layout: Layout
     memory: MemoryOptions
     cluster: Cluster
@@ -103,7 +103,7 @@ def for_hardware(config: Config, hardware: Hardware) -> Config:
 
 
 def plan_for(config: Config, cluster: Cluster) -> Plan:
-    """The config's own layout. With `memory.mode: auto` it has the fastest savings that fit, or else the smallest."""
+    """The config's own layout. With `memory.mode: auto` it has the fastest options that fit, or else the smallest."""
     check_fit(config)
     layout, config = config.parallel.layout(cluster.ranks), for_hardware(config, cluster.hardware)
     return best([Plan(option, layout, memory, cluster) for option, memory in options(config, cluster.hardware)])
@@ -131,7 +131,7 @@ def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOpti
     given, found = config.memory.model_dump(exclude={"mode"}, exclude_none=True), {}
     for keys in _ladder(config, hardware.device):
         option = changed(config, memory=keys | given)
-        with suppress(Refusal):  # a saving that the config's own keys rule out
+        with suppress(Refusal):  # an option that the config's own keys rule out
             found.setdefault(memory_options(option, keys["mode"], hardware.device), option)
     return [(option, memory) for memory, option in found.items()]
 

@@ -1,4 +1,4 @@
-"""From `memory.mode` and the keys beside it to the savings that a run uses."""
+"""From `memory.mode` and the keys beside it to the options that a run uses."""
 
 from dataclasses import replace
 

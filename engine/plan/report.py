@@ -75,7 +75,7 @@ def as_text(plan: Plan) -> str:
         "stages": layers_by_rank(config) * (plan.layout.pp > 1),
         "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step; a rank runs "
         f"{shape.micro_batches} × {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",
-        "savings": memory_text(plan),
+        "memory": memory_text(plan),
         "peak": f"{size_text(plan.peak.bytes)} of {size_text(plan.usable_bytes)} usable, in {plan.peak.phase}{stage}",
         "by part": _sizes(plan.peak.parts),
         "host": f"a node needs {size_text(plan.node_host_bytes)} of {size_text(data['usable_host_memory_bytes'])}",

@@ -1,4 +1,4 @@
-"""Settles a config's `auto` choices ahead of its run."""
+"""Resolves a config's `auto` choices ahead of its run."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Tries the layouts of a job, each with its fastest savings that fit."""
+"""Tries the layouts of a job, each with its fastest memory options that fit."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ class _Space:
         self._layouts = list(_layouts(config, cluster))
 
     def fastest(self) -> list[Plan]:
-        """No savings make a layout faster than its bound, so most layouts need no look at their memory."""
+        """No memory option makes a layout faster than its bound, so most layouts need no look at their memory."""
         bounds = [
             (min(plan.step_s for plan in self._plans(variant, layout, _unconstrained)), variant, layout)
             for config, layout in self._layouts
@@ -106,7 +106,7 @@ def _unconstrained(memory: MemoryConfig) -> bool:
 
 
 def _frugal(memory: MemoryConfig) -> bool:
-    """If any savings fit, one of these does: `smallest`, less what the host has no room for."""
+    """If any options fit, one of these does: `smallest`, less what the host has no room for."""
     return memory.mode == "smallest" and memory.keep_attention_layers is None
 
 

@@ -64,7 +64,7 @@ class ShardedModel:
         self.frozen = {name: weight for name, weight in named.items() if not weight.requires_grad}
 
     def weight_pieces(self) -> dict[str, Piece]:
-        """Of the weights that learn."""
+        """This rank's shards of the weights that learn."""
         return self.pieces(self.weights)
 
     def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Piece]:

@@ -4,6 +4,7 @@ All-to-alls over sp and the ring give each rank the whole micro-batch for some h
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -15,9 +16,18 @@ from ..execution import Context, Execution
 from ..ops.linears import Ops
 from ..parameters import LayerWeights
 from ..spec import Layer, Weights
-from ..tiles import Tiles, detached, trained
+from ..tiles import Tiles, trained
 
 TileGradients = Iterator[tuple[slice, list[Tensor]]]
+
+
+class Call(NamedTuple):
+    """What a recomputed layer has at hand in either direction. Its weights are detached."""
+
+    x: Tensor
+    weights: Weights
+    context: Context
+    tiles: Tiles
 
 
 class Mixing:
@@ -32,32 +42,23 @@ class Mixing:
         """The mixed heads for this rank's tokens, in one or more groups. Autograd keeps what it needs."""
         return [self._mix(self._project([x], weights), weights, context)]
 
-    def forward(self, x: Tensor, weights: Weights, context: Context, tiles: Tiles) -> tuple[list[Tensor], list[Tensor]]:
+    def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
         """The same without autograd, and whatever else `backward` wants kept with it."""
-        return [self._mix(tiles.forward(self._project, [x], weights), weights, context)], []
+        return [self._mix(call.tiles.forward(self._project, [call.x], call.weights), call.weights, call.context)], []
 
     def take_gradients(self, mixed: list[Tensor], kept: list[Tensor], grads: TileGradients, tiles: Tiles) -> None:
         """Overwrites `mixed` with its gradient, a tile at a time. It may add to `kept`."""
         for span, parts in grads:
             tiles.write(mixed[0], span, parts.pop())
 
-    def backward(
-        self,
-        grad_x: Tensor,
-        x: Tensor,
-        weights: Weights,
-        totals: Weights,
-        context: Context,
-        tiles: Tiles,
-        grads: list[Tensor],
-        kept: list[Tensor],
-    ) -> None:
+    def backward(self, call: Call, grads: list[Tensor], kept: list[Tensor], grad_x: Tensor, totals: Weights) -> None:
         """Adds to `grad_x`, and to `totals`, which are the weights' gradients. It empties `grads` and `kept`."""
+        x, weights, context, tiles = call
 
         def mix(inputs: list[Tensor], weights: Weights, gradient_only: bool) -> list[Tensor]:
             return [self._mix(inputs, weights, context)]
 
-        inputs, at_once = tiles.forward(self._project, [x], detached(weights)), Tiles(len(x), 0, self._tp.size)
+        inputs, at_once = tiles.forward(self._project, [x], weights), Tiles(len(x), 0, self._tp.size)
         [(_, grad_inputs)] = at_once.backward(mix, inputs, len(inputs), weights, [grads.pop()], totals)
         del inputs
         for span, parts in tiles.backward(self._project, [x], 1, weights, grad_inputs, totals):

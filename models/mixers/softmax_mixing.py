@@ -16,8 +16,8 @@ from ..attention.heads import group_count
 from ..execution import Context, Execution
 from ..parameters import LayerWeights
 from ..spec import Layer, Weights
-from ..tiles import Tiles, detached
-from .mixing import Mixing, TileGradients
+from ..tiles import Tiles
+from .mixing import Call, Mixing, TileGradients
 from .softmax import SoftmaxAttention
 from .softmax_inputs import qk_mean_squares, queries_keys_values
 
@@ -45,17 +45,17 @@ class SoftmaxMixing(Mixing):
             context.batch.plans[self._window],
         )
 
-    def forward(self, x: Tensor, weights: Weights, context: Context, tiles: Tiles) -> tuple[list[Tensor], list[Tensor]]:
+    def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
         """Each group's output for this rank's tokens, and its log-sum-exp for this rank's heads."""
-        tokens, lses = self._tokens(x, weights, context, tiles), []
+        tokens, plan, lses = self._tokens(call), call.context.batch.plans[self._window], []
 
         def attend(group: Attention, qkv: list[Tensor]) -> Pending[list[Tensor]]:
-            out, lse = group.ring.forward(qkv[0], qkv[1], qkv[2], context.batch.plans[self._window])
+            out, lse = group.ring.forward(qkv[0], qkv[1], qkv[2], plan)
             qkv.clear()
             lses.append(lse)
             return group.all_to_all.to_tokens([out], [])
 
-        results = self._by_group(lambda group: self._send(group, tokens, weights, tiles, []), attend)
+        results = self._by_group(lambda group: self._send(call, group, tokens, []), attend)
         return [heads[0] for _, heads in results], lses
 
     def take_gradients(self, mixed: list[Tensor], kept: list[Tensor], grads: TileGradients, tiles: Tiles) -> None:
@@ -71,25 +71,15 @@ class SoftmaxMixing(Mixing):
                 tiles.write(heads, span, parts.pop(0))
         kept += ratios
 
-    def backward(
-        self,
-        grad_x: Tensor,
-        x: Tensor,
-        weights: Weights,
-        totals: Weights,
-        context: Context,
-        tiles: Tiles,
-        grads: list[Tensor],
-        kept: list[Tensor],
-    ) -> None:
-        weights, lses, ratios = detached(weights), kept[: len(grads)], kept[len(grads) :]
+    def backward(self, call: Call, grads: list[Tensor], kept: list[Tensor], grad_x: Tensor, totals: Weights) -> None:
+        (x, weights, context, tiles), tokens = call, self._tokens(call)
+        lses, ratios = kept[: len(grads)], kept[len(grads) :]
         kept.clear()
-        tokens = self._tokens(x, weights, context, tiles)
         grad_tokens = [grad_x, torch.zeros_like(tokens[1])] if self._statistic else [grad_x]
 
         def send(group: Attention) -> Pending[list[Tensor]]:
             ratio = group.all_to_all.to_heads([ratios.pop(0)], [])
-            return self._send(group, tokens, weights, tiles, grads).then(lambda tensors: tensors + ratio.wait())
+            return self._send(call, group, tokens, grads).then(lambda tensors: tensors + ratio.wait())
 
         def differentiate(group: Attention, tensors: list[Tensor]) -> Pending[list[Tensor]]:
             grad, q, k, v, ratio = tensors
@@ -112,14 +102,13 @@ class SoftmaxMixing(Mixing):
     def _rotary(self, context: Context) -> tuple[Tensor, ...]:
         return context.rotary[self._rope] if self._rope else ()
 
-    def _tokens(self, x: Tensor, weights: Weights, context: Context, tiles: Tiles) -> list[Tensor]:
-        return [x, *(tiles.forward(self._statistic, [x], weights) if self._statistic else ()), *self._rotary(context)]
+    def _tokens(self, call: Call) -> list[Tensor]:
+        statistic = call.tiles.forward(self._statistic, [call.x], call.weights) if self._statistic else []
+        return [call.x, *statistic, *self._rotary(call.context)]
 
-    def _send(
-        self, group: Attention, tokens: list[Tensor], weights: Weights, tiles: Tiles, grads: list[Tensor]
-    ) -> Pending[list[Tensor]]:
+    def _send(self, call: Call, group: Attention, tokens: list[Tensor], grads: list[Tensor]) -> Pending[list[Tensor]]:
         """Start a group's Q, K and V on their way, behind the next of `grads` if there is one."""
-        q, k, v = tiles.forward(self._project, tokens, self._for_heads(weights, group.heads))
+        q, k, v = call.tiles.forward(self._project, tokens, self._for_heads(call.weights, group.heads))
         return group.all_to_all.to_heads([grads.pop(0), q] if grads else [q], [k, v])
 
     def _by_group(
