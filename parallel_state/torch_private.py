@@ -59,13 +59,6 @@ def own_groups() -> dict[str, list[int]]:
     return {name: dist.get_process_group_ranks(group) for group, name in list(distributed_c10d._world.pg_names.items())}
 
 
-def without_copies(plans: list[Any]) -> list[Any]:
-    """Of the ranks' plans for a save: each part stays with the holder that has the least to write so far."""
-    from torch.distributed.checkpoint._dedup_save_plans import dedup_save_plans
-
-    return dedup_save_plans(plans)
-
-
 def storage_info(file: str, offset: int, length: int) -> Any:
     """Where one chunk lies, as a checkpoint's `.metadata` records it."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo

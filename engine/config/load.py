@@ -43,7 +43,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     stack = Stack()
     stack.add_data({"run": {"dir": f"runs/{path.stem}"}}, "the default", Path())
     stack.add_file(path)
-    stack.add_overrides(overrides)
+    stack.add_overrides([overrides] if isinstance(overrides, str) else overrides)
     config = _checked(stack, str(source))
     if stack.setter("run.dir") == 0:  # the default, which other files of this name share
         config.run.named_after = os.path.relpath(path.resolve()) if path == Path(source).expanduser() else path.stem

@@ -1,7 +1,7 @@
 """The `loss` section."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ConfigDict, ModelWrapValidatorHandler, create_model, model_validator
 from pydantic.fields import FieldInfo
@@ -21,8 +21,10 @@ class LossConfig(Settings):
 
     @classmethod
     def accepted_fields(cls) -> dict[str, FieldInfo]:
-        terms: dict[str, Any] = LOSS_TERMS.all()
-        return {name: FieldInfo(annotation=term | None, default=None) for name, term in terms.items()}
+        return {
+            name: FieldInfo.from_annotated_attribute(cast(Any, term | None), None)
+            for name, term in LOSS_TERMS.all().items()
+        }
 
     @classmethod
     def check_names(cls, values: Mapping[str, Any]) -> None:

@@ -16,19 +16,11 @@ _ALLOCATING = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_like.def
 
 
 class RealRanks(DispatchMode):
-    """Keeps two things real while a model is built and sharded.
-
-    A `DeviceMesh` looks its rank up in an integer tensor; and `Module.to` cannot change the dtype of a fake parameter.
-    """
+    """Keeps integer tensors real while a model is built and sharded, since a `DeviceMesh` looks its rank up in one."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args and type(args[0]) in (Tensor, torch.nn.Parameter) else None
-        device = (kwargs or {}).get("device", None if first is None else first.device)
-        if first is None or first.is_meta:
-            real = str(device) == "meta" and (first is None or "dtype" in (kwargs or {}))
-        else:
-            real = not first.is_floating_point()
-        with real_tensors() if real else nullcontext():
+        is_real = args and type(args[0]) is Tensor and not (args[0].is_meta or args[0].is_floating_point())
+        with real_tensors() if is_real else nullcontext():
             return func(*args, **(kwargs or {}))
 
 

@@ -60,15 +60,6 @@ class Runtime:
         return self.plan.config.train.dtype
 
     @property
-    def mode(self) -> str:
-        return self.plan.config.memory.mode
-
-    @property
-    def capacity(self) -> int:
-        """The bytes that the poorest rank may use."""
-        return self.plan.usable_bytes
-
-    @property
     def groups(self) -> ProcessGroupManager:
         return self.execution.groups
 

@@ -37,7 +37,7 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
         f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
         "a rank": f"{shape.micro_batches} × {own_tokens:,} tokens a step, as micro-batches",
         "kernels": f"{runtime.dtype}, {'compiled' if execution.compile else 'not compiled'}, {runtime.backends}",
-        "memory": f"{runtime.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_memory(config, runtime))}",
+        "memory": f"{runtime.plan.config.memory.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_memory(config, runtime))}",
     }
 
 

@@ -164,9 +164,9 @@ class RunState:
             "tflops": flops / 1e12,
             "peak_memory_bytes": int(report.peak_memory_bytes),
         }
-        optional = {"mfu": self._peak_flops and flops / self._peak_flops, **totals.terms, "skipped": skipped}
+        optional = {"mfu": self._peak_flops and flops / self._peak_flops, "skipped": skipped}
         optional |= {"restart": step == self.done_steps + 1 > 1, "valid_s": phases["valid"]}
-        return metrics | {key: value for key, value in optional.items() if value}
+        return metrics | totals.terms | {key: value for key, value in optional.items() if value}
 
     def record(self, metrics: Metrics) -> None:
         if self._watcher:

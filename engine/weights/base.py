@@ -85,10 +85,10 @@ def run_config(checkpoint: Checkpoint) -> Config:
     try:
         config = Config.model_validate(sections)
     except ValidationError as error:
-        raise Refusal(
-            f"{checkpoint.path} has a config that this version cannot read ({str(error)[:300]}); "
-            "export it with the version that trained it"
-        ) from None
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}"[:500]
+        way_out = "" if "--plugin" in cause else ". Use the version of Ithaca that trained it"
+        raise Refusal(f"the config of {checkpoint.path} cannot be read: {cause}{way_out}.") from None
     config.model = stored_model(checkpoint)[0]
     return config
 

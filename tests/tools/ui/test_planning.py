@@ -72,7 +72,9 @@ def test_the_picture_shows_what_the_ranks_would_hold(api):
         groups = [[rank for rank in range(48) if shown["groups"][rank] == n] for n in range(48 // shown["size"])]
         assert groups == layout.groups(axis)
     for ring, sp in np.ndindex(2, 3):
-        groups = SimpleNamespace(ring=SimpleNamespace(size=2, rank=ring), sp=SimpleNamespace(size=3, rank=sp))
+        groups = SimpleNamespace(
+            layout=layout, ring=SimpleNamespace(size=2, rank=ring), sp=SimpleNamespace(size=3, rank=sp)
+        )
         held = MicroBatch(np.arange(48), np.arange(48), [0, 48], [], groups).tokens.tolist()
         assert [token for span in picture["tokens"][ring][sp] for token in range(*span)] == held
     assert picture["heads"] == [[[[0, 2]], [[2, 3]], [[3, 4]]], [[[4, 6]], [[6, 7]], [[7, 8]]]]
