@@ -1,9 +1,11 @@
 """The `model` section, under the names that a Hugging Face `config.json` uses. Each family is a subclass of it."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, SerializeAsAny, model_validator
 
@@ -40,7 +42,7 @@ class Replacement(OpenSettings):
 
 
 class Architecture(OpenSettings):
-    """A decoder. A family changes what differs from Llama's: `layer`, the properties beside it, and the last three."""
+    """A decoder. A family overrides what differs from Llama's, as `docs/adding-a-model.md` describes."""
 
     model_type: str = "llama"
     """One of the [families](training.md#the-model), or a plugin's."""
@@ -59,7 +61,7 @@ class Architecture(OpenSettings):
     head_dim: Size | None = None
     """Default: `hidden_size / num_attention_heads`."""
     hidden_act: Literal["silu", "gelu_pytorch_tanh"] = "silu"
-    """The MLP's gate. In `gemma3_text` the default is the second."""
+    """The MLP's gate. A family may have another default."""
     max_position_embeddings: int = Field(default=131072, gt=0)
     """The length that the model is meant for. A longer `data.seq_len` only warns."""
     rms_norm_eps: PositiveFloat = 1e-6
@@ -129,6 +131,14 @@ class Architecture(OpenSettings):
         """The keys of its family."""
         return list(FAMILIES.all()[self.model_type].model_fields)
 
+    def idle_keys(self) -> Iterator[str]:
+        """Its family's own keys that are set, and without which it would be the same model."""
+        for key in self.family_keys:
+            field = type(self).model_fields[key]
+            if key not in Architecture.model_fields and not field.is_required() and getattr(self, key) != field.default:
+                with suppress(ValueError):
+                    yield from [key] * (self.replace(**{key: field.default}).spec == self.spec)
+
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
@@ -194,7 +204,10 @@ class Architecture(OpenSettings):
     @classmethod
     def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:
         """The keys of the section, from a `config.json`. What the family cannot compute is a `ValueError`."""
-        return hf_fields.read(given, cls._hf_keys())
+        flags = {
+            key for key, field in cls.model_fields.items() if bool in (field.annotation, *get_args(field.annotation))
+        }
+        return hf_fields.read(given, cls._hf_keys(), flags)
 
     def to_hf(self) -> dict[str, Any]:
         """A `config.json`. An export is refused unless `from_hf` gives the same model back."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..parallel_state.errors import Refusal
 from .adapters import Adapters
 from .batch import NO_TARGET, MicroBatch
 from .execution import Context, Execution
@@ -29,7 +30,7 @@ def after_mixing(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops,
     x = x + norm(mixer.output(heads, weights[mixer.name], ops), layer.mixer_norms.after)
     result = ffn.forward(norm(x, layer.ffn_norms.before), weights[ffn.name], last_ops)
     y, *losses = [result] if isinstance(result, Tensor) else result
-    return [x + norm(y, layer.ffn_norms.after), *losses]
+    return [x + norm(y, layer.ffn_norms.after), *(loss.float() for loss in losses)]
 
 
 class Block(nn.Module):
@@ -56,11 +57,11 @@ class Block(nn.Module):
         return x
 
     def _with_loss(self, x: Tensor, name: str, by_token: Tensor, batch: MicroBatch) -> Any:
-        """A tp rank has the loss of its own tokens, or its own features' share of it. Either way, the ranks add up."""
-        counted = batch.targets != NO_TARGET
-        counted = counted if len(by_token) == len(counted) else counted.chunk(self._tp.size)[self._tp.rank]
+        if len(by_token) != len(x):
+            raise Refusal(f"the loss {name} has all of a tp group's tokens. Pass it through `ops.own_tokens`.")
+        counted = batch.targets.chunk(self._tp.size)[self._tp.rank] != NO_TARGET
         batch.add_loss(f"loss/{name}", torch.where(counted, by_token.detach(), 0).sum(dtype=torch.float64))
-        return _AlsoMinimise.apply(x, by_token, (counted * batch.loss_weight).to(by_token.dtype))
+        return _AlsoMinimise.apply(x, by_token, counted * batch.loss_weight)
 
 
 class _AlsoMinimise(torch.autograd.Function):

@@ -53,7 +53,7 @@ class Editable(ValueError):
     """A fault that an edit of the file mends."""
 
 
-def read(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def read(given: dict[str, Any], defaults: dict[str, Any], flags: set[str]) -> dict[str, Any]:
     """The keys that `defaults` has. Transformers ignores the others, but some of those show a model to be another."""
     for name, neutral in _UNSUPPORTED.items():
         if name not in defaults and given.get(name) is not None and given[name] not in neutral:
@@ -63,7 +63,7 @@ def read(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
             )
     fields = {name: given.get(name, default) for name, default in defaults.items()}
     for name, value in fields.items():
-        if isinstance(value, bool) and not isinstance(defaults[name], bool):
+        if isinstance(value, bool) and name not in flags:
             raise ValueError(f"{name} cannot be {json.dumps(value)}")
     if fields["hidden_act"] == "swish":
         fields["hidden_act"] = "silu"

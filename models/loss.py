@@ -128,7 +128,7 @@ class HeadLoss:
         )
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self._fused(Norm.__call__)(self.norm, x, weight, self.ops)
+        return self._fused(type(self.norm).__call__)(self.norm, x, weight, self.ops)
 
     def _logits(self, hidden: Tensor, head: Tensor, buffer: Tensor) -> Tensor:
         logits = torch.mm(hidden, head.T, out=buffer[: len(hidden), : len(head)])

@@ -104,9 +104,12 @@ class LayerWeights(nn.Module):
         mixer = self._layer.mixer
         own = dict(weights[mixer.name])
         for name, param in self._own.items():
-            if param.heads and param.tp_dim == 0 and own.get(key := self._place(name)[1]) is not None:
+            key, dim = self._place(name)[1], param.tp_dim or 0
+            if param.heads and own.get(key) is not None and not (param.role == "linear" and dim):
                 span = within(param.features(part, mixer.heads), self._used[name][self._tp.rank])
-                own[key] = own[key].outputs(span) if param.role == "linear" else own[key][span]
+                own[key] = (
+                    own[key].outputs(span) if param.role == "linear" else own[key][(slice(None),) * dim + (span,)]
+                )
         return weights | {mixer.name: own}
 
     def _place(self, name: str) -> tuple[str | None, str]:

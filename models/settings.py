@@ -3,6 +3,7 @@
 import copy
 import pkgutil
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from importlib import import_module
@@ -188,6 +189,11 @@ def _joined(*classes: Any) -> Any:
     first, section = classes[0], classes[-1]
     if all(issubclass(first, other) for other in classes):
         return first
+    own = Counter(key for each in classes[:-1] for key in each.model_fields.keys() - section.model_fields.keys())
+    if shared := [key for key, count in own.items() if count > 1]:
+        raise ValueError(
+            f"{' and '.join(each.__name__ for each in classes[:-1])} both have a key {shared[0]}; rename one"
+        )
     namespace = {"__module__": section.__module__, "__doc__": section.__doc__, "__section__": section}
     return type(section)(section.__name__, classes, namespace)
 

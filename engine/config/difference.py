@@ -26,7 +26,11 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
     found = []
     for name in new | old:
         key, before, after = prefix + name, old.get(name), new.get(name)
-        if key in _PASSED_OVER or (name not in old and after == _default(key)):
+        if (
+            key in _PASSED_OVER
+            or (key == "lora.targets" and not new.get("rank"))
+            or (name not in old and after == _default(key))
+        ):
             continue
         if isinstance(before, dict) and isinstance(after, dict):
             found += differences(before, after, f"{key}.")

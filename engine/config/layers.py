@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 from ...models.architecture import CONTEXT_KEYS, Architecture, spells_out
 from ...models.hf_config import read_hf_config
@@ -31,7 +32,7 @@ _PRESETS = Path(str(resources.files("ithaca.configs")))
 
 
 @dataclass
-class Layer:
+class ConfigLayer:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # by dotted key: the file and line, or the override
     is_published: bool = False  # a model as its makers describe it: a `config.json`, or a preset's copy of one
@@ -41,7 +42,7 @@ class Layer:
     def describes_model(self) -> bool:
         return self.get("model", "hidden_size") is not None
 
-    def add(self, data: Mapping[Any, Any], origin: str) -> "Layer":
+    def add(self, data: Mapping[Any, Any], origin: str) -> "ConfigLayer":
         # A section whose keys are all commented out is null.
         given = {name: value for name, value in data.items() if value is not None or name not in Config.model_fields}
         values = typed_section(given, Config, "", origin)
@@ -94,7 +95,7 @@ class Stack:
     """Layers, the earliest first. A file that several others extend counts once, where it first appears."""
 
     def __init__(self) -> None:
-        self.layers: list[Layer] = []
+        self.layers: list[ConfigLayer] = []
         self._seen: set[Path] = set()
 
     def add_file(self, path: Path, chain: tuple[Path, ...] = ()) -> None:
@@ -123,11 +124,11 @@ class Stack:
             if not isinstance(parent, str | os.PathLike):
                 raise Refusal(f"{origin}: extends takes a preset, a file or a list of them, not {shown(parent)}")
             self.add_file(find(str(parent), folder, f"{origin}: extends: "), chain)
-        self.layers.append(Layer().add({name: data[name] for name in data if name != "extends"}, origin))
+        self.layers.append(ConfigLayer().add({name: data[name] for name in data if name != "extends"}, origin))
 
     def add_overrides(self, overrides: Sequence[str]) -> None:
         """They are one layer, so that `model.hf` among them keeps the others in whatever order they come."""
-        layer = Layer(is_command_line=True)
+        layer = ConfigLayer(is_command_line=True)
         for override in overrides:
             # The value of slurm.environment may be a secret, also under a misspelt key.
             public = re.sub(r"(?is)^([\w.\s-]*env[\w.-]*|\s*slurm(?=\s*=)|.*--export)[^\w.-].*", r"\1=...", override)
@@ -156,12 +157,14 @@ class Stack:
         *before, last = [number for number, layer in enumerate(self.layers) if layer.get("model", "hf")] or [-1]
         if last < 0 or not isinstance(source := self.layers[last].get("model", "hf"), str):
             return
-        extension = Layer()  # what a recipe for a longer context changes in its model holds for a copy of it too
+        extension = ConfigLayer()  # what a recipe for a longer context changes in its model holds for a copy of it too
         for number, layer in enumerate(self.layers[:last]):
             model = layer.values.get("model", {})
             if layer.describes_model:
                 model.pop("override", None)
-            taken = {name: model.pop(name) for name in Architecture.accepted_fields() if name in model}
+            taken = {
+                name: model.pop(name) for name in Architecture.accepted_fields().keys() & model.keys() - {"sublayers"}
+            }
             if number in before:  # what it says of its own model has overridden the recipe, and goes with that model
                 for name in taken:
                     extension.values.get("model", {}).pop(name, None)
@@ -175,10 +178,12 @@ class Stack:
         self.layers.insert(last, extension)
         if not spells_out(given):
             try:
-                fields = read_hf_config(source)
+                fields = {name: value for name, value in read_hf_config(source).items() if name != "sublayers"}
             except Refusal as error:
                 raise Refusal(f"{origin}: {error}") from error
-            self.layers.insert(last, Layer(is_published=True).add({"model": fields}, f"the config.json of {source}"))
+            self.layers.insert(
+                last, ConfigLayer(is_published=True).add({"model": fields}, f"the config.json of {source}")
+            )
 
 
 def _extension_for_a_copy(given: dict[str, Any], source: str, successor: str) -> dict[str, Any]:
@@ -212,7 +217,7 @@ def _parse_override(override: str, origin: str) -> dict[str, Any]:
     return value
 
 
-def _drop_replaced(earlier: dict[str, Any], layer: Layer) -> None:
+def _drop_replaced(earlier: dict[str, Any], layer: ConfigLayer) -> None:
     """Takes out of `earlier` what `layer` replaces under another name."""
     for (section, tokens), twin in IN_TOKENS.items():
         if twin in layer.values.get(section, {}):
@@ -226,8 +231,11 @@ def _drop_replaced(earlier: dict[str, Any], layer: Layer) -> None:
     for name, section in ("model", ModelConfig), ("optimizer", OptimizerConfig):
         old, new = earlier.get(name, {}), layer.values.get(name, {})
         with suppress(ValueError):  # A name that is not registered is refused later.
-            for key in section.fields_for(old).keys() - section.fields_for(old | new).keys():
-                old.pop(key, None)
+            before, after = section.fields_for(old), section.fields_for(old | new)
+            for key in old.keys() & before.keys():  # What another class lacks goes, and so do the old one's defaults.
+                default = to_jsonable_python(before[key].default, fallback=str)
+                if key not in after or (after[key].default != before[key].default and old[key] == default):
+                    del old[key]
 
     old, new = earlier.get("model", {}), layer.values.get("model", {})
     kinds, depth = old.get("layer_types"), new.get("num_hidden_layers")
@@ -246,7 +254,7 @@ def _merge(into: dict[str, Any], values: dict[str, Any]) -> None:
             if not isinstance(old, dict) or _changes_rope_type(old, value):
                 into[name] = {}
             _merge(into[name], value)
-        elif not (name == "wandb" and value is True and isinstance(old, dict)):  # It is on already: keep its settings.
+        elif not (value is True and isinstance(old, dict)):  # It is on already: keep its settings.
             into[name] = value
 
 

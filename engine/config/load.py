@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
+from ..optim.schedules import SCHEDULES, WarmupStableDecay
 from .data import Source
 from .keys import local_paths, needs_quotes, shown
 from .layers import Stack, find, preset_names
@@ -22,7 +23,7 @@ __all__ = ["config_from_dict", "dump_config", "load_config", "preset_names"]
 # A key, the values of it that leave other keys without effect, and those keys.
 _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("checkpoint.every", lambda every: every == 0, ("every_minutes", "milestone_every", "milestones")),
-    ("optimizer.schedule", lambda schedule: schedule != "wsd", ("decay_share",)),
+    ("optimizer.schedule", lambda name: not issubclass(SCHEDULES.all()[name], WarmupStableDecay), ("decay_share",)),
     ("optimizer.spike_factor", lambda factor: factor is None, ("spike_window",)),
     ("model.init", lambda init: init in ("random", "pretrained"), ("init_keep",)),
     ("model.init", lambda init: init == "pretrained", ("init_depth_scaling",)),
@@ -116,7 +117,6 @@ def _reset_idle_keys(config: Config, stack: Stack) -> None:
         for name in names:
             key, value = f"{section_name}.{name}", getattr(section, name)
             default = type(section).model_fields[name].get_default(call_default_factory=True)
-            default = config.linear_names() if key == "lora.targets" else default
             if value != default and stack.setter(key) >= stack.setter(switch):
                 raise Refusal(
                     f"{stack.origin(key)}: {key}={shown(value)} has no effect with {switch}={shown(state)}; "

@@ -1,7 +1,7 @@
 """Which of a config's keys hold against the weights that it starts from. Where a key was written decides that."""
 
 from ...models.architecture import CONTEXT_KEYS, Architecture
-from .layers import Layer, Stack
+from .layers import ConfigLayer, Stack
 
 
 def precedence(stack: Stack) -> dict[str, list[str]]:
@@ -30,9 +30,9 @@ def precedence(stack: Stack) -> dict[str, list[str]]:
     }
 
 
-def _last(stack: Stack, section: str, name: str) -> tuple[int, Layer]:
+def _last(stack: Stack, section: str, name: str) -> tuple[int, ConfigLayer]:
     givers = [(number, layer) for number, layer in enumerate(stack.layers) if name in layer.values.get(section, {})]
-    return givers[-1] if givers else (-1, Layer())
+    return givers[-1] if givers else (-1, ConfigLayer())
 
 
 def _chooses_weights(stack: Stack, section: str, name: str) -> int:
@@ -41,5 +41,5 @@ def _chooses_weights(stack: Stack, section: str, name: str) -> int:
     return -1 if layer.get(section, name) in (None, "random", "pretrained", "init") else number
 
 
-def _listed(layer: Layer, name: str) -> list[str]:
+def _listed(layer: ConfigLayer, name: str) -> list[str]:
     return [str(entry) for entry in layer.get("model", name) or []]

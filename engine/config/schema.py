@@ -12,8 +12,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
-    SerializerFunctionWrapHandler,
-    model_serializer,
     model_validator,
 )
 
@@ -27,7 +25,6 @@ from .data import DataConfig
 from .loss import LossConfig
 from .numbers import Count, Length
 from .optimizer import OptimizerConfig
-from .sets import with_sorted_sets
 from .slurm import SlurmConfig
 
 Layers = NonNegativeInt | Literal["all"]
@@ -353,17 +350,21 @@ class Config(Settings):
     def trained_shapes(self) -> dict[str, Shape]:
         return {name: param.shape for name, param in self.trained_params().items()}
 
-    def linear_names(self) -> list[str]:
-        """What `lora.targets` can name."""
-        return list(dict.fromkeys(map(linear_name, self.model.spec.linears)))
-
-    @model_serializer(mode="wrap")
-    def _in_one_order(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return with_sorted_sets(handler(self), self)
-
     @model_validator(mode="after")
     def _name_the_targets(self) -> Self:
-        known = {name.lower(): name for name in self.linear_names()}
+        if not self.lora.rank:  # Stored configs list a Llama's linears as the default.
+            is_default = self.lora.targets == [
+                "q_proj",
+                "k_proj",
+                "v_proj",
+                "o_proj",
+                "gate_proj",
+                "up_proj",
+                "down_proj",
+            ]
+            self.lora.targets = ["all-linear"] if is_default or self.lora.targets == ["all"] else self.lora.targets
+            return self
+        known = {name.lower(): name for name in map(linear_name, self.model.spec.linears)}
         given = [name.lower() for name in self.lora.targets]
         given = list(known) if given in (["all"], ["all-linear"]) else given
         if unknown := [name for name in given if name not in known]:

@@ -22,6 +22,8 @@ class AdamW(Optimizer):
         return {"exp_avg": param.shape, "exp_avg_sq": param.shape}
 
     def update_all(self, shards: list[Shard], step: Step) -> None:
+        if type(self).update is not Optimizer.update:  # A subclass has a rule of its own.
+            return super().update_all(shards, step)
         from .fused_adamw import KERNELS  # Checking a config needs no torch.
 
         by_decay: dict[float, list[Shard]] = {}

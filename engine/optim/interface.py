@@ -56,7 +56,11 @@ class Optimizer(Settings):
 
     def update(self, shard: Shard, step: Step) -> None:
         """Changes the weight and its state in place. The gradient is clipped, and the weight has decayed."""
-        raise NotImplementedError("an optimizer needs an `update` method")
+        raise NotImplementedError
+
+    def model_post_init(self, context: object) -> None:
+        if (type(self).update, type(self).update_all) == (Optimizer.update, Optimizer.update_all):
+            raise ValueError("the optimizer needs the method `update`")
 
     def update_all(self, shards: list[Shard], step: Step) -> None:
         """An optimizer that fuses its work replaces this, and then clips and decays by itself."""

@@ -13,8 +13,8 @@ class Schedule(Settings):
     """`wsd`: the share of the run, at its end, in which the rate falls."""
 
     @abstractmethod
-    def height(self, step: int, warmup: int, total: int) -> float:
-        """For `warmup < step <= total`. At 1 the rate is `lr`, and at 0 it is `lr × min_lr_ratio`."""
+    def height(self, done: int, warmup: int, total: int) -> float:
+        """For `warmup < done <= total`, in one unit. At 1 the rate is `lr`, and at 0 it is `lr × min_lr_ratio`."""
 
 
 SCHEDULES = Registry("schedule", Schedule)
@@ -22,24 +22,24 @@ SCHEDULES = Registry("schedule", Schedule)
 
 @register("constant")
 class Constant(Schedule):
-    def height(self, step: int, warmup: int, total: int) -> float:
+    def height(self, done: int, warmup: int, total: int) -> float:
         return 1
 
 
 @register("linear")
-class Linear(Schedule):
-    def height(self, step: int, warmup: int, total: int) -> float:
-        return 1 - (step - warmup) / (total - warmup)
+class LinearDecay(Schedule):
+    def height(self, done: int, warmup: int, total: int) -> float:
+        return 1 - (done - warmup) / (total - warmup)
 
 
 @register("cosine")
 class Cosine(Schedule):
-    def height(self, step: int, warmup: int, total: int) -> float:
-        return (1 + math.cos(math.pi * ((step - warmup) / (total - warmup)))) / 2
+    def height(self, done: int, warmup: int, total: int) -> float:
+        return (1 + math.cos(math.pi * ((done - warmup) / (total - warmup)))) / 2
 
 
 @register("wsd")
-class WarmupStableDecay(Linear):
-    def height(self, step: int, warmup: int, total: int) -> float:
+class WarmupStableDecay(LinearDecay):
+    def height(self, done: int, warmup: int, total: int) -> float:
         start = max(warmup, total - max(1, round(self.decay_share * total)))
-        return 1 if step <= start else super().height(step, start, total)
+        return 1 if done <= start else super().height(done, start, total)

@@ -44,7 +44,7 @@ class Sharding(NamedTuple):
 
 
 @dataclass(eq=False)
-class Size:
+class Footprint:
     """Numbers of values on one tp rank, padded as FSDP pads them. 4-bit weights are only in `packed`."""
 
     gathered: float = 0
@@ -53,11 +53,11 @@ class Size:
     state: float = 0  # The optimizer's, after FSDP has sharded it.
     pinned_state_bytes: float = 0
 
-    def __add__(self, other: "Size") -> "Size":
-        return Size(*map(operator.add, vars(self).values(), vars(other).values()))
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(*map(operator.add, vars(self).values(), vars(other).values()))
 
-    def __mul__(self, count: float) -> "Size":
-        return Size(*[count * each for each in vars(self).values()])
+    def __mul__(self, count: float) -> "Footprint":
+        return Footprint(*[count * each for each in vars(self).values()])
 
 
 class Linears(NamedTuple):
@@ -83,8 +83,8 @@ class BlockWork:
 
         sizes = [size_of(param, sharding) for param in self.params.values()]
         packs = bool(sharding.adapters and sharding.adapters.nf4)
-        self.size = sum(sizes, Size(packed=self.linear_weights * packs))
-        self.mean_size = sum((mean_size_of(param, sharding) for param in self.params.values()), Size())
+        self.size = sum(sizes, Footprint(packed=self.linear_weights * packs))
+        self.mean_size = sum((mean_size_of(param, sharding) for param in self.params.values()), Footprint())
         self.largest_state = max(size.state for size in sizes)
         self.replicated = sum(replicated_values(param) for param in self.params.values())
         self.regrouped = sum(map(self._regrouped, self.params.values()))
@@ -118,19 +118,19 @@ class BlockWork:
         return fetched * math.prod(param.shape) // features * (2 if param.storage == "trained" else 1)
 
 
-def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Size:
+def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Footprint:
     """The first tp rank has the most."""
     rows, *others = map(len, param.spans(sharding.tp, tp_rank))
     values = (rows + -rows % sharding.shards) * math.prod(others)
     if param.storage != "trained":
-        return Size(gathered=values * (param.storage == "frozen"))
+        return Footprint(gathered=values * (param.storage == "frozen"))
     shapes = sharding.optimizer.settings.state_shapes(param).values()
     state = [values / sharding.shards if shape == param.shape else math.prod(shape) for shape in shapes]
-    return Size(values, values, state=sum(state), pinned_state_bytes=sum(pinned(4 * each) for each in state))
+    return Footprint(values, values, state=sum(state), pinned_state_bytes=sum(pinned(4 * each) for each in state))
 
 
-def mean_size_of(param: Param, sharding: Sharding) -> Size:
-    return sum((size_of(param, sharding, rank) for rank in range(sharding.tp)), Size()) * (1 / sharding.tp)
+def mean_size_of(param: Param, sharding: Sharding) -> Footprint:
+    return sum((size_of(param, sharding, rank) for rank in range(sharding.tp)), Footprint()) * (1 / sharding.tp)
 
 
 def replicated_values(param: Param) -> int:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ...models.adapters import adapted
 from ...models.spec import EMBEDDING, FINAL_NORM, ModelSpec
-from .block import BlockWork, Sharding, Size, mean_size_of, replicated_values, size_of
+from .block import BlockWork, Footprint, Sharding, mean_size_of, replicated_values, size_of
 
 
-class Layers(NamedTuple):
+class LayerCounts(NamedTuple):
     """How many of some layers keep what for their backward pass. They lie in this order."""
 
     with_attention: int  # recomputed, with attention's output kept
@@ -33,18 +33,18 @@ class ModelWork:
         table, norm = adapted({name: spec.params[name] for name in (EMBEDDING, FINAL_NORM)}, sharding.adapters).values()
         self.table, self.final_norm = size_of(table, sharding), size_of(norm, sharding)  # The head is a table too.
         self.mean_table = mean_size_of(table, sharding)
-        self.mean_blocks = sum((block.mean_size * len(places) for block, places in self.places.items()), Size())
+        self.mean_blocks = sum((block.mean_size * len(places) for block, places in self.places.items()), Footprint())
         self.replicated = replicated_values(norm) + sum(block.replicated for block in self.blocks)
 
     @lru_cache(maxsize=8192)  # noqa: B019 (these objects are cached themselves)
-    def size(self, layers: range) -> Size:
-        return sum((block.size * count.total for block, count in self.count(layers, 0, 0)), Size())
+    def size(self, layers: range) -> Footprint:
+        return sum((block.size * count.total for block, count in self.count(layers, 0, 0)), Footprint())
 
     @lru_cache(maxsize=8192)  # noqa: B019
-    def count(self, layers: range, keeping: int, recomputed: int) -> tuple[tuple[BlockWork, Layers], ...]:
+    def count(self, layers: range, keeping: int, recomputed: int) -> tuple[tuple[BlockWork, LayerCounts], ...]:
         limits = [min(max(limit, layers.start), layers.stop) for limit in (0, keeping, recomputed, layers.stop)]
         edges = {block: [bisect_left(places, limit) for limit in limits] for block, places in self.places.items()}
-        return tuple((block, Layers(b - a, c - b, d - c)) for block, (a, b, c, d) in edges.items())
+        return tuple((block, LayerCounts(b - a, c - b, d - c)) for block, (a, b, c, d) in edges.items())
 
 
 model_work = lru_cache(maxsize=1024)(ModelWork)

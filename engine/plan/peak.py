@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...models.mixers.softmax import attentions
 from .activations import Activations, EndActivations, Moment
-from .block import BlockWork, Size, pinned
+from .block import BlockWork, Footprint, pinned
 from .work import NF4_BYTES, Work
 
 MIB = 2**20
@@ -20,7 +20,7 @@ COMPILER_BYTES = 130 * MIB
 BITSANDBYTES_BYTES = 56 * MIB
 CUDA_PROCESS_BYTES = 6144 * MIB  # on the host: CUDA's libraries, NCCL and the compiler's workers
 CUBLAS_BYTES = 64 * MIB
-NOTHING = Size()
+NOTHING = Footprint()
 
 
 @cache
@@ -180,7 +180,9 @@ class _Rank:
             phase = self._reducing(name, done, block.size, saved + work.stream_bytes)
             yield phase._replace(buffers=phase.buffers + arriving, gradients=phase.gradients + waiting)
 
-    def _phase(self, name: str, done: Size, unit: Size, saved: float, moment: Moment, buffers: float) -> Phase:
+    def _phase(
+        self, name: str, done: Footprint, unit: Footprint, saved: float, moment: Moment, buffers: float
+    ) -> Phase:
         """While `unit` is at work, and the backward pass is past `done`."""
         work, held = self._work, self._held
         if work.memory.reshard:
@@ -195,7 +197,7 @@ class _Rank:
             name, gradients + moment.gradients, activations, buffers + self._standing, gathered * work.value_bytes
         )
 
-    def _reducing(self, name: str, done: Size, unit: Size, saved: float) -> Phase:
+    def _reducing(self, name: str, done: Footprint, unit: Footprint, saved: float) -> Phase:
         """FSDP frees a unit's weights, copies its gradients into one fp32 buffer, and reduces that into a shard."""
         work, size, count = self._work, self._work.value_bytes, unit.trained
         terms = 4 * count * (work.device != "cuda" or work.shards == 1)

@@ -112,7 +112,7 @@ def _frugal(memory: MemoryConfig) -> bool:
 
 def _layouts(config: Config, cluster: Cluster) -> Iterator[tuple[Config, Layout]]:
     """tp stays inside a node, and no rank is left without a head."""
-    ranks, heads = cluster.ranks, config.model.num_attention_heads
+    ranks, heads = cluster.ranks, min(layer.mixer.num_heads for layer in config.model.spec.kinds)
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
 
     def sizes(axis: str, left: int, most: int) -> list[int]:

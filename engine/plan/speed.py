@@ -7,7 +7,7 @@ from ..config.schema import Config
 from .block import BlockWork
 from .flops import document_flops
 from .hardware import Hardware
-from .model import Layers
+from .model import LayerCounts
 from .traffic import tp_collectives
 from .work import Work
 
@@ -110,7 +110,7 @@ def _matmuls(work: Work, weights: float, tiles: int) -> float:
     return 2 * weights * (work.tokens + tiles * HALF_RATE_ROWS[work.device])
 
 
-def _block_cost(work: Work, block: BlockWork, count: Layers, fp8_share: float | None) -> _Cost:
+def _block_cost(work: Work, block: BlockWork, count: LayerCounts, fp8_share: float | None) -> _Cost:
     """Of all layers of a kind. FP8 is for the blocks' own linears, and takes `fp8_share` of their time."""
     layer, hidden, size, ring = block.layer, work.spec.hidden_size, work.value_bytes, work.layout.ring
     tiles, groups, linears = work.tiles(work.memory.tile_tokens), work.grouped(block).groups, block.linear_weights

@@ -1,7 +1,7 @@
 """The bytes that a rank sends in a step. `docs/planning.md` gives the same formulas, and a test counts real ranks'."""
 
 from .block import BlockWork
-from .model import Layers
+from .model import LayerCounts
 from .work import Work
 
 
@@ -33,7 +33,7 @@ def tp_collectives(work: Work) -> int:
     return 3 + learns + sum(sum(_collectives(work, block, count, learns)) for block, count in work.count())
 
 
-def _collectives(work: Work, block: BlockWork, count: Layers, learns: bool) -> list[int]:
+def _collectives(work: Work, block: BlockWork, count: LayerCounts, learns: bool) -> list[int]:
     """Those of each of `block.linears`, over all layers of its kind."""
     column, row, again, layer = 2 + learns, 2, count.recomputed, block.layer
     mixer_in = column * count.whole * _projections(block, work.overlapped(block).groups)
@@ -64,13 +64,13 @@ def _tp(work: Work) -> float:
     return work.shape.micro_batches * ((tp - 1) * stream + regrouped) + summed
 
 
-def _norm_statistics(work: Work, block: BlockWork, count: Layers) -> int:
+def _norm_statistics(work: Work, block: BlockWork, count: LayerCounts) -> int:
     """The bytes that are summed for QK norms that span the heads: two fp32 numbers a token, in each pass."""
     passes = 2 * count.whole + count.recomputed * 4 + count.bare
     return block.qk_norm_spans_heads * passes * 2 * 4 * work.tokens
 
 
-def _all_to_all(work: Work, block: BlockWork, count: Layers) -> float:
+def _all_to_all(work: Work, block: BlockWork, count: LayerCounts) -> float:
     whole, grouped = work.overlapped(block).exchanged, work.grouped(block).exchanged
     heads = count.whole * 4 * (whole.query + whole.kv) + count.with_attention * (5 * grouped.query + 6 * grouped.kv)
     heads += count.bare * (7 * grouped.query + 8 * grouped.kv)
@@ -79,7 +79,7 @@ def _all_to_all(work: Work, block: BlockWork, count: Layers) -> float:
     return heads * _head_bytes(work, block)
 
 
-def _ring(work: Work, block: BlockWork, count: Layers) -> float:
+def _ring(work: Work, block: BlockWork, count: LayerCounts) -> float:
     if not block.is_attention:
         return (1 - 1 / work.layout.ring) * _all_to_all(work, block, count)
     # Point to point, half of the readers want only the first half of a rank's keys. Gathered, gradients go in fp32.

@@ -9,9 +9,9 @@ from ...models.settings import ByValue
 from ...models.spec import ModelSpec
 from ...parallel_state.layout import SHARD_AXES, Layout
 from ..config.schema import Config
-from .block import BlockWork, HeadPlan, Sharding, Size
+from .block import BlockWork, Footprint, HeadPlan, Sharding
 from .fit import BatchShape, stage_layers
-from .model import Layers, ModelWork, model_work
+from .model import LayerCounts, ModelWork, model_work
 
 NF4_BYTES = 36 / 64  # of a weight
 
@@ -66,12 +66,12 @@ class Work:
     def packs(self) -> bool:
         return self.config.lora.quantize == "nf4"
 
-    def count(self, layers: range | None = None) -> tuple[tuple[BlockWork, Layers], ...]:
+    def count(self, layers: range | None = None) -> tuple[tuple[BlockWork, LayerCounts], ...]:
         """Of each kind, among some layers or all."""
         layers = range(len(self.spec.layers)) if layers is None else layers
         return self.model.count(layers, self.memory.keep_attention_layers, self.memory.recompute_layers)
 
-    def held(self, pp_rank: int) -> Size:
+    def held(self, pp_rank: int) -> Footprint:
         """All of a pipeline rank's weights."""
         first, last = pp_rank == 0, pp_rank == self.layout.pp - 1
         tables = (first or last) if self.spec.tied else first + last

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from ...models.attention.kernels import fastest_kernel
+from ...models.attention.kernels import choose_kernel
 from ...models.contracts import check_contracts
 from ...models.execution import Execution
 from ...models.mixers.softmax import SoftmaxAttention
@@ -21,7 +21,7 @@ from ..job.report import say
 from ..job.status import Status, node_name, tell_keeper
 from ..plan.estimate import Cluster, Plan, plan_for
 from ..plan.hardware import GIB, host_memory_bytes, load_hardware
-from .backends import Backends, choose_backends
+from .backends import Backends, choose_backends, needs_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -38,7 +38,7 @@ class Runtime:
         if plan.work.device == device.type:
             backends = choose_backends(config, device, dtype, self_test=device.type == "cuda")
         else:  # a CPU plays a GPU's rank, without its libraries
-            backends = Backends(fastest_kernel(device, dtype, config.model.head_size))
+            backends = Backends(choose_kernel("auto", needs_of(config, device, dtype)))
         if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)  # the references of the self-tests are no part of the run

@@ -25,6 +25,7 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
     model, layout, execution = config.model, runtime.groups.layout, runtime.execution
     shape, steps = BatchShape.of(config, layout), config.train.steps
     own_tokens = shape.tokens // layout.size("ring", "sp", "tp")
+    mode = runtime.plan.config.memory.mode + " (auto)" * (config.memory.mode == "auto")
     stages = f"; {layers_by_rank(config)}" * (layout.pp > 1)
     return {
         "model": f"{model.model_type}, {parameter_count(model.spec):,} parameters, {model.num_hidden_layers} layers"
@@ -37,11 +38,11 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
         f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
         "a rank": f"{shape.micro_batches} × {own_tokens:,} tokens a step, as micro-batches",
         "kernels": f"{runtime.dtype}, {'compiled' if execution.compile else 'not compiled'}, {runtime.backends}",
-        "memory": f"{runtime.plan.config.memory.mode}{' (auto)' * (config.memory.mode == 'auto')}: {', '.join(_memory(config, runtime))}",
+        "memory": f"{mode}: {', '.join(_memory(runtime))}",
     }
 
 
-def _memory(config: Config, runtime: Runtime) -> list[str]:
+def _memory(runtime: Runtime) -> list[str]:
     memory, groups = runtime.execution.memory, runtime.plan.work.head_groups
     used = {
         "all activations kept": not memory.recompute_layers,
@@ -73,14 +74,16 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         for asked in (memory.head_groups if memory.recompute_layers else parallel.sp_overlap, parallel.sp_overlap)
     )
     scaling = model.rope_scaling
-    reach = model.max_position_embeddings
+    context_length = model.max_position_embeddings
     if scaling:
-        reach = max(reach, int((scaling.original_max_position_embeddings or reach) * scaling.factor))
+        context_length = max(
+            context_length, int((scaling.original_max_position_embeddings or context_length) * scaling.factor)
+        )
     recomputes_all = memory.recompute_layers == model.num_hidden_layers
     asked_groups = config.memory.head_groups
     found = {
         f"data.seq_len={data.seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
-        "a pretrained model may need model.rope_scaling": data.seq_len > reach,
+        "a pretrained model may need model.rope_scaling": data.seq_len > context_length,
         f"tp × sp = {layout.size('tp', 'sp')} exceeds the {model.num_attention_heads} heads, so some ranks idle in "
         "attention; parallel.ring has no such limit": layout.size("tp", "sp") > model.num_attention_heads,
         f"memory.head_groups={asked_groups} is more than a rank has heads; using {groups}": (
@@ -99,4 +102,7 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
     }
     lines = [f"warning: {text}" for text, applies in found.items() if applies]
+    lines += [
+        f"warning: model.{key} changes nothing in this model" for key in model.idle_keys() if key in model.override
+    ]
     return [*lines, *filter(None, [padding_warning(config, layout)])]

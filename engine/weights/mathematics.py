@@ -73,10 +73,10 @@ def continued(
         if not any(stated.items() <= earlier.items() for earlier in record.earlier_contexts):
             recipe = recipe.model_copy(update={key: getattr(model, key) for key in stated})
 
-    def reach(candidate: ModelConfig, length: int) -> tuple[float, int, int]:
+    def context_length(candidate: ModelConfig, length: int) -> tuple[float, int, int]:
         return candidate.rope_stretch(seq_len), candidate.max_position_embeddings, length
 
-    extends = reach(recipe, seq_len) > reach(kept, record.trained_length)
+    extends = context_length(recipe, seq_len) > context_length(kept, record.trained_length)
     chosen = recipe if extends and (trains or seq_len > record.trained_length) else kept
     try:
         return chosen.replace(layer_types=chosen.layer_types if chosen.sliding_window else None)

@@ -12,8 +12,8 @@ from ..spec import Layer, Norms
 @register("exaone4")
 class Exaone4(Architecture):
     sliding_window_pattern: NonNegativeInt | Annotated[str, StringConstraints(pattern="^[LG]+$")] | None = 4
-    """Without `layer_types`, one layer in this many does not slide: 6 in `gemma3_text`, and 4 in `olmo3` and `exaone4`.
-    The last also takes a cycle of local and global layers, such as `LLLG`."""
+    """Without `layer_types`, one layer in this many does not slide. The default is the family's. `exaone4` also takes a
+    cycle of local and global layers, such as `LLLG`."""
 
     def slides_by_default(self, index: int) -> bool:
         if isinstance(pattern := self.sliding_window_pattern, str):

@@ -36,6 +36,8 @@ class LocalGlobal(Architecture):
         local = read_rope({"rope_parameters": _object(by_type, SLIDING)}, fields["rope_local_base_freq"], None)
         if local["rope_scaling"]:
             raise Editable(f"rope_parameters scales the layers of {SLIDING}, and Ithaca scales only those of {FULL}")
+        if fields["sliding_window"] is None and fields["layer_types"] is None:
+            raise Editable("sliding_window is null, yet most layers slide; give a window, or layer_types")
         return fields | {"rope_local_base_freq": local["rope_theta"]}
 
     def to_hf(self) -> dict[str, Any]:

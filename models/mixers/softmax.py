@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ...parallel_state.errors import Refusal
 from ..attention.heads import Heads
 from ..rope import Rope
 from ..spec import Mixer, ModelSpec, Norm, Param, Weights, column, row
@@ -25,6 +26,13 @@ class SoftmaxAttention(Mixer):
     output_bias: bool = False
     qk_norm: Norm | None = None
     qk_norm_spans_heads: bool = False  # The norms cover the whole projection, and not each head by itself.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self).mix is not Mixer.mix:
+            raise Refusal(f"the kernels mix a SoftmaxAttention, so for `mix`, derive {type(self).__name__} from Mixer.")
+        if self.qk_norm_spans_heads and type(self.qk_norm) is not Norm:
+            raise Refusal("qk_norm_spans_heads needs qk_norm to be a plain Norm.")
 
     @property
     def heads(self) -> Heads:

@@ -69,3 +69,7 @@ class Ops:
     def sum_over_tp(self, x: Tensor) -> Tensor:
         """For a sum over features that tp has split."""
         return x if self.tp.size == 1 else sum_over_ranks(x, self.tp.size, self.tp.rank, self.tp.name)
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """[tokens, ...] -> [tokens / tp, ...], for a tensor that is equal on all tp ranks."""
+        return x.chunk(self.tp.size)[self.tp.rank]

@@ -9,9 +9,11 @@ import transformers
 
 from ithaca.engine.config.load import load_config
 from ithaca.engine.export.export import export
+from ithaca.engine.runtime.summary import setting_warnings
 from ithaca.models import Architecture
 from ithaca.models.hf_config import read_hf_config, to_hf_config
-from ithaca.parallel_state import Refusal
+from ithaca.models.memory import MemoryOptions
+from ithaca.parallel_state import Layout, Refusal
 from tests import tiny_hf
 from tests.engine.runs import rank_train, stored
 from tests.engine.test_parity import assert_layout_matches
@@ -165,6 +167,7 @@ def test_a_sparse_config_reads_and_exports_as_transformers_reads_it(tmp_path, fa
         ({"model_type": "gemma3_text", "rope_parameters": {SLIDING: YARN}}, "scales the layers of sliding_attention"),
         ({"model_type": "olmo3", "rope_parameters": {"rope_theta": 5.0}}, "one object for full_attention"),
         ({"model_type": "olmo3", "rope_scaling": {"type": "yarn", "factor": 2}}, "call it rope_type"),
+        ({"model_type": "gemma3_text", "sliding_window": None}, "sliding_window is null"),
         ({"model_type": "olmo2", "clip_qkv": 8}, "clip_qkv"),
         ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers has 2 entries"),
     ],
@@ -179,6 +182,11 @@ def test_a_familys_keys_go_with_it():
     with pytest.raises(Refusal, match="query_pre_attn_scalar has no effect with model_type=llama"):
         load_config("tiny", ["model.query_pre_attn_scalar=3"])
     assert "query_pre_attn_scalar" not in load_config("gemma3-1b", ["model.model_type=qwen3"]).model.model_dump()
+    assert load_config("llama3.2-1b", ["model.model_type=gemma3_text"]).model.hidden_act == "gelu_pytorch_tanh"
+    idle = load_config("tiny", ["model.model_type=olmo3", "model.sliding_window_pattern=2"])
+    assert "warning: model.sliding_window_pattern changes nothing in this model" in setting_warnings(
+        idle, Layout(), MemoryOptions()
+    )
     cut = load_config("gemma3-1b", ["model.num_hidden_layers=7"]).model
     assert [cut.window(index) for index in range(7)] == [*[512] * 5, None, 512]
 

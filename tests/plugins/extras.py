@@ -10,7 +10,7 @@ from ithaca.models import FeedForward, LossTerm, SublayerKeys, column, register,
 
 @dataclass(frozen=True, kw_only=True)
 class SparseMlp(FeedForward):
-    """Its first loss is a share of a sum over features that tp splits. Its second is for the rank's own tokens."""
+    """Its first loss needs a sum over features that tp splits."""
 
     losses: tuple = ("activity", "size")
     width: int
@@ -22,7 +22,11 @@ class SparseMlp(FeedForward):
     def forward(self, x, weights, ops):
         active = ops.column(x, weights["fc1"])[0].relu().square()
         y = ops.row(active, weights["fc2"])
-        return [y, self.penalty * active.sum(1), self.penalty * y.square().mean(1)]
+        return [
+            y,
+            self.penalty * ops.own_tokens(ops.sum_over_tp(active.sum(1)) + 1).sqrt(),
+            self.penalty * y.square().mean(1),
+        ]
 
 
 @register("sparse_mlp")
@@ -62,5 +66,5 @@ class Whitened(Optimizer):
 class InverseSqrt(Schedule):
     shift: int = 0
 
-    def height(self, step, warmup, total):
-        return ((warmup + self.shift) / (step + self.shift)) ** 0.5
+    def height(self, done, warmup, total):
+        return ((warmup + self.shift) / (done + self.shift)) ** 0.5

@@ -42,7 +42,7 @@ def losses(weights, inputs, targets, llama):
         "loss": entropy.double().sum(),
         "loss/focal": (0.5 * (1 - hit) ** 2 * entropy).sum(),
         "loss/drift": (0.01 * hidden[:, 0] ** 2 * (positions + targets % 3)).sum(),
-        "loss/activity": PENALTY * active.sum(),
+        "loss/activity": PENALTY * (active.sum(1) + 1).sqrt().sum(),
         "loss/size": PENALTY * (y**2).mean(1).sum(),
     }
 

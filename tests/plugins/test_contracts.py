@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from ithaca.engine import Optimizer, Shard, Step
-from ithaca.models import GatedMlp, LossTerm, Mixer, Param, SublayerKeys, column, register, row
+from ithaca.models import GatedMlp, LossTerm, Mixer, Norm, Param, SoftmaxAttention, SublayerKeys, column, register, row
 from ithaca.models.contracts import check_contracts
+from ithaca.models.loss import HeadLoss
 from ithaca.parallel_state import Refusal
 from tests.oracle import make_config
 
@@ -90,6 +91,9 @@ def test_mistakes_in_a_class_are_named():
     with pytest.raises(Refusal, match=r"Mlp\.losses cannot be hashed"):
         ffn(None, losses=["size"])
 
+    with pytest.raises(Refusal, match="derive Own from Mixer"):
+        type("Own", (SoftmaxAttention,), {"mix": Mixing.mix})(num_heads=1, kv_heads=1, head_dim=2, rope=None)
+
     class Returning(Optimizer):
         def state_shapes(self, param):
             return {}
@@ -99,3 +103,13 @@ def test_mistakes_in_a_class_are_named():
 
     with pytest.raises(Refusal, match="in place"):
         Returning().update_all([Shard("w", Param((1,)), torch.ones(1), torch.ones(1), {}, (), None)], Step(1, 0.1))
+
+
+def test_the_head_uses_a_norm_of_the_familys_own():
+    class Doubled(Norm):
+        def __call__(self, x, weight, ops):
+            return 2 * super().__call__(x, weight, ops)
+
+    x, head, ids = torch.ones(1, 2), torch.tensor([[1.0, 0], [0, 0]]), torch.tensor([0])
+    found = HeadLoss(vocab_size=2, first_id=0, norm=Doubled(0)).scores(x, torch.ones(2), head, ids).losses
+    assert found.item() == pytest.approx(-torch.tensor(2.0).sigmoid().log().item())

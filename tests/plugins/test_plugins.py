@@ -11,11 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from ithaca.engine.config.load import load_config
+from ithaca.engine import Shard, Step
+from ithaca.engine.config.load import dump_config, load_config
 from ithaca.engine.diagnostics.rehearsal import trace
 from ithaca.engine.export.export import export
+from ithaca.engine.optim.adamw import AdamW
+from ithaca.engine.optim.schedules import WarmupStableDecay
 from ithaca.engine.plan.estimate import plan_for
 from ithaca.engine.plan.resolve import cluster_for
+from ithaca.models import Param, register
 from ithaca.models.plugins import VARIABLE
 from ithaca.parallel_state import Failure, Refusal
 from tests.engine.runs import column, rank_train, stored
@@ -176,6 +180,38 @@ def refuses_each():
         with pytest.raises(Refusal, match=words):
             load_config(EXAMPLE / "conv.yaml", keys.split(" "))
     assert not example("loss.focal=false").loss_terms
+    assert example("loss.focal.gamma=5 loss.focal=true").loss.terms["focal"].gamma == 5
+
+
+def keeps_what_was_meant(folder):
+    (folder / "resolved.yaml").write_text(dump_config(load_config("tiny")))
+    (folder / "own.yaml").write_text("extends: resolved.yaml\nmodel: {sublayers: [{type: sparse_mlp}]}")
+    (folder / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 2}')
+    config = load_config(folder / "own.yaml", [f"model.hf={folder}", "lora.rank=2"])
+    assert config.model.hidden_size == 4096 and config.lora.targets[-2:] == ["fc1", "fc2"]
+
+    @register("slow_adam")
+    class SlowAdam(AdamW):
+        betas: tuple[float, float] = (0.5, 0.6)
+
+        def update(self, shard, step):
+            shard.weight.fill_(7)
+
+    @register("clashing")
+    class Clashing(WarmupStableDecay):
+        eps: float = 0.5
+
+    optimizer = load_config(folder / "resolved.yaml", ["optimizer.name=slow_adam"]).optimizer
+    optimizer.update_all([shard := Shard("w", Param((1,)), torch.ones(1), torch.ones(1), {}, (), None)], Step(1, 0.1))
+    assert optimizer.betas == (0.5, 0.6) and shard.weight == 7
+    with pytest.raises(Refusal, match="AdamW and Clashing both have a key eps"):
+        load_config("tiny", ["optimizer.schedule=clashing"])
+    keys = ["optimizer.name=whitened", "optimizer.schedule=clashing", "optimizer.decay_share=0.3"]
+    assert load_config("tiny", keys).optimizer.decay_share == 0.3
+
+
+def test_layers_of_a_config_and_subclasses_keep_what_was_meant(tmp_path):
+    on_ranks(1, keeps_what_was_meant, tmp_path)
 
 
 def test_a_plugins_keys_are_typed_and_never_ignored():
