@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from pytest import approx
@@ -41,6 +42,7 @@ def generated(model, ids):
     return model.generate(torch.tensor([ids]), max_new_tokens=150)[0, len(ids) :].tolist()
 
 
+@pytest.mark.slow
 def test_each_link_starts_where_the_last_ended_and_the_model_stops(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Like Llama's, this tokenizer adds a BOS. Like Qwen3's, its EOS is the end of a turn.

@@ -75,6 +75,7 @@ class BlockWork:
         self.is_attention = isinstance(mixer, SoftmaxAttention)
         self.qk_norm = isinstance(mixer, SoftmaxAttention) and mixer.qk_norm is not None
         self.qk_norm_spans_heads = isinstance(mixer, SoftmaxAttention) and mixer.qk_norm_spans_heads
+        self.value_is_adapted = adapter_names(f"{mixer.name}.v_proj.weight")[0] in self.params
         self._by_tp = mixer.heads.over_ranks(sharding.tp)
         self.mixer_in, self.mixer_out = self._linears(mixer.name, 0), self._linears(mixer.name, 1)
         self.ffn_in, self.ffn_out = self._linears(layer.ffn.name, 0), self._linears(layer.ffn.name, 1)

@@ -58,6 +58,11 @@ def _tp(work: Work) -> float:
         stream += narrow_stream * sum(
             each * linears.adapted for each, linears in zip(calls, block.linears, strict=True)
         )
+        if block.qk_norm_spans_heads and block.value_is_adapted:  # V has no gradient in the pass for the norms alone.
+            in_groups = count.whole * (work.overlapped(block).groups > 1) + count.recomputed * (
+                work.grouped(block).groups > 1
+            )
+            stream -= 2 * narrow_stream * in_groups
         stream += _norm_statistics(work, block, count) * 2 / tp  # An all-reduce sends two tp-ths for each peer.
         regrouped += count.total * block.regrouped * work.value_bytes / tp
     summed = 2 * (1 - 1 / tp) * 4 * work.model.replicated / work.shards

@@ -14,6 +14,7 @@ from tests.engine.runs import run
 QUICK = "train.compile=false train.dtype=fp32 data.seq_len=128 train.steps=20 eval.samples=40 model.head_dim=16"
 
 
+@pytest.mark.slow
 def test_the_main_job_exports_what_it_trained(tmp_path):
     job, export = (Context(name, FOUR_CORES, tmp_path, tmp_path) for name in ("main-job", "export-loss"))
     with pytest.raises(Stop, match="did not pass"):

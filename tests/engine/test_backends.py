@@ -41,7 +41,7 @@ def proved(**sections):
 
 
 def test_a_kernel_that_disagrees_is_passed_over_or_refused(monkeypatch):
-    monkeypatch.setattr(CpuFlash, "_needs_bands", lambda *_: False)  # which drops the window
+    monkeypatch.setattr(CpuFlash, "_band_rows", lambda *_: None)  # which drops the window
     windowed = MODEL | {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]}
     assert (proved().attention.key, proved().passed_over) == ("cpu", [])
     chosen = proved(model=windowed)

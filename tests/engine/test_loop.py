@@ -286,6 +286,7 @@ def test_padding_does_not_count_as_work(tmp_path):
     assert done == pytest.approx(4 * document_flops(run_config(tmp_path, "run"), 17))
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(tmp_path):
     assert survive(tmp_path, kills=6, seed=1).total() == 6
 

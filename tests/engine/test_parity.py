@@ -19,8 +19,6 @@ from tests.oracle import (
 )
 from tests.ranks import run_ranks
 
-SLOW_TO_COMPILE = ("sp4", "tp2 sp2 dp2")
-
 
 def layout(name):
     """`tp2 dp2` -> 4 ranks and their `parallel` section."""
@@ -42,8 +40,8 @@ def rank_steps_of_each(configs, weights, samples):
 @pytest.mark.parametrize(
     ("name", "compiled"),
     [
-        pytest.param(name, True, marks=pytest.mark.slow) if compiled and name in SLOW_TO_COMPILE else (name, compiled)
-        for name in ("dp1", "dp2", "sp2 dp2", "replicas2 dp2", *SLOW_TO_COMPILE)
+        pytest.param(name, True, marks=pytest.mark.slow) if compiled and name != "dp1" else (name, compiled)
+        for name in ("dp1", "dp2", "sp2 dp2", "replicas2 dp2", "sp4", "tp2 sp2 dp2")
         for compiled in (False, True)
     ],
     ids=lambda value: {False: "eager", True: "compiled"}.get(value),

@@ -53,7 +53,8 @@ def test_the_plan_finds_the_rank_that_needs_the_most_memory(sizes, thirds_recomp
     recomputed = (sizes[0] * sizes[1] + sizes[2]) * thirds_recomputed // 3
     config = pipeline(*sizes, "memory.mode=fastest", f"memory.recompute_layers={recomputed}")
     plan = plan_for(config, cluster_for(config, config.parallel.pp, "cpu"))
-    ranks = [_Rank(plan.work, Activations(plan.work), rank) for rank in range(config.parallel.pp)]
+    activations = {block: Activations(plan.work, block) for block in plan.work.model.places}
+    ranks = [_Rank(plan.work, activations, rank) for rank in range(config.parallel.pp)]
     assert plan.peak.bytes == max(rank.peak().bytes for rank in ranks)
 
 

@@ -18,7 +18,6 @@ from ithaca.engine.runtime.batches import Batcher
 from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.training.guard import Guard
-from ithaca.models.parameters import local
 from ithaca.parallel_state import Failure, ProcessGroupManager, Refusal
 from tests.oracle import (
     joined_steps,
@@ -39,16 +38,15 @@ from tests.watching import LargestTensor
 
 def norm_gradient_from_256_and_1(config):
     trainer = start_trainer(config, loud_weights(config))
-    norm, share = trainer.stages[0].norm, 256 if dist.get_rank() == 0 else 1
+    share = 256 if dist.get_rank() == 0 else 1
 
-    def with_planted_gradient():
-        weight = local(norm.weight)
+    def plant_gradient(head, arguments):
+        _, weight, *_ = arguments
         weight.register_hook(lambda grad: torch.full_like(grad, share))
         assert weight.dtype == torch.bfloat16
         assert not torch.autograd.is_multithreading_enabled(), "on a GPU, the backward pass would leave this thread"
-        return weight
 
-    norm.local = with_planted_gradient
+    trainer.stages[0].lm_head.register_forward_pre_hook(plant_gradient, prepend=True)
     trainer.compute_gradients(trainer.batcher(uneven_samples(config), 0))
     return trainer.gradient_pieces()["model.norm.weight"].data
 
@@ -241,7 +239,7 @@ def test_flops_equal_torchs_count():
     ("sections", "message"),
     [
         ({"parallel": {"tp": 16}}, "parallel.tp=16 exceeds model.num_attention_heads=8"),
-        ({"parallel": {"tp": 4}, "model": {"vocab_size": 9}}, "model.vocab_size=9 leaves a rank"),
+        ({"parallel": {"tp": 4}, "model": {"vocab_size": 9}}, "embed_tokens.weight, of shape .9, 32., leaves a rank"),
         ({"parallel": {"pp": 3}}, "makes 3 stages, more than model.num_hidden_layers=2"),
         ({"parallel": {"pp": 2, "pp_layers": [1, 2]}}, "needs 2 numbers that add up to"),
         ({"parallel": {"pp_interleave": 2}}, "need parallel.pp above 1"),

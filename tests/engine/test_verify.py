@@ -44,6 +44,7 @@ def rank_verify_with_a_high_loss(config):
     return rank_verify(config)
 
 
+@pytest.mark.slow
 def test_rounding_that_repeated_tokens_share_passes_and_a_loss_a_thousandth_off_fails(tmp_path):
     """With this seed, one rank's own error in the loss is small by luck, and the layout's is of the usual size."""
     data = {"train": write_corpus(tmp_path / "long", documents=4000)}
@@ -61,6 +62,7 @@ def test_a_large_model_is_cut_in_depth_and_length():
     assert (small.model.hidden_size, config.model.num_hidden_layers) == (8192, 80)
 
 
+@pytest.mark.slow
 def test_smollm2_gives_transformers_loss_on_real_text_at_sp3(tmp_path):
     import transformers
 

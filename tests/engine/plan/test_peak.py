@@ -15,6 +15,7 @@ from ithaca.engine.runtime.trainer import Trainer
 GIB = 2**30
 SHALLOW = "model.num_hidden_layers=2 model.vocab_size=8192 memory.loss_tile_tokens=64K"
 LONG = f"{SHALLOW} train.global_batch=1 data.seq_len=512K"
+UNBANDED = "model.sliding_window_pattern=2 model.sliding_window=1M"  # A CPU traces a short window in many calls.
 LORA = f"{SHALLOW} train.global_batch=1 data.seq_len=256 lora.rank=64"
 
 
@@ -46,8 +47,8 @@ def test_the_estimate_is_near_a_real_runs_peak(ranks, overrides):
         ("qwen2.5-7b", 4, f"{LORA} memory.mode=fastest model.vocab_size=152064 train.global_batch=8"),
         ("qwen3-4b", 4, f"{LORA} memory.mode=lean model.vocab_size=152064"),
         ("qwen2.5-7b", 2, f"{LORA} memory.mode=lean lora.quantize=nf4"),
-        ("gemma3-1b", 2, f"{LONG} memory.mode=fastest model.sliding_window_pattern=2 model.final_logit_softcapping=30"),
-        ("olmo3-7b", 2, f"{LONG} memory.mode=fastest parallel.tp=2 model.pad_token_id=null"),
+        ("gemma3-1b", 2, f"{LONG} memory.mode=fastest {UNBANDED} model.final_logit_softcapping=30"),
+        ("olmo3-7b", 2, f"{LONG} memory.mode=fastest parallel.tp=2 model.pad_token_id=null {UNBANDED}"),
         (
             "olmo2-1b",
             2,

@@ -46,6 +46,7 @@ def end_job(run):
         os.kill(record["pid"], signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_plan_launch_watch_stop_and_resume(page, tmp_path, request):
     run, state = tmp_path / "runs/first", page.locator("#run-state")
     request.addfinalizer(lambda: end_job(run))
