@@ -25,7 +25,7 @@ demo: .venv/has-base
 	@echo
 	@echo "That was a byte-level Llama on two ranks, each with half of every sequence. To try next:"
 	@echo "  . .venv/bin/activate"
-	@echo "  ithaca verify tiny parallel.tp=2 parallel.sp=2 --nproc 4     # hold a layout against one rank"
+	@echo "  ithaca verify tiny parallel.tp=2 parallel.sp=2 --nproc 4     # test a layout against one rank"
 	@echo "  ithaca train runs/demo/config.yaml train.steps=300 parallel.sp=1 parallel.tp=2 --nproc 2   # go on, on another layout"
 	@echo "  ithaca export runs/demo runs/demo-hf                         # a folder that Transformers loads"
 
