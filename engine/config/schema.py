@@ -12,6 +12,8 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -25,6 +27,7 @@ from .data import DataConfig
 from .loss import LossConfig
 from .numbers import Count, Length
 from .optimizer import OptimizerConfig
+from .sets import with_sorted_sets
 from .slurm import SlurmConfig
 
 Layers = NonNegativeInt | Literal["all"]
@@ -153,6 +156,10 @@ class KernelsConfig(Settings):
     """Whose fused AdamW. A checkpoint of either resumes with the other."""
     norm: Literal["torch", "apex"] = "torch"
     """Whose RMSNorm."""
+
+
+# Stored configs list a Llama's linears as the default.
+_STORED_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def _as_typed(targets: Any) -> Any:
@@ -350,19 +357,14 @@ class Config(Settings):
     def trained_shapes(self) -> dict[str, Shape]:
         return {name: param.shape for name, param in self.trained_params().items()}
 
+    @model_serializer(mode="wrap")
+    def _in_one_order(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return with_sorted_sets(handler(self), self)
+
     @model_validator(mode="after")
     def _name_the_targets(self) -> Self:
-        if not self.lora.rank:  # Stored configs list a Llama's linears as the default.
-            is_default = self.lora.targets == [
-                "q_proj",
-                "k_proj",
-                "v_proj",
-                "o_proj",
-                "gate_proj",
-                "up_proj",
-                "down_proj",
-            ]
-            self.lora.targets = ["all-linear"] if is_default or self.lora.targets == ["all"] else self.lora.targets
+        if not self.lora.rank:
+            self.lora.targets = ["all-linear"] if self.lora.targets in (_STORED_TARGETS, ["all"]) else self.lora.targets
             return self
         known = {name.lower(): name for name in map(linear_name, self.model.spec.linears)}
         given = [name.lower() for name in self.lora.targets]
