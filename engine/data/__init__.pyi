@@ -1,9 +1,9 @@
 from .background import prefetch as prefetch
 from .corpus import DocumentSpan as DocumentSpan
 from .corpus import Sample as Sample
+from .indexed import write_indexed as write_indexed
 from .plugin import DataSource as DataSource
 from .samples import Samples as Samples
 from .samples import open_samples as open_samples
 from .validation import open_for_evaluation as open_for_evaluation
 from .validation import open_validation as open_validation
-from .writer import write_indexed as write_indexed

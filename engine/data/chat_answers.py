@@ -5,7 +5,7 @@ the whole conversation with its beginnings, which many templates write otherwise
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,21 +42,14 @@ class Rendered:
     text: str
     tags: dict[Tag, int]
     """The offset at which each tag first stood, in the order of the text."""
-    marks: list[Span]
-    """What `{% generation %}` encloses."""
 
     @classmethod
-    def of(cls, tagged: str, marks: list[Span]) -> "Rendered":
-        tags, removed, before = {}, 0, []
-        edges = [edge for mark in marks for edge in mark]
+    def of(cls, tagged: str) -> "Rendered":
+        tags, removed = {}, 0
         for match in _TAG.finditer(tagged):
-            while len(before) < len(edges) and edges[len(before)] <= match.start():
-                before.append(removed)
             tags.setdefault(Tag(int(match[1]), match[2]), match.start() - removed)
             removed += len(match[0])
-        before += [removed] * (len(edges) - len(before))
-        edges = [edge - shift for edge, shift in zip(edges, before, strict=True)]
-        return cls(_TAG.sub("", tagged), tags, list(zip(edges[::2], edges[1::2], strict=True)))
+        return cls(_TAG.sub("", tagged), tags)
 
     @cached_property
     def ranks(self) -> dict[int, list[int]]:
@@ -83,7 +76,7 @@ class Answers:
         """`has_prompt`: the template has a generation prompt. `overhang` is what it writes after the last turn."""
         self._plain, self._render, self._has_prompt, self._overhang = chat, render, has_prompt, overhang
         self._tagged = _tagged(chat, needs_reasoning)
-        self._given = list(Rendered.of(repr((self._tagged.tools, self._tagged.messages)), []).tags)
+        self._given = list(Rendered.of(repr((self._tagged.tools, self._tagged.messages))).tags)
         self._context = {
             tag for tag in self._given if tag == TOOLS or chat.messages[tag.message]["role"] in ("system", "developer")
         }
@@ -149,7 +142,7 @@ class Answers:
                 "Split it, or set data.chat.template to one that marks the answers with {% generation %}"
             )
         tagged = text == whole.text  # a template that looks into the texts may be misled by the tags
-        spans = [self._span(index, whole if tagged else Rendered(text, {}, []), tagged) for index in served]
+        spans = [self._span(index, whole if tagged else Rendered(text, {}), tagged) for index in served]
         if marks:
             spans = [(max(a, c), min(b, d)) for a, b in spans for c, d in marks if max(a, c) < min(b, d)]
         return Document(text, spans)
@@ -160,7 +153,7 @@ class Answers:
         here, there = _last_shared_tag(turn, prompt, index)
         agreed = shared_length(turn.text[here:], prompt.text[there:])
         head = prompt.text[: there + agreed]
-        if len(turn.ranks.get(index, [])) < 1 or here + agreed > start:
+        if index not in turn.ranks or here + agreed > start:
             raise self._cannot_tell(index)
         shift = len(head) - here - agreed
         return Document(head + turn.text[here + agreed :], [(start + shift, end + shift)])
@@ -188,11 +181,11 @@ class Answers:
                 return self._rendered(index, True, chat)
         # Then the prompt is what stands before any answer. A space there belongs to the answer's first word.
         probe = [*chat.messages[:index], {"role": "assistant", "content": STAND_IN}]
-        return Rendered.of(self._render(replace(chat, messages=probe), False)[0].partition(STAND_IN)[0].rstrip(" "), [])
+        return Rendered.of(self._render(replace(chat, messages=probe), False)[0].partition(STAND_IN)[0].rstrip(" "))
 
     def _rendered(self, end: int, prompt: bool = False, chat: Chat | None = None) -> Rendered:
         chat = chat or self._tagged
-        return Rendered.of(*self._render(replace(chat, messages=chat.messages[:end]), prompt))
+        return Rendered.of(self._render(replace(chat, messages=chat.messages[:end]), prompt)[0])
 
     def _left_out(self, tag: Tag) -> BadRecord:
         role, way_out = self._plain.messages[tag.message]["role"], "Remove such records"
@@ -233,8 +226,7 @@ def shared_length(one: Any, other: Any) -> int:
 
 def _last_shared_tag(whole: Rendered, part: Rendered, messages: int) -> tuple[int, int]:
     """Finds the last tag of the first `messages` that both texts have, and returns its offset in each."""
-    shared: Iterator[Tag] = (tag for tag in reversed(part.tags) if tag in whole.tags and 0 <= tag.message < messages)
-    tag = next(shared, None)
+    tag = next((tag for tag in reversed(part.tags) if tag in whole.tags and 0 <= tag.message < messages), None)
     return (whole.tags[tag], part.tags[tag]) if tag else (0, 0)
 
 

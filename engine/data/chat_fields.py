@@ -17,7 +17,7 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-def understood(record: dict[str, Any], is_table: bool) -> Chat | Completion | None:
+def parse_record(record: dict[str, Any], is_table: bool) -> Chat | Completion | None:
     """Reads a record of any format. Returns None if it has no answer to learn."""
     try:
         fields = from_table(record) if is_table else record

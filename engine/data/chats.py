@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...parallel_state.errors import Refusal
-from .chat_fields import PREFERENCES, understood
+from .chat_fields import PREFERENCES, parse_record
 from .chat_format_1 import Format1Tokenizer, parse_format_1
 from .chat_formats import BadRecord, is_conversation
 from .chat_template import ChatTokenizer, Encoded
@@ -18,7 +18,7 @@ from .shards import MemoryShard
 from .vocabulary import Vocabulary
 
 MAX_TOKENS = 2**30  # each rank holds them all, at 5 bytes each
-TELLING_RECORDS = 100
+INSPECTED_RECORDS = 100
 
 
 @dataclass(kw_only=True)
@@ -37,9 +37,8 @@ class Conversations(MemoryShard):
 
 def holds_conversations(files: list[str]) -> bool:
     """The first record that is a conversation or a text decides. Preferences count, to be refused by name."""
-    for record in islice(
-        (record for _, record in records_in(files) if not isinstance(record, Broken)), TELLING_RECORDS
-    ):
+    records = (record for _, record in records_in(files) if not isinstance(record, Broken))
+    for record in islice(records, INSPECTED_RECORDS):
         if is_conversation(record):
             return True
         if "text" in record:
@@ -114,7 +113,7 @@ def _documents(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTok
     """Returns the record's documents that have something to learn, or None if it is too long."""
     if isinstance(record, Broken):
         raise BadRecord(f"{record.fault}. Mend or remove the record")
-    chat = (parse_format_1 if isinstance(tokenizer, Format1Tokenizer) else understood)(record, not place.line)
+    chat = (parse_format_1 if isinstance(tokenizer, Format1Tokenizer) else parse_record)(record, not place.line)
     documents = tokenizer.encode(chat) if chat else []
     return documents and [document for document in documents if document.learned[1:].any()]
 

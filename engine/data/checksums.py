@@ -1,5 +1,6 @@
 """Checksums of a `.bin` and its `.idx`, one for each block, so that what is read can be checked as it is read."""
 
+import io
 import struct
 from array import array
 from collections.abc import Iterable
@@ -71,13 +72,9 @@ class Checksums:
         """`content` is whole blocks of the file `path`, from byte `offset`."""
         start = HEADER.size + 8 * (first_block + offset // BLOCK)
         size = 8 * blocks_in(len(content))
-        if self.held:
-            entries = self.held[start : start + size]
-        else:
-            with open_raw(self.prefix + CHECKSUMS) as file:
-                file.seek(start)
-                entries = file.read(size).ljust(size)
-        expected = np.frombuffer(entries, "<u8") ^ np.uint64(self.total)
+        with io.BytesIO(self.held) if self.held else open_raw(self.prefix + CHECKSUMS) as file:
+            file.seek(start)
+            expected = np.frombuffer(file.read(size).ljust(size), "<u8") ^ np.uint64(self.total)
         if not len(wrong := np.flatnonzero(expected != np.fromiter(_hashes(content), "<u8"))):
             return
         where = f"in the {BLOCK:,} bytes from byte {offset + int(wrong[0]) * BLOCK:,}"

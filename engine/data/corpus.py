@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from .boundaries import Reading
 from .integrity import Version
 from .shards import Found, LongDocuments, ShardSlice
 from .vocabulary import Vocabulary
+
+Kind = Literal["tokens", "text", "conversations", "plugin"]
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,9 @@ class Corpus:
     fingerprint: str
     packed: bool
     notes: list[str]
-    conversations: bool = False
-    version: Version | None = None
+    kind: Kind
+    version: Version | None
     """None if the fingerprint covers every token."""
-    from_plugin: bool = False
 
     def __post_init__(self) -> None:
         self.parts = [part for part in self.parts if part.size]

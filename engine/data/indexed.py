@@ -4,10 +4,12 @@ import mmap
 import os
 import struct
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from ...parallel_state.errors import Refusal
 from .checksums import BLOCK, CHECKSUMS, Checksums, blocks_in
@@ -18,20 +20,22 @@ HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, entr
 DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
 MAX_EMPTY = 2**22  # empty sequences or documents in one read: bounds what a damaged index can make us allocate
 SCAN_SEQUENCES = 4096  # more are read with read-ahead: on a network disk, a fault for each page would take hours
-CHECKED_AT_ONCE = 2**24  # bytes
+BYTES_CHECKED_AT_ONCE = 2**24
+ENTRIES_WRITTEN_AT_ONCE = 2**16
+MAX_LENGTH = 2**31 - 1
 
 # Each sequence's length in tokens, each sequence's offset in bytes, and each document's first sequence.
 Tables = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-@dataclass(frozen=True)
 class _File:
     """A file as it was at start-up."""
 
-    path: str
-    size: int
-    changed: int
-    first_block: int
+    def __init__(self, path: str, first_block: int) -> None:
+        if not os.path.isfile(path):
+            raise Refusal(f"{path} is missing. A Megatron corpus is a pair of files, PREFIX.bin and PREFIX.idx.")
+        status = os.stat(path)
+        self.path, self.size, self.changed, self.first_block = path, status.st_size, status.st_mtime_ns, first_block
 
 
 class IndexedShard:
@@ -44,8 +48,8 @@ class IndexedShard:
     origins = ()
 
     def __init__(self, prefix: str) -> None:
-        self.prefix, self._bin = prefix, _find(f"{prefix}.bin", 0)
-        self._index = _find(f"{prefix}.idx", blocks_in(self._bin.size))
+        self.prefix, self._bin = prefix, _File(f"{prefix}.bin", 0)
+        self._index = _File(f"{prefix}.idx", blocks_in(self._bin.size))
         self.path, self.stored_bytes = self._bin.path, self._bin.size + self._index.size
         self.changed = max(self._bin.changed, self._index.changed)
         """When either file was last written, in nanoseconds."""
@@ -111,8 +115,8 @@ class IndexedShard:
             self._verify(file, 0, file.size)
 
     def _verify(self, file: _File, start: int, stop: int) -> None:
-        for at in range(start, stop, CHECKED_AT_ONCE) if self.checksums else ():
-            self._read(file, at, min(at + CHECKED_AT_ONCE, stop))
+        for at in range(start, stop, BYTES_CHECKED_AT_ONCE) if self.checksums else ():
+            self._read(file, at, min(at + BYTES_CHECKED_AT_ONCE, stop))
 
     def _read(self, file: _File, start: int, stop: int) -> memoryview:
         if not self.checksums:
@@ -198,8 +202,51 @@ class IndexedShard:
         return memoryview(mapped)[start - aligned :]
 
 
-def _find(path: str, first_block: int) -> _File:
-    if not os.path.isfile(path):
-        raise Refusal(f"{path} is missing. A Megatron corpus is a pair of files, PREFIX.bin and PREFIX.idx.")
-    status = os.stat(path)
-    return _File(path, status.st_size, status.st_mtime_ns, first_block)
+class IndexedWriter:
+    """`index` must be open for reading too: the offsets are worked out from the lengths written there."""
+
+    def __init__(self, tokens: IO[bytes], index: IO[bytes], dtype: DTypeLike) -> None:
+        self._tokens, self._index, self._dtype = tokens, index, np.dtype(dtype)
+        codes = {known: code for code, known in DTYPES.items()}
+        if self._dtype not in codes:
+            raise ValueError(f"Megatron files hold {', '.join(known.name for known in codes)}, not {self._dtype}")
+        self._code, self._documents, self._unfinished = codes[self._dtype], 0, 0
+        index.write(bytes(HEADER.size))
+
+    def add(self, ids: np.ndarray, ends: ArrayLike) -> np.ndarray:
+        """Appends tokens, among which documents end at the offsets `ends`. Returns those documents' lengths."""
+        stored = ids.astype(self._dtype)
+        if not np.array_equal(stored, ids):
+            raise ValueError(f"document {self._documents} has ids that {self._dtype} cannot hold")
+        edges = np.concatenate([[-self._unfinished], ends]).astype(np.int64)
+        lengths, self._unfinished = np.diff(edges), ids.size - int(edges[-1])
+        if lengths.max(initial=self._unfinished) > MAX_LENGTH:
+            raise Refusal(f"A document has over {MAX_LENGTH:,} tokens, more than a Megatron index holds. Split it.")
+        self._tokens.write(stored.tobytes())
+        self._index.write(lengths.astype("<i4").tobytes())
+        self._documents += len(lengths)
+        return lengths
+
+    def finish(self) -> None:
+        index, count, offset = self._index, self._documents, 0
+        for start in range(0, count, ENTRIES_WRITTEN_AT_ONCE):
+            index.seek(HEADER.size + 4 * start)
+            lengths = np.frombuffer(index.read(4 * min(ENTRIES_WRITTEN_AT_ONCE, count - start)), "<i4")
+            sizes = lengths.astype("<i8") * self._dtype.itemsize
+            index.seek(HEADER.size + 4 * count + 8 * start)
+            index.write((offset + np.cumsum(sizes) - sizes).tobytes())
+            offset += int(sizes.sum())
+        for start in range(0, count + 1, ENTRIES_WRITTEN_AT_ONCE):
+            index.write(np.arange(start, min(start + ENTRIES_WRITTEN_AT_ONCE, count + 1), dtype="<i8").tobytes())
+        index.seek(0)
+        index.write(HEADER.pack(MAGIC, 1, self._code, count, count + 1))
+
+
+def write_indexed(prefix: str | Path, documents: Iterable[ArrayLike], dtype: DTypeLike = np.int32) -> None:
+    """Write `PREFIX.bin` and `PREFIX.idx`, one sequence a document. No EOS is added."""
+    Path(f"{prefix}{CHECKSUMS}").unlink(missing_ok=True)  # of the files that these replace
+    with open(f"{prefix}.bin", "wb") as tokens, open(f"{prefix}.idx", "w+b") as index:
+        writer = IndexedWriter(tokens, index, dtype)
+        for document in map(np.asarray, documents):
+            writer.add(document, [document.size])
+        writer.finish()

@@ -41,7 +41,7 @@ def differ(earlier: Version | None, now: Version | None) -> bool:
     return bool(earlier and now and earlier.checksum and now.checksum and earlier.checksum != now.checksum)
 
 
-def doubts(source: str, earlier: Version | None, now: Version | None) -> list[str]:
+def check_unchanged(source: str, earlier: Version | None, now: Version | None) -> list[str]:
     """Says what a resume cannot verify of a source with the right fingerprint. It refuses if checksums could tell."""
     if not now or (earlier and ((earlier.checksum and now.checksum) or earlier.times == now.times)):
         return []
@@ -54,7 +54,7 @@ def doubts(source: str, earlier: Version | None, now: Version | None) -> list[st
     return [f"warning: {doubt}"]
 
 
-def to_store(earlier: Version | None, now: Version | None) -> Version | None:
+def version_to_store(earlier: Version | None, now: Version | None) -> Version | None:
     """A checksum that cannot be compared today is kept for a start that can."""
     return earlier if earlier and earlier.checksum and now and not now.checksum else now
 

@@ -27,8 +27,7 @@ MAX_ENTRIES = 2**31 - 1  # sequences over all epochs, or samples: Megatron's ind
 class MegatronBlend:
     """All of `data.train` as one stream. Each shard is one prefix of Megatron's `--data-path`."""
 
-    source = "data.train, in Megatron's order"
-    packed = conversations = from_plugin = False
+    source, kind, packed = "data.train, in Megatron's order", "tokens", False
 
     def __init__(self, data: DataConfig, seed: int, corpora: list[Corpus], samples: int) -> None:
         """The order depends on `samples`, the length of the run."""

@@ -11,7 +11,7 @@ from ..config.data import DataConfig
 from .blend import exact_shares
 from .boundaries import FORMAT_1, Reading
 from .corpus import Corpus
-from .integrity import Version, differ, doubts, to_store
+from .integrity import Version, check_unchanged, differ, version_to_store
 from .megatron_order import MegatronBlend
 from .order import Order, Walk
 from .packing import Groups
@@ -80,7 +80,21 @@ class Position(BaseModel):
 
 def earlier_position(data: DataConfig, seed: int, earlier: dict[str, Any] | None, new_stage: bool) -> Position:
     """A checkpoint's position, if the config can go on from it."""
-    state = Position() if earlier is None else _parse(earlier)
+    if earlier is None:
+        return Position()
+    if (version := earlier.get("order_version")) != ORDER_VERSION:
+        raise Refusal(
+            f"The checkpoint's sample order has version {version}, and this release of Ithaca knows {ORDER_VERSION}. "
+            "Use the release that wrote it, or a later one."
+        )
+    try:
+        state = Position.model_validate(earlier)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise Refusal(
+            f"The checkpoint's data position is damaged at {'.'.join(map(str, fault['loc']))}: {fault['msg']}. "
+            "Use another checkpoint."
+        ) from None
     if state.phases:
         _check_settings(data, seed, state, new_stage)
     return state
@@ -107,9 +121,9 @@ def take_over(
     for stream, corpus in zip(streams, corpora, strict=True):
         source = state.sources[stream]
         if stream < known:
-            notes += doubts(corpus.source, source.version, corpus.version)
+            notes += check_unchanged(corpus.source, source.version, corpus.version)
         source.path, source.reading = corpus.source, corpus.reading
-        source.version = to_store(source.version, corpus.version)
+        source.version = version_to_store(source.version, corpus.version)
         if known and stream >= known:
             notes.append(f"{corpus.source}: new to this run, and read from its start")
         if source.order.packed != corpus.packed and not new_stage and stream in state.phases[-1].streams:
@@ -138,22 +152,6 @@ def take_over(
     elif new_stage:
         state.phases.append(last.model_copy(update={"start": 0, "earlier_turns": last.turn(number)}))
     return state, streams, notes
-
-
-def _parse(earlier: dict[str, Any]) -> Position:
-    if (version := earlier.get("order_version")) != ORDER_VERSION:
-        raise Refusal(
-            f"The checkpoint's sample order has version {version}, and this release of Ithaca knows {ORDER_VERSION}. "
-            "Use the release that wrote it, or a later one."
-        )
-    try:
-        return Position.model_validate(earlier)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise Refusal(
-            f"The checkpoint's data position is damaged at {'.'.join(map(str, fault['loc']))}: {fault['msg']}. "
-            "Use another checkpoint."
-        ) from None
 
 
 def _check_settings(data: DataConfig, seed: int, state: Position, new_stage: bool) -> None:
@@ -200,7 +198,7 @@ def _check_is_new(data: DataConfig, corpus: Stream, unmatched: list[SourcePositi
     """Content that the checkpoint does not know must not stand under the name of a source that it does."""
     changed = f"{corpus.source} has changed since the checkpoint"
     namesakes = [old for old in unmatched if _without_keys(old.path) == _without_keys(corpus.source)]
-    if corpus.from_plugin and namesakes:
+    if corpus.kind == "plugin" and namesakes:
         raise Refusal(
             f"{changed}: it gives other tokens than {namesakes[-1].path} did. Restore its keys, code and data, the "
             "tokenizer, data.bos, data.eos and data.valid_share. To go on with other keys, keep the earlier entry "
@@ -211,7 +209,7 @@ def _check_is_new(data: DataConfig, corpus: Stream, unmatched: list[SourcePositi
     way_out = "or add the new data as a source under another path."
     if old.fingerprint == corpus.fingerprint:
         raise Refusal(f"{changed}: it has as many tokens, but another checksum. Restore the files, {way_out}")
-    if corpus.conversations and old.order.seq_len != data.seq_len:  # Other conversations fit at another length.
+    if corpus.kind == "conversations" and old.order.seq_len != data.seq_len:  # Other ones fit at another length.
         return
     for key in filter(data.is_explicit, ("bos", "eos")):
         if (token := getattr(data, key)) != getattr(old.reading, key):

@@ -144,7 +144,7 @@ class Provenance:
             document = document_at(shard, int(place % 1 * shard.size))
             edges.append([int(shard.tokens(at, at + 1)[0]) for at in (document[0], document[-1])])
         for key, (number, *others) in zip(Ends._fields, zip(*edges, strict=True), strict=True):
-            is_boundary = tokenizer.is_special(number)
+            is_boundary = number in tokenizer.special_tokens.values()
             with suppress(Refusal):
                 is_boundary |= number == _expected(tokenizer, key, getattr(self._data, key))
             ends.append(number if is_boundary and set(others) == {number} else None)

@@ -18,7 +18,7 @@ from .chat_format_1 import Format1Tokenizer
 from .chat_template import ChatTokenizer
 from .chats import Conversations, holds_conversations, read_conversations
 from .checksums import CHECKSUMS
-from .corpus import Corpus
+from .corpus import Corpus, Kind
 from .documents import Kinds, data_files
 from .files import INDEXED, STDLIB, find_files, not_for_training, prefixes_in, stdlib_files
 from .indexed import IndexedShard
@@ -48,21 +48,14 @@ Name = tuple[str, str]  # An entry's type and what it reads. A path may be spell
 class Content:
     """What the files behind a path hold."""
 
+    kind: Kind
     shards: Sequence[Shard]
     fingerprint: str
     reading: Reading
     notes: list[str]
-    ends: list[Ends]
+    ends: Sequence[Ends | Boundaries | None]
     records: dict[str, Prepared] = field(default_factory=dict)
     version: Version | None = None
-
-    @property
-    def conversations(self) -> bool:
-        return isinstance(self.shards[0], Conversations)
-
-    @property
-    def from_plugin(self) -> bool:
-        return isinstance(self.shards[0], PluginShard)
 
 
 class Sources:
@@ -91,16 +84,16 @@ class Sources:
     @property
     def has_conversations(self) -> bool:
         """Whether the run trains on any."""
-        return any(content.conversations for content in self._used.values())
+        return any(content.kind == "conversations" for content in self._used.values())
 
     @property
     def has_conversations_of_format_1(self) -> bool:
-        return any(content.conversations and content.reading.format_1 for content in self._used.values())
+        return any(content.kind == "conversations" and content.reading.format_1 for content in self._used.values())
 
     @property
     def document_ends(self) -> list[Ends]:
         """Each BOS and EOS that the training documents are known to have, in the order of `data.train`."""
-        return list(dict.fromkeys(ends for content in self._used.values() for ends in content.ends))
+        return list(dict.fromkeys(Ends(*ends) for content in self._used.values() for ends in content.ends if ends))
 
     @property
     def prepared_with(self) -> list[tuple[str, UsedTokenizer]]:
@@ -114,7 +107,7 @@ class Sources:
 
     def check_ranks_agree(self, team: "Team") -> None:
         """All ranks call it once their sources are open. Each has run the plugins' code by itself."""
-        if own := [[it.shards[0].path, it.fingerprint] for it in self._contents.values() if it.from_plugin]:
+        if own := [[it.shards[0].path, it.fingerprint] for it in self._contents.values() if it.kind == "plugin"]:
             first = team.lead(lambda: own)
             team.each(lambda: _refuse_differences(own, first, team.rank))
 
@@ -202,9 +195,8 @@ class Sources:
             fingerprint,
             notes=notes,
             version=content.version,
-            packed=data.pack or content.conversations,
-            conversations=content.conversations,
-            from_plugin=content.from_plugin,
+            packed=data.pack or content.kind == "conversations",
+            kind=content.kind,
         )
         if not corpus.size:
             raise Refusal(
@@ -248,7 +240,7 @@ class Sources:
             notes.append(f"{name}: a resume compares its keys, its documents' lengths and a few documents, not all")
         if encode.boundaries:
             reading = reading.resolved(self._provenance.tokenizer())
-        return Content([shard], shard.fingerprint, reading, notes, _ends(encode.boundaries))
+        return Content("plugin", [shard], shard.fingerprint, reading, notes, [encode.boundaries])
 
     def _open_indexed(self, path: str, files: list[str], reading: Reading) -> Content:
         prefixes = prefixes_in(files)
@@ -259,7 +251,8 @@ class Sources:
         if unused := [file for file in files if not file.endswith((*INDEXED, RECORD, CHECKSUMS))]:
             notes.append(f"{path}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}")
         version = Version.of(shards) if sum(shard.size for shard in shards) > WHOLE_TOKENS else None
-        return Content(shards, _survey(shards, self._vocabulary), reading, notes + uncovered, ends, records, version)
+        fingerprint = _fingerprint(shards, self._vocabulary)
+        return Content("tokens", shards, fingerprint, reading, notes + uncovered, ends, records, version)
 
     def _read_texts(self, path: str, files: list[str], reading: Reading) -> Content:
         tokenizer, format_1 = self._provenance.tokenizer(), reading.format_1
@@ -268,7 +261,7 @@ class Sources:
         if fault := Kinds.of((file, open_local) for file in files).stray:
             notes.append(self._refuse_or_warn(fault, format_1))
         shards = read_texts(path, files, tokenizer, boundaries, format_1)
-        return Content(shards, _survey(shards, self._vocabulary), reading, notes, _ends(boundaries))
+        return Content("text", shards, _fingerprint(shards, self._vocabulary), reading, notes, [boundaries])
 
     def _read_chats(self, path: str, files: list[str], reading: Reading) -> Content:
         if not self._data.document_mask:
@@ -281,7 +274,8 @@ class Sources:
         notes = chats.notes + self._boundary_notes(path, tokenizer.boundaries, "the chat template")
         if self._vocabulary.has_adapters and (fault := tokenizer.unlearnable_end(self._vocabulary.model)):
             notes.append(self._refuse_or_warn(fault, reading.format_1))
-        return Content([chats], _survey([chats], self._vocabulary), reading, notes, _ends(tokenizer.boundaries))
+        fingerprint = _fingerprint([chats], self._vocabulary)
+        return Content("conversations", [chats], fingerprint, reading, notes, [tokenizer.boundaries])
 
     def _boundary_notes(self, name: str, boundaries: Boundaries | None, writer: str) -> list[str]:
         if boundaries:
@@ -294,10 +288,6 @@ def open_sources(config: Config, earlier: Position | None = None, resumes: bool 
     evaluated = config.eval.weights if config.eval.weights != "init" else None
     vocabulary = Vocabulary(config.model, config.lora.rank > 0, config.run.dir if resumes else evaluated)
     return Sources(config.data, config.tokenizer, vocabulary, earlier)
-
-
-def _ends(boundaries: Boundaries | None) -> list[Ends]:
-    return [Ends(*boundaries)] if boundaries else []
 
 
 def _refuse_differences(own: list[list[str]], first: list[list[str]], rank: int) -> None:
@@ -315,7 +305,7 @@ def _files(path: str, key: str) -> list[str]:
     return files if prefixes_in(files) else data_files(files)
 
 
-def _survey(shards: Sequence[Shard], vocabulary: Vocabulary) -> str:
+def _fingerprint(shards: Sequence[Shard], vocabulary: Vocabulary) -> str:
     """Check as much as start-up can afford, and return a digest of what was seen."""
     digest, size = xxhash.xxh3_128(), sum(shard.size for shard in shards)
     for shard in shards:

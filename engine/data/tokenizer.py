@@ -80,9 +80,6 @@ class Tokenizer:
     def token(self, number: int) -> str | None:
         return self.backend.id_to_token(number)
 
-    def is_special(self, number: int) -> bool:
-        return number in self.special_tokens.values()
-
     def id_of(self, token: str, origin: str) -> int:
         if (number := self.backend.token_to_id(token)) is None:
             raise Refusal(f"{origin} {token!r}, which the tokenizer lacks. Name one that it has.")
@@ -104,7 +101,7 @@ class Tokenizer:
 
     def settings(self, name: str) -> dict[str, Any]:
         """The content of one of `CONFIG_FILES`, which may be missing."""
-        settings = json.loads(_read(file, is_json=True)) if (file := self.folder / name).is_file() else {}
+        settings = json.loads(_read(file)) if (file := self.folder / name).is_file() else {}
         if not isinstance(settings, dict):
             raise Refusal(f"{file} does not hold a JSON object. Mend it, or copy it again.")
         return settings
@@ -209,7 +206,7 @@ def tokenizer_files(name: str, key: str) -> dict[str, bytes]:
 def _load(file: Path) -> tokenizers.Tokenizer:
     with suppress(Exception):
         return tokenizers.Tokenizer.from_file(str(file))
-    return tokenizers.Tokenizer.from_buffer(_read(file, is_json=True))  # slower, but takes any encoding
+    return tokenizers.Tokenizer.from_buffer(_read(file))  # slower, but takes any encoding
 
 
 def _converted(source: str, key: str) -> str:
@@ -226,7 +223,7 @@ def _converted(source: str, key: str) -> str:
     raise Refusal(f"{fault}. Give as the tokenizer `bytes`, or a folder or hub id that has that file.")
 
 
-def _read(path: Path, is_json: bool) -> bytes:
+def _read(path: Path, is_json: bool = True) -> bytes:
     """JSON in any encoding becomes plain UTF-8, which is all that the libraries read."""
     try:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:

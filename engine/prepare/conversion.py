@@ -16,11 +16,11 @@ from ..data.boundaries import AUTO, NONE, Boundaries, as_setting, choose_boundar
 from ..data.checksums import checksums_of
 from ..data.documents import Kinds, TextChunk, holds_records, plain_texts, record_texts
 from ..data.files import not_for_training
-from ..data.pieces import Passage, batches, cut, tokenise
+from ..data.indexed import IndexedWriter
 from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_files, shard_name
 from ..data.streams import open_local, open_raw, unpacked
+from ..data.text import Passage, batches, cut, tokenise
 from ..data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_files, tokenizer_named
-from ..data.writer import IndexedWriter
 from ..job.report import say
 from .hub_datasets import pinned_tokenizer
 from .inputs import Input, find_inputs, shard_of

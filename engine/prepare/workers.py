@@ -16,7 +16,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 
 from ...parallel_state.errors import Failure
-from ..data.pieces import Passage, Tokens
+from ..data.text import Passage, Tokens
 
 AHEAD = 4  # batches a worker, so that one long batch does not leave the others idle
 TRIM_EVERY = 32  # batches

@@ -7,7 +7,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from ithaca.engine.data.chat_fields import understood
+from ithaca.engine.data.chat_fields import parse_record
 from ithaca.engine.data.chat_formats import BadRecord
 from ithaca.engine.data.chats import holds_conversations
 from ithaca.engine.data.records import records_in
@@ -19,7 +19,7 @@ ALPACA = {"instruction": "2+2?", "output": "4"}
 
 
 def read(record):
-    return understood(record, is_table=False)
+    return parse_record(record, is_table=False)
 
 
 @pytest.mark.parametrize("name", ["weight", "loss", "train", "training", "trainable", "loss_weight", "loss_scale"])
@@ -104,7 +104,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, record, name):
 
 def through_parquet(tmp_path, table):
     parquet.write_table(table, file := str(tmp_path / "a.parquet"))
-    return [understood(record, is_table=True) for _, record in records_in([file])]
+    return [parse_record(record, is_table=True) for _, record in records_in([file])]
 
 
 def test_parquet_gives_what_json_gives(tmp_path):

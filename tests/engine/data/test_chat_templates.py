@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from ithaca.engine.data.chat_fields import understood
+from ithaca.engine.data.chat_fields import parse_record
 from ithaca.engine.data.chat_formats import BadRecord
 from ithaca.engine.data.chat_template import ChatTokenizer
 from ithaca.engine.data.tokenizer import byte_tokenizer
@@ -115,7 +115,7 @@ def is_written(tokenizer, template, messages, tools):
     return True
 
 
-def check(tokenizer, chat, name, kind, read=understood):
+def check(tokenizer, chat, name, kind, read=parse_record):
     """Returns how far the conversation could be checked."""
     messages, tools = CONVERSATIONS[kind], TOOLS if "call" in kind else None
     template, ends = chat.template_for(False), next(ends for start, ends in ENDS.items() if name.startswith(start))

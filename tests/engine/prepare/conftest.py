@@ -57,7 +57,7 @@ def trained(folder, size=400, style="bytes"):
 def tokenizer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
-    monkeypatch.setattr("ithaca.engine.data.pieces.BATCH", 2000)
+    monkeypatch.setattr("ithaca.engine.data.text.BATCH", 2000)
     Path("a.jsonl").write_bytes(jsonl(TEXTS))
     return trained("tok")
 

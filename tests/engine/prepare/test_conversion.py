@@ -12,7 +12,7 @@ import pytest
 import tokenizers
 import zstandard
 
-from ithaca.engine.data import documents, pieces, writer
+from ithaca.engine.data import documents, indexed, write_indexed
 from ithaca.engine.data.tokenizer import Tokenizer
 from ithaca.engine.prepare import conversion
 from ithaca.parallel_state.errors import Refusal
@@ -75,7 +75,7 @@ def mixed(tokenizer):
 
 
 def test_megatron_and_training_read_the_tokenizers_own_output(prepare, mixed, monkeypatch):
-    monkeypatch.setattr(writer, "ENTRIES", 16)
+    monkeypatch.setattr(indexed, "ENTRIES_WRITTEN_AT_ONCE", 16)
     report, size = prepare("in").out, sum(map(len, mixed))
     assert written() == stream("out/c", size) == stream("in", size) == mixed
     copy = json.loads(Path("out/c.prepared.json").read_text())["tokenizer"]["folder"]
@@ -112,7 +112,7 @@ def test_a_tokenizer_saved_the_old_way(prepare, tokenizer):
 @pytest.mark.parametrize("style", ["bytes", "metaspace"])
 def test_long_documents_are_cut_without_changing_a_token(prepare, monkeypatch, style):
     tokenizer, long = trained("tok", style=style), "".join(TEXTS)
-    monkeypatch.setattr(pieces, "PIECE", 1500)
+    monkeypatch.setattr("ithaca.engine.data.text.PASSAGE", 1500)
     monkeypatch.setattr(documents, "CHUNK", 1001)
     monkeypatch.setattr(Tokenizer, "max_characters", len(long) // 3)
     Path("a.jsonl").write_bytes(jsonl(["a", long, "b"]))
@@ -366,7 +366,7 @@ def test_training_refuses_another_tokenizer(prepare, tokenizer):
     tokenizer.save("moved/tokenizer.json")
     refused("is another", tokenizer="moved")
 
-    writer.write_indexed("out/c", [range(20)])
+    write_indexed("out/c", [range(20)])
     refused("If another tool has replaced it")
     Path("out/c.prepared.json").write_text("{")
     refused(r"c\.prepared\.json is damaged")
