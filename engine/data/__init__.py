@@ -1,4 +1,4 @@
-"""From files to samples: the readers, the order, blends and the position that a checkpoint stores."""
+"""Turns files into samples. It has the readers, the order, blends and the position that a checkpoint stores."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Reading ahead of the training loop."""
+"""Reads ahead of the training loop."""
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -12,7 +12,7 @@ _END: Any = object()
 
 @contextmanager
 def prefetch(items: Iterable[T], depth: int) -> Iterator[Iterator[T]]:
-    """Iterate over `items` while one thread keeps `depth` of them ready. An error comes up in its item's place."""
+    """Iterates over `items` while a thread keeps `depth` of them ready. An error is raised in its item's place."""
     source = iter(items)
     pool = ThreadPoolExecutor(1, thread_name_prefix="ithaca-prefetch")
     try:

@@ -1,7 +1,7 @@
-"""Which source gives each sample of a blend. Checkpoints rely on it: see `position.ORDER_VERSION`.
+"""Chooses the source of each sample of a blend. Checkpoints rely on it: see `position.ORDER_VERSION`.
 
-Both kinds answer two questions for any turn, without going through the turns before it: `pick`, whose turn it is and
-how many that source had before; and `counts`, how many of the turns before it each source had.
+Each sample is a turn. For any turn, and without going through those before it, `pick` returns its source and how many
+turns that source had before, and `counts` returns how many each source had before.
 """
 
 import heapq
@@ -13,7 +13,7 @@ from itertools import accumulate
 
 import numpy as np
 
-MIN_SHARE = Fraction(1, 10**6)  # a block is at least 1 / share turns long
+MIN_SHARE = Fraction(1, 10**6)  # A block is at least 1 / share turns long.
 MIN_BLOCK = 4096
 
 
@@ -67,7 +67,7 @@ class WeightedBlend:
     def __init__(self, shares: Sequence[Fraction]) -> None:
         self._total = math.lcm(*(share.denominator for share in shares))
         self._weights = [int(share * self._total) for share in shares]
-        self._length = max(MIN_BLOCK, math.ceil(1 / min(shares)))  # so that every count grows from edge to edge
+        self._length = max(MIN_BLOCK, math.ceil(1 / min(shares)))  # Every source then has a turn in every block.
         self._block = lru_cache(2)(self._schedule)
 
     def pick(self, turn: int) -> tuple[int, int]:
@@ -89,7 +89,7 @@ class WeightedBlend:
         return -(-(draw + 1) * self._total // self._weights[source])
 
     def _counts_at_edge(self, turns: int) -> list[int]:
-        """Round the shares so that the turns before and after this edge can both be scheduled.
+        """Rounds the shares so that the turns before and after this edge of a block can both be scheduled.
 
         The turns before can, if the sources whose open draws became possible last are never, together, a whole draw
         ahead of their shares. The turns after can, if those whose draws are due first are never a whole draw behind.
@@ -107,7 +107,7 @@ class WeightedBlend:
         return counts
 
     def _schedule(self, block: int) -> tuple[list[int], np.ndarray, np.ndarray]:
-        """The counts before a block and, for each of its turns, the source and its earlier turns in the block."""
+        """Returns the counts before a block and, for each turn, its source and that source's earlier turns in it."""
         start = block * self._length
         before, after = self._counts_at_edge(start), self._counts_at_edge(start + self._length)
         waiting = sorted((self._earliest(s, draw), s, draw) for s, draw in enumerate(before) if draw < after[s])

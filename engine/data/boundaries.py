@@ -1,4 +1,4 @@
-"""Which tokens start and end a document. Every reader of documents asks here."""
+"""Chooses the tokens that start and end a document, for every reader of documents."""
 
 from typing import NamedTuple
 
@@ -9,24 +9,22 @@ from ..config.data import DataConfig
 from .tokenizer import TEMPLATE_FILE, Tokenizer
 
 AUTO, NONE = "auto", "none"
-# How the model families spell the end of a text. Of several, the first counts.
+# Model families spell the end of a text in these ways. If a tokenizer has several, the first counts.
 END_OF_TEXT = ["<|endoftext|>", "<|end_of_text|>", "<eos>", "<EOS_TOKEN>", "[EOS]", "</s>"]
 
 
 class Boundaries(NamedTuple):
-    """The ids around each document."""
-
     bos: int | None
     eos: int
 
 
 class Reading(BaseModel, frozen=True):
-    """How raw files become tokens. A checkpoint stores it for each source, so that a run keeps its tokens."""
+    """Says how raw files become tokens. A checkpoint stores it for each source, so that a run keeps its tokens."""
 
     bos: str = AUTO
     eos: str = AUTO
     format_1: bool = False
-    """Whether records are read, and `auto` is resolved, as in checkpoint format 1."""
+    """If set, records are read, and `auto` is resolved, as in checkpoint format 1."""
 
     @classmethod
     def of(cls, data: DataConfig) -> "Reading":
@@ -90,7 +88,7 @@ def _end_of_text(tokenizer: Tokenizer) -> int:
 
 
 def as_setting(tokenizer: Tokenizer, number: int | None) -> str:
-    """The value of `data.bos` or `data.eos` that gives this id. One that only config.json knows has no text."""
+    """Returns the value of `data.bos` or `data.eos` for this id. An id that only config.json knows gives `auto`."""
     return NONE if number is None else tokenizer.token(number) or AUTO
 
 

@@ -1,4 +1,4 @@
-"""Where the answers stand in what a chat template writes.
+"""Finds the answers in the text that a chat template writes.
 
 Each text of a conversation gets a tag before it is rendered. The tags show what the template keeps, and they line up
 the whole conversation with its beginnings, which many templates write otherwise.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .chat_formats import BadRecord, Chat, Message
 
-MAX_UNMARKED_ANSWERS = 1000  # without marks, the conversation is rendered anew for each answer
+MAX_UNMARKED_ANSWERS = 1000  # Without {% generation %} marks, a conversation is rendered anew for each answer.
 STAND_IN = "zqxanswerxqz"
 REASONING = ("reasoning_content", "thinking", "reasoning")
 # Tags are plain letters, which no filter escapes. They go inside a word, where they change no markup and no margin.
@@ -37,11 +37,11 @@ TOOLS = Tag(-1, "text")
 
 @dataclass(frozen=True)
 class Rendered:
-    """A template's output, without the tags."""
+    """Holds a template's output without the tags, and where they stood."""
 
     text: str
     tags: dict[Tag, int]
-    """The offset at which each tag first stood, in the order of the text."""
+    """Maps each tag to the offset at which it first stood, in the order of the text."""
 
     @classmethod
     def of(cls, tagged: str) -> "Rendered":
@@ -53,7 +53,7 @@ class Rendered:
 
     @cached_property
     def ranks(self) -> dict[int, list[int]]:
-        """For each message, the places of its tags among all."""
+        """Maps each message to the indices of its tags in `tags`."""
         ranks: dict[int, list[int]] = {}
         for rank, tag in enumerate(self.tags):
             ranks.setdefault(tag.message, []).append(rank)
@@ -66,14 +66,12 @@ class Document(NamedTuple):
 
 
 Render = Callable[[Chat, bool], tuple[str, list[Span]]]
-"""From a conversation, and whether to add the generation prompt, to the text and its marks."""
+"""Takes a conversation and whether to add the generation prompt. Returns the text and its {% generation %} spans."""
 
 
 class Answers:
-    """Finds the answers of one conversation."""
-
     def __init__(self, chat: Chat, render: Render, has_prompt: bool, overhang: str, needs_reasoning: bool) -> None:
-        """`has_prompt`: the template has a generation prompt. `overhang` is what it writes after the last turn."""
+        """`has_prompt` says that the template has a generation prompt. `overhang` is its text after the last turn."""
         self._plain, self._render, self._has_prompt, self._overhang = chat, render, has_prompt, overhang
         self._tagged = _tagged(chat, needs_reasoning)
         self._given = list(Rendered.of(repr((self._tagged.tools, self._tagged.messages))).tags)
@@ -84,10 +82,10 @@ class Answers:
         for tag in self._given:
             self._own[tag.message].add(tag)
         self.unwritten: set[str] = set()
-        """What the template leaves out at inference too, and the answers can do without."""
+        """Names what the template leaves out, at inference too, and the answers can do without."""
 
     def documents(self) -> list[Document]:
-        """Most conversations are one document. An answer that loses something there gets one that ends with it."""
+        """Most conversations are one document. An answer of which that drops something gets one that ends with it."""
         pending, end, documents = self._plain.answers, len(self._plain.messages), []
         while pending:
             whole = self._rendered(end)
@@ -102,7 +100,7 @@ class Answers:
         return documents[::-1]
 
     def _is_whole(self, index: int, whole: Rendered) -> bool:
-        """Whether the answer is all there, in one piece, and after the system prompt and the tools."""
+        """Tells whether the answer is all there, in one piece, and after the system prompt and the tools."""
         own, context = self._own[index], {tag for tag in self._context if tag.message < index}
         if len(whole.tags) < len(self._given) and not own | context <= whole.tags.keys():
             own, context = self._written(index)
@@ -114,7 +112,7 @@ class Answers:
         return ranks[-1] - ranks[0] < len(ranks) and all(whole.tags[tag] <= first for tag in context)
 
     def _written(self, index: int) -> tuple[set[Tag], set[Tag]]:
-        """The tags that the template writes for an answer while it is the last, and for its context."""
+        """Returns the tags that the template writes for an answer while it is the last, and for its context."""
         own = self._own[index] & self._rendered(index + 1).tags.keys()
         seen = self._rendered(index, True).tags if index else {}
         context = {tag for tag in self._context if tag.message < index}
@@ -141,14 +139,14 @@ class Answers:
                 f"it has {len(served):,} answers, over the limit of {MAX_UNMARKED_ANSWERS:,}. "
                 "Split it, or set data.chat.template to one that marks the answers with {% generation %}"
             )
-        tagged = text == whole.text  # a template that looks into the texts may be misled by the tags
+        tagged = text == whole.text  # The tags may mislead a template that looks into the texts.
         spans = [self._span(index, whole if tagged else Rendered(text, {}), tagged) for index in served]
         if marks:
             spans = [(max(a, c), min(b, d)) for a, b in spans for c, d in marks if max(a, c) < min(b, d)]
         return Document(text, spans)
 
     def _after_its_prompt(self, index: int, turn: Rendered) -> Document:
-        """Some of Mistral's templates write the system prompt only while the user's turn is the last."""
+        """Joins an answer to its own generation prompt, the only place where some templates write the system prompt."""
         prompt, (start, end) = self._rendered(index, True), self._span(index, turn, True)
         here, there = _last_shared_tag(turn, prompt, index)
         agreed = shared_length(turn.text[here:], prompt.text[there:])
@@ -165,7 +163,7 @@ class Answers:
         start = _end_in(whole, prompt, index)
         try:
             turn = self._rendered(index + 1, chat=chat)
-        except BadRecord:  # a template may refuse a part of a conversation
+        except BadRecord:  # A template may refuse a part of a conversation.
             raise self._cannot_tell(index) from None
         turn = replace(turn, text=turn.text.removesuffix(self._overhang))
         end = _end_in(whole, turn, index + 1)
@@ -179,7 +177,7 @@ class Answers:
         if self._has_prompt and index:
             with suppress(BadRecord):
                 return self._rendered(index, True, chat)
-        # Then the prompt is what stands before any answer. A space there belongs to the answer's first word.
+        # Otherwise the prompt is the text before a stand-in answer. A space there belongs to the answer's first word.
         probe = [*chat.messages[:index], {"role": "assistant", "content": STAND_IN}]
         return Rendered.of(self._render(replace(chat, messages=probe), False)[0].partition(STAND_IN)[0].rstrip(" "))
 
@@ -216,7 +214,7 @@ def refuse_tags(record: object) -> None:
 
 
 def shared_length(one: Any, other: Any) -> int:
-    """The length of the beginning that two sequences share."""
+    """Returns the length of the longest common prefix."""
     low, high = 0, min(len(one), len(other))
     while low < high:
         middle = (low + high + 1) // 2
@@ -231,7 +229,7 @@ def _last_shared_tag(whole: Rendered, part: Rendered, messages: int) -> tuple[in
 
 
 def _end_in(whole: Rendered, part: Rendered, messages: int) -> int:
-    """Where the text of the first `messages` ends in the whole, or where the two part ways."""
+    """Returns the offset in `whole` at which its first `messages` end, or at which it departs from `part`."""
     here, there = _last_shared_tag(whole, part, messages)
     rest = part.text[there:]
     agreed = rest[: shared_length(rest, whole.text[here : here + len(rest)])]

@@ -1,4 +1,4 @@
-"""The fields with which trainers change a record's meaning. Each is translated for `parse`, or refused by name."""
+"""Translates for `parse` the fields with which other trainers change a record's meaning, or refuses them by name."""
 
 import json
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from .chat_formats import ROLES, BadRecord, Chat, Completion, Message, decoded, parse
 from .records import from_table
 
-# Whether to learn a message, as OpenAI, axolotl, ms-swift and others spell it. On a record, they hold for its answers.
+# With these, OpenAI, axolotl, ms-swift and others say whether to learn a message. On a record, they cover all answers.
 SWITCHES = ("weight", "loss", "train", "training", "trainable", "loss_weight", "loss_scale", "loss_mask")
 SWITCHES += ("step_loss_mask", "sample_weight")
 PARTIAL_MASKS = ("train_detail", "train_details", "training_detail", "train_on_inputs", "completion_mask")
@@ -26,7 +26,7 @@ def parse_record(record: dict[str, Any], is_table: bool) -> Chat | Completion | 
     given = {field: value for field, value in fields.items() if value is not None}
     _refuse_other_objectives(given)
     _refuse_unsupported(given, "")
-    is_measured = isinstance(given.get("loss"), float) and _truth(given["loss"]) is None  # a filter's score
+    is_measured = isinstance(given.get("loss"), float) and _truth(given["loss"]) is None  # It is a filter's score.
     learned = all(_switches(given | {"loss": None} if is_measured else given, "").values())
     lists = [field for field in LISTS if field in given][:1]
     for field in lists or [field for field in ("prompt", "completion") if isinstance(given.get(field), list)]:
@@ -58,7 +58,7 @@ def _switches(fields: dict[str, Any], where: str) -> dict[str, bool]:
                     f"{f'`{where}`' if where else 'it'} has the {name} {fields[name]!r:.60}, but all learned tokens "
                     f"weigh the same. Set `{name}` to 1 or 0, or remove it"
                 )
-            switches[name] = truth != (name == "masked")  # torchtune's says the opposite
+            switches[name] = truth != (name == "masked")  # In torchtune, `masked` says the opposite.
     return switches
 
 
@@ -71,7 +71,7 @@ def _refuse_other_objectives(given: dict[str, Any]) -> None:
                 f"its `{name}` is {given[name]!r:.60}, which marks an answer as bad, and tuning would teach it. "
                 "Remove such records, or rename the field if it means something else"
             )
-    is_chosen = given.get("chosen") in (True, given.get("messages", True))  # as in UltraFeedback's SFT split
+    is_chosen = given.get("chosen") in (True, given.get("messages", True))  # UltraFeedback's SFT split is like this.
     if not is_chosen and (names := [f"`{name}`" for name in PREFERENCES if given.get(name)]):
         raise BadRecord(
             f"it has {' and '.join(names)}, which are for training on preferences or rewards, and Ithaca does neither. "
@@ -88,7 +88,7 @@ def _refuse_unsupported(fields: dict[str, Any], where: str) -> None:
 
 def _message(entry: Any, where: str) -> Any:
     if not isinstance(entry, dict):
-        return entry  # `parse` refuses it
+        return entry  # `parse` refuses it.
     message: Message = dict(entry)
     _refuse_unsupported(message, where)
     switches = _switches(message, where)

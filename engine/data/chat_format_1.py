@@ -1,4 +1,4 @@
-"""Conversations as runs of format 1 read them. Their checkpoints vouch for these tokens, so nothing here may change."""
+"""Reads conversations as runs of checkpoint format 1 did. Those must keep their tokens, so nothing here may change."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -36,10 +36,10 @@ class Format1Tokenizer(ChatTokenizer):
     def __init__(self, data: DataConfig, source: TokenizerSource | None, reading: Reading) -> None:
         super().__init__(data, source, reading)
         self.today = ChatTokenizer(data, source, reading)
-        """What a new run would use, so that the user can be told where it differs."""
+        """A new run would use this one, so the user can be told where the two differ."""
 
     def encode(self, record: Chat | Completion) -> list[Encoded] | None:
-        if isinstance(record, Chat) and self.template == PLAIN:  # which wrote no reasoning then
+        if isinstance(record, Chat) and self.template == PLAIN:  # That template wrote no reasoning in format 1.
             record = replace(record, messages=[{k: m[k] for k in m if k not in REASONING} for m in record.messages])
         is_plain = isinstance(record, Completion)
         self.has_turns |= not is_plain
@@ -113,5 +113,5 @@ class Format1Tokenizer(ChatTokenizer):
                 **options,
                 **self.settings.variables | chat.variables,
             )
-        except Exception as error:  # a template can raise anything
+        except Exception as error:  # A template can raise anything.
             raise BadRecord(f"the chat template fails on it ({str(error)[:300]})") from None

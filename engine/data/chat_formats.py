@@ -1,4 +1,4 @@
-"""The four ways in which people write a conversation as a record, read into one."""
+"""Reads the four usual formats of a conversation into one."""
 
 import json
 from dataclasses import dataclass
@@ -16,21 +16,21 @@ ROLES = {
 
 
 class BadRecord(Exception):
-    """What is wrong with a record, and the way out. The reader adds where it stands."""
+    """Says what is wrong with a record, and the way out. The reader adds its file and line."""
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
     answers: list[int]
-    """The indices of the messages to learn."""
+    """These are the indices of the messages to learn."""
     tools: list[dict[str, Any]] | None
     variables: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Plain text, which goes through no template."""
+    """This is plain text, which goes through no template."""
 
     prompt: str
     completion: str
@@ -46,7 +46,7 @@ def is_conversation(record: dict[str, Any]) -> bool:
 
 def parse(record: dict[str, Any]) -> Chat | Completion | None:
     """Returns None for a record with no answer. Runs of format 1 rely on this, so `chat_fields` adds what is new."""
-    given = {field: value for field, value in record.items() if value is not None}  # tables fill gaps with null
+    given = {field: value for field, value in record.items() if value is not None}  # Parquet fills gaps with null.
     unlearned = 0
     if field := next((field for field in ("messages", "conversations") if field in given), None):
         messages = _messages(given[field], field)
@@ -139,7 +139,7 @@ def _text(value: Any, where: str) -> str:
 
 
 def decoded(value: Any, kind: Any, where: str) -> Any:
-    """A list or an object, which tables often keep as a string of JSON."""
+    """Returns a list or an object, which tables often keep as a string of JSON."""
     try:
         found = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""A conversation's text, as Transformers' `apply_chat_template` writes it, its tokens, and which are answers."""
+"""Renders a conversation as Transformers' `apply_chat_template` does, tokenises it and marks its answers."""
 
 import json
 import os
@@ -39,7 +39,7 @@ PLAIN = """\
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}
 """
 MAX_TEMPLATE_BYTES = 2**20
-MAX_TOKEN_CHARACTERS = 64  # text that is too long even at this rate is not tokenised, which takes 100 bytes for each
+MAX_TOKEN_CHARACTERS = 64  # Text that is too long even at this rate is not tokenised, which would take much memory.
 # Some templates write today's date. The tokens must be the same on every rank and after a resume.
 TODAY = datetime(2024, 7, 26)
 MARKS = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -48,21 +48,19 @@ _QUESTION = "zqxquestionxqz"
 
 
 class Encoded(NamedTuple):
-    """One document."""
-
     ids: list[int]
     learned: np.ndarray
 
 
 class Turns(NamedTuple):
-    """How a template ends an answer."""
+    """Describes how a template ends an answer."""
 
     end: int | None
-    """The token at which generation must stop."""
+    """Generation must stop at this token."""
     ends_with_next: bool = False
     """That token is written only as the start of the next turn, as by GLM's templates. A last answer is given it."""
     overhang: str = ""
-    """What follows the last answer, where the template always opens another turn."""
+    """A template that always opens another turn writes this after the last answer."""
 
 
 class ChatTokenizer:
@@ -75,15 +73,15 @@ class ChatTokenizer:
         self.tokenizer = load_tokenizer(self._source, self._key)
         """Transformers' tokenizer gives the template and the special tokens' names. Its ids are not used."""
         self.boundaries: Boundaries | None = None
-        """The BOS and EOS of plain prompts and completions, once one has been encoded."""
+        """This is set once a plain prompt with its completion has been encoded."""
         self.has_turns = False
-        """Whether a conversation has gone through the template."""
+        """This is set once a conversation has gone through the template."""
         self.unwritten: set[str] = set()
-        """What the template has left out, as it will at inference."""
+        """Names what the template has left out, as it will at inference."""
 
     @cached_property
     def template(self) -> str | dict[str, str]:
-        """The chat template. Some tokenizers have several, by name."""
+        """Finds the chat template. Some tokenizers have several, by name."""
         named, key = self.settings.template, "data.chat.template"
         if not named and self.settings._inherited_template:
             return self.settings._inherited_template
@@ -111,14 +109,14 @@ class ChatTokenizer:
         )
 
     def end_of_turn(self) -> int | None:
-        """The token at which generation must stop."""
+        """Returns the token at which generation must stop."""
         try:
             return self._turns.end
-        except BadRecord:  # prompts with completions need no template that works
+        except BadRecord:  # Prompts with completions need no template that works.
             return None
 
     def unlearnable_end(self, base: ModelConfig) -> str | None:
-        """Why adapters might never learn to end an answer: a base model may never have seen its own template's end."""
+        """Returns a fault if the frozen head of a base model may never have seen the token that ends an answer."""
         is_chosen = self.settings.template or self.settings._inherited_template
         if base.init != "pretrained" or not self.has_turns or is_chosen or (end := self.end_of_turn()) is None:
             return None
@@ -142,7 +140,7 @@ class ChatTokenizer:
         return True
 
     def encode(self, record: Chat | Completion) -> list[Encoded] | None:
-        """The record's documents. None if one does not fit a sample."""
+        """Returns the record's documents, or None if one does not fit a sample."""
         refuse_tags(record)
         return self._encode_plain(record) if isinstance(record, Completion) else self._encode_chat(record)
 
@@ -167,7 +165,7 @@ class ChatTokenizer:
         render = partial(self._render, closed=True)
         try:
             text = render(chat, False)[0]
-        except BadRecord as error:  # DeepSeek's templates take a call's arguments only as a string of JSON
+        except BadRecord as error:  # DeepSeek's templates take a call's arguments only as a string of JSON.
             chat = replace(chat, messages=[*map(_with_arguments_as_json, messages)])
             try:
                 text = render(chat, False)[0]
@@ -206,7 +204,7 @@ class ChatTokenizer:
 
     @cached_property
     def _checked_end(self) -> int:
-        """The token that ends a turn. A fault found here holds for every record, so it refuses the run."""
+        """Returns the token that ends a turn. A fault found here holds for every record, so it refuses the run."""
         templates = "".join(self.template.values()) if isinstance(self.template, dict) else self.template
         if unknown := [name for name in self.settings.variables if name not in templates]:
             raise Refusal(f"data.chat.variables has {unknown[0]!r}, which the chat template never reads. Remove it.")
@@ -229,13 +227,13 @@ class ChatTokenizer:
             return Turns(None)
         if len(last) > 1 and last[-1][0] == words(before)[-1][0]:
             return Turns(special[0][0], overhang=closing[special[0][1] :].lstrip())
-        # Of several, such as Cohere's, the last that ends every turn. Phi-3's EOS ends the conversation.
+        # Cohere's has several: take the last that ends every turn. Phi-3's EOS ends only the conversation.
         always = [word for word in last[: shared_length(last, between)] if word in special]
         return Turns((always[-1] if always else special[0])[0])
 
     @cached_property
     def _delimiters(self) -> re.Pattern[str]:
-        """The special tokens that start or end a text or a turn. In a message they are text."""
+        """Matches the special tokens that start or end a text or a turn. Inside a message they count as plain text."""
         ends = [*END_OF_TEXT, self.tokenizer.bos_token or "", self.tokenizer.eos_token or ""]
         known = "".join([self._probe(2), self._probe(3), *ends])
         special = [token.content for token in self._encoder.added.values() if token.special]
@@ -256,7 +254,7 @@ class ChatTokenizer:
 
     @cached_property
     def _after_call(self) -> str:
-        """The token that starts a tool's result."""
+        """Finds the token that starts a tool's result."""
         call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": STAND_IN, "arguments": {}}}]}
         messages = [*_probe(1).messages, call, {"role": "tool", "content": _QUESTION}]
         turn, whole = (self._render(Chat(messages[:end], [1], None, {}), False)[0] for end in (2, 3))
@@ -267,9 +265,9 @@ class ChatTokenizer:
         try:
             return self._render(_probe(turns), False)[0]
         except BadRecord:
-            if turns > 2:  # some take one question only
+            if turns > 2:  # Some templates take only one question.
                 return ""
-            return self._write(_probe(turns, system=True), False)[0]  # and some insist on a system prompt
+            return self._write(_probe(turns, system=True), False)[0]  # Some insist on a system prompt.
 
     def _render(self, chat: Chat, prompt: bool, closed: bool = False) -> tuple[str, list[Span]]:
         """`closed` makes sure that a last answer has the end of its turn."""
@@ -283,11 +281,11 @@ class ChatTokenizer:
         return text, marks
 
     def _write(self, chat: Chat, prompt: bool) -> tuple[str, list[Span]]:
-        """This is the inside of `apply_chat_template`, which tells the marks only in its own tokens."""
+        """Renders as `apply_chat_template` does, which itself gives the answers only as a mask over its own tokens."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         template = self.template_for(bool(chat.tools))
-        render: Any = render_jinja_template  # whose annotation lacks the marks
+        render: Any = render_jinja_template  # Its annotation lacks the marks.
         try:
             texts, marks = render(
                 [chat.messages],
@@ -297,7 +295,7 @@ class ChatTokenizer:
                 add_generation_prompt=prompt,
                 **self.tokenizer.special_tokens_map | self.settings.variables | chat.variables,
             )
-        except Exception as error:  # a template can raise anything
+        except Exception as error:  # A template can raise anything.
             raise BadRecord(
                 f"the chat template fails on it ({type(error).__name__}: {str(error)[:300]}). "
                 "Mend the record, or set data.chat.template"

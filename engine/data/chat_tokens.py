@@ -1,4 +1,4 @@
-"""From a template's text to ids, by the tokenizer.json that raw text and `ithaca prepare` use."""
+"""Turns a template's text into ids, with the tokenizer.json that raw text and `ithaca prepare` use."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def load_tokenizer(source: str, key: str) -> Any:
     folder = locate(source, ALL_FILES, key)
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # the library raises nothing more specific
+    except Exception as error:  # The library raises nothing more specific.
         raise Refusal(
             f"{key}={source}: Transformers cannot load a tokenizer from {folder} ({str(error)[:300]}). "
             "Name a folder or hub id that has tokenizer.json and tokenizer_config.json."
@@ -39,7 +39,7 @@ def load_tokenizer(source: str, key: str) -> Any:
 
 
 def make_as_tuned(own: Tokenizer, format_1: bool) -> None:
-    """For an export: its tokenizer.json must give the ids that conversations got."""
+    """Changes an export's tokenizer so that it gives the ids that the run's conversations got."""
     automatic = load_tokenizer(str(own.folder.absolute()), "the run's tokenizer")
     if format_1:
         own.backend = automatic.backend_tokenizer
@@ -48,7 +48,7 @@ def make_as_tuned(own: Tokenizer, format_1: bool) -> None:
 
 
 def follow_settings(own: Tokenizer, added: dict[int, AddedToken]) -> None:
-    """Apply to tokenizer.json what tokenizer_config.json says of special tokens. `added` is Transformers' list."""
+    """Applies to tokenizer.json what tokenizer_config.json says of special tokens. `added` is Transformers' list."""
     backend = own.backend
     if own.settings("tokenizer_config.json").get("legacy") is False and _prepends_spaces(backend):
         # Older SentencePiece files put a space after every special token, and `legacy: false` takes that back.
@@ -67,7 +67,7 @@ class Encoder:
         """The backend is changed in place."""
         steps = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *steps])
-        backend.post_processor = None  # it may trim the offsets
+        backend.post_processor = None  # It may trim the offsets.
         self.backend = backend
         self.added = {n: token for n, token in backend.get_added_tokens_decoder().items() if token.content.strip()}
 
@@ -80,7 +80,7 @@ class Encoder:
         return self.backend.encode(text, add_special_tokens=False)
 
     def words(self, text: str) -> list[tuple[int, int]]:
-        """The tokens that are not blank, and where each ends."""
+        """Returns the id and the end offset of each token that is not blank."""
         found = self.encode(text)
         return [(token, b) for token, (a, b) in zip(found.ids, found.offsets, strict=True) if text[a:b].strip()]
 
@@ -97,7 +97,7 @@ class Encoder:
 
         for span in spans:
             start, stop = np.searchsorted(ends, span, side="right")
-            if stop < len(ids) and text[offsets[stop][0] : span[1]].strip():  # a token lies across the end
+            if stop < len(ids) and text[offsets[stop][0] : span[1]].strip():  # A token lies across the end.
                 stop += 1
             last, following = word(range(stop - 1, start - 1, -1)), word(range(stop, len(ids)))
             if following is not None and closes(following) and (last is None or ids[last] != end_of_turn):

@@ -1,4 +1,4 @@
-"""Files of conversations, tokenised in memory. Of each, only the answers are learned."""
+"""Tokenises files of conversations in memory, and marks the answers, which alone are learned."""
 
 from array import array
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from .records import Broken, Place, is_record_file, records_in
 from .shards import MemoryShard
 from .vocabulary import Vocabulary
 
-MAX_TOKENS = 2**30  # each rank holds them all, at 5 bytes each
+MAX_TOKENS = 2**30  # Each rank holds them all, at 5 bytes each.
 INSPECTED_RECORDS = 100
 
 
@@ -26,17 +26,17 @@ class Conversations(MemoryShard):
     """Most conversations are one document. No document is longer than `seq_len + 1`."""
 
     learned: np.ndarray
-    """bool, for each token: it is part of an answer, or ends one. A document's first token never is."""
+    """Is true for each token that is part of an answer, or ends one. A document's first token never is."""
     origins: Sequence[tuple[str, int]] = ()
     notes: list[str]
-    """Lines for the start of the run: what was left out, and why."""
+    """These lines tell the user at start-up what was left out, and why."""
 
     def read(self, start: int, stop: int, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
         return super().read(start, stop, vocabulary)[0], self.learned[start:stop]
 
 
 def holds_conversations(files: list[str]) -> bool:
-    """The first record that is a conversation or a text decides. Preferences count, to be refused by name."""
+    """The first record that is a conversation or a text decides. Preference data counts, so that it can be refused."""
     records = (record for _, record in records_in(files) if not isinstance(record, Broken))
     for record in islice(records, INSPECTED_RECORDS):
         if is_conversation(record):

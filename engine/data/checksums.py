@@ -1,4 +1,4 @@
-"""Checksums of a `.bin` and its `.idx`, one for each block, so that what is read can be checked as it is read."""
+"""Keeps a checksum for each block of a `.bin` and its `.idx`, so that they can be checked as they are read."""
 
 import io
 import struct
@@ -14,9 +14,9 @@ from ...parallel_state.errors import Refusal
 from .streams import open_raw
 
 CHECKSUMS = ".checksums"
-BLOCK = 2**16  # bytes
+BLOCK = 2**16  # A block has this many bytes.
 MAGIC = b"ITHSUM\x00\x01"
-HEADER = struct.Struct("<8sQQQ")  # magic, bytes of the .bin, bytes of the .idx, the checksum of all checksums
+HEADER = struct.Struct("<8sQQQ")  # It holds the magic, the sizes of the .bin and .idx, and a checksum of all checksums.
 
 
 def blocks_in(size: int) -> int:
@@ -24,7 +24,7 @@ def blocks_in(size: int) -> int:
 
 
 def checksums_of(tokens: IO[bytes], index: IO[bytes]) -> bytes:
-    """The content of `PREFIX.checksums`. It reads both files whole."""
+    """Reads both files whole, and returns the content of `PREFIX.checksums`."""
     sums, sizes = array("Q"), []
     for file in tokens, index:
         file.seek(0)
@@ -33,7 +33,7 @@ def checksums_of(tokens: IO[bytes], index: IO[bytes]) -> bytes:
         sizes.append(file.tell())
     plain = np.asarray(sums, "<u8")
     total = xxhash.xxh3_64_intdigest(plain.tobytes())
-    # With the total mixed in, the checksums of files that replace these under a run do not pass for the run's.
+    # The total is mixed in, so that files that are replaced under a run fail even if their checksums come along.
     return HEADER.pack(MAGIC, *sizes, total) + (plain ^ np.uint64(total)).tobytes()
 
 
@@ -49,7 +49,7 @@ class Checksums:
     prefix: str
     total: int
     held: bytes | None = None
-    """The content, if it was computed at start-up. Otherwise entries are read from the file as they are needed."""
+    """Holds the checksums if they were computed at start-up. Otherwise they are read from the file as needed."""
 
     @classmethod
     def computed(cls, prefix: str) -> "Checksums":

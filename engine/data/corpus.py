@@ -1,4 +1,4 @@
-"""One source as one run of tokens, and the samples that are cut from it."""
+"""Presents a source as one stream of tokens, and cuts samples from it."""
 
 import math
 from bisect import bisect_right
@@ -20,16 +20,16 @@ Kind = Literal["tokens", "text", "conversations", "plugin"]
 @dataclass(frozen=True)
 class Sample:
     tokens: np.ndarray
-    """int64, `seq_len + 1` ids: the inputs and, one further on, their targets."""
+    """Holds `seq_len + 1` ids as int64: the inputs and, one further on, their targets."""
     document_starts: np.ndarray
-    """int64, ascending and distinct: the offsets in `1..seq_len` at which a new document begins."""
+    """Holds the offsets in `1..seq_len` at which a new document begins, as int64, ascending and distinct."""
     learned: np.ndarray | None = None
-    """bool, for each token: whether it may be a target. Prompts and padding may not. None stands for all."""
+    """Holds a bool for each token: whether it may be a target. Prompts and padding may not. None allows all."""
 
 
 @dataclass(frozen=True)
 class DocumentSpan:
-    """Tokens `[start, stop)` of document number `document` in `file`, which belongs to the entry `source`."""
+    """Names tokens `[start, stop)` of document number `document` in `file`, which belongs to the entry `source`."""
 
     source: str
     file: str
@@ -40,7 +40,7 @@ class DocumentSpan:
 
 @dataclass
 class Corpus:
-    """Parts of shards, laid end to end."""
+    """Lays parts of shards end to end."""
 
     source: str
     parts: Sequence[ShardSlice | LongDocuments]
@@ -51,7 +51,7 @@ class Corpus:
     notes: list[str]
     kind: Kind
     version: Version | None
-    """None if the fingerprint covers every token."""
+    """It is None if the fingerprint covers every token."""
 
     def __post_init__(self) -> None:
         self.parts = [part for part in self.parts if part.size]
@@ -72,7 +72,7 @@ class Corpus:
         return np.cumsum(np.concatenate([[head], *(each.ends - each.heads for each in found)]))
 
     def describe(self, share: float, epochs: float) -> list[str]:
-        """Start-up lines, for a run that gives it this share of the samples and reaches this many epochs."""
+        """Returns start-up lines, for a run that gives it this share of the samples and reaches this many epochs."""
         line = (
             f"{self.source}: {self.size:,} tokens, {self.documents:,} document{'s' * (self.documents != 1)}, "
             f"{100 * share:.4g}% of the samples, {epochs:,.2f} epochs"
@@ -82,14 +82,14 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Cut:
-    """Where a sample's tokens lie. Padding fills what the pieces leave of `seq_len + 1`."""
+    """Says where a sample's tokens lie. Padding fills what the pieces leave of `seq_len + 1`."""
 
     corpus: Corpus
     seq_len: int
     pieces: Sequence[Sequence[int]]
-    """Ranges `[start, stop)` of the corpus."""
+    """Each is a range `[start, stop)` of the corpus."""
     undivided: bool = False
-    """No piece crosses a document's end."""
+    """If set, no piece crosses a document's end."""
 
     @classmethod
     def window(cls, corpus: Corpus, seq_len: int, number: int) -> "Cut":
@@ -107,7 +107,7 @@ class Cut:
         lengths, filled = [], 0
         for shard, _, _, _, starts, stops in self._found():
             lengths.append(stops - starts)
-            gaps = starts[1:] != stops[:-1]  # neighbours are read at once
+            gaps = starts[1:] != stops[:-1]  # Adjacent documents are read in one go.
             for start, stop in zip(starts[np.r_[True, gaps]].tolist(), stops[np.r_[gaps, True]].tolist(), strict=True):
                 place = slice(filled, filled := filled + stop - start)
                 tokens[place], learned[place] = shard.read(start, stop, self.corpus.vocabulary)

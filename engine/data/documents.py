@@ -1,4 +1,4 @@
-"""The texts in a file of any kind: one for each record, or one for a plain text file."""
+"""Reads the texts in a file of any kind: one for each record, or one for a plain text file."""
 
 import os
 import re
@@ -14,13 +14,13 @@ NOT_TEXT = {
     *(".csv", ".tsv", ".arrow", ".npy", ".npz", ".pt", ".pkl", ".h5"),
     *(".bz2", ".xz", ".lz4", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".rtf"),
 }
-# What a data set's repository holds beside its records.
+# A data set's repository holds these files beside its records.
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|(sha\d+|md5)sums)(\.md|\.txt)?|dataset_infos?\.json", re.IGNORECASE)
 # One indented object, such as a notebook, is plain text.
 START_OF_RECORDS = re.compile(r'PAR1|\s*(\{ *"|\[\s*\{\s*")')
 LEAVE_OUT = "leave it out with a glob such as '*.txt'"
 
-# Some of a document's text, and whether the document ends with it.
+# This is some of a document's text, and whether the document ends with it.
 TextChunk = tuple[str, bool]
 
 
@@ -48,11 +48,11 @@ def holds_records(path: str, raw: IO[bytes], format_1: bool = False) -> bool:
 
 
 class Kinds(NamedTuple):
-    """The first file of each kind in a list of files."""
+    """Names the first file of each kind in a list of files."""
 
     records: str | None = None
     text: str | None = None
-    """The first plain text that is named .txt."""
+    """This is plain text that is named .txt."""
     other_text: str | None = None
 
     @classmethod
@@ -70,7 +70,7 @@ class Kinds(NamedTuple):
 
     @property
     def stray(self) -> str | None:
-        """A script, a log or a secret that lies among the records would be trained on."""
+        """Returns a fault if a file lies among the records that may be a script, a log or a secret."""
         if not (self.records and self.other_text):
             return None
         return (
@@ -111,7 +111,7 @@ def plain_texts(path: str, raw: IO[bytes], part: range | None, separator: str | 
     """Yields the file as one document, or the documents between its separators."""
     if part is not None and not owns_whole(raw, part):
         return
-    held = ""  # what may be the start of a separator
+    held = ""  # This is held back, since it may be the start of a separator.
     for text in _decode(path, raw):
         if separator:
             *whole, rest = (held + text).split(separator)

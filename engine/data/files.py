@@ -1,4 +1,4 @@
-"""Which files an entry of `data.train` or `data.valid` stands for, and whether they may be trained on."""
+"""Finds the files behind an entry of `data.train` or `data.valid`, and checks that they may be trained on."""
 
 import glob
 import os
@@ -13,7 +13,7 @@ from .streams import suffix_of
 
 STDLIB = "python-stdlib"
 INDEXED = (".bin", ".idx")
-# What Windows, WSL and Spark leave in folders. Linux does not hide it.
+# Windows, WSL and Spark leave these in folders, and Linux does not hide them.
 LITTER = re.compile(
     r"desktop\.ini|thumbs\.db|.*\Wzone\.identifier|_success|_(common_)?metadata|_(started|committed)_\d+", re.IGNORECASE
 )
@@ -32,7 +32,7 @@ def find_files(source: str, key: str = "data.train") -> list[str]:
     if not (files := files_of(matches)):
         fault = "holds no files" if matches else "matches no file, folder or Megatron prefix (.bin and .idx)"
         way_out = f"Check the path; a relative one starts at {os.getcwd()}."
-        if not matches and re.search(r"^[\d.]+( |$)|,", source):  # as in Megatron's --data-path
+        if not matches and re.search(r"^[\d.]+( |$)|,", source):  # It looks like Megatron's --data-path.
             way_out += " Several sources are written [a, b], or [{path: a, weight: 0.7}, {path: b, weight: 0.3}]."
         raise Refusal(f"{key}: {source} {fault}. {way_out}")
     return files
@@ -61,7 +61,7 @@ def stdlib_files() -> list[str]:
 
 
 def not_for_training(files: list[str]) -> str | None:
-    """The fault, if a folder or a glob takes in held-out or unfinished files. Only where the paths differ counts."""
+    """Returns a fault if a folder or glob takes in held-out or unfinished files. The paths' common start is ignored."""
     data = {file for file in files if is_record_file(file) or suffix_of(file) in ("", ".txt", *INDEXED)}
     if 2 * len(data) <= len(files):  # A source tree may well have a train/ and a test/.
         return None
@@ -87,7 +87,7 @@ def _walk(top: str, left_out: Callable[[str], bool]) -> Iterator[str]:
 
     seen = set()
     for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # links may form a loop
+        if (real := os.path.realpath(folder)) in seen:  # Links may form a loop.
             folders.clear()
             continue
         seen.add(real)

@@ -1,4 +1,4 @@
-"""Megatron's token files: `.bin` holds the ids, `.idx` cuts them into sequences and groups those into documents."""
+"""Reads and writes Megatron's token files: `.bin` holds the ids, and `.idx` cuts them into sequences and documents."""
 
 import mmap
 import os
@@ -16,20 +16,20 @@ from .checksums import BLOCK, CHECKSUMS, Checksums, blocks_in
 from .vocabulary import Vocabulary
 
 MAGIC = b"MMIDIDX\x00\x00"
-HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, entries of the document index
+HEADER = struct.Struct("<9sQBQQ")  # It holds the magic, the version, the dtype's code and the lengths of the tables.
 DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
-MAX_EMPTY = 2**22  # empty sequences or documents in one read: bounds what a damaged index can make us allocate
-SCAN_SEQUENCES = 4096  # more are read with read-ahead: on a network disk, a fault for each page would take hours
+MAX_EMPTY = 2**22  # This many empty sequences or documents in one read bound what a damaged index makes us allocate.
+SCAN_SEQUENCES = 4096  # More are read with read-ahead: on a network disk, a fault for each page would take hours.
 BYTES_CHECKED_AT_ONCE = 2**24
 ENTRIES_WRITTEN_AT_ONCE = 2**16
 MAX_LENGTH = 2**31 - 1
 
-# Each sequence's length in tokens, each sequence's offset in bytes, and each document's first sequence.
+# The tables hold each sequence's length in tokens, each sequence's offset in bytes, and each document's first sequence.
 Tables = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class _File:
-    """A file as it was at start-up."""
+    """Remembers a file as it was at start-up."""
 
     def __init__(self, path: str, first_block: int) -> None:
         if not os.path.isfile(path):
@@ -39,7 +39,7 @@ class _File:
 
 
 class IndexedShard:
-    """One `.bin`/`.idx` pair.
+    """Reads one `.bin`/`.idx` pair.
 
     Files are mapped for one read at a time. So any number of shards keeps none open, resident memory does not grow
     with what was read, and a file that has shrunk since start-up is an error message instead of a bus error.
@@ -52,7 +52,6 @@ class IndexedShard:
         self._index = _File(f"{prefix}.idx", blocks_in(self._bin.size))
         self.path, self.stored_bytes = self._bin.path, self._bin.size + self._index.size
         self.changed = max(self._bin.changed, self._index.changed)
-        """When either file was last written, in nanoseconds."""
         self.checksums: Checksums | None = None
         """If there are any, all that is read must match them. Otherwise the files' times must stay the same."""
         self._require(self._index.size >= HEADER.size, f"its {self._index.size} bytes do not hold a header")
@@ -74,15 +73,15 @@ class IndexedShard:
             self.checksums = Checksums.stored(prefix, (self._bin.size, self._index.size))
 
     def bounds(self, start: int, stop: int) -> tuple[int, np.ndarray]:
-        """The number of the first document that tokens `[start, stop)` touch, and the bounds of all that they do."""
+        """Returns the number of the first document that tokens `[start, stop)` touch, and the bounds of all those."""
         width, where = self._dtype.itemsize, f" near token {start}"
         _, offsets, documents = tables = self._tables()
-        # bisect, because the tables are unaligned and np.searchsorted would copy them whole.
+        # The tables are unaligned, so np.searchsorted would copy them whole.
         first = bisect_right(offsets, start * width, lo=1) - 1
         end = bisect_left(offsets, stop * width, lo=first + 1)
         head = bisect_right(documents, first, lo=1, hi=self.documents) - 1
         tail = bisect_left(documents, end, lo=head + 1, hi=self.documents)
-        # One entry more on each side, because a search can step over the entry that is out of order.
+        # One more entry is checked on each side, because a search can step over the entry that is out of order.
         self._check(tables, range(first, end), range(max(head - 1, 0), tail + 1), stop - start, where)
         bounds = self._offsets_of(offsets, documents[head : tail + 1]) // width
         self._require(
@@ -103,7 +102,7 @@ class IndexedShard:
         return ids, True
 
     def sequence_starts(self, sequences: ArrayLike) -> np.ndarray:
-        """Each sequence's first token. One past the last sequence gives the size."""
+        """Returns the offset of each sequence's first token. One past the last sequence gives the size."""
         return self._offsets_of(self._tables()[1], np.asarray(sequences)) // self._dtype.itemsize
 
     def check_whole_index(self) -> None:
@@ -178,7 +177,7 @@ class IndexedShard:
             raise Refusal(f"{self._index.path} is damaged or not a Megatron index: {fault}. Copy or build it again.")
 
     def _map(self, file: _File, start: int, stop: int, *, ahead: bool = False, scan: bool = False) -> memoryview:
-        """Bytes `[start, stop)`. The mapping goes with the last reference to them."""
+        """Maps bytes `[start, stop)`. They are unmapped when the last reference to them goes."""
         path, aligned = file.path, start - start % mmap.ALLOCATIONGRANULARITY
         try:
             with open(path, "rb", buffering=0) as opened:
@@ -196,7 +195,7 @@ class IndexedShard:
         except OSError as error:
             raise Refusal(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from None
         if not scan:
-            mapped.madvise(mmap.MADV_RANDOM)  # or the kernel reads megabytes around each page
+            mapped.madvise(mmap.MADV_RANDOM)  # Otherwise the kernel reads megabytes around each page.
         if ahead:
             mapped.madvise(mmap.MADV_WILLNEED)
         return memoryview(mapped)[start - aligned :]
@@ -243,8 +242,8 @@ class IndexedWriter:
 
 
 def write_indexed(prefix: str | Path, documents: Iterable[ArrayLike], dtype: DTypeLike = np.int32) -> None:
-    """Write `PREFIX.bin` and `PREFIX.idx`, one sequence a document. No EOS is added."""
-    Path(f"{prefix}{CHECKSUMS}").unlink(missing_ok=True)  # of the files that these replace
+    """Writes `PREFIX.bin` and `PREFIX.idx`, with one sequence a document. No EOS is added."""
+    Path(f"{prefix}{CHECKSUMS}").unlink(missing_ok=True)  # They would describe the files that these replace.
     with open(f"{prefix}.bin", "wb") as tokens, open(f"{prefix}.idx", "w+b") as index:
         writer = IndexedWriter(tokens, index, dtype)
         for document in map(np.asarray, documents):

@@ -1,4 +1,4 @@
-"""Whether token files are those that a checkpoint was trained on, as far as start-up can afford to know."""
+"""Checks that token files are those that a checkpoint was trained on, as far as start-up can afford to."""
 
 import os
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from ...parallel_state.errors import Refusal
 from .checksums import CHECKSUMS, Checksums
 from .indexed import IndexedShard
 
-START_UP_BYTES = 2**31  # that a rank reads of all files without checksums, and again of all files with them
+START_UP_BYTES = 2**31  # A rank reads at most this much of files without checksums, and again of files with them.
 
 
 class Version(BaseModel):
-    """What tells apart two states of a source whose fingerprint only samples it. A checkpoint stores it."""
+    """Tells apart two states of a large source, whose fingerprint only samples it. A checkpoint stores it."""
 
     checksum: str | None = None
-    """A checksum of every byte, if all files have one."""
+    """It covers every byte, and is None unless all files have checksums."""
     times: str | None = None
-    """A digest of when the files were last written."""
+    """It is a digest of when the files were last written."""
 
     @classmethod
     def of(cls, shards: Sequence[IndexedShard]) -> "Version":
@@ -37,12 +37,12 @@ class Version(BaseModel):
 
 
 def differ(earlier: Version | None, now: Version | None) -> bool:
-    """Whether the content is known to differ, which takes a checksum on both sides."""
+    """Tells whether the content is known to differ, which takes a checksum on both sides."""
     return bool(earlier and now and earlier.checksum and now.checksum and earlier.checksum != now.checksum)
 
 
 def check_unchanged(source: str, earlier: Version | None, now: Version | None) -> list[str]:
-    """Says what a resume cannot verify of a source with the right fingerprint. It refuses if checksums could tell."""
+    """Returns lines on what a resume cannot verify of a matched source, or refuses if checksums could tell."""
     if not now or (earlier and ((earlier.checksum and now.checksum) or earlier.times == now.times)):
         return []
     compared = "Its size and some places are as they were; whether the rest is, is not known"
@@ -60,7 +60,7 @@ def version_to_store(earlier: Version | None, now: Version | None) -> Version | 
 
 
 class StartUpReader:
-    """Reads whole what is small enough, in the order of the config. So all ranks choose alike."""
+    """Reads files whole while a budget lasts. It goes in the order of the config, so all ranks choose alike."""
 
     def __init__(self) -> None:
         self._to_compute = self._to_verify = START_UP_BYTES
@@ -69,7 +69,7 @@ class StartUpReader:
         """Gives checksums to the shards that have none, or returns a line that says that it could not."""
         for shard in shards:
             is_newer = shard.checksums and shard.changed > os.stat(shard.prefix + CHECKSUMS).st_mtime_ns
-            if is_newer and shard.stored_bytes <= self._to_verify:  # to fail now, and not when the block is reached
+            if is_newer and shard.stored_bytes <= self._to_verify:  # This fails now, and not days into the run.
                 self._to_verify -= shard.stored_bytes
                 shard.verify_whole()
         bare = [shard for shard in shards if not shard.checksums]

@@ -1,4 +1,4 @@
-"""`data.megatron_order`: megatron-core's `GPTDataset` and `BlendedDataset` decide what each sample is.
+"""Lets megatron-core's `GPTDataset` and `BlendedDataset` decide what each sample is, for `data.megatron_order`.
 
 Their indices say where the tokens lie, and our own reader fetches and checks them.
 """
@@ -21,25 +21,25 @@ from .indexed import IndexedShard
 from .integrity import Version
 from .shards import Shard, ShardSlice, document_at
 
-MAX_ENTRIES = 2**31 - 1  # sequences over all epochs, or samples: Megatron's indices have an entry for each
+MAX_ENTRIES = 2**31 - 1  # Megatron's indices have an entry for each sample, and for each sequence in each epoch.
 
 
 class MegatronBlend:
-    """All of `data.train` as one stream. Each shard is one prefix of Megatron's `--data-path`."""
+    """Presents all of `data.train` as one stream. Each shard is one prefix of Megatron's `--data-path`."""
 
     source, kind, packed = "data.train, in Megatron's order", "tokens", False
 
     def __init__(self, data: DataConfig, seed: int, corpora: list[Corpus], samples: int) -> None:
         """The order depends on `samples`, the length of the run."""
         self._corpora, self._seq_len, self._planned = corpora, data.seq_len, samples
-        self._members: list[tuple[int, IndexedShard, int]] = []  # a corpus's number, a shard, and its offset there
+        self._members: list[tuple[int, IndexedShard, int]] = []  # Each is a corpus's number, a shard and its offset.
         weights = []
         for number, (entry, corpus) in enumerate(zip(data.train, corpora, strict=True)):
             offsets = accumulate((part.size for part in corpus.parts), initial=0)
             for part, offset in zip(corpus.parts if entry.weight != 0 else [], offsets, strict=False):
                 assert isinstance(part, ShardSlice)
                 shard = _indexed(entry.path, part.shard)
-                shard.check_whole_index()  # megatron-core's C++ trusts it
+                shard.check_whole_index()  # The C++ of megatron-core trusts it.
                 self._members.append((number, shard, offset))
                 weights.append(entry.weight and entry.weight * (part.size / corpus.size))
         self.size, self.reading = sum(corpus.size for corpus in corpora), corpora[0].reading
@@ -74,7 +74,7 @@ class MegatronBlend:
 
 
 def split_points(source: str, shards: Sequence[Shard], share: float) -> list[int]:
-    """Where each shard's held-out tokens begin: as by Megatron's `--split`, and then at the next document."""
+    """Returns where each shard's held-out tokens begin: at Megatron's `--split`, rounded up to a whole document."""
     cuts = []
     for shard in shards:
         shard = _indexed(source, shard)
@@ -84,7 +84,7 @@ def split_points(source: str, shards: Sequence[Shard], share: float) -> list[int
 
 
 def _training_share(valid_share: float) -> float:
-    return round(1 - valid_share, 15)  # 0.969 for 0.031, as Megatron has it from `969,30,1`
+    return round(1 - valid_share, 15)  # This gives 0.969 for 0.031, exactly as Megatron has it from `969,30,1`.
 
 
 def _indexed(source: str, shard: Shard) -> IndexedShard:
@@ -118,21 +118,21 @@ def _build(data: DataConfig, seed: int, shards: list[IndexedShard], weights: lis
             f"{MAX_ENTRIES:,}. Lower train.steps, or remove the key: Ithaca's own order needs no index."
         )
     try:
-        with warnings.catch_warnings(action="ignore"):  # about the GPU libraries that it lacks
+        with warnings.catch_warnings(action="ignore"):  # It warns of the GPU libraries that it lacks.
             from megatron.core.datasets import blended_megatron_dataset_builder as builder
             from megatron.core.datasets import gpt_dataset, helpers  # noqa: F401 (compiled, so it can be missing)
     except ImportError as error:
         raise Refusal(
             f'data.megatron_order needs megatron-core ({error}). Run `pip install -e ".[megatron]"` in the checkout.'
         ) from None
-    logging.getLogger("megatron.core.datasets").setLevel(logging.ERROR)  # it warns that it has no cache
+    logging.getLogger("megatron.core.datasets").setLevel(logging.ERROR)  # It warns that it has no cache.
     tokenizer: Any = SimpleNamespace(vocab_size=None, unique_identifiers={})
     settings = gpt_dataset.GPTDatasetConfig(
         random_seed=seed,
         sequence_length=data.seq_len,
         blend=([shard.prefix for shard in shards], weights),
         split="1,0,0",
-        path_to_cache="",  # None would write beside the data
+        path_to_cache="",  # None would write beside the data.
         mmap_bin_files=False,
         tokenizer=tokenizer,
         reset_position_ids=False,

@@ -1,4 +1,4 @@
-"""The order in which one source gives its windows. Checkpoints rely on it: see `position.ORDER_VERSION`.
+"""Decides the order in which one source gives its windows. Checkpoints rely on it: see `position.ORDER_VERSION`.
 
 Window `w` is tokens `[w·S, w·S + S]`. A position counts the windows taken, over all epochs.
 
@@ -26,11 +26,11 @@ class Order:
     shuffle: bool
     seed: int
     stream: int
-    """The source's number in the run, so that sources of one size are not shuffled alike."""
+    """This is the source's number in the run, so that sources of one size are not shuffled alike."""
     inherited: tuple[int, int] | None = None
-    """An epoch that an earlier stage began, and the seed that it keeps to its end."""
+    """Holds an epoch that an earlier stage began, and the seed that it keeps to its end."""
     packed: bool = False
-    """The source gives packed samples, not windows: see `packing.py`."""
+    """If set, the source gives packed samples, not windows: see `packing.py`."""
 
     @property
     def windows(self) -> int:
@@ -76,7 +76,7 @@ class Walk:
         return int(ends[unit] - totals[unit]) + rank
 
     def frontier(self, position: int) -> tuple[int, int]:
-        """The epoch, and how many tokens of its units, in its order, hold all that was taken in it."""
+        """Returns the epoch, and how many tokens at the start of its permuted units hold all that was taken in it."""
         epoch, taken = divmod(position, self.order.windows)
         if not (self.order.shuffle and taken):
             return epoch, taken * self.order.seq_len
@@ -85,7 +85,7 @@ class Walk:
         return epoch, (number + (taken > starts[number])) * self._round_units * self.order.unit_tokens
 
     def beyond(self, epoch: int, frontier: int) -> int:
-        """The first position that lies wholly after a frontier."""
+        """Returns the first position that lies wholly after a frontier."""
         order = self.order
         if order.shuffle:
             starts = self._round_starts(epoch)
@@ -95,7 +95,7 @@ class Walk:
         return epoch * order.windows + taken
 
     def _windows_of_rounds(self, epoch: int, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each unit of these rounds: how many windows start in it, and the number of the first one after it."""
+        """Returns, for each unit of these rounds, how many windows start in it and the number of the next window."""
         order = self.order
         units = order.permutation(order.units, epoch).between(first * self._round_units, end * self._round_units)
         before, after = (
@@ -104,9 +104,9 @@ class Walk:
         return after - before, after
 
     def _find_round_starts(self, epoch: int) -> list[int]:
-        """The windows taken before each round, and in the whole epoch."""
+        """Counts the windows taken before each round, and in the whole epoch."""
         sizes = [np.zeros(1, np.int64)]
-        for first in range(0, -(-self.order.units // self._round_units), ROUNDS):  # some at a time, in little memory
+        for first in range(0, -(-self.order.units // self._round_units), ROUNDS):  # Chunks keep the memory small.
             counts, _ = self._windows_of_rounds(epoch, first, first + ROUNDS)
             sizes.append(np.add.reduceat(counts, np.arange(0, len(counts), self._round_units)))
         return np.cumsum(np.concatenate(sizes)).tolist()

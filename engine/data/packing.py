@@ -1,4 +1,4 @@
-"""Samples of whole documents. Checkpoints rely on this order: see `position.ORDER_VERSION`.
+"""Packs whole documents into samples. Checkpoints rely on this order: see `position.ORDER_VERSION`.
 
 An epoch takes the units of `order.py` in groups. The documents that begin in a group's units are packed together, and
 their samples are shuffled. How many samples a group gives is known only once it is packed, so a position comes with an
@@ -18,20 +18,20 @@ from .order import Order
 
 # A group has at least this many samples, for little padding, and this many units, for a good shuffle.
 GROUP_SAMPLES, GROUP_UNITS = 256, 128
-KEPT_TOKENS = 2**26  # balancing visits a step's samples twice, so a source keeps the groups of a large step packed
+KEPT_TOKENS = 2**26  # Balancing visits a step's samples twice, so a source keeps the groups of a large step packed.
 
 Anchor = tuple[int, int]
 
 
 class Groups:
-    """Which units are packed together. This needs no file."""
+    """Decides which units are packed together, without reading a file."""
 
     def __init__(self, order: Order) -> None:
         self._order = order
         self.count = max(1, order.units // max(GROUP_UNITS, GROUP_SAMPLES * order.seq_len // order.unit_tokens))
 
     def ranges(self, group: int) -> list[tuple[int, int]]:
-        """A group's tokens, in the source's order."""
+        """Returns the ranges of a group's tokens, in the source's order."""
         order, (epoch, number) = self._order, divmod(group, self.count)
         units = np.arange(self._edge(number), self._edge(number + 1))
         if order.shuffle and self.count > 1:
@@ -46,7 +46,7 @@ class Groups:
         return epoch, self._edge(number) * self._order.unit_tokens
 
     def beyond(self, epoch: int, frontier: int) -> int:
-        """The first group that lies wholly after a frontier."""
+        """Returns the first group that lies wholly after a frontier."""
         units = -(-frontier // self._order.unit_tokens)
         return epoch * self.count + bisect_left(range(self.count), units, key=self._edge)
 
@@ -56,7 +56,7 @@ class Groups:
 
 @dataclass(frozen=True)
 class Packed:
-    """One group. Sample `i` is the ranges `pieces[edges[i] : edges[i + 1]]`."""
+    """Holds one packed group. Sample `i` is the ranges `pieces[edges[i] : edges[i + 1]]`."""
 
     pieces: np.ndarray
     edges: np.ndarray
@@ -66,7 +66,7 @@ class Packed:
 
 
 class Packs:
-    """A source's packed samples, by position. Any thread may ask."""
+    """Finds a source's packed samples by position. It is safe to call from any thread."""
 
     def __init__(self, corpus: Corpus, order: Order, anchor: Anchor = (0, 0)) -> None:
         self.corpus, self._order, self._near = corpus, order, anchor
@@ -76,7 +76,7 @@ class Packs:
 
     @cached_property
     def per_epoch(self) -> int:
-        """The samples in an epoch: exact for a source of one group, and otherwise estimated from the first."""
+        """Counts the samples in an epoch: exactly for a source of one group, and otherwise by scaling up the first."""
         packed = self._packed(0)
         if self.groups.count == 1 or not len(packed):
             return len(packed) or max(self._order.windows, 1)
@@ -92,10 +92,10 @@ class Packs:
         return Cut(self.corpus, self._order.seq_len, pieces.tolist(), undivided=True)
 
     def anchor(self, position: int) -> Anchor:
-        """The group that has this position. All groups between it and the last one asked for get packed."""
+        """Finds the group that has this position. All groups between it and the last one asked for get packed."""
         with self._lock:
             group, first = self._near
-            if self.groups.count == 1 and (count := self._count(0)):  # every epoch packs the same documents
+            if self.groups.count == 1 and (count := self._count(0)):  # Every epoch packs the same documents.
                 epochs = (position - first) // count
                 return group + epochs, first + epochs * count
             while position < first:
@@ -116,7 +116,7 @@ class Packs:
         return sum(map(self._count, range(self.groups.count)))
 
     def describe(self, position: int, share: float) -> list[str]:
-        """Start-up lines. The epochs are estimated from the last anchor, so that nothing more is packed."""
+        """Returns start-up lines. The epochs are estimated from the last anchor, so that nothing more is packed."""
         (group, first), packed = self._near, self._packed(0)
         epochs = group / self.groups.count + (position - first) / self.per_epoch
         padding = 1 - np.diff(packed.pieces).sum() / max(len(packed) * (self._order.seq_len + 1), 1)
@@ -138,10 +138,10 @@ class Packs:
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """Each item's bin. From the longest down, an item goes where it leaves the least room."""
+    """Returns each item's bin. From the longest down, an item goes where it leaves the least room."""
     order, total = np.argsort(-lengths, kind="stable"), len(lengths)
     chosen, opened, shortest = [], 0, int(lengths.min(initial=capacity))
-    rooms: list[int] = []  # room × total + bin, ascending
+    rooms: list[int] = []  # Each entry is room × total + bin, in ascending order.
     for length in lengths[order].tolist():
         if (place := bisect_left(rooms, length * total)) < len(rooms):
             room, number = divmod(rooms.pop(place), total)
@@ -156,7 +156,7 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
 
 
 def _pieces(bounds: np.ndarray, start: int, stop: int, seq_len: int) -> np.ndarray:
-    """The documents that begin in `[start, stop)`, as rows of (start, stop). One of a single token has no target.
+    """Returns a row (start, stop) for each document that begins in `[start, stop)` and has two tokens or more.
 
     A document too long for a sample counts as its windows, which overlap by a token so that no target is lost.
     """

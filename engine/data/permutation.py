@@ -1,4 +1,4 @@
-"""Seeded permutations that are computed, not stored. Checkpoints rely on every constant here."""
+"""Computes seeded permutations without storing them. Checkpoints rely on every constant here."""
 
 from hashlib import blake2b
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 ROUNDS = 6
-MIN_BITS = 6  # halves of a bit or two mix poorly
+MIN_BITS = 6  # Halves of a bit or two mix poorly.
 MASK = 2**64 - 1
 
 
 class Permutation:
-    """A bijection of `range(size)`: a Feistel network on the next power of two, repeated until it lands in range."""
+    """Permutes `range(size)` with a Feistel network on the next power of two, repeated until it lands in range."""
 
     def __init__(self, size: int, *key: int) -> None:
         self._size = size

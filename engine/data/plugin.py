@@ -1,4 +1,4 @@
-"""Data sources that plugins bring. Their documents are asked for as samples need them, and checked each time."""
+"""Reads the data sources that plugins bring. A document is asked for when a sample needs it, and checked each time."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -22,12 +22,12 @@ PROBES = 32  # These documents are read twice at start-up, to find a source that
 
 
 class Encode:
-    """From text to the ids of the run's tokenizer, which is opened only if this is called."""
+    """Turns text into the ids of the run's tokenizer, which is opened only if this is called."""
 
     def __init__(self, tokenizer: Callable[[], Tokenizer], reading: Reading) -> None:
         self._tokenizer, self._reading = tokenizer, reading
         self.boundaries: Boundaries | None = None
-        """The BOS and EOS, once one has been asked for."""
+        """This is set once a BOS or an EOS has been asked for."""
 
     def __call__(self, text: str, bos: bool = True, eos: bool = True) -> list[int]:
         ids = list(self._tokenizer().ids([text])[0])
@@ -43,15 +43,15 @@ class DataSource(Source):
     """Derive from it, and `register` the class. Its fields are its keys in an entry of `data.train` or `data.valid`."""
 
     def __len__(self) -> int:
-        """The number of documents."""
+        """Returns the number of documents."""
         raise NotImplementedError("the class has no __len__()")
 
     def document(self, index: int, encode: Encode) -> ArrayLike | tuple[ArrayLike, ArrayLike]:
-        """Its ids, or those and a bool for each: whether it is learned. Every call on every rank must give the same."""
+        """Returns its ids, or those and a bool for each that says if it is learned. Every call must give the same."""
         raise NotImplementedError("the class has no document(index, encode)")
 
     def document_lengths(self) -> ArrayLike | None:
-        """Each document's tokens, if they are known without reading it. Start-up then reads only a few."""
+        """Returns each document's length, if that is known without reading it. Start-up then reads only a few."""
         return None
 
 

@@ -1,4 +1,4 @@
-"""What a checkpoint stores about the data, and how a run takes it over."""
+"""Defines what a checkpoint stores about the data, and how a run goes on from there."""
 
 import re
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from .megatron_order import MegatronBlend
 from .order import Order, Walk
 from .packing import Groups
 
-# Covers permutation.py, order.py, packing.py, blend.py and the fingerprints. Any change to their results needs a new
-# version, beside this one.
+# This covers permutation.py, order.py, packing.py, blend.py and the fingerprints. Any change to their results needs a
+# new version, beside this one.
 ORDER_VERSION = 1
 NEW_STAGE = "start a new stage: another run.dir, with model.init naming this run"
 
@@ -30,26 +30,26 @@ class SourcePosition(BaseModel):
     fingerprint: str
     order: Order
     position: NonNegativeInt = 0
-    """Samples taken, over all epochs."""
+    """Counts the samples taken, over all epochs."""
     tokens: NonNegativeInt = 0
-    """Tokens trained on, over all stages."""
+    """Counts the tokens trained on, over all stages."""
     anchor: Range = (0, 0)
-    """If packed: the group that has `position`, and the position of that group's first sample."""
+    """If the source is packed, this is the group that has `position`, and the position of its first sample."""
     reading: Reading = FORMAT_1
     version: Version | None = None
 
 
 class BlendSegment(BaseModel):
-    """A range of sample numbers that have one blend. The lists run in parallel."""
+    """Describes a range of sample numbers that have one blend. The lists have an entry for each source."""
 
     start: NonNegativeInt
     streams: list[NonNegativeInt]
     weights: list[float] | None
     positions: list[NonNegativeInt]
     sizes: list[PositiveInt] | None = None
-    """Without weights, if a source is packed: each one's samples in an epoch."""
+    """Holds each source's samples in an epoch, if there are no weights and a source is packed."""
     earlier_turns: NonNegativeInt = 0
-    """What earlier stages took of this blend. `positions` are from before those."""
+    """Counts the samples that earlier stages took of this blend. `positions` are from before those."""
 
     def turn(self, number: int) -> int:
         return self.earlier_turns + number - self.start
@@ -62,16 +62,16 @@ class BlendSegment(BaseModel):
 class Position(BaseModel):
     order_version: int = ORDER_VERSION
     consumed: NonNegativeInt = 0
-    """Samples trained on in this stage."""
+    """Counts the samples trained on in this stage."""
     skipped: list[Range] = []
-    """The sample numbers left out so far."""
+    """Holds the sample numbers left out so far."""
     phases: list[BlendSegment] = []
     sources: list[SourcePosition] = []
-    """Indexed by stream number. A source that left the blend stays, and goes on from its position if it returns."""
+    """A stream's number is its index here. A source that left the blend stays, to go on if it returns."""
     megatron_samples: NonNegativeInt | None = None
-    """The length of run that Megatron's order was drawn for, if it is in use."""
+    """If Megatron's order is in use, it was drawn for a run of this many samples."""
     validation: Reading = FORMAT_1
-    """How `data.valid` is read, so that its loss stays comparable."""
+    """`data.valid` keeps being read in this way, so that its loss stays comparable."""
 
     @property
     def next_number(self) -> int:
@@ -79,7 +79,7 @@ class Position(BaseModel):
 
 
 def earlier_position(data: DataConfig, seed: int, earlier: dict[str, Any] | None, new_stage: bool) -> Position:
-    """A checkpoint's position, if the config can go on from it."""
+    """Parses a checkpoint's position, and refuses it if the config cannot go on from there."""
     if earlier is None:
         return Position()
     if (version := earlier.get("order_version")) != ORDER_VERSION:
@@ -108,7 +108,7 @@ def take_over(
     entry_weights: Sequence[float | None],
     new_stage: bool,
 ) -> tuple[Position, list[int], list[str]]:
-    """The position to start from, each corpus's stream, and what the user should know about the handover."""
+    """Returns the position to start from, each corpus's stream, and notes on what has changed since `state`."""
     known, notes = len(state.sources), []
     streams = _match(data, seed, state, corpora)
     if known and not new_stage and min(streams) >= known:
@@ -175,7 +175,7 @@ def _check_settings(data: DataConfig, seed: int, state: Position, new_stage: boo
 
 
 def _match(data: DataConfig, seed: int, state: Position, corpora: Sequence[Stream]) -> list[int]:
-    """Each corpus's stream. Content identifies a source; the path only tells copies apart. New ones join `state`."""
+    """Finds each corpus's stream by its content; the path only tells copies apart. New sources join `state`."""
     free, streams = dict(enumerate(state.sources)), {}
     for moved in False, True:
         for index, corpus in enumerate(corpora):
@@ -209,7 +209,7 @@ def _check_is_new(data: DataConfig, corpus: Stream, unmatched: list[SourcePositi
     way_out = "or add the new data as a source under another path."
     if old.fingerprint == corpus.fingerprint:
         raise Refusal(f"{changed}: it has as many tokens, but another checksum. Restore the files, {way_out}")
-    if corpus.kind == "conversations" and old.order.seq_len != data.seq_len:  # Other ones fit at another length.
+    if corpus.kind == "conversations" and old.order.seq_len != data.seq_len:  # Other records fit at this length.
         return
     for key in filter(data.is_explicit, ("bos", "eos")):
         if (token := getattr(data, key)) != getattr(old.reading, key):
@@ -230,7 +230,7 @@ def _without_keys(name: str) -> str:
 
 
 def enter_stage(source: SourcePosition, seq_len: int, seed: int, packed: bool) -> list[str]:
-    """Carry a position over to this run's length, seed and packing."""
+    """Carries a position over to this run's length, seed and packing."""
     old, position = source.order, source.position
     if (old.seq_len, old.packed) == (seq_len, packed):
         if old.seed != seed:  # The samples stay the same, and so does the position.

@@ -1,4 +1,4 @@
-"""What `ithaca prepare` records beside its files, how it names shards, and whether a set of them is whole."""
+"""Defines what `ithaca prepare` records beside its files and how it names shards, and checks that a set is whole."""
 
 import glob
 import os
@@ -15,40 +15,40 @@ from .checksums import CHECKSUMS
 
 RECORD = ".prepared.json"
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
-TOKENIZER_COPY = re.compile(r"\.tokenizer-[0-9a-f]{16}(/|$)")  # a folder, named by its content
+TOKENIZER_COPY = re.compile(r"\.tokenizer-[0-9a-f]{16}(/|$)")  # The folder is named by its content.
 
 
 class UsedTokenizer(BaseModel, frozen=True):
     name: str
     size: int
     digest: str
-    """The tokenizer's `probe_digest`."""
+    """This is `Tokenizer.probe_digest`."""
     eos: int
     bos: int | None
     encoding: str | None = None
-    """The tokenizer's `digest`. The first records lack it, and the copy."""
+    """This is `Tokenizer.digest`. Older records lack it, and `folder` too."""
     folder: str | None = Field(default=None, pattern=r"^[^/\x00]*\.tokenizer-[0-9a-f]{16}$")
-    """The name of the copy of its files, which lies beside the record."""
+    """Names the copy of the tokenizer's files that lies beside the record."""
 
 
 class Prepared(BaseModel):
-    """The content of `PREFIX.prepared.json`."""
+    """This is the content of `PREFIX.prepared.json`."""
 
     format: Literal[1] = 1
     tokenizer: UsedTokenizer
     job: str
-    """A digest of the settings and of all inputs' names and sizes. The shards of one set share it."""
+    """Digests the settings and all inputs' names and sizes. The shards of one set share it."""
     stamp: str
-    """A digest of the times at which this shard's inputs were last changed."""
+    """Digests the times at which this shard's inputs were last changed."""
     bin_bytes: int = 0
     largest_id: int = 0
     longest: int = 0
     empty: int = 0
     broken: int = 0
     documents: list[int] = [0] * 32
-    """By length: entry `k` counts those of `2**k` to `2**(k+1) - 1` tokens."""
+    """Entry `k` counts the documents of `2**k` to `2**(k+1) - 1` tokens."""
     tokens: list[int] = [0] * 32
-    """The tokens in the documents of each of those lengths."""
+    """Entry `k` counts the tokens in those documents."""
 
 
 def shard_name(name: str, index: int, count: int) -> str:
@@ -56,7 +56,7 @@ def shard_name(name: str, index: int, count: int) -> str:
 
 
 def shard_files(path: str) -> list[str]:
-    """The .bin and .idx files of all shards under one name."""
+    """Lists the .bin and .idx files of all shards under one name."""
     files = glob.glob(f"{glob.escape(path)}-{'[0-9]' * 5}-of-{'[0-9]' * 5}.*")
     return sorted(file for file in files if file.endswith((".bin", ".idx")) and SHARD.fullmatch(file[:-4]))
 
@@ -75,7 +75,7 @@ def checked_records(source: str, prefixes: list[str]) -> dict[str, Prepared]:
     records = {prefix: record for prefix in prefixes if (record := read_record(prefix))}
     path = os.path.expanduser(source)
     shards = [shard for shard in map(SHARD.fullmatch, prefixes) if shard]
-    if len(prefixes) > 1 or path.removesuffix(".bin").removesuffix(".idx") not in prefixes:  # one may be asked for
+    if len(prefixes) > 1 or path.removesuffix(".bin").removesuffix(".idx") not in prefixes:  # A lone shard is allowed.
         for name in dict.fromkeys(shard[1] for shard in shards if shard[0] in records or shard[1] == path):
             _check_set(name, records)
     for prefix, record in records.items():

@@ -1,4 +1,4 @@
-"""Whether token files were made for this run: with its tokenizer, and with its BOS and EOS."""
+"""Checks that token files were made with this run's tokenizer, BOS and EOS."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,11 @@ from .shards import document_at
 from .tokenizer import Tokenizer, keeps_encoding, open_tokenizer, reachable
 from .vocabulary import Vocabulary
 
-INSPECTED_DOCUMENTS = 8  # of files that have no record
+INSPECTED_DOCUMENTS = 8  # Of files that have no record, this many documents show the BOS and EOS.
 
 
 class Ends(NamedTuple):
-    """The ids that a source's documents start and end with. Files from other tools may have neither."""
+    """Holds the ids that a source's documents start and end with. Files from other tools may have neither."""
 
     bos: int | None
     eos: int | None
@@ -42,7 +42,7 @@ class Provenance:
     def _own(self) -> Tokenizer | None:
         try:
             return open_tokenizer(self._source)
-        except Refusal as refusal:  # a model need not come with a tokenizer, nor the hub be in reach
+        except Refusal as refusal:  # A model need not come with a tokenizer, nor the hub be in reach.
             self._fault = refusal
             return None
 
@@ -53,7 +53,7 @@ class Provenance:
         return self._own
 
     def tokenizer_of(self, prefix: str, used: UsedTokenizer) -> TokenizerSource | None:
-        """The copy beside the files, or else the recorded name, if it still is the tokenizer that prepared them."""
+        """Finds the tokenizer that prepared these files: the copy beside them, or else what has the recorded name."""
         copies = [os.path.abspath(os.path.join(os.path.dirname(prefix), used.folder))] if used.folder else []
         for name in (*copies, used.name):
             if (tokenizer := self._named(name)) and self._prepared_with(tokenizer, used):
@@ -137,7 +137,7 @@ class Provenance:
         return None
 
     def _inspect(self, shards: Sequence[IndexedShard], tokenizer: Tokenizer) -> Ends:
-        """The tokens that a few documents, spread over the files, all start or end with, unless they are just text."""
+        """Returns the BOS and EOS that a few documents from all over the files share. Plain text does not count."""
         edges, ends = [], []
         for place in np.linspace(0, len(shards), INSPECTED_DOCUMENTS, endpoint=False).tolist():
             shard = shards[int(place)]
@@ -167,7 +167,7 @@ class Provenance:
     def _unexpected(self, source: str, ends: Ends, tokenizer: Tokenizer | None) -> Iterator[str]:
         for key, has in ends._asdict().items():
             token = getattr(self._data, key)
-            with suppress(Refusal):  # a tokenizer that names no such token expects none
+            with suppress(Refusal):  # A tokenizer that names no such token expects none.
                 if tokenizer and (wanted := _expected(tokenizer, key, token)) not in (has, None):
                     why = "the tokenizer calls for" if token == AUTO else "the weights were trained with"
                     yield (

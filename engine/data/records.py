@@ -1,4 +1,4 @@
-"""Records of JSON Lines, JSON array and Parquet files, read as a stream."""
+"""Reads the records of JSON Lines, JSON array and Parquet files as a stream."""
 
 import io
 import json
@@ -17,13 +17,13 @@ PARQUET = {".parquet", ".pq"}
 SUFFIXES = {".json", ".jsonl", ".jsonlines", ".ndjson", *PARQUET}
 MAX_RECORD_CHARACTERS = 2**27
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
-NOT_ONE_A_LINE = re.compile(r"\s*(\[\s*[{\]]|[\[{][ \t]*[\r\n])")  # an array, or indented objects
-KEEP_BAD_BYTES = "surrogateescape"  # so that the blame falls on their record, and the next one can be read
+NOT_ONE_A_LINE = re.compile(r"\s*(\[\s*[{\]]|[\[{][ \t]*[\r\n])")  # An array or an indented object starts so.
+KEEP_BAD_BYTES = "surrogateescape"  # Bad bytes are then blamed on their record, and the next one can be read.
 SPACE = re.compile(r"[ \t\n]*")
 
 
 class Place(NamedTuple):
-    """Where a record stands. JSON Lines has lines, Parquet has rows, and an array has both. They count from 1."""
+    """Says where a record stands. JSON Lines has lines, Parquet has rows, and an array has both. They count from 1."""
 
     path: str
     line: int = 0
@@ -44,7 +44,7 @@ class Broken(NamedTuple):
 
 
 class Json(str):
-    """A value of Parquet's JSON type, still encoded."""
+    """Marks a value of Parquet's JSON type, which is still encoded."""
 
 
 Scan = Iterator[tuple[Place, dict[str, Any] | Broken]]
@@ -62,7 +62,7 @@ def records_in(files: list[str]) -> Scan:
 
 
 def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | None = None) -> Scan:
-    """The records that begin in `part` of the file's bytes. Parquet reads only `column`, if it has it.
+    """Yields the records that begin in `part` of the file's bytes. Parquet reads only `column`, if it has it.
 
     Parts that tile a file give each record once. One of them gets all of an array, a compressed file or UTF-16.
     """
@@ -80,7 +80,7 @@ def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | Non
         elif not owns_whole(raw, part):
             return
         elif is_parquet:
-            with tempfile.TemporaryFile() as copy:  # Parquet is read from its end
+            with tempfile.TemporaryFile() as copy:  # Parquet is read from its end.
                 shutil.copyfileobj(unpacked(raw), copy)
                 yield from _parquet(path, copy, range(copy.tell()), column)
         else:
@@ -91,7 +91,7 @@ def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | Non
 
 
 def from_table(value: Any) -> Any:
-    """A Parquet record as JSON would have it. A struct has the fields of all the other rows too, as nulls."""
+    """Returns a Parquet record as JSON would have it, without the nulls that stand for other rows' fields."""
     if isinstance(value, Json):
         return json.loads(value)
     if isinstance(value, list):
@@ -112,7 +112,7 @@ def _checked(value: Any, source: str) -> dict[str, Any] | Broken:
 
 def _explain(error: ValueError | RecursionError) -> str:
     if isinstance(error, json.JSONDecodeError):
-        if error.doc[error.pos : error.pos + 8].count("\0") > 2:  # as after PowerShell's >>
+        if error.doc[error.pos : error.pos + 8].count("\0") > 2:  # PowerShell's >> appends UTF-16.
             return "it has NUL characters: the file is damaged, or goes on in another encoding"
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20].strip()
         return f"this is not JSON ({error.msg.removesuffix(' at')}, near {near!r})"
@@ -126,7 +126,7 @@ def _lines(file: Place, text: IO[str], bytes_left: float = math.inf) -> Scan:
         place = Place(file.path, number, 0, file.lines_before)
         if len(line) == MAX_RECORD_CHARACTERS and not line.endswith("\n"):
             raise Refusal(f"{place}: {TOO_LONG}. JSON Lines has one record a line.")
-        line = line.removeprefix("\ufeff")  # also where files were joined
+        line = line.removeprefix("\ufeff")  # Joined files have byte order marks in the middle too.
         if line and not line.isspace():
             try:
                 record = _checked(json.loads(line), line)
@@ -154,7 +154,7 @@ def _count_lines(raw: IO[bytes], stop: int) -> int:
 
 
 class _Values:
-    """An array's items, or objects that follow one another, parsed from a window that slides over the text."""
+    """Parses an array's items, or objects that follow one another, from a window that slides over the text."""
 
     def __init__(self, path: str, text: IO[str]) -> None:
         self._path, self._text, self._decode = path, text, json.JSONDecoder().raw_decode
@@ -175,7 +175,7 @@ class _Values:
         while True:
             try:
                 value, end = self._decode(self._window, self._at)
-                if end + 16 < len(self._window) or not self._widen():  # a number may go on
+                if end + 16 < len(self._window) or not self._widen():  # A number may go on past the window.
                     return _checked(value, self._advance(end))
             except json.JSONDecodeError as error:
                 at_the_edge = error.pos + 16 > len(self._window) or error.msg.startswith("Unterminated")
@@ -190,7 +190,7 @@ class _Values:
     def _widen(self) -> bool:
         if (left := len(self._window) - self._at) >= MAX_RECORD_CHARACTERS:
             raise self._refusal(TOO_LONG)
-        if more := self._text.read(max(left, CHUNK)):  # doubling keeps a long record's cost linear
+        if more := self._text.read(max(left, CHUNK)):  # Doubling keeps a long record's cost linear.
             self._window, self._at = self._window[self._at :] + more, 0
         return bool(more)
 
@@ -200,7 +200,7 @@ class _Values:
         return passed
 
     def _peek(self) -> str:
-        """The next character that is not blank, or nothing at the end."""
+        """Returns the next character that is not blank, or nothing at the end."""
         while space := SPACE.match(self._window, self._at):
             self._advance(space.end())
             if self._at < len(self._window) or not self._widen():
@@ -228,7 +228,7 @@ def _parquet(path: str, raw: IO[bytes], part: range, column: str | None) -> Scan
             raise ValueError("its counts of rows disagree")
         for index, group in enumerate(groups):
             end = row + group.num_rows
-            if end > row and (row + end) * size // (2 * rows) in part:  # as if all rows were of one size
+            if end > row and (row + end) * size // (2 * rows) in part:  # Rows count as equally large.
                 at_once = min(max(group.num_rows * CHUNK // max(group.total_byte_size, 1), 1), 256)
                 for batch in file.iter_batches(at_once, [index], columns, use_threads=False):
                     batch.validate(full=True)

@@ -1,4 +1,4 @@
-"""The samples of a run, by index."""
+"""Gives the samples of a run by index."""
 
 import operator
 from bisect import bisect_right
@@ -21,7 +21,7 @@ from .sources import Sources, open_sources
 
 
 class Windows:
-    """A source's samples by position, cut every `seq_len` tokens, wherever its documents end."""
+    """Finds a source's samples by position. They are cut every `seq_len` tokens, wherever its documents end."""
 
     def __init__(self, corpus: Corpus, order: Order) -> None:
         self._corpus, self._walk, self.per_epoch = corpus, Walk(order), order.windows
@@ -34,7 +34,7 @@ class Windows:
 
 
 Feed = Windows | Packs | MegatronBlend
-Anchors = dict[int, Range]  # by stream
+Anchors = dict[int, Range]  # It maps the number of each packed stream to its anchor.
 
 
 class Samples:
@@ -44,10 +44,10 @@ class Samples:
         self, sources: Sources, start: Position, feeds: Mapping[int, Feed], skip: list[Range], notes: list[str]
     ) -> None:
         self.sources = sources
-        """The opened training sources, which `open_validation` shares."""
+        """`open_validation` shares these, so that no file is read twice."""
         sources.validation = start.validation
         self.first = start.consumed
-        """The index to go on from: 0, unless this is a resume."""
+        """Training goes on from this index, which is 0 unless the run resumes."""
         self._start, self._feeds = start, feeds
         self._blends = [self._blend(segment) for segment in start.phases]
         # What lies behind the position is history, which the config can no longer change.
@@ -69,11 +69,11 @@ class Samples:
         return self._cut(i).lengths()
 
     def documents(self, i: int) -> list[DocumentSpan]:
-        """What sample `i` is made of, in order. Indices before `first` give what the run had then."""
+        """Lists what sample `i` is made of, in order. Indices before `first` give what the run had then."""
         return self._cut(i).spans()
 
     def number(self, i: int) -> int:
-        """The sample's number, as `data.skip_samples` counts: `i`, moved past the skipped ranges."""
+        """Returns the sample's number, as `data.skip_samples` counts: `i`, moved past the skipped ranges."""
         if i < 0:
             raise IndexError(f"sample {i} is negative")
         return operator.index(i) + self._shifts[bisect_right(self._gaps, i)]
@@ -88,14 +88,14 @@ class Samples:
         return {stream: feed.anchor(positions[stream]) for stream, feed in packs.items()}
 
     def state(self, consumed: int, anchors: Anchors | None = None) -> dict[str, Any]:
-        """JSON for a checkpoint taken after samples `[0, consumed)`, to be given to `open_samples`."""
+        """Returns JSON for a checkpoint taken after samples `[0, consumed)`, to be given to `open_samples`."""
         state = self._after(consumed)
         for stream, anchor in (self.anchors(consumed) if anchors is None else anchors).items():
             state.sources[stream].anchor = anchor
         return state.model_dump(mode="json")
 
     def describe(self, planned_samples: int) -> list[str]:
-        """Start-up lines, for a run that ends after samples `[0, planned_samples)`. They are plain text."""
+        """Returns start-up lines in plain text, for a run that ends after samples `[0, planned_samples)`."""
         end, segment = self._after(max(planned_samples, self.first)), self._start.phases[-1]
         weights = segment.weights or self._sizes(segment)
         shares = dict(zip(segment.streams, map(float, exact_shares(weights)), strict=True))
@@ -138,7 +138,7 @@ class Samples:
             source.tokens += (origin + drawn - source.position) * source.order.seq_len
             source.position = origin + drawn
         for first, last in state.skipped:
-            if last > begin:  # skipped samples move a source on, but were not trained on
+            if last > begin:  # Skipped samples move a source on, but were not trained on.
                 before, after = blend.counts(segment.turn(max(first, begin))), blend.counts(segment.turn(last))
                 for source, low, high in zip(sources, before, after, strict=True):
                     source.tokens -= (high - low) * source.order.seq_len
@@ -146,7 +146,7 @@ class Samples:
 
 
 def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_stage: bool = False) -> Samples:
-    """Open and check `data.train`. `earlier` is a checkpoint's `Samples.state`, to resume or to begin a stage from."""
+    """Opens and checks `data.train`. `earlier` is a checkpoint's `Samples.state`, to resume or start a stage from."""
     data, seed = config.data, config.train.seed
     _check_entries(data)
     if data.megatron_order:

@@ -1,4 +1,4 @@
-"""The parts that a source is made of: a shard, a slice of one, or the long documents of a slice."""
+"""Defines the parts that a source is made of: a shard, a slice of one, or the long documents of a slice."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -13,17 +13,17 @@ from ...parallel_state.errors import Refusal
 from .indexed import IndexedShard
 from .vocabulary import Vocabulary
 
-RUN_TOKENS = 2**24  # long documents are counted in runs of this size, and found again by reading the run's index
+RUN_TOKENS = 2**24  # Long documents are counted in runs of this size, and found again by reading the run's index.
 
 
 class BoundedShard(ABC):
-    """A shard whose documents' bounds are in memory."""
+    """Such a shard keeps its documents' bounds in memory."""
 
     path: str
     edges: np.ndarray
-    """The documents' bounds, from 0 to the size."""
+    """The bounds go from 0 to the size."""
     origins: Sequence[tuple[str, int]] = ()
-    """Each document's file and record, if they are not `path` and the document's number."""
+    """Gives each document's file and record, if they are not `path` and the document's number."""
 
     @property
     def size(self) -> int:
@@ -39,12 +39,12 @@ class BoundedShard(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray | bool]:
-        """The ids, checked, and which of them are learned."""
+        """Returns the checked ids, and which of them are learned."""
 
 
 @dataclass
 class MemoryShard(BoundedShard):
-    """Text that was tokenised at start-up."""
+    """Holds text that was tokenised at start-up."""
 
     path: str
     ids: np.ndarray
@@ -59,7 +59,7 @@ Shard = IndexedShard | BoundedShard
 
 
 class Found(NamedTuple):
-    """Documents of one shard, none empty: their numbers, where each begins and ends, and which tokens are wanted."""
+    """Lists documents of a shard, none empty. Each spans `[head, end)`, of which `[start, stop)` is wanted."""
 
     shard: Shard
     numbers: np.ndarray
@@ -70,14 +70,14 @@ class Found(NamedTuple):
 
 
 class ShardSlice:
-    """Tokens `[start, stop)` of a shard, which are whole documents."""
+    """Selects tokens `[start, stop)` of a shard, which are whole documents."""
 
     def __init__(self, shard: Shard, start: int, stop: int) -> None:
         self.shard, self.start, self.size = shard, start, stop - start
         self.documents = self._documents_before(stop) - self._documents_before(start)
 
     def find(self, low: int, high: int) -> Found:
-        """Tokens `[low, high)`, counted from the slice's start."""
+        """Finds tokens `[low, high)`, counted from the slice's start."""
         low, high = self.start + low, self.start + high
         first, bounds = self.shard.bounds(low, high)
         full = np.flatnonzero(np.diff(bounds))
@@ -98,7 +98,7 @@ class ShardSlice:
 
 
 class LongDocuments:
-    """The documents of a slice that have `shortest` tokens or more, end to end. It keeps no entry for each."""
+    """Lays end to end the documents of a slice that have `shortest` tokens or more. It keeps no entry for each."""
 
     def __init__(self, part: ShardSlice, shortest: int) -> None:
         self._part, self._shortest = part, shortest
@@ -127,9 +127,9 @@ def document_at(shard: Shard, token: int) -> range:
 
 
 def held_out_from(shards: Sequence[Shard], share: float) -> list[int]:
-    """Where each shard's held-out tokens begin: the source's last documents, which have at least `share` of its tokens.
+    """Returns where each shard's held-out tokens begin. They are the last documents that hold `share` of the source.
 
-    If those would be all, the first document stays out of them.
+    If that would be all of them, the first document is kept for training.
     """
     starts = [0, *accumulate(shard.size for shard in shards)]
     token = min(int(starts[-1] * (1 - share)), starts[-1] - 1)

@@ -1,4 +1,4 @@
-"""From an entry of `data.train` or `data.valid` to its corpus: opening, checking and selecting."""
+"""Opens and checks an entry of `data.train` or `data.valid`, and selects its corpus."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -37,16 +37,16 @@ if TYPE_CHECKING:
     from ..checkpoint.team import Team
 
 # These decide the fingerprints that checkpoints store.
-WHOLE_TOKENS = 2**24  # a source up to this size is read whole at start-up
+WHOLE_TOKENS = 2**24  # A source up to this size is read whole at start-up.
 CHUNK_TOKENS = 2**20
-PROBES, PROBE_TOKENS = 32, 1024  # of a larger one, this many places and both ends of each shard
+PROBES, PROBE_TOKENS = 32, 1024  # A larger source is read at this many places, and at both ends of each shard.
 
-Name = tuple[str, str]  # An entry's type and what it reads. A path may be spelled like a plugin's source.
+Name = tuple[str, str]  # This is an entry's type and what it reads, since a path may be spelled like a plugin's source.
 
 
 @dataclass(frozen=True)
 class Content:
-    """What the files behind a path hold."""
+    """Holds all that an entry's files have, before `data.valid_share` and `min_tokens` select from it."""
 
     kind: Kind
     shards: Sequence[Shard]
@@ -74,16 +74,15 @@ class Sources:
         self._earlier_readings = list(dict.fromkeys(old.reading for old in known))
         self._fingerprints = {old.fingerprint for old in known}
         self.validation = Reading.of(data)
-        """How `data.valid` is read."""
+        """Says how `data.valid` is read."""
         self._files = cache(_files)  # A path may stand twice: whole, and for its long documents.
         self._contents: dict[tuple[Name, Reading], Content] = {}
-        self._training: dict[Name, Content] = {}  # those of data.train
-        self._used: dict[Name, Content] = {}  # those of them that have a share of the samples
-        self._trained: list[dict[str, int]] = []  # for each entry, by file: where the tokens end that it may take
+        self._training: dict[Name, Content] = {}
+        self._used: dict[Name, Content] = {}  # These have a share of the samples.
+        self._trained: list[dict[str, int]] = []  # For each entry, it maps a file to the end of its training tokens.
 
     @property
     def has_conversations(self) -> bool:
-        """Whether the run trains on any."""
         return any(content.kind == "conversations" for content in self._used.values())
 
     @property
@@ -92,16 +91,16 @@ class Sources:
 
     @property
     def document_ends(self) -> list[Ends]:
-        """Each BOS and EOS that the training documents are known to have, in the order of `data.train`."""
+        """Lists each BOS and EOS that the training documents are known to have, in the order of `data.train`."""
         return list(dict.fromkeys(Ends(*ends) for content in self._used.values() for ends in content.ends if ends))
 
     @property
     def prepared_with(self) -> list[tuple[str, UsedTokenizer]]:
-        """Each prefix of prepared training data, with what its record says of the tokenizer."""
+        """Lists each prefix of prepared training data, with what its record says of the tokenizer."""
         return [(prefix, record.tokenizer) for it in self._used.values() for prefix, record in it.records.items()]
 
     def prepared_tokenizer(self) -> TokenizerSource | None:
-        """Where the tokenizer of the prepared training data is, if it can be found."""
+        """Finds the tokenizer of the prepared training data, if it is in reach."""
         found = (self._provenance.tokenizer_of(prefix, used) for prefix, used in self.prepared_with)
         return next(filter(None, found), None)
 
@@ -120,7 +119,7 @@ class Sources:
         return corpus
 
     def for_validation(self, entry: Source, held_out: bool = False) -> Corpus:
-        """An entry of `data.valid`, or what is `held_out` of one of `data.train`."""
+        """Opens an entry of `data.valid`, or what is `held_out` of one of `data.train`."""
         key = "data.train" if held_out else "data.valid"
         content = self._training_content(entry) if held_out else self._read(entry, key, self.validation)
         slices, corpus = self._select(entry, content, key, held_out)
@@ -159,11 +158,11 @@ class Sources:
         if prefixes_in(files):
             return readings[0] if readings else Reading.of(data)
         for reading in dict.fromkeys(readings):
-            with suppress(Refusal):  # a new source need not be readable in an earlier way
+            with suppress(Refusal):  # A new source need not be readable in an earlier way.
                 content = self._read(entry, "data.train", reading)
                 if self._select(entry, content, "data.train", held_out=False)[1].fingerprint in self._fingerprints:
                     return reading
-        # At another length, other conversations fit: that makes it a new source.
+        # At another length, other conversations fit, which makes it a new source.
         is_new = not old or (old.order.seq_len != data.seq_len and holds_conversations(files))
         return Reading.of(data) if is_new else readings[0]
 
@@ -306,7 +305,7 @@ def _files(path: str, key: str) -> list[str]:
 
 
 def _fingerprint(shards: Sequence[Shard], vocabulary: Vocabulary) -> str:
-    """Check as much as start-up can afford, and return a digest of what was seen."""
+    """Checks as much as start-up can afford, and returns a digest of what was seen."""
     digest, size = xxhash.xxh3_128(), sum(shard.size for shard in shards)
     for shard in shards:
         digest.update(np.array([shard.size, shard.documents], "<i8").tobytes())

@@ -1,4 +1,4 @@
-"""A data file's bytes, whatever it is compressed with."""
+"""Reads a data file's bytes, whatever it is compressed with."""
 
 import gzip
 import io
@@ -20,12 +20,12 @@ else:
 
 CHUNK = 2**20
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
-GZIP, ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a frame to skip
+GZIP, ZSTD = b"\x1f\x8b", (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # A file of pzstd starts with a skippable frame.
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def suffix_of(path: str) -> str:
-    """`.jsonl` for a.JSONL, a.jsonl.gz and a.jsonl.001 alike."""
+    """Returns `.jsonl` for a.JSONL, a.jsonl.gz and a.jsonl.001 alike."""
     suffixes = [suffix.lower() for suffix in PurePath(path).suffixes]
     return next((suffix for suffix in reversed(suffixes) if suffix not in COMPRESSED and not suffix[1:].isdigit()), "")
 
@@ -40,7 +40,7 @@ def open_local(path: str) -> IO[bytes]:
 
 @contextmanager
 def open_raw(path: str, opener: Callable[[str], IO[bytes]] = open_local) -> Iterator[IO[bytes]]:
-    """The file as stored. What goes wrong while it is read or unpacked becomes a refusal."""
+    """Opens the file as it is stored. What goes wrong while it is read or unpacked becomes a refusal."""
     try:
         with opener(path) as raw:
             yield raw
@@ -51,7 +51,7 @@ def open_raw(path: str, opener: Callable[[str], IO[bytes]] = open_local) -> Iter
 
 
 def unpacked(raw: IO[bytes]) -> IO[bytes]:
-    """The content from its start; `raw` itself if it is not compressed. The first bytes decide, not the name."""
+    """Returns the content from its start, or `raw` if it is not compressed. The first bytes decide, not the name."""
     raw.seek(0)
     magic = raw.read(4)
     raw.seek(0)

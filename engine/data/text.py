@@ -1,4 +1,4 @@
-"""From texts to tokens in batches of bounded size. A long document is cut where that changes none of its tokens."""
+"""Tokenises raw text in bounded batches. A long document is cut only where that changes none of its tokens."""
 
 import os
 import re
@@ -22,11 +22,11 @@ Tokens = tuple[np.ndarray, np.ndarray]  # These are ids, and the offsets in them
 
 
 class Passage(NamedTuple):
-    """A document, or as much of one as is tokenised at once."""
+    """Holds a document, or as much of one as is tokenised at once."""
 
     text: str
     repeated: int
-    """How many of its first tokens the passage before gave. The overlap is there since a text's start is special."""
+    """The passage before gave this many of its first tokens. They overlap because a text's start is special."""
     first: bool
     last: bool
 
@@ -40,7 +40,7 @@ def cut(path: str, chunks: Iterable[TextChunk], tokenizer: Tokenizer) -> Iterato
             end = word.start()
             before, across = tokenizer.ids([held[end - CONTEXT : end], held[end - CONTEXT : end + CONTEXT]])
             at = end + CONTEXT
-            if across[: len(before)] == before:  # no token spans the cut, and none before it depends on what follows
+            if across[: len(before)] == before:  # No token spans the cut, or depends on the text after it.
                 _check_length(path, end - start, tokenizer)
                 yield Passage(held[start:end], repeated, first, False)
                 start, repeated, first, at = end - CONTEXT, len(before), False, end + PASSAGE
@@ -64,7 +64,7 @@ def batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
     batch, size = [], 0
     for passage in passages:
         batch.append(passage)
-        size += len(passage.text) + 32  # for the work that even a short one makes
+        size += len(passage.text) + 32  # Even a short passage takes some work.
         if size >= BATCH:
             yield batch
             batch, size = [], 0
@@ -78,7 +78,7 @@ def tokenise(batch: list[Passage], tokenizer: Tokenizer, boundaries: Boundaries)
     head, tail = np.array([bos or 0], np.int32), np.array([eos], np.int32)
     for passage, ids in zip(batch, tokenizer.ids([passage.text for passage in batch]), strict=True):
         run = np.array(ids, np.int32)[passage.repeated :]
-        lacks_bos = passage.first and bos is not None and run[:1].tolist() != [bos]  # the text may spell it out
+        lacks_bos = passage.first and bos is not None and run[:1].tolist() != [bos]  # The text may spell it out.
         runs += [head] * lacks_bos + [run] + [tail] * passage.last
         size += lacks_bos + len(run) + passage.last
         ends += [size] * passage.last
@@ -88,7 +88,7 @@ def tokenise(batch: list[Passage], tokenizer: Tokenizer, boundaries: Boundaries)
 def read_texts(
     source: str, files: list[str], tokenizer: Tokenizer, boundaries: Boundaries, format_1: bool
 ) -> list[MemoryShard]:
-    """A shard for each file that has a document."""
+    """Tokenises files in memory as `ithaca prepare` would. Returns a shard for each file that has a document."""
     characters = 0
     dtype = np.uint16 if max(tokenizer.size - 1, boundaries.eos, boundaries.bos or 0) < 2**16 else np.uint32
 
@@ -100,7 +100,7 @@ def read_texts(
             else:
                 texts = plain_texts(file, raw, None, None)
             for text, last in texts:
-                characters += len(text)  # a compressed file's size does not tell
+                characters += len(text)  # A compressed file's size does not show how much text it has.
                 _check_size(source, characters)
                 yield text, last
 

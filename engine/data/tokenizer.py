@@ -1,4 +1,4 @@
-"""Tokenizers for raw text: the built-in `bytes`, or one in Hugging Face's format."""
+"""Opens tokenizers for raw text: the built-in `bytes`, or one in Hugging Face's format."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ from ...parallel_state.errors import Refusal
 from ..config.schema import TokenizerSource
 from .tokenizer_digest import encoding_digest
 
-# In the order in which they are asked for the EOS and the BOS.
+# These files are asked for the EOS and the BOS in this order.
 CONFIG_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"]
 TEMPLATE_FILE = "chat_template.jinja"
 OLDER_FILES = ["*.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"]
@@ -29,14 +29,14 @@ MAX_FILE_BYTES = 2**28  # The largest tokenizers have about 35 MB.
 CONVERT = """import sys, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
 print("\\n" + tokenizer.backend_tokenizer.to_str())"""
-# Part of `probe_digest`, which is all that the first records of `ithaca prepare` have.
+# This is part of `probe_digest`, the only digest that older records of `ithaca prepare` have.
 PROBE = "Sing, O Muse: it's 1234567 LEAGUES  to Ithaca!\n\n\tdef f(x): café Ἰθάκη 漢字 🚢"
 
 
 class Tokenizer:
-    """One in Hugging Face's format, from a folder, a file or the hub. Messages call the source `key`."""
+    """Loads a tokenizer in Hugging Face's format from a folder, a file or the hub. Messages call the source `key`."""
 
-    max_characters = 2**25  # at once: the library needs over 100 bytes of memory for each
+    max_characters = 2**25  # The library needs over 100 bytes of memory for each character that it takes at once.
 
     def __init__(self, source: str, key: str) -> None:
         self.folder = locate(source, ["tokenizer.json", TEMPLATE_FILE, *CONFIG_FILES], key)
@@ -48,12 +48,12 @@ class Tokenizer:
             self.backend = _load(file) if file.is_file() else tokenizers.Tokenizer.from_str(_converted(source, key))
         except Refusal:
             raise
-        except Exception as error:  # the library raises nothing more specific
+        except Exception as error:  # The library raises nothing more specific.
             raise Refusal(f"{file} is not a tokenizer: {error}. Copy it again, or change {key}.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
         if isinstance(model := self.backend.model, tokenizers.models.BPE):
-            model.dropout = None  # ranks must agree on the tokens
+            model.dropout = None  # Ranks must agree on the tokens.
         self._digests: dict[int, str] = {}
 
     @cached_property
@@ -67,7 +67,7 @@ class Tokenizer:
 
     @cached_property
     def size(self) -> int:
-        """One more than the largest id."""
+        """Returns one more than the largest id."""
         return max(self._vocabulary.values(), default=-1) + 1
 
     def ids(self, texts: list[str]) -> list[Sequence[int]]:
@@ -100,14 +100,14 @@ class Tokenizer:
         return xxhash.xxh3_128_hexdigest(json.dumps([vocabulary, probe]).encode())
 
     def settings(self, name: str) -> dict[str, Any]:
-        """The content of one of `CONFIG_FILES`, which may be missing."""
+        """Reads one of `CONFIG_FILES`, which may be missing."""
         settings = json.loads(_read(file)) if (file := self.folder / name).is_file() else {}
         if not isinstance(settings, dict):
             raise Refusal(f"{file} does not hold a JSON object. Mend it, or copy it again.")
         return settings
 
     def declared(self, kind: str) -> int:
-        """The id that the tokenizer's files give as its `eos` or its `bos`."""
+        """Returns the id that the tokenizer's files give as its `eos` or its `bos`."""
         for name in CONFIG_FILES:
             settings = self.settings(name)
             token, number = settings.get(f"{kind}_token"), settings.get(f"{kind}_token_id")
@@ -123,7 +123,7 @@ class Tokenizer:
         )
 
     def leading_ids(self) -> list[int]:
-        """What the post-processor puts before a text."""
+        """Returns the ids that the post-processor puts before a text."""
         text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
         encoding = self.backend.post_process(text)
         return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
@@ -182,7 +182,7 @@ def open_tokenizer(source: TokenizerSource | None) -> Tokenizer:
 
 
 def keeps_encoding(earlier: Tokenizer, later: Tokenizer) -> bool:
-    """Whether `later` equals `earlier`, or only adds tokens to it."""
+    """Tells whether `later` equals `earlier`, or only adds tokens to it."""
     return later.digest(earlier.size) == earlier.digest(earlier.size)
 
 
@@ -198,7 +198,7 @@ def tokenizer_files(name: str, key: str) -> dict[str, bytes]:
     if "tokenizer.json" in files:
         try:  # A checkpoint's config could name any file here.
             tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-        except Exception:  # the library raises nothing more specific
+        except Exception:  # The library raises nothing more specific.
             raise Refusal(f"{paths['tokenizer.json']} is not a tokenizer. Copy it again, or change {key}.") from None
     return files
 
@@ -206,7 +206,7 @@ def tokenizer_files(name: str, key: str) -> dict[str, bytes]:
 def _load(file: Path) -> tokenizers.Tokenizer:
     with suppress(Exception):
         return tokenizers.Tokenizer.from_file(str(file))
-    return tokenizers.Tokenizer.from_buffer(_read(file))  # slower, but takes any encoding
+    return tokenizers.Tokenizer.from_buffer(_read(file))  # This is slower, but takes any encoding.
 
 
 def _converted(source: str, key: str) -> str:

@@ -1,4 +1,4 @@
-"""A digest of how a tokenizer encodes, which does not depend on what saved it. Prepared data stores it."""
+"""Digests how a tokenizer encodes, whatever saved it. Prepared data stores the digest."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ def encoding_digest(tokenizer: dict[str, Any], size: int) -> str:
     added = [token for token in tokenizer["added_tokens"] if token["id"] < size]
     added = [_settings(token | {"normalized": token["normalized"] and bool(normalizers)}) for token in added]
     vocabulary, merges = model.pop("vocab"), model.pop("merges", [])
-    if isinstance(vocabulary, list):  # Unigram's pieces, with their scores
+    if isinstance(vocabulary, list):  # Unigram lists its pieces with their scores.
         vocabulary = list(enumerate(vocabulary[:size]))
     else:
         prefix = model.get("continuing_subword_prefix") or ""

@@ -1,4 +1,4 @@
-"""The samples to validate and evaluate on: every target of a source once, in the source's order."""
+"""Gives the samples to validate and evaluate on. They have every target of a source once, in the source's order."""
 
 import numpy as np
 
@@ -9,13 +9,13 @@ from .order import Order
 from .packing import Packs, no_targets
 from .sources import Sources, open_sources
 
-PACKED_TRAINING_TOKENS = 2**30  # of a source that stands in for validation data: all of it could take an hour to pack
+PACKED_TRAINING_TOKENS = 2**30  # Packing all of a training source to evaluate on it could take an hour.
 
 
 class ValidationSamples:
     def __init__(self, corpus: Corpus, seq_len: int, most_packed: int | None = None) -> None:
         self.notes = corpus.notes
-        """Lines for the start of a run, such as the counts of conversations that were left out."""
+        """These lines are shown at start-up, and count such things as conversations that were left out."""
         self._corpus, self._seq_len = corpus, seq_len
         size = min(corpus.size, most_packed or corpus.size)
         self._packs = Packs(corpus, Order(size, seq_len, False, 0, 0, packed=True)) if corpus.packed else None
@@ -40,7 +40,7 @@ class ValidationSamples:
 
 
 def open_validation(config: Config, sources: Sources | None = None) -> dict[str, ValidationSamples]:
-    """By name: the sources of `data.valid`, and what `data.valid_share` holds out of each training source.
+    """Opens, by name, the sources of `data.valid` and what `data.valid_share` holds out of each training source.
 
     With training's `sources`, no file is read or held twice, and one that is in both is pointed out.
     """
@@ -57,7 +57,7 @@ def open_validation(config: Config, sources: Sources | None = None) -> dict[str,
 
 
 def open_for_evaluation(config: Config, sources: Sources | None = None) -> dict[str, ValidationSamples]:
-    """The validation data or, if there is none, `data.train`."""
+    """Opens the validation data or, if there is none, `data.train`."""
     sources, data = sources or open_sources(config), config.data
     most = None if config.eval.samples == "all" else PACKED_TRAINING_TOKENS
     return open_validation(config, sources) or {

@@ -1,4 +1,4 @@
-"""The ids that the model has embeddings for, and what to do about another."""
+"""Checks that the model has an embedding for each id, and says how to get one if not."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ class Vocabulary(NamedTuple):
     model: ModelConfig
     has_adapters: bool
     trained: str | None
-    """The run or checkpoint that the weights come from, if `model.init` does not say."""
+    """Names the run or checkpoint that the weights come from, if `model.init` does not."""
 
     def check(self, ids: np.ndarray, place: str, first: int = 0, held: np.ndarray | None = None) -> None:
         """`ids` begin at token `first` of `place`. The advice makes room for all that are `held` with them."""
@@ -27,7 +27,7 @@ class Vocabulary(NamedTuple):
             )
 
     def advice(self, size: int) -> str:
-        """How to get a model with `size` embeddings. It is a clause, to follow "or"."""
+        """Says how to get a model with `size` embeddings, in a clause that follows "or"."""
         model, trained, keys = self.model, self.trained, [f"model.vocab_size={size}"]
         if model.init == "random" and not trained:
             return f"set {keys[0]}"

@@ -1,1 +1,1 @@
-"""`ithaca prepare`: from text and records to Megatron's token files. Nothing here imports torch."""
+"""`ithaca prepare` turns text and records into Megatron's token files. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""`ithaca checksum`: gives token files the checksums that `ithaca prepare` writes, or checks them against those."""
+"""`ithaca checksum` gives token files the checksums that `ithaca prepare` writes, or checks them against those."""
 
 import os
 from collections.abc import Iterator

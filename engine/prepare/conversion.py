@@ -1,4 +1,4 @@
-"""`ithaca prepare`: it reads the inputs, cuts long documents, tokenises them and writes the files."""
+"""`ithaca prepare` reads the inputs, cuts long documents, tokenises them and writes the files."""
 
 import json
 import os
@@ -29,7 +29,7 @@ from .report import count, progress_bar, summary
 from .workers import worker_pool
 
 SHOWN_FAULTS = 10
-WAYS_OUT = {  # by what a broken record's fault says
+WAYS_OUT = {  # The advice for a broken record is chosen by these words in its fault.
     "'messages'": "Conversations need no preparing: name the file in data.train. Otherwise choose a --field",
     "has no field": "Choose one with --field",
     "another encoding": "Save it as UTF-8",
@@ -38,7 +38,7 @@ WAYS_OUT = {  # by what a broken record's fault says
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The command's options. `tools/prepare.py` has their help."""
+    """Holds the command's options. `tools/prepare.py` has their help."""
 
     inputs: list[str]
     tokenizer: str
@@ -57,7 +57,7 @@ class Options:
 
 
 def prepare(options: Options) -> str:
-    """Returns the report."""
+    """Writes the files, unless they are already finished, and returns the report."""
     name, (index, shards) = local_path(options.output, "--output"), options.shard or (0, 1)
     check_name(name, shards if options.shard else None)
     prefix = shard_name(name, index, shards) if options.shard else name
@@ -74,7 +74,7 @@ def prepare(options: Options) -> str:
     record = Prepared(tokenizer=used, job=job, stamp=_digest([file.changed for file in mine]))
 
     earlier = finished(prefix)
-    is_forced = options.overwrite and not options.shard  # an array that is submitted again keeps what it has done
+    is_forced = options.overwrite and not options.shard  # A Slurm array that is submitted again keeps its work.
     if earlier and _is_same(earlier, record) and not is_forced and (options.skip_broken or not earlier.broken):
         say(f"{prefix} is already finished, so it is skipped.")
         record = earlier
@@ -133,7 +133,7 @@ def _used(tokenizer: Tokenizer, boundaries: Boundaries, folder: str | None) -> U
 
 
 def _check_same_boundaries(name: str, tokenizer: Tokenizer, used: UsedTokenizer) -> None:
-    """Training would refuse a set that mixes them, but only after all of it was prepared."""
+    """Training would refuse shards that differ in BOS or EOS, but only after all of them were prepared."""
     prefix = next((file[:-4] for file in shard_files(name) if file.endswith(".idx")), name)
     other = finished(prefix)
     if not other or other.tokenizer.digest != used.digest:
@@ -152,7 +152,7 @@ def _digest(value: object) -> str:
 
 
 def _check_free(prefix: str, earlier: Prepared | None, options: Options) -> None:
-    """A run may be training on what is there."""
+    """Refuses to replace earlier output unasked, since a run may be training on it."""
     is_foreign = os.path.exists(f"{prefix}.bin") and not os.path.exists(prefix + RECORD)
     if (is_foreign or os.path.exists(f"{prefix}.idx")) and not options.overwrite:
         why = "is incomplete or was not written by `ithaca prepare`"
@@ -169,7 +169,7 @@ def _write(prefix: str, inputs: list[Input], tokenizer: Tokenizer, record: Prepa
         worker_pool(work, options.workers or len(os.sched_getaffinity(0))) as in_order,
         progress_bar(sum(len(file.part) for file in inputs)) as show,
     ):
-        dtype = np.dtype(np.uint16 if used.size < 65500 else np.int32)  # as Megatron chooses
+        dtype = np.dtype(np.uint16 if used.size < 65500 else np.int32)  # Megatron chooses alike.
         writer = IndexedWriter(tokens_file, index_file, dtype)
         for ids, ends in in_order(batches(reader.passages())):
             count(record, writer.add(ids, ends))

@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face hub. `datasets` says which files make a split; they are then read like local ones."""
+"""Reads data sets on the Hugging Face hub like local files. The `datasets` library says which files make a split."""
 
 import fcntl
 import io
@@ -16,7 +16,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ..job.report import say
 
 SCHEME = "hf://datasets/"
-BLOCK = 2**24  # bytes in a request
+BLOCK = 2**24  # A request fetches this many bytes.
 T = TypeVar("T")
 
 
@@ -32,7 +32,7 @@ def pinned_tokenizer(name: str, shards_of: str | None) -> str:
 
 
 def _as_for_the_first_shard(output: str | None, question: list[str | None], kind: type[T], ask: Callable[[], T]) -> T:
-    """An array's tasks may start days apart. The first asks the hub, and leaves the answer beside the output."""
+    """A Slurm array's tasks may start days apart. The first asks the hub, and leaves the answer beside the output."""
     if output is None:
         return ask()
     digest = xxhash.xxh32_hexdigest(json.dumps(question).encode())
@@ -40,10 +40,10 @@ def _as_for_the_first_shard(output: str | None, question: list[str | None], kind
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
-            with suppress(OSError):  # some file systems have no locks
+            with suppress(OSError):  # Some file systems have no locks.
                 fcntl.lockf(file, fcntl.LOCK_EX)
             file.seek(0)
-            with suppress(ValueError):  # it is empty, or a task was killed while it wrote
+            with suppress(ValueError):  # It is empty, or a task was killed while it wrote.
                 if isinstance(answer := json.load(file), kind):
                     say(f"{question[0]} is read as the first shard found it. To start afresh, delete {path}.")
                     return answer
@@ -78,7 +78,7 @@ def _list_files(name: str, subset: str | None, split: str) -> dict[str, int]:
         listed: list[Any] = [entry for folder in folders for entry in HfFileSystem().ls(folder)]
         sizes = {f"hf://{entry['name']}": entry["size"] for entry in listed}
         found = {file: sizes[file] for file in files}
-    except Exception as error:  # they share no base class
+    except Exception as error:  # The libraries' errors share no base class.
         raise Refusal(
             f"{name} is no file or folder here, and cannot be read from the hub: {_cause(error)} "
             "Check the name and --subset, and set HF_TOKEN if it is private or gated."

@@ -1,4 +1,4 @@
-"""Which files the inputs stand for, and which of their bytes belong to a shard."""
+"""Finds the files that the inputs stand for, and which of their bytes belong to a shard."""
 
 import glob
 import os
@@ -75,7 +75,7 @@ def _local(file: str) -> Input:
 
 def shard_of(inputs: list[Input], index: int, count: int) -> list[Input]:
     """Lays the files end to end, and returns one of `count` equal runs of their bytes."""
-    total = sum(max(file.size, 1) for file in inputs)  # an empty file must fall to some shard too
+    total = sum(max(file.size, 1) for file in inputs)  # An empty file must fall to some shard too.
     start, stop, chosen = total * index // count, total * (index + 1) // count, []
     for file in inputs:
         size = max(file.size, 1)

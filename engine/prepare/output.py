@@ -1,4 +1,4 @@
-"""A shard's files. They are written under hidden names, and the index, which makes them a corpus, comes last."""
+"""Writes a shard's files under hidden names, and renames them. The index, which makes them a corpus, comes last."""
 
 import errno
 import fcntl
@@ -81,7 +81,7 @@ def staged(prefix: str) -> Iterator[list[IO[bytes]]]:
             for file in files:
                 file.flush()
                 os.fsync(file.fileno())
-        Path(f"{prefix}.idx").unlink(missing_ok=True)  # so that it never describes the new tokens
+        Path(f"{prefix}.idx").unlink(missing_ok=True)  # The old index must never describe the new tokens.
         for partial, suffix in zip(partials, SUFFIXES, strict=True):
             partial.replace(prefix + suffix)
     except OSError as error:
@@ -97,9 +97,9 @@ def _claim(path: Path, prefix: str) -> IO[bytes]:
     file = path.open("ab")
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # its last holder may just have removed it
+        is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # Its last holder may have just removed it.
     except OSError as error:
-        is_ours = error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT)  # some file systems have no locks
+        is_ours = error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT)  # Some file systems have no locks.
     if not is_ours:
         file.close()
         raise Refusal(f"Another `ithaca prepare` is writing {prefix}. Wait for it, or change --output.")

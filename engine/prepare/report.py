@@ -1,4 +1,4 @@
-"""The progress bar, and what is printed at the end."""
+"""Shows the progress bar, and builds the report that is printed at the end."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -18,13 +18,13 @@ from contextlib import contextmanager
 from ...parallel_state.errors import Failure
 from ..data.text import Passage, Tokens
 
-AHEAD = 4  # batches a worker, so that one long batch does not leave the others idle
-TRIM_EVERY = 32  # batches
+AHEAD = 4  # Each worker has this many batches queued, so that a long one does not leave the others idle.
+TRIM_EVERY = 32  # The heap is trimmed after this many batches.
 
 Work = Callable[[list[Passage]], Tokens]
 
-_work: Work  # set in workers only
-_batches = itertools.count(1)  # that this process has handled
+_work: Work  # Only workers set it.
+_batches = itertools.count(1)  # It counts the batches that this process has handled.
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def worker_pool(work: Work, workers: int) -> Iterator[Callable[[Iterable[list[Pa
             yield pending.popleft().result()
 
     try:
-        pool.submit(int).result()  # forks them now, before the readers and the progress bar start threads
+        pool.submit(int).result()  # This forks them now, before the readers and the progress bar start threads.
         yield in_order
     except BrokenProcessPool:
         raise Failure(
