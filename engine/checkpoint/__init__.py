@@ -1,4 +1,4 @@
-"""Sharded checkpoints: saving, and resuming on any layout. `docs/checkpoints.md` gives the format."""
+"""Saves sharded checkpoints, and resumes them on any layout. `docs/checkpoints.md` gives the format."""
 
 import lazy_loader
 

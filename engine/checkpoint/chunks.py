@@ -1,4 +1,4 @@
-"""The files of `torch.distributed.checkpoint`, read without unpickling: where each box of a tensor lies."""
+"""Finds where each chunk of a tensor lies in the files of `torch.distributed.checkpoint`, without unpickling them."""
 
 import io
 import math
@@ -14,28 +14,27 @@ from typing import Annotated, Any, BinaryIO, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from .files import CorruptCheckpoint, read_whole, reading, size_of
+from .files import MAX_INDEX_BYTES, CorruptCheckpoint, read_whole, reading, size_of
 from .pickles import read_pickle
 
 METADATA = ".metadata"
-MAX_METADATA_BYTES = 2**30
-CHUNK_BYTES = 16 * 2**20  # tensors are stored and read in chunks of about this size, which bounds a load's memory
+CHUNK_BYTES = 16 * 2**20  # Tensors are stored and read in chunks of about this size, which bounds a load's memory.
 _DTYPES = {"FloatStorage": ("float32", 4), "BFloat16Storage": ("bfloat16", 2), "HalfStorage": ("float16", 2)}
 
 Natural = Annotated[int, Field(ge=0, lt=2**62)]
 Shape = Annotated[tuple[Natural, ...], Field(max_length=8)]
-FileName = Annotated[str, Field(pattern=r"^\.?[A-Za-z0-9_][A-Za-z0-9_.-]{0,100}$")]  # so it stays in its folder
+FileName = Annotated[str, Field(pattern=r"^\.?[A-Za-z0-9_][A-Za-z0-9_.-]{0,100}$")]  # It cannot leave its folder.
 
 
 class Chunk(NamedTuple):
-    """A box of a tensor, stored as one `torch.save` archive at `start` in `file`."""
+    """A chunk is a box of a tensor, stored as one `torch.save` archive at `start` in `file`."""
 
     offset: Shape
     shape: Shape
     file: FileName
     start: Natural
     length: Natural
-    checksum: str = ""  # of the values alone
+    checksum: str = ""  # It covers the values, and not the archive around them.
 
 
 class StoredTensor(NamedTuple):
@@ -43,7 +42,7 @@ class StoredTensor(NamedTuple):
     chunks: list[Chunk]
 
     def is_tiled(self) -> bool:
-        """Whether the chunks hold each element exactly once: only then do all corners cancel."""
+        """Tells whether the chunks hold each element exactly once: only then do their corners cancel the tensor's."""
         corners: Counter[tuple[int, ...]] = Counter()
         boxes = [(chunk.offset, chunk.shape, 1) for chunk in self.chunks] + [((0,) * len(self.shape), self.shape, -1)]
         for offset, shape, sign in boxes:
@@ -64,7 +63,7 @@ def row_blocks(rows: range, row_bytes: int) -> Iterator[range]:
 
 
 def read_metadata(folder: Path, keys: str = ".*") -> dict[str, StoredTensor]:
-    """The tensors whose keys match the pattern, as the folder's `.metadata` describes them."""
+    """Returns the tensors whose keys match the pattern, as the folder's `.metadata` describes them."""
     with _metadata(folder) as metadata:
         places = {
             (index.state["fqn"], _size(index.state["offset"])): place.state
@@ -79,7 +78,7 @@ def read_metadata(folder: Path, keys: str = ".*") -> dict[str, StoredTensor]:
 
 
 def find_object(folder: Path, key: str) -> Chunk | None:
-    """Where the folder keeps a pickled object, if it has one of that key."""
+    """Returns the chunk that holds a pickled object, if the folder has one of that key."""
     with _metadata(folder) as metadata:
         for index, place in metadata["storage_data"].items():
             if index.state["fqn"] == key:
@@ -89,14 +88,14 @@ def find_object(folder: Path, key: str) -> Chunk | None:
 
 
 def read_object(path: Path, chunk: Chunk | None = None) -> Any:
-    """What `torch.save` wrote into a file or a chunk of it, with a `Stub` for each instance of a class."""
+    """Reads what `torch.save` wrote into a file or a chunk of it, with a `Stub` for each instance of a class."""
     with reading(path) as file:
         start, length = (chunk.start, chunk.length) if chunk else (0, size_of(file))
         try:
             window = _Window(file, start, min(length, size_of(file)))
             size = _seek_record(window, _records(window)["data.pkl"])
             file.seek(start + window.tell())
-            return read_pickle(file.read(min(size, MAX_METADATA_BYTES)), any_class=True)
+            return read_pickle(file.read(min(size, MAX_INDEX_BYTES)), any_class=True)
         except (ValueError, LookupError, NotImplementedError, zipfile.BadZipFile, struct.error) as error:
             raise CorruptCheckpoint(f"{path} is corrupt ({str(error)[:300]}); copy it again") from None
 
@@ -105,7 +104,7 @@ def read_object(path: Path, chunk: Chunk | None = None) -> Any:
 def _metadata(folder: Path) -> Iterator[dict[str, Any]]:
     """Yields the parsed `.metadata`. Whatever the caller finds amiss in it is reported as corruption."""
     path = folder / METADATA
-    content = read_whole(path, MAX_METADATA_BYTES)
+    content = read_whole(path, MAX_INDEX_BYTES)
     try:
         yield read_pickle(content).state
     except ValidationError:
@@ -120,7 +119,7 @@ def _stored_tensor(key: str, tensor: dict[str, Any], places: dict[Any, Any]) -> 
     chunks = []
     for chunk in tensor["chunks"]:
         offset = _size(chunk.state["offsets"])
-        place = places.pop((key, offset))  # each serves once, so a short pickle cannot describe endless chunks
+        place = places.pop((key, offset))  # Each is used once, so a short pickle cannot describe endless chunks.
         chunks.append((offset, _size(chunk.state["sizes"]), place["relative_path"], place["offset"], place["length"]))
     return _STORED_TENSOR.validate_python((_size(tensor["size"]), chunks))
 
@@ -133,7 +132,7 @@ def _size(size: Any) -> tuple[int, ...]:
 
 
 def locate_values(file: BinaryIO, chunk: Chunk) -> tuple[int, str]:
-    """Where in the file the chunk's values begin, and the name of their dtype."""
+    """Returns where in the file the chunk's values begin, and the name of their dtype."""
     try:
         if chunk.start + chunk.length > size_of(file):
             raise ValueError("the file ends too soon")
@@ -166,8 +165,8 @@ def _records(window: "_Window") -> dict[str, zipfile.ZipInfo]:
 
 
 def _seek_record(window: "_Window", record: zipfile.ZipInfo) -> int:
-    """Moves to the record's first byte, and gives its size."""
-    window.seek(record.header_offset + 26)  # the lengths of a local header's name and padding
+    """Moves to the record's first byte, and returns its size."""
+    window.seek(record.header_offset + 26)  # A local header has the lengths of its name and its padding here.
     first = window.seek(sum(struct.unpack("<HH", window.read(4))), io.SEEK_CUR)
     if record.compress_type != zipfile.ZIP_STORED or first + record.file_size > window.length:
         raise ValueError("it is compressed or cut short")
@@ -175,7 +174,7 @@ def _seek_record(window: "_Window", record: zipfile.ZipInfo) -> int:
 
 
 class _Window(io.RawIOBase):
-    """A part of a file, as a file. Only an archive's headers are read through it, and those are short."""
+    """Presents a part of a file as a file. Only an archive's headers are read through it, and those are short."""
 
     def __init__(self, file: BinaryIO, start: int, length: int) -> None:
         self.file, self.start, self.length, self.position = file, start, length, 0

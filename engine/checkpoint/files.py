@@ -1,4 +1,4 @@
-"""Reading files that may be corrupt or forged, and writing files that outlive a power cut."""
+"""Reads files that may be corrupt or forged, and writes files that outlive a power cut."""
 
 import errno
 import json
@@ -13,25 +13,34 @@ from typing import Any, BinaryIO
 
 from ...parallel_state.errors import Failure, Refusal
 
+MAX_INDEX_BYTES = 2**30  # This limits both Ithaca's index of the chunks and torch's.
+
 
 class CorruptCheckpoint(Refusal):
     """A file is not what was saved. A file that merely cannot be read just now is a plain `Failure`."""
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
+def explained(what: str, way_out: str, kind: type[Failure] = Failure) -> Iterator[None]:
+    """Turns an `OSError` into an error that says what failed, why, and what to do."""
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block for ever
-            raise CorruptCheckpoint(f"{path} is not a regular file")
-        # By default, Lustre and NFS would fill a buffer of megabytes for each small header.
-        with path.open("rb", buffering=8192) as file:
-            yield file
-    except FileNotFoundError:
-        raise CorruptCheckpoint(f"{path} is missing") from None
+        yield
     except OSError as error:
-        raise Failure(
-            f"{path} cannot be read: {error.strerror or error}. Check its permissions and its disk, then try again"
-        ) from error
+        where = f" ({error.filename})" if error.filename and str(error.filename) not in what.split() else ""
+        raise kind(f"{what}: {error.strerror or error}{where}. {way_out}") from error
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    with explained(f"{path} cannot be read", "Check its permissions and its disk, then try again"):
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would block for ever.
+                raise CorruptCheckpoint(f"{path} is not a regular file")
+            # By default, Lustre and NFS would fill a buffer of megabytes for each small header.
+            with path.open("rb", buffering=8192) as file:
+                yield file
+        except FileNotFoundError:
+            raise CorruptCheckpoint(f"{path} is missing") from None
 
 
 def size_of(file: BinaryIO) -> int:
@@ -75,7 +84,7 @@ def flush(path: Path) -> None:
 
 
 def check_renaming(probe: Path, renamed: Path, way_out: str) -> None:
-    """Some mounted buckets write files but cannot rename a folder. The two paths are free, and are left so."""
+    """Some mounted buckets write files but cannot rename a folder. Neither path may exist, and neither is left."""
     probe.mkdir(parents=True)
     try:
         (probe / "file").write_bytes(b"")
@@ -91,7 +100,7 @@ def check_renaming(probe: Path, renamed: Path, way_out: str) -> None:
 
 
 def free_name(path: Path, prefix: str = "", is_taken: Callable[[Path], bool] = os.path.lexists) -> Path:
-    """`path`, or else a name beside it with the first free number from 2 on: after `prefix`, or after `name.`."""
+    """Returns `path` if it is free, or else `prefix` (by default `name.`) with the first free number from 2 on."""
     prefix = prefix or f"{path.name}."
     numbered = (path.with_name(f"{prefix}{number}") for number in count(2))
     return next(filterfalse(is_taken, chain([path], numbered)))

@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder. Each change to it is one rename, so a kill at any moment leaves it in order."""
+"""Manages a run's `checkpoints/` folder. Each change is one rename, so a kill at any moment leaves it in order."""
 
 import os
 import re
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.stored import by_step, newest_first
-from .files import CorruptCheckpoint, check_renaming, flush, free_name, rename, write_whole
+from .files import CorruptCheckpoint, check_renaming, explained, flush, free_name, rename, write_whole
 from .manifest import INDEX, MANIFEST, Contents, step_name, step_of
 from .pins import clear_lapsed, pins_of
 
-MILESTONE = "milestone"  # an empty file in a checkpoint that is kept for good
-_SCRATCH = ".scratch-"  # saves that are not yet whole, and checkpoints on their way out
+MILESTONE = "milestone"  # A checkpoint that has an empty file of this name is kept for good.
+_SCRATCH = ".scratch-"  # This prefix hides saves that are not yet whole, and checkpoints that are being removed.
 
 
 class CheckpointFolder:
@@ -23,7 +23,7 @@ class CheckpointFolder:
         self._has_saved = path / ".has-saved"
 
     def steps(self) -> dict[int, Path]:
-        """The checkpoints, oldest first."""
+        """Returns the checkpoints, oldest first."""
         return by_step(_entries(self.path))
 
     def set_aside_entries(self) -> list[Path]:
@@ -67,7 +67,7 @@ class CheckpointFolder:
             self.mark(self._has_saved)
 
     def last_sound(self, sound_step: int) -> Path | None:
-        """The newest checkpoint up to the last step that is known to be sound."""
+        """Returns the newest checkpoint up to the last step that is known to be sound."""
         return next((path for step, path in reversed(self.steps().items()) if step <= sound_step), None)
 
     def prune(self, keep: int, sound_step: int | None = None) -> None:
@@ -78,7 +78,7 @@ class CheckpointFolder:
             clear_lapsed(path)
             if not (path == sound or path.is_symlink() or MILESTONE in os.listdir(path) or pins_of(path)):
                 rename(path, old := free_name(self.scratch(f"old-{path.name}")))
-                if pins_of(path):  # A reader came between the look and the rename.
+                if pins_of(path):  # A reader pinned it between the check and the rename.
                     rename(old, path)
         self.clear_scratch()
 
@@ -92,7 +92,7 @@ class CheckpointFolder:
         return self.path / f"rolled-back-to-{step_name(step)}"
 
     def rollback_target(self, name: str) -> tuple[int, Path | None]:
-        """The step that `checkpoint.rollback_to` names, and its checkpoint, unless that rollback has been done."""
+        """Returns the step that `checkpoint.rollback_to` names, and its checkpoint unless that rollback is done."""
         key, match = f"checkpoint.rollback_to={name}", re.fullmatch(r"(?:step-)?([0-9]{1,19})", Path(name).name)
         if not match or (Path(name).parent.name and Path(name).parent.resolve() != self.path.resolve()):
             raise Refusal(f"{key} is not a checkpoint of {self.path.parent}; give a name such as step-000500")
@@ -111,7 +111,7 @@ class CheckpointFolder:
         return step, steps[step]
 
     def to_resume(self, rollback_to: str | None) -> Path | None:
-        """The checkpoint of a rollback that is still to be done, or else this folder, unless it has no checkpoint."""
+        """Returns the checkpoint of a pending rollback, or else this folder if it has any checkpoint."""
         target = self.rollback_target(rollback_to)[1] if rollback_to else None
         return target or (self.path if self.steps() else None)
 
@@ -138,9 +138,9 @@ def has_saved(run_dir: str) -> bool:
 
 
 def find_checkpoints(path: Path) -> list[Path]:
-    """The checkpoint that `path` is, or those of the run that it is, oldest first."""
+    """Returns `path` alone if it is a checkpoint, or its checkpoints, oldest first, if it is a run."""
     path = path.expanduser()
-    try:
+    with explained(f"{path} cannot be read", "Check its permissions and its disk"):
         if not path.is_dir():
             raise Refusal(
                 f"{path} is not a folder; give a run's folder, or a checkpoint such as checkpoints/step-000500"
@@ -149,8 +149,6 @@ def find_checkpoints(path: Path) -> list[Path]:
             return paths
         if step_of(path) is not None or {MANIFEST, INDEX} & set(os.listdir(path)):
             return [path]
-    except OSError as error:
-        raise Failure(f"{path} cannot be read: {error}. Check its permissions and its disk") from error
     raise Refusal(f"{path} holds no checkpoint; give the folder of a run that has saved one, or a checkpoint's folder")
 
 

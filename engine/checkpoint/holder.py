@@ -1,4 +1,4 @@
-"""Who holds a run's lock, as others see it, and the error that its last job ended with."""
+"""Tells other processes who holds a run's lock, and which error its last job ended with."""
 
 import json
 import os
@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = ".lock"
-ERROR = "error.txt"  # in that folder; it counts if it is no older than the holder's last beat
+ERROR = "error.txt"  # This file in `FOLDER` counts only if it is no older than the holder's last heartbeat.
 
 
 def identity(pid: int, folder: Path) -> dict[str, Any]:
-    """What a record needs so that its process can be found again."""
+    """Returns what a record needs so that its process can be found again."""
     return {"place": place_of(folder), "pid": pid, "started": start_time(pid)}
 
 
@@ -24,7 +24,7 @@ def is_alive(record: dict[str, Any], folder: Path) -> bool | None:
 
 
 def is_copied(record: dict[str, Any], folder: Path) -> bool:
-    """Whether the record was written in another folder, on whichever node."""
+    """Tells whether the record was written in another folder, on whichever node."""
     with suppress(OSError):
         inode = str(record.get("place")).rpartition(" ")[2]
         return inode.isdecimal() and int(inode) != folder.stat().st_ino
@@ -44,12 +44,12 @@ def turns(folder: Path) -> list[int]:
 def parse_record(content: bytes) -> dict[str, Any]:
     try:
         return dict(json.loads(content))
-    except (ValueError, TypeError, RecursionError):  # its holder is writing it, or died doing so
+    except (ValueError, TypeError, RecursionError):  # Its holder is writing it, or died doing so.
         return {}
 
 
 def place_of(folder: Path) -> str | None:
-    """Equal for two processes only if they can see each other, and mean the same folder rather than a copy."""
+    """Two processes get the same text only if they can see each other, and mean the same folder rather than a copy."""
     try:
         boot, pids = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")
     except OSError:

@@ -1,4 +1,4 @@
-"""One job to a run's folder.
+"""Lets only one job at a time use a run's folder.
 
 `flock` cannot decide this: on cluster filesystems it may be absent, local to a node, or outlive a dead node. So the
 holder keeps changing a file, and a newcomer watches it. Holders take turns by creating the next numbered file,
@@ -19,8 +19,8 @@ from ...parallel_state.errors import Failure, Refusal
 from .holder import FOLDER, identity, is_alive, parse_record, turns
 
 BEAT_S = 1.0
-LEASE_S = 20.0  # a holder on another node that is silent for this long is dead
-_RECORD_BYTES = 1024  # fixed, so that a beat overwrites in place and works on a full disk
+LEASE_S = 20.0  # A holder on another node that is silent for this long counts as dead.
+_RECORD_BYTES = 1024  # The size is fixed, so that a heartbeat overwrites in place and works on a full disk.
 
 
 class RunLock:
@@ -86,11 +86,11 @@ class RunLock:
             try:
                 self._write(self.path, "r+b", beat=beat)
                 self.lost = False
-            except OSError as error:  # any other fault may pass, and saving reports it if it lasts
+            except OSError as error:  # Only a missing file means a lost lock. Saving reports other lasting faults.
                 self.lost = isinstance(error, FileNotFoundError)
 
     def _write(self, path: Path, mode: str, **status: Any) -> None:
-        with path.open(mode) as file:  # opened anew each time: NFS shows a change to other nodes on closing
+        with path.open(mode) as file:  # It is opened each time, since NFS shows other nodes a change on closing.
             file.write(json.dumps(self._record | status).encode().ljust(_RECORD_BYTES))
 
 

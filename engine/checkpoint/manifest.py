@@ -1,4 +1,4 @@
-"""What a checkpoint folder holds besides the shards, and the checks that it is whole."""
+"""Reads what a checkpoint folder holds besides the shards, and checks that the folder is whole."""
 
 import json
 import math
@@ -13,28 +13,18 @@ from pydantic import AwareDatetime, BaseModel, Field, TypeAdapter, ValidationErr
 
 from ...parallel_state.errors import Refusal
 from ..config.stored import CONFIG, MANIFEST, MAX_MANIFEST_BYTES, step_of
-from .chunks import (
-    MAX_METADATA_BYTES,
-    METADATA,
-    Chunk,
-    FileName,
-    Natural,
-    Shape,
-    StoredTensor,
-    locate_values,
-    read_metadata,
-)
-from .files import CorruptCheckpoint, read_whole, reading, size_of, write_whole
+from .chunks import METADATA, Chunk, FileName, Natural, Shape, StoredTensor, locate_values, read_metadata
+from .files import MAX_INDEX_BYTES, CorruptCheckpoint, read_whole, reading, size_of, write_whole
 
 FORMAT = 2
-TOKENIZER = "tokenizer"  # the folder of the tokenizer's files, which format 1 lacks
+TOKENIZER = "tokenizer"  # This folder holds the tokenizer's files. Format 1 lacks it.
 INDEX, STATE = "index.jsonl", "state.json"
-MAX_BYTES = {MANIFEST: MAX_MANIFEST_BYTES, STATE: 64 * 2**20, INDEX: 2**30, METADATA: MAX_METADATA_BYTES}
+MAX_BYTES = {MANIFEST: MAX_MANIFEST_BYTES, STATE: 64 * 2**20, INDEX: MAX_INDEX_BYTES, METADATA: MAX_INDEX_BYTES}
 _MAX_CHUNK_ELEMENTS = 2**26
 _MAX_TOKENIZER_BYTES = 2**28
 _CHUNKS = TypeAdapter(list[Chunk])
 
-TokenizerFile = Annotated[str, Field(pattern=rf"^{TOKENIZER}(/[^./\x00][^/\x00]{{0,254}}){{1,2}}$")]  # it stays inside
+TokenizerFile = Annotated[str, Field(pattern=rf"^{TOKENIZER}(/[^./\x00][^/\x00]{{0,254}}){{1,2}}$")]  # It bars `..`.
 
 
 class FileRecord(NamedTuple):
@@ -49,7 +39,7 @@ class Manifest(BaseModel):
     ranks: Natural
     config: dict[str, Any]
     files: dict[FileName | TokenizerFile, FileRecord]
-    tensors: dict[str, Shape]  # in the order of the index's lines
+    tensors: dict[str, Shape]  # They are in the order of the index's lines.
 
 
 def step_name(step: int) -> str:
@@ -61,7 +51,7 @@ def checksum(content: Any) -> str:
 
 
 def _first_line(body: bytes) -> bytes:
-    """The manifest's own checksum. Every later format keeps this line, so that "newer" is never taken for corrupt."""
+    """This line holds the manifest's checksum. Every format keeps it, so that a newer one never looks corrupt."""
     return f'{{"checksum": "{checksum(body)}",\n'.encode()
 
 
@@ -102,11 +92,11 @@ def _parse_object(path: Path, content: bytes) -> dict[str, Any]:
 
 @dataclass
 class Contents:
-    """A checkpoint folder, seen through its manifest. Whatever it hands out has been checked."""
+    """Reads a checkpoint folder through its manifest, and checks whatever it returns."""
 
     path: Path
     manifest: Manifest
-    tick: Callable[[], None] = lambda: None  # is called as the files are read
+    tick: Callable[[], None] = lambda: None  # It tells the watchdog of progress while files are read.
 
     @classmethod
     def of(cls, path: Path, tick: Callable[[], None] = lambda: None) -> "Contents":
@@ -123,7 +113,7 @@ class Contents:
         return _parse_object(self.path / STATE, self._read(STATE))
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """The tokenizer's files, checked, by their paths within its folder."""
+        """Returns the tokenizer's files, by their paths within its folder."""
         names = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER}/")]
         return {name.removeprefix(f"{TOKENIZER}/"): self._read(name) for name in names}
 
@@ -150,7 +140,7 @@ class Contents:
                 self._check_size(name, file)
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Reads and checks every byte; or one share of the work, so that ranks can divide it."""
+        """Reads and checks every byte. Ranks divide that work by each taking one of several `shares`."""
         files = sorted(self.manifest.files, key=lambda name: -self.manifest.files[name].size)
         checks: list[Callable[[], Any]] = [partial(self._check_file, name) for name in files]
         checks += [self.state, *(partial(self._check_tensor, key) for key in self.manifest.tensors)]

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-# All that torch and megatron-core put into a checkpoint's pickles.
+# These are all the names that torch and megatron-core put into a checkpoint's pickles.
 _EXPECTED = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata|planner) _?[A-Z]\w*"
     r"|torch\.distributed\.checkpoint\.filesystem _Storage(Info|Prefix)"
@@ -33,7 +33,7 @@ class Stub:
 
 
 def read_pickle(content: bytes, any_class: bool = False) -> Any:
-    """Lists, tuples, dicts, scalars and `Stub`s. Raises `ValueError` for anything unexpected.
+    """Returns lists, tuples, dicts, scalars and `Stub`s, and raises `ValueError` for anything unexpected.
 
     `any_class` is for a pickle that may name whatever its program had, as Megatron-LM's arguments do.
     """
@@ -75,14 +75,19 @@ class _Machine:
             case "SETITEM" | "SETITEMS":
                 values = self._take(2 if opcode == "SETITEM" else None)
                 target = stack[-1].items if isinstance(stack[-1], Stub) else stack[-1]
-                for key, value in zip(values[::2], values[1::2], strict=True):
-                    target[key if isinstance(key, str | Stub) else Stub("key", key)] = value  # never hash a tuple
+                for key, value in zip(values[::2], values[1::2], strict=True):  # Hashing a deep tuple would crash.
+                    target[key if isinstance(key, str | Stub) else Stub("key", key)] = value
             case "GLOBAL" | "STACK_GLOBAL":
                 name = argument or " ".join(self._take(2))
-                stack.append(Stub(name.split()[1]) if self.any_class else _named(name))
+                if not self.any_class and (len(name) > 200 or not _EXPECTED.fullmatch(name)):
+                    raise ValueError(f"the pickle would run {name[:120].replace(' ', '.')}, which no checkpoint needs")
+                stack.append(Stub(name.split()[1]))
             case "REDUCE" | "NEWOBJ":
                 function, args = self._take(2)
-                stack.append(Stub(function.name, args) if self.any_class else _called(function, args))
+                # Early releases of Python 3.11 pickle an enum's member as getattr(Enum, "NAME").
+                if not self.any_class and function.name == "getattr" and not re.fullmatch("[A-Z][A-Z_]{0,80}", args[1]):
+                    raise ValueError("the pickle would run builtins.getattr, which no checkpoint needs")
+                stack.append(Stub(function.name, args))
             case "BUILD":
                 stack[-1].state = stack.pop()
             case "BINPERSID":
@@ -93,21 +98,8 @@ class _Machine:
                 raise ValueError(f"the pickle uses the instruction {opcode}, which no checkpoint needs")
 
     def _take(self, count: int | None) -> list[Any]:
-        """The top `count` values, or those above the last mark."""
+        """Pops the top `count` values, or those above the last mark."""
         start = self.marks.pop() if count is None else len(self.stack) - count
         values = self.stack[start:]
         del self.stack[start:]
         return values
-
-
-def _named(name: str) -> Stub:
-    if len(name) > 200 or not _EXPECTED.fullmatch(name):
-        raise ValueError(f"the pickle would run {name[:120].replace(' ', '.')}, which no checkpoint needs")
-    return Stub(name.split()[1])
-
-
-def _called(function: Stub, args: Any) -> Stub:
-    # Early releases of Python 3.11 pickle an enum's member as getattr(Enum, "NAME").
-    if function.name == "getattr" and not re.fullmatch(r"[A-Z][A-Z_]{0,80}", args[1]):
-        raise ValueError("the pickle would run builtins.getattr, which no checkpoint needs")
-    return Stub(function.name, args)

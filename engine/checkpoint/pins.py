@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ...parallel_state.errors import Failure
 from ..config.stored import by_step
-from .files import write_whole
+from .files import reading, write_whole
 from .manifest import checksum, step_of
 
 LEASE_S = 600  # A reader's pin lapses this long after its last renewal. That allows for clocks that differ.
@@ -20,7 +21,12 @@ _READER = ".reader"
 
 class Pin(NamedTuple):
     file: Path
-    holder: str
+
+    @property
+    def holder(self) -> str:
+        with suppress(Failure), reading(self.file) as stream:
+            return os.fsdecode(stream.read(1024))
+        return "an unknown holder"
 
     @property
     def is_lasting(self) -> bool:
@@ -28,7 +34,7 @@ class Pin(NamedTuple):
 
 
 def pin(checkpoint: str | Path, run_dir: str | Path) -> str | None:
-    """Keep a checkpoint, which need not be saved yet, for the run in `run_dir`. Returns a warning if that fails.
+    """Keeps a checkpoint, which need not be saved yet, for the run in `run_dir`. Returns a warning if that fails.
 
     It does nothing for a path that no run prunes, such as a run's own folder or a checkpoint that was copied out.
     """
@@ -52,7 +58,7 @@ def unpin(checkpoint: str | Path, run_dir: str | Path) -> None:
 
 @contextmanager
 def pinned(source: str | Path, purpose: str) -> Iterator[None]:
-    """Keep a checkpoint, or a run's newest, while this process reads it. Any other path is left alone."""
+    """Keeps a checkpoint, or a run's newest, while this process reads it. Any other path is left alone."""
     file, done = None, threading.Event()
     with suppress(OSError, ValueError):  # A read-only folder is read without a pin.
         path = Path(source).expanduser()
@@ -70,17 +76,7 @@ def pinned(source: str | Path, purpose: str) -> Iterator[None]:
 
 
 def pins_of(checkpoint: Path) -> list[Pin]:
-    """The pins that hold now."""
-    found = []
-    for file in _files_of(checkpoint):
-        holder = "an unknown holder"
-        with suppress(OSError):
-            if file.is_file():
-                with file.open("rb") as stream:
-                    holder = os.fsdecode(stream.read(1024))
-        if not _has_lapsed(file):
-            found.append(Pin(file, holder))
-    return found
+    return [Pin(file) for file in _files_of(checkpoint) if not _has_lapsed(file)]
 
 
 def clear_lapsed(checkpoint: Path) -> None:

@@ -19,8 +19,6 @@ from .team import Team
 
 
 class Checkpoint:
-    """One whole checkpoint folder."""
-
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         self.path: Path = contents.path
@@ -33,7 +31,7 @@ class Checkpoint:
         return self._contents.tokenizer_files()
 
     def load(self, pieces: dict[str, Piece]) -> None:
-        """Fills any boxes of any of the tensors, in place, checking each value that it reads. No communication."""
+        """Fills any boxes of the tensors in place, and checks each value that it reads. It needs no other rank."""
         for key, piece in pieces.items():
             if (shape := self.shapes.get(key)) != piece.full_shape:
                 found = f"has no tensor {key}" if shape is None else f"has {key} with shape {list(shape)}"
@@ -51,12 +49,12 @@ class Checkpoint:
 
 
 def open_checkpoint(path: str | Path, note: Callable[[str], None] | None = None) -> Checkpoint:
-    """A checkpoint folder, or the newest good checkpoint of a run. `note` hears of those passed over."""
+    """Opens a checkpoint folder, or the newest good checkpoint of a run. `note` is told of any that are corrupt."""
     return open_together(Path(path), Team(), note or say)
 
 
 def glance_at(path: str | Path, check_sizes: bool = False) -> Checkpoint:
-    """The newest checkpoint there whose config and state are whole, and on request its files. No shard is read."""
+    """Opens the newest checkpoint whose config and state are whole, without reading any shard."""
     *older, newest = find_checkpoints(Path(path))
     while True:
         try:
@@ -72,7 +70,7 @@ def glance_at(path: str | Path, check_sizes: bool = False) -> Checkpoint:
 
 def open_together(path: Path, team: Team, note: Callable[[str], None]) -> Checkpoint:
     paths = team.lead(lambda: find_checkpoints(path))
-    if paths == [path.expanduser()]:  # there is nothing to choose, and `load` checks what it reads
+    if paths == [path.expanduser()]:  # There is nothing to choose, and `load` checks what it reads.
         contents = team.each(lambda: Contents.of(paths[0], team.tick))
         team.lead(lambda: (contents.check_sizes(), contents.check_metadata()))
         return team.each(lambda: Checkpoint(contents))
@@ -92,7 +90,7 @@ def verified(path: Path, team: Team) -> Checkpoint:
 
 
 def newest_good(paths: list[Path], team: Team) -> tuple[Checkpoint, dict[Path, CorruptCheckpoint]]:
-    """The last good one of `paths`, and what is wrong with each one after it."""
+    """Returns the last good checkpoint of `paths`, and what is wrong with each one after it."""
     corrupt: dict[Path, CorruptCheckpoint] = {}
     for path in reversed(paths):
         try:
@@ -146,7 +144,7 @@ def _read_blocks(
 
 
 def _overlap(wanted: tuple[range, ...], offset: Any, shape: Any) -> list[range]:
-    """The box that both hold, or an empty list."""
+    """Returns the intersection of the two boxes, or an empty list if they do not meet."""
     spans = zip(wanted, offset, shape, strict=True)
     common = [range(max(span.start, start), min(span.stop, start + size)) for span, start, size in spans]
     return common if all(common) else []

@@ -24,7 +24,7 @@ DCP_VERSION = "1.0.0"
 
 
 class Box(NamedTuple):
-    """A box of a tensor that is stored as one chunk."""
+    """A box is a part of a tensor that will be stored as one chunk."""
 
     key: str
     offset: tuple[int, ...]
@@ -68,7 +68,7 @@ def whole_tensors(written: Iterable[tuple[Box, Chunk]]) -> dict[str, StoredTenso
 def torch_metadata(
     tensors: Mapping[str, StoredTensor], dtype: torch.dtype, objects: Mapping[str, Chunk] = {}, inside: str = ""
 ) -> bytes:
-    """The content of `.metadata`. `objects` are pickles, and `inside` is the path from it to the shards."""
+    """Returns the content of `.metadata`. `objects` are pickles, and `inside` is the path from it to the shards."""
 
     def place(chunk: Chunk) -> Any:
         return storage_info(inside + chunk.file, chunk.start, chunk.length)

@@ -1,4 +1,4 @@
-"""The copy of a rank's shards that the writer works from while training changes the originals."""
+"""Copies a rank's shards to host memory, so that they can be written while training changes the originals."""
 
 import math
 import mmap
@@ -13,7 +13,7 @@ from .shards import Box
 
 
 class HostCopy:
-    """One block of host memory, reused by every save. Torch's own pinned tensors round sizes up to a power of two."""
+    """Every save reuses one block of host memory. Torch's pinned tensors would round sizes up to a power of two."""
 
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
@@ -22,7 +22,7 @@ class HostCopy:
         self._touching: threading.Thread | None = None
 
     def prepare(self, pieces: dict[str, Piece]) -> None:
-        """Get the pages in the background. Their faults would cost the first save many times what its copying does."""
+        """Touches the pages in the background, since page faults would cost the first save far more than copying."""
         self._allocate(list(_split(pieces)))
         if self._memory is not None:
             self._touching = threading.Thread(target=self._memory[:: mmap.PAGESIZE].zero_, daemon=True)
@@ -41,7 +41,7 @@ class HostCopy:
             self._allocate(list(sources))
         if devices and not self._pinned:
             self._pin()
-        for device in devices:  # another stream may still be writing, to a tensor on the host too
+        for device in devices:  # Another stream may still be writing, even to a tensor on the host.
             torch.cuda.synchronize(device)
         for box, source in sources.items():
             self._tensors[box].copy_(source, non_blocking=True)
@@ -64,7 +64,7 @@ class HostCopy:
         except OSError as error:
             raise Failure(f"saving needs {size:,} bytes of host memory on this rank: {error.strerror}") from error
         self._memory, start = torch.frombuffer(memory, dtype=torch.uint8), 0
-        for box in boxes:  # each gets a storage of its own, since `torch.save` writes whole storages
+        for box in boxes:  # Each gets a storage of its own, since `torch.save` writes whole storages.
             count = math.prod(box.shape)
             flat = torch.frombuffer(memory, dtype=torch.float32, count=count, offset=start)
             self._tensors[box], start = flat.view(box.shape), start + 4 * count

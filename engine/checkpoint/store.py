@@ -1,12 +1,11 @@
-"""A running job's checkpoints: which one to resume, when to save, and saving while training goes on."""
+"""Decides which checkpoint a job resumes and when it saves, and saves while training goes on."""
 
 import shlex
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..config.schema import CheckpointConfig
-from .files import CorruptCheckpoint, flush
+from .files import CorruptCheckpoint, explained, flush
 from .folder import MILESTONE, CheckpointFolder
 from .lock import RunLock
 from .manifest import CONFIG, step_name, step_of
@@ -27,7 +26,7 @@ from .staging import HostCopy
 from .team import Team
 from .writer import Record, Snapshot, write_checkpoint
 
-_CRASH_GRACE_S = 5  # how long a crashing job waits for its last save
+_CRASH_GRACE_S = 5  # A crashing job waits this long for its last save.
 _TICK_S = 0.25
 
 
@@ -48,13 +47,13 @@ class CheckpointStore:
         self._has_written = threading.Event()
         self._note = note if self._team.rank == 0 else lambda _: None
         self._copy = HostCopy()
-        self._lock: RunLock | None = None  # on rank 0, which alone renames and removes
+        self._lock: RunLock | None = None  # Only rank 0 has it, since no other rank renames or removes anything.
         self._saving: threading.Thread | None = None
         self._error: BaseException | None = None
         self._last_step: int | None = None
         self._last_time = time.monotonic()
         try:
-            with _explained(f"run.dir={self._run_dir} cannot be used", "Choose a folder that can be written", Refusal):
+            with explained(f"run.dir={self._run_dir} cannot be used", "Choose a folder that can be written", Refusal):
                 self._lock_path = self._team.lead(self._claim)
                 self._team.each(self._probe)
             self._rollback = self._find_rollback()
@@ -69,46 +68,46 @@ class CheckpointStore:
         try:
             if kind is None:
                 self.wait()
-            elif self._saving:  # the last save holds an earlier, sound step; but a crash must not hang on it
+            elif self._saving:  # The last save holds an earlier, sound step, but a crash must not hang on it.
                 self._saving.join(None if issubclass(kind, Failure) else _CRASH_GRACE_S)
         finally:
             self._release()
 
     def resume_point(self) -> Checkpoint | None:
-        """The rollback's checkpoint or the newest good one, or None if the run never had one. Corrupt ones move."""
+        """Returns the rollback's checkpoint or the newest good one, if there ever was one. Sets corrupt ones aside."""
         self.wait()
-        with _explained(f"{self._folder.path} cannot be read or changed", "Check its permissions and its disk"):
+        with explained(f"{self._folder.path} cannot be read or changed", "Check its permissions and its disk"):
             checkpoint = self._rollback or self._newest_good()
         self._last_step, self._last_time = checkpoint.step if checkpoint else None, time.monotonic()
         return checkpoint
 
     def roll_back(self) -> None:
-        """Moves what lies after a rollback's checkpoint. Call it once the start is sure to train."""
+        """Sets aside the checkpoints after a rollback's target. Call it once the job is sure to train."""
         if not (checkpoint := self._rollback):
             return
-        self._team.each(lambda: None)  # a slower rank may still read what is about to move, or refuse
+        self._team.each(lambda: None)  # This is a barrier: a slower rank may still read what will move, or refuse.
         what = f"checkpoint.rollback_to={self._settings.rollback_to} failed"
-        with _explained(what, "Check the folder, then start again to finish it"):
+        with explained(what, "Check the folder, then start again to finish it"):
             moved = self._team.lead(lambda: self._folder.roll_back(checkpoint.step))
         self._rollback, name = None, step_name(checkpoint.step)
         self._note(f"Rolled back to {name}; later checkpoints moved to {self._folder.aside}: {len(moved)}")
 
     def open(self, path: str | Path) -> Checkpoint:
-        """`open_checkpoint`, with the checking divided among the ranks."""
+        """Works as `open_checkpoint` does, but divides the checking among the ranks."""
         self.wait()
         return open_together(Path(path), self._team, self._note)
 
     def due(self, step: int) -> bool:
-        """Whether the step count or a milestone asks for a save. No communication."""
+        """Tells whether the step count or a milestone asks for a save. A rank may call it alone."""
         return self._settings.every > 0 and (step % self._settings.every == 0 or self._is_milestone(step))
 
     def overdue(self, share: float = 1) -> bool:
-        """Whether this share of the interval has passed, by this rank's clock. No communication."""
+        """Tells whether this share of `every_minutes` has passed, by this rank's clock. A rank may call it alone."""
         minutes, passed_s = self._settings.every_minutes or 0, time.monotonic() - self._last_time
         return self._settings.every > 0 and bool(minutes) and passed_s >= 60 * minutes * share
 
     def look_ahead(self, step: int, pieces: Callable[[], dict[str, Piece]]) -> None:
-        """If the first save is likely to follow `step`, get its memory meanwhile. No communication."""
+        """If the first save is likely to follow `step`, this gets its memory meanwhile. A rank may call it alone."""
         if not self._copy.is_allocated and (self.due(step) or self.overdue(share=0.9)):
             self._copy.prepare(pieces())
 
@@ -120,7 +119,7 @@ class CheckpointStore:
         sound_step: int | None = None,
         on_published: Callable[[bool], None] = lambda has_sound_one: None,
     ) -> Path | None:
-        """Returns the checkpoint's future path once `pieces` may change again. None if saving is off, or it is saved.
+        """Returns once `pieces` may change again: with the future path, or None if saving is off or the step is saved.
 
         The newest checkpoint up to `sound_step` is not pruned. Rank 0 tells `on_published` whether there is one.
         """
@@ -137,12 +136,12 @@ class CheckpointStore:
         return self._folder.path / step_name(step)
 
     def make_room(self, sound_step: int) -> None:
-        """Prunes after a resume, so that a lower `keep` frees a full disk. No communication."""
+        """Prunes after a resume, so that a lower `keep` frees a full disk. A rank may call it alone."""
         if self._lock and self._settings.every and self._last_step is not None:
             self._prune(sound_step)
 
     def way_back(self, sound_step: int) -> str:
-        """Advice that names the last sound checkpoint, and how to go back to it."""
+        """Returns advice that names the last sound checkpoint, and how to go back to it."""
         self.wait()
         if not (path := self._team.lead(lambda: self._folder.last_sound(sound_step))):
             return "No checkpoint is known to be sound. To start afresh, add your remedy and choose another run.dir."
@@ -152,9 +151,9 @@ class CheckpointStore:
         return f"The last sound checkpoint is {path}. To go back, {first}add your remedy to: {shlex.join(command)}"
 
     def poll(self) -> None:
-        """Raises what a finished save met. No communication."""
+        """Raises the error of a save that has failed, or of a lost lock. A rank may call it alone."""
         if self._lock and self._lock.lost:
-            with _explained(f"{self._run_dir} was removed or cannot be read", "This job stops"):
+            with explained(f"{self._run_dir} was removed or cannot be read", "This job stops"):
                 self._lock.check()
         if self._saving and not self._saving.is_alive():
             self.wait()
@@ -163,7 +162,7 @@ class CheckpointStore:
         """Returns when the last save is whole and on disk."""
         while self._saving and self._saving.is_alive():
             self._saving.join(_TICK_S)
-            if self._has_written.is_set():  # only while it is waited for, or it would hide a stall of the training
+            if self._has_written.is_set():  # Outside this wait, a writer's progress would hide a stall of training.
                 self._has_written.clear()
                 self._team.tick()
         error, self._saving, self._error = self._error, None, None
@@ -189,7 +188,7 @@ class CheckpointStore:
 
     def _probe(self) -> None:
         if self._settings.every:
-            self._run_dir.mkdir(parents=True, exist_ok=True)  # makes NFS look again for a folder that it has missed
+            self._run_dir.mkdir(parents=True, exist_ok=True)  # This makes NFS look again for a folder that it missed.
             if not self._lock_path.exists():
                 raise Refusal(
                     f"rank {self._team.rank} does not see rank 0's files in run.dir={self._run_dir}; "
@@ -202,7 +201,7 @@ class CheckpointStore:
         if (name := self._settings.rollback_to) is None:
             return None
         key = f"checkpoint.rollback_to={name}"
-        with _explained(f"{key} failed", "Check the folder, then start again"):
+        with explained(f"{key} failed", "Check the folder, then start again"):
             step, path = self._team.lead(lambda: self._folder.rollback_target(name))
             if not path:
                 marker = self._folder.rollback_marker(step)
@@ -238,15 +237,15 @@ class CheckpointStore:
         try:
             if newest_is_good:
                 self._team.lead(lambda: self._prune(sound_step))
-            with _explained(what, f"{way_out}, then resume"):
+            with explained(what, f"{way_out}, then resume"):
                 try:
                     self._team.lead(lambda: self._begin(scratch, snapshot.step))
                     write_checkpoint(scratch, snapshot, replace(self._team, tick=self._has_written.set))
-                except (Failure, OSError):  # every rank has the same one, and has stopped writing
+                except (Failure, OSError):  # Every rank has the same error, and has stopped writing.
                     self._team.lead(lambda: shutil.rmtree(scratch, ignore_errors=True))
                     raise
             what = f"step {snapshot.step} was written in full, but publishing {scratch} failed"
-            with _explained(what, "Mend the folder, or copy the run elsewhere; the next start resumes from that save"):
+            with explained(what, "Mend the folder, or copy the run elsewhere; the next start resumes from that save"):
                 self._team.lead(lambda: self._publish(scratch, snapshot.step, sound_step, on_published))
             self._team.lead(lambda: self._prune(sound_step))
         except BaseException as error:
@@ -272,7 +271,7 @@ class CheckpointStore:
         try:
             self._lock.check()
             for step, path in self._folder.steps().items():
-                if self._is_milestone(step) and not (path / MILESTONE).exists():  # named as one after it was saved
+                if self._is_milestone(step) and not (path / MILESTONE).exists():  # It became one after its save.
                     self._folder.mark(path / MILESTONE)
             self._folder.prune(self._settings.keep, sound_step)
         except OSError as error:  # This is no reason to end a run.
@@ -283,12 +282,3 @@ class CheckpointStore:
             self._lock.release()
         if not (self._saving and self._saving.is_alive()):
             self._copy.free()
-
-
-@contextmanager
-def _explained(what: str, way_out: str, kind: type[Failure] = Failure) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        raise kind(f"{what}: {error.strerror or error}{where}. {way_out}") from error

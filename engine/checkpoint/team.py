@@ -1,4 +1,4 @@
-"""Ranks that succeed or fail together, so that one rank's full disk never leaves the others waiting."""
+"""Makes ranks succeed or fail together, so that one rank's full disk never leaves the others waiting."""
 
 import traceback
 from collections.abc import Callable
@@ -15,13 +15,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Team:
-    """All ranks, over a gloo group. `Team()` is this process alone.
+    """A team is all ranks of a gloo group. `Team()` is this process alone.
 
     A result that goes to another rank must be a value that `parallel_state.values` can encode.
     """
 
     group: dist.ProcessGroup | None = None
-    tick: Callable[[], None] = lambda: None  # as bytes move, so that a slow disk is not taken for a stall
+    tick: Callable[[], None] = lambda: None  # It is called as bytes move, so that a slow disk is not taken for a stall.
 
     @property
     def rank(self) -> int:
@@ -32,7 +32,7 @@ class Team:
         return self.group.size() if self.group else 1
 
     def each(self, work: Callable[[], T]) -> T:
-        """This rank's result. If the work raises on any rank, all raise that."""
+        """Returns this rank's result. If the work raises an error on any rank, all ranks raise it."""
         if not self.group or self.size == 1:
             return work()
         result: Any = None
@@ -44,7 +44,7 @@ class Team:
             report = ([], details if error.errno else (str(error),))
         except Failure as error:
             report = ([kind.__name__ for kind in type(error).__mro__], (str(error),))
-        except Exception:  # a bug
+        except Exception:  # This is a bug, so its traceback travels with it.
             report = ([Failure.__name__], (f"rank {self.rank} failed:\n{traceback.format_exc()}",))
         if first := next(filter(None, map(decode, all_gather_bytes(encode(report), self.group))), None):
             names, arguments = first

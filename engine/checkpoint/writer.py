@@ -24,10 +24,10 @@ from .team import Team
 
 @dataclass(frozen=True)
 class Record:
-    """What a checkpoint stores beside its tensors. It is a copy, since the run goes on while it is written."""
+    """Holds what a checkpoint stores beside its tensors. It is a copy, since the run goes on while it is written."""
 
     config: dict[str, Any]
-    files: dict[str, bytes]  # by relative name
+    files: dict[str, bytes]  # The keys are paths within the checkpoint.
 
     @classmethod
     def of(cls, config: Config, state: dict[str, Any], files: Mapping[str, bytes] | None = None) -> "Record":
@@ -91,8 +91,8 @@ def _describe(
         write_whole(folder / name, content)
         files[name] = FileRecord(len(content), checksum(content))
     for inner in {parent for name in snapshot.record.files for parent in Path(name).parents[:-1]}:
-        flush(folder / inner)  # the checkpoint's own folder is flushed when it is published
-    for name, record in files.items():  # an older checkpoint is about to go, on the strength of this one
+        flush(folder / inner)  # The checkpoint's own folder is flushed when it is published.
+    for name, record in files.items():  # An older checkpoint will be removed on the strength of this one.
         with (folder / name).open("rb") as file:
             if (size := size_of(file)) != record.size:
                 raise Failure(f"{folder / name} has {size:,} of the {record.size:,} bytes written; check the disk")
