@@ -1,1 +1,1 @@
-"""What a run shows of itself: the terminal, `metrics.jsonl`, TensorBoard and wandb."""
+"""Reports a run's progress: on the terminal, in `metrics.jsonl`, and to TensorBoard and wandb."""

@@ -1,11 +1,11 @@
-"""The run on standard output: a progress bar on a terminal, plain lines elsewhere."""
+"""Shows a run on standard output: with a progress bar on a terminal, and as plain lines elsewhere."""
 
 import io
 import os
 import sys
 from collections import deque
 from contextlib import suppress
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -44,8 +44,6 @@ class _Stdout(io.TextIOBase):
 
 
 class Display:
-    """The bar appears with the first step."""
-
     def __init__(self, total_steps: int, done_steps: int, every: int) -> None:
         self._total_steps, self._done_steps, self._every = total_steps, done_steps, every
         self._out = _Stdout()
@@ -66,7 +64,7 @@ class Display:
         self._console.print(table, "")
 
     def note(self, text: str) -> None:
-        self._show_line()  # The note follows its step.
+        self._show_line()  # A step whose line was held back comes before the note about it.
         if self._console:
             self._console.print(Text(escaped(text)), soft_wrap=True)
         else:
@@ -78,15 +76,15 @@ class Display:
             self._recent_s.clear()
         self._recent_s.append(metrics["step_s"])
         left_s = (self._total_steps - step) * sum(self._recent_s) / len(self._recent_s)
-        count, loss = f"step {step}/{self._total_steps}", f"loss {_number(metrics['loss'], '.4f')}"
-        speed = [f"{_number(metrics['tokens_per_s'], ',.0f')} tok/s"]
+        count, loss = f"step {step}/{self._total_steps}", f"loss {metrics['loss']:.4f}"
+        speed = [f"{metrics['tokens_per_s']:,.0f} tok/s"]
         if metrics.get("mfu") is not None:
             speed.append(f"MFU {metrics['mfu']:.0%}")
         rest = [*speed, f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB", f"{_duration(left_s)} left"]
         if self._console:
             self._draw(self._console, step, count, "  ".join([loss, *rest]))
         else:
-            optimizer = [f"grad norm {_number(metrics['grad_norm'], '.3g')}", f"lr {metrics['lr']:.2e}"]
+            optimizer = [f"grad norm {metrics['grad_norm']:.3g}", f"lr {metrics['lr']:.2e}"]
             self._unshown = "  ".join([count, loss, *optimizer, *rest])
         if step % self._every == 0 or step in (self._done_steps + 1, self._total_steps):
             self._show_line()
@@ -96,7 +94,7 @@ class Display:
             self.note(f"step {step} validation: loss {metrics['valid_loss']:.4f}{by_source}")
 
     def close(self) -> None:
-        self._show_line()  # A run that stops early has a last step too.
+        self._show_line()  # A run that stops early shows its last step too.
         if self._bar:
             self._bar.stop()
 
@@ -118,12 +116,8 @@ class Display:
             )
             self._bar.add_task(count, total=self._total_steps, completed=step, figures=figures)
             self._bar.start()
-            console.show_cursor()  # A rank that is killed could not bring it back.
+            console.show_cursor()  # Rich hides the cursor, and a rank that is killed could not bring it back.
         self._bar.update(self._bar.task_ids[0], description=count, completed=step, figures=figures)
-
-
-def _number(value: Any, spec: str) -> str:
-    return "-" if value is None else format(value, spec)
 
 
 def _duration(seconds: float) -> str:

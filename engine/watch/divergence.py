@@ -14,7 +14,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from ...parallel_state.errors import Refusal
 
-WINDOW, FEWEST_LOSSES = 20, 5  # These are steps with targets.
+WINDOW, FEWEST_LOSSES = 20, 5  # Both count only steps that have targets.
 FEW_STEPS = 10  # So many bad steps in a row are no longer noise.
 DEAD_NORM, MEMORISED_LOSS = 1e-9, 0.01
 MANY_STEPS = 100  # So many steps above the sound level are worth a warning, even without an alarm.
@@ -25,24 +25,24 @@ RECOVERY = 0.95  # A spike is recovering if its loss falls to this share within 
 class LossMonitor(BaseModel):
     """Checkpoints store it, so that a divergence is also seen across resumes."""
 
-    sound_step: NonNegativeInt  # The last step whose weights gave a sound loss.
-    uniform_loss: float  # That of guessing: ln(vocabulary).
+    sound_step: NonNegativeInt  # This is the last step whose weights gave a sound loss.
+    uniform_loss: float  # Guessing gives this loss, the logarithm of the vocabulary's size.
     starts_trained: bool = False  # The first loss may then be a ruined one, and is no measure of an untrained model.
-    first_loss: float | None = None  # The highest while the weights had hardly moved, since one batch may be easy.
+    first_loss: float | None = None  # It is the highest before the weights have moved, since one batch may be easy.
     summed_rates: float = 0
     losses: list[float] = []
-    ceiling: float | None = None  # The lowest mean loss so far, plus its noise. It never rises, so a creep passes it.
+    ceiling: float | None = None  # It is the lowest mean loss so far plus noise, so a slow rise passes it too.
     least_noise: float | None = None  # A divergence is noisy, and must not widen its own limit.
-    high_steps: NonNegativeInt = 0  # In a row, with a loss above `_limit`.
-    unsound_steps: NonNegativeInt = 0  # Since `sound_step`.
-    high_loss: float | None = None  # The mean loss at the last look for a recovery.
+    high_steps: NonNegativeInt = 0  # This counts consecutive steps with a loss above `_limit`.
+    unsound_steps: NonNegativeInt = 0  # This counts the steps since `sound_step`.
+    high_loss: float | None = None  # This was the mean loss at the last check for a recovery.
     stuck: bool = False
-    is_finite: bool = True  # The last loss was.
-    hopeless_steps: NonNegativeInt = 0  # In a row, with a dead gradient or a loss far above guessing.
+    is_finite: bool = True  # This tells whether the last loss was finite.
+    hopeless_steps: NonNegativeInt = 0  # This counts consecutive steps with a dead gradient or a runaway loss.
     symptom: str = ""
 
     def observe(self, step: int, loss: float, grad_norm: float, rate: float, patience: int, shuffled: bool) -> None:
-        """Take in a step that has targets. Without shuffling, a higher loss may only mean harder data."""
+        """Takes in a step that has targets. Without shuffling, a higher loss may only mean harder data."""
         followed_a_finite_loss, self.is_finite = self.is_finite, math.isfinite(loss)
         if not self.is_finite:
             if not followed_a_finite_loss:  # A single one may be its batch's fault, and its step is skipped.
@@ -81,7 +81,7 @@ class LossMonitor(BaseModel):
 
     @property
     def doubt(self) -> str | None:
-        """For a loss that has stayed high, but not so high as to stop the run."""
+        """Returns a warning if the loss has stayed high, but not so high as to stop the run."""
         if self.unsound_steps < MANY_STEPS:
             return None
         return (
@@ -90,7 +90,7 @@ class LossMonitor(BaseModel):
         )
 
     def alarm(self, patience: int, at_the_end: bool) -> str | None:
-        """Why the run must stop, if it must. At its end there is no time left to recover."""
+        """Returns why the run must stop, if it must. At its end there is no time left to recover."""
         if not patience:
             return None
         beyond_guessing = len(self.losses) > 3 and min(self.losses[-3:]) > self._untrained_loss
@@ -126,7 +126,7 @@ class LossMonitor(BaseModel):
 
 
 def stored_monitor(state: dict[str, Any]) -> LossMonitor | None:
-    """From a checkpoint's state. Those of earlier releases have none."""
+    """Returns the monitor in a checkpoint's state. Checkpoints of earlier releases have none."""
     try:
         return LossMonitor.model_validate(state.get("monitor"))
     except ValidationError:
@@ -134,7 +134,7 @@ def stored_monitor(state: dict[str, Any]) -> LossMonitor | None:
 
 
 def check_not_diverging(state: dict[str, Any], checkpoint: Path, named: str | Path) -> None:
-    """A run stands for its newest checkpoint, which must not be a ruined one. Who names a checkpoint means it."""
+    """Refuses a run whose newest checkpoint was diverging. A checkpoint that the user named itself is allowed."""
     if was_diverging(state) and checkpoint != Path(named).expanduser():
         raise Refusal(
             f"{checkpoint} was saved while its run diverged. `ithaca checkpoints {named}` marks the last sound one, "

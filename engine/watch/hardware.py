@@ -1,11 +1,11 @@
-"""What a device can do, and how much of its memory a run took."""
+"""Tells how fast a device can be, and how much of its memory a run took."""
 
 import re
 from pathlib import Path
 
 import torch
 
-# The makers' dense TFLOP/s in bf16, and in fp32 without tensor cores. The first name that matches counts.
+# These are the maker's dense TFLOP/s in bf16, and in fp32 without tensor cores. The first name that matches counts.
 PEAK_TFLOPS = {
     r"GB200": (2500, 80),
     r"B200": (2250, 75),
@@ -20,7 +20,7 @@ PEAK_TFLOPS = {
 
 
 def peak_flops(device_name: str, dtype: str) -> float | None:
-    """FLOP/s of the GPU that `torch.cuda.get_device_name` names, in `bf16` or `fp32`; None if it is not known."""
+    """Returns the FLOP/s in `bf16` or `fp32` of the GPU that `torch.cuda.get_device_name` names, if it is known."""
     for pattern, (bf16, fp32) in PEAK_TFLOPS.items():
         if re.search(rf"\b({pattern})\b", device_name, re.IGNORECASE) and "MIG" not in device_name:
             return {"bf16": bf16 * 1e12, "fp32": fp32 * 1e12}.get(dtype)
@@ -28,8 +28,8 @@ def peak_flops(device_name: str, dtype: str) -> float | None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """This rank's peak so far: allocated memory on a GPU, resident memory on a CPU."""
+    """Returns this rank's peak so far: allocated memory on a GPU, resident memory on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    # getrusage's figure may be the parent's, since it survives exec.
+    # The figure of `getrusage` may be the parent's, since it survives exec.
     return int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0]) * 1024

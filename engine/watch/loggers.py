@@ -1,4 +1,4 @@
-"""TensorBoard and wandb. Each works in a thread of its own, so that neither a fault nor a hang reaches the run."""
+"""Logs to TensorBoard and wandb, each in a thread of its own, so that neither a fault nor a hang reaches the run."""
 
 import importlib.util
 import queue
@@ -18,15 +18,12 @@ PATIENCE_S = 120
 MAX_WAITING_ROWS = 100_000
 WANDB_BUFFER_S = 120  # A job that is killed takes the rows that wandb had not yet written with it.
 
-# A logger opens its service, writes rows until they end, and closes it.
-Logger = Callable[[Config, int, Iterable[Metrics]], None]
 
-
-def log_to_tensorboard(config: Config, done_steps: int, rows: Iterable[Metrics]) -> None:
+def log_to_tensorboard(run_dir: str, done_steps: int, rows: Iterable[Metrics]) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
     # `purge_step` hides what an earlier start wrote from that step on.
-    with SummaryWriter(str(Path(config.run.dir, "tensorboard")), purge_step=done_steps + 1) as writer:
+    with SummaryWriter(str(Path(run_dir, "tensorboard")), purge_step=done_steps + 1) as writer:
         for row in rows:
             for name, value in row.items():
                 if name != "step" and isinstance(value, int | float):
@@ -42,7 +39,7 @@ def log_to_wandb(config: Config, done_steps: int, rows: Iterable[Metrics]) -> No
     unfinished = folder / "wandb-unfinished"
     lost = last_rows(folder, done_steps, WANDB_BUFFER_S) if unfinished.exists() else []
     unfinished.touch()
-    # Given only to `init`, these would still prompt for a login. With the code goes a diff of the checkout,
+    # Given only to `init`, these would still prompt for a login. Saving the code would upload the checkout's diff,
     # which may hold `slurm.environment`. The command line that wandb records is a rank's, which has no overrides.
     wandb.setup(wandb.Settings(console="off", silent=True, save_code=False))
     run = wandb.init(
@@ -55,7 +52,7 @@ def log_to_wandb(config: Config, done_steps: int, rows: Iterable[Metrics]) -> No
         dir=folder,
     )
     run.config.update(config.model_dump(mode="json"), allow_val_change=True)
-    # wandb drops a row whose `step=` it has passed, as after a resume. So the step is a metric, and the charts' axis.
+    # After a resume, wandb would drop a row whose `step=` it has passed. So the step is a metric, and the charts' axis.
     run.define_metric("train/step")
     run.define_metric("*", step_metric="train/step")
     received = run.summary.get("train/step", 0) if run.resumed else 0
@@ -74,21 +71,17 @@ def _wandb_id(folder: Path) -> str:
     return fresh
 
 
-def check_loggers(log: LogConfig) -> dict[str, Logger]:
-    """The loggers that are switched on, by the name of their key and package."""
-    loggers = {"tensorboard": log_to_tensorboard, "wandb": log_to_wandb}
-    chosen = {name: logger for name, logger in loggers.items() if getattr(log, name)}
-    for name in chosen:
-        spec = importlib.util.find_spec(name)
-        if spec is None or spec.origin is None:  # A mere folder of that name, as wandb leaves about, has no origin.
+def check_loggers(log: LogConfig) -> None:
+    for name in ("tensorboard", "wandb"):
+        # A mere folder of that name, such as wandb leaves about, has a spec but no origin.
+        if getattr(log, name) and not ((spec := importlib.util.find_spec(name)) and spec.origin):
             raise Refusal(
                 f"log.{name} is on, but {name} is not installed. Run `pip install {name}`, or set log.{name}=false."
             )
-    return chosen
 
 
 class BackgroundLogger:
-    """Runs a logger. No call waits for it but `close`, and that only as long as it is told to."""
+    """Runs a function that logs rows until they end. Only `close` waits for it, and only until its deadline."""
 
     def __init__(self, name: str, logger: Callable[[Iterable[Metrics]], None], note: Callable[[str], None]) -> None:
         self._name, self._note = name, note

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one object a step, each step once."""
+"""Keeps `metrics.jsonl`, which has one object for each step, however often the run resumes."""
 
 import json
 import math
@@ -62,7 +62,7 @@ def check_encoding(file: BinaryIO) -> None:
 
 
 def last_rows(folder: Path, step: int, seconds: float) -> list[Metrics]:
-    """The rows up to `step` that took the last `seconds` of training."""
+    """Returns the rows up to `step` that took the last `seconds` of training."""
     rows = []
     with (folder / NAME).open("rb") as file:
         for row, _ in _rows_backwards(file):
@@ -91,7 +91,7 @@ def parse_row(line: bytes) -> Metrics | None:
 
 
 def _rows_backwards(file: BinaryIO) -> Iterator[tuple[Metrics, int]]:
-    """Each row and where it ends. The cost is that of the rows taken, however long the file."""
+    """Yields each row and where it ends. The cost is that of the rows taken, however long the file."""
     if end := file.seek(0, os.SEEK_END):
         with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as text:
             while end:
@@ -102,7 +102,7 @@ def _rows_backwards(file: BinaryIO) -> Iterator[tuple[Metrics, int]]:
 
 
 def _end_of_step(file: BinaryIO, step: int) -> tuple[int, int]:
-    """Where the rows up to `step` end, and the highest step after them."""
+    """Returns where the rows up to `step` end, and the highest step after them."""
     last_step = step
     for row, end in _rows_backwards(file):
         if row["step"] <= step:
@@ -117,7 +117,7 @@ def _identity(line: bytes, row: Metrics | None) -> int:
 
 
 def _keep_dropped(file: BinaryIO, start: int, path: Path, steps: range) -> int:
-    """Append the lines from `start` that `path` lacks, so a job that keeps failing does not fill it. Count the rows."""
+    """Counts the rows from `start` on, and appends only those that `path` lacks, so a crash loop cannot fill it."""
     if start == file.seek(0, os.SEEK_END):
         return 0
     file.seek(start)

@@ -1,4 +1,4 @@
-"""Where the host's time goes between two rows of the metrics."""
+"""Measures where the host's time goes between two rows of the metrics."""
 
 import time
 from collections import defaultdict
@@ -12,7 +12,7 @@ MARK = "ithaca: "  # It stands before a phase's name in a trace.
 
 class Stopwatch:
     def __init__(self) -> None:
-        self.seconds: defaultdict[str, float] = defaultdict(float)  # It has this lap's phases.
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # It holds the current lap's seconds by phase.
         self._lap_start = time.perf_counter()
 
     @contextmanager
@@ -31,7 +31,7 @@ class Stopwatch:
         self._lap_start += time.perf_counter() - start
 
     def lap(self) -> tuple[float, defaultdict[str, float]]:
-        """Ends the lap, and gives its seconds in all and by phase."""
+        """Ends the lap, and returns its seconds in all and by phase."""
         start, self._lap_start = self._lap_start, time.perf_counter()
         phases, self.seconds = self.seconds, defaultdict(float)
         return self._lap_start - start, phases

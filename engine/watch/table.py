@@ -1,4 +1,4 @@
-"""Tables as plain text, which read the same on a terminal and in a log."""
+"""Lays tables out as plain text, which reads the same on a terminal and in a log."""
 
 from collections.abc import Iterable, Sequence
 

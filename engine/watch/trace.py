@@ -1,4 +1,4 @@
-"""What a trace of torch's profiler says about one step: its time by cause, and its tensors at their peak."""
+"""Reads a trace of one step from torch's profiler: where the time went, and which tensors made the memory's peak."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -15,13 +15,13 @@ PHASES = ("data", "save", "valid")
 
 
 def time_split(events: list[Event], on_gpu: bool) -> dict[str, float]:
-    """Seconds that add up to `step_s`. A collective counts only while no computation hides it."""
+    """Splits `step_s` into seconds by cause. A collective counts only while no computation hides it."""
     spans = [event for event in events if event.get("ph") == "X"]
     step = next(span for span in spans if span["name"] == STEP and span.get("cat") == "user_annotation")
     edges = np.unique([(span["ts"], span["ts"] + span["dur"]) for span in spans])
 
     def during(categories: tuple[str, ...], wanted: Callable[[str], bool], any_thread: bool = False) -> np.ndarray:
-        """For each interval between two edges, whether such a span covers it."""
+        """Tells for each interval between two edges whether such a span covers it."""
         changes = np.zeros(len(edges), np.int64)
         chosen = [s for s in spans if s.get("cat") in categories and wanted(s["name"])]
         chosen = [s for s in chosen if any_thread or s["tid"] == step["tid"]]
@@ -45,14 +45,14 @@ def time_split(events: list[Event], on_gpu: bool) -> dict[str, float]:
 
     left, lengths = during(host, STEP.__eq__), np.diff(edges) / 1e6
     seconds = {"step_s": float(lengths[left].sum())}
-    for cause, covered in causes.items():  # Where two meet, the earlier counts.
+    for cause, covered in causes.items():  # Where two causes overlap, the one listed first counts.
         seconds[f"{cause}_s"] = float(lengths[left & covered].sum())
         left &= ~covered
     return seconds
 
 
 def cpu_memory(events: list[Event]) -> dict[str, Any]:
-    """The tensors that the step made, at the moment of their peak, by the outermost operator that made them."""
+    """Lists the step's tensors at the moment of their peak, by the outermost operator that made them."""
     changes = sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"])
     sizes, totals = {}, [0]  # Sizes go by address, so that freeing an earlier step's tensor counts for nothing.
     for change in changes:
@@ -61,7 +61,7 @@ def cpu_memory(events: list[Event]) -> dict[str, Any]:
         sizes[address] = size
     alive = {change["args"]["Addr"]: change for change in changes[: totals.index(max(totals))]}
 
-    outermost: dict[Any, list[Event]] = {}  # Each thread has its own.
+    outermost: dict[Any, list[Event]] = {}  # Each thread has its own list.
     operators = (event for event in events if event.get("cat") == "cpu_op" and event["name"].startswith("aten::"))
     for operator in sorted(operators, key=lambda event: (event["ts"], -event["dur"])):
         earlier = outermost.setdefault(operator["tid"], [])

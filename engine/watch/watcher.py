@@ -1,4 +1,4 @@
-"""The one object through which rank 0 reports a run."""
+"""Rank 0 reports a run through one object, which serves the terminal, `metrics.jsonl` and the loggers."""
 
 import time
 from contextlib import suppress
@@ -8,26 +8,30 @@ from typing import Self
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
+from . import loggers
 from .display import Display
-from .loggers import BackgroundLogger, check_loggers
 from .metrics_file import Metrics, MetricsFile
 
 LOGGERS_CLOSE_S = 60
 
 
 class Watcher:
-    """A context manager. Make it once the run's folder is locked: it cuts `metrics.jsonl` back to `done_steps`."""
+    """Make it only once the run's folder is locked, since it cuts `metrics.jsonl` back to `done_steps`."""
 
     def __init__(self, config: Config, done_steps: int) -> None:
-        loggers = check_loggers(config.log)
+        loggers.check_loggers(config.log)
         try:
             self._file = MetricsFile(Path(config.run.dir), done_steps)
         except OSError as error:
             advice = "Make room there, or choose another run.dir."
             raise Refusal(f"cannot write the metrics in run.dir={config.run.dir}: {error}. {advice}") from None
         self._display = Display(config.train.steps, done_steps, config.log.every)
+        known = {
+            "tensorboard": partial(loggers.log_to_tensorboard, config.run.dir, done_steps),
+            "wandb": partial(loggers.log_to_wandb, config, done_steps),  # It uploads the whole config.
+        }
         self._loggers = [
-            BackgroundLogger(name, partial(logger, config, done_steps), self.note) for name, logger in loggers.items()
+            loggers.BackgroundLogger(name, log, self.note) for name, log in known.items() if getattr(config.log, name)
         ]
         self._close_s = min(LOGGERS_CLOSE_S, config.run.timeout_s / 2)  # A hung logger must not look like a stall.
         self._write_failed = False
@@ -47,11 +51,10 @@ class Watcher:
             self.flush()
 
     def note(self, text: str) -> None:
-        """A line above the bar."""
         self._display.note(text)
 
     def record(self, metrics: Metrics) -> None:
-        """One step's figures, as plain Python values."""
+        """Takes one step's metrics, which must be plain Python values."""
         try:
             self._file.append(metrics)
         except OSError as error:  # The disk has until the next checkpoint to recover.
@@ -63,7 +66,7 @@ class Watcher:
             logger.record(dict(metrics))
 
     def flush(self) -> None:
-        """Put `metrics.jsonl` on disk, so that no checkpoint is ahead of it."""
+        """Puts `metrics.jsonl` on disk, so that no checkpoint is ahead of it."""
         try:
             self._file.sync()
         except OSError as error:
