@@ -1,1 +1,1 @@
-"""Forward passes that measure a model: validation during training, and `ithaca eval`."""
+"""Measures a model with forward passes, for validation during training and for `ithaca eval`."""

@@ -1,4 +1,4 @@
-"""`ithaca eval`. It takes no lock and changes no checkpoint, so it may run beside the job that writes them."""
+"""`ithaca eval` takes no lock and changes no checkpoint, so it may run beside the job that writes them."""
 
 import os
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from pathlib import Path
 from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint.pins import pinned
 from ..checkpoint.team import Team
+from ..config.data import DataConfig
 from ..config.schema import Config
 from ..data import open_for_evaluation
 from ..data.files import find_files
@@ -24,7 +25,7 @@ from .results import Results, results_folder
 from .scorer import Interrupted, Scorer
 from .weights import for_its_weights, load_weights, names_of, weights_warnings
 
-TRAINING_SAMPLES = 1000  # of each source by default, if there is no validation data
+TRAINING_SAMPLES = 1000  # Without validation data, this many samples of each source are measured by default.
 
 Note = Callable[[str], None]
 
@@ -51,12 +52,13 @@ def evaluate(config: Config, job: Job) -> None:
                 "step": source.checkpoint and source.checkpoint.step,
                 "dtype": runtime.dtype,
                 "seq_len": seq_len,
-                "data": selection and ("validation" if _validates(config) else "training"),
+                "data": selection and ("validation" if _validates(config.data) else "training"),
             }
             if job.rank == 0:
                 rows = summary(config, runtime)
                 display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
-            for line in [*inherited, *warnings(config, runtime), *weights_warnings(config, source, bool(selection))]:
+            doubts = weights_warnings(source, config.run.dir, config.data.valid_share if selection else 0)
+            for line in [*inherited, *warnings(config, runtime), *doubts]:
                 if "train.global_batch" not in line:  # Batches are of another size here.
                     note(line)
             results = team.each(lambda: Results(folder, about, note) if job.rank == 0 else None)
@@ -75,8 +77,8 @@ def evaluate(config: Config, job: Job) -> None:
     note(f"\nWeights: {weights}. The results are in {folder}.")
 
 
-def _validates(config: Config) -> bool:
-    return bool(config.data.valid or config.data.valid_share)
+def _validates(data: DataConfig) -> bool:
+    return bool(data.valid or data.valid_share)
 
 
 def _real_files(source: str) -> set[str]:
@@ -92,10 +94,10 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
     tasks = settings.tasks or ["loss", "passkey"]
     if "loss" in tasks and (sources := open_for_evaluation(config, opened := open_sources(config))):
         opened.check_ranks_agree(team)
-        selection = Selection(sources, settings.samples or ("all" if _validates(config) else TRAINING_SAMPLES))
-        for line in dict.fromkeys(selection.notes):  # a path may stand twice
+        selection = Selection(sources, settings.samples or ("all" if _validates(config.data) else TRAINING_SAMPLES))
+        for line in dict.fromkeys(selection.notes):  # Two sources may have the same path, and so the same note.
             note(line)
-        if not _validates(config):
+        if not _validates(config.data):
             note("There is no data.valid, so the loss is on data.train, which the model may have seen.")
         trained = {file for entry in config.data.train if entry.weight != 0 for file in _real_files(entry.path)}
         for entry in config.data.valid:
@@ -107,7 +109,7 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
         note("No loss, since there is no data. Set data.valid.")
     if "passkey" in tasks:
         try:
-            prompts = team.each(lambda: passkey_prompts(config))
+            prompts = team.each(lambda: passkey_prompts(settings, config.model, config.data, config.tokenizer))
         except Refusal as refusal:
             if settings.tasks or settings.passkey_lengths or not selection:
                 raise

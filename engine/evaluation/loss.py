@@ -1,4 +1,4 @@
-"""The loss on sources of samples, by source and by position in the document."""
+"""Measures the loss by source and by position in the document."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from .scorer import Scorer, Tally
 
 
 class Selection:
-    """The sources end to end, each cut to `limit` samples that are spread evenly over it."""
+    """Puts the sources end to end, each cut to `limit` samples that are spread evenly over it."""
 
     def __init__(self, sources: Mapping[str, ValidationSamples], limit: int | Literal["all"]) -> None:
         self.names, self._sources = list(sources), list(sources.values())
@@ -30,7 +30,7 @@ class Selection:
         return source[index]
 
     def lengths(self, i: int) -> np.ndarray:
-        """The lengths of a sample's documents, so that balancing does not make every rank read every sample."""
+        """Returns the lengths of a sample's documents, so that balancing does not make every rank read every sample."""
         source, index = self._find(i)
         return source.lengths(index)
 
@@ -43,7 +43,7 @@ class Selection:
 
 
 def position_ranges(seq_len: int) -> list[tuple[int, int]]:
-    """1, 2, 3 to 4, 5 to 8 and so on, both ends included."""
+    """Returns the ranges 1, 2, 3 to 4, 5 to 8 and so on, with both ends included."""
     ends = [min(2**power, seq_len) for power in range((seq_len - 1).bit_length() + 1)]
     return [(before + 1, end) for before, end in zip([0, *ends], ends, strict=False)]
 

@@ -1,4 +1,4 @@
-"""Passkey retrieval: a number is hidden in filler, and asked for at the end. The answer is scored, not generated."""
+"""Tests passkey retrieval: a number is hidden in filler and asked for at the end. The answer is only scored."""
 
 from dataclasses import dataclass
 from itertools import takewhile
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...parallel_state.errors import Refusal
-from ..config.schema import Config
+from ..config.data import DataConfig
+from ..config.schema import EvalConfig, ModelConfig, TokenizerSource
 from ..data import Sample
 from ..data.boundaries import choose_bos
 from ..data.tokenizer import Tokenizer, open_tokenizer
@@ -20,7 +21,7 @@ QUESTION = " What is the pass key? The pass key is "
 
 
 class Wording:
-    """The parts of the prompts, as tokens. The keys are the same for every model, length and depth."""
+    """Holds the parts of the prompts, as tokens. The keys are the same for every model, length and depth."""
 
     def __init__(self, tokenizer: Tokenizer, trials: int, bos: int | None) -> None:
         keys = [str(10000 + 48271 * trial % 90000) for trial in range(1, trials + 1)]
@@ -35,13 +36,13 @@ class Wording:
         return len(self.opening) + len(self.needles[trial]) + len(self.endings[trial])
 
     def fill(self, count: int) -> np.ndarray:
-        """`count` tokens of filler, which end with a whole sentence."""
+        """Returns `count` tokens of filler, which end with a whole sentence."""
         return np.array(self.filler)[np.arange(-count, 0) % len(self.filler)]
 
 
 @dataclass(frozen=True)
 class Prompts:
-    """Every depth with every key, each `length` inputs long. Only the answer's tokens are targets."""
+    """Has a prompt of `length` inputs for each depth and key. Only the answer's tokens are targets."""
 
     wording: Wording
     depths: list[float]
@@ -60,7 +61,7 @@ class Prompts:
         return Sample(np.concatenate(parts), np.zeros(0, np.int64), learned)
 
     def measure(self, scorer: Scorer) -> list[dict[str, Any]]:
-        """A row for each depth. A key is retrieved if each of its tokens is the likeliest, as in greedy decoding."""
+        """Returns a row for each depth. As in greedy decoding, a key is retrieved if each token is the likeliest."""
         trials = range(len(self.wording.needles))
         tally = scorer.tally(self, self.length, (len(self.depths), len(trials)), lambda i, offsets: i)
         return [
@@ -74,13 +75,14 @@ class Prompts:
         ]
 
 
-def passkey_prompts(config: Config) -> list[Prompts]:
-    """The prompts of each length, the shortest first."""
-    settings, model, seq_len = config.eval, config.model, config.data.seq_len
-    if not config.tokenizer:
+def passkey_prompts(
+    settings: EvalConfig, model: ModelConfig, data: DataConfig, source: TokenizerSource | None
+) -> list[Prompts]:
+    """Returns the prompts of each length, the shortest first."""
+    if not source:
         raise Refusal("passkey needs a tokenizer. Set data.tokenizer to `bytes`, or a Hugging Face folder or hub id.")
-    tokenizer = open_tokenizer(config.tokenizer)
-    wording = Wording(tokenizer, settings.passkey_trials, choose_bos(tokenizer, config.data.bos))
+    tokenizer, seq_len = open_tokenizer(source), data.seq_len
+    wording = Wording(tokenizer, settings.passkey_trials, choose_bos(tokenizer, data.bos))
     highest = max(map(max, [wording.opening, wording.filler, *wording.needles, *wording.endings]))
     if highest >= model.vocab_size:
         raise Refusal(

@@ -1,4 +1,4 @@
-"""The results of `ithaca eval` as pictures. This is the only file that needs matplotlib."""
+"""Plots the results of `ithaca eval`. This is the only file that needs matplotlib."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ def plot_loss(results: dict[str, Any], title: str, path: Path) -> None:
     for name, source in results["sources"].items():
         rows = source["by_position"]
         middles = [(row["first"] * row["last"]) ** 0.5 for row in rows]
-        axes.plot(middles, [row["loss"] for row in rows], marker="o", label=f" {_literal(name)}")  # `_x` is hidden
+        label = f" {_literal(name)}"  # Without the space, a label that starts with an underscore would be hidden.
+        axes.plot(middles, [row["loss"] for row in rows], marker="o", label=label)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set(xlabel="tokens of the document before the target", ylabel="loss")

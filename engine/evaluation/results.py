@@ -1,4 +1,4 @@
-"""What `ithaca eval` shows and stores: tables, a JSON file and plots."""
+"""Shows and stores the results of `ithaca eval`, as tables, a JSON file and plots."""
 
 import importlib.util
 import json
@@ -11,9 +11,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ...parallel_state.errors import Failure, Refusal
+from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import replace_file
-from ..checkpoint.files import free_name
+from ..checkpoint.files import explained, free_name
 from ..watch.metrics_file import finite
 from ..watch.table import table
 from .loss import Selection, position_ranges
@@ -29,11 +29,9 @@ class Results:
     def __init__(self, folder: Path, about: dict[str, Any], note: Callable[[str], None]) -> None:
         self._folder, self._data, self._note, self._tables = folder, dict(about), note, []
         self._has_written = False
-        try:
+        with explained(f"cannot write the results in {folder}", "Set eval.dir.", Refusal):
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise Refusal(f"cannot write the results in {folder}: {error.strerror}. Set eval.dir.") from None
         self._plots = importlib.util.find_spec("matplotlib") is not None
         if not self._plots:
             note('No plots, since matplotlib is not installed. Run `pip install -e ".[plots]"` in the checkout.')
@@ -69,7 +67,7 @@ class Results:
         self._write()
 
     def add_passkey(self, rows: list[dict[str, Any]], last: bool) -> None:
-        """One length's rows. The table is shown after the `last`."""
+        """Takes the rows of one length, and shows the table once it has the `last` length's."""
         self._data["passkey"] = [*self._data.get("passkey", []), *rows]
         if last:
             self._show(
@@ -92,7 +90,7 @@ class Results:
             "results.json": json.dumps(finite(data), indent=1),
             "results.txt": "\n\n".join([f"Weights: {data['weights']}", *self._tables]),
         }
-        try:
+        with explained(f"cannot write the results in {folder}", "Set eval.dir."):
             if not self._has_written:
                 self._keep_earlier()
                 self._has_written = True
@@ -105,8 +103,6 @@ class Results:
                     plot_loss(data, data["weights"], folder / LOSS_PLOT)
                 if "passkey" in data:
                     plot_passkey(data["passkey"], data["weights"], folder / PASSKEY_PLOT)
-        except OSError as error:
-            raise Failure(f"cannot write the results in {folder}: {error.strerror}. Set eval.dir.") from None
 
     def _keep_earlier(self) -> None:
         """Earlier results may have taken hours, on other tasks or data, and must not pass for this evaluation's."""
@@ -119,7 +115,7 @@ class Results:
 
 
 def results_folder(folder: Path, weights: str) -> Path:
-    """`folder`, or a numbered one beside it if it has the results of other weights of the same name."""
+    """Returns `folder`, or a numbered one beside it if it has the results of other weights of the same name."""
     return free_name(folder, f"{folder.name}-", lambda path: _has_other_results(path, weights))
 
 

@@ -20,11 +20,11 @@ from ..plan.estimate import changed
 from ..runtime.batches import Batcher, SampleSource, StepBatch
 from ..runtime.sharded_model import ShardedModel
 
-MICRO_BATCHES = 4  # for each pipeline rank, between two looks at the stop signals
+MICRO_BATCHES = 4  # A batch has this many for each pipeline rank. Stop signals are checked between batches.
 PROGRESS_EVERY_S = 30
 _TARGETS, _LOSSES, _HITS = range(3)
 
-Cells = Callable[[int, np.ndarray], np.ndarray | int]  # a sample's index and offsets of inputs in it -> flat cells
+Cells = Callable[[int, np.ndarray], np.ndarray | int]  # It maps a sample's index and offsets in it to flat cells.
 
 
 class SampleList(SampleSource, Protocol):
@@ -37,9 +37,9 @@ class Interrupted(Failure):
 
 @dataclass(frozen=True)
 class Tally:
-    """An array of cells that count targets. The figures are those of all its cells together."""
+    """Holds an array of cells that add up targets' scores. Its properties cover all the cells together."""
 
-    sums: np.ndarray  # [..., 3]: the targets, their losses, and the hits, where a target was the likeliest token
+    sums: np.ndarray  # The last axis has the targets, their losses, and how many of them were the likeliest token.
 
     def __getitem__(self, index: Any) -> "Tally":
         return Tally(self.sums[index])
@@ -82,15 +82,15 @@ class Scorer:
                 if time.monotonic() - last_note > PROGRESS_EVERY_S:
                     last_note = time.monotonic()
                     self._note(f"scored {first:,} of {len(samples):,} samples of {seq_len:,} tokens")
-                with nullcontext() if first else job.long_phase("the first forward pass"):  # which may compile
+                with nullcontext() if first else job.long_phase("the first forward pass"):  # It may compile.
                     scores = self._model.score(batch)
-                for (losses, top), (counted, where) in zip(scores, destinations, strict=False):  # or none, on some
+                for (losses, top), (counted, where) in zip(scores, destinations, strict=False):  # Some ranks have none.
                     figures = torch.stack([torch.ones_like(losses), losses, top.float()], 1).cpu().numpy()
                     np.add.at(sums, where, figures[counted].astype(np.float64))
         return Tally(self._summed(sums).reshape(*shape, 3))
 
     def _batcher(self, count: int, seq_len: int) -> tuple[Batcher, int]:
-        """Batches as even as they go, of micro-batches that hold no more tokens than training's, or else one row."""
+        """Makes the batches as even as it can. A micro-batch has no more tokens than in training, or else one row."""
         model, layout = self._model, self._model.groups.layout
         rows = max(1, model.batcher.shape.tokens // seq_len)
         batches = math.ceil(count / (rows * MICRO_BATCHES * layout.size("pp", "replicas", "dp")))
@@ -104,7 +104,7 @@ class Scorer:
 
 
 def _destinations(micro: MicroBatch, indices: list[int], seq_len: int, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-    """Which of this rank's tokens have a target, and the cell of each of those."""
+    """Returns which of this rank's tokens have a target, and the cell of each of those."""
     counted = micro.targets.numpy() != NO_TARGET
     rows, offsets = np.divmod(micro.places[counted], seq_len)
     where = np.zeros_like(rows)

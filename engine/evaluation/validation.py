@@ -1,4 +1,4 @@
-"""Validation during training."""
+"""Decides when training validates and on which samples, and measures their loss."""
 
 from collections.abc import Mapping
 
@@ -7,12 +7,12 @@ from ..data.validation import ValidationSamples
 from .loss import Selection, measure_loss
 from .scorer import Scorer
 
-STEPS_WORTH, FEWEST_TOKENS = 8, 2**16  # of each source, by default
+STEPS_WORTH, FEWEST_TOKENS = 8, 2**16  # By default, each source gives whichever of these is more.
 ROUND_NUMBERS = [digit * 10**power for power in range(19) for digit in (1, 2, 5)]
 
 
 class Validation:
-    """It measures the same samples every time, on every layout."""
+    """Measures the same samples every time, on every layout."""
 
     def __init__(
         self, settings: EvalConfig, train: TrainConfig, sources: Mapping[str, ValidationSamples], seq_len: int
@@ -42,7 +42,7 @@ class Validation:
         ]
 
     def measure(self, scorer: Scorer) -> dict[str, float]:
-        """The losses, under their keys in the step's row of the metrics."""
+        """Returns the losses, under their keys in the step's row of the metrics."""
         tally = measure_loss(scorer, self._selection, self._seq_len)
         by_source = {f"valid_loss/{name}": tally[i].loss for i, name in enumerate(self._selection.names)}
         return {"valid_loss": tally.loss} | by_source

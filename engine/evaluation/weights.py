@@ -1,4 +1,4 @@
-"""Which weights `ithaca eval` measures: the config as it holds for them, their names, and loading them."""
+"""Chooses the weights that `ithaca eval` measures, adapts the config to them, and loads them."""
 
 import os
 import shlex
@@ -10,7 +10,7 @@ from typing import Any
 from ...models.hub import unpinned
 from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint import glance_at
-from ..checkpoint.files import CorruptCheckpoint, lies_in
+from ..checkpoint.files import CorruptCheckpoint, explained, lies_in
 from ..checkpoint.folder import folder_of
 from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
@@ -25,22 +25,20 @@ from ..weights.source import ResumeSource
 
 
 def for_its_weights(config: Config, team: Team) -> Inherited:
-    """In the result, `eval.weights` is set."""
+    """Returns the config with `eval.weights` set, and with the keys that those weights were trained with."""
     weights = config.eval.weights or team.lead(lambda: _default_weights(config))
     config = changed(config, eval={"weights": weights})
     if weights == "init":
         check_init_is_chosen(config.model, "evaluate")
-    elif adapters := team.lead(lambda: _adapters_of(weights, config)):
+    elif not config.lora.rank and (adapters := team.lead(lambda: _adapters_of(weights))):
         config.lora = LoraConfig.model_validate(adapters.pop("lora"))
         config = changed(config, **adapters)
     return inherit(config, team, weights)
 
 
 def _checkpoints_in(run: Path) -> list[Path]:
-    try:
+    with explained(f"{run} cannot be read", "Check its permissions.", Refusal):
         return list(folder_of(run).steps().values()) if run.is_dir() else []
-    except OSError as error:
-        raise Refusal(f"{run} cannot be read: {error.strerror}. Check its permissions.") from None
 
 
 def _default_weights(config: Config) -> str:
@@ -53,10 +51,10 @@ def _default_weights(config: Config) -> str:
     return config.run.dir
 
 
-def _adapters_of(weights: str, config: Config) -> dict[str, Any] | None:
-    """The keys that describe a checkpoint's adapters and their base, unless the config describes its own."""
-    with suppress(Refusal):  # loading the weights says what is wrong
-        if not config.lora.rank and holds_adapters(checkpoint := glance_at(weights)):
+def _adapters_of(weights: str) -> dict[str, Any] | None:
+    """Returns the keys that describe a checkpoint's adapters and their base, if it holds adapters."""
+    with suppress(Refusal):  # Loading the weights says what is wrong.
+        if holds_adapters(checkpoint := glance_at(weights)):
             model, seed = stored_model(checkpoint)
             base = model.model_dump(include={"init", "hf", "init_depth_scaling"})
             return {"lora": checkpoint.config["lora"], "model": base, "train": {"seed": seed}}
@@ -71,7 +69,7 @@ def load_weights(
     before = team.lead(lambda: [path for run in runs for path in _checkpoints_in(run)])
     try:
         source = _find_source(config, team, note)
-        source.check_base(team)  # this also opens the base, which the ranks must do together
+        source.check_base(team)  # This also opens the base, which the ranks must do together.
         team.each(lambda: source.load_weights(model))
     except Failure:
         if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):
@@ -90,7 +88,7 @@ def _find_source(config: Config, team: Team, note: Callable[[str], None]) -> Res
 
 
 def names_of(source: ResumeSource, run_dir: str) -> tuple[str, str]:
-    """The weights' name for a folder, and their name for people."""
+    """Returns one name of the weights for a folder, and one for messages."""
     config, checkpoint = source.config, source.checkpoint
     if checkpoint:
         path = checkpoint.path.resolve()
@@ -101,14 +99,14 @@ def names_of(source: ResumeSource, run_dir: str) -> tuple[str, str]:
     return Path(named).resolve().name, named
 
 
-def weights_warnings(config: Config, source: ResumeSource, measures_loss: bool) -> Iterator[str]:
+def weights_warnings(source: ResumeSource, run_dir: str, valid_share: float) -> Iterator[str]:
     if checkpoint := source.checkpoint:
         yield from divergence_warnings(checkpoint.state, checkpoint.path)
         held = checkpoint.config.get("data", {}).get("valid_share", 0)
-        if measures_loss and held < config.data.valid_share:
+        if held < valid_share:
             yield f"warning: these weights had data.valid_share={held}, so they may have seen what is held out now"
-    elif config.model.init == "random":
+    elif source.config.model.init == "random":
         yield (
-            f"warning: these weights are random, since model.init=random and no checkpoint of {config.run.dir} "
+            f"warning: these weights are random, since model.init=random and no checkpoint of {run_dir} "
             "is used. Name a run's folder as CONFIG, or set model.init=pretrained."
         )

@@ -85,7 +85,7 @@ def test_loss_positions_and_passkey_equal_transformers_on_other_layouts(folder, 
     assert_losses(results(tmp_path / "masked"), losses_by_token(model, documents, 32))
     assert_losses(results(tmp_path / "unmasked"), losses_by_token(model, documents, 32, False, [0, 2, 4]))
     rows = iter(results(tmp_path / "masked")["passkey"])
-    for prompts in passkey_prompts(configs[0]):
+    for prompts in passkey_prompts(configs[0].eval, configs[0].model, configs[0].data, configs[0].tokenizer):
         tokens = torch.from_numpy(np.stack([prompts[i].tokens for i in range(4)]))
         logits = model(tokens[:, :-1]).logits[:, -5:].transpose(1, 2)
         losses = torch.nn.functional.cross_entropy(logits, tokens[:, -5:], reduction="none").view(2, -1).mean(1)
@@ -212,5 +212,6 @@ def test_what_cannot_be_measured_is_refused(folder, tmp_path):
     assert f"run: ithaca eval {folder / 'run'}" in said[3]
     with pytest.raises(Refusal, match=r"is no checkpoint.* are step-0"):
         resolved(str(folder / "run/checkpoints/step-2"), [], 1)
+    config = run_config(folder, "x", data={"tokenizer": "bytes"})
     with pytest.raises(Refusal, match=r"outside model.vocab_size=101"):
-        passkey_prompts(run_config(folder, "x", data={"tokenizer": "bytes"}))
+        passkey_prompts(config.eval, config.model, config.data, config.tokenizer)
