@@ -1,1 +1,1 @@
-"""`ithaca doctor`: what a job's machines are, how fast they run, and what is wrong with them."""
+"""`ithaca doctor` finds out what a job's machines are, how fast they run, and what is wrong with them."""

@@ -1,4 +1,4 @@
-"""What each rank of `ithaca doctor` does. Rank 0 shows a part as soon as it is known, in case the next one hangs."""
+"""Runs `ithaca doctor` on each rank. Rank 0 shows each section as soon as it is known, in case the next one hangs."""
 
 import shlex
 from pathlib import Path
@@ -79,7 +79,8 @@ def _measure_device(needs: Needs, bf16: bool, verdicts: list[Verdict], job: Job)
     dist.barrier(job.host_group)
     found = {f"{name} matmuls": rates.matmul_tflops(device, DTYPES[name]) for name in ["bf16"] * bf16 + ["fp32"]}
     if chosen := [each.name for each in verdicts if each.key == "attention" and each.chosen]:
-        found["attention"] = rates.attention_tflops(choose_kernel(chosen[0], needs), needs)
+        shape = *rates.ATTENTION_SHAPE[device.type], needs.head_size
+        found["attention"] = rates.attention_tflops(choose_kernel(chosen[0], needs), device, needs.dtype, shape)
     dist.barrier(job.host_group)
     found["memory"] = rates.memory_gb_per_s(device)
     if device.type == "cuda":

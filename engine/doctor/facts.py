@@ -1,4 +1,4 @@
-"""What the ranks find out, as plain values. The findings, the report and the hardware file follow from these alone."""
+"""Holds what the ranks find out, as plain values. The findings, the report and the hardware file need nothing else."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -11,15 +11,13 @@ UNITS |= dict.fromkeys(["memory", "copies to the host"], "GB/s")
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """A rank's surroundings."""
-
     node: str
     versions: dict[str, str]
     device_type: str
     device_name: str
     memory_bytes: int | None = None  # Only a GPU has it.
     host_memory_bytes: int
-    cores: frozenset[int]  # It may run on these.
+    cores: frozenset[int]  # The rank may run on these.
     threads: int
     place: str = ""  # It is a GPU's PCI address and NUMA node.
     near_cores: frozenset[int] = frozenset()  # These belong to that NUMA node.
@@ -27,7 +25,7 @@ class Machine:
 
 
 class Verdict(NamedTuple):
-    """What the doctor found out about one value of one `kernels.*` key."""
+    """A verdict is what the doctor found out about one value of one `kernels.*` key."""
 
     key: str
     name: str
@@ -44,23 +42,21 @@ class Collective(NamedTuple):
 
 
 class Transports(NamedTuple):
-    """What NCCL's log says."""
-
-    used: frozenset[str]  # Examples are P2P, SHM and NET/IB/GDRDMA.
+    used: frozenset[str]  # NCCL's log names them, as in P2P, SHM and NET/IB/GDRDMA.
     tcp: bool
     clues: tuple[str, ...]  # These lines say why there is no faster network.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What one rank found. A list of them is in the order of the ranks."""
+    """Holds what one rank found. A list of them is in the order of the ranks."""
 
     machine: Machine
     verdicts: list[Verdict]
-    dtype: str  # The run's, in which attention is measured.
-    rates: dict[str, float]  # Those of `UNITS` that it could measure, while all devices worked at once.
+    dtype: str  # Attention is measured in this, the run's dtype.
+    rates: dict[str, float]  # The keys are among those of `UNITS`. All devices are measured at once.
     collectives: list[Collective] = field(default_factory=list)
-    links: dict[int, float] = field(default_factory=dict)  # GB/s in each direction, by peer
+    links: dict[int, float] = field(default_factory=dict)  # It maps a peer's rank to the GB/s in each direction.
     transports: Transports | None = None
 
 
@@ -78,7 +74,7 @@ def ranks_by_node(machines: list[Machine]) -> dict[str, list[int]]:
 
 
 def device_rates(facts: list[Facts]) -> dict[str, dict[int, float]]:
-    """Each rate that any rank measured, by name and rank."""
+    """Returns each rate that any rank measured, by name and rank."""
     having = ranks_with(own.rates for own in facts)
     return {name: {rank: facts[rank].rates[name] for rank in ranks} for name, ranks in having.items()}
 

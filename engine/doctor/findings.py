@@ -1,4 +1,4 @@
-"""What is amiss, judged from the ranks' facts alone."""
+"""Judges what is amiss from the ranks' facts alone."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,11 +1,12 @@
-"""The measured machine, as a file for `ithaca plan --hardware`."""
+"""Writes the measured machine as a file for `ithaca plan --hardware`."""
 
 import os
 import re
 from pathlib import Path
 from statistics import median
 
-from ...parallel_state.errors import Failure, Refusal
+from ...parallel_state.errors import Refusal
+from ..checkpoint.files import explained
 from ..plan.hardware import GIB, load_hardware
 from ..watch.hardware import peak_flops
 from .facts import Facts, device_rates, link_rates, ranks_by_node
@@ -21,7 +22,7 @@ def hardware_text(facts: list[Facts]) -> str:
     typical, dtype = load_hardware(base), facts[0].dtype
     rates = {name: median(by_rank.values()) for name, by_rank in device_rates(facts).items()}
     reached = {name: rate for name in ("bf16", "fp32") if (rate := rates.get(f"{name} matmuls"))}
-    # The maker's peak where it is known, so that the plan's MFU means what a run's does.
+    # The maker's peak is used where it is known, so that the plan's MFU means what a run's does.
     peaks = {name: max(rate, (peak_flops(first.device_name, name) or 0) / 1e12) for name, rate in reached.items()}
     dtype = dtype if dtype in peaks else "fp32"
     inside, across = (link_rates(facts, across_nodes).values() for across_nodes in (False, True))
@@ -51,22 +52,18 @@ def hardware_text(facts: list[Facts]) -> str:
 
 
 def check_target(path: Path) -> None:
-    """It runs before the measuring. Only an earlier file of the doctor's is replaced."""
-    try:
+    """Refuses a bad path before anything is measured. Only a file that the doctor wrote may be replaced."""
+    with explained(f"--output {path} cannot be written", "Give another path.", Refusal):
         if path.exists() and not (path.is_file() and _is_ours(path)):
             raise Refusal(f"--output {path} exists, and `ithaca doctor` did not write it. Give a new file's name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise Refusal(f"--output {path} cannot be written: permission denied. Give another path.")
-    except OSError as error:
-        raise Refusal(f"--output {path} cannot be written: {error.strerror}. Give another path.") from None
+            raise PermissionError("permission denied")
 
 
 def write_hardware(path: Path, facts: list[Facts]) -> None:
-    try:
+    with explained(f"--output {path} cannot be written", "Give another path."):
         path.write_text(hardware_text(facts), encoding="utf-8")
-    except OSError as error:
-        raise Failure(f"--output {path} cannot be written: {error.strerror}.") from None
 
 
 def _is_ours(path: Path) -> bool:

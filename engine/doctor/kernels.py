@@ -1,4 +1,4 @@
-"""Every value of the `kernels.*` keys: why it cannot run here, or how it did in its self-test."""
+"""Tells for each value of the `kernels.*` keys why it cannot run here, or how it did in its self-test."""
 
 import re
 from collections.abc import Callable
@@ -24,7 +24,7 @@ Trial = tuple[str | None, Callable[[], str | None]]  # It holds a back end's ski
 def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
     device, dtype = needs.device, needs.dtype
 
-    def obstacle(key: str, name: str, choose: Callable[..., object]) -> str | None:
+    def skip_reason(key: str, name: str, choose: Callable[..., object]) -> str | None:
         if name not in ("torch", getattr(asked, key)) and (problem := gpu_problem(device)):
             return problem  # This spares importing the library, which takes seconds.
         try:
@@ -34,16 +34,14 @@ def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
         return None
 
     fp8_names = ["transformer_engine", "torchao"] + ["emulated"] * (asked.fp8 == "emulated")
-    trials: dict[str, dict[str, Trial]] = {
-        "attention": {
-            each.key: (_obstacle(each, needs), partial(self_test_attention, each, needs)) for each in KERNELS
-        },
-        "fp8": {n: (obstacle("fp8", n, fp8_candidates), partial(self_test_fp8, n, device, dtype)) for n in fp8_names},
-        "adam": {n: (obstacle("adam", n, choose_adam), partial(self_test_adam, n, device)) for n in ("torch", "apex")},
-        "norm": {
-            n: (obstacle("norm", n, choose_norm), partial(self_test_norm, n, device, dtype)) for n in ("torch", "apex")
-        },
-    }
+    attention = {each.key: (_skip_reason(each, needs), partial(self_test_attention, each, needs)) for each in KERNELS}
+    trials: dict[str, dict[str, Trial]] = {"attention": attention}
+    for key, names, choose, self_test in (
+        ("fp8", fp8_names, fp8_candidates, lambda name: self_test_fp8(name, device, dtype)),
+        ("adam", ["torch", "apex"], choose_adam, lambda name: self_test_adam(name, device)),
+        ("norm", ["torch", "apex"], choose_norm, lambda name: self_test_norm(name, device, dtype)),
+    ):
+        trials[key] = {name: (skip_reason(key, name, choose), partial(self_test, name)) for name in names}
     allowed = {key: [getattr(asked, key)] for key in trials}
     if asked.attention == "auto":
         allowed["attention"] = [kernel.key for kernel in candidates("auto", needs)]
@@ -54,7 +52,7 @@ def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
     return [verdict for key in trials for verdict in _verdicts(key, trials[key], allowed[key])]
 
 
-def _obstacle(kernel: Kernel, needs: Needs) -> str | None:
+def _skip_reason(kernel: Kernel, needs: Needs) -> str | None:
     if unfit := kernel.unfit(needs):
         return unfit
     missing = kernel.missing()
@@ -68,11 +66,11 @@ def _obstacle(kernel: Kernel, needs: Needs) -> str | None:
 
 def _verdicts(key: str, trials: dict[str, Trial], allowed: list[str]) -> list[Verdict]:
     """`allowed` is what the config lets a run take, the preferred first."""
-    faults = {name: self_test() for name, (obstacle, self_test) in trials.items() if not obstacle}
+    faults = {name: self_test() for name, (skip_reason, self_test) in trials.items() if not skip_reason}
     chosen = next((name for name in allowed if name in faults and not faults[name]), None)
     return [
-        Verdict(key, name, f"cannot run: {obstacle}", wrong=name in allowed and not chosen)
-        if obstacle
+        Verdict(key, name, f"cannot run: {skip_reason}", wrong=name in allowed and not chosen)
+        if skip_reason
         else Verdict(key, name, faults[name] or SOUND, chosen=name == chosen, wrong=bool(faults[name]))
-        for name, (obstacle, _) in trials.items()
+        for name, (skip_reason, _) in trials.items()
     ]

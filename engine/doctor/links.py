@@ -1,4 +1,4 @@
-"""Rates between ranks: each axis's own collectives, and single links. All are in bytes that one rank sends."""
+"""Measures each axis's collectives, and single links between ranks. All rates count the bytes that one rank sends."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ def _pass_on(x: Tensor, group: Group, to: int, source: int) -> None:
 
 
 def _operation(name: str, x: Tensor, group: Group) -> tuple[Callable[[], object], float]:
-    """A call on `x`, which has a row for each rank, and the share of `x` that a rank sends in it."""
+    """Returns a call on `x`, which has a row for each rank, and the share of `x` that a rank sends in it."""
     size, rank = group.size, group.rank
     return {
         "all-gather": (lambda: collectives.all_gather(x[:1], group).wait(), 1 - 1 / size),
@@ -63,7 +63,7 @@ def measure_axes(groups: ProcessGroupManager, ring_mode: str, job: Job) -> list[
 
 
 def link_rounds(nodes: list[list[int]]) -> list[list[Link]]:
-    """A ring in each node, then a ring through the nodes for each local rank. No rank is in a round twice.
+    """Makes a ring in each node, then a ring through the nodes for each local rank. No rank is in a round twice.
 
     A rank has two links in a ring of three or more, which tells a slow rank from a slow link.
     """
@@ -78,7 +78,7 @@ def link_rounds(nodes: list[list[int]]) -> list[list[Link]]:
 
 def measure_links(nodes: list[list[int]], world: Group, job: Job) -> dict[int, float]:
     x, found = torch.zeros(MESSAGE_BYTES[job.device.type] // 4, device=job.device), {}
-    collectives.all_reduce(x[:1], world)  # NCCL needs every rank in a group's first call
+    collectives.all_reduce(x[:1], world)  # NCCL needs every rank in a group's first call.
     for pairs in link_rounds(nodes):
         dist.barrier(job.host_group)
         for peer in (a + b - job.rank for a, b in pairs if job.rank in (a, b)):

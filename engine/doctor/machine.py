@@ -1,4 +1,4 @@
-"""Versions, devices and topology, as one rank sees them."""
+"""Collects the versions, devices and topology that one rank sees."""
 
 import os
 import platform
@@ -48,7 +48,7 @@ def look_around(device: torch.device) -> Machine:
 
 
 def rdma_ports(root: Path) -> tuple[str, ...]:
-    """Such as `mlx5_0:1 InfiniBand 400 Gb/sec ACTIVE`."""
+    """Describes each port, as in `mlx5_0:1 InfiniBand 400 Gb/sec ACTIVE`."""
     fields = {"link_layer": r"(\w+)", "rate": r"([\d.]+ \S+)", "state": r": (\w+)"}
     return tuple(
         " ".join([f"{port.parts[-3]}:{port.name}", *(_found(pattern, port / name) for name, pattern in fields.items())])

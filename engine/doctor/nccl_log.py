@@ -1,4 +1,4 @@
-"""Which transports NCCL took. It says so only in its log, and falls back to TCP without a warning."""
+"""Finds out which transports NCCL took. It says so only in its log, and falls back to TCP without a warning."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .facts import Transports
 
-# A line for each connection. `Using network Socket` alone means nothing: a job on one node says that too.
+# NCCL logs a line for each connection. `Using network Socket` alone means nothing: a job on one node says that too.
 CONNECTION = re.compile(r"NCCL INFO Channel \d.* via (?:(P2P|SHM)|(NET/[^/\n]+)/\d+(?:\(\d+\))?(/GDRDMA)?)")
 LIBFABRIC_ON_TCP = re.compile(r"NET/OFI Selected provider is (tcp|sockets)\b", re.IGNORECASE)
 CLUE = re.compile(
@@ -18,13 +18,13 @@ CLUE = re.compile(
 
 
 def logging_variables(env: Mapping[str, str], folder: str) -> dict[str, str]:
-    """For the ranks' environment; NCCL reads it once. A user's own NCCL_DEBUG_FILE is kept."""
+    """Returns variables that must be set before NCCL starts. A user's own NCCL_DEBUG_FILE is kept."""
     file = env.get("NCCL_DEBUG_FILE") or f"{folder.replace('%', '%%')}/nccl-%p.log"
     return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV", "NCCL_DEBUG_FILE": file}
 
 
 def own_transports() -> Transports | None:
-    """None if this process's log cannot be read."""
+    """Returns None if this process's log cannot be read."""
     fields = {"%": "%", "h": os.uname().nodename.partition(".")[0], "p": str(os.getpid())}
     path = Path(re.sub(r"%([%hp])", lambda match: fields[match[1]], os.environ.get("NCCL_DEBUG_FILE", "")))
     with suppress(OSError):

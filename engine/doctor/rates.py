@@ -1,4 +1,4 @@
-"""How fast one device multiplies, attends and copies."""
+"""Measures how fast one device multiplies, attends and copies."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ...models.attention.kernels import Kernel, Needs
+from ...models.attention.kernels import Kernel
 from ...models.attention.masks import Mask
 from ...models.mixers.softmax import attended_pairs
 
@@ -39,10 +39,10 @@ def matmul_tflops(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / fastest_seconds(lambda: torch.mm(x, weight.T, out=out), device) / 1e12
 
 
-def attention_tflops(kernel: Kernel, needs: Needs) -> float:
-    """Forward and backward over one causal document, counted as in a run's MFU."""
-    device, head_size, (tokens, heads) = needs.device, needs.head_size, ATTENTION_SHAPE[needs.device.type]
-    q, k, v, grad = torch.randn(4, tokens, heads, head_size, device=device, dtype=needs.dtype)
+def attention_tflops(kernel: Kernel, device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int]) -> float:
+    """Times the forward and backward pass over one causal document, and counts FLOPs as a run's MFU does."""
+    tokens, heads, head_size = shape
+    q, k, v, grad = torch.randn(4, *shape, device=device, dtype=dtype)
     mask = Mask((0, tokens), (0, tokens), causal=True, window_left=None)
     seconds = fastest_seconds(lambda: kernel.backward(grad, q, k, v, *kernel.forward(q, k, v, mask), mask), device)
     return 12 * attended_pairs(tokens, None) * heads * head_size / seconds / 1e12

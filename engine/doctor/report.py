@@ -1,4 +1,4 @@
-"""The doctor's report, a section at a time. Ranks that say the same share a line."""
+"""Writes the doctor's report, a section at a time. Ranks that say the same share a line."""
 
 from collections.abc import Collection, Iterable
 from statistics import median
@@ -19,7 +19,7 @@ def named(ranks: Collection[int]) -> str:
 
 
 def section(title: str, rows: Iterable[tuple[str, ...]]) -> str:
-    """It is empty if there are no rows. The last column is not padded, so it may be long."""
+    """Returns no text if there are no rows. The last column is not padded, so it may be long."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
