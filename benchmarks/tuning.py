@@ -25,7 +25,7 @@ def answers() -> None:
     import peft
     import transformers
 
-    from ithaca.tools.export import export
+    from ithaca.tools.cli import export
 
     with tempfile.TemporaryDirectory() as folder:
         chats, run, adapter = (Path(folder, name) for name in ("chats.jsonl", "run", "adapter"))

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..engine.job.report import say, show, show_error
 from ..parallel_state.errors import Failure, Refusal
 from ..parallel_state.paths import path_parser
 from .prepare import checksum, prepare
@@ -51,7 +52,7 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"ithaca {version('ithaca')}")
+        show(f"ithaca {version('ithaca')}")
         raise typer.Exit
 
 
@@ -154,9 +155,10 @@ def export(
     _: Plugins = None,
 ) -> None:
     """Write weights for Transformers, Megatron or PEFT."""
-    from .export import export
+    from ..engine.export.export import export
 
-    export(source, out_dir, format, dtype, tokenizer)
+    checkpoint = export(source, out_dir, format, dtype, say, tokenizer)
+    show(f"Exported step {checkpoint.step} from {checkpoint.path} to {out_dir}")
 
 
 @app.command()
@@ -228,7 +230,6 @@ def main() -> None:
         app(prog_name="ithaca")
     except Failure as failure:
         from ..engine.job.placement import Placement
-        from ..engine.job.report import show_error
         from ..engine.job.status import Status, tell_keeper
 
         if failure.exit_code == Refusal.exit_code:

@@ -1,23 +1,23 @@
 """`ithaca samples`: which documents a step held, or will hold."""
 
 import json
+from contextlib import suppress
 from itertools import chain, pairwise
 from pathlib import Path
 
+from ..engine.checkpoint import glance_at
+from ..engine.checkpoint.folder import has_saved
+from ..engine.checkpoint.manifest import MANIFEST
 from ..engine.config.load import load_config
-from ..engine.config.schema import Config
 from ..engine.job.report import say, show
+from ..engine.training.resume import Start
+from ..engine.watch.metrics_file import NAME, parse_row
+from ..engine.weights.inheritance import inherit
+from ..engine.weights.source import ResumeSource
 from ..parallel_state.errors import Refusal
 
 
 def samples(source: str, overrides: list[str], step: int) -> None:
-    from ..engine.checkpoint import glance_at
-    from ..engine.checkpoint.folder import has_saved
-    from ..engine.checkpoint.manifest import MANIFEST
-    from ..engine.training.resume import Start
-    from ..engine.weights.inheritance import inherit
-    from ..engine.weights.source import ResumeSource
-
     if step < 1:
         raise Refusal(f"--step {step}: steps are counted from 1.")
     folder = Path(source).expanduser()
@@ -30,7 +30,9 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     start = Start(ResumeSource.find(config, own, glance_at))
     data, batch = start.samples(), config.train.global_batch
     end = data.first + (step - start.done_steps) * batch
-    indices = _recorded(config, step) if step <= start.done_steps else range(end - batch, end)
+    indices = (
+        range(end - batch, end) if step > start.done_steps else _recorded(config.run.dir, config.data.seq_len, step)
+    )
     for i in indices:
         show(f"sample {data.number(i)}")
         for span in data.documents(i):
@@ -40,17 +42,12 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     show(f"To leave step {step}'s samples out: data.skip_samples={json.dumps(ranges, separators=(',', ':'))}")
 
 
-def _recorded(config: Config, step: int) -> range:
+def _recorded(run_dir: str, seq_len: int, step: int) -> range:
     """A past step's samples, from the run's own record, since the batch size may have changed."""
-    from ..engine.watch.metrics_file import NAME, parse_row
-
-    path = Path(config.run.dir, NAME)
-    try:
-        with path.open("rb") as lines:
-            rows = filter(None, map(parse_row, lines))
-            for before, row in pairwise(chain([{"step": 0, "tokens": 0}], rows)):
-                if (before["step"], row["step"]) == (step - 1, step):
-                    return range(before["tokens"] // config.data.seq_len, row["tokens"] // config.data.seq_len)
-    except (OSError, KeyError, TypeError):
-        pass
+    path = Path(run_dir, NAME)
+    with suppress(OSError, KeyError, TypeError), path.open("rb") as lines:
+        rows = filter(None, map(parse_row, lines))
+        for before, row in pairwise(chain([{"step": 0, "tokens": 0}], rows)):
+            if (before["step"], row["step"]) == (step - 1, step):
+                return range(before["tokens"] // seq_len, row["tokens"] // seq_len)
     raise Refusal(f"{path} has no readable record of step {step}. Restore that file, or ask for a later step.")

@@ -44,14 +44,16 @@ def submit(
     verb, options = _split(run)
     if after is not None and not re.fullmatch(r"[0-9]{1,10}([:,][0-9]{1,10})*", after):
         raise Refusal(f"--after {after!r} is not a job's id. Give the number that `ithaca submit` printed, or 12,13.")
-    config, offline = _load(verb, source, overrides), False
+    if verb == "eval":  # The first reading gives the number of ranks, on which the layout depends.
+        config = evaluate.resolved(source, overrides, evaluate.resolved(source, overrides, ranks=1).slurm.ranks)
+    else:
+        config = load_config(source, overrides)
     if verb in ON_DEVICES:
         if config.run.share_gpus:
             raise Refusal("run.share_gpus=true, but `ithaca submit` asks for one GPU a rank. Set it to false.")
         preflight.check_layout(config)
     gpus = verb in ON_DEVICES and preflight.uses_gpus(config.train.device, config.slurm.hardware)
-    if verb in LOAD_A_MODEL:
-        config, offline = _check_model(config, verb, dry_run, after, force)
+    config, offline = _check_model(config, verb, dry_run, after, force) if verb in LOAD_A_MODEL else (config, False)
     environment = Environment.of(config.slurm, config.run.dir)
     folder, frozen = Path(os.path.abspath(config.run.dir), "slurm"), dump_config(environment.named_in(config))
     frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
@@ -85,8 +87,7 @@ def submit(
     environment.write()
     _write(frozen_file, frozen)
     _write(script_file, script)
-    with _pinned(needed, holder):
-        job = sbatch(str(script_file))
+    job = _pin_and_submit(script_file, needed, holder)
     say(f"Submitted {script_file}\nIts log is {folder / job}.log")
     show(job)
 
@@ -132,24 +133,17 @@ def _needed_checkpoints(config: Config, verb: str) -> list[str]:
     return [path for path in (config.model.init, weights) if path]
 
 
-@contextmanager
-def _pinned(checkpoints: list[str], holder: str | Path) -> Iterator[None]:
-    """The pins stay if the block succeeds, and so does one that an earlier submission made."""
+def _pin_and_submit(script: Path, checkpoints: list[str], holder: str | Path) -> str:
+    """Returns the job's id. If sbatch refuses, the new pins are removed, and those of earlier submissions stay."""
     new = [path for path in checkpoints if (file := pins.lasting_file(path, holder)) and not file.exists()]
     for warning in filter(None, (pins.pin(path, holder) for path in new)):
         say(f"warning: {warning}")
     try:
-        yield
+        return sbatch(str(script))
     except Refusal:
         for path in new:
             pins.unpin(path, holder)
         raise
-
-
-def _load(verb: str, source: str, overrides: list[str]) -> Config:
-    if verb != "eval":
-        return load_config(source, overrides)
-    return evaluate.resolved(source, overrides, ranks=evaluate.resolved(source, overrides, ranks=1).slurm.ranks)
 
 
 def _split(run: str) -> tuple[str, list[str]]:

@@ -110,7 +110,7 @@ def _check_device(device: torch.device) -> list[str]:
     a, b = torch.randint(-1, 2, (2, 256, 256), generator=torch.Generator().manual_seed(0))
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
     faults = []
-    for dtype in (torch.float32, torch.bfloat16)[: 1 + has_bf16]:
+    for dtype in [torch.float32, torch.bfloat16] if has_bf16 else [torch.float32]:
         faults += _differences(f"a matmul in {dtype}", torch.mm(a.to(device, dtype), b.to(device, dtype)), a @ b)
     return faults
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from huggingface_hub import constants as hub
+
 from ...parallel_state.errors import Refusal
 from ..config.environment import Environment
 from ..config.slurm import DIRECTIVE, SlurmConfig
@@ -39,7 +41,9 @@ class Request:
 def render(request: Request, slurm: SlurmConfig, environment: Environment) -> str:
     if request.verb not in ON_ALL_RANKS:
         slurm = slurm.model_copy(update={"nodes": 1, "ranks_per_node": 1})
-    name = _runtime(slurm) or ("one-node" if slurm.nodes == 1 else "multi-node")
+    name = slurm.container_runtime if slurm.container else "one-node" if slurm.nodes == 1 else "multi-node"
+    if slurm.container and name == "auto":
+        name = "apptainer" if slurm.container.lower().endswith(".sif") else "pyxis"
     template = (resources.files("ithaca.slurm") / f"{name}.sbatch").read_text("utf-8")
     lines = template.partition(_KEEPER)[0].splitlines()
     matches = (DIRECTIVE.fullmatch(line.removeprefix("#SBATCH ")) for line in lines)
@@ -56,12 +60,6 @@ def render(request: Request, slurm: SlurmConfig, environment: Environment) -> st
         else:
             script.append(line if request.gpus else line.replace(" --nv", ""))
     return "\n".join([*script, _command(slurm, request), ""])
-
-
-def _runtime(slurm: SlurmConfig) -> str | None:
-    if slurm.container and slurm.container_runtime == "auto":
-        return "apptainer" if slurm.container.lower().endswith(".sif") else "pyxis"
-    return slurm.container and slurm.container_runtime
 
 
 def _directives(given: dict[str, str | None], slurm: SlurmConfig, request: Request) -> dict[str, str | None]:
@@ -112,7 +110,7 @@ def _site(slurm: SlurmConfig, offline: bool, environment: Environment) -> list[s
     if offline and environment.variables.keys().isdisjoint(_MOVE_THE_CACHE):
         lines.append("export HF_HUB_OFFLINE=1")
     if slurm.container:
-        lines.append(f"export HF_HUB_CACHE={_quoted(_hub_cache())}")
+        lines.append(f"export HF_HUB_CACHE={_quoted(hub.HF_HUB_CACHE)}")
     if environment.file:
         lines.append(f"source {_quoted(str(environment.file))}  # {', '.join(environment.variables)}")
     return lines
@@ -131,7 +129,7 @@ def _mounts(asked: list[str], request: Request) -> list[str]:
     """The folders that the job names, at the same paths inside, and then the user's."""
     paths = [*request.paths, *(name for name in request.plugins if name.endswith(".py"))]
     folders = {Path.cwd(), request.run_dir}
-    for path in paths + [_hub_cache()] * os.path.exists(_hub_cache()):
+    for path in paths + [hub.HF_HUB_CACHE] * os.path.exists(hub.HF_HUB_CACHE):
         whole = Path(os.path.abspath(os.path.expanduser(path)))
         folders.add(next(folder for folder in (whole, *whole.parents) if os.path.isdir(folder)))
     folders.discard(Path("/"))
@@ -145,12 +143,6 @@ def _mounts(asked: list[str], request: Request) -> list[str]:
             raise Refusal(f"slurm.mounts: {mount!r} has a comma. Give each folder as an entry of its own.")
         mounts.append(mount if ":" in mount else ":".join([os.path.abspath(mount)] * 2))
     return mounts
-
-
-def _hub_cache() -> str:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    return HF_HUB_CACHE
 
 
 def _quoted(text: str) -> str:

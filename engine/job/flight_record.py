@@ -5,7 +5,6 @@ Torch can also dump NCCL's record through a pipe, but that needs the GIL just as
 
 import json
 import re
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,10 @@ POINT_TO_POINT = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
 
 def answer_requests(wire: Wire, rank: int) -> None:
-    """From now on a thread reads the wire, so that the record comes although the main thread is stuck."""
-
-    def serve() -> None:
-        while not wire.closed:
-            for request in wire.receive(wait=True):
-                _answer(wire, Path(request["folder"]), rank)
-
-    threading.Thread(target=serve, name="flight record", daemon=True).start()
+    """Serves the supervisor's requests. It runs in a thread, so that it answers while the main thread is stuck."""
+    while not wire.closed:
+        for request in wire.receive(wait=True):
+            _answer(wire, Path(request["folder"]), rank)
 
 
 def _answer(wire: Wire, folder: Path, rank: int) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
+PREFIX = ".ithaca-job-"
 MAX_BYTES = 4096
 
 
@@ -29,7 +30,7 @@ def posted(invitation: Invitation, job: str, folders: Sequence[Path]) -> Iterato
                 for missing in [each for each in (*reversed(folder.parents), folder) if not each.exists()]:
                     missing.mkdir(exist_ok=True)
                     cleanup.callback(_remove, missing)
-                descriptor, name = tempfile.mkstemp(prefix=_prefix(job), dir=folder)
+                descriptor, name = tempfile.mkstemp(prefix=f"{PREFIX}{job}-", dir=folder)
                 cleanup.callback(_remove, Path(name))
                 with open(descriptor, "w") as file:
                     if os.fstat(descriptor).st_mode & 0o077:
@@ -49,7 +50,7 @@ def invitations(job: str, folders: Sequence[Path]) -> Iterator[Invitation]:
             with suppress(OSError):  # NFS remembers that a name was missing, until its folder is opened again
                 os.close(os.open(parent, os.O_RDONLY))
         with suppress(OSError):
-            for path in folder.glob(f"{_prefix(job)}*"):
+            for path in folder.glob(f"{PREFIX}{job}-*"):
                 with suppress(OSError, ValueError):  # it is gone, or not yet whole
                     if path.is_file() and _is_ours(path):
                         with path.open("rb") as file:
@@ -63,10 +64,6 @@ def _is_ours(path: Path) -> bool:
         return True
     with tempfile.TemporaryFile(dir=path.parent) as own:
         return owner == os.fstat(own.fileno()).st_uid
-
-
-def _prefix(job: str) -> str:
-    return f".ithaca-job-{job}-"
 
 
 def _remove(path: Path) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
-from ..config.schema import Config
+from ..config.schema import RunConfig
 from .coordinator import Coordinator, call_coordinator, signature
 from .invitation import Invitation, invitations, posted
 from .placement import Placement, job_name, master_address, master_port, own_address
@@ -41,15 +41,15 @@ class StoreAddress:
 class Meeting:
     """One supervisor's side. What it opens stays open until `held` is closed. The caller blocks the stop signals."""
 
-    def __init__(self, config: Config, place: Placement, held: ExitStack) -> None:
+    def __init__(self, run: RunConfig, eval_dir: str | None, place: Placement, held: ExitStack) -> None:
         self.coordinator: Coordinator | None = None
         self.uplink: Wire | None = None
         self.store_fd: int | None = None  # rank 0's store takes over this listening socket
         self._place, self._held, self._job = place, held, job_name(place, os.environ)
         self._master, self._master_port = master_address(place, os.environ), master_port(place, os.environ)
-        self._limit_s = max(config.run.timeout_s, config.run.long_timeout_s)
+        self._limit_s = max(run.timeout_s, run.long_timeout_s)
         # An evaluation may read a run that it cannot write to, and a run that saves nothing need not share its folder.
-        folders = filter(None, (config.run.dir, config.eval.dir, "."))
+        folders = filter(None, (run.dir, eval_dir, "."))
         self._folders = list(dict.fromkeys(Path(each).expanduser().absolute() for each in folders))
         self._agreed = self._agreed_invitation()
 
@@ -57,7 +57,12 @@ class Meeting:
         """Rank 0 waits for all, even with an error to tell: those that came later would wait for it in vain."""
         address = own_address(self._place)
         bound, secret = address or self._master or "", self._agreed.secret if self._agreed else secrets.token_hex(32)
-        store = self._listen_for_ranks(bound)
+        # Torchrun's own store holds MASTER_PORT, and listens on every interface even for a job on one node.
+        agent_has_port = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        try:
+            store = self._listen(bound, 0 if agent_has_port else self._master_port)
+        except Failure as failure:
+            store = failure
         listener = self._listen(bound, self._agreed.port if self._agreed else 0)
         self.coordinator = coordinator = Coordinator(listener, secret)
         self._held.callback(coordinator.close)
@@ -107,14 +112,6 @@ class Meeting:
             way_out = "Set MASTER_PORT to a free port." if port else "Check the node's network."
             raise Failure(f"rank 0 cannot listen on {address}:{port}: {error.strerror}. {way_out}") from None
 
-    def _listen_for_ranks(self, address: str) -> socket.socket | Failure:
-        """Torchrun's own store holds MASTER_PORT, and listens on every interface even for a job on one node."""
-        try:
-            agent_has_it = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            return self._listen(address, 0 if agent_has_it else self._master_port)
-        except Failure as failure:
-            return failure
-
     def _post(self, invitation: Invitation, until: ExitStack) -> None:
         try:
             until.enter_context(posted(invitation, self._job, self._folders))
@@ -145,7 +142,9 @@ class Meeting:
         noted, waited_s = self._place.local_rank > 0, 0.0
         for waited_s in self._ticks(self._limit_s, slow_down=True):
             for invitation in [self._agreed] if self._agreed else invitations(self._job, self._folders):
-                for address in self._addresses(invitation):
+                # MASTER_ADDR may choose a network, but scripts and enroot often set it to the list's first node.
+                addresses = [LOOPBACK] if invitation.address == LOOPBACK else [self._master, invitation.address]
+                for address in filter(None, addresses):
                     try:
                         wire = call_coordinator(address, invitation.port, invitation.secret, self._place.rank)
                         return wire, invitation.secret
@@ -159,12 +158,6 @@ class Meeting:
         raise Failure(
             f"rank {self._place.rank} did not find rank 0 in {waited_s:.0f} s (run.long_timeout_s). {problem}"
         )
-
-    def _addresses(self, invitation: Invitation) -> list[str]:
-        """MASTER_ADDR may choose a network, but scripts and enroot often set it to the list's first node."""
-        if invitation.address == LOOPBACK:
-            return [LOOPBACK]
-        return [address for address in (self._master, invitation.address) if address]
 
     @staticmethod
     def _ticks(limit_s: float, slow_down: bool = False) -> Iterator[float]:

@@ -98,22 +98,20 @@ def own_address(place: Placement) -> str | None:
     """Where the others reach this rank, if it can tell. Only rank 0 asks, since Slurm limits a user's requests."""
     if place.on_one_node:
         return LOOPBACK
-    return _node_address(node_name()) if place.launcher == "srun" else None
+    if place.launcher != "srun":
+        return None
+    # A node's name in Slurm need not resolve. A container has no scontrol, and there the name has to do.
+    with suppress(OSError, subprocess.TimeoutExpired):
+        shown = subprocess.run(["scontrol", "show", "node", node_name()], capture_output=True, text=True, timeout=60)
+        if address := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return address[1]
+    return node_name()
 
 
 def _copied_from_slurm(env: Mapping[str, str]) -> bool:
     """Enroot's hook for PyTorch images gives srun's tasks some of torchrun's variables, but not LOCAL_WORLD_SIZE."""
     slurms = env.get("SLURM_PROCID"), env.get("SLURM_STEP_NUM_TASKS")
     return "LOCAL_WORLD_SIZE" not in env and (env["RANK"], env["WORLD_SIZE"]) == slurms
-
-
-def _node_address(node: str) -> str:
-    """A node's name in Slurm need not resolve. A container has no scontrol, and there the name has to do."""
-    with suppress(OSError, subprocess.TimeoutExpired):
-        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=60)
-        if address := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
-            return address[1]
-    return node
 
 
 def _tasks_on_this_node(env: Mapping[str, str]) -> int:

@@ -76,11 +76,12 @@ class RankProcess:
             events.append(self._death(exit_code).event(self.rank))
         if self._stack_bytes is not None:
             stack = self._stack()
-            if stack and len(stack) == self._stack_bytes:  # it has finished writing
+            is_whole = stack and len(stack) == self._stack_bytes  # The rank has finished writing it.
+            self._stack_bytes = None if is_whole else len(stack)
+            if is_whole:
                 events.append({"kind": "stack", "rank": self.rank, "threads": read_threads(stack)})
                 # Only now, since faulthandler may crash on a thread that runs while it is read.
                 self.wire.send({"kind": "flight record", "folder": self._record_folder})
-            self._stack_bytes = None if stack and len(stack) == self._stack_bytes else len(stack)
         if with_status and not self.ended:
             events.append({**self._status, "stopped": self._is_stopped()})
         return events

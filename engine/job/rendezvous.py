@@ -4,9 +4,11 @@ import atexit
 import os
 import socket
 import sys
+import threading
 from contextlib import suppress
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -21,7 +23,7 @@ from .numa import bind_near_gpu
 from .placement import Placement
 from .process import Orders
 from .status import Status, tell_keeper, trying_device
-from .wire import Wire, interface_towards
+from .wire import Wire
 
 
 def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
@@ -47,7 +49,7 @@ def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
         )
     _init_process_group(device, store, place, backstop)
     job = Job(device, local_world_size=place.local_world_size, backstop=backstop, heartbeat=heartbeat)
-    answer_requests(wire, place.rank)
+    threading.Thread(target=answer_requests, args=(wire, place.rank), name="flight record", daemon=True).start()
     if device.type == "cuda":
         bind_near_gpu(job, keep_threads=orders.threads_are_given)
     configure_nccl(job, deterministic=orders.config.train.deterministic, share_gpus=run.share_gpus)
@@ -156,5 +158,8 @@ def steer_gloo(master: str) -> None:
     with suppress(OSError):
         if not socket.gethostbyname(socket.gethostname()).startswith("127."):
             return
-    if interface := interface_towards(master):
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((master, 1))  # This only looks up the route, and sends nothing.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if probe.getsockname()[0] in (each.address for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -21,7 +21,7 @@ from .process import Orders, RankProcess
 from .report import show_error
 from .status import Status, tell_keeper
 from .watchdog import LEAST_SILENCE_S, STATUS_EVERY_S, Blame, Fault, Watchdog
-from .wire import Message, Wire
+from .wire import Wire
 
 TICK_S = 0.1
 INTERRUPTED = Fault("interrupted by a second Ctrl-C.", 130, Blame.INTERRUPT)
@@ -47,7 +47,7 @@ def run_joined(main: str, config: Config, place: Placement, on_error: OnError, a
     with ExitStack() as held:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # they wait until there is a rank to pass them to
         held.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        meeting = Meeting(config, place, held)
+        meeting = Meeting(config.run, config.eval.dir, place, held)
         try:
             store = meeting.host() if place.rank == 0 else meeting.attend()
         except Failure as failure:
@@ -104,15 +104,13 @@ class Supervisor:
             return self._watch()
 
     def _watch(self) -> Fault | None:
-        before, since_status = time.monotonic(), STATUS_EVERY_S
+        before = status_due = time.monotonic()
         while self._parent in (None, os.getppid()):
             time.sleep(TICK_S)
             now = time.monotonic()
             seconds, before = min(now - before, 1), now  # time that the whole job spent suspended does not count
-            since_status += seconds
-            with_status = since_status >= STATUS_EVERY_S
-            if with_status:
-                since_status = 0
+            if with_status := now >= status_due:
+                status_due = now + STATUS_EVERY_S
             self._pass_events_on(with_status)
             over, fault = self._obey(self._uplink, seconds) if self._uplink else self._judge(seconds, with_status)
             if over:
@@ -122,15 +120,12 @@ class Supervisor:
         return Fault("torchrun is gone." if self._place.local_rank == 0 else "")
 
     def _pass_events_on(self, with_status: bool) -> None:
-        events: list[Message] = []
+        pass_on = self._uplink.send if self._uplink else self._watchdog.hear
         if self._interrupted:
-            events.append(INTERRUPTED.event(self._place.rank))
-        events += [event for rank in self._ranks for event in rank.events(with_status)]
+            pass_on(INTERRUPTED.event(self._place.rank))
+        events = [event for rank in self._ranks for event in rank.events(with_status)]
         for event in events + (self._coordinator.events() if self._coordinator else []):
-            if self._uplink:
-                self._uplink.send(event)
-            else:
-                self._watchdog.hear(event)
+            pass_on(event)
 
     def _judge(self, seconds: float, with_status: bool) -> tuple[bool, Fault | None]:
         self._watchdog.advance(seconds)

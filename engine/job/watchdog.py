@@ -70,9 +70,8 @@ class Watchdog:
                 self._progress_at = self._now
             if not event["stopped"] or seen.alive_at is None:
                 seen.alive_at = self._now
-            seen.changes, seen.beats, seen.phase, seen.stopped = (
-                event[key] for key in ("changes", "beats", "phase", "stopped")
-            )
+            seen.changes, seen.beats = event["changes"], event["beats"]
+            seen.phase, seen.stopped = event["phase"], event["stopped"]
         elif event["kind"] == "ended":
             del self._running[event["rank"]]
             self._progress_at = self._now
@@ -96,12 +95,10 @@ class Watchdog:
         idle_s = self._now - self._progress_at - 2 * STATUS_EVERY_S
         phase = next((seen.phase for seen in self._running.values() if seen.phase), "")
         # No phase excuses a stopped process or a silent node.
-        frozen = any(self._silence_s(seen) > max(self._timeout_s, LEAST_SILENCE_S) for seen in self._running.values())
+        silences = (self._now - seen.alive_at for seen in self._running.values() if seen.alive_at is not None)
+        frozen = max(silences, default=0) > max(self._timeout_s, LEAST_SILENCE_S)
         if frozen or (idle_s > self._timeout_s and (not phase or self._long_timeout_s == self._timeout_s)):
             return f"no progress for {self._timeout_s:g} s (run.timeout_s)"
         if idle_s > self._long_timeout_s:
             return f"no progress for {self._long_timeout_s:g} s in {phase} (run.long_timeout_s)"
         return ""
-
-    def _silence_s(self, seen: RankState) -> float:
-        return 0 if seen.alive_at is None else self._now - seen.alive_at

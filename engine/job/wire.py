@@ -7,8 +7,6 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-import psutil
-
 Message = dict[str, Any]
 LOOPBACK = "127.0.0.1"
 MAX_LINE_BYTES = 2**22
@@ -62,14 +60,3 @@ def listen(address: str, port: int) -> socket.socket:
 
 def is_loopback(address: str) -> bool:
     return address in ("localhost", "::1") or address.startswith("127.")
-
-
-def interface_towards(host: str) -> str | None:
-    """The name of the interface through which this machine reaches an IPv4 host. Nothing is sent."""
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 1))
-        own = probe.getsockname()[0]
-        for name, addresses in psutil.net_if_addrs().items():
-            if own in (each.address for each in addresses):
-                return name
-    return None

@@ -12,7 +12,7 @@ from ithaca.engine.job.job import Job
 from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.parallel_state.errors import Refusal
-from ithaca.tools.export import export
+from ithaca.tools.cli import export
 from tests.engine.runs import column, rank_train, run, run_config, stored, write_corpus
 from tests.engine.test_parity import assert_layout_matches
 from tests.oracle import make_config

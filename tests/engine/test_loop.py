@@ -19,7 +19,7 @@ from ithaca.engine.plan.flops import document_flops
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state import Failure, Refusal
-from ithaca.tools.export import export
+from ithaca.tools.cli import export
 from ithaca.tools.samples import samples
 from tests.engine.runs import column, rank_train, run, run_config, stored, write_corpus
 from tests.oracle import LOSS_TOLERANCE, transformers_model

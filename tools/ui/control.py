@@ -77,7 +77,7 @@ class Control:
                 config = changed(config, run={"stop_at_step": None})
             if run.saved_step >= config.train.steps and not config.checkpoint.rollback_to:
                 raise Refusal(f"The run is at step {run.saved_step:,}. To go on, give a higher train.steps.")
-            self._start(path, config, where, ranks, _working_directory(run, config))
+            self._start(path, config, where, ranks, _working_directory(run, Path(config.run.dir)))
         return {}
 
     def stop(self, name: str) -> dict[str, Any]:
@@ -165,11 +165,11 @@ def _terminate(record: dict[str, Any]) -> None:
             process.terminate()
 
 
-def _working_directory(run: RunState, config: Config) -> Path:
+def _working_directory(run: RunState, run_dir: Path) -> Path:
     """Where its relative paths begin. A relative `run.dir` gives that away; for an absolute one, the page notes it."""
-    parts = Path(config.run.dir).parts
-    if not os.path.isabs(config.run.dir) and parts == run.path.parts[len(run.path.parts) - len(parts) :]:
-        return Path(*run.path.parts[: len(run.path.parts) - len(parts)])
+    start = Path(*run.path.parts[: len(run.path.parts) - len(run_dir.parts)])
+    if not run_dir.is_absolute() and start / run_dir == run.path:
+        return start
     noted = run.folder.tail(run.path / DIRECTORY).text
     return Path(noted) if os.path.isdir(noted) else Path.cwd()
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
@@ -91,14 +91,14 @@ def preset_path(name: str) -> Path:
     return Path(str(resources.files("ithaca.configs") / f"{name}.yaml"))
 
 
-def checked_overrides(text: str, folder: RunsFolder, fields: dict[str, str] | None = None) -> list[str]:
+def checked_overrides(text: str, folder: RunsFolder, fields: Container[str] = ()) -> list[str]:
     """Any key of free text could be a path, so one that is not listed above is refused."""
     overrides, stack = _words(text), Stack()
     stack.add_overrides(overrides)
     layer = stack.layers[0]
     for key, info in all_keys():
-        if key in layer.origins and key in (fields or {}):
-            raise Refusal(f"{key} follows from the field {(fields or {})[key]}. Set it there.")
+        if key in layer.origins and key in fields:
+            raise Refusal(f"{key} follows from the field {_FIELDS[key]}. Set it there.")
         if key in layer.origins and key not in _TEXT_KEYS and _takes_text(info.annotation):
             raise Refusal(
                 f"{key} cannot be set from the page, since it could reach outside the runs' folder. "

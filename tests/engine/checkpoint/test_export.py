@@ -16,7 +16,7 @@ from ithaca.engine.export.weights import ExportedWeights
 from ithaca.engine.weights.megatron import is_megatron_checkpoint, read_megatron_weights
 from ithaca.engine.weights.megatron_arguments import model_arguments
 from ithaca.parallel_state.errors import Failure, Refusal
-from ithaca.tools.export import export
+from ithaca.tools.cli import export
 from tests.ranks import run_ranks
 
 from .helpers import blank, cut, flip

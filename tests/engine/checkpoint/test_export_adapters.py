@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from ithaca.engine.checkpoint import chunks
 from ithaca.parallel_state.errors import Refusal
-from ithaca.tools.export import export
+from ithaca.tools.cli import export
 from tests.engine.data.chat_helpers import published, read_chats, turns, write_records, write_tokenizer
 from tests.engine.runs import column, rank_train, run_config
 from tests.oracle import LOSS_TOLERANCE, transformers_model

@@ -22,7 +22,7 @@ from ithaca.engine.weights.base_identity import identify_base
 from ithaca.engine.weights.megatron_architecture import stored_architecture
 from ithaca.engine.weights.megatron_arguments import command_line
 from ithaca.parallel_state.errors import Refusal
-from ithaca.tools.export import export
+from ithaca.tools.cli import export
 from tests.tiny_hf import make_model, make_tokenizer
 
 from .helpers import Store, cut, store_for

@@ -44,7 +44,7 @@ def arrive():
             limits = [f"run.timeout_s={limit_s}", f"run.long_timeout_s={limit_s}"]
             config = load_config("tiny", ["run.dir=runs/a", *limits, *overrides])
             place = Placement(rank=rank, world_size=world_size, local_rank=0, local_world_size=1, launcher=launcher)
-            own = Meeting(config, place, held)
+            own = Meeting(config.run, config.eval.dir, place, held)
             return pool.submit(own.attend if rank else own.host)
 
         yield start
@@ -96,7 +96,7 @@ def test_a_signal_ends_the_wait_for_rank_0(monkeypatch):
     signal.pthread_kill(threading.get_ident(), signal.SIGINT)
     try:
         with pytest.raises(Failure, match="did not find rank 0"):
-            Meeting(load_config("tiny", []), place, ExitStack()).attend()
+            Meeting(load_config("tiny", []).run, None, place, ExitStack()).attend()
     finally:
         signal.sigwait([signal.SIGINT])
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
