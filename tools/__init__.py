@@ -1,1 +1,1 @@
-"""The `ithaca` command: one small file a verb."""
+"""Implements the `ithaca` command. `cli.py` declares its verbs."""

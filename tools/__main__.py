@@ -1,4 +1,4 @@
-"""`python -m ithaca.tools`, which is also how torchrun starts the command."""
+"""Runs the command as `python -m ithaca.tools`, which is also how torchrun starts it."""
 
 from .cli import main
 

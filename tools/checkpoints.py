@@ -1,4 +1,4 @@
-"""`ithaca checkpoints`. It changes nothing, and needs no torch."""
+"""`ithaca checkpoints` lists a run's checkpoints. It changes nothing, and needs no torch."""
 
 import os
 from contextlib import suppress
@@ -39,7 +39,7 @@ def checkpoints(run_dir: Path, verify: bool) -> None:
 
 
 def _last_sound(folder: CheckpointFolder) -> Path | None:
-    """None unless the loss has cast doubt on a checkpoint. The newest is always still to be confirmed."""
+    """Returns the last checkpoint from before the loss diverged, if it has. The newest is always unconfirmed."""
     with suppress(OSError, Failure):
         paths = list(folder.steps().values())
         if paths and (monitor := stored_monitor(Contents.of(paths[-1]).state())):
@@ -55,7 +55,7 @@ def _show(path: Path, verify: bool, of_a_run: bool, last_sound: bool) -> bool:
         contents.verify() if verify else contents.check_sizes()
         diverging = was_diverging(contents.state())
     except Failure as error:
-        if not os.path.lexists(path):  # a running job has just replaced it
+        if not os.path.lexists(path):  # A running job has just replaced it.
             return True
         show(f"{path.name:<13} {'damaged' if isinstance(error, CorruptCheckpoint) else 'unreadable'}: {error}")
         return False

@@ -1,4 +1,4 @@
-"""The `ithaca` command. A verb's module is imported when it runs, so that help comes at once."""
+"""Declares the verbs of `ithaca`. A verb's module is imported when it runs, so that help comes at once."""
 
 import os
 import sys
@@ -41,7 +41,7 @@ def _add_plugins(names: list[str] | None) -> None:
         add_plugins(names)
 
 
-# They are imported when a config is first read, by which time a verb has blocked the signals that it must survive.
+# Plugins are imported when a config is first read, by which time a verb has blocked the signals that it must survive.
 Plugins = Annotated[
     list[str] | None,
     typer.Option("--plugin", metavar="FILE|MODULE", callback=_add_plugins, help="Load a plugin. It may be repeated."),
@@ -214,7 +214,7 @@ def ui(
 
 
 def _parse(verb: str, arguments: list[str], lenient: bool = False) -> dict[str, Any]:
-    """The parameters that another verb would get from these arguments."""
+    """Returns the parameters that another verb would get from these arguments."""
     command = typer.main.get_group(app).commands[verb]
     try:
         return command.make_context(verb, list(arguments), resilient_parsing=lenient).params

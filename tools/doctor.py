@@ -1,4 +1,4 @@
-"""`ithaca doctor`."""
+"""`ithaca doctor` checks and measures the machines, with or without a config."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from ..engine.config.load import load_config
 from ..engine.doctor.nccl_log import logging_variables
 from .launch import launch
 
-# Without a CONFIG: a model that fits any layout, with the head size of most.
+# Without a CONFIG, the model is one that fits any layout and has the usual head size.
 ANY_MODEL = (
     *("model.num_attention_heads=64", "model.head_dim=128", "model.hidden_size=8192", "model.intermediate_size=8192"),
     *("model.num_hidden_layers=128", "model.vocab_size=32768"),

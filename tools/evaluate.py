@@ -1,4 +1,4 @@
-"""`ithaca eval`."""
+"""`ithaca eval` scores the weights of a config, a run or a checkpoint."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ def evaluate(source: str, overrides: list[str], nproc: int | None) -> None:
 
 
 def resolved(source: str, overrides: list[str], ranks: int) -> Config:
-    """What is typed says which weights are meant: `model.init`, then a folder, and only then the config's run."""
+    """Loads the config. The weights are those of a typed `model.init`, else of a named folder, else of the run."""
     folder, typed = Path(source).expanduser(), {override.partition("=")[0].strip() for override in overrides}
     if not (folder / "config.yaml").is_file():
         if folder.parent.name == "checkpoints" and (saved := sorted(folder.parent.glob("step-*"))):
@@ -26,10 +26,10 @@ def resolved(source: str, overrides: list[str], ranks: int) -> Config:
         config = load_config(folder / "config.yaml", overrides)
         try:
             config.parallel.layout(ranks)
-        except Refusal:  # the layout that trained it is no reason to need as many ranks
+        except Refusal:  # An evaluation need not have as many ranks as the training had.
             plain = [f"parallel.{key}={json.dumps(value)}" for key, value in ParallelConfig().model_dump().items()]
             config = load_config(folder / "config.yaml", plain + overrides)
-        if "run.dir" not in typed:  # it may have moved
+        if "run.dir" not in typed:  # The run may have moved.
             in_a_run = (folder / MANIFEST).exists() and folder.resolve().parent.name == "checkpoints"
             config.run.dir = str(folder.resolve().parents[1] if in_a_run else folder)
         if "eval.weights" not in typed:

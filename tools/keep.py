@@ -1,4 +1,4 @@
-"""`ithaca keep`: the last line of a batch script."""
+"""`ithaca keep` is the last line of a batch script."""
 
 import os
 import signal

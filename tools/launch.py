@@ -12,7 +12,7 @@ MAX_NPROC = 128
 
 
 def world_size(nproc: int | None) -> int:
-    """How many ranks `launch` would run."""
+    """Returns how many ranks `launch` would run."""
     if place := Placement.from_environment(os.environ):
         if nproc is not None:
             raise Refusal(
@@ -26,7 +26,7 @@ def world_size(nproc: int | None) -> int:
 
 
 def checked_world_size(config: Config, nproc: int | None) -> int:
-    """The number of ranks, after all checks that need none of them."""
+    """Makes all checks that need no running rank, and returns the number of ranks."""
     ranks = world_size(nproc)
     config.parallel.layout(ranks)
     check_fit(config)
@@ -41,7 +41,7 @@ def launch(
     on_error: OnError = lambda message: None,
     arguments: tuple[object, ...] = (),
 ) -> None:
-    """Call `main`, a `module:function` of `(config, job, *arguments)`, on each rank, and return when all have returned.
+    """Calls `main`, a `module:function` of `(config, job, *arguments)`, on each rank, and waits for all to return.
 
     Local ranks' first error is raised as a `Failure`. Under torchrun or srun one process shows it, and all exit.
     Before that, rank 0's supervisor gives it to `on_error`.

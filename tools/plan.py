@@ -1,4 +1,4 @@
-"""`ithaca plan`."""
+"""`ithaca plan` estimates a job's memory and speed, and searches for layouts."""
 
 import json
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from ..engine.plan.resolve import cluster_for
 from ..engine.plan.search import Findings
 from ..engine.plan.search import search as search_layouts
 
-Section = tuple[dict[str, Any], list[str]]  # A part of the answer, as JSON and as lines.
+Section = tuple[dict[str, Any], list[str]]  # It holds a part of the answer, as JSON and as lines.
 
 
 def plan(

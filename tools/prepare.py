@@ -1,4 +1,4 @@
-"""`ithaca prepare` and `ithaca checksum`. The report is all that goes to standard output."""
+"""Declares `ithaca prepare` and `ithaca checksum`. The report is all that goes to standard output."""
 
 import os
 import re
@@ -58,8 +58,8 @@ def prepare(
 
     parsed = {"separator": separator and _parse_separator(separator), "shard": _parse_shard(shard), "inputs": inputs}
     options = conversion.Options(**context.params | parsed)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are processes
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers are processes already.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Exiting removes unfinished files.
     show(conversion.prepare(options))
 
 
@@ -76,7 +76,7 @@ def checksum(
 
 
 def _parse_separator(text: str) -> str:
-    """Line ends of any kind become the one that plain text has once it is read."""
+    """Expands escapes, and turns every kind of line end into the newline that plain text has once it is read."""
     text = text.replace(r"\r", "\r").replace(r"\n", "\n").replace(r"\t", "\t")
     return re.sub("\r\n?", "\n", text)
 

@@ -1,4 +1,4 @@
-"""`ithaca samples`: which documents a step held, or will hold."""
+"""`ithaca samples` shows which documents a step held, or will hold."""
 
 import json
 from contextlib import suppress
@@ -21,7 +21,7 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     if step < 1:
         raise Refusal(f"--step {step}: steps are counted from 1.")
     folder = Path(source).expanduser()
-    if (folder / "config.yaml").is_file() and not (folder / MANIFEST).exists():  # a run, which may have moved
+    if (folder / "config.yaml").is_file() and not (folder / MANIFEST).exists():  # It is a run, which may have moved.
         source, overrides = str(folder / "config.yaml"), [f"run.dir={json.dumps(str(folder))}", *overrides]
     config = inherit(load_config(source, overrides)).config
     if step > config.train.steps:
@@ -29,10 +29,11 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     own = glance_at(config.run.dir) if has_saved(config.run.dir) else None
     start = Start(ResumeSource.find(config, own, glance_at))
     data, batch = start.samples(), config.train.global_batch
-    end = data.first + (step - start.done_steps) * batch
-    indices = (
-        range(end - batch, end) if step > start.done_steps else _recorded(config.run.dir, config.data.seq_len, step)
-    )
+    if step <= start.done_steps:
+        indices = _recorded(config.run.dir, config.data.seq_len, step)
+    else:
+        end = data.first + (step - start.done_steps) * batch
+        indices = range(end - batch, end)
     for i in indices:
         show(f"sample {data.number(i)}")
         for span in data.documents(i):
@@ -43,7 +44,7 @@ def samples(source: str, overrides: list[str], step: int) -> None:
 
 
 def _recorded(run_dir: str, seq_len: int, step: int) -> range:
-    """A past step's samples, from the run's own record, since the batch size may have changed."""
+    """Reads a past step's samples from the run's metrics, since the batch size may have changed."""
     path = Path(run_dir, NAME)
     with suppress(OSError, KeyError, TypeError), path.open("rb") as lines:
         rows = filter(None, map(parse_row, lines))

@@ -1,4 +1,4 @@
-"""`ithaca submit`. The job's id, or with --dry-run the script, is all that goes to standard output."""
+"""`ithaca submit` checks and queues a job. Standard output gets only the job's id, or with --dry-run the script."""
 
 import hashlib
 import os
@@ -93,7 +93,7 @@ def submit(
 
 
 def _check_model(given: Config, verb: str, dry_run: bool, after: str | None, force: bool) -> tuple[Config, bool]:
-    """The config to freeze, and whether all of the job's inputs are there now.
+    """Returns the config to freeze, and whether all of the job's inputs are there now.
 
     The checks see what the weights bring, but that is not frozen: the job takes it from the weights that it finds.
     """
@@ -174,7 +174,7 @@ def _arguments(config: Config, verb: str, options: list[str], frozen_file: str, 
 
 
 def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
-    """What the job reads and writes. A name that is no path here is the hub's, or a word such as `bytes`."""
+    """Returns what the job reads and writes. A name that is no path here is the hub's, or a word such as `bytes`."""
     model, data = config.model, config.data
     names = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template
     read = [name for name in names if name and os.path.exists(os.path.expanduser(name))]
@@ -185,7 +185,7 @@ def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
 
 
 def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:
-    """So that no later submission changes what a queued job reads."""
+    """Names a file by its hash, so that no later submission changes what a queued job reads."""
     return folder / f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:12]}{suffix}"
 
 

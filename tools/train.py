@@ -1,4 +1,4 @@
-"""`ithaca train`."""
+"""`ithaca train` checks a config and launches its ranks."""
 
 import signal
 from functools import partial
@@ -10,7 +10,7 @@ from .launch import launch
 
 
 def train(source: str, overrides: list[str], nproc: int | None) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Slurm's warning waits until `launch` can pass it on
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Slurm's warning waits until `launch` can pass it on.
     config = load_config(source, overrides)
     check_loggers(config.log)
     launch("ithaca.engine.cluster.health:check_and_train", config, nproc, partial(note_error, config.run.dir))

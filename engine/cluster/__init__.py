@@ -1,1 +1,1 @@
-"""Jobs on Slurm: the batch script, the check at each start, and the keeper that requeues."""
+"""Runs jobs on Slurm: it writes the batch script, checks the nodes at each start, and requeues."""

@@ -1,4 +1,4 @@
-"""Slurm's commands."""
+"""Runs Slurm's commands, and reads their output."""
 
 import os
 import re
@@ -48,7 +48,7 @@ class JobRecord:
 
     @property
     def goes_on(self) -> bool:
-        """It was not cancelled or requeued meanwhile. `scontrol requeue` would revive a cancelled job."""
+        """The job was not cancelled or requeued meanwhile. `scontrol requeue` would revive a cancelled job."""
         return self.state == "RUNNING" or self.out_of_time
 
 
@@ -57,7 +57,7 @@ class QueuedJob:
     id: str
     state: str
     reason: str
-    command: str  # A batch job's is its script.
+    command: str  # For a batch job, this is the script.
 
     @property
     def waits(self) -> bool:
@@ -94,14 +94,14 @@ def excluded_nodes(job: str) -> set[str]:
 
 
 def partition_nodes(partition: str | None, columns: str = "%G %f") -> dict[str, str]:
-    """The nodes of a partition, by default the cluster's, each with `columns`: its generic resources and features."""
+    """Maps each node of a partition, or of the default one, to `columns`: its generic resources and features."""
     chosen = [f"--partition={partition}"] if partition else []
     rows = (line.split("|", 2) for line in call("sinfo", "-hN", f"--format=%N|%P|{columns}", *chosen).splitlines())
     return {row[0]: row[2] for row in rows if len(row) == 3 and (partition or row[1].endswith("*"))}
 
 
 def sbatch(script: str) -> str:
-    """The new job's id."""
+    """Submits the script, and returns the new job's id."""
     in_a_job = "SLURM_JOB_ID" in os.environ
     leaks = [name for name in os.environ if _PLACE.match(name) or (in_a_job and _ALLOCATION.match(name))]
     for name in re.findall(r"^#SBATCH --([\w-]+)", Path(script).read_text("utf-8"), re.MULTILINE):

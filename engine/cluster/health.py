@@ -1,4 +1,4 @@
-"""A short check of every device and collective, ordered so that a failure points to a node."""
+"""Checks every device and collective briefly, in an order that lets a failure point to a node."""
 
 import threading
 import time
@@ -18,13 +18,13 @@ from ..job.report import show
 from ..job.status import Status, is_kept, node_name, tell_keeper, trying_device
 from ..training.loop import train
 
-LIMIT_S = 120  # for one check; NCCL's first connection can take many seconds
-ELEMENTS = 2**16  # for each peer
+LIMIT_S = 120  # Each check gets this long, since NCCL's first connection can take many seconds.
+ELEMENTS = 2**16  # A collective carries this many for each peer.
 Pair = tuple[str, str]
 
 
 def check_and_train(config: Config, job: Job) -> None:
-    """What the ranks of `ithaca train` run. Under `ithaca keep`, which replaces bad nodes, the check comes first."""
+    """The ranks of `ithaca train` run this. Under `ithaca keep`, which replaces bad nodes, the check comes first."""
     if is_kept():
         with job.long_phase("starting"):
             check_health(job)
@@ -32,7 +32,7 @@ def check_and_train(config: Config, job: Job) -> None:
 
 
 def check_health(job: Job) -> None:
-    """Each device alone, each node alone, then each node with its two neighbours. All ranks call it together."""
+    """Checks each device, then each node, then each node with its two neighbours. All ranks call it together."""
     started, own = time.monotonic(), node_name()
     ranks_of: dict[str, list[int]] = {}
     for rank, node in enumerate(job.from_all(own)):
@@ -66,14 +66,14 @@ def check_health(job: Job) -> None:
 
 
 def neighbour_rounds(nodes: list[str]) -> list[list[Pair]]:
-    """The links of a ring, in rounds in which no node appears twice."""
+    """Returns the links of a ring, in rounds in which no node appears twice."""
     links = list(pairwise(nodes))
     rounds = [links[::2], links[1::2], [(nodes[-1], nodes[0])] if len(nodes) > 2 else []]
     return [pairs for pairs in rounds if pairs]
 
 
 def suspects(broken: list[Pair], nodes: int) -> set[str]:
-    """Those that reach neither neighbour. If no link works, the fault is the network's or a setting's."""
+    """Returns the nodes that reach neither neighbour. If no link works, the fault is the network's or a setting's."""
     links = Counter(node for pair in broken for node in pair)
     return {node for node, count in links.items() if count == 2} if len(broken) < nodes else set()
 
@@ -87,7 +87,7 @@ def _raise_together(job: Job, what: str, fault: str) -> None:
 
 
 def _attempt(check: Callable[[], list[str]], device: torch.device) -> str:
-    """What went wrong, if anything. A check that hangs is left behind, with its thread and its stream."""
+    """Returns what went wrong, if anything. A check that hangs is left behind, with its thread and its stream."""
     outcome = [f"no answer in {LIMIT_S:g} s"]
 
     def run() -> None:
@@ -118,12 +118,12 @@ def _check_device(device: torch.device) -> list[str]:
 def _check_collectives(group: dist.ProcessGroup, device: torch.device) -> list[str]:
     size, rank = group.size(), group.rank()
 
-    def held_by(sender: int) -> torch.Tensor:  # row r is meant for rank r; sums stay exact
+    def held_by(sender: int) -> torch.Tensor:  # Row r is meant for rank r. The values are small, so sums are exact.
         return (torch.arange(size * ELEMENTS, dtype=torch.int32).view(size, -1) + 7 * sender).remainder(251).float()
 
     mine, total = held_by(rank).to(device), sum(map(held_by, range(1, size)), held_by(0))
     got = mine.clone()
-    faults = []  # a rank goes on after a wrong value, or its peers would wait for it
+    faults = []  # A rank goes on after a wrong value, or its peers would wait for it.
     dist.all_reduce(got, group=group)
     faults += _differences("all_reduce", got, total)
     dist.reduce_scatter(got[0], list(mine.clone()), group=group)

@@ -1,4 +1,4 @@
-"""A job's data and weights, opened on the login node by the code that the job will run, and fetched from the hub."""
+"""Opens a job's data and weights on the login node with the job's own code, and fetches them from the hub."""
 
 import os
 import tempfile
@@ -30,12 +30,12 @@ from ..weights.source import ResumeSource
 
 
 def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
-    """Says what the job will say of them, and brings what it needs from the hub into the cache."""
+    """Prints the job's notes on its data and weights, and fetches what it needs from the hub into the cache."""
     source, has_weights = None, has_saved(config.run.dir) and verb != "verify"
     if verb != "eval":
         try:
             source = _find_source(config, resumes=verb == "train")
-        finally:  # a job that waits for its checkpoint has its data opened all the same
+        finally:  # A job that waits for its checkpoint still has its data checked.
             _open_data(source or ResumeSource(config), trains=verb == "train")
     else:
         open_tasks(config, Team(), say)
@@ -43,7 +43,7 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
             has_weights = weights != "init"
             if has_weights and not os.path.exists(os.path.expanduser(weights)):
                 raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
-    if config.lora.rank or not has_weights:  # a checkpoint of adapters lacks the weights under them
+    if config.lora.rank or not has_weights:  # A checkpoint of adapters lacks the base weights.
         model = config.model
         if config.lora.rank:
             model = (source.base if source else Base.of(config, glance_at)).model
@@ -52,7 +52,7 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
 
 
 def check_export(config: Config, format: str, tokenizer: str | None, fetch_weights: bool) -> None:
-    """A checkpoint of format 1 lacks its tokenizer, and one of adapters their base."""
+    """Checks an export. A checkpoint of format 1 needs its tokenizer fetched, and one of adapters their base."""
     checkpoint = glance_at(config.run.dir)
     check_same_file(config, checkpoint.config)
     check_not_diverging(checkpoint.state, checkpoint.path, config.run.dir)
@@ -78,7 +78,7 @@ def _open_data(source: ResumeSource, trains: bool) -> None:
 
 
 def _find_source(config: Config, resumes: bool) -> ResumeSource | None:
-    """What the job will resume or start from, checked against the config. None if this node cannot read it."""
+    """Returns what the job will resume or start from, checked against the config, or None if it is unreadable here."""
     folder, glance = CheckpointFolder(Path(config.run.dir, "checkpoints")), partial(glance_at, check_sizes=True)
     try:
         own = folder.to_resume(config.checkpoint.rollback_to) if resumes else None
@@ -91,7 +91,7 @@ def _find_source(config: Config, resumes: bool) -> ResumeSource | None:
 
 
 def _find_weights(model: ModelConfig, fetch: bool) -> bool:
-    """Whether they are on a disk now."""
+    """Returns whether the weights are on a disk now."""
     check_init_exists(model)
     if model.init != "pretrained":
         return True

@@ -1,4 +1,4 @@
-"""The batch script's process: it runs srun, and requeues the job if the run should go on.
+"""The keeper is the batch script's process. It runs srun, and requeues the job if the run should go on.
 
 It stands outside the ranks and their container, so it has Slurm's commands and outlives any rank.
 """
@@ -38,7 +38,7 @@ class Keeper:
         self._signalled = False
 
     def run(self, command: list[str]) -> int:
-        """The job's exit code."""
+        """Runs `command`, requeues the job if the run should go on, and returns the job's exit code."""
         for number in SIGNALS:  # A requeue sends SIGTERM, with work still to do.
             signal.signal(number, self._note_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
@@ -60,7 +60,7 @@ class Keeper:
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
         try:
             shutil.rmtree(self._status_folder, ignore_errors=True)
-            self._status_folder.mkdir(0o700, parents=True)  # What lies here decides on a requeue.
+            self._status_folder.mkdir(0o700, parents=True)  # The files in it decide on a requeue.
             return subprocess.Popen(command, env=os.environ | {FOLDER_VARIABLE: str(self._status_folder)})
         except OSError as error:
             raise Refusal(f"cannot start the ranks: {error}. Check run.dir, and the command after `--`.") from None
@@ -70,9 +70,9 @@ class Keeper:
             time.sleep(0.1)
             if self._signalled:
                 self._signalled = False
-                srun.send_signal(signal.SIGUSR1)  # srun passes this on; SIGTERM would make it kill the ranks.
+                srun.send_signal(signal.SIGUSR1)  # SIGTERM would make srun kill the ranks, not pass it on.
                 with suppress(Failure):
-                    if JobRecord.of(self._job).out_of_time:  # SIGKILL is near, so the requeue cannot wait for srun
+                    if JobRecord.of(self._job).out_of_time:  # SIGKILL is near, so the requeue cannot wait for srun.
                         return 1
         return srun.returncode
 

@@ -1,4 +1,4 @@
-"""Whether a job goes on after a start has ended. It is a pure function of what the keeper saw."""
+"""Decides whether a job goes on after a start has ended. It is a pure function of what the keeper saw."""
 
 from dataclasses import dataclass, field
 
@@ -7,8 +7,8 @@ from ..job.status import Status
 
 @dataclass(frozen=True)
 class Ending:
-    exit_code: int  # It is srun's.
-    statuses: dict[str, set[str]] = field(default_factory=dict)  # The nodes that reported each.
+    exit_code: int  # This is srun's exit code.
+    statuses: dict[str, set[str]] = field(default_factory=dict)  # It maps each status to the nodes that gave it.
     saved: bool = False  # This start left a new checkpoint.
     out_of_time: bool = False  # The time limit came before the ranks had left.
     nodes: int = 1
@@ -16,7 +16,7 @@ class Ending:
 
 @dataclass(frozen=True)
 class History:
-    """What a job remembers between its starts."""
+    """A job remembers this between its starts."""
 
     restarts: int = 0  # They count from the last new checkpoint.
     has_saved: bool = False
@@ -25,7 +25,7 @@ class History:
 @dataclass(frozen=True)
 class Decision:
     reason: str
-    exit_code: int = 1  # 0 lets chained jobs start, so it is for a finished run alone
+    exit_code: int = 1  # Only a finished run gets 0, since that lets chained jobs start.
     requeue: History | None = None
     exclude: frozenset[str] = frozenset()
 
@@ -50,7 +50,7 @@ def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> 
         return Decision("the command ended with no status from `ithaca train`; it must run that, and see run.dir")
     cause = "the time ran out" if ending.out_of_time else f"the ranks failed with exit code {ending.exit_code}"
     if not unfit and not ending.out_of_time and len(trying := statuses.get(Status.TRYING, ())) == 1:
-        unfit = frozenset(trying)  # Of several, all but one may only have been killed for its sake.
+        unfit = frozenset(trying)  # With several such nodes, one's crash may have killed the others.
     if unfit:
         cause = f"{', '.join(sorted(unfit))} failed the start-up check"
     if history.restarts >= max_restarts:

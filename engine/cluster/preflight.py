@@ -18,7 +18,7 @@ from ..plan.resolve import resolve
 from ..runtime.summary import setting_warnings
 from .commands import partition_nodes
 
-# What names each GPU among a node's resources and features. A slice of one is none of them.
+# These find each GPU's name among a node's resources and features. A MIG slice counts as none of them.
 _GPU_NAMES = {
     "h100": r"(.*[^a-z])?h100(?!\d)",
     "h200": r"(.*[^a-z])?h200(?!\d)",
@@ -52,7 +52,7 @@ def uses_gpus(device: str, hardware: str) -> bool:
 
 
 def find_hardware(slurm: SlurmConfig, device: str) -> str | None:
-    """None unless the config says, or all of the partition's nodes name the same GPU."""
+    """Returns the hardware that the config names, or the GPU that all of the partition's nodes name, or None."""
     if slurm.hardware != "auto":
         return slurm.hardware
     if device == "cpu":
@@ -66,7 +66,7 @@ def find_hardware(slurm: SlurmConfig, device: str) -> str | None:
 
 
 def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
-    """The keys to freeze, by section: the `auto` choices that the plan was made for, where the hardware is known."""
+    """Returns the keys to freeze, by section: the plan's choices for `auto`, where the hardware is known."""
     slurm, layout = config.slurm, config.parallel.layout(config.slurm.ranks)
     check_storable(config, layout)
     known = find_hardware(slurm, config.train.device)

@@ -1,4 +1,4 @@
-"""From a config to a batch script. A template runs as it is, so rendering replaces whole lines of it."""
+"""Renders a config as a batch script. A template runs as it is, so rendering replaces whole lines of it."""
 
 import os
 import re
@@ -18,24 +18,24 @@ ON_ALL_RANKS = ("train", "verify", "eval", "doctor")
 _SITE = "# The site's modules and environment."
 _KEEPER = "# `keep` runs"
 _MOVE_THE_CACHE = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")  # These hide what `ithaca submit` has fetched.
-# A directive of the user's, and the template's that it cannot stand beside.
+# A user's directive on the left replaces the template's on the right, with which it conflicts.
 _REPLACES = {"no-requeue": "requeue", "mem-per-cpu": "mem", "mem-per-gpu": "mem"}
 _REPLACES |= dict.fromkeys(("gpus", "gpus-per-task"), "gpus-per-node")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """What one job runs."""
+    """Describes what one job runs."""
 
     verb: str
     arguments: list[str]
     run_dir: Path  # It is absolute.
     gpus: bool
     after: str | None
-    offline: bool  # All that it needs from the hub is in the cache.
-    paths: list[str]  # What it reads and writes outside run.dir, which a container must mount.
+    offline: bool  # All that the job needs from the hub is in the cache.
+    paths: list[str]  # The job uses these outside run.dir, so a container must mount them.
     pins: list[str]  # These files keep its checkpoints from being pruned until it ends.
-    plugins: list[str]  # Those of the command line.
+    plugins: list[str]  # These were named on the command line.
 
 
 def render(request: Request, slurm: SlurmConfig, environment: Environment) -> str:
@@ -63,7 +63,7 @@ def render(request: Request, slurm: SlurmConfig, environment: Environment) -> st
 
 
 def _directives(given: dict[str, str | None], slurm: SlurmConfig, request: Request) -> dict[str, str | None]:
-    """The template's, then the config's keys, then `slurm.directives`. Each replaces the earlier."""
+    """Merges the template's directives, the config's keys and `slurm.directives`. Each replaces the earlier."""
     if "\\" in str(run_dir := request.run_dir):
         raise Refusal(f"run.dir={str(run_dir)!r} has a backslash, which Slurm drops from a log's path. Choose another.")
     chosen = {
@@ -126,7 +126,7 @@ def _command(slurm: SlurmConfig, request: Request) -> str:
 
 
 def _mounts(asked: list[str], request: Request) -> list[str]:
-    """The folders that the job names, at the same paths inside, and then the user's."""
+    """Returns the folders that the job names, at the same paths inside the container, and then the user's mounts."""
     paths = [*request.paths, *(name for name in request.plugins if name.endswith(".py"))]
     folders = {Path.cwd(), request.run_dir}
     for path in paths + [hub.HF_HUB_CACHE] * os.path.exists(hub.HF_HUB_CACHE):

@@ -1,1 +1,1 @@
-"""A job's processes: where each rank is, how it starts, and how all of them end together."""
+"""Starts a job's processes, tells each rank where it is, and ends all of them together."""

@@ -11,10 +11,10 @@ PREFIX = "ithaca-private-"
 
 
 def private_folder(env: Mapping[str, str]) -> Path:
-    """This user's folder on the node's own disk, where ranks of other nodes do not race for it. Later jobs reuse it."""
+    """Returns this user's folder on the node's own disk, where no other node races for it. Later jobs reuse it."""
     scratch = env.get("SLURM_TMPDIR", "")
     base = Path(scratch if os.access(scratch, os.W_OK) else tempfile.gettempdir())
-    if base.name.startswith(PREFIX) and _is_private(base):  # this is a rank, or a rank's helper
+    if base.name.startswith(PREFIX) and _is_private(base):  # A rank or its child has the folder as its TMPDIR.
         return base
     prefix = f"{PREFIX}{os.geteuid()}-"
     found = min(filter(_is_private, base.glob(f"{prefix}*")), default=None)
@@ -22,7 +22,7 @@ def private_folder(env: Mapping[str, str]) -> Path:
 
 
 def cache_variables(env: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """The variables that put the compilers' caches in `folder`, but for those that the user has set."""
+    """Returns the variables that put the compilers' caches in `folder`, except those that the user has set."""
     places = {"TORCHINDUCTOR_CACHE_DIR": folder / "inductor", "TRITON_CACHE_DIR": folder / "triton"}
     # Importing the compiler puts torch's default into the environment, as if the user had chosen it.
     torchs_own = os.path.join(tempfile.gettempdir(), "torchinductor_")
@@ -30,7 +30,7 @@ def cache_variables(env: Mapping[str, str], folder: Path) -> dict[str, str]:
 
 
 def use_private_caches() -> None:
-    """Sets those variables in this process, which `launch` may not have started."""
+    """Sets the caches' variables in this process, which `launch` may not have started."""
     os.environ.update(cache_variables(os.environ, private_folder(os.environ)))
 
 

@@ -18,17 +18,17 @@ HANDSHAKE_TIMEOUT_S = 30
 
 
 class Coordinator:
-    """Rank 0's end of the connections to all other supervisors."""
+    """Holds the connections from rank 0's supervisor to all other supervisors."""
 
     def __init__(self, listener: socket.socket, secret: str) -> None:
         listener.setblocking(False)
         self._listener, self._secret = listener, secret
-        self._strangers: dict[Wire, tuple[str, float]] = {}  # each one's challenge, and its deadline
-        self._members: dict[Wire, Message] = {}  # each one's greeting
+        self._strangers: dict[Wire, tuple[str, float]] = {}  # Each caller has a challenge and a deadline.
+        self._members: dict[Wire, Message] = {}  # Each admitted supervisor has sent a greeting.
 
     @property
     def greetings(self) -> list[Message]:
-        """Each member's rank and host, and the address at which it reached the coordinator."""
+        """Each greeting has a supervisor's rank and host, and the address at which it reached the coordinator."""
         return list(self._members.values())
 
     def admit(self) -> None:
@@ -39,7 +39,7 @@ class Coordinator:
                 connection.settimeout(SEND_TIMEOUT_S)
                 self._strangers[Wire(connection)] = secrets.token_hex(16), time.monotonic() + HANDSHAKE_TIMEOUT_S
         for wire, (challenge, deadline) in list(self._strangers.items()):
-            for message in wire.receive()[:2]:  # a handshake has no more
+            for message in wire.receive()[:2]:  # A handshake has only two messages.
                 if "challenge" in message:
                     answer = signature(self._secret, "coordinator", message["challenge"])
                     wire.send({"signature": answer, "challenge": challenge})
@@ -74,7 +74,7 @@ class Coordinator:
     def close(self) -> None:
         self.stop_admitting()
         for wire in self._members:
-            wire.receive()  # closing with unread data resets the connection, and may lose the verdict
+            wire.receive()  # Closing with unread data resets the connection, and may lose the verdict.
             wire.close()
 
 
@@ -94,7 +94,7 @@ def call_coordinator(address: str, port: int, secret: str, rank: int) -> Wire:
 
 
 def signature(secret: str, role: str, challenge: object = "") -> str:
-    """The role keeps one end's answer from serving as the other's."""
+    """Signs a challenge. The role is signed too, so that one end's answer cannot be replayed as the other's."""
     return hmac.new(ascii(secret).encode(), f"{role} {challenge!a}".encode(), "sha256").hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""A rank's flight record: torch's log of its latest collectives. In a stall, its supervisor asks for it.
+"""A rank's flight record is torch's log of its latest collectives. In a stall, its supervisor asks for it.
 
 Torch can also dump NCCL's record through a pipe, but that needs the GIL just as this thread does, and gives a pickle.
 """
@@ -26,12 +26,12 @@ def answer_requests(wire: Wire, rank: int) -> None:
 
 
 def _answer(wire: Wire, folder: Path, rank: int) -> None:
-    """The summary goes first, since the disk may be what the job is stuck on."""
+    """Sends the summary before it writes the files, since the disk may be what the job is stuck on."""
     texts = flight_records()
     records = [json.loads(text).get("entries", []) for text in texts.values()]
     wire.send({"kind": "flight record", "progress": summarise(records, own_groups())})
     kept_in = ""
-    with suppress(OSError):  # among other causes, `verify` and `doctor` have no run folder
+    with suppress(OSError):  # For example, `verify` and `doctor` have no run folder.
         folder.mkdir(exist_ok=True)
         for backend, text in texts.items():
             (folder / f"rank-{rank}.{backend}.json").write_bytes(text)
@@ -46,7 +46,7 @@ def summarise(records: list[list[Entry]], groups: dict[str, list[int]]) -> Progr
     for entries in records:
         for entry, state in _with_states(entries):
             group = entry["process_group"][0]
-            if group not in groups:  # it has been destroyed
+            if group not in groups:  # The group has been destroyed.
                 continue
             if state == "queued":
                 progress["device_is_behind"] = True
@@ -62,7 +62,7 @@ def summarise(records: list[list[Entry]], groups: dict[str, list[int]]) -> Progr
 
 
 def _with_states(entries: list[Entry]) -> list[tuple[Entry, str]]:
-    """Each operation as done, running, or queued: launched by the host, but not yet reached by its GPU."""
+    """Marks each operation as done, running, or queued: launched by the host, but not yet reached by its GPU."""
     # Gloo has no start events, nor has NCCL without TORCH_NCCL_ENABLE_TIMING. There a launch is all that is known.
     knows_starts = any(entry["time_discovered_started_ns"] for entry in entries)
 

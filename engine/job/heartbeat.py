@@ -1,4 +1,4 @@
-"""What passes between a rank and its supervisor. It needs no torch, so it works from the rank's first moment."""
+"""Carries a rank's progress and stop requests. It needs no torch, so it works from the rank's first moment."""
 
 import signal
 import time
@@ -9,13 +9,13 @@ from .report import say
 from .wire import Wire
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-SAME_CTRL_C_S = 0.1  # wrappers such as `timeout` deliver one signal twice
+SAME_CTRL_C_S = 0.1  # Wrappers such as `timeout` deliver one signal twice.
 STACK_SIGNAL = signal.SIGUSR2
 START_UP = "start-up"
 
 
 class Heartbeat:
-    """Without a wire, nobody is watching."""
+    """Reports progress to the supervisor at the other end of `wire`, if there is one."""
 
     def __init__(self, wire: Wire | None = None) -> None:
         self.stop_requested = False
@@ -44,13 +44,13 @@ class Heartbeat:
 
 
 class CtrlC:
-    """The first asks the job to stop, as rank 0 then says, and the second ends it at once."""
+    """The first Ctrl-C asks the job to stop, which rank 0 announces. The second ends it at once."""
 
     def __init__(self, rank: int) -> None:
         self._rank, self._first_at = rank, None
 
     def is_second(self) -> bool:
-        """Call it for each SIGINT."""
+        """Records a SIGINT, and returns whether it is the second Ctrl-C."""
         if self._first_at is None:
             self._first_at = time.monotonic()
             if self._rank == 0:

@@ -15,14 +15,14 @@ MAX_BYTES = 4096
 
 
 class Invitation(BaseModel):
-    address: str | None  # None where only MASTER_ADDR can say it
+    address: str | None  # It is None where only MASTER_ADDR can give it.
     port: int = Field(gt=0, lt=2**16)
     secret: str
 
 
 @contextmanager
 def posted(invitation: Invitation, job: str, folders: Sequence[Path]) -> Iterator[None]:
-    """It lies in each of the folders that can be written, and leaves no trace. Raises an OSError if none can."""
+    """Keeps the invitation in each writable folder during the block. Raises an OSError if none is writable."""
     with ExitStack() as cleanup:
         errors = []
         for folder in folders:
@@ -44,14 +44,14 @@ def posted(invitation: Invitation, job: str, folders: Sequence[Path]) -> Iterato
 
 
 def invitations(job: str, folders: Sequence[Path]) -> Iterator[Invitation]:
-    """Finds those with the job's name. A killed start may have left one, so only a coordinator's answer proves it."""
+    """Yields the job's invitations. A killed start may have left one, so only a coordinator's answer proves it."""
     for folder in folders:
         for parent in reversed(folder.parents):
-            with suppress(OSError):  # NFS remembers that a name was missing, until its folder is opened again
+            with suppress(OSError):  # NFS remembers that a name was missing until its folder is opened again.
                 os.close(os.open(parent, os.O_RDONLY))
         with suppress(OSError):
             for path in folder.glob(f"{PREFIX}{job}-*"):
-                with suppress(OSError, ValueError):  # it is gone, or not yet whole
+                with suppress(OSError, ValueError):  # The file is gone, or only partly written.
                     if path.is_file() and _is_ours(path):
                         with path.open("rb") as file:
                             content = file.read(MAX_BYTES)
@@ -67,5 +67,5 @@ def _is_ours(path: Path) -> bool:
 
 
 def _remove(path: Path) -> None:
-    with suppress(OSError):  # somebody has put the folder to use
+    with suppress(OSError):  # The folder may have come into use meanwhile.
         path.rmdir() if path.is_dir() else path.unlink()

@@ -1,4 +1,4 @@
-"""What a rank's program knows of the job."""
+"""A rank's program reaches its peers and the watchdog through a `Job`."""
 
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Job:
-    """`launch` makes one for each rank. Where the default group exists, all ranks may also call `Job()`: unwatched."""
+    """`launch` makes one for each rank. With a default group, all ranks may also call `Job()`, which is unwatched."""
 
     def __init__(
         self,
@@ -28,8 +28,8 @@ class Job:
     ) -> None:
         self.rank, self.world_size, self.device = dist.get_rank(), dist.get_world_size(), torch.device(device)
         self.local_world_size = local_world_size or self.world_size
-        self.backstop = backstop  # for process groups: so long that the watchdog, which can name the rank, comes first
-        # For the main thread's small agreements. Another thread needs a group of its own.
+        self.backstop = backstop  # Process groups time out after this, later than the watchdog, which can name a rank.
+        # The main thread's small collectives use this group. Another thread needs one of its own.
         self.host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=backstop, group_desc="host"))
         self._heartbeat = heartbeat or Heartbeat()
         use_private_caches()
@@ -40,19 +40,19 @@ class Job:
         return self._heartbeat.stop_requested
 
     def request_stop(self) -> None:
-        """What SIGTERM, SIGUSR1 and the first Ctrl-C do."""
+        """Asks the job to save and leave, as SIGTERM, SIGUSR1 and the first Ctrl-C do."""
         self._heartbeat.request_stop()
 
     def beat(self) -> None:
-        """Tell the watchdog of progress that all ranks make. In a stall, it suspects the one with the fewest beats."""
+        """Reports progress that all ranks make. In a stall, the watchdog suspects the rank with the fewest beats."""
         self._heartbeat.beat()
 
     def tick(self) -> None:
-        """Tell it of progress that is this rank's own."""
+        """Reports progress that only this rank makes."""
         self._heartbeat.tick()
 
     def from_all(self, own: T, kind: type[T] | None = None) -> list[T]:
-        """Each rank's value. All ranks call it together. A dataclass or a named tuple needs its type as `kind`."""
+        """Gathers each rank's value. All ranks call it. A dataclass or a named tuple needs its type as `kind`."""
         adapter = TypeAdapter[T](kind) if kind else None
         contents = all_gather_bytes(encode(adapter.dump_python(own) if adapter else own), self.host_group)
         self.beat()

@@ -1,4 +1,4 @@
-"""How the supervisors of a torchrun or srun job find rank 0's, before any rank starts.
+"""Connects the supervisors of a torchrun or srun job to rank 0's, before any rank starts.
 
 Nobody can work out where rank 0 is: Slurm may put it on any node of the step's list.
 """
@@ -26,25 +26,23 @@ from .wire import LOOPBACK, Wire, is_loopback, listen
 SECRET_VARIABLE, LEAST_SECRET_CHARACTERS = "ITHACA_SECRET", 16
 TICK_S, MOST_TICK_S = 0.05, 2
 NOTE_AFTER_S = 60
-AFTER_A_SIGNAL_S = 10  # a job that is only starting may still meet, and then stops in good order
+AFTER_A_SIGNAL_S = 10  # A job that is still starting gets this long to meet, so that it can stop in good order.
 
 
 @dataclass(frozen=True)
 class StoreAddress:
-    """Where the ranks meet."""
-
     host: str
     port: int
-    prefix: str  # of its keys, so that no other job's are taken for this one's
+    prefix: str  # It starts the store's keys, so that no other job's are taken for this one's.
 
 
 class Meeting:
-    """One supervisor's side. What it opens stays open until `held` is closed. The caller blocks the stop signals."""
+    """Connects one supervisor. Its sockets stay open until `held` is closed. The caller blocks the stop signals."""
 
     def __init__(self, run: RunConfig, eval_dir: str | None, place: Placement, held: ExitStack) -> None:
         self.coordinator: Coordinator | None = None
         self.uplink: Wire | None = None
-        self.store_fd: int | None = None  # rank 0's store takes over this listening socket
+        self.store_fd: int | None = None  # Rank 0's store takes over this listening socket.
         self._place, self._held, self._job = place, held, job_name(place, os.environ)
         self._master, self._master_port = master_address(place, os.environ), master_port(place, os.environ)
         self._limit_s = max(run.timeout_s, run.long_timeout_s)
@@ -54,7 +52,7 @@ class Meeting:
         self._agreed = self._agreed_invitation()
 
     def host(self) -> StoreAddress:
-        """Rank 0 waits for all, even with an error to tell: those that came later would wait for it in vain."""
+        """Runs on rank 0. It waits for all even if it has an error, or those that come later would wait in vain."""
         address = own_address(self._place)
         bound, secret = address or self._master or "", self._agreed.secret if self._agreed else secrets.token_hex(32)
         # Torchrun's own store holds MASTER_PORT, and listens on every interface even for a job on one node.
@@ -80,7 +78,7 @@ class Meeting:
         return StoreAddress(host, port, signature(secret, "store"))
 
     def attend(self) -> StoreAddress:
-        """The other ranks call this. If rank 0 calls the job off, it raises a Failure without a message."""
+        """Runs on the other ranks. If rank 0 calls the job off, it raises a Failure without a message."""
         self.uplink, secret = self._find_coordinator()
         self._held.callback(self.uplink.close)
         for _ in self._ticks(self._limit_s + LEAST_SILENCE_S):
@@ -94,7 +92,7 @@ class Meeting:
         raise Failure("rank 0 is gone: it was killed, or its node failed.")
 
     def _agreed_invitation(self) -> Invitation | None:
-        """Nodes that share no folder are given all that an invitation would tell them."""
+        """Builds the invitation from the environment, for nodes that share no folder."""
         if (secret := os.environ.get(SECRET_VARIABLE)) is None:
             return None
         if len(secret) < LEAST_SECRET_CHARACTERS or not self._master or not 0 < self._master_port < 2**16 - 1:
@@ -125,7 +123,7 @@ class Meeting:
         absent, waited_s = set(range(1, self._place.world_size)), 0.0
         for waited_s in self._ticks(self._limit_s):  # noqa: B007
             coordinator.admit()
-            for event in coordinator.events():  # before the start, a member's only news is its death
+            for event in coordinator.events():  # Before the start, the only event is a supervisor's death.
                 raise Failure(event["fault"]["message"])
             if not (absent := absent - {greeting["rank"] for greeting in coordinator.greetings}):
                 return
@@ -161,7 +159,7 @@ class Meeting:
 
     @staticmethod
     def _ticks(limit_s: float, slow_down: bool = False) -> Iterator[float]:
-        """The seconds so far, until the limit, or until soon after a signal to stop. Slowing down spares the disk."""
+        """Yields the seconds waited, until the limit or soon after a stop signal. Slowing down spares the disk."""
         start = time.monotonic()
         while (waited_s := time.monotonic() - start) <= limit_s:
             yield waited_s

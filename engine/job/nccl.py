@@ -1,4 +1,4 @@
-"""NCCL's variables for a run. NCCL reads them when its first communicator is made, which is at its first collective."""
+"""Sets NCCL's variables. NCCL reads them when it makes its first communicator, which is at its first collective."""
 
 import os
 import pwd
@@ -19,12 +19,12 @@ from .status import node_name
 
 SITE_FILE = Path("/etc/nccl.conf")
 FIRST_WITH_SHARED_GPUS = (2, 30)
-CTAS_ON_A_SHARED_GPU = 16  # for one collective of all its ranks; kernels that wait for each other must fit together
+CTAS_ON_A_SHARED_GPU = 16  # The GPU's ranks share these, since kernels that wait for each other must fit together.
 
 
 @dataclass(frozen=True)
 class Setting:
-    """One variable. If no config key needs it, it is a default, and the user's own value wins."""
+    """If no config key needs the variable, its value is a default, and the user's own value wins."""
 
     name: str
     value: str
@@ -38,7 +38,7 @@ def configure_nccl(job: Job, *, deterministic: bool, share_gpus: bool) -> None:
     given = given_variables(os.environ)
     # Kernels of different communicators can deadlock unless they start in the order of their launches.
     settings = [Setting("NCCL_LAUNCH_ORDER_IMPLICIT", "1")]
-    if deterministic:  # Ring is the one algorithm that every collective has
+    if deterministic:  # Ring is the one algorithm that every collective has.
         settings.append(Setting("NCCL_ALGO", "Ring", "train.deterministic=true"))
     if (sharers := ranks_per_gpu(job, share_gpus)) > 1:
         one_node = len(set(job.from_all(node_name()))) == 1
@@ -51,7 +51,7 @@ def configure_nccl(job: Job, *, deterministic: bool, share_gpus: bool) -> None:
 
 
 def ranks_per_gpu(job: Job, share_gpus: bool) -> int:
-    """The most ranks that any one GPU of the job has. All ranks call it together."""
+    """Returns the most ranks that any one GPU of the job has. All ranks call it together."""
     if not share_gpus or job.device.type != "cuda":
         return 1
     # An index would not do: Slurm may show each task its own GPU as number 0.
@@ -60,9 +60,9 @@ def ranks_per_gpu(job: Job, share_gpus: bool) -> int:
 
 
 def given_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """What NCCL would see: the environment, over the user's nccl.conf, over the site's."""
+    """Returns what NCCL would see: the environment overrides the user's nccl.conf, which overrides the site's."""
     files = [SITE_FILE]
-    with suppress(KeyError):  # a container may have no entry for this user
+    with suppress(KeyError):  # A container may have no entry for this user.
         files.append(Path(env.get("NCCL_CONF_FILE") or Path(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf")))
     found: dict[str, str] = {}
     for file in files:
@@ -90,7 +90,7 @@ def _for_shared_gpus(sharers: int, rank: int, one_node: bool, given: Mapping[str
 
 
 def _missing(settings: list[Setting], given: Mapping[str, str]) -> list[Setting]:
-    """The settings that are still to be made. A user's value that contradicts a needed one is refused."""
+    """Returns the settings that the user has not made. A value that contradicts a needed one is refused."""
     for setting in settings:
         value = given.get(setting.name, setting.value)
         if setting.needed_by and value.lower() != setting.value.lower():

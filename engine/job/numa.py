@@ -18,15 +18,15 @@ from .status import node_name
 
 SYS = Path("/sys")
 NODES, CPUS = "devices/system/node", "devices/system/cpu"
-ENOUGH_CPUS = 4  # for the main thread, NCCL's proxy, the loader and the checkpoint's writer
+ENOUGH_CPUS = 4  # The main thread, NCCL's proxy, the loader and the checkpoint's writer each need one.
 
 
 class Seat(NamedTuple):
-    """What a rank tells the others before it binds itself."""
+    """Each rank sends this to the others before it binds itself."""
 
     host: str
-    allowed: frozenset[int]  # the CPUs that its launcher lets it use
-    numa_node: int | None  # its GPU's
+    allowed: frozenset[int]  # Its launcher lets it use these CPUs.
+    numa_node: int | None  # Its GPU is on this node.
 
 
 def bind_near_gpu(job: Job, keep_threads: bool) -> None:
@@ -35,8 +35,8 @@ def bind_near_gpu(job: Job, keep_threads: bool) -> None:
     seats = job.from_all(own, Seat)
     rivals = [rank for rank, seat in enumerate(seats) if (seat.host, seat.allowed) == (own.host, own.allowed)]
     cpus = share_cpus(own.allowed, [seats[rank].numa_node for rank in rivals])[rivals.index(job.rank)]
-    for thread in psutil.Process().threads():  # CUDA and gloo have started some; later ones inherit the mask
-        with suppress(OSError):  # it has ended, or the sandbox forbids binding
+    for thread in psutil.Process().threads():  # CUDA and gloo have started some. Later ones inherit the mask.
+        with suppress(OSError):  # The thread has ended, or a sandbox forbids binding.
             os.sched_setaffinity(thread.id, cpus)
     if not keep_threads:
         torch.set_num_threads(min(torch.get_num_threads(), len(cpus)))
@@ -49,7 +49,7 @@ def share_cpus(allowed: frozenset[int], gpu_nodes: Sequence[int | None]) -> list
     for home in set(homes) - {None}:
         near, ranks = cpus_of(home) & allowed, [rank for rank, own in enumerate(homes) if own == home]
         cpus_each, cores = len(near) / len(ranks), _physical_cores(near)
-        if cpus_each < min(ENOUGH_CPUS, len(allowed) / len(homes)):  # far cores are better than too few
+        if cpus_each < min(ENOUGH_CPUS, len(allowed) / len(homes)):  # Far cores are better than too few.
             continue
         for rank, part in zip(ranks, even_parts(range(len(cores)), len(ranks)), strict=True):
             own = frozenset(cpu for core in part for cpu in cores[core])
@@ -63,7 +63,7 @@ def pci_address(device: torch.device) -> str:
 
 
 def numa_node_of(address: str) -> int | None:
-    """None where the firmware or a virtual machine does not say."""
+    """Returns None where the firmware or a virtual machine does not say."""
     text = _read(f"bus/pci/devices/{address}/numa_node")
     return int(text) if text.isdecimal() else None
 
@@ -73,7 +73,7 @@ def cpus_of(node: int | None) -> frozenset[int]:
 
 
 def _nearest_node(node: int | None, allowed: frozenset[int]) -> int | None:
-    """It is the GPU's own if the job has a CPU there. A socket may be several nodes, and Slurm may give only some."""
+    """Returns the GPU's node, or the nearest with an allowed CPU, since Slurm may give only part of a socket."""
     if cpus_of(node) & allowed:
         return node
     distances = zip(
@@ -83,7 +83,7 @@ def _nearest_node(node: int | None, allowed: frozenset[int]) -> int | None:
 
 
 def _physical_cores(cpus: Collection[int]) -> list[list[int]]:
-    """The hardware threads of one core stay together, so that no two ranks compete for it."""
+    """Groups the hardware threads by core, so that no two ranks compete for one."""
     cores: dict[str, list[int]] = {}
     for cpu in sorted(cpus):
         cores.setdefault(_read(f"{CPUS}/cpu{cpu}/topology/thread_siblings_list") or str(cpu), []).append(cpu)

@@ -1,4 +1,4 @@
-"""Where a process stands in a job that torchrun or srun started, and which devices and cores are its own."""
+"""Reads a process's place in a job that torchrun or srun started, and finds its device and its cores."""
 
 import os
 import re
@@ -15,17 +15,15 @@ from .wire import LOOPBACK
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """One rank's place."""
-
     rank: int
     world_size: int
     local_rank: int
     local_world_size: int
-    launcher: str = "ithaca"  # or torchrun, srun
+    launcher: str = "ithaca"  # It may also be torchrun or srun.
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str]) -> "Placement | None":
-        """None outside a job. torchrun's variables come first, since srun may have started torchrun."""
+        """Returns None outside a job. torchrun's variables come first, since srun may have started torchrun."""
         if "RANK" in env and "WORLD_SIZE" in env and not _copied_from_slurm(env):
             world_size = _number(env, "WORLD_SIZE", 1)
             rank = _number(env, "RANK", 0, world_size)
@@ -55,7 +53,7 @@ class Placement:
         if share_gpus:
             return self.local_rank % visible
         unbound = "gpu:none" in os.environ.get("SLURMD_TRES_BIND", "")
-        if visible == 1 and self.launcher == "srun" and not unbound:  # Slurm has bound one GPU to each task
+        if visible == 1 and self.launcher == "srun" and not unbound:  # Slurm has bound one GPU to each task.
             return 0
         if self.local_world_size > visible:
             raise Refusal(
@@ -68,9 +66,9 @@ class Placement:
     def threads(self, env: Mapping[str, str]) -> int:
         cores = len(os.sched_getaffinity(0))
         granted = self.launcher == "srun" and "SLURM_CPUS_PER_TASK" in env and _number(env, "SLURM_CPUS_PER_TASK", 1)
-        if 0 < granted <= cores:  # Slurm may be told of more CPUs than a node has
+        if 0 < granted <= cores:  # Slurm may be told of more CPUs than a node has.
             return granted
-        with suppress(OSError, ValueError):  # a container's quota; "max" if there is none
+        with suppress(OSError, ValueError):  # A container may have a quota. Without one, the file says "max".
             quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
             cores = min(cores, int(quota) // int(period))
         return max(1, cores // self.local_world_size)
@@ -90,12 +88,12 @@ def master_address(place: Placement, env: Mapping[str, str]) -> str | None:
 
 
 def master_port(place: Placement, env: Mapping[str, str]) -> int:
-    """0 stands for any free port."""
+    """Returns 0 for any free port."""
     return 0 if place.launcher == "srun" and not env.get("MASTER_PORT") else _number(env, "MASTER_PORT", 1, 2**16)
 
 
 def own_address(place: Placement) -> str | None:
-    """Where the others reach this rank, if it can tell. Only rank 0 asks, since Slurm limits a user's requests."""
+    """Returns this rank's address, if it can tell. Only rank 0 asks, since Slurm limits a user's requests."""
     if place.on_one_node:
         return LOOPBACK
     if place.launcher != "srun":
@@ -115,7 +113,7 @@ def _copied_from_slurm(env: Mapping[str, str]) -> bool:
 
 
 def _tasks_on_this_node(env: Mapping[str, str]) -> int:
-    """Reads it from Slurm's list, such as `8(x2),4`."""
+    """Reads the count from Slurm's list, such as `8(x2),4`."""
     counts, node = _text(env, "SLURM_STEP_TASKS_PER_NODE"), _number(env, "SLURM_NODEID", 0)
     for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
         node -= int(repeats or 1)

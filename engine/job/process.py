@@ -1,4 +1,4 @@
-"""A rank as its supervisor sees it: a child process, and the events that it gives rise to."""
+"""Starts a rank as a child of its supervisor, and turns what the child does into events."""
 
 import os
 import pickle
@@ -24,19 +24,19 @@ from .wire import Message, Wire, is_loopback
 
 @dataclass(frozen=True)
 class Orders:
-    """All that a rank is told."""
+    """The supervisor pickles this for a rank, which is told nothing else."""
 
     main: str
     config: Config
     place: Placement
-    arguments: tuple[object, ...] = ()  # for `main`, after the config and the job
-    store_fd: int | None = None  # the file in which local ranks meet, or the socket on which rank 0's store listens
-    store: StoreAddress | None = None  # for the ranks of torchrun and srun
+    arguments: tuple[object, ...] = ()  # `main` gets these after the config and the job.
+    store_fd: int | None = None  # It is the local ranks' FileStore, or the socket on which rank 0's store listens.
+    store: StoreAddress | None = None  # Only the ranks of torchrun and srun have one.
     threads_are_given: bool = field(default_factory=lambda: "OMP_NUM_THREADS" in os.environ)
 
 
 class RankProcess:
-    """It has a session of its own, so a signal to the job's process group reaches neither it nor its helpers."""
+    """A rank has its own session, so a signal to the job's process group reaches neither it nor its children."""
 
     def __init__(self, orders: Orders) -> None:
         self.rank, self.ended = orders.place.rank, False
@@ -63,7 +63,7 @@ class RankProcess:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def events(self, with_status: bool) -> list[Message]:
-        exit_code = self._process.poll()  # before reading, so that its last words are not missed
+        exit_code = self._process.poll()  # Polling comes before reading, so that no last message is missed.
         events = []
         for message in self.wire.receive():
             if message["kind"] == "progress":
@@ -80,14 +80,14 @@ class RankProcess:
             self._stack_bytes = None if is_whole else len(stack)
             if is_whole:
                 events.append({"kind": "stack", "rank": self.rank, "threads": read_threads(stack)})
-                # Only now, since faulthandler may crash on a thread that runs while it is read.
+                # The request comes only now, since faulthandler may crash on a thread that runs while it is read.
                 self.wire.send({"kind": "flight record", "folder": self._record_folder})
         if with_status and not self.ended:
             events.append({**self._status, "stopped": self._is_stopped()})
         return events
 
     def ask_for_stack(self, record_folder: str) -> None:
-        """Its flight record follows, and is kept in that folder."""
+        """Asks the rank for its stack, and afterwards for its flight record, which it writes to `record_folder`."""
         self._stack_bytes, self._record_folder = 0, record_folder
         self._stack_file.truncate(0)
         self._stack_file.seek(0)
@@ -102,7 +102,7 @@ class RankProcess:
             os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver cannot die yet
+        with suppress(subprocess.TimeoutExpired):  # A process that is stuck in a driver cannot die yet.
             self._process.wait(5)
         self.wire.close()
         self._stack_file.close()
@@ -132,7 +132,7 @@ class RankProcess:
 def _environment(place: Placement, store: StoreAddress | None = None) -> dict[str, str]:
     env = {"OMP_NUM_THREADS": str(place.threads(os.environ)), **os.environ}
     env |= {name.upper(): str(value) for name, value in asdict(place).items() if name != "launcher"}
-    if "PYTORCH_CUDA_ALLOC_CONF" not in env:  # buffers change size with the documents, and would fragment a GPU
+    if "PYTORCH_CUDA_ALLOC_CONF" not in env:  # Buffers change size with the documents, and would fragment a GPU.
         env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     # Torch reads these when it makes a group. Start events tell a GPU that hangs from those that wait for it.
     env.setdefault("TORCH_FR_BUFFER_SIZE", env.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"))
@@ -140,6 +140,6 @@ def _environment(place: Placement, store: StoreAddress | None = None) -> dict[st
     # Several compilers ignore their cache's variable for some files, and take a fixed name in the temporary folder.
     folder = private_folder(env)
     env |= cache_variables(env, folder) | {"TMPDIR": str(folder)}
-    if not store or is_loopback(store.host):  # the whole job is on this machine
+    if not store or is_loopback(store.host):  # The whole job is on this machine.
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return env

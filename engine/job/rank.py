@@ -1,4 +1,4 @@
-"""A rank's process, from a fresh interpreter to its exit. Torch is imported late: a signal may come at any moment."""
+"""Runs a rank, from a fresh interpreter to its exit. Torch is imported late, since a signal may come at any moment."""
 
 import faulthandler
 import fcntl
@@ -38,10 +38,10 @@ def main(orders_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoRet
     for number in STOP_SIGNALS:
         signal.signal(number, heartbeat.request_stop)
     faulthandler.enable(stack_fd)
-    faulthandler.register(STACK_SIGNAL, stack_fd)  # in C, so it answers while the GIL is held
+    faulthandler.register(STACK_SIGNAL, stack_fd)  # The handler is in C, so it answers while the GIL is held.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # a rank may be killed at any moment
+        sys.stdout.reconfigure(line_buffering=True)  # A rank may be killed at any moment.
     fault = None
     try:
         _run(orders_fd, wire, heartbeat)
@@ -51,11 +51,11 @@ def main(orders_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoRet
         with suppress(Exception):
             stream.flush()
     wire.send({"kind": "ended", "fault": fault and asdict(fault)})
-    os._exit(fault.exit_code if fault else 0)  # an ordinary exit would wait for threads that are stuck in collectives
+    os._exit(fault.exit_code if fault else 0)  # An ordinary exit would wait for threads that are stuck in collectives.
 
 
 def _die_with_supervisor(lifeline_fd: int) -> None:
-    """When the pipe's other end closes, the kernel kills this rank and its helpers, whatever state they are in."""
+    """When the pipe's other end closes, the kernel kills this rank and its children, whatever state they are in."""
     fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
@@ -67,10 +67,10 @@ def _die_with_supervisor(lifeline_fd: int) -> None:
 
 def _run(orders_fd: int, wire: Wire, heartbeat: Heartbeat) -> None:
     with heartbeat.long_phase(START_UP):
-        with open(orders_fd, "rb") as file:  # written by this process's parent
+        with open(orders_fd, "rb") as file:  # This process's parent wrote it, so it is safe to unpickle.
             sys.path[:] = pickle.load(file)
             orders = pickle.load(file)
-        gc.disable()  # the imports make a million objects that live for good: no collection need ever walk them
+        gc.disable()  # The imports make a million objects that live for good, so no collection need ever walk them.
         from .rendezvous import join, leave
 
         job = join(orders, wire, heartbeat)
@@ -93,7 +93,7 @@ def _describe(error: BaseException, rank: int) -> Fault:
 
 
 def _lost_a_peer(error: BaseException) -> bool:
-    """Torch reports it as a RuntimeError, which the program may have wrapped."""
+    """Torch reports a lost peer as a RuntimeError, which the program may have wrapped."""
     return any(isinstance(e, RuntimeError) and LOST_PEER.search(str(e)) for e in (error, error.__cause__))
 
 

@@ -1,4 +1,4 @@
-"""How a rank meets its peers, takes its device, and leaves: under a supervisor, or in a user's own program."""
+"""Connects a rank to its peers and gives it a device, under a supervisor or in a user's own program."""
 
 import atexit
 import os
@@ -77,7 +77,7 @@ def _init_process_group(device: torch.device, store: dist.Store | None, place: P
 
 
 def _prepare_meeting(place: Placement) -> dist.Store | None:
-    """None stands for the store at MASTER_ADDR."""
+    """Returns None where torch should use the store at MASTER_ADDR."""
     if place.world_size > 1 and not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
         raise Refusal(
             f"This process is rank {place.rank} of {place.world_size}, but MASTER_ADDR and MASTER_PORT do not say "

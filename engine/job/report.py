@@ -22,7 +22,7 @@ def say(text: str) -> None:
 
 
 def show_error(message: str, first: bool = True) -> None:
-    """Of processes that cannot confer, one goes first. Its exit makes torchrun or srun end the others, unheard."""
+    """Unless `first`, it waits for the first process's exit to make torchrun or srun end it, so errors show once."""
     if not first:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         ended = signal.sigtimedwait([signal.SIGTERM], TURN_S)

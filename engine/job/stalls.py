@@ -11,58 +11,58 @@ from typing import TypedDict
 
 from .heartbeat import START_UP
 
-Frame = tuple[str, int, str]  # file, line, function
-Threads = list[list[Frame]]  # the main thread first; in each, the innermost frame first
+Frame = tuple[str, int, str]  # It holds a file, a line and a function.
+Threads = list[list[Frame]]  # The main thread comes first, and in each thread the innermost frame.
 
 # On a GPU a collective returns at once, and the rank waits wherever it next needs a result.
 WAITING_CALL = re.compile(r"\.(wait|item|tolist|cpu|synchronize|run_backward)\(|wait_tensor")
-# Or it waits in the launch of a compiled kernel, once the GPU's queue is full.
+# A rank also waits in the launch of a compiled kernel, once the GPU's queue is full.
 WAITING_FILE = re.compile(r"/torch/(distributed/|_inductor/runtime/static_\w+_launcher)|/triton/backends/nvidia/driver")
 PLUMBING = re.compile(r"/torch/|/(threading|queue|concurrent/futures/\w+)\.py$")
-RECORD_THREAD = "/job/flight_record.py"  # every rank has one, which only waits for its supervisor
+RECORD_THREAD = "/job/flight_record.py"  # Every rank has this thread, which only waits for its supervisor.
 MAX_FRAMES = 30
-MOST_WAITS = 5  # that a message lists
+MOST_WAITS = 5  # A message lists no more than these.
 
 
 class Operation(TypedDict):
-    """A collective, a send or a receive that a rank has joined, and that has not finished."""
+    """Describes a collective, a send or a receive that a rank has joined, and that has not finished."""
 
-    group: str  # torch's name for it, which all its ranks share
+    group: str  # This is torch's name for the group, which all its ranks share.
     axis: str
     size: int
     name: str
-    number: int  # among the group's collectives
-    peer: int | None  # the global rank at the other end of a send or a receive
+    number: int  # It counts the group's collectives.
+    peer: int | None  # This global rank is at the other end of a send or a receive.
 
 
 class Progress(TypedDict):
-    """The summary of one rank's flight record."""
+    """Summarises one rank's flight record."""
 
-    joined: dict[str, int]  # for each of its groups, the number of the last collective that it has joined
-    waits_in: list[Operation]  # the oldest collective of each group, and the oldest send and receive of each peer
-    device_is_behind: bool  # its GPU has not reached all that its host has launched
+    joined: dict[str, int]  # It maps each group to the number of the last collective that the rank has joined.
+    waits_in: list[Operation]  # It has each group's oldest collective, and each peer's oldest send and receive.
+    device_is_behind: bool  # The GPU has not reached all that its host has launched.
 
 
 @dataclass(frozen=True)
 class Wait:
     operation: Operation
     waiting: list[int]
-    absent: list[int]  # whose records show that they have not joined
-    unknown: int  # how many of the other parties gave no record
+    absent: list[int]  # Their records show that they have not joined.
+    unknown: int  # This many of the other ranks gave no record.
 
 
 @dataclass
 class RankState:
-    """What the watchdog has heard of one rank."""
+    """Holds what the watchdog has heard of one rank."""
 
     changes: int = 0
     beats: int = 0
     phase: str = START_UP
-    alive_at: float | None = None  # None until its supervisor first reports
+    alive_at: float | None = None  # It is None until the rank's supervisor first reports.
     stopped: bool = False
     threads: Threads = field(default_factory=list)
     record: Progress | None = None
-    record_folder: str | None = None  # empty if it could not be written
+    record_folder: str | None = None  # It is empty if the record could not be written.
 
 
 def explain_stall(ranks: dict[int, RankState], limit: str) -> str:
@@ -75,7 +75,7 @@ def explain_stall(ranks: dict[int, RankState], limit: str) -> str:
     awaited = {rank for wait in waits for rank in wait.absent} - in_a_wait
 
     def blame_order(rank: int) -> tuple[int, ...]:
-        """The lowest is named: a rank that is stopped or silent, then one that others wait for, then the rest."""
+        """The lowest is blamed: a rank that is stopped or silent, then one that others wait for, then the rest."""
         seen = ranks[rank]
         if seen.stopped or not seen.threads:
             return (0, not seen.stopped)
@@ -176,6 +176,6 @@ def describe_threads(threads: Threads) -> str:
 
 
 def _place_of(thread: list[Frame]) -> str:
-    """The innermost frame that says what the thread is about."""
+    """Names the innermost frame outside torch and the threading modules, which says what the thread is doing."""
     file, line, name = next((frame for frame in thread if not PLUMBING.search(frame[0])), thread[0])
     return f"{name} ({file}:{line})"

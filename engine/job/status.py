@@ -1,4 +1,4 @@
-"""What ranks tell `ithaca keep`: empty files in a folder. srun's exit code cannot, as it may be a killed peer's."""
+"""Ranks report to `ithaca keep` with empty files, since srun's exit code may be that of a killed peer."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,12 +10,12 @@ FOLDER_VARIABLE = "ITHACA_KEEPER"
 
 
 class Status(StrEnum):
-    FINISHED = "finished"  # at train.steps or run.stop_at_step
-    PAUSED = "paused"  # by a signal
+    FINISHED = "finished"  # The run reached train.steps or run.stop_at_step.
+    PAUSED = "paused"  # A signal stopped the run.
     REFUSED = "refused"
-    DIVERGED = "diverged"  # the guard stopped the run, and would again
-    UNFIT = "unfit"  # this node is at fault
-    TRYING = "trying"  # a rank here is making its first use of its device
+    DIVERGED = "diverged"  # The gradient guard stopped the run, and would again.
+    UNFIT = "unfit"  # This node is at fault.
+    TRYING = "trying"  # A rank on this node is using its device for the first time.
 
 
 def is_kept() -> bool:
@@ -41,12 +41,12 @@ def trying_device() -> Iterator[None]:
 
 def _with_file(name: str, action: Callable[[Path], None]) -> None:
     if is_kept():
-        with suppress(OSError):  # without a status, the keeper takes the start for a crash
+        with suppress(OSError):  # Without a status, the keeper takes the start for a crash.
             action(Path(os.environ[FOLDER_VARIABLE], f"{name}.{node_name()}"))
 
 
 def read_statuses(folder: Path) -> dict[str, set[str]]:
-    """Each status that was reported, and the nodes that reported it."""
+    """Maps each status that was reported to the nodes that reported it."""
     statuses: dict[str, set[str]] = {}
     with suppress(OSError):
         for name in os.listdir(folder):
@@ -56,5 +56,5 @@ def read_statuses(folder: Path) -> dict[str, set[str]]:
 
 
 def node_name() -> str:
-    """This node's name, as Slurm knows it."""
+    """Returns this node's name, as Slurm knows it."""
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename

@@ -1,4 +1,4 @@
-"""The parent of the ranks: it starts them, passes signals on, watches them, and leaves none behind.
+"""The supervisor is the ranks' parent: it starts them, passes signals on, watches them, and leaves none behind.
 
 It is a process apart, without torch, so that it works when a rank holds the GIL, is stopped, or is dead.
 """
@@ -32,7 +32,7 @@ def run_local(main: str, config: Config, nproc: int, on_error: OnError, argument
     """Runs the whole job on this machine."""
     _allow_many_files()
     places = [Placement(rank=n, world_size=nproc, local_rank=n, local_world_size=nproc) for n in range(nproc)]
-    with tempfile.TemporaryFile() as store:  # it has no name, so even SIGKILL leaves nothing behind
+    with tempfile.TemporaryFile() as store:  # It has no name, so even SIGKILL leaves nothing behind.
         fault = Supervisor([Orders(main, config, place, arguments, store.fileno()) for place in places]).run()
     if fault:
         on_error(fault.message)
@@ -45,7 +45,7 @@ def run_joined(main: str, config: Config, place: Placement, on_error: OnError, a
     """Runs one rank of a job that torchrun or srun started. If it fails, every rank exits with the same code."""
     _allow_many_files()
     with ExitStack() as held:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # they wait until there is a rank to pass them to
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # They wait until there is a rank to get them.
         held.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         meeting = Meeting(config.run, config.eval.dir, place, held)
         try:
@@ -60,21 +60,21 @@ def run_joined(main: str, config: Config, place: Placement, on_error: OnError, a
         if fault and fault.message:
             if place.rank == 0:
                 on_error(fault.message)
-            show_error(fault.message, first=place.rank <= 1)  # rank 1 has a message only if rank 0 cannot speak
-        if meeting.coordinator:  # only now: the first exit makes the launcher kill the rest
+            show_error(fault.message, first=place.rank <= 1)  # Rank 1 has a message only if rank 0 is lost.
+        if meeting.coordinator:  # The verdict comes last, since the first exit makes the launcher kill the rest.
             meeting.coordinator.tell_all({"kind": "verdict", "exit_code": fault.exit_code if fault else 0})
     if fault:
         raise SystemExit(fault.exit_code)
 
 
 def _allow_many_files() -> None:
-    """The coordinator has a socket a rank, and a rank one for each peer in each gloo group. Ranks inherit this."""
+    """The coordinator needs a socket a rank, and a rank one for each peer in each gloo group. Ranks inherit this."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 class Supervisor:
-    """Its own watchdog judges its ranks, and those of the coordinator. With an uplink, rank 0's does."""
+    """Watches its own ranks and the coordinator's. With an uplink, it leaves the watching to rank 0's supervisor."""
 
     def __init__(
         self, orders: list[Orders], coordinator: Coordinator | None = None, uplink: Wire | None = None
@@ -87,7 +87,7 @@ class Supervisor:
         self._uplink_silence_s, self._most_silence_s = 0.0, max(run.timeout_s, LEAST_SILENCE_S)
         self._ctrl_c = CtrlC(self._place.rank)
         self._stopping = self._interrupted = self._asked_for_stacks = False
-        # torchrun's workers would outlive it. Ranks that were started by hand may well outlive their shell.
+        # Workers must not outlive torchrun. Ranks that were started by hand may well outlive their shell.
         self._parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def run(self) -> Fault | None:
@@ -108,7 +108,7 @@ class Supervisor:
         while self._parent in (None, os.getppid()):
             time.sleep(TICK_S)
             now = time.monotonic()
-            seconds, before = min(now - before, 1), now  # time that the whole job spent suspended does not count
+            seconds, before = min(now - before, 1), now  # Time that the whole job spent suspended does not count.
             if with_status := now >= status_due:
                 status_due = now + STATUS_EVERY_S
             self._pass_events_on(with_status)
@@ -143,7 +143,7 @@ class Supervisor:
                 self._ask_for_stacks(message["folder"])
             elif message["kind"] == "verdict":
                 return True, Fault("", message["exit_code"]) if message["exit_code"] else None
-        if self._interrupted:  # rank 0 says so
+        if self._interrupted:  # Rank 0 shows the message.
             return True, Fault("", INTERRUPTED.exit_code)
         if uplink.closed:
             return True, Fault("rank 0 is gone: it was killed, or its node failed.")
@@ -152,7 +152,7 @@ class Supervisor:
         return False, None
 
     def _ask_for_stacks(self, folder: str) -> None:
-        """It also asks for the flight records, which go to a folder of this name in the run's."""
+        """Asks once for stacks and flight records. The records go to `folder`, inside the run's folder."""
         if not self._asked_for_stacks:
             self._asked_for_stacks = True
             if self._coordinator:
@@ -174,7 +174,7 @@ class Supervisor:
             self._interrupted = True
 
     def _suspend(self, *_: object) -> None:
-        """Ctrl-Z reaches only this process."""
+        """Passes on Ctrl-Z, which reaches only this process."""
         for rank in self._ranks:
             rank.signal(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)

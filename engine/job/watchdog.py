@@ -8,19 +8,19 @@ from .stalls import RankState, explain_stall
 from .wire import Message
 
 STATUS_EVERY_S = 0.5
-UNWIND_S = 3  # after a fault, for the other ranks to close their logs and tell what they saw
-STACKS_S = 2  # for the ranks to show their stacks and flight records
-LEAST_SILENCE_S = 5  # a busy node may be this late without being lost
+UNWIND_S = 3  # After a fault, the other ranks get this long to close their logs and report.
+STACKS_S = 2  # The ranks get this long to send their stacks and flight records.
+LEAST_SILENCE_S = 5  # A busy node may be this late without being lost.
 
 
 class Blame(IntEnum):
-    """Of several faults, the lowest is shown; of equal ones, the first."""
+    """Of several faults, the lowest is shown. Of equal ones, the first is."""
 
     INTERRUPT = 0
     DEATH = 1
     ERROR = 2
-    ABORT = 3  # gloo and NCCL may abort a rank whose peer has gone
-    ECHO = 4  # "connection closed"
+    ABORT = 3  # Gloo and NCCL may abort a rank whose peer has gone.
+    ECHO = 4  # An error such as "connection closed" only follows from another.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Watchdog:
             seen.record = event["progress"]
         elif event["kind"] == "flight record kept":
             seen.record_folder = event["folder"]
-        elif self._stall:  # asking for stacks wakes stopped ranks, and what follows from that is not the cause
+        elif self._stall:  # Asking for stacks wakes stopped ranks, and what follows from that is not the cause.
             return
         elif event["kind"] == "status":
             if event["changes"] != seen.changes:
@@ -91,7 +91,7 @@ class Watchdog:
             self._stall, self._deadline = stall, self._now + STACKS_S
 
     def _find_stall(self) -> str:
-        """Which limit has passed, if one has."""
+        """Describes the limit that has passed, if one has."""
         idle_s = self._now - self._progress_at - 2 * STATUS_EVERY_S
         phase = next((seen.phase for seen in self._running.values() if seen.phase), "")
         # No phase excuses a stopped process or a silent node.

@@ -1,4 +1,4 @@
-"""Lines of JSON on a socket: between a rank and its supervisor, and between supervisors."""
+"""Sends lines of JSON over a socket, between a rank and its supervisor, and between supervisors."""
 
 import json
 import select
@@ -10,11 +10,11 @@ from typing import Any
 Message = dict[str, Any]
 LOOPBACK = "127.0.0.1"
 MAX_LINE_BYTES = 2**22
-MOST_READS = 256  # in one call, so that a peer that never pauses cannot hold the reader
+MOST_READS = 256  # One call reads no more often, so that a peer that never pauses cannot hold the reader.
 
 
 class Wire:
-    """A peer that is gone, or that sends anything else, closes the wire. Nothing here raises."""
+    """A peer that is gone, or that sends anything but JSON objects, closes the wire. Nothing here raises."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.closed = False
@@ -23,11 +23,11 @@ class Wire:
         self._readable.register(connection, select.POLLIN)
 
     def send(self, message: Message) -> None:
-        with self._sending, suppress(OSError):  # `receive` finds out, after reading what the peer said last
+        with self._sending, suppress(OSError):  # `receive` notices a lost peer, after reading its last messages.
             self._connection.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self, wait: bool = False, timeout_s: float | None = None) -> list[Message]:
-        """What has arrived; with `wait`, at least one message unless the wire closes or is silent for `timeout_s`."""
+        """Returns what has arrived. With `wait`, it waits for a message, for the wire to close, or for `timeout_s`."""
         messages: list[Message] = []
         patience_ms = None if timeout_s is None else 1000 * timeout_s
         for _ in range(MOST_READS):

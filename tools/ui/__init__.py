@@ -1,4 +1,4 @@
-"""`ithaca ui`: a web page to plan, launch and watch runs. `docs/ui.md` describes it."""
+"""`ithaca ui` serves a web page to plan, launch and watch runs. `docs/ui.md` describes it."""
 
 from importlib.util import find_spec
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Launching, stopping and resuming, by the same commands that a user would type."""
+"""Launches, stops and resumes runs, by the same commands that a user would type."""
 
 import json
 import os
@@ -135,7 +135,7 @@ class Control:
 
 
 def _train(run: Path, cwd: Path, ranks: int) -> None:
-    """In a session of its own and with no pipe to the server, so that it outlives the server."""
+    """Starts the job in a session of its own and with no pipe to the server, so that it outlives the server."""
     with (run / LOG).open("a") as log:
         print(f"ithaca: {time.strftime('%Y-%m-%d %H:%M:%S')}: start on {socket.gethostname()}", file=log, flush=True)
         command = [*ITHACA, "train", str(run / LAUNCH_CONFIG), f"--nproc={ranks}"]
@@ -166,7 +166,7 @@ def _terminate(record: dict[str, Any]) -> None:
 
 
 def _working_directory(run: RunState, run_dir: Path) -> Path:
-    """Where its relative paths begin. A relative `run.dir` gives that away; for an absolute one, the page notes it."""
+    """Returns where the run's relative paths begin. A relative `run.dir` shows that; otherwise the page noted it."""
     start = Path(*run.path.parts[: len(run.path.parts) - len(run_dir.parts)])
     if not run_dir.is_absolute() and start / run_dir == run.path:
         return start

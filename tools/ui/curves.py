@@ -1,4 +1,4 @@
-"""A run's metrics as curves: read once, then only what is new, and thinned so that no spike is lost."""
+"""Reads a run's metrics as curves, each row only once, and thins them so that no spike is lost."""
 
 import json
 import os
@@ -52,7 +52,7 @@ class Curves:
             self._end, self._last_bytes = end, last_bytes
 
     def thinned(self, first: float, last: float) -> dict[str, list[list[float]]]:
-        """Each curve's steps and values, from just before `first` to just after `last`."""
+        """Returns each curve's steps and values, from just before `first` to just after `last`."""
         found = {}
         for key, (steps, values) in self._curves.items():
             start, stop = max(0, int(np.searchsorted(steps, first)) - 1), np.searchsorted(steps, last, "right") + 1
@@ -62,7 +62,7 @@ class Curves:
 
 
 def _extremes(values: np.ndarray) -> np.ndarray:
-    """The places of both ends, and of each bucket's lowest and highest value."""
+    """Returns the indices of both ends, and of each bucket's lowest and highest value."""
     if (count := len(values)) <= 2 * BUCKETS:
         return np.arange(count)
     width = -(-count // BUCKETS)
@@ -113,7 +113,7 @@ def _curves_of(columns: dict[str, np.ndarray]) -> ByKey:
 
 
 def _sources(lines: bytes) -> list[str]:
-    """The keys `valid_loss/<source>`. They change only with a restart, so a sample of the lines finds them."""
+    """Finds the keys `valid_loss/<source>`. They change only with a restart, so a sample of the lines is enough."""
     found, at = set(), lines.find(b"/")
     while at >= 0:
         start, end = lines.rfind(b"\n", 0, at) + 1, lines.find(b"\n", at) % (len(lines) + 1)
@@ -133,5 +133,5 @@ def _joined(parts: list[ByKey]) -> ByKey:
 
 
 def as_number(value: Any) -> float:
-    """NaN for all but a finite number."""
+    """Returns NaN for anything but a finite number."""
     return float(value) if isinstance(value, int | float) and abs(value) < 1e308 else np.nan

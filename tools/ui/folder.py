@@ -1,4 +1,4 @@
-"""The runs' folder. All that the server reads of a run goes through here, so that no link leads it outside."""
+"""All that the server reads of a run goes through here, so that no link leads it out of the runs' folder."""
 
 import json
 import os
@@ -13,16 +13,16 @@ from ...engine.config.keys import shown
 from ...engine.watch.metrics_file import NAME as METRICS
 from ...parallel_state.errors import Refusal
 
-# What the page keeps in a run's folder.
+# The page keeps these files in a run's folder.
 LAUNCH_CONFIG, LAUNCH, LOG = "ui/config.yaml", "ui/launch.json", "ui/train.log"
-DIRECTORY, STOP = "ui/directory", "ui/stop"  # They say where it was started, and whom the page has asked to stop.
+DIRECTORY, STOP = "ui/directory", "ui/stop"  # They say where it started, and which job the page asked to stop.
 _SIGNS_OF_A_RUN = (METRICS, holder.FOLDER, "slurm", LAUNCH)
 MAX_DEPTH = 3
 
 
 class Tail(NamedTuple):
     content: bytes = b""
-    changed_at: float = 0.0  # 0 if there is no such file
+    changed_at: float = 0.0  # It is 0 if there is no such file.
 
     @property
     def text(self) -> str:
@@ -39,7 +39,7 @@ class RunsFolder:
         return Path(os.path.realpath(path)).is_relative_to(self.root)
 
     def runs(self) -> dict[str, Path]:
-        """By name, which is the path from the root."""
+        """Returns the runs by name, which is the path from the root."""
         found = {str(path.relative_to(self.root)): path for path in self._runs_in(self.root, MAX_DEPTH)}
         return found or ({".": self.root} if _is_run(self.root) else {})
 
@@ -61,18 +61,18 @@ class RunsFolder:
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[BinaryIO]:
-        """Raises OSError for all but a regular file inside."""
+        """Raises an OSError for anything but a regular file inside the runs' folder."""
         if not self.contains(path):
             raise PermissionError(f"{path} leads out of {self.root}")
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            # Asked again of the open file, since a link may have been changed in between.
+            # The open file is checked again, since a link may have been changed in between.
             opened = Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
             if not (opened.is_relative_to(self.root) and stat.S_ISREG(os.fstat(file.fileno()).st_mode)):
                 raise PermissionError(f"{path} is not a file in {self.root}")
             yield file
 
     def tail(self, path: Path, most_bytes: int = 2**16) -> Tail:
-        """The file, or the whole lines at its end."""
+        """Returns the file, or the whole lines at its end if it is longer than `most_bytes`."""
         with suppress(OSError), self.reading(path) as file:
             status = os.fstat(file.fileno())
             start = file.seek(max(0, status.st_size - most_bytes))
@@ -101,5 +101,5 @@ def _is_run(path: Path) -> bool:
 
 
 def _is_text(name: str) -> bool:
-    """`run.dir` is UTF-8."""
+    """A name that is not UTF-8 cannot be a `run.dir`."""
     return name == name.encode(errors="replace").decode()

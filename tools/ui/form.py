@@ -1,4 +1,4 @@
-"""From the page's form to a config. Unlike the command line, it may not read or write wherever it likes."""
+"""Turns the page's form into a config. Unlike the command line, it may not read or write wherever it likes."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from ...parallel_state.errors import Refusal
 from .folder import MAX_DEPTH, RunsFolder
 
 MAX_RANKS = 2**14
-# The keys of free text that the page takes. The paths among them are the job's inputs, which the server never opens.
+# The page takes only these keys of free text. Their paths are the job's inputs, which the server never opens.
 _TEXT_KEYS = {
     *("model.hf", "model.init", "data.train", "data.valid", "data.tokenizer", "data.chat.template"),
     *("data.bos", "data.eos", "model.override"),
@@ -33,7 +33,7 @@ _FIELDS = {"data.seq_len": "Context length", "slurm.nodes": "GPUs", "train.devic
 
 
 class Invalid(Refusal):
-    """A refusal that the page shows beside one of its fields."""
+    """The page shows this refusal beside one of its fields."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)

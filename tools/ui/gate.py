@@ -1,4 +1,4 @@
-"""What every request passes first. Other users of the node can reach loopback, and other sites can reach a browser."""
+"""Checks every request first. Other users of the node can reach loopback, and other sites can reach a browser."""
 
 import re
 import secrets
@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?")  # A tunnel may end at any port.
 _POLICY = (
     "default-src 'none'; script-src 'self' '{scripts}'; connect-src 'self'; img-src data:; "
-    "style-src 'self' 'unsafe-inline'; "  # Plotly adds a style sheet of its own
+    "style-src 'self' 'unsafe-inline'; "  # Plotly adds a style sheet of its own.
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 _HEADERS = {

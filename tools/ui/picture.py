@@ -1,4 +1,4 @@
-"""What each rank of a plan holds, from the functions that the ranks themselves use."""
+"""Works out what each rank of a plan holds, with the functions that the ranks themselves use."""
 
 from typing import Any
 

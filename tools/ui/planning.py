@@ -1,4 +1,4 @@
-"""What the page shows of a plan."""
+"""Answers the page's requests for plans."""
 
 import shlex
 import shutil

@@ -1,4 +1,4 @@
-"""The routes, and the server on loopback."""
+"""Defines the routes, and serves them on loopback."""
 
 import base64
 import hashlib

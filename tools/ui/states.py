@@ -1,4 +1,4 @@
-"""A run's state, from its folder and from Slurm. The server remembers nothing, so any server finds any run."""
+"""Reads a run's state from its folder and from Slurm. The server remembers nothing, so any server finds any run."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class States:
         return RunState(self.folder, run, self._queue() if os.path.isdir(run / "slurm") else [])
 
     def refresh(self) -> None:
-        """Ask Slurm now. If it does not answer, the last answer stands."""
+        """Asks Slurm now. If it does not answer, the last answer stands."""
         with self._asking:
             try:
                 self._jobs, self.slurm_error = own_jobs(), ""
@@ -55,7 +55,7 @@ class States:
 
 
 class RunState:
-    """A run at one moment. Its files' times say which of its starts was the last."""
+    """Describes a run at one moment. Its files' times say which of its starts was the last."""
 
     def __init__(self, folder: RunsFolder, path: Path, queue: list[QueuedJob]) -> None:
         self.folder, self.path, self._slurm = folder, path, path / "slurm"
@@ -69,23 +69,23 @@ class RunState:
         taken = bool(self._lock.changed_at) and not self.lock.get("released")
         alive = taken and _is_alive(self.lock, path / holder.FOLDER)
         self.held = time.time() < self._lock.changed_at + LEASE_S if alive is None else alive
-        # The record of a living process of this run on this machine: the one that the page started, or rank 0.
+        # This is the record of the run's living process on this machine: the one that the page started, or rank 0.
         self.process = self.launch if launched_is_alive else self.lock if alive else None
         metrics = self._read(METRICS)
         self.last_row = next(filter(None, map(parse_row, reversed(metrics.content.splitlines()))), {})
         self.step: int = self.last_row.get("step", 0)
 
-        # The config that it last trained with, or else was to train with. Loading it could read files elsewhere.
+        # The config of the last or the planned start is only parsed, since loading it could read files elsewhere.
         written = filter(folder.changed_at, [path / "config.yaml", path / LAUNCH_CONFIG])
         self.config_path = next(written, None) or self._newest_in_slurm("config-*.yaml")
         self.config = _settings(folder.tail(self.config_path, MAX_CONFIG_BYTES).text)
         self.steps, self.saves = self._count("train", "steps"), self._count("checkpoint", "every") != 0
 
         scripts = filter(_is_script, folder.entries(self._slurm))
-        self._begun_at = max([self._launch.changed_at, *map(folder.changed_at, scripts)])  # By the page, or by sbatch.
+        self._begun_at = max([self._launch.changed_at, *map(folder.changed_at, scripts)])
         self.changed_at = max(metrics.changed_at, self._begun_at)
         in_slurm = re.search(r", Slurm job ([0-9]+)$", str(self.lock.get("name")))
-        self.last_job = in_slurm[1] if in_slurm else None  # The Slurm job that last held the lock.
+        self.last_job = in_slurm[1] if in_slurm else None  # This Slurm job last held the lock.
         self.job = min(filter(self._is_mine, queue), key=lambda job: (job.waits, job.id != self.last_job), default=None)
 
     @property
@@ -121,14 +121,14 @@ class RunState:
 
     @property
     def owner(self) -> str:
-        """What runs it now, or is about to."""
+        """Names the job or the process that runs it now, or is about to."""
         if self.job:
             return f"Slurm job {self.job.id}"
         return _process_name(self.process or self.lock) if self.process or self.held else ""
 
     @property
     def on_slurm(self) -> bool:
-        """Whether its last start was a batch job."""
+        """Returns whether its last start was a batch job."""
         if self._lock.changed_at > self._begun_at:
             return bool(self.last_job) and os.path.isdir(self._slurm)
         return self._begun_at > self._launch.changed_at
@@ -157,7 +157,7 @@ class RunState:
         return max(self.checkpoints, default=0)
 
     def _is_mine(self, job: QueuedJob) -> bool:
-        """It was submitted for this run; or it is a user's own script that keeps this run, or has requeued for it."""
+        """A job belongs to this run if it was submitted for it, or is a user's script that keeps or requeued it."""
         if _is_script(script := Path(job.command)):
             return os.path.realpath(script.parent) == str(self._slurm)
         if holder.is_copied(self.lock, self.path / holder.FOLDER):  # The jobs that it knows are the original's.
@@ -185,7 +185,7 @@ class RunState:
 
 
 def _is_alive(record: dict[str, Any], folder: Path) -> bool | None:
-    """None if its process cannot be seen from here."""
+    """Returns None if the record's process cannot be seen from here."""
     with suppress(OSError):
         return holder.is_alive(record, folder)
     return False

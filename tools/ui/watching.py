@@ -1,4 +1,4 @@
-"""What the page shows of runs."""
+"""Answers the page's requests about runs."""
 
 import math
 from contextlib import suppress
