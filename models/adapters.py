@@ -13,18 +13,18 @@ class Adapters(NamedTuple):
 
 
 def linear_name(name: str) -> str:
-    """What `lora.targets` calls the linear with this weight, such as `q_proj`."""
+    """Returns what `lora.targets` calls the linear with this weight, such as `q_proj`."""
     return name.split(".")[-2]
 
 
 def adapter_names(name: str) -> tuple[str, str]:
-    """The two matrices that adapt the weight `name`, named as in PEFT."""
+    """Returns the two matrices that adapt the weight `name`, named as in PEFT."""
     linear = name.removesuffix(".weight")
     return f"{linear}.lora_A.weight", f"{linear}.lora_B.weight"
 
 
 def adapted(params: dict[str, Param], adapters: Adapters | None) -> dict[str, Param]:
-    """`params` frozen, with two matrices after each target. They start as no change, with PEFT's deviation."""
+    """Freezes `params`, and adds two matrices after each target. They start as no change, with PEFT's deviation."""
     if not adapters:
         return params
     result = {}

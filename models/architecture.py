@@ -107,7 +107,7 @@ class Architecture(OpenSettings):
         return None
 
     def attention(self, index: int, **changes: Any) -> SoftmaxAttention:
-        """The attention that the keys describe for a layer, with some of its fields changed."""
+        """Returns the attention that the keys describe for a layer, with some of its fields changed."""
         attention = SoftmaxAttention(
             num_heads=self.num_attention_heads,
             kv_heads=self.kv_heads,
@@ -128,11 +128,10 @@ class Architecture(OpenSettings):
 
     @property
     def family_keys(self) -> list[str]:
-        """The keys of its family."""
         return list(FAMILIES.all()[self.model_type].model_fields)
 
     def idle_keys(self) -> Iterator[str]:
-        """Its family's own keys that are set, and without which it would be the same model."""
+        """Yields its family's own keys that are set, and without which it would be the same model."""
         for key in self.family_keys:
             field = type(self).model_fields[key]
             if key not in Architecture.model_fields and not field.is_required() and getattr(self, key) != field.default:
@@ -159,7 +158,7 @@ class Architecture(OpenSettings):
         return True
 
     def at_length(self, seq_len: int) -> Self:
-        """The same mathematics at every length, which `dynamic` RoPE is not."""
+        """Returns a model that computes the same at every length, which one with `dynamic` RoPE does not."""
         if (fixed := self.rope.at_length(seq_len)) == self.rope:
             return self
         return self.model_copy(update={"rope_theta": fixed.theta, "rope_scaling": None})
@@ -199,18 +198,18 @@ class Architecture(OpenSettings):
 
     # Transformers' defaults for the family. It reads the biases and the windows only if they are listed here.
     hf_defaults: ClassVar[dict[str, Any]] = {}
-    hf_multimodal: ClassVar[str | None] = None  # The `model_type` that has this family as its `text_config`.
+    hf_multimodal: ClassVar[str | None] = None  # This `model_type` has the family as its `text_config`.
 
     @classmethod
     def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """The keys of the section, from a `config.json`. What the family cannot compute is a `ValueError`."""
+        """Returns the keys of the section, from a `config.json`. What the family cannot compute is a `ValueError`."""
         flags = {
             key for key, field in cls.model_fields.items() if bool in (field.annotation, *get_args(field.annotation))
         }
         return hf_fields.read(given, cls._hf_keys(), flags)
 
     def to_hf(self) -> dict[str, Any]:
-        """A `config.json`. An export is refused unless `from_hf` gives the same model back."""
+        """Returns a `config.json`. An export is refused unless `from_hf` gives the same model back."""
         kinds = [SLIDING if self.window(index) else FULL for index in range(self.num_hidden_layers)]
         explicit = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size, "layer_types": kinds}
         values = self.model_dump(mode="json") | explicit
@@ -219,7 +218,7 @@ class Architecture(OpenSettings):
 
     @classmethod
     def _hf_keys(cls) -> dict[str, Any]:
-        """The keys of a `config.json`, with their defaults. A family's own keys are among them."""
+        """Returns the keys of a `config.json`, with their defaults. A family's own keys are among them."""
         fields = FAMILIES.all()[FAMILIES.name_of(cls) or ""].model_fields
         optional = {"model_type", "attention_bias", "mlp_bias", *WINDOW_KEYS, "rope_scaling", "sublayers"}
         defaults = {key: None if field.is_required() else field.default for key, field in fields.items()}
@@ -235,7 +234,7 @@ def hf_class(model_type: str) -> str:
 
 
 def spells_out(model: dict[str, Any]) -> bool:
-    """Whether a `model` section gives its whole architecture, as presets and resolved configs do."""
+    """Tells whether a `model` section gives its whole architecture, as presets and resolved configs do."""
     family = FAMILIES.all().get(str(model.get("model_type")), Architecture)
     return model.keys() >= family.model_fields.keys() - {"sublayers"}
 

@@ -31,7 +31,7 @@ class MicroBatch:
         """`cu_seqlens` runs from 0 to the stream's length, which must be a `padded_length`."""
         self._positions = positions = np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
         ring, share = groups.ring, token_share(len(tokens), groups.layout, groups.ring.rank, groups.sp.rank)
-        self.places = places = np.concatenate([np.arange(span.start, span.stop) for span in share])  # On the host.
+        self.places = places = np.concatenate([np.arange(span.start, span.stop) for span in share])
         own = np.stack([tokens, targets, positions])[:, places]
         self.target_count = int((own[1] != NO_TARGET).sum())
         self.plans = {window: RingPlan(cu_seqlens, window, ring.size, ring.rank) for window in windows}
@@ -50,7 +50,7 @@ class MicroBatch:
 
     @cached_property
     def all_positions(self) -> torch.Tensor:
-        """The positions of the whole stream, and not of this rank's tokens alone."""
+        """Returns the positions of the whole stream, and not of this rank's tokens alone."""
         return _copy_to(self._rows.device, torch.from_numpy(self._positions))
 
     @property

@@ -20,7 +20,7 @@ from .tiles import Tiles
 
 
 def after_mixing(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
-    """From the stream and each group of mixed heads to the layer's output, and any losses of its own."""
+    """Takes the stream and each group of mixed heads to the layer's output, and any losses of its own."""
     (x, *mixed), mixer, ffn = tokens, layer.mixer, layer.ffn
 
     def norm(y: Tensor, name: str | None) -> Tensor:

@@ -98,11 +98,11 @@ class Decoder(nn.Module):
         return stream
 
     def named_blocks(self) -> dict[str, Block]:
-        """By what their weights' names begin with."""
+        """Returns the blocks by what their weights' names begin with."""
         return {f"model.layers.{index}.": cast(Block, block) for index, block in self.layers.items()}
 
     def named_weights(self) -> dict[str, nn.Parameter]:
-        """The parameters under their Hugging Face names. A tied head goes by the embedding's, on any stage."""
+        """Returns the parameters under their Hugging Face names. A tied head goes by the embedding's, on any stage."""
         named = {EMBEDDING: self.embed_tokens.weight} if self.embed_tokens else {}
         for prefix, block in self.named_blocks().items():
             named |= {prefix + name: weight for name, weight in block.weights.by_name().items()}

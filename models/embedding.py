@@ -11,7 +11,7 @@ from .parameters import local
 
 
 class VocabParallelEmbedding(nn.Module):
-    """[tokens] -> [tokens / tp, hidden]"""
+    """It maps [tokens] to [tokens / tp, hidden]."""
 
     def __init__(
         self, weight: nn.Parameter, vocab_size: int, tp: Group, padding_id: int | None = None, scale: float = 1

@@ -38,7 +38,7 @@ class Execution:
         return Ops(tp, self.fp8, self.norm)
 
     def region(self, function: Callable[..., list[Tensor]], layer: Layer, skipped: Any = None) -> Region:
-        """A token-wise part of a layer, compiled if the run is.
+        """Returns a token-wise part of a layer, compiled if the run is.
 
         `function` gets a second `Ops` for its last sublayer. If only gradients are wanted, it leaves out `skipped`.
         """

@@ -23,12 +23,12 @@ T = TypeVar("T")
 
 
 def read_hf_config(source: str | Path) -> dict[str, Any]:
-    """Every key of the model's family, from a folder, a JSON file or a hub id."""
+    """Returns every key of the model's family, from a folder, a JSON file or a hub id."""
     return _read(source, lambda given: _architecture(_text_model(given) or given).model_dump())
 
 
 def is_multimodal(source: str | Path) -> bool:
-    """If so, only its language model is read."""
+    """Of a multimodal model, only the language model is read."""
     return _read(source, _text_model) is not None
 
 
@@ -98,7 +98,7 @@ def _architecture(given: dict[str, Any]) -> Architecture:
 
 
 def to_hf_config(model: Architecture, dtype: str) -> dict[str, Any]:
-    """A `config.json` with which Transformers computes the same model. `dtype` is `bf16` or `bfloat16`, and so on.
+    """Returns a `config.json` with which Transformers computes the same model. `dtype` is `bf16`, `bfloat16` or such.
 
     It is of the model's own family if Transformers can express it there, or else of another that computes the same.
     """

@@ -54,7 +54,7 @@ class Editable(ValueError):
 
 
 def read(given: dict[str, Any], defaults: dict[str, Any], flags: set[str]) -> dict[str, Any]:
-    """The keys that `defaults` has. Transformers ignores the others, but some of those show a model to be another."""
+    """Reads the keys that `defaults` has. Transformers ignores the others, but some show a model to be another."""
     for name, neutral in _UNSUPPORTED.items():
         if name not in defaults and given.get(name) is not None and given[name] not in neutral:
             raise Editable(
@@ -74,7 +74,7 @@ def read(given: dict[str, Any], defaults: dict[str, Any], flags: set[str]) -> di
 
 
 def layer_types(fields: dict[str, Any], slides: Callable[[int], Any]) -> Any:
-    """Those that `fields` give, or else those that Transformers fills in."""
+    """Returns the types that `fields` give, or else those that Transformers fills in."""
     layers = fields["num_hidden_layers"]
     if fields.get("layer_types") is None and isinstance(layers, int) and layers <= MOST_LAYERS:
         return [SLIDING if slides(index) else FULL for index in range(layers)]
@@ -116,7 +116,7 @@ def read_rope(given: dict[str, Any], default_theta: float, max_positions: Any) -
 
 
 def write_rope(values: dict[str, Any]) -> dict[str, Any]:
-    """In the spellings of Transformers 4 and of 5."""
+    """Writes RoPE's settings in the spellings of Transformers 4 and of 5."""
     theta, length = values["rope_theta"], values["max_position_embeddings"]
     scaling = {key: value for key, value in (values["rope_scaling"] or {}).items() if value is not None}
     if scaling.get("rope_type") in ("yarn", "llama3"):

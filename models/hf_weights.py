@@ -64,7 +64,7 @@ def read_hf_weights(source: str, pieces: dict[str, Piece], architecture: Archite
 
 
 def stored_layers(source: str) -> int:
-    """How many layers the files hold, whatever `config.json` says."""
+    """Tells how many layers the files hold, whatever `config.json` says."""
     return 1 + max(map(_layer, _list_tensors(locate(source, WEIGHT_FILES, "model.hf"))), default=-1)
 
 
@@ -96,7 +96,7 @@ def check_shapes(source: str, stored: Shapes, expected: Shapes, head: str = HEAD
 
 
 def _layer(name: str) -> int:
-    """-1 for a weight outside the layers."""
+    """Returns -1 for a weight outside the layers."""
     return int(match[1]) if (match := re.match(r"model\.layers\.(\d{1,9})\.", name)) else -1
 
 
@@ -105,7 +105,7 @@ def _list_tensors(folder: Path) -> dict[str, _Stored]:
     for file in _weight_files(folder):
         with _opened(file) as tensors:
             for name in tensors.keys():  # noqa: SIM118 (not a dict)
-                if name.endswith("rotary_emb.inv_freq"):  # old files carry this table, which the config decides
+                if name.endswith("rotary_emb.inv_freq"):  # Old files carry this table, which the config decides.
                     continue
                 if not (full_name := _own_name(name)):
                     continue
@@ -117,7 +117,7 @@ def _list_tensors(folder: Path) -> dict[str, _Stored]:
 
 
 def _own_name(name: str) -> str | None:
-    """None for a tensor that only a multimodal model's images pass through."""
+    """Returns None for a tensor that only a multimodal model's images pass through."""
     if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
         return None
     name = re.sub(r"^(model\.)?language_model\.", "", name)
@@ -126,7 +126,7 @@ def _own_name(name: str) -> str | None:
 
 def _weight_files(folder: Path) -> list[Path]:
     index = folder / INDEX_FILE
-    if (folder / SINGLE_FILE).exists():  # it wins over an index, as in Transformers
+    if (folder / SINGLE_FILE).exists():  # It wins over an index, as in Transformers.
         return [folder / SINGLE_FILE]
     if not index.exists():
         raise Refusal(

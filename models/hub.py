@@ -42,7 +42,7 @@ class HubId(NamedTuple):
 
     @classmethod
     def parse(cls, source: str) -> "HubId | None":
-        """None for a path."""
+        """Returns None for a path."""
         is_a_path = os.path.exists(source) or source.lower().endswith((".json", ".safetensors"))
         return cls(*match.groups()) if (match := _HUB_ID.fullmatch(source)) and not is_a_path else None
 
@@ -60,7 +60,7 @@ class HubId(NamedTuple):
 
 
 def pinned(source: str, ask_hub: bool = True) -> str:
-    """A hub id with its commit. Anything else is left as it is, and so is an id whose commit cannot be found."""
+    """Adds its commit to a hub id. Anything else is left as it is, and so is an id whose commit cannot be found."""
     if not (hub_id := HubId.parse(source)) or hub_id.commit:
         return source
     if ask_hub and not hub_id.known_commit():
@@ -75,7 +75,7 @@ def unpinned(source: str) -> str:
 
 
 def locate(source: str, patterns: Sequence[str], key: str) -> Path:
-    """The local folder for a folder, a file in it, or a hub id. `key` is what a refusal names.
+    """Returns the local folder for a folder, a file in it, or a hub id. `key` is what a refusal names.
 
     Of a hub repository only the files that match `patterns` are fetched, and only if the cache lacks them. A
     pattern may match nothing, so the caller checks for the files that it cannot do without.
@@ -167,7 +167,7 @@ def _fetch(hub_id: HubId, patterns: Sequence[str]) -> Path:
 
 
 def ask_for_commit(kind: str, repo: str, revision: str) -> str:
-    """The first request about a repository of `models` or `datasets`. It waits out a 429 or a 5xx.
+    """Makes the first request about a repository of `models` or `datasets`. It waits out a 429 or a 5xx.
 
     The libraries' own gives up at those, and waits for ever behind a firewall that drops packets.
     """

@@ -21,34 +21,34 @@ from .ops.linears import Ops
 from .spec import Norm
 from .tiles import Tiles
 
-ROW_ALIGNMENT = 64  # tensor cores want aligned rows, whatever the vocabulary's size
-LEAST_FACTOR = 1e-18  # of a row of the logits' gradient: nothing beside 1, and safe to divide by
+ROW_ALIGNMENT = 64  # Tensor cores want aligned rows, whatever the vocabulary's size.
+LEAST_FACTOR = 1e-18  # A row's factor is at least this, which is nothing beside 1, and is safe to divide by.
 
 
 class Targets(NamedTuple):
-    ids: Tensor  # [tokens], the same on every rank of the tp group.
+    ids: Tensor  # Every rank of the tp group has the same.
     positions: Tensor
-    weight: Tensor  # What each target counts for.
+    weight: Tensor  # Each target counts for this much.
 
 
 class Loss(NamedTuple):
-    objective: Tensor  # What to differentiate: the weighted sum of `sums`.
-    sums: Tensor  # The cross-entropy and then each term, in float64, over this rank's targets.
+    objective: Tensor  # It is the weighted sum of `sums`, and is what is differentiated.
+    sums: Tensor  # They add up the cross-entropy and then each term, in float64, over this rank's targets.
 
 
 class Scores(NamedTuple):
-    """By token. Where there is no target, both are zero."""
+    """Each field has one value a token, which is zero where there is no target."""
 
-    losses: Tensor  # the cross-entropy, in fp32
-    top: Tensor  # whether the target is the likeliest token
+    losses: Tensor  # It is the cross-entropy, in fp32.
+    top: Tensor  # It tells whether the target is the likeliest token.
 
 
 class _Rows(NamedTuple):
-    columns: Tensor  # of the targets in this rank's logits
-    own: Tensor  # whether the target is among them
-    top: Tensor  # of this rank's logits
-    lse: Tensor  # over the whole vocabulary
-    picked: Tensor  # the target's logit
+    columns: Tensor  # The targets lie here in this rank's logits.
+    own: Tensor  # It tells whether the target is among them.
+    top: Tensor  # It is the largest of this rank's logits.
+    lse: Tensor  # It spans the whole vocabulary.
+    picked: Tensor  # It is the target's logit.
 
 
 class _Slopes(NamedTuple):
@@ -62,7 +62,7 @@ class _Slopes(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class HeadLoss:
     vocab_size: int
-    first_id: int  # of this tp rank's rows of the head
+    first_id: int  # This tp rank's rows of the head start here.
     norm: Norm
     ops: Ops = Ops()
     softcap: float | None = None
@@ -86,7 +86,7 @@ class HeadLoss:
         return Scores(torch.where(targets != NO_TARGET, losses, 0), top & (targets != NO_TARGET))
 
     def run(self, x: Tensor, norm: Tensor, head: Tensor, targets: Targets, grads: list[Tensor]) -> Loss:
-        """The loss. `grads` receives the gradient of `x`, and, unless they are frozen, those of `norm` and `head`."""
+        """Returns the loss. `grads` receives the gradient of `x`, and those of `norm` and `head` if they learn."""
         (tiles, buffer), sums = self._tiles(x, head), x.new_zeros(1 + len(self.terms), dtype=torch.float64)
         (grad_x, *grad_weights), tp = grads, self.ops.tp
         norm, head = norm.detach().requires_grad_(bool(grad_weights)), head.detach()
@@ -119,7 +119,7 @@ class HeadLoss:
         return Loss((sums.sum() * targets.weight).float(), sums)
 
     def _tiles(self, x: Tensor, head: Tensor) -> tuple[Tiles, Tensor]:
-        """And a buffer for one tile's logits."""
+        """Returns the tiles, and a buffer for one tile's logits."""
         most_tokens = MOST_LOGITS // (self.vocab_size // self.ops.tp.size + 2 * ROW_ALIGNMENT)
         tiles = Tiles(len(x), min(self.tile_tokens, most_tokens), self.ops.tp.size)
         # The extra step keeps a power-of-two vocabulary from mapping every row to the same cache lines.
@@ -145,7 +145,7 @@ class HeadLoss:
         return _Rows(columns, own, top, by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0))
 
     def _losses(self, rows: _Rows, hidden: Tensor, ids: Tensor, positions: Tensor) -> tuple[Tensor, _Slopes]:
-        """[1 + terms, tokens]. The terms see the logits only through two numbers a token, so autograd stays small."""
+        """Returns [1 + terms, tokens]. The terms see the logits as two numbers a token, so autograd stays small."""
         if not self.terms:
             return (rows.lse - rows.picked)[None], _Slopes()
         lse, picked, hidden = leaves = [x.detach().requires_grad_() for x in (rows.lse, rows.picked, hidden)]
@@ -169,7 +169,7 @@ def _into_gradient(powers: Tensor, rows: _Rows, slopes: _Slopes) -> Tensor:
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Replace each row with exp(row - top), and give each row's top and sum in fp32.
+    """Replaces each row with exp(row - top), and gives each row's top and sum in fp32.
 
     Inductor knows these lines as a softmax. It then finds the top and the sum in one pass, and overwrites the logits in
     a second. If it does not recognise them, the powers go through a buffer as large as the logits.

@@ -15,8 +15,8 @@ class Tokens(NamedTuple):
     """Some tokens of a micro-batch. The first three fields carry gradients."""
 
     cross_entropy: Tensor  # It is fp32, as is the next.
-    log_z: Tensor  # The log-sum-exp of the logits.
-    hidden: Tensor  # [tokens, hidden] after the final norm, in the run's dtype.
+    log_z: Tensor  # It is the log-sum-exp of the logits.
+    hidden: Tensor  # It is [tokens, hidden], after the final norm and in the run's dtype.
     targets: Tensor
     positions: Tensor
 
@@ -24,7 +24,7 @@ class Tokens(NamedTuple):
 class LossTerm(Settings):
     @abstractmethod
     def by_token(self, tokens: Tokens) -> Tensor:
-        """One number for each token. Its mean over the step's targets is added to what is minimised."""
+        """Returns one number for each token. Its mean over the step's targets is added to what is minimised."""
 
 
 class ZLoss(LossTerm):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-MOST_LOGITS = 2**30  # in a tile of the loss: some kernels index with 32 bits
-MOST_SCORES = 2**26  # in a band of the attention that runs on plain matmuls
+MOST_LOGITS = 2**30  # A tile of the loss has no more, since some kernels index with 32 bits.
+MOST_SCORES = 2**26  # A band of the attention that runs on plain matmuls has no more.
 
 
 @dataclass(frozen=True, kw_only=True)

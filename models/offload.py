@@ -12,10 +12,10 @@ class Handle:
     def __init__(self, tensors: list[Tensor], offloader: "Offloader | None" = None) -> None:
         self._tensors, self._offloader = tensors, offloader
         self._arrival: Any = None
-        self.earlier: Handle | None = None  # wanted next, since the backward pass runs in reverse
+        self.earlier: Handle | None = None  # It is wanted next, since the backward pass runs in reverse.
 
     def take(self) -> list[Tensor]:
-        """The tensors, on the device. The handle lets go of them, so that each is freed after its last use."""
+        """Returns the tensors, on the device. The handle lets go of them, so that each is freed after its last use."""
         if self._offloader:
             self.prefetch()
             self._offloader.wait_for(self._arrival)

@@ -18,7 +18,7 @@ from .spec import Layer, Param, Weights
 
 
 def tp_parameter(param: Param, groups: ProcessGroupManager, frozen_dtype: torch.dtype) -> nn.Parameter:
-    """A parameter on the meta device in its full, unpadded shape, split over tp or replicated."""
+    """Returns a parameter on the meta device in its full, unpadded shape, split over tp or replicated."""
     learns, dim = param.storage == "trained", param.tp_dim
     whole = torch.empty(param.shape, dtype=torch.float32 if learns else frozen_dtype, device="meta")
     if groups.tp.size > 1:
@@ -29,7 +29,7 @@ def tp_parameter(param: Param, groups: ProcessGroupManager, frozen_dtype: torch.
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's shard.
+    """Returns this rank's shard.
 
     The gradient of a parameter replicated over tp comes back marked as replicated, although each rank holds only its
     own tokens' share. That keeps FSDP from summing it in bf16; the engine sums it once a step, in fp32.
@@ -39,7 +39,7 @@ def local(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def piece_of(tensor: Tensor, param: Param, groups: ProcessGroupManager) -> Piece:
-    """This rank's shard of a weight, or of a tensor that is laid out like it."""
+    """Returns this rank's shard of a weight, or of a tensor that is laid out like it."""
     spans = param.spans(groups.tp.size, groups.tp.rank, groups.shard.size, groups.shard.rank)
     return Piece(local(tensor).detach(), tuple(span.start for span in spans), param.shape)
 
@@ -58,7 +58,7 @@ class LayerWeights(nn.Module):
         self._layer, self._tp, self._adapter_scale = layer, groups.tp, adapters.scale if adapters else 1
         self._own = layer.params(hidden)
         self.params = adapted(self._own, adapters)
-        self._stored, self._used = {}, {}  # The features of each tp rank, for the weights that tp splits.
+        self._stored, self._used = {}, {}  # They hold each tp rank's features of the weights that tp splits.
         shares = layer.mixer.heads.over_ranks(groups.tp.size)
         for name, param in self.params.items():
             if param.tp_dim is not None:
@@ -74,7 +74,7 @@ class LayerWeights(nn.Module):
         return {name: self._held(name) for name, param in self.params.items() if param.storage != "nf4"}
 
     def unpacked_pieces(self, dtype: torch.dtype) -> dict[str, Piece]:
-        """Room for the part of each 4-bit weight that this rank computes with. `pack` takes them when filled."""
+        """Makes room for the part of each 4-bit weight that this rank computes with. `pack` takes them when filled."""
         pieces = {}
         for name, param in self.params.items():
             if param.storage == "nf4":
@@ -88,7 +88,7 @@ class LayerWeights(nn.Module):
             self._held(name).copy_(nf4.quantize(piece.data))
 
     def local(self) -> Weights:
-        """The plain tensors that this rank computes with: the layer's norms, and a dict for each sublayer."""
+        """Returns the plain tensors that this rank computes with: the layer's norms, and a dict for each sublayer."""
         weights: Weights = {self._layer.mixer.name: {}, self._layer.ffn.name: {}}
         for name, param in self._own.items():
             owner, key = self._place(name)
@@ -100,7 +100,7 @@ class LayerWeights(nn.Module):
         return weights
 
     def for_heads(self, weights: Weights, part: Heads) -> Weights:
-        """Views of the rows of `weights`, or of their gradients, that produce some of this rank's heads."""
+        """Returns views of the rows of `weights`, or of their gradients, that produce some of this rank's heads."""
         mixer = self._layer.mixer
         own = dict(weights[mixer.name])
         for name, param in self._own.items():
@@ -113,7 +113,7 @@ class LayerWeights(nn.Module):
         return weights | {mixer.name: own}
 
     def _place(self, name: str) -> tuple[str | None, str]:
-        """The sublayer that has a weight, if any, and its key there."""
+        """Returns the sublayer that has a weight, if any, and its key there."""
         name = name.removesuffix(".weight")
         for sublayer in self._layer.mixer, self._layer.ffn:
             if name.startswith(f"{sublayer.name}."):

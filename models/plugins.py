@@ -21,11 +21,11 @@ from ..parallel_state.paths import local_path
 GROUP = "ithaca.plugins"
 VARIABLE = "ITHACA_PLUGINS"  # It carries the command line's plugins to the ranks, as a JSON list.
 
-_faults: dict[str, str | None] = {}  # By each plugin that was tried: why it could not be loaded.
+_faults: dict[str, str | None] = {}  # Each plugin that was tried has None, or why it could not be loaded.
 
 
 def named_plugins() -> list[str]:
-    """Those of the command line: modules, and files, which end in `.py`."""
+    """Returns the command line's plugins: modules, and files, which end in `.py`."""
     return _parse(os.environ.get(VARIABLE) or "[]")
 
 
@@ -49,7 +49,7 @@ def load_plugins() -> None:
 
 
 def describe_error(error: BaseException, module: str) -> str:
-    """The error of a plugin's code, with the last line that ran in the package of `module`."""
+    """Describes the error of a plugin's code, with the last line that ran in the package of `module`."""
     package, place = module.partition(".")[0], ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").partition(".")[0] == package:

@@ -13,7 +13,7 @@ from ..parallel_state.pieces import Piece
 from .architecture import Architecture
 from .spec import EMBEDDING, Param
 
-TILE = (64, 2048)  # few rows, because FSDP cuts along them; changing it changes every seed's weights
+TILE = (64, 2048)  # It has few rows, because FSDP cuts along them. Changing it changes every seed's weights.
 
 
 def draw_weights(

@@ -25,13 +25,13 @@ class Recomputation:
     keeps_mixed: bool
 
     def __call__(self, x: Tensor, weights: Weights) -> list[Tensor]:
-        """The block's output, and any losses of its own."""
+        """Returns the block's output, and any losses of its own."""
         if not torch.is_grad_enabled():
             return self.forward(x, weights)[0]
         return list(_Recomputed.apply(x, self, weights, *trained(weights)))  # pyright: ignore[reportArgumentType]
 
     def forward(self, x: Tensor, weights: Weights) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """The outputs, and the two results of `Mixing.forward` if they are to be kept."""
+        """Returns the outputs, and the two results of `Mixing.forward` if they are to be kept."""
         mixed, kept = self.mixing.forward(Call(x, weights, self.context, self.tiles))
         outputs = self.tiles.forward(self.after_mixing, [x, *mixed], weights)
         return (outputs, mixed, kept) if self.keeps_mixed else (outputs, [], [])

@@ -52,7 +52,7 @@ class Rope(NamedTuple):
     size: int
     theta: float
     scaling: RopeScaling | None = None
-    original_length: int = 0  # The length before scaling, for the types that use it.
+    original_length: int = 0  # It is the length before scaling, for the types that use it.
 
     @classmethod
     def of(cls, size: int, theta: float, scaling: RopeScaling | None, max_positions: int) -> "Rope":

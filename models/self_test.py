@@ -42,20 +42,20 @@ def verdict(name: str, comparisons: Iterable[Comparison], tolerance: float) -> s
 
 
 def _error(found: Tensor, expected: Tensor) -> float:
-    """Overall or at the worst element, whichever is more. A NaN stays one."""
+    """Returns the error overall or at the worst element, whichever is more. A NaN stays one."""
     wrong = found - expected
     return torch.maximum(wrong.norm() / expected.norm(), wrong.abs().max() / expected.abs().max()).item()
 
 
 def normal_numbers(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
-    """A function from a shape to the next seeded tensor."""
+    """Returns a function from a shape to the next seeded tensor."""
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
 
 @cache
 def self_tested_kernel(needs: Needs) -> Kernel:
-    """The fastest that passes. It may be called inside any model's forward pass."""
+    """Returns the fastest kernel that passes. It may be called inside any model's forward pass."""
 
     def self_test(kernel: Kernel) -> str | None:
         torch.get_device_module(needs.device).set_device(needs.device)

@@ -26,7 +26,7 @@ class Settings(BaseModel):
 
     @classmethod
     def accepted_fields(cls) -> dict[str, FieldInfo]:
-        """Every key that the section may have, with any of the plugins that are registered."""
+        """Returns every key that the section may have, with any of the plugins that are registered."""
         return cls.model_fields
 
     @classmethod
@@ -79,7 +79,7 @@ class Registry(Generic[S]):
         return self._classes[name.lower()]
 
     def name_of(self, cls: type) -> str | None:
-        """The name of `cls`, or of its nearest registered ancestor."""
+        """Returns the name of `cls`, or of its nearest registered ancestor."""
         names = {registered: name for name, registered in self.all().items()}
         return next((names[each] for each in cls.__mro__ if each in names), None)
 
@@ -116,7 +116,7 @@ class _ValidatesOnCall(type(BaseModel)):
 class OpenSettings(Settings, metaclass=_ValidatesOnCall):
     """A section in which some keys name registered classes. It becomes a subclass of those, and so gains their keys."""
 
-    registries: ClassVar[dict[str, Registry[Any]]] = {}  # By the key that names an entry.
+    registries: ClassVar[dict[str, Registry[Any]]] = {}  # Each is under the key that names its entry.
 
     @classmethod
     def accepted_fields(cls) -> dict[str, FieldInfo]:
@@ -134,11 +134,11 @@ class OpenSettings(Settings, metaclass=_ValidatesOnCall):
 
     @classmethod
     def fields_for(cls, values: Mapping[str, Any]) -> dict[str, FieldInfo]:
-        """The keys that the section has with the classes that `values` name."""
+        """Returns the keys that the section has with the classes that `values` name."""
         return cls._class_for(cls._names(values)).model_fields
 
     def replace(self, **changes: Any) -> Self:
-        """A checked copy. If `changes` name another class, the keys that it lacks are dropped."""
+        """Returns a checked copy. If `changes` name another class, the keys that it lacks are dropped."""
         values = dict(self) | changes
         other = self._section().model_validate({key: values[key] for key in self.fields_for(values) if key in values})
         other.model_fields_set.intersection_update(self.model_fields_set | changes.keys())
@@ -162,7 +162,7 @@ class OpenSettings(Settings, metaclass=_ValidatesOnCall):
 
     @classmethod
     def _section(cls) -> Any:
-        """`cls` without the registered classes that it derives from."""
+        """Returns `cls` without the registered classes that it derives from."""
         registered = (registry.base for registry in cls.registries.values() if registry.name_of(cls))
         return cls.__dict__.get("__section__") or next(registered, cls)
 

@@ -51,26 +51,26 @@ class Param(NamedTuple):
     storage: Literal["trained", "frozen", "nf4"] = "trained"
 
     def spans(self, tp: int, tp_rank: int, shards: int = 1, shard: int = 0) -> list[range]:
-        """The box that a rank stores: tp cuts `tp_dim`, and then FSDP cuts the first dimension."""
+        """Returns the box that a rank stores: tp cuts `tp_dim`, and then FSDP cuts the first dimension."""
         spans = [range(size) for size in self.shape]
         if self.tp_dim is not None:
             spans[self.tp_dim] = chunks(spans[self.tp_dim], tp)[tp_rank]
         return [chunks(spans[0], shards)[shard], *spans[1:]]
 
     def features(self, part: Heads, whole: Heads) -> range:
-        """The places along `tp_dim` that belong to some of the mixer's heads."""
+        """Returns the places along `tp_dim` that belong to some of the mixer's heads."""
         assert self.heads and self.tp_dim is not None, "a Param that has `heads` needs a `tp_dim`"
         return features(getattr(part, self.heads), self.shape[self.tp_dim] // len(getattr(whole, self.heads)))
 
 
 def column(name: str, inputs: int, outputs: int, bias: bool = False, heads: Any = None) -> dict[str, Param]:
-    """A linear whose outputs are split over tp, for `Ops.column`."""
+    """States a linear whose outputs are split over tp, for `Ops.column`."""
     params = {f"{name}.weight": Param((outputs, inputs), Init(), "linear", 0, heads)}
     return params | ({f"{name}.bias": Param((outputs,), ZEROS, "vector", 0, heads)} if bias else {})
 
 
 def row(name: str, inputs: int, outputs: int, bias: bool = False, heads: Any = None) -> dict[str, Param]:
-    """A linear whose inputs are split over tp, for `Ops.row`."""
+    """States a linear whose inputs are split over tp, for `Ops.row`."""
     params = {f"{name}.weight": Param((outputs, inputs), Init(depth_scaled=True), "linear", 1, heads)}
     return params | ({f"{name}.bias": Param((outputs,), ZEROS)} if bias else {})
 
@@ -105,11 +105,11 @@ class Sublayer(ABC):
 
     @abstractmethod
     def params(self, hidden_size: int) -> dict[str, Param]:
-        """Its weights, named as in a checkpoint from `name` on."""
+        """Returns its weights, named as in a checkpoint from `name` on."""
 
     @property
     def ends_in_matmul(self) -> bool:
-        """Whether recomputation may skip the last matmul of `project` or `forward`, since no gradient needs it."""
+        """Tells whether recomputation may skip the last matmul of `project` or `forward`: no gradient needs it."""
         return False
 
 
@@ -119,22 +119,22 @@ class Mixer(Sublayer):
 
     name: str = "self_attn"
     num_heads: int
-    head_dim: int  # The width of a head in what `mix` gives.
+    head_dim: int  # A head is this wide in what `mix` gives.
 
     @property
     def heads(self) -> Heads:
         return Heads(range(self.num_heads), 1)
 
     def flops(self, length: int) -> int:
-        """What `mix` costs for one document, forward and backward."""
+        """Returns what `mix` costs for one document, forward and backward."""
         return 0
 
     @abstractmethod
     def project(self, x: Tensor, weights: Weights, ops: Ops) -> list[Tensor]:
-        """Token by token, from [tokens / tp, hidden] to tensors of [tokens, this tp rank's heads, any width]."""
+        """Maps [tokens / tp, hidden], token by token, to tensors of [tokens, this tp rank's heads, any width]."""
 
     def mix(self, inputs: list[Tensor], weights: Weights, positions: Tensor) -> Tensor:
-        """From some heads of `project`'s tensors, for the whole micro-batch, to [tokens, those heads, head_dim].
+        """Maps some heads of `project`'s tensors, for the whole micro-batch, to [tokens, those heads, head_dim].
 
         `positions` is 0 where a document starts. Weights that have `heads` come cut down to those in hand.
         """
@@ -142,7 +142,7 @@ class Mixer(Sublayer):
 
     @abstractmethod
     def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
-        """Token by token, from [tokens, this tp rank's heads, head_dim] to [tokens / tp, hidden]."""
+        """Maps [tokens, this tp rank's heads, head_dim], token by token, to [tokens / tp, hidden]."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,7 +154,7 @@ class FeedForward(Sublayer):
 
     @abstractmethod
     def forward(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor | list[Tensor]:
-        """[tokens / tp, hidden], in and out."""
+        """Takes and returns [tokens / tp, hidden]."""
 
 
 class Norms(NamedTuple):
@@ -202,7 +202,7 @@ class ModelSpec:
 
     @cached_property
     def kinds(self) -> dict[Layer, list[int]]:
-        """The distinct layers, and the places of each."""
+        """Returns the distinct layers, and the places of each."""
         kinds: dict[Layer, list[int]] = {}
         for index, layer in enumerate(self.layers):
             kinds.setdefault(layer, []).append(index)
@@ -210,7 +210,7 @@ class ModelSpec:
 
     @cached_property
     def params(self) -> dict[str, Param]:
-        """Every weight under its Hugging Face name. A tied head has no entry of its own."""
+        """Returns every weight under its Hugging Face name. A tied head has no entry of its own."""
         params = {EMBEDDING: self.table}
         for index, layer in enumerate(self.layers):
             params |= prefixed(f"model.layers.{index}", layer.params(self.hidden_size))
@@ -223,16 +223,16 @@ class ModelSpec:
 
     @property
     def table(self) -> Param:
-        """The embedding, and the head likewise."""
+        """States the embedding, and the head likewise."""
         return Param((self.vocab_size, self.hidden_size), role="embedding", tp_dim=0)
 
     @property
     def losses(self) -> list[str]:
-        """The names of those that its layers give."""
+        """Names the losses that its layers give."""
         return [name for layer in self.kinds for name in layer.ffn.losses]
 
     def mixing_flops(self, lengths: Iterable[int]) -> int:
-        """What documents of these lengths cost in the mixers, besides their linears."""
+        """Counts what documents of these lengths cost in the mixers, besides their linears."""
         kinds = self.kinds.items()
         return sum(len(places) * layer.mixer.flops(length) for length in lengths for layer, places in kinds)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..parallel_state.torch_private import tree_flatten, tree_map_only
 
-Region = Callable[..., list[Tensor]]  # (token tensors, weights, gradient_only) -> token tensors
+Region = Callable[..., list[Tensor]]  # It maps token tensors, weights and `gradient_only` to token tensors.
 
 
 class Tiles:
@@ -49,7 +49,7 @@ class Tiles:
     def backward(
         self, region: Region, tokens: Sequence[Tensor], leading: int, weights: Any, grads: Sequence[Tensor], totals: Any
     ) -> Iterator[tuple[slice, list[Tensor]]]:
-        """Recompute each tile, add its weights' gradients to `totals`, and yield those of the `leading` tokens.
+        """Recomputes each tile, adds its weights' gradients to `totals`, and yields those of the `leading` tokens.
 
         `totals` has None for a frozen weight. The caller may overwrite a yielded tile of `tokens` and `grads`.
         """

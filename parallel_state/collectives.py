@@ -32,7 +32,7 @@ class Pending(Generic[T]):
         for work in self._works:
             work.wait()
         finish = self._finish
-        work = None  # a work holds its send buffer, which should go before `finish` allocates
+        work = None  # A work holds its send buffer, which should go before `finish` allocates.
         del self._finish, self._works
         return finish()
 
@@ -45,7 +45,7 @@ def ready(value: T) -> Pending[T]:
 
 
 def all_to_all(send: Tensor, send_sizes: list[int], receive_sizes: list[int], group: Group) -> Pending[Tensor]:
-    """Send the next `send_sizes[r]` rows to each rank r. Its adjoint is itself, with the sizes swapped."""
+    """Sends the next `send_sizes[r]` rows to each rank r. Its adjoint is itself, with the sizes swapped."""
     if group.size == 1:
         return ready(send)
     received = send.new_empty(sum(receive_sizes), *send.shape[1:])
@@ -56,7 +56,7 @@ def all_to_all(send: Tensor, send_sizes: list[int], receive_sizes: list[int], gr
 
 
 def all_gather(part: Tensor, group: Group, out: Tensor | None = None) -> Pending[Tensor]:
-    """Every rank's part, end to end. Its adjoint is `reduce_scatter`."""
+    """Returns every rank's part, end to end. Its adjoint is `reduce_scatter`."""
     if group.size == 1:
         return ready(part)
     whole = part.new_empty(group.size * len(part), *part.shape[1:]) if out is None else out
@@ -70,7 +70,7 @@ def all_gather(part: Tensor, group: Group, out: Tensor | None = None) -> Pending
 
 
 def reduce_scatter(whole: Tensor, group: Group, out: Tensor | None = None) -> Pending[Tensor]:
-    """This rank's part of the sum over ranks. Its adjoint is `all_gather`."""
+    """Returns this rank's part of the sum over ranks. Its adjoint is `all_gather`."""
     if group.size == 1:
         return ready(whole)
     rows = len(whole) // group.size
@@ -83,14 +83,14 @@ def reduce_scatter(whole: Tensor, group: Group, out: Tensor | None = None) -> Pe
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
-    """Sum over the ranks, in place."""
+    """Sums over the ranks, in place."""
     if group.size > 1:
         dist.all_reduce(x, group=group.process_group)
     return x
 
 
 def assemble(parts: Sequence[Tensor], spans: Sequence[range], whole: range, dim: int) -> Tensor:
-    """The tensor over `whole` from parts that cover it in order. Where parts overlap they are summed, in fp32."""
+    """Joins parts that cover `whole` in order. Where parts overlap they are summed, in fp32."""
     if sum(map(len, spans)) == len(whole):
         return torch.cat(list(parts), dim)
     shape = list(parts[0].shape)
@@ -125,5 +125,5 @@ class _WithAdjoint(torch.autograd.Function):
 
 
 def differentiable(x: Tensor, function: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply a linear collective so that autograd sends its gradient through `adjoint`."""
+    """Applies a linear collective so that autograd sends its gradient through `adjoint`."""
     return _WithAdjoint.apply(x, function, adjoint)  # pyright: ignore[reportReturnType]

@@ -7,5 +7,5 @@ _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def escaped(text: str) -> str:
-    """`text` with those characters spelled out, as in `\\x1b`."""
+    """Returns `text` with those characters spelled out, as in `\\x1b`."""
     return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)

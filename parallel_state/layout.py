@@ -6,8 +6,8 @@ from itertools import pairwise, product
 
 from .errors import Refusal
 
-AXES = ("pp", "replicas", "dp", "ring", "sp", "tp")  # outermost first: neighbouring ranks share the busiest axes
-SHARD_AXES = ("dp", "ring", "sp")  # FSDP shards the weights over these
+AXES = ("pp", "replicas", "dp", "ring", "sp", "tp")  # Neighbouring ranks share the last axes, the busiest.
+SHARD_AXES = ("dp", "ring", "sp")  # FSDP shards the weights over these.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class Layout:
 
     @classmethod
     def for_world(cls, world_size: int, **sizes: int) -> "Layout":
-        """The layout with the given axes, in which dp is what remains of the world."""
+        """Returns the layout with the given axes, in which dp is what remains of the world."""
         fixed = math.prod(sizes.values())
         if world_size % fixed:
             factors = " × ".join(f"parallel.{axis}={size}" for axis, size in sizes.items() if size > 1)
@@ -41,14 +41,14 @@ class Layout:
         return math.prod(getattr(self, axis) for axis in axes)
 
     def index(self, rank: int, *axes: str) -> int:
-        """The place of a global rank in its group along `axes`."""
+        """Returns the place of a global rank in its group along `axes`."""
         index = 0
         for axis in sorted(axes, key=AXES.index):
             index = index * self.size(axis) + rank // self._stride(axis) % self.size(axis)
         return index
 
     def groups(self, *axes: str) -> list[list[int]]:
-        """The sets of global ranks that differ only along `axes`."""
+        """Returns the sets of global ranks that differ only along `axes`."""
         members = self._offsets([axis for axis in AXES if axis in axes])
         firsts = self._offsets([axis for axis in AXES if axis not in axes])
         return [[first + member for member in members] for first in firsts]
@@ -65,19 +65,19 @@ class Layout:
 
 
 def padded_length(tokens: int, layout: Layout) -> int:
-    """The shortest stream that holds this many tokens and that the ranks can share evenly."""
+    """Returns the shortest stream that holds this many tokens and that the ranks can share evenly."""
     unit = layout.size("ring", "sp", "tp") * (2 if layout.ring > 1 else 1)
     return -(-tokens // unit) * unit
 
 
 def chunks(whole: range, parts: int) -> list[range]:
-    """Split as `torch.chunk`, DTensor and FSDP do: equal parts first, then a short one, then empty ones."""
+    """Splits as `torch.chunk`, DTensor and FSDP do: equal parts first, then a short one, then empty ones."""
     size = -(-len(whole) // parts)
     return [whole[part * size : (part + 1) * size] for part in range(parts)]
 
 
 def even_parts(whole: range, parts: int) -> list[range]:
-    """Split into parts whose lengths differ by at most one."""
+    """Splits into parts whose lengths differ by at most one."""
     cuts = [-(-part * len(whole) // parts) for part in range(parts + 1)]
     return [whole[start:stop] for start, stop in pairwise(cuts)]
 
@@ -88,12 +88,12 @@ def overlap(a: range, b: range) -> range:
 
 
 def within(part: range, whole: range) -> slice:
-    """Where `part` lies in an array that holds `whole`."""
+    """Returns where `part` lies in an array that holds `whole`."""
     return slice(part.start - whole.start, part.stop - whole.start) if part else slice(0, 0)
 
 
 def ring_share(length: int, ring_size: int, rank: int) -> list[range]:
-    """The places in the stream of the tokens that a ring rank holds."""
+    """Returns the places in the stream of the tokens that a ring rank holds."""
     if ring_size == 1:
         return [range(length)]
     parts = chunks(range(length), 2 * ring_size)
@@ -101,7 +101,7 @@ def ring_share(length: int, ring_size: int, rank: int) -> list[range]:
 
 
 def token_share(length: int, layout: Layout, ring_rank: int, sp_rank: int) -> list[range]:
-    """The places of the tokens that a rank holds. The sp ranks split their ring rank's parts, laid end to end."""
+    """Returns the places of a rank's tokens. The sp ranks split their ring rank's parts, laid end to end."""
     parts = ring_share(length, layout.ring, ring_rank)
     size = len(parts[0])
     own = chunks(range(size * len(parts)), layout.sp)[sp_rank]

@@ -48,17 +48,17 @@ class ProcessGroupManager:
 
     @classmethod
     def alone(cls, device: torch.device) -> "ProcessGroupManager":
-        """One rank by itself, inside a job or outside any. It has no mesh, so its models are not sharded."""
+        """Returns one rank by itself, inside a job or outside any. It has no mesh, so its models are not sharded."""
         self = cls.__new__(cls)
         self.layout, self.device, self.rank = Layout(), device, 0
         self.world = self.pp = self.replicas = self.shard = self.tp = self.dp = self.ring = self.sp = Group()
         return self
 
     def new_group(self, *axes: str) -> Group:
-        """The ranks that differ from this one only along `axes`. All ranks must ask together."""
+        """Returns the ranks that differ from this one only along `axes`. All ranks must ask together."""
         if self.layout.size(*axes) == 1:
             return Group()
-        name = "_".join(axes)  # a stall's message has it
+        name = "_".join(axes)  # A stall's message shows it.
         own, _ = dist.new_subgroups_by_enumeration(self.layout.groups(*axes), timeout=self._timeout, group_desc=name)
         assert isinstance(own, dist.ProcessGroup)
         return Group.of(own)

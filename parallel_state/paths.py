@@ -12,7 +12,7 @@ _ADDRESS = re.compile(r"\s*([a-z0-9]+::)*[a-z][a-z0-9+._-]*://", re.IGNORECASE)
 
 
 def local_path(text: str, name: str) -> str:
-    """`text` with `~` expanded. An address is refused, since it would be taken for a folder such as `./s3:/bucket`."""
+    """Expands `~`. An address is refused, since it would be taken for a folder such as `./s3:/bucket`."""
     if _ADDRESS.match(text):
         raise Refusal(f"{name} takes a local path, and {without_password(text)} is an address. {_way_out(text)}")
     path = os.path.expanduser(text)
@@ -23,12 +23,12 @@ def local_path(text: str, name: str) -> str:
 
 
 def without_password(text: str) -> str:
-    """For a message that may show an address."""
+    """Hides the password of an address that a message will show."""
     return re.sub(r"(://[^/@:\s]*):[^/\s]*@", r"\1:...@", text)
 
 
 def path_parser(name: str) -> Callable[[str], Path]:
-    """For an argument of the command. It has to see the text, since a `Path` has already made `://` into `:/`."""
+    """Parses a command's argument. It has to see the text, since a `Path` has already made `://` into `:/`."""
     return lambda text: Path(local_path(os.fspath(text), name))
 
 

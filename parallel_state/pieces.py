@@ -9,7 +9,7 @@ import torch
 class Piece:
     """A box of a larger tensor. It may be empty, and several ranks may hold the same box."""
 
-    data: torch.Tensor  # a plain tensor; writing into it changes the parameter or state that it belongs to
+    data: torch.Tensor  # A plain tensor; writing into it changes the parameter or state that it belongs to.
     offset: tuple[int, ...]
     full_shape: tuple[int, ...]
 

@@ -43,24 +43,24 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
 
 
 def nccl_has_started(device: torch.device) -> bool:
-    """Whether the default group has made its communicator, and so NCCL has read its variables."""
+    """Tells whether the default group has made its communicator, and so NCCL has read its variables."""
     return cast(Any, dist.group.WORLD)._get_backend(device)._is_initialized()
 
 
 def flight_records() -> dict[str, bytes]:
-    """This process's latest collectives as JSON, for each back end that this torch has."""
+    """Returns this process's latest collectives as JSON, for each back end that this torch has."""
     dumps = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
     module = cast(Any, torch._C)._distributed_c10d
     return {backend: getattr(module, name)() for backend, name in dumps.items() if hasattr(module, name)}
 
 
 def own_groups() -> dict[str, list[int]]:
-    """The global ranks of each group that this rank is in, by the name that its flight record gives the group."""
+    """Returns the global ranks of each of this rank's groups, by the group's name in a flight record."""
     return {name: dist.get_process_group_ranks(group) for group, name in list(distributed_c10d._world.pg_names.items())}
 
 
 def storage_info(file: str, offset: int, length: int) -> Any:
-    """Where one chunk lies, as a checkpoint's `.metadata` records it."""
+    """Returns where one chunk lies, as a checkpoint's `.metadata` records it."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
@@ -88,7 +88,7 @@ def cpp_compiler_found() -> bool:
 
 
 def start_fake_world(rank: int, world_size: int) -> None:
-    """Make this process one rank of a job whose collectives send nothing."""
+    """Makes this process one rank of a job whose collectives send nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
@@ -109,7 +109,7 @@ def real_tensors() -> AbstractContextManager[Any]:
 
 
 def body_of(operator: Any) -> Callable[..., Any] | None:
-    """The Python function behind an operator that `torch.library.custom_op` made."""
+    """Returns the Python function behind an operator that `torch.library.custom_op` made."""
     definition = custom_ops._maybe_get_opdef(operator)
     return definition._init_fn if definition else None
 

@@ -35,7 +35,7 @@ def decode(content: bytes) -> Any:
 
 
 def all_gather_bytes(own: bytes, group: dist.ProcessGroup) -> list[bytes]:
-    """Each rank's bytes, over a gloo group."""
+    """Returns each rank's bytes, over a gloo group."""
     sizes = _all_sizes(own, group)
     parts = [_room(max(sizes)) for _ in sizes]
     dist.all_gather(parts, _padded(own, max(sizes)), group)
@@ -59,7 +59,7 @@ def scatter_bytes(contents: Sequence[bytes], group: dist.ProcessGroup) -> bytes:
 
 
 def broadcast_bytes(own: bytes, group: dist.ProcessGroup, source: int = 0, device: torch.device | str = "cpu") -> bytes:
-    """The bytes of the group's rank `source`. They pass through `device`, which for NCCL must be the rank's GPU."""
+    """Returns the bytes of the group's rank `source`. They pass through `device`, which for NCCL is the rank's GPU."""
     size = torch.tensor([len(own)], device=device)
     dist.broadcast(size, group=group, group_src=source)
     content = _padded(own if group.rank() == source else b"", int(size)).to(device)

@@ -15,10 +15,10 @@ from torch import Tensor
 from .collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from .manager import Group, ProcessGroupManager
 
-Collective = Callable[[Tensor, Group], object]  # of a tensor with a row for each rank
+Collective = Callable[[Tensor, Group], object]  # It takes a tensor with a row for each rank.
 
-SMALL_ROW = 16  # elements
-LARGE_BYTES = (2**20, 2**26)  # NCCL picks its algorithm by the size of the message
+SMALL_ROW = 16  # It counts elements.
+LARGE_BYTES = (2**20, 2**26)  # NCCL picks its algorithm by the size of the message.
 
 
 def warm_up(
@@ -26,7 +26,7 @@ def warm_up(
 ) -> None:
     """All ranks call it together. The options leave out what this run never does, since a connection costs memory."""
     device, gathers = groups.device, [_all_gather, _reduce_scatter]
-    _run(groups.world, [all_reduce, _all_gather], device, large=False)  # a step sends it only its totals
+    _run(groups.world, [all_reduce, _all_gather], device, large=False)  # A step sends it only its totals.
     uses: list[tuple[Group, Sequence[Collective]]] = [
         (groups.tp, [*gathers, all_reduce, *[_all_to_all] * uneven_tp]),
         (groups.sp, [_all_to_all]),
@@ -69,7 +69,7 @@ def _send_between_stages(pp: Group, interleaved: bool, device: torch.device) -> 
         links.append((pp.size - 1, 0))
     peers = [b if a == pp.rank else a for a, b in links if pp.rank in (a, b)]
     group, batch = pp.process_group, []
-    for peer in peers:  # all ranks take the links in one order, so these blocking calls cannot deadlock
+    for peer in peers:  # All ranks take the links in one order, so these blocking calls cannot deadlock.
         for sender in sorted((pp.rank, peer)):
             message = torch.zeros(SMALL_ROW, device=device)
             if sender == pp.rank:

@@ -41,11 +41,11 @@ class Source(OpenSettings):
         return f"[{', '.join(f'{key}={json.dumps(keys[key])}' for key in sorted(keys))}]" if keys else ""
 
     def data_name(self) -> str:
-        """What is read: a path, or a plugin's type with its keys."""
+        """Names what is read: a path, or a plugin's type with its keys."""
         return self.path if self.type == FILES else f"{self.type}{':' * bool(self.path)}{self.path}{self.own_keys()}"
 
     def entry_name(self) -> str:
-        """The entry's name in messages, metrics and checkpoints."""
+        """Returns the entry's name in messages, metrics and checkpoints."""
         return self.data_name() + (f" (min_tokens={self.min_tokens})" if self.min_tokens else "")
 
     @model_serializer(mode="wrap")
@@ -125,7 +125,7 @@ class DataConfig(Settings):
     _inherited: frozenset[str] = frozenset()  # which of `bos` and `eos` were taken from the weights' record
 
     def is_explicit(self, key: str) -> bool:
-        """Whether the user chose `bos` or `eos`."""
+        """Tells whether the user chose `bos` or `eos`."""
         return getattr(self, key) != "auto" and key not in self._inherited
 
     @field_serializer("bos", "eos")

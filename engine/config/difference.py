@@ -18,7 +18,7 @@ _PLACEMENT += ("train.micro_batch", "train.dtype", "train.device", "train.compil
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[tuple[str, Any, Any]]:
-    """`(dotted key, old value, new value)` for two `model_dump(mode="json")`s.
+    """Returns `(dotted key, old value, new value)` for two `model_dump(mode="json")`s.
 
     A list is one value, and so is a section that is null on one side. A key that one side lacks is null there,
     but one that only `new` has, at its default, is no change: an earlier release did not know it.

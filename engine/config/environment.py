@@ -55,7 +55,7 @@ class Environment(NamedTuple):
             ) from None
 
     def named_in(self, config: Config) -> Config:
-        """The config with the file in the place of the variables, which no dump holds."""
+        """Returns the config with the file in the place of the variables, which no dump holds."""
         keys = {"environment": {}, "environment_file": self.file and str(self.file)}
         return config.model_copy(update={"slurm": config.slurm.model_copy(update=keys)})
 
@@ -80,7 +80,7 @@ def _as_script(variables: dict[str, str | None]) -> bytes:
 
 def _read(path: Path, own_folder: Path) -> dict[str, str | None]:
     """The file is parsed, and never run: a job sources a copy of what was understood."""
-    if not os.path.exists(path) and os.path.exists(own_folder / path.name):  # the run has moved
+    if not os.path.exists(path) and os.path.exists(own_folder / path.name):  # The run has moved.
         path = own_folder / path.name
     try:
         lines = read_text(path, MAX_BYTES).split("\n")

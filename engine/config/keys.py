@@ -71,10 +71,10 @@ class Accepts:
     """The alternatives that an annotation allows."""
 
     types: set[type] = field(default_factory=set)
-    words: list[Any] = field(default_factory=list)  # the values of a Literal or an Enum
+    words: list[Any] = field(default_factory=list)  # These are the values of a Literal or an Enum.
     section: type[Settings] | None = None
-    items: tuple[Any, ...] = ()  # the annotation of a list's items, or those of a tuple's
-    entry: Any = None  # the annotation of a dict's values
+    items: tuple[Any, ...] = ()  # These annotate a list's items, or a tuple's.
+    entry: Any = None  # This annotates a dict's values.
 
     @classmethod
     @cache
@@ -131,7 +131,7 @@ def shown(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     short = reprlib.Repr()
     short.maxstring = short.maxother = 120
-    short.maxlevel = 1 if "'environment':" in repr(value) else 2  # a misplaced slurm.environment may hold secrets
+    short.maxlevel = 1 if "'environment':" in repr(value) else 2  # A misplaced slurm.environment may hold secrets.
     return short.repr(without_password(value) if isinstance(value, str) else value)
 
 
@@ -168,7 +168,7 @@ def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
         return _path(os.fspath(value), key, origin, NoneType in accepts.types)
     if isinstance(value, str):
         return _scalar(value, accepts, key)
-    is_name = str in accepts.types and type(value) in {int, float} - accepts.types  # such as run.dir=2024
+    is_name = str in accepts.types and type(value) in {int, float} - accepts.types  # An example is run.dir=2024.
     return str(value) if is_name else value
 
 
@@ -222,7 +222,7 @@ def _scalar(text: str, accepts: Accepts, key: str) -> Any:
 
 
 def needs_quotes(text: str) -> bool:
-    """Whether some key would take `text` for something else, although YAML itself might not."""
+    """Tells whether some key would take `text` for something else, although YAML itself might not."""
     return text.lower() in ("none", "true", "false") or bool(_NUMBER.fullmatch(text))
 
 

@@ -34,8 +34,8 @@ _PRESETS = Path(str(resources.files("ithaca.configs")))
 @dataclass
 class ConfigLayer:
     values: dict[str, Any] = field(default_factory=dict)
-    origins: dict[str, str] = field(default_factory=dict)  # by dotted key: the file and line, or the override
-    is_published: bool = False  # a model as its makers describe it: a `config.json`, or a preset's copy of one
+    origins: dict[str, str] = field(default_factory=dict)  # Each dotted key has its file and line, or its override.
+    is_published: bool = False  # The layer is a `config.json`, or a preset's copy of one.
     is_command_line: bool = False
 
     @property
@@ -69,7 +69,7 @@ def preset_names() -> list[str]:
 
 
 def find(source: str, folder: Path, origin: str = "") -> Path:
-    """The file that `source` means: one in `folder`, else a preset."""
+    """Returns the file that `source` means: one in `folder`, else a preset."""
     path = folder / os.path.expanduser(source)
     if os.path.exists(path) and not os.path.isdir(path):
         return path
@@ -146,7 +146,7 @@ class Stack:
         return values
 
     def setter(self, key: str) -> int:
-        """The number of the last layer that gives `key`, or -1."""
+        """Returns the number of the last layer that gives `key`, or -1."""
         return max((number for number, layer in enumerate(self.layers) if key in layer.origins), default=-1)
 
     def origin(self, key: str) -> str | None:
@@ -157,7 +157,7 @@ class Stack:
         *before, last = [number for number, layer in enumerate(self.layers) if layer.get("model", "hf")] or [-1]
         if last < 0 or not isinstance(source := self.layers[last].get("model", "hf"), str):
             return
-        extension = ConfigLayer()  # what a recipe for a longer context changes in its model holds for a copy of it too
+        extension = ConfigLayer()  # What a recipe for a longer context changes in its model holds for a copy of it too.
         for number, layer in enumerate(self.layers[:last]):
             model = layer.values.get("model", {})
             if layer.describes_model:
@@ -165,7 +165,7 @@ class Stack:
             taken = {
                 name: model.pop(name) for name in Architecture.accepted_fields().keys() & model.keys() - {"sublayers"}
             }
-            if number in before:  # what it says of its own model has overridden the recipe, and goes with that model
+            if number in before:  # What it says of its own model has overridden the recipe, and goes with that model.
                 for name in taken:
                     extension.values.get("model", {}).pop(name, None)
                 if not layer.is_published and taken.keys() & CONTEXT_KEYS:
@@ -187,13 +187,13 @@ class Stack:
 
 
 def _extension_for_a_copy(given: dict[str, Any], source: str, successor: str) -> dict[str, Any]:
-    """The keys of the context that `given` changes in the model `source`, if `successor` has that model's shapes."""
+    """Returns the context keys that `given` changes in the model `source`, if `successor` has that model's shapes."""
     try:
         published = new = read_hf_config(successor)
-        with suppress(Refusal):  # the model may have moved, and `successor` be its new place
+        with suppress(Refusal):  # The model may have moved, and `successor` be its new place.
             published = read_hf_config(str(source))
         old, changed, new = (Architecture.model_validate(keys) for keys in (published, published | given, new))
-    except (Refusal, ValidationError):  # a fault that matters is refused when the layers are merged
+    except (Refusal, ValidationError):  # A fault that matters is refused when the layers are merged.
         return {}
     if changed.parameter_shapes() != new.parameter_shapes():
         return {}

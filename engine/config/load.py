@@ -39,14 +39,14 @@ _HEADER = """\
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """The config in a YAML file or a preset, changed by overrides such as `optimizer.lr=3e-4`."""
+    """Loads a YAML file or a preset, and applies overrides such as `optimizer.lr=3e-4`."""
     path = find(str(source), Path())
     stack = Stack()
     stack.add_data({"run": {"dir": f"runs/{path.stem}"}}, "the default", Path())
     stack.add_file(path)
     stack.add_overrides([overrides] if isinstance(overrides, str) else overrides)
     config = _checked(stack, str(source))
-    if stack.setter("run.dir") == 0:  # the default, which other files of this name share
+    if stack.setter("run.dir") == 0:  # It is the default, which other files of this name share.
         config.run.named_after = os.path.relpath(path.resolve()) if path == Path(source).expanduser() else path.stem
     elif stack.setter("run.dir") > stack.setter("run.named_after"):
         config.run.named_after = None
@@ -54,14 +54,14 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def config_from_dict(data: dict[str, Any]) -> Config:
-    """The config in a dict shaped like the YAML, with the same checks. `data` is left unchanged."""
+    """Returns the config in a dict shaped like the YAML, with the same checks. `data` is left unchanged."""
     stack = Stack()
     stack.add_data(data, "the config", Path())
     return _checked(stack, "the config")
 
 
 def dump_config(config: Config) -> str:
-    """YAML that loads to the same run with no other file and no network."""
+    """Returns YAML that loads to the same run with no other file and no network."""
     values = config.model_dump(mode="json")
     for key in "train", "valid":
         # A plugin's key may be null and have another default.

@@ -36,7 +36,7 @@ class OptimizerConfig(OpenSettings, Optimizer, Schedule):
     """A runaway loss stops the run after this many steps, and a dead gradient after a tenth of them. 0 is never."""
 
     def rate(self, step: int, total_steps: int) -> float:
-        """The rate of `step`, counted from 1. It peaks on the warm-up's last step."""
+        """Returns the rate of `step`, counted from 1. It peaks on the warm-up's last step."""
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
         height = self.height(step, self.warmup_steps, total_steps)

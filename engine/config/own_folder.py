@@ -10,7 +10,7 @@ from .stored import CONFIG, MANIFEST, newest_first, stored_config, value_at
 
 
 def in_its_own_folder(data: Any, file: Path) -> Any:
-    """The content of a config file, with `run.dir` following the file. A `run.dir` that was edited stays."""
+    """Returns the content of a config file, with `run.dir` following the file. A `run.dir` that was edited stays."""
     run = data.get("run") if isinstance(data, Mapping) else None
     if not (isinstance(run, Mapping) and isinstance(written := run.get("dir"), str)):
         return data

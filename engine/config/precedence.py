@@ -5,7 +5,7 @@ from .layers import ConfigLayer, Stack
 
 
 def precedence(stack: Stack) -> dict[str, list[str]]:
-    """`model.override` and `model.inherit`. They are keys, so that a resolved config means what its layers meant."""
+    """Works out `model.override` and `model.inherit`, through which a resolved config means what its layers meant."""
     choice = max(_chooses_weights(stack, "model", "init"), _chooses_weights(stack, "eval", "weights"))
     override, inherit = [], []
     for name, section in (dict.fromkeys(Architecture.accepted_fields(), "model") | {"tokenizer": "data"}).items():
@@ -19,7 +19,7 @@ def precedence(stack: Stack) -> dict[str, list[str]]:
         elif name in CONTEXT_KEYS and (number < 0 or layer.is_published or name in _listed(layer, "inherit")):
             inherit.append(name)
     number, layer = _last(stack, "model", "override")
-    if number >= choice or not layer.describes_model:  # a resolved config's list was for other weights
+    if number >= choice or not layer.describes_model:  # A resolved config's list was for other weights.
         override += _listed(layer, "override")
     number, layer = _last(stack, "model", "inherit")
     if not layer.describes_model:
@@ -36,7 +36,7 @@ def _last(stack: Stack, section: str, name: str) -> tuple[int, ConfigLayer]:
 
 
 def _chooses_weights(stack: Stack, section: str, name: str) -> int:
-    """The number of the layer that names a run or a checkpoint there, or -1."""
+    """Returns the number of the layer that names a run or a checkpoint there, or -1."""
     number, layer = _last(stack, section, name)
     return -1 if layer.get(section, name) in (None, "random", "pretrained", "init") else number
 

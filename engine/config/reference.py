@@ -14,7 +14,7 @@ _TYPE_NAMES = {int: "integer", float: "number", str: "text", bool: "boolean", di
 
 
 def reference() -> str:
-    """A Markdown table for each section."""
+    """Returns a Markdown table for each section."""
     lines = []
     for key, info in all_keys():
         section, _, name = key.partition(".")

@@ -13,14 +13,14 @@ _KEYS_OF_WEIGHTS = ("model.init", "run.dir", "eval.weights")  # The later one's 
 
 
 def hub_sources(values: Any) -> Iterator[tuple[str, str]]:
-    """Each key that names a repository in a config's values, with that name."""
+    """Yields each key that names a repository in a config's values, with that name."""
     for key, word in _HUB_KEYS.items():
         if isinstance(source := value_at(values, key), str) and source != word and HubId.parse(source):
             yield key, source
 
 
 def commits_in(values: Any) -> dict[str, str]:
-    """The names that have a commit, by the name without it."""
+    """Returns the names that have a commit, by the name without it."""
     return {unpinned(source): source for _, source in hub_sources(values) if unpinned(source) != source}
 
 

@@ -32,7 +32,7 @@ from .slurm import SlurmConfig
 
 Layers = NonNegativeInt | Literal["all"]
 PositiveCount = Annotated[Count, Field(gt=0)]
-MINUTES = 25.0  # between saves. With the step under way and the write, about half an hour is at risk.
+MINUTES = 25.0  # With the step under way and the write, saving this often puts about half an hour at risk.
 
 
 def _one_of(names: Callable[[], Collection[str]]) -> AfterValidator:
@@ -295,8 +295,8 @@ IN_TOKENS = {
 
 
 class TokenizerSource(NamedTuple):
-    name: str  # `bytes`, a file, a folder or a hub id
-    key: str  # what a message calls it
+    name: str  # It is `bytes`, a file, a folder or a hub id.
+    key: str  # A message calls it this.
 
 
 class Config(Settings):
@@ -324,7 +324,7 @@ class Config(Settings):
 
     @property
     def tokenizer(self) -> TokenizerSource | None:
-        """Where the run's tokenizer is, if anything names one."""
+        """Tells where the run's tokenizer is, if anything names one."""
         if self._stored_tokenizer:
             return TokenizerSource(self._stored_tokenizer, "the checkpoint's tokenizer")
         if self.data.tokenizer:
@@ -337,21 +337,21 @@ class Config(Settings):
 
     @property
     def last_step(self) -> int:
-        """Where this start is to end."""
+        """Returns the step at which this start is to end."""
         return min(self.train.steps, self.run.stop_at_step or self.train.steps)
 
     @property
     def loss_terms(self) -> dict[str, LossTerm]:
-        """What the head adds to the cross-entropy, by its name in the metrics."""
+        """Returns what the head adds to the cross-entropy, by its name in the metrics."""
         terms = {f"loss/{name}": term for name, term in self.loss.terms.items()}
         return terms | ({"z_loss": ZLoss(weight=self.train.z_loss)} if self.train.z_loss else {})
 
     def params(self) -> dict[str, Param]:
-        """The model's weights, with any adapters."""
+        """Returns the model's weights, with any adapters."""
         return adapted(self.model.spec.params, self.lora.adapters)
 
     def trained_params(self) -> dict[str, Param]:
-        """The weights that learn, which are what a checkpoint holds."""
+        """Returns the weights that learn, which are what a checkpoint holds."""
         return {name: param for name, param in self.params().items() if param.storage == "trained"}
 
     def trained_shapes(self) -> dict[str, Shape]:

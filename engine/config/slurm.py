@@ -146,7 +146,7 @@ class SlurmConfig(Settings):
 
     @property
     def memory_gib(self) -> float | None:
-        """The memory asked for, or None for all of a node's. Slurm's default unit is the mebibyte."""
+        """Returns the memory asked for, or None for all of a node's. Slurm's default unit is the mebibyte."""
         size = self.memory or "0"
         return int(size.rstrip("KMGT")) * {"K": 2**-20, "G": 1, "T": 2**10}.get(size[-1], 2**-10) or None
 

@@ -20,13 +20,13 @@ def step_of(path: Path) -> int | None:
 
 
 def by_step(entries: Iterable[Path]) -> dict[int, Path]:
-    """The checkpoints among a folder's entries, oldest first."""
+    """Returns the checkpoints among a folder's entries, oldest first."""
     found = {step: entry for entry in entries if (step := step_of(entry)) is not None}
     return dict(sorted(found.items()))
 
 
 def newest_first(run_dir: Path) -> list[Path]:
-    """A run's checkpoints. A folder that cannot be read has none; whatever opens the run says why."""
+    """Returns a run's checkpoints. A folder that cannot be read has none; whatever opens the run says why."""
     with suppress(OSError, ValueError):
         return list(reversed(by_step(run_dir.glob("checkpoints/step-*")).values()))
     return []
@@ -41,7 +41,7 @@ def stored_config(checkpoint: Path) -> Any:
 
 
 def value_at(values: Any, key: str) -> Any:
-    """The value of a dotted key in a config that has not been checked, or None."""
+    """Returns the value of a dotted key in a config that has not been checked, or None."""
     for name in key.split("."):
         values = values.get(name) if isinstance(values, dict) else None
     return values

@@ -10,7 +10,7 @@ import yaml
 from ...parallel_state.errors import Refusal
 
 MAX_DEPTH = 20
-MAX_VALUES = 500_000  # with aliases expanded; a long text counts once more for every 64 characters
+MAX_VALUES = 500_000  # Aliases are expanded, and a long text counts once more for every 64 characters.
 
 _TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {None, *(_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
@@ -26,7 +26,7 @@ class Plain(str):
 def read_yaml(text: str, origin: str) -> Any:
     """Returns the one document in `text`, or None if there is none. `origin` is what a refusal names."""
     text = _indent_with_spaces(text, origin)
-    private = "environment" in text + origin  # any part of the text may be a secret of slurm.environment
+    private = "environment" in text + origin  # Any part of the text may be a secret of slurm.environment.
     try:
         documents = _Builder(yaml.parse(text, Loader=_PARSER), origin, private).documents()
     except yaml.MarkedYAMLError as error:

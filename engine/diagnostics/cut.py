@@ -9,7 +9,7 @@ SHORTEST_CUT = 256
 
 
 def cut_to_fit(config: Config, layout: Layout, capacity: int) -> tuple[Config, list[str]]:
-    """The config with its batch cut to what shows accumulation, and its depth and length to what one rank holds."""
+    """Cuts the batch to what shows accumulation, and the depth and length to what one rank holds."""
     small, stages = config.model_copy(deep=True), layout.pp * config.parallel.pp_interleave
     enough = layout.size("replicas", "dp") * BatchShape.of(config, layout).rows * max(2, layout.pp)
     small.train.global_batch = min(config.train.global_batch, enough)

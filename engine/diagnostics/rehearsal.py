@@ -28,16 +28,16 @@ from ..runtime.trainer import Trainer
 from ..watch.hardware import peak_memory_bytes
 from .tracer import AgreeingPeers, RealRanks, Tracer
 
-TRACED_MICRO_BATCHES = 2  # the second meets the first one's gradients, and no later one differs
+TRACED_MICRO_BATCHES = 2  # The second meets the first one's gradients, and no later one differs.
 TIMED_MICRO_BATCHES = 4
 
 
 @dataclass(frozen=True)
 class Trace:
     rank: int
-    tensor_bytes: int  # at the peak, on the device
+    tensor_bytes: int  # It is the device's peak.
     offloaded_bytes: int
-    estimated_tensor_bytes: int  # for the code that was traced
+    estimated_tensor_bytes: int  # This is the planner's figure for the code that was traced.
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Measurement:
     rank: int
     device: str
     peak_memory_bytes: int
-    compute_s: float  # of a whole step, with no traffic and no waiting for other ranks
+    compute_s: float  # It covers a whole step, with no traffic and no waiting for other ranks.
 
 
 def rehearse(plan: Plan) -> Trace | Measurement:
-    """On a GPU if the plan is for one and torch sees one, unless `train.device` is `cpu`."""
+    """Measures on a GPU if the plan is for one, torch sees one and `train.device` allows it. Otherwise it traces."""
     check_installed(plan.config)
     if plan.work.device == "cuda" and plan.config.train.device != "cpu" and torch.cuda.is_available():
         return measure(plan, torch.device("cuda", torch.cuda.current_device()))
@@ -57,11 +57,11 @@ def rehearse(plan: Plan) -> Trace | Measurement:
 
 
 def trace(plan: Plan) -> Trace:
-    """With fake tensors. They run the CPU's kernels and collectives, not compiled, as the plan has them."""
+    """Runs the step on fake tensors, through the CPU's kernels and collectives, without compiling."""
     uncompiled = replace(plan, config=changed(plan.config, train={"compile": False}))
     tracer = Tracer()
     if plan.work.packs:
-        import_module("bitsandbytes")  # first, since the tables that it makes must be real
+        import_module("bitsandbytes")  # It goes first, since the tables that it makes must be real.
     with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
         with RealRanks():
             trainer = Trainer(plan.config, Runtime.of(uncompiled, groups))
@@ -77,10 +77,10 @@ def trace(plan: Plan) -> Trace:
 
 
 def measure(plan: Plan, device: torch.device) -> Measurement:
-    """With real tensors. The first step compiles, and the second is measured."""
+    """Runs two steps on real tensors. The first compiles, and the second is measured."""
     on_gpu = device.type == "cuda"
     use_private_caches()
-    gc.collect()  # FSDP's modules form cycles, so an earlier rehearsal's would count in the peak
+    gc.collect()  # FSDP's modules form cycles, so an earlier rehearsal's would count in the peak.
 
     def now() -> float:
         torch.get_device_module(device).synchronize()
@@ -135,6 +135,6 @@ class _SingleDocuments:
 
 
 def _batch(trainer: Trainer, most: int) -> StepBatch:
-    """A step's first micro-batches. A pipeline needs all of them."""
+    """Returns a step's first micro-batches. A pipeline needs all of them."""
     batch = trainer.batcher(_SingleDocuments(trainer.config), 0)
     return batch if trainer.groups.pp.size > 1 else replace(batch, micro_batches=batch.micro_batches[:most])

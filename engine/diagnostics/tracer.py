@@ -38,7 +38,7 @@ class Tracer(AgreeingPeers):
         super().__init__()
         self.device_peak = self.host_peak = 0
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._on_device: dict[int, int] = {}  # bytes, by storage
+        self._on_device: dict[int, int] = {}  # It holds each storage's bytes.
         self._on_host: dict[int, int] = {}
         self._device_bytes = 0
         self._resizable: set[int] = set()
@@ -53,21 +53,21 @@ class Tracer(AgreeingPeers):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
-            return NotImplemented  # it comes back as operators on the local shards
+            return NotImplemented  # It comes back as operators on the local shards.
         if func.namespace == "ithaca" and (body := body_of(func)):
-            with self:  # or the gathered tokens and joined weights inside would go unseen
+            with self:  # Otherwise the gathered tokens and joined weights inside would go unseen.
                 return body(*args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if func.namespace == "prim" or func.is_view:
             return result
         written = (result, kwargs) if kwargs else result
         keys = [self._note(x) for x in tree_flatten(written)[0] if isinstance(x, Tensor) and not x.is_meta]
-        if func in _ALLOCATING:  # whose it is shows when it is written
+        if func in _ALLOCATING:  # Whose it is shows when it is written.
             self._resizable.update(keys)
-        elif func is torch.ops.aten.copy_.default and args[2:] == (True,):  # only offloading copies without blocking
+        elif func is torch.ops.aten.copy_.default and args[2:] == (True,):  # Only offloading copies without blocking.
             self.add([args[0]], on_host=self._note(args[1]) in self._on_device)
         elif self._device_bytes > self.device_peak:
-            for key in list(self._resizable):  # FSDP frees its gathered weights with no operator
+            for key in list(self._resizable):  # FSDP frees its gathered weights with no operator.
                 if (reference := self._storages.get(key)) and (storage := reference()) is not None:
                     self._resize(key, storage.nbytes())
             self.device_peak = max(self.device_peak, self._device_bytes)

@@ -17,7 +17,7 @@ RATE = 0.1  # A small update would be lost in the rounding of its weight.
 def update_errors(
     trainer: Trainer, grads: dict[str, Tensor], on_rank_0: Callable[[dict[str, Piece]], dict[str, Tensor]]
 ) -> dict[str, float]:
-    """Each update's relative error. All ranks call it, and rank 0 has the whole gradients and gets the result."""
+    """Returns each update's relative error on rank 0, which has the whole gradients. All ranks call it."""
     before, device = on_rank_0(trainer.weight_pieces()), trainer.groups.device
     _run(trainer.optimizer, trainer.gradients.shards())
     errors = {}

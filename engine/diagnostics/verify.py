@@ -39,9 +39,9 @@ from ..weights.source import ResumeSource
 from .cut import cut_to_fit
 from .updates import update_errors
 
-LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4  # in fp32
-ALLOWANCE = 2  # in bf16 or FP8: times one rank's own error against fp32
-STANDARD_ERRORS = 2  # of one rank's loss, for where its own error is small by luck
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4  # They hold in fp32.
+ALLOWANCE = 2  # In bf16 or FP8, the error may be this many times one rank's own error against fp32.
+STANDARD_ERRORS = 2  # The loss may be off by this many, since one rank's own error can be small by luck.
 BF16_ROUNDING, FP8_ROUNDING = 2**-8, 2**-4
 
 
@@ -49,11 +49,11 @@ BF16_ROUNDING, FP8_ROUNDING = 2**-8, 2**-4
 class Result:
     loss: float
     grads: dict[str, Tensor]
-    loss_by_id: Tensor | None = None  # [2, vocabulary]: the loss shared out by input token, and by target
+    loss_by_id: Tensor | None = None  # Row 0 shares the loss out by input token, and row 1 by target.
     update_errors: dict[str, float] = field(default_factory=dict)
 
     def errors(self, reference: "Result") -> dict[str, float]:
-        """The loss's absolute error, then each gradient's relative one."""
+        """Returns the loss's absolute error, then each gradient's relative one."""
         errors = {"loss": abs(self.loss - reference.loss)}
         for name, expected in reference.grads.items():
             difference, size = _norm(self.grads[name] - expected), _norm(expected)
@@ -61,7 +61,7 @@ class Result:
         return errors
 
     def standard_error(self, reference: "Result") -> float:
-        """Of the loss's error. A token that repeats is rounded alike each time, so errors are clustered by id."""
+        """Estimates the noise of the loss's error. It clusters by id, since a repeated token is rounded alike."""
         assert self.loss_by_id is not None and reference.loss_by_id is not None
         return _norm(self.loss_by_id - reference.loss_by_id)
 
@@ -90,9 +90,9 @@ def verify(config: Config, job: Job) -> None:
         samples.sources.check_ranks_agree(team)
         with explained_out_of_memory(config, runtime):
             result = _on_the_layout(resume_source, samples, runtime, job)
-        gc.collect()  # FSDP's modules form cycles, and the reference is sized for a device that they have left
+        gc.collect()  # FSDP's modules form cycles, and the reference is sized for a device that they have left.
         if job.device.type == "cuda":
-            torch.cuda.empty_cache()  # rank 0 may share this GPU
+            torch.cuda.empty_cache()  # Rank 0 may share this GPU.
         if job.rank:
             return
         reference = _on_one_rank(resume_source, samples, runtime, job, as_the_run=False)
@@ -161,7 +161,7 @@ def _on_the_layout(resume_source: ResumeSource, samples: SampleSource, runtime: 
 def _on_one_rank(
     resume_source: ResumeSource, samples: SampleSource, runtime: Runtime, job: Job, as_the_run: bool
 ) -> Result:
-    """With no process group, FSDP, recomputation or compiler: in the run's precision, or else in fp32."""
+    """Computes with no process group, FSDP, recomputation or compiler, in the run's precision or else in fp32."""
     dtype = runtime.execution.dtype if as_the_run else torch.float32
     config, groups = _one_row_at_a_time(resume_source.config), ProcessGroupManager.alone(job.device)
     execution = Execution(
@@ -173,7 +173,7 @@ def _on_one_rank(
     )
     model = build_stage(config, execution)
     model.to_empty(device=job.device)
-    if model.tied and model.lm_head and model.embed_tokens:  # leaving the meta device unties plain parameters
+    if model.tied and model.lm_head and model.embed_tokens:  # Leaving the meta device unties plain parameters.
         model.lm_head.weight = model.embed_tokens.weight
     trained = config.trained_shapes()
     pieces = {name: Piece.whole(weight.detach()) for name, weight in model.named_weights().items()}
@@ -193,7 +193,7 @@ def _on_one_rank(
             grads = torch.autograd.grad(objective, list(weights.values()))
         for name, grad in zip(weights, grads, strict=True):
             result.grads[name] += grad.cpu()
-        del grads  # before the next micro-batch makes its own
+        del grads  # They must go before the next micro-batch makes its own.
         result.loss += batch.sums["loss"].item() / count
         _beat(job)
     if _precision(runtime) != "fp32":
@@ -207,7 +207,7 @@ def _loss_by_id(model: Decoder, batches: Sequence[MicroBatch], vocab_size: int, 
     for batch in batches:
         losses = model(None, batch.to(job.device, batch.loss_weight), "scores").losses.cpu().double()
         sums[0].index_add_(0, batch.tokens, losses)
-        sums[1].index_add_(0, batch.targets.clamp(min=0), losses)  # without a target, the loss is 0
+        sums[1].index_add_(0, batch.targets.clamp(min=0), losses)  # Without a target, the loss is 0.
         _beat(job)
     return sums
 
@@ -223,7 +223,7 @@ def _stir_adapters(config: Config, pieces: dict[str, Piece]) -> None:
 
 def _beat(job: Job) -> None:
     job.beat()
-    if job.stop_requested:  # there is nothing to save
+    if job.stop_requested:  # There is nothing to save.
         raise Failure("interrupted before the check was done.")
 
 

@@ -83,7 +83,7 @@ def _whole_or_absent(target: Path, as_given: Path) -> Iterator[Path]:
         yield scratch
         for path in (*scratch.rglob("*"), scratch):
             flush(path)
-        rename(scratch, target)  # this fails if files have appeared there in the meantime
+        rename(scratch, target)  # This fails if files have appeared there in the meantime.
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

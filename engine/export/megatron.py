@@ -19,7 +19,7 @@ from ..weights.megatron import BACKENDS, COMMON, GPT_MODEL, TRACKER, spans
 from ..weights.megatron_arguments import command_line, model_arguments, training_arguments
 from .weights import ExportedWeights, in_shards
 
-RELEASE = "release"  # Megatron-LM's name for weights without an optimizer or an iteration
+RELEASE = "release"  # Megatron-LM calls weights this if they have no optimizer and no iteration.
 FLAGS = "megatron_lm_flags.txt"
 _EXTRA_STATE = "__0_1.distcp"  # All slots for extra state name this one empty value.
 _LINEARS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
@@ -70,7 +70,7 @@ def _write_shards(weights: ExportedWeights, folder: Path) -> None:
 
 
 def _boxes(weights: ExportedWeights) -> dict[Box, tuple[str, range]]:
-    """The boxes of Megatron's tensors, each with the weight and the rows that fill it."""
+    """Returns the boxes of Megatron's tensors, each with the weight and the rows that fill it."""
     layers, boxes = weights.architecture.num_hidden_layers, {}
     for span in spans(weights.architecture):
         stack, columns = len(span.layer), span.shape[1:]

@@ -61,7 +61,7 @@ def write_peft(
 
 
 def reads_base(adapters: ExportedWeights, base: Base, folder: Path) -> bool:
-    """Whether `write_peft` will read the base's weights. `folder` has the export's tokenizer."""
+    """Tells whether `write_peft` will read the base's weights. `folder` has the export's tokenizer."""
     return bool(_difference(adapters, base, _stop_tokens(folder))) or not _has_commit(base)
 
 
@@ -71,7 +71,7 @@ def _has_commit(base: Base) -> bool:
 
 
 def _difference(adapters: ExportedWeights, base: Base, stops: set[int]) -> str | None:
-    """Why no published model, loaded as it is, will do as the base."""
+    """Tells why no published model, loaded as it is, will do as the base."""
     source = base.model.hf
     if base.model.init != "pretrained" or not source:
         return f"The adapters were trained on model.init={base.checkpoint.path if base.checkpoint else base.model.init}"

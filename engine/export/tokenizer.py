@@ -84,7 +84,7 @@ def _check_size(tokenizer: Tokenizer, vocab_size: int, named: str | None, note: 
 
 
 def _write_files(record: ModelRecord, folder: Path) -> Tokenizer:
-    """The tokenizer as the run had it."""
+    """Returns the tokenizer as the run had it."""
     files = record.tokenizer_files or _byte_files(has_template=bool(record.chat))
     if record.chat:
         files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
@@ -96,11 +96,11 @@ def _write_files(record: ModelRecord, folder: Path) -> Tokenizer:
 
 
 def _write_settings(record: ModelRecord, tokenizer: Tokenizer, note: Callable[[str], None]) -> dict[str, Any]:
-    """So that Transformers takes `tokenizer.json` as it is, where a class of its own might split text otherwise."""
+    """Makes Transformers take `tokenizer.json` as it is, where a class of its own might split text otherwise."""
     folder, settings, documents = tokenizer.folder, tokenizer.settings(SETTINGS), record.documents
     if record.chat:
         make_as_tuned(tokenizer, record.chat.format_1)
-        settings.pop("added_tokens_decoder", None)  # tokenizer.json has them all now
+        settings.pop("added_tokens_decoder", None)  # They are all in tokenizer.json now.
     for kind in "bos", "eos":
         trained = documents and getattr(documents, kind)
         try:
@@ -120,7 +120,7 @@ def _write_settings(record: ModelRecord, tokenizer: Tokenizer, note: Callable[[s
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     write_json(folder / SETTINGS, settings)
     write_whole(folder / "tokenizer.json", tokenizer.backend.to_str().encode())
-    (folder / "config.json").unlink(missing_ok=True)  # the tokenizer's model's, which has done its part
+    (folder / "config.json").unlink(missing_ok=True)  # It came with the tokenizer, and describes another model.
     return settings
 
 
@@ -146,7 +146,7 @@ def _template_files(chat: ChatFormat) -> dict[str, bytes]:
 def _byte_files(has_template: bool) -> dict[str, bytes]:
     settings = {
         "eos_token": ByteTokenizer.eos_token,
-        "split_special_tokens": not has_template,  # text that spells the EOS is its bytes, but a template must write it
+        "split_special_tokens": not has_template,  # Text that spells the EOS is bytes, but a template must write it.
         "clean_up_tokenization_spaces": False,
     }
     return {"tokenizer.json": byte_tokenizer().to_str().encode(), SETTINGS: json.dumps(settings).encode()}

@@ -21,7 +21,7 @@ from ..weights.base import Base, run_config
 from ..weights.base_identity import identify_base
 from ..weights.model_record import ModelRecord
 
-SHARD_BYTES = 5 * 10**9  # an export's files are about this large
+SHARD_BYTES = 5 * 10**9  # An export's files are about this large.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class ExportedWeights:
                 )
 
     def recast(self, architecture: Architecture) -> Self:
-        """The same model, in an architecture that differs by having more biases. Those are zero."""
+        """Returns the same model, in an architecture that differs by having more biases. Those are zero."""
         other = copy.copy(self)
         other.architecture, other.shapes = architecture, architecture.parameter_shapes()
         other._zeros = other.shapes.keys() - self.shapes.keys()

@@ -24,11 +24,11 @@ class Shard(NamedTuple):
     weight: Tensor
     grad: Tensor
     state: dict[str, Tensor]
-    slices: tuple[slice, ...]  # Where it lies in the whole weight.
-    sum_over_ranks: Callable[[Tensor], Tensor]  # Over those that hold the parts, which must all call it.
+    slices: tuple[slice, ...]  # It lies here in the whole weight.
+    sum_over_ranks: Callable[[Tensor], Tensor]  # All ranks that hold a part of the weight must call it.
 
     def whole(self, part: Tensor) -> Tensor:
-        """The whole of a tensor that is laid out like the weight."""
+        """Returns the whole of a tensor that is laid out like the weight."""
         padded = part.new_zeros(self.param.shape)
         padded[self.slices] = part
         return self.sum_over_ranks(padded)
@@ -49,7 +49,7 @@ class Optimizer(Settings):
 
     @abstractmethod
     def state_shapes(self, param: Param) -> dict[str, Shape]:
-        """Its state for one weight, which starts at zero. What has the weight's shape is sharded with it.
+        """Returns its state for one weight, which starts at zero. What has the weight's shape is sharded with it.
 
         Anything else is whole on each rank, and must be kept equal on all.
         """

@@ -14,7 +14,7 @@ class Schedule(Settings):
 
     @abstractmethod
     def height(self, done: int, warmup: int, total: int) -> float:
-        """For `warmup < done <= total`, in one unit. At 1 the rate is `lr`, and at 0 it is `lr × min_lr_ratio`."""
+        """Returns 1 for the rate `lr` and 0 for `lr × min_lr_ratio`. It is asked for `warmup < done <= total`."""
 
 
 SCHEDULES = Registry("schedule", Schedule)

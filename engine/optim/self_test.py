@@ -12,7 +12,7 @@ from .sharded import ShardedOptimizer
 
 
 def self_test_adam(backend: str, device: torch.device) -> str | None:
-    """Three clipped steps beside torch's plain AdamW in float64. Every setting is large enough to be missed."""
+    """Takes three clipped steps beside torch's plain AdamW in float64. Each setting is large enough to be missed."""
 
     def comparisons() -> Iterator[Comparison]:
         normal = normal_numbers(device, torch.float32)

@@ -46,7 +46,7 @@ class ShardedOptimizer:
                 stored.copy_(visiting.pop(key), non_blocking=True)
 
     def pieces(self) -> dict[str, Piece]:
-        """The state under its names in a checkpoint."""
+        """Returns the state under its names in a checkpoint."""
         pieces = {}
         for name, state in self.state.items():
             for key, x in state.items():

@@ -8,14 +8,14 @@ from ...models.memory import MOST_LOGITS, MOST_SCORES
 from .block import BlockWork, HeadCounts, Linears
 from .work import NF4_BYTES, Work
 
-MULTIPROCESSORS = 132  # of an H100
+MULTIPROCESSORS = 132  # An H100 has this many.
 
 
 class Moment(NamedTuple):
     """What a block needs at one moment, beyond its weights and what the blocks below it have saved."""
 
     activations: float
-    gradients: float = 0  # of its weights, before FSDP takes them
+    gradients: float = 0  # They are its weights' gradients, before FSDP takes them.
 
 
 class _Stream:
@@ -23,17 +23,17 @@ class _Stream:
 
     def __init__(self, work: Work) -> None:
         self._work, self._x, tp = work, work.stream_bytes, work.layout.tp
-        self._wide = 4 / work.value_bytes  # an fp32 copy, in sizes of the original
+        self._wide = 4 / work.value_bytes  # An fp32 copy is this many times as large as the original.
         self._gathered = self._x * tp if tp > 1 else 0
         # Gloo's reduce-scatter receives every term before it sums them.
         self._scattered = self._gathered * (1 if work.device == "cuda" else 2)
 
 
 class EndActivations(_Stream):
-    """Those of the head and of the embedding."""
+    """The activations of the head and of the embedding."""
 
     def loss(self) -> list[Moment]:
-        """With the last block's output and its gradient."""
+        """Counts the loss's tensors, with the last block's output and its gradient."""
         work, model = self._work, self._work.config.model
         vocabulary = math.ceil(model.vocab_size / work.layout.tp)
         tiles = work.tiles(min(work.memory.loss_tile_tokens, MOST_LOGITS // (vocabulary + 128)))
@@ -50,7 +50,7 @@ class EndActivations(_Stream):
         ]
 
     def lookup(self) -> float:
-        """The embedding's rows for all of a tp group's tokens, in fp32 and in the run's dtype."""
+        """Returns the embedding's rows for all of a tp group's tokens, in fp32 and in the run's dtype."""
         rows = self._x * self._work.layout.tp
         return max(rows * (1 + self._wide * (self._wide > 1)), self._gathered + self._scattered)
 
@@ -63,13 +63,13 @@ class Activations(_Stream):
         feature = work.tokens * work.value_bytes
         self._head = feature * block.layer.mixer.head_dim
         self._ffn_in, self._ffn_out = feature * block.ffn_in.features, feature * block.ffn_out.features
-        self._weight_bytes = hidden * work.value_bytes  # for each feature of a linear
+        self._weight_bytes = hidden * work.value_bytes  # Each feature of a linear takes this much.
         self._fused_norm = work.compiled or work.device == "cuda"
-        self._low_rank = self._x * work.config.lora.rank / hidden  # between an adapter's two matrices
+        self._low_rank = self._x * work.config.lora.rank / hidden  # It lies between an adapter's matrices.
 
     @cached_property
     def saved_whole(self) -> float:
-        """By a block that keeps everything."""
+        """Counts what a block saves if it is not recomputed."""
         heads = self._ungrouped
         q, kv = self._on_heads(heads.attended)
         exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 else 0
@@ -81,7 +81,7 @@ class Activations(_Stream):
         return self._saved_before(heads.projected) + normed + attention + self._saved_after()
 
     def saved_recomputed(self, with_attention: bool) -> list[float]:
-        """Each tensor's size, since pinned memory rounds them up one by one."""
+        """Returns each tensor's size, since pinned memory rounds them up one by one."""
         heads = self._grouped
         out = self._on_tokens(heads.projected)[0] / heads.groups
         return [self._x, *[out, self._lse(out)] * (heads.groups * with_attention)]
@@ -125,7 +125,7 @@ class Activations(_Stream):
         ]
 
     def _on_tokens(self, heads: HeadCounts) -> tuple[float, float]:
-        """Q, and K alone, before the exchange."""
+        """Returns the bytes of Q, and of K alone, before the all-to-all."""
         return heads.query * self._head, heads.kv * self._head
 
     def _on_heads(self, heads: HeadCounts) -> tuple[float, float]:
@@ -145,18 +145,18 @@ class Activations(_Stream):
         return self._norm(self._x) * sum(map(bool, names))
 
     def _input(self, size: float, linears: Linears) -> float:
-        """What linears save of an input that they share. A frozen one needs none of it, unless it has an adapter."""
+        """Counts what linears save of an input that they share. A frozen one needs it only for an adapter."""
         return size * (linears.adapted > 0 or not self._work.adapted) + linears.adapted * self._low_rank
 
     def _dense(self, weights: float, count: int) -> float:
-        """Frozen weights, joined or unpacked for one matmul. Those that learn need no less for their gradients."""
+        """Counts frozen weights that are joined or unpacked for a matmul. Trained ones need no less for gradients."""
         if self._work.packs:
             return weights * (1 + NF4_BYTES / self._work.value_bytes * (1 + (count > 1)))
         return weights * (count > 1 and bool(self._work.adapted))
 
     def _saved_before(self, heads: HeadCounts) -> float:
         q, kv = self._on_tokens(heads)
-        of_heads = self._norm(q + kv) + kv * (self._fused_norm or self._wide == 1)  # a view keeps V alive too
+        of_heads = self._norm(q + kv) + kv * (self._fused_norm or self._wide == 1)  # A view keeps V alive too.
         if self._block.qk_norm_spans_heads and not self._work.compiled:  # No fused kernel has this norm.
             of_heads = (1 + self._wide) * (q + kv) + kv
         normed = self._input(self._x, self._block.mixer_in)
@@ -184,7 +184,7 @@ class Activations(_Stream):
         return self._saved_before(heads) + q + 2 * kv + max(projection, norm, q + 2 * kv + self._rotating(heads))
 
     def _after_backward(self, tiles: int) -> list[Moment]:
-        """Through the feed-forward part: its row-parallel linear, its activation, and its joined column linears."""
+        """Follows the feed-forward part backward: its row-parallel linear, its activation, and its column linears."""
         block, layer, learns = self._block, self._layer, not self._work.adapted
         weights_in, weights_out = (self._weight_bytes * each.features for each in (block.ffn_in, block.ffn_out))
         saved = self._saved_after() + self._x
@@ -200,10 +200,10 @@ class Activations(_Stream):
         ]
 
     def _attention_backward(self, q: float, kv: float) -> float:
-        """The gradients of Q, K and V, and what the kernel and the ring need to make them."""
+        """Returns the gradients of Q, K and V, and what the kernel and the ring need to make them."""
         work, wide, ring = self._work, self._wide, self._work.layout.ring
         kernel = q + 2 * kv
-        if work.device == "cuda" and wide > 1:  # flash attention sums dq in fp32, and makes dk and dv by query head
+        if work.device == "cuda" and wide > 1:  # Flash attention sums dq in fp32, and makes dk and dv by query head.
             # Deterministic, it gives each multiprocessor that works on a head a dq of its own.
             heads = q / self._head / work.layout.sp
             copies = math.ceil(MULTIPROCESSORS / heads) if work.config.train.deterministic else 1
@@ -219,4 +219,4 @@ class Activations(_Stream):
         else:
             own, received_terms = 1 + wide, wide * (work.device != "cuda")
             keys = 2 * kv * (own + ring * (own + received_terms))
-        return wide * q + keys + kernel  # the kernel takes half of the tokens, beside the last call's results
+        return wide * q + keys + kernel  # The kernel takes half of the tokens, beside the last call's results.

@@ -27,10 +27,10 @@ class HeadPlan(NamedTuple):
     """The first three counts of heads are the worst rank's."""
 
     groups: int
-    projected: HeadCounts  # by a tp rank
-    group: HeadCounts  # of those, in the largest group
-    attended: HeadCounts  # of that group, by one sp rank
-    exchanged: HeadCounts  # a tp rank's mean, with a KV head counted for each group and sp rank that reads it
+    projected: HeadCounts  # A tp rank projects these.
+    group: HeadCounts  # The largest group has these.
+    attended: HeadCounts  # One sp rank attends with these of that group.
+    exchanged: HeadCounts  # This is a tp rank's mean. A KV head counts for each group and sp rank that reads it.
 
 
 class Sharding(NamedTuple):
@@ -48,9 +48,9 @@ class Footprint:
     """Numbers of values on one tp rank, padded as FSDP pads them. 4-bit weights are only in `packed`."""
 
     gathered: float = 0
-    trained: float = 0  # Those of `gathered` that have gradients and fp32 masters.
+    trained: float = 0  # These of `gathered` have gradients and fp32 masters.
     packed: float = 0
-    state: float = 0  # The optimizer's, after FSDP has sharded it.
+    state: float = 0  # It is the optimizer's, after FSDP has sharded it.
     pinned_state_bytes: float = 0
 
     def __add__(self, other: "Footprint") -> "Footprint":
@@ -65,7 +65,7 @@ class Linears(NamedTuple):
 
     number: int
     adapted: int
-    features: int  # On the side that tp splits.
+    features: int  # They are counted on the side that tp splits.
 
 
 class BlockWork:
@@ -104,13 +104,13 @@ class BlockWork:
         return Linears(len(own), sum(adapter_names(name)[0] in self.params for name in own), features)
 
     def _used(self, param: Param) -> list[range]:
-        """The features that each tp rank computes with."""
+        """Returns the features that each tp rank computes with."""
         if param.heads:
             return [param.features(share, self.layer.mixer.heads) for share in self._by_tp]
         return chunks(range(param.shape[param.tp_dim or 0]), self._sharding.tp)
 
     def _regrouped(self, param: Param) -> int:
-        """The values that tp ranks compute with but do not store, over all of them, and any gradients that go back."""
+        """Counts the values that all tp ranks compute with but do not store, and any gradients that go back."""
         if not param.heads or param.tp_dim is None or param.storage == "nf4":
             return 0
         features = param.shape[param.tp_dim]
@@ -135,7 +135,7 @@ def mean_size_of(param: Param, sharding: Sharding) -> Footprint:
 
 
 def replicated_values(param: Param) -> int:
-    """If it learns, and every tp rank holds all of it."""
+    """Counts a weight's values if it learns and every tp rank holds all of it."""
     return math.prod(param.shape) * (param.tp_dim is None and param.storage == "trained")
 
 

@@ -30,7 +30,7 @@ class Cluster:
 class Plan:
     """Every figure is an estimate."""
 
-    config: Config  # with `memory.mode`, `train.dtype` and `train.compile` resolved
+    config: Config  # Its `memory.mode`, `train.dtype` and `train.compile` are resolved.
     layout: Layout
     memory: MemoryOptions
     cluster: Cluster
@@ -57,7 +57,7 @@ class Plan:
 
     @property
     def load(self) -> float:
-        """The share of the device's usable memory that is needed, or of the node's, if that is larger."""
+        """Returns the share of the device's usable memory that is needed, or of the node's, if that is larger."""
         host = self.node_host_bytes / max(1, self.cluster.hardware.usable_host_bytes)
         return max(self.peak.bytes / max(1, self.usable_bytes), host)
 
@@ -88,14 +88,14 @@ class Plan:
 
 
 def changed(config: Config, **sections: dict[str, Any]) -> Config:
-    """A copy with some keys replaced. The values are not checked again."""
+    """Returns a copy with some keys replaced. The values are not checked again."""
     return config.model_copy(
         update={name: getattr(config, name).model_copy(update=keys) for name, keys in sections.items()}
     )
 
 
 def for_hardware(config: Config, hardware: Hardware) -> Config:
-    """The config with the dtype and the compiling that `auto` means there."""
+    """Returns the config with the dtype and the compiling that `auto` means there."""
     train = config.train
     dtype = train.dtype if train.dtype != "auto" else "bf16" if hardware.bf16_tflops else "fp32"
     compiles = hardware.device == "cuda" if train.compile == "auto" else train.compile
@@ -103,14 +103,14 @@ def for_hardware(config: Config, hardware: Hardware) -> Config:
 
 
 def plan_for(config: Config, cluster: Cluster) -> Plan:
-    """The config's own layout. With `memory.mode: auto` it has the fastest options that fit, or else the smallest."""
+    """Plans the config's own layout. `memory.mode: auto` gets the fastest options that fit, or else the smallest."""
     check_fit(config)
     layout, config = config.parallel.layout(cluster.ranks), for_hardware(config, cluster.hardware)
     return best([Plan(option, layout, memory, cluster) for option, memory in options(config, cluster.hardware)])
 
 
 def one_rank_bytes(config: Config) -> int:
-    """The tensors of one rank that trains alone, a row at a time, in fp32 and with no saving."""
+    """Counts the tensors of one rank that trains alone, a row at a time, in fp32 and with no saving."""
     alone = changed(config, parallel=ParallelConfig().model_dump(), train={"micro_batch": 1}, checkpoint={"every": 0})
     return peak(Work(alone, Layout(), MemoryOptions(), 4, "cpu")).tensor_bytes
 
@@ -124,20 +124,20 @@ def best(plans: list[Plan]) -> Plan:
 
 
 def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOptions]]:
-    """What `memory.mode: auto` chooses between. Keys that the config sets stay as they are."""
+    """Returns what `memory.mode: auto` chooses between. Keys that the config sets stay as they are."""
     if config.memory.mode != "auto":
         return [(config, memory_options(config, config.memory.mode, hardware.device))]
-    memory_options(config, "fastest", hardware.device)  # refuses keys that contradict each other
+    memory_options(config, "fastest", hardware.device)  # It refuses keys that contradict each other.
     given, found = config.memory.model_dump(exclude={"mode"}, exclude_none=True), {}
     for keys in _ladder(config, hardware.device):
         option = changed(config, memory=keys | given)
-        with suppress(Refusal):  # an option that the config's own keys rule out
+        with suppress(Refusal):  # The config's own keys may rule an option out.
             found.setdefault(memory_options(option, keys["mode"], hardware.device), option)
     return [(option, memory) for memory, option in found.items()]
 
 
 def _ladder(config: Config, device: str) -> Iterator[dict[str, Any]]:
-    """The three modes, and steps between them."""
+    """Yields the three modes, and steps between them."""
     layers = config.model.num_hidden_layers
     some = [layers * quarters // 4 for quarters in (1, 2, 3) if layers * quarters >= 4]
     yield from ({"mode": mode} for mode in ("fastest", "lean", "smallest"))
@@ -153,6 +153,6 @@ def _ladder(config: Config, device: str) -> Iterator[dict[str, Any]]:
             yield {"mode": "lean", "offload_activations": True, "head_groups": 4} | optimizer
     yield {"mode": "smallest", "keep_attention_layers": "all"}
     yield {"mode": "smallest", "offload_optimizer": False}
-    for optimizer in ({}, {"offload_optimizer": False}):  # for nodes with little host memory
+    for optimizer in ({}, {"offload_optimizer": False}):  # These suit nodes with little host memory.
         yield {"mode": "smallest", "offload_activations": False} | optimizer
         yield {"mode": "smallest", "offload_activations": False, "keep_attention_layers": layers // 2} | optimizer

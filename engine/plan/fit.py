@@ -11,7 +11,7 @@ from ...parallel_state.layout import Layout, chunks, padded_length
 from ..config.schema import Config
 from .flops import document_flops, head_flops
 
-MOST_CHUNKS = 4_500_000  # at about 220 bytes each, they fill the 1 GiB that a checkpoint's index may have
+MOST_CHUNKS = 4_500_000  # At about 220 bytes each, they fill the 1 GiB that a checkpoint's index may have.
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class BatchShape:
 
     micro_batches: int
     rows: int
-    tokens: int  # of a micro-batch, padding included, before it is split along the sequence
+    tokens: int  # A micro-batch has this many, padding included, before it is split along the sequence.
 
     @classmethod
     def of(cls, config: Config, layout: Layout) -> "BatchShape":
         most_rows = -(-config.train.global_batch // layout.size("replicas", "dp"))
-        count = max(-(-most_rows // config.train.micro_batch), layout.pp)  # a pipeline must be filled
+        count = max(-(-most_rows // config.train.micro_batch), layout.pp)  # A pipeline must be filled.
         if config.parallel.pp_interleave > 1:
             count += -count % layout.pp
         rows = -(-most_rows // count)
@@ -62,7 +62,7 @@ def _check_tp(spec: ModelSpec, tp: int) -> None:
 
 
 def chunk_count(config: Config, layout: Layout) -> int:
-    """Of a checkpoint, where no rank's box is large enough to be cut. Ranks left with no rows write none."""
+    """Counts a checkpoint's chunks, if no rank's box is large enough to be cut. A rank with no rows writes none."""
 
     @cache
     def count(param: Param) -> int:
@@ -75,7 +75,7 @@ def chunk_count(config: Config, layout: Layout) -> int:
 
 
 def check_storable(config: Config, layout: Layout) -> None:
-    """Or the first save would fail, hours into the run."""
+    """Refuses a layout whose first save would fail, hours into the run."""
     shards, count = layout.size("dp", "ring", "sp"), chunk_count(config, layout)
     if config.checkpoint.every and count > MOST_CHUNKS:
         raise Refusal(
@@ -93,13 +93,13 @@ def padding_warning(config: Config, layout: Layout) -> str | None:
 
 
 def check_installed(config: Config) -> None:
-    """What a run needs and a plan does not."""
+    """Checks for the packages that a run needs and a plan does not."""
     if config.lora.quantize == "nf4" and not find_spec("bitsandbytes"):
         raise Refusal('lora.quantize=nf4 needs bitsandbytes. In the checkout, run: pip install -e ".[tuning]"')
 
 
 def stage_layers(config: Config) -> list[range]:
-    """The layers of each pipeline stage. Stage s runs on pp rank s mod pp."""
+    """Returns the layers of each pipeline stage. Stage s runs on pp rank s mod pp."""
     parallel, layers = config.parallel, config.model.num_hidden_layers
     stages = parallel.pp * parallel.pp_interleave
     named = f"parallel.pp={parallel.pp} × parallel.pp_interleave={parallel.pp_interleave} makes {stages} stages"
@@ -117,14 +117,14 @@ def stage_layers(config: Config) -> list[range]:
 
 
 def layers_by_rank(config: Config) -> str:
-    """The split in words, such as `layers by pipeline rank: 4+3, 4+4, 4+3`, with a term for each stage."""
+    """Returns the split in words, such as `layers by pipeline rank: 4+3, 4+4, 4+3`, with a term for each stage."""
     stages, pp = stage_layers(config), config.parallel.pp
     ranks = ("+".join(str(len(layers)) for layers in stages[rank::pp]) for rank in range(pp))
     return f"layers by pipeline rank: {', '.join(ranks)}"
 
 
 def _head_in_layers(config: Config) -> int:
-    """How many whole layers take as much arithmetic as the output head."""
+    """Tells how many whole layers take as much arithmetic as the output head."""
     model, length = config.model, config.data.seq_len
     head = length * head_flops(model.spec, config.lora.adapters)
     return head * model.num_hidden_layers // (document_flops(config, length) - head)

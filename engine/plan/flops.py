@@ -22,13 +22,13 @@ def checkpoint_bytes(config: Config) -> int:
 
 
 def head_flops(spec: ModelSpec, adapters: Adapters | None) -> int:
-    """For one token."""
+    """Counts the head's matmuls for one token."""
     return _matmul_flops(spec.table._replace(storage="frozen" if adapters else "trained"))
 
 
 @lru_cache(maxsize=32)
 def token_flops(spec: ModelSpec, adapters: Adapters | None) -> int:
-    """The matmuls of one token, forward and backward."""
+    """Counts the matmuls of one token, forward and backward."""
     params = adapted(spec.params, adapters).values()
     return head_flops(spec, adapters) + sum(_matmul_flops(each) for each in params if each.role in ("linear", "matrix"))
 

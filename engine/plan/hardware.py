@@ -17,8 +17,8 @@ from ..config.yaml_reader import read_yaml
 
 GIB = 2**30
 MAX_BYTES = 2**20
-USABLE_SHARE = 0.9  # the rest is for fragmentation, and for the estimate's error
-CUDA_RUNTIME_BYTES = 2 * GIB  # the context and NCCL's buffers, which torch's allocator does not count
+USABLE_SHARE = 0.9  # The rest is for fragmentation, and for the estimate's error.
+CUDA_RUNTIME_BYTES = 2 * GIB  # Torch's allocator does not count the context and NCCL's buffers.
 
 _BUILT_IN = Path(str(resources.files("ithaca.configs"))) / "hardware"
 
@@ -49,7 +49,7 @@ class Hardware(Settings):
         return 1e12 * (self.bf16_tflops if dtype == "bf16" and self.bf16_tflops else self.fp32_tflops)
 
     def usable_bytes(self, ranks_per_node: int) -> int:
-        """What one rank's peak may be."""
+        """Returns what one rank's peak may be."""
         if self.memory_gib is None:
             return self.usable_host_bytes // ranks_per_node
         return max(0, int(USABLE_SHARE * (self.memory_gib * GIB - CUDA_RUNTIME_BYTES)))
@@ -64,7 +64,7 @@ def built_in_names() -> list[str]:
 
 
 def load_hardware(source: str) -> Hardware:
-    """A built-in name or a file."""
+    """Loads a built-in machine by its name, or a file."""
     path = Path(os.path.expanduser(source))
     if source.lower() in built_in_names():
         path = _BUILT_IN / f"{source.lower()}.yaml"
@@ -87,14 +87,14 @@ def load_hardware(source: str) -> Hardware:
 
 
 def host_memory_bytes() -> int:
-    """This machine's memory, or less if a container or a Slurm job limits this process."""
+    """Returns this machine's memory, or less if a container or a Slurm job limits this process."""
     limits, root, lines = [psutil.virtual_memory().total], Path("/sys/fs/cgroup"), []
     with suppress(OSError):
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     for _, controller, own in (line.split(":", 2) for line in lines):
-        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)  # cgroup v2, and v1
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)  # They are cgroup v2's and v1's.
         for group in [Path(own.lstrip("/")), *Path(own.lstrip("/")).parents] if name else []:
-            with suppress(OSError, ValueError):  # no such group, or one without a limit
+            with suppress(OSError, ValueError):  # The group may not exist, or may have no limit.
                 limits.append(int((root / controller / group / str(name)).read_text()))
     return min(limits)
 

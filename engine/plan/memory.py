@@ -11,7 +11,7 @@ NEED_RECOMPUTATION = {"keep_attention_layers": 0, "head_groups": 1, "tile_tokens
 
 
 def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions:
-    """The mode's bundle, changed by the keys that the config sets."""
+    """Returns the mode's bundle, changed by the keys that the config sets."""
     layers, most_groups = config.model.num_hidden_layers, max(each.mixer.num_heads for each in config.model.spec.kinds)
     # Hundreds of tokens suit a CPU's cache; a GPU needs thousands to fill its matmuls.
     small, large = (4096, 16384) if device_type == "cuda" else (256, 1024)
@@ -36,7 +36,7 @@ def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions
             f"memory.{asking[0]}={getattr(config.memory, asking[0])} acts on recomputed layers, and "
             "memory.recompute_layers=0 leaves none. Remove one of the two."
         )
-    if mode == "fastest":  # a key that needs recomputation turns on its cheapest form
+    if mode == "fastest":  # A key that needs recomputation turns on its cheapest form.
         recomputed = keys.get("recompute_layers", layers if asking else 0)
         memory = replace(
             memory, recompute_layers=recomputed, keep_attention_layers=keys.get("keep_attention_layers", layers)

@@ -12,9 +12,9 @@ from .block import BlockWork, Footprint, Sharding, mean_size_of, replicated_valu
 class LayerCounts(NamedTuple):
     """How many of some layers keep what for their backward pass. They lie in this order."""
 
-    with_attention: int  # recomputed, with attention's output kept
-    bare: int  # recomputed from their input alone
-    whole: int  # all activations kept
+    with_attention: int  # These are recomputed, but keep attention's output.
+    bare: int  # These are recomputed from their input alone.
+    whole: int  # These keep all their activations.
 
     @property
     def recomputed(self) -> int:

@@ -14,18 +14,18 @@ from .block import BlockWork, Footprint, pinned
 from .work import NF4_BYTES, Work
 
 MIB = 2**20
-INTERPRETER_BYTES = 360 * MIB  # Python with torch loaded and a step run, on a CPU
-CUDA_BUILD_BYTES = 340 * MIB  # PyPI's torch loads CUDA's libraries even without a GPU: 305 in 2.11, 360 in 2.14
+INTERPRETER_BYTES = 360 * MIB  # Python takes this on a CPU, with torch loaded and a step run.
+CUDA_BUILD_BYTES = 340 * MIB  # PyPI's torch loads CUDA's libraries even without a GPU: 305 in 2.11, 360 in 2.14.
 COMPILER_BYTES = 130 * MIB
 BITSANDBYTES_BYTES = 56 * MIB
-CUDA_PROCESS_BYTES = 6144 * MIB  # on the host: CUDA's libraries, NCCL and the compiler's workers
+CUDA_PROCESS_BYTES = 6144 * MIB  # CUDA's libraries, NCCL and the compiler's workers take this on the host.
 CUBLAS_BYTES = 64 * MIB
 NOTHING = Footprint()
 
 
 @cache
 def interpreter_bytes() -> int:
-    """With the torch that is installed here. Importing it to ask would cost a plan seconds."""
+    """Goes by the files of the torch that is installed here, since importing it would cost a plan seconds."""
     torch = find_spec("torch")
     has_cuda = bool(torch and torch.origin and (Path(torch.origin).parent / "lib/libtorch_cuda.so").exists())
     return INTERPRETER_BYTES + CUDA_BUILD_BYTES * has_cuda
@@ -45,8 +45,8 @@ class Peak:
 
     phase: str
     pp_rank: int
-    parts: dict[str, int]  # they add up to the peak
-    host_parts: dict[str, int]  # what the rank holds in host memory besides
+    parts: dict[str, int]  # They add up to the peak.
+    host_parts: dict[str, int]  # The rank holds these in host memory besides.
 
     @property
     def bytes(self) -> int:
@@ -111,14 +111,14 @@ class _Rank:
         if self._last:
             saved = in_flight + self._saved(self._stages[-1])
             gathering = size * (block if self._tied else table).gathered * (work.shards > 1)
-            gathering *= not (self._accumulates and table.trained)  # only the first micro-batch gathers
+            gathering *= not (self._accumulates and table.trained)  # Only the first micro-batch gathers.
             for moment in ends.loss():
                 yield self._phase("the loss", NOTHING, table, saved, moment, gathering)
             if not (self._tied or self._pipelined):
                 yield self._reducing("reducing the head's gradient", NOTHING, table, saved + work.stream_bytes)
         if work.adapted and work.shards > 1 and not self._pipelined:
             yield from self._gathering()
-        if work.packs and work.device == "cpu":  # a layer is read, and a CPU quantises each weight through fp32 copies
+        if work.packs and work.device == "cpu":  # A layer is read, and a CPU quantises each weight through fp32 copies.
             largest = work.spec.hidden_size * max(each.ffn_out.features for each in work.model.places)
             yield Phase("quantising the base", 0, 0, size * block.packed + 16 * largest, 0)
         for layer in self._suspects(layers):
@@ -127,7 +127,7 @@ class _Rank:
             done = self._held + table * -1
             gradients = (4 + size * (size < 4) + size * self._tied) * table.trained
             lookup, reduced = Moment(ends.lookup(), gradients), 4 * block.trained * (not self._accumulates)
-            gathered = table if self._tied else NOTHING  # it is not gathered again for this
+            gathered = table if self._tied else NOTHING  # It is not gathered again for this.
             yield self._phase("the embedding's backward pass", done, gathered, in_flight, lookup, reduced)
             if not self._pipelined:
                 yield self._reducing("reducing the embedding's gradient", done, table, 0)
@@ -183,7 +183,7 @@ class _Rank:
     def _phase(
         self, name: str, done: Footprint, unit: Footprint, saved: float, moment: Moment, buffers: float
     ) -> Phase:
-        """While `unit` is at work, and the backward pass is past `done`."""
+        """Adds up the memory while `unit` is at work, and the backward pass is past `done`."""
         work, held = self._work, self._held
         if work.memory.reshard:
             gathered = unit.gathered + self._table.gathered * (self._tied and unit is not self._table)
@@ -208,7 +208,7 @@ class _Rank:
         return phase._replace(gathered=phase.gathered - size * unit.gathered)
 
     def _count_saved(self, layers: range) -> float:
-        """What some layers hold between their forward and backward passes. On a CPU, offloading frees nothing."""
+        """Counts what layers hold between their forward and backward passes. On a CPU, offloading frees nothing."""
         whole = sum(count.whole * self._activations[block].saved_whole for block, count in self._work.count(layers))
         stays = self._work.device == "cpu" or not self._offloads
         return whole + (self._saved_recomputed(layers, float) if stays else 0)
@@ -222,13 +222,13 @@ class _Rank:
         )
 
     def _passes_in_flight(self) -> int:
-        """Forward passes of a stage that a pipeline rank has run, at most, without their backward passes."""
+        """Counts the most forward passes that a pipeline rank has run without their backward passes."""
         pp, stages, count = self._work.layout.pp, len(self._stages), self._work.shape.micro_batches
         later = pp - 1 - self._rank
         return min(count * stages, 1 + (later if stages == 1 else (stages - 1) * pp + 2 * later))
 
     def _in_flight(self) -> float:
-        """What the other micro-batches have saved."""
+        """Returns what the other micro-batches have saved."""
         if not self._pipelined:
             return 0
         mean = sum(map(self._saved, self._stages)) / len(self._stages)

@@ -17,7 +17,7 @@ def size_text(size: float) -> str:
 
 
 def overrides(plan: Plan, config: Config) -> list[str]:
-    """What turns `config` into the plan's."""
+    """Returns what turns `config` into the plan's."""
     found = []
     for section in ("parallel", "train", "memory"):
         old, new = getattr(config, section).model_dump(), getattr(plan.config, section).model_dump()

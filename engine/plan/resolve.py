@@ -20,10 +20,10 @@ class ResolvedConfig:
 
 
 def resolve(config: Config, ranks: int, hardware: str, node_gib: float | None = None) -> ResolvedConfig:
-    """`memory.mode`, with any savings that `auto` adds to it, and what the hardware decides of the arithmetic."""
+    """Resolves `memory.mode`, with any savings that `auto` adds to it, the dtype and compiling."""
     plan = plan_for(config, cluster_for(config, ranks, hardware, node_gib))
     resolved, report = plan.config, as_text(plan)
-    if plan.cluster.hardware.device == "cpu":  # a node's CPU may not be this machine's
+    if plan.cluster.hardware.device == "cpu":  # A node's CPU may not be this machine's.
         resolved = changed(resolved, train={"dtype": config.train.dtype})
     if not plan.fits:
         report += " `ithaca plan --search` finds a layout that does."

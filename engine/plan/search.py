@@ -12,17 +12,17 @@ from .fit import check_fit
 
 SHOWN = 8
 WIDEST = {"tp": 16, "sp": 128, "ring": 512, "pp": 64}
-FULL_MICRO_BATCH = 8192  # tokens on a tp group; more gain no speed
+FULL_MICRO_BATCH = 8192  # More tokens than this on a tp group gain no speed.
 LONGEST = 2**30
 MORE_RANKS = (2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
 class Findings:
-    ranked: list[Plan]  # the fastest that fit, best first
-    winner: Plan  # the first of those, or else the nearest miss
-    longest: Plan | None  # the longest context that fits
-    with_more_ranks: Plan | None  # if nothing fits
+    ranked: list[Plan]  # These are the fastest that fit, best first.
+    winner: Plan  # It is the first of those, or else the nearest miss.
+    longest: Plan | None  # It has the longest context that fits.
+    with_more_ranks: Plan | None  # It is looked for only if nothing fits.
 
 
 def search(config: Config, cluster: Cluster) -> Findings:
@@ -77,10 +77,10 @@ class _Space:
         return min(plans, key=lambda plan: plan.load)
 
     def longest(self) -> Plan | None:
-        """At the config's batch, to within about 3%. A layout is searched only if it beats the best so far."""
+        """Finds the longest context at the config's batch, to about 3%. A layout is searched if it beats the best."""
         found, length = None, 0
         for config, layout in sorted(self._layouts, key=lambda entry: -entry[1].size("ring", "sp", "tp")):
-            if layout.replicas > 1:  # they never save memory
+            if layout.replicas > 1:  # They never save memory.
                 continue
             low, high = length, LONGEST + 1
             trial = _next_length(low)
@@ -127,7 +127,7 @@ def _layouts(config: Config, cluster: Cluster) -> Iterator[tuple[Config, Layout]
 
 
 def _with_replicas(config: Config, layout: Layout, cluster: Cluster) -> Iterator[tuple[Config, Layout]]:
-    """None; or as many as leave one copy of the weights to a node, or to 8 or 32 nodes."""
+    """Yields the layout with no replicas, and with one copy of the weights to a node, to 8 nodes or to 32."""
     sizes = {axis: layout.size(axis) for axis in WIDEST}
     try:
         check_fit(changed(config, parallel=sizes))
@@ -141,7 +141,7 @@ def _with_replicas(config: Config, layout: Layout, cluster: Cluster) -> Iterator
 
 
 def _variants(config: Config, layout: Layout) -> Iterator[Config]:
-    """Larger micro-batches where samples are short, and the interleaved schedule where there are layers for it."""
+    """Yields larger micro-batches where samples are short, and interleaving where there are layers for it."""
     rows = -(-config.train.global_batch // layout.size("replicas", "dp", "pp"))
     filling = FULL_MICRO_BATCH * layout.size("ring", "sp") // config.data.seq_len
     micro_batches = sorted({1, max(1, min(rows, filling // 4)), max(1, min(rows, filling))})
@@ -151,7 +151,7 @@ def _variants(config: Config, layout: Layout) -> Iterator[Config]:
 
 
 def _rounded(length: int) -> int:
-    """Down to six leading bits, and to a multiple of 64."""
+    """Rounds down to six leading bits, and to a multiple of 64."""
     return length - length % max(64, 1 << max(0, length.bit_length() - 6))
 
 

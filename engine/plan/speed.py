@@ -11,16 +11,16 @@ from .model import LayerCounts
 from .traffic import tp_collectives
 from .work import Work
 
-LATENCY_S = {"node": 1e-5, "network": 3e-5}  # of one collective
-TP_HIDDEN = 0.3  # a column linear's backward pass runs its collectives beside matmuls
-OVERLAP_COST = 0.1  # traffic beside arithmetic still takes some of the device
-RING_COST = 0.05  # of attention: the kernel's calls are smaller, and each round waits for the slowest rank
-HALF_RATE_ROWS = {"cuda": 256, "cpu": 16}  # a matmul of this many tokens runs at half the rate
-LAUNCH_S = {"cuda": 4e-4, "cpu": 2e-4}  # the host's time for one pass of a tile or a group of heads
+LATENCY_S = {"node": 1e-5, "network": 3e-5}  # Each collective pays it.
+TP_HIDDEN = 0.3  # A column linear's backward pass runs its collectives beside matmuls.
+OVERLAP_COST = 0.1  # Traffic beside arithmetic still takes some of the device.
+RING_COST = 0.05  # A ring slows attention by this: its calls are smaller, and each round waits for the slowest rank.
+HALF_RATE_ROWS = {"cuda": 256, "cpu": 16}  # A matmul of this many tokens runs at half the rate.
+LAUNCH_S = {"cuda": 4e-4, "cpu": 2e-4}  # The host takes this for one pass of a tile or a group of heads.
 
 
 def links(layout: Layout, ranks_per_node: int) -> dict[str, str]:
-    """Whether each axis stays inside a node or crosses the network."""
+    """Tells whether each axis stays inside a node or crosses the network."""
     spans = {axis: layout.size(*AXES[i:]) for i, axis in enumerate(AXES)}
     spans["fsdp"] = spans.pop("dp")
     one_node = layout.world_size <= ranks_per_node
@@ -28,12 +28,12 @@ def links(layout: Layout, ranks_per_node: int) -> dict[str, str]:
 
 
 def useful_flops(config: Config) -> float:
-    """Of a step whose samples are single documents, counted as a run's `mfu` counts them."""
+    """Counts a step whose samples are single documents, as a run's `mfu` does."""
     return config.train.global_batch * document_flops(config, config.data.seq_len)
 
 
 def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_per_node: int) -> dict[str, float]:
-    """The parts of a step's time. They add up."""
+    """Returns the parts of a step's time. They add up."""
     layout, count, memory = work.layout, work.shape.micro_batches, work.memory
     seconds = _arithmetic(work, hardware)
     busy, link = sum(seconds.values()), links(layout, ranks_per_node)
@@ -72,7 +72,7 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
 
 
 class _Cost(NamedTuple):
-    """Of one micro-batch. FLOPs in FP8 count for as many in the run's dtype as take the same time."""
+    """The work of one micro-batch. FLOPs in FP8 count for as many in the run's dtype as take the same time."""
 
     matmul_flops: float = 0
     attention_flops: float = 0
@@ -81,7 +81,7 @@ class _Cost(NamedTuple):
 
 
 def _arithmetic(work: Work, hardware: Hardware) -> dict[str, float]:
-    """On the busiest rank of a pipeline, with padding and recomputation."""
+    """Times the busiest rank of a pipeline, with padding and recomputation."""
     pp, layers, size = work.layout.pp, len(work.spec.layers), work.value_bytes
     peak, bandwidth = hardware.peak_flops("bf16" if size == 2 else "fp32"), hardware.memory_gb_per_s * 0.8e9
     in_fp8 = work.config.kernels.fp8 not in ("off", "emulated") and hardware.fp8_tflops
@@ -111,7 +111,7 @@ def _matmuls(work: Work, weights: float, tiles: int) -> float:
 
 
 def _block_cost(work: Work, block: BlockWork, count: LayerCounts, fp8_share: float | None) -> _Cost:
-    """Of all layers of a kind. FP8 is for the blocks' own linears, and takes `fp8_share` of their time."""
+    """Adds up all layers of a kind. FP8 is for the blocks' own linears, and takes `fp8_share` of their time."""
     layer, hidden, size, ring = block.layer, work.spec.hidden_size, work.value_bytes, work.layout.ring
     tiles, groups, linears = work.tiles(work.memory.tile_tokens), work.grouped(block).groups, block.linear_weights
     # A frozen weight has no gradient to work out.
@@ -135,7 +135,7 @@ def _block_cost(work: Work, block: BlockWork, count: LayerCounts, fp8_share: flo
     moved += count.total * (4 * block.size.gathered + 10 * block.size.trained)
     moved += 12 * block.size.trained * count.recomputed * (tiles > 1 or groups > 1) * tiles
     # For each matmul, an adapter adds to the output, 4 bits are unpacked, and FP8's operands are measured and cast.
-    edges = work.tokens * (6 * hidden + ffn_features + 2 * block.mixer_in.features)  # inputs and outputs
+    edges = work.tokens * (6 * hidden + ffn_features + 2 * block.mixer_in.features)  # These are the inputs and outputs.
     adapted = sum(each.adapted for each in block.linears) / max(1, sum(each.number for each in block.linears))
     for uses, calls in ((passes * count.whole, 1), ((passes + 1) * count.recomputed, tiles)):
         moved += uses * (edges * 2 * size * adapted + calls * linears * (size + 2) * work.packs)
@@ -144,7 +144,7 @@ def _block_cost(work: Work, block: BlockWork, count: LayerCounts, fp8_share: flo
 
 
 def _rate(work: Work, axis: str, link: str, hardware: Hardware, ranks_per_node: int) -> float:
-    """Bytes a second that a rank can send along an axis."""
+    """Returns the bytes a second that a rank can send along an axis."""
     rate = hardware.node_link_gb_per_s
     if link == "network":
         # A gather or a sum crosses the network once for the ranks of a group that share a node.
@@ -164,5 +164,5 @@ def _gather_latency(work: Work, link: str, cover: float) -> float:
 
 
 def _beside(seconds: float, cover: float) -> float:
-    """What is left of traffic that runs beside `cover` seconds of arithmetic."""
+    """Returns what is left of traffic that runs beside `cover` seconds of arithmetic."""
     return max(seconds - cover, 0) + OVERLAP_COST * min(seconds, cover)

@@ -6,7 +6,7 @@ from .work import Work
 
 
 def traffic(work: Work) -> dict[str, float]:
-    """By axis, as the mean over ranks, for full causal attention. `fsdp` is dp × ring × sp."""
+    """Returns the mean rank's bytes by axis, for full causal attention. `fsdp` is dp × ring × sp."""
     layout, spec, kinds, blocks = work.layout, work.spec, work.count(), work.model.mean_blocks
     tied_twice = spec.tied and layout.pp > 1
     whole = blocks + work.model.mean_table * (1 if spec.tied and not tied_twice else 2) + work.model.final_norm
@@ -28,13 +28,13 @@ def traffic(work: Work) -> dict[str, float]:
 
 
 def tp_collectives(work: Work) -> int:
-    """All-gathers and reduce-scatters of the residual stream, for one micro-batch in the whole model."""
-    learns = not work.adapted  # a frozen weight needs no tokens for its gradient, and a frozen embedding no gradient
+    """Counts the all-gathers and reduce-scatters of the residual stream, for one micro-batch in the whole model."""
+    learns = not work.adapted  # A frozen weight needs no tokens for its gradient, and a frozen embedding no gradient.
     return 3 + learns + sum(sum(_collectives(work, block, count, learns)) for block, count in work.count())
 
 
 def _collectives(work: Work, block: BlockWork, count: LayerCounts, learns: bool) -> list[int]:
-    """Those of each of `block.linears`, over all layers of its kind."""
+    """Counts the collectives of each of `block.linears`, over all layers of its kind."""
     column, row, again, layer = 2 + learns, 2, count.recomputed, block.layer
     mixer_in = column * count.whole * _projections(block, work.overlapped(block).groups)
     recomputed = again * (column + 1 + (not layer.mixer.ends_in_matmul)) + count.bare
@@ -44,13 +44,13 @@ def _collectives(work: Work, block: BlockWork, count: LayerCounts, learns: bool)
 
 
 def _projections(block: BlockWork, groups: int) -> int:
-    """One for each group of heads, and one more if a norm spans them."""
+    """Each group of heads is projected once, and there is one more pass if a norm spans the groups."""
     return groups + (block.qk_norm_spans_heads and groups > 1)
 
 
 def _tp(work: Work) -> float:
     tp, narrow_stream = work.layout.tp, work.stream_bytes * work.config.lora.rank / work.spec.hidden_size
-    stream = tp_collectives(work) * work.stream_bytes + 2 * 4 * work.tokens  # and two numbers a token for the loss
+    stream = tp_collectives(work) * work.stream_bytes + 2 * 4 * work.tokens  # The loss adds two numbers a token.
     regrouped = 0
     for block, count in work.count():
         calls = _collectives(work, block, count, learns=True)
@@ -70,7 +70,7 @@ def _tp(work: Work) -> float:
 
 
 def _norm_statistics(work: Work, block: BlockWork, count: LayerCounts) -> int:
-    """The bytes that are summed for QK norms that span the heads: two fp32 numbers a token, in each pass."""
+    """Returns the bytes that are summed for QK norms that span the heads: two fp32 numbers a token, in each pass."""
     passes = 2 * count.whole + count.recomputed * 4 + count.bare
     return block.qk_norm_spans_heads * passes * 2 * 4 * work.tokens
 
@@ -96,5 +96,5 @@ def _ring(work: Work, block: BlockWork, count: LayerCounts) -> float:
 
 
 def _head_bytes(work: Work, block: BlockWork) -> int:
-    """One head of a rank's tokens, over a step."""
+    """Returns one head of a rank's tokens, over a step."""
     return work.shape.micro_batches * work.tokens * block.layer.mixer.head_dim * work.value_bytes

@@ -13,7 +13,7 @@ from .block import BlockWork, Footprint, HeadPlan, Sharding
 from .fit import BatchShape, stage_layers
 from .model import LayerCounts, ModelWork, model_work
 
-NF4_BYTES = 36 / 64  # of a weight
+NF4_BYTES = 36 / 64  # A packed weight takes this many.
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Work:
     layout: Layout
     memory: MemoryOptions
     value_bytes: int
-    device: str = "cuda"  # or cpu; or fake, which runs the CPU's code but offloads as a GPU does
+    device: str = "cuda"  # It may be `cpu`, or `fake`, which runs the CPU's code but offloads as a GPU does.
     compiled: bool = False
 
     @cached_property
@@ -31,12 +31,12 @@ class Work:
 
     @cached_property
     def tokens(self) -> int:
-        """Of a micro-batch, on a tp group."""
+        """Counts a micro-batch's tokens on one tp group."""
         return self.shape.tokens // (self.layout.ring * self.layout.sp)
 
     @cached_property
     def stream_bytes(self) -> int:
-        """A rank's share of the residual stream."""
+        """Returns a rank's share of the residual stream."""
         return self.tokens // self.layout.tp * self.config.model.hidden_size * self.value_bytes
 
     @cached_property
@@ -59,7 +59,7 @@ class Work:
 
     @property
     def adapted(self) -> bool:
-        """If so, all but the adapters is frozen."""
+        """With adapters, everything else is frozen."""
         return self.config.lora.rank > 0
 
     @property
@@ -67,28 +67,28 @@ class Work:
         return self.config.lora.quantize == "nf4"
 
     def count(self, layers: range | None = None) -> tuple[tuple[BlockWork, LayerCounts], ...]:
-        """Of each kind, among some layers or all."""
+        """Counts the layers of each kind, among `layers` or among all."""
         layers = range(len(self.spec.layers)) if layers is None else layers
         return self.model.count(layers, self.memory.keep_attention_layers, self.memory.recompute_layers)
 
     def held(self, pp_rank: int) -> Footprint:
-        """All of a pipeline rank's weights."""
+        """Returns all of a pipeline rank's weights."""
         first, last = pp_rank == 0, pp_rank == self.layout.pp - 1
         tables = (first or last) if self.spec.tied else first + last
         ends = self.model.table * tables + self.model.final_norm * last
         return sum(map(self.model.size, self.stages[pp_rank :: self.layout.pp]), ends)
 
     def grouped(self, block: BlockWork) -> HeadPlan:
-        """As recomputed layers exchange their heads."""
+        """Tells how recomputed layers exchange their heads."""
         return block.heads(self.memory.head_groups)
 
     def overlapped(self, block: BlockWork) -> HeadPlan:
-        """As layers that keep their activations exchange them."""
+        """Tells how layers that keep their activations exchange their heads."""
         return block.heads(self.config.parallel.sp_overlap)
 
     @property
     def head_groups(self) -> int:
-        """In the first layers."""
+        """Counts the groups of heads in the first layers."""
         plan = self.grouped if self.memory.recompute_layers else self.overlapped
         return max(plan(block).groups for block in self.model.places)
 

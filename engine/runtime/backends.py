@@ -25,7 +25,7 @@ class Backends:
     fp8: str = "off"
     norm: str = "torch"
     adam: str = "torch"
-    passed_over: list[str] = field(default_factory=list)  # how each rejected one disagreed
+    passed_over: list[str] = field(default_factory=list)  # It says how each rejected back end disagreed.
 
     def __str__(self) -> str:
         others = {"FP8": self.fp8, "RMSNorm": self.norm, "AdamW": self.adam}

@@ -16,8 +16,8 @@ from ..data import Sample
 from ..plan.fit import BatchShape
 from ..plan.flops import token_flops
 
-PADDING_TOKENS = 1024  # padding is cut into documents no longer than this, so that its attention costs little
-WORTH_BALANCING = 1 / 5  # attention's share of the arithmetic, in a sample that is one document
+PADDING_TOKENS = 1024  # Padding is cut into documents no longer than this, so that its attention costs little.
+WORTH_BALANCING = 1 / 5  # Balancing pays if attention is this share of the arithmetic of one long document.
 
 
 class SampleSource(Protocol):
@@ -29,8 +29,8 @@ class SampleSource(Protocol):
 @dataclass(frozen=True)
 class StepBatch:
     micro_batches: list[MicroBatch]
-    flops: int  # of this data-parallel rank's samples, without padding
-    sample_indices: list[list[int]]  # of each micro-batch, row by row; rows of padding come last and have none
+    flops: int  # It counts this data-parallel rank's samples, without padding.
+    sample_indices: list[list[int]]  # Each micro-batch has a list. Its rows of padding come last, and have no index.
 
 
 class Batcher:
@@ -44,7 +44,7 @@ class Batcher:
         self._balances = data.document_mask and worth_it if data.balance == "auto" else data.balance
 
     def __call__(self, samples: SampleSource, first: int, count: int | None = None) -> StepBatch:
-        """The step whose samples start at index `first`. It may have fewer than `train.global_batch`."""
+        """Builds the step whose samples start at index `first`. It may have fewer than `train.global_batch`."""
         groups, rows = self._groups, self.shape.rows
         step = range(first, first + (self._global_batch if count is None else count))
         own = self.deal(samples, step)[groups.index("replicas", "dp")]
@@ -57,7 +57,7 @@ class Batcher:
         return StepBatch(micro_batches, self._flops(lengths), indices)
 
     def deal(self, samples: SampleSource, step: range) -> list[list[int]]:
-        """Each data-parallel rank's samples. All ranks work out the same answer, without talking.
+        """Returns each data-parallel rank's samples. All ranks work out the same answer, without talking.
 
         The costliest sample left goes to the rank with the least work that has a free row. So each rank runs its
         costliest first, and ranks that meet after every micro-batch wait least.
@@ -83,7 +83,7 @@ class Batcher:
         return sum(lengths) * self._token_flops + self._spec.mixing_flops(lengths)
 
     def _documents(self, sample: Sample) -> np.ndarray:
-        """The lengths of its documents, as inputs. What follows the last target is padding, and not among them."""
+        """Returns the lengths of a sample's documents, as inputs. What follows the last target is padding."""
         end = self._data.seq_len
         if sample.learned is not None:
             end = int(np.flatnonzero(sample.learned).max(initial=0))
@@ -91,7 +91,7 @@ class Batcher:
         return np.diff(np.unique([0, *starts, end]))
 
     def _stream(self, samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray, list[int], list[int]]:
-        """The rows end to end: tokens, targets, cu_seqlens, and the lengths of the documents that are not padding.
+        """Lays the rows end to end, as tokens, targets, cu_seqlens, and the lengths of the real documents.
 
         Targets are shifted here, before any split, so that none is lost at a rank's edge.
         """

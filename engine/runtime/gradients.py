@@ -23,7 +23,7 @@ class Gradients:
         return {name: local(weight.grad) for name, weight in self._weights.items() if weight.grad is not None}
 
     def complete(self) -> None:
-        """Sum the parts that copies of one parameter hold."""
+        """Sums the parts that copies of one parameter hold."""
         shards = self.shards()
         if unused := self._weights.keys() - shards.keys():
             raise Refusal(f"{min(unused)} gets no gradient. Use it in its sublayer, or take it out of `params`.")
@@ -39,7 +39,7 @@ class Gradients:
             own += all_to_all(own, sizes, sizes, pp).wait()
 
     def squared_norm(self) -> Tensor:
-        """This rank's share, in float64, such that every element counts once in the sum over all ranks."""
+        """Returns this rank's share, in float64, such that every element counts once in the sum over all ranks."""
         groups, shards = self._groups, self.shards()
         copies = set(self._on_every_tp_rank if groups.tp.rank else ())
         if self._tied_across_stages and groups.pp.rank:

@@ -14,12 +14,12 @@ from .setup import Runtime
 
 # The words of CUDA, NCCL, cuBLAS and torch's CPU allocator. Only torch's CUDA allocator has an exception of its own.
 _WORDS = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|DefaultCPUAllocator: |std::bad_alloc")
-WORTHWHILE = 0.9  # a change is suggested if it leaves at most this share of the tensors
+WORTHWHILE = 0.9  # A change is suggested if it leaves at most this share of the tensors.
 
 
 @contextmanager
 def explained_out_of_memory(config: Config, runtime: Runtime) -> Iterator[None]:
-    """It becomes a `Refusal`, since the same job would fail again."""
+    """Running out of memory becomes a `Refusal`, since the same job would fail again."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -15,7 +15,7 @@ from .batches import BatchShape
 
 
 def report_progress(model: Decoder, beat: Callable[[], None]) -> None:
-    """After each block, both ways: at a million tokens, one micro-batch takes longer than a stall is allowed to."""
+    """Beats after each block, both ways: at a million tokens, one micro-batch takes longer than a stall may."""
 
     def on_the_way_up(block: object, args: object, output: Tensor) -> None:
         beat()
@@ -38,7 +38,7 @@ class Accumulation:
             fsdp.set_is_last_backward(last or self._reshard)
             fsdp.set_reshard_after_backward(last or self._reshard)
             fsdp.set_requires_gradient_sync(last or self._reshard)
-            fsdp.set_requires_all_reduce(last)  # replicas meet once a step
+            fsdp.set_requires_all_reduce(last)  # Replicas meet once a step.
             self._model(None, batch).backward()
 
 

@@ -37,11 +37,11 @@ class Runtime:
         config, device, dtype = plan.config, groups.device, DTYPES[plan.config.train.dtype]
         if plan.work.device == device.type:
             backends = choose_backends(config, device, dtype, self_test=device.type == "cuda")
-        else:  # a CPU plays a GPU's rank, without its libraries
+        else:  # A CPU plays a GPU's rank, without its libraries.
             backends = Backends(choose_kernel("auto", needs_of(config, device, dtype)))
         if device.type == "cuda":
             torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(device)  # the references of the self-tests are no part of the run
+            torch.cuda.reset_peak_memory_stats(device)  # The references of the self-tests are no part of the run.
         execution = Execution(
             memory=plan.memory,
             groups=groups,
@@ -65,7 +65,7 @@ class Runtime:
 
 
 def start_runtime(config: Config, job: Job) -> Runtime:
-    """Build the process groups and resolve the config. All ranks call it together."""
+    """Builds the process groups and resolves the config. All ranks call it together."""
     # A caller that made its own `Job` has not done this.
     configure_nccl(job, deterministic=config.train.deterministic, share_gpus=config.run.share_gpus)
     plan = plan_for(config, _cluster(job, ranks_per_gpu(job, config.run.share_gpus)))
@@ -103,7 +103,7 @@ def compiler_problem(device: torch.device) -> str | None:
         return None if cpp_compiler_found() else f"train.compile=true needs a C++ compiler. Install g++, {way_out}"
     try:
         torch.compile(lambda x: x + 1, fullgraph=True)(torch.ones(8, device=device))
-    except Exception as error:  # it has no public class
+    except Exception as error:  # Its errors have no public class.
         cause = str(error).strip().partition("\n")[0][:300]
         return f"train.compile cannot work on {device}: {cause}. Install Triton, gcc and Python's headers, {way_out}"
     return None
@@ -128,7 +128,7 @@ def _report_passed_over(backends: Backends, job: Job) -> None:
 
 
 def _cluster(job: Job, gpu_sharers: int) -> Cluster:
-    """The job's machines, each as poor as the poorest. Typical rates do, as they only rank the memory options."""
+    """Takes each machine to be as poor as the poorest. Typical rates do, as they only rank the memory options."""
     device, on_gpu = job.device, job.device.type == "cuda"
     own = [
         computes_bf16(device),

@@ -25,7 +25,7 @@ Fill = Callable[[dict[str, Piece]], None]
 
 
 def build_stage(config: Config, execution: Execution, stage: int | None = None) -> Decoder:
-    """A pipeline stage, or the whole model, on the meta device."""
+    """Builds a pipeline stage, or the whole model, on the meta device."""
     stages = stage_layers(config)
     return Decoder(
         config.model.spec,
@@ -40,7 +40,7 @@ def build_stage(config: Config, execution: Execution, stage: int | None = None) 
 
 
 def fill_packed(model: Decoder, dtype: torch.dtype, fill: Fill) -> None:
-    """Read and quantise the 4-bit weights, one layer at a time."""
+    """Reads and quantises the 4-bit weights, one layer at a time."""
     for prefix, block in model.named_blocks().items():
         if pieces := block.weights.unpacked_pieces(dtype):
             fill({prefix + name: piece for name, piece in pieces.items()})
@@ -64,11 +64,11 @@ class ShardedModel:
         self.frozen = {name: weight for name, weight in named.items() if not weight.requires_grad}
 
     def weight_pieces(self) -> dict[str, Piece]:
-        """This rank's shards of the weights that learn."""
+        """Returns this rank's shards of the weights that learn."""
         return self.pieces(self.weights)
 
     def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Piece]:
-        """Of weights by name, or of tensors that are laid out like them."""
+        """Returns this rank's shards of weights, or of tensors that are laid out like them."""
         return {name: piece_of(tensor, self.params[name], self.groups) for name, tensor in tensors.items()}
 
     def fill_frozen(self, fill: Fill) -> None:
@@ -78,7 +78,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def score(self, batch: StepBatch) -> list[Scores]:
-        """Each micro-batch's forward pass. Only ranks that count give scores, so each token is on one rank."""
+        """Runs each micro-batch forward. Only some ranks give scores, so that each token is on one rank."""
         scores = list(self._forward(batch))
         # FSDP leaves weights gathered for a backward pass; they would be stale after the next update.
         for module in (module for stage in self.stages for module in stage.modules()):

@@ -14,11 +14,11 @@ from ...parallel_state.manager import Group, ProcessGroupManager
 
 
 def shard(model: Decoder, groups: ProcessGroupManager, dtype: torch.dtype, reshard: bool) -> None:
-    """Shard a model on the meta device, and give it uninitialised fp32 masters."""
+    """Shards a model on the meta device, and gives it uninitialised fp32 masters."""
     # Casting the inputs would round the rotary tables.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     units = [(block, reshard) for block in model.layers.values()]
-    if not model.tied:  # tied weights stay with the root, which spans both of their uses
+    if not model.tied:  # Tied weights stay with the root, which spans both of their uses.
         # The head's backward pass follows its forward pass at once.
         units += [
             (module, again) for module, again in [(model.embed_tokens, reshard), (model.lm_head, False)] if module
@@ -29,7 +29,7 @@ def shard(model: Decoder, groups: ProcessGroupManager, dtype: torch.dtype, resha
         # The loss is already divided by the step's targets, so gradients are summed, never averaged.
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
-        unit.set_unshard_in_backward(module is not model.embed_tokens)  # a lookup's gradient needs no weights
+        unit.set_unshard_in_backward(module is not model.embed_tokens)  # A lookup's gradient needs no weights.
         if groups.device.type == "cpu":
             unit.set_custom_all_gather(cast(Any, _AllGather()))
             unit.set_custom_reduce_scatter(cast(Any, _ReduceScatter()))

@@ -33,7 +33,7 @@ def slow_attention_warning(config: Config, kernel: Kernel, needs: Needs, heads: 
 
 
 def _worst_loss(config: Config, kernel: Kernel, heads: int) -> tuple[float, str]:
-    """How much longer a step is at the worst length of document, as a share, and which attention is slow."""
+    """Returns how much longer a step is at the worst length of document, as a share, and which attention is slow."""
     seq_len, packed = config.data.seq_len, config.data.document_mask
     if not isinstance(kernel, Cudnn) or seq_len < (shortest := kernel.shortest_for(heads)):
         return _loss(config, seq_len, only_windows=False), ""
@@ -47,7 +47,7 @@ def _worst_loss(config: Config, kernel: Kernel, heads: int) -> tuple[float, str]
 
 
 def _loss(config: Config, length: int, only_windows: bool) -> float:
-    """For documents of `length` tokens."""
+    """Returns that share for documents of `length` tokens."""
     spec = config.model.spec
     attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, SoftmaxAttention)]
     slow_flops = sum(each.flops(length) for each in attentions if not only_windows or (each.window or length) < length)

@@ -67,7 +67,7 @@ def warnings(config: Config, runtime: Runtime) -> list[str]:
 
 
 def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> list[str]:
-    """Settings that work, but probably not as their author meant."""
+    """Returns settings that work, but probably not as their author meant."""
     model, data, parallel = config.model, config.data, config.parallel
     groups, kept_groups = (
         max((group_count(asked, each.num_heads, layout.tp, layout.sp) for each in attentions(model.spec)), default=1)

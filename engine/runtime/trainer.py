@@ -24,11 +24,11 @@ class Totals:
     """One step over all ranks. Every rank has the same figures."""
 
     loss: float
-    terms: dict[str, float]  # What else is minimised, by its name in the metrics.
+    terms: dict[str, float]  # These are minimised too, and have their names in the metrics.
     grad_norm: float
     targets: int
-    flops: float  # Without padding and recomputation.
-    highest: list[float]  # of what each rank reported
+    flops: float  # Padding and recomputation are not counted.
+    highest: list[float]  # It has the highest of each value that the ranks reported.
 
 
 class Trainer(ShardedModel):
@@ -47,7 +47,7 @@ class Trainer(ShardedModel):
         )
 
     def compute_gradients(self, batch: StepBatch, report: Callable[[], Sequence[float]] = tuple) -> Totals:
-        """All passes of a step. The host waits for the device once, at the end; `report` rides along with that."""
+        """Runs all passes of a step. The host waits for the device once, at the end, and `report` rides along."""
         groups, device = self.groups, self.groups.device
         self.gradients.clear()
         own_targets = sum(micro.target_count for micro in batch.micro_batches) * (groups.index("pp", "tp") == 0)
@@ -78,7 +78,7 @@ class Trainer(ShardedModel):
     def _over_ranks(
         self, on_device: dict[str, Tensor], on_host: dict[str, int], reported: Sequence[float]
     ) -> tuple[dict[str, float], list[float]]:
-        """The sums of the named values, and the highest of each reported one, in one collective."""
+        """Returns the sums of the named values, and the highest of each reported one, in one collective."""
         from_host = torch.tensor([*map(float, on_host.values()), *reported], dtype=torch.float64)
         own = torch.cat([*(x[None] for x in on_device.values()), from_host.to(self.groups.device, non_blocking=True)])
         names = [*on_device, *on_host]
@@ -94,5 +94,5 @@ class Trainer(ShardedModel):
         return self.pieces(self.gradients.shards())
 
     def state_pieces(self) -> dict[str, Piece]:
-        """What a checkpoint stores. The device may still be writing to them, to offloaded state too."""
+        """Returns what a checkpoint stores. The device may still be writing to them, to offloaded state too."""
         return {f"weights/{name}": piece for name, piece in self.weight_pieces().items()} | self.optimizer.pieces()

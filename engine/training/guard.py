@@ -16,7 +16,7 @@ class Guard:
         self.skipped_in_a_row = skipped_in_a_row
 
     def skip_reason(self, loss: float, grad_norm: float) -> str | None:
-        """Why this step must be skipped, if it must."""
+        """Tells why this step must be skipped, if it must."""
         reason, factor = None, self._config.spike_factor
         if not (math.isfinite(grad_norm) and math.isfinite(loss)):
             reason = f"it is not finite (loss {loss:.4g}, gradient norm {grad_norm:.4g})"
@@ -24,7 +24,7 @@ class Guard:
             usual = statistics.median(self.recent_norms)
             if grad_norm > factor * usual:
                 reason = f"its gradient norm {grad_norm:.4g} is over {factor:g} times the recent median, {usual:.4g}"
-        if not reason and grad_norm:  # a step without targets says nothing about the usual norm
+        if not reason and grad_norm:  # A step without targets says nothing about the usual norm.
             self.recent_norms.append(grad_norm)
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if reason else 0
         return reason

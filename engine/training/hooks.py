@@ -28,7 +28,7 @@ class Requests(NamedTuple):
     save: int = False
     failed: int = False
     hooks_gradients: int = False
-    call: int = 0  # The checksum of a call that all ranks must make, or 0 where the loop goes on.
+    call: int = 0  # It is the checksum of a call that all ranks must make, or 0 where the loop goes on.
     negated_call: int = 0  # Its highest is the lowest call.
 
 
@@ -38,7 +38,7 @@ class Hooks:
     def __init__(self) -> None:
         self.functions: defaultdict[Event, list[Callable[[Any], object]]] = defaultdict(list)
         self.agreed = Requests()
-        self.error: BaseException | None = None  # The first that this rank's program raised.
+        self.error: BaseException | None = None  # It is the first that this rank's program raised.
         self._stop = self._save = False
         self._group: dist.ProcessGroup | None = None
 
@@ -60,7 +60,7 @@ class Hooks:
 
     @property
     def failure(self) -> Failure | None:
-        """The error, as the other ranks hear of it."""
+        """Returns the error, as the other ranks hear of it."""
         return self.error and Failure(f"the program raised {self.error!r} on rank {self._job.rank}.")
 
     def call(self, event: Event, value: object) -> None:
@@ -68,7 +68,7 @@ class Hooks:
             function(value)
 
     def call_and_agree(self, event: Event, value: object) -> None:
-        """From inside the loop, where an error has to wait until all ranks have heard of it."""
+        """Calls hooks from inside the loop, where an error has to wait until all ranks have heard of it."""
         try:
             self.call(event, value)
         except (Exception, SystemExit) as error:

@@ -11,7 +11,7 @@ from .state import Report, RunState, open_run
 
 
 def train(config: Config, job: Job) -> None:
-    """Train to the end, or until asked to stop, from the run's last checkpoint if it has one. All ranks call it."""
+    """Trains to the end, or until asked to stop, from the run's last checkpoint if it has one. All ranks call it."""
     with open_run(config, job, Hooks()) as run:
         for _ in steps(run):
             pass

@@ -19,7 +19,7 @@ from ..watch.stopwatch import Stopwatch
 from ..watch.table import table
 from ..watch.trace import STEP, cpu_memory, time_split
 
-MEMORY_EVENTS = 1_000_000  # the newest that a GPU's snapshot keeps
+MEMORY_EVENTS = 1_000_000  # A GPU's snapshot keeps this many of the newest.
 COLUMNS = {
     "step_s": "step",
     "compute_s": "compute",
@@ -75,7 +75,7 @@ class Profiler:
 
     def _start(self, stack: ExitStack, stem: Path) -> profile:
         settings = self._settings
-        with suppress(OSError):  # writing will say what is wrong
+        with suppress(OSError):  # Writing will say what is wrong.
             self._folder.mkdir(exist_ok=True)
         if settings.memory and self._on_gpu:
             torch_private.record_cuda_memory(stacks="python", max_entries=MEMORY_EVENTS)
@@ -111,5 +111,5 @@ class Profiler:
                 self._note(table(title, ["rank", *COLUMNS.values()], rows))
                 stored = {"step": step, "ranks": [{"rank": rank} | split for rank, split in splits.items()]}
                 (self._folder / f"step-{step:06}.json").write_text(json.dumps(stored, indent=1))
-        except Exception as error:  # a profile is no reason to end a run, and all ranks get the same error
+        except Exception as error:  # A profile is no reason to end a run, and all ranks get the same error.
             self._note(f"warning: the profile of step {step} could not be written to {self._folder}: {error}")

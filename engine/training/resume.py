@@ -33,15 +33,15 @@ class SavedState(BaseModel):
     """What a checkpoint stores beside its tensors, step and config. The schedule follows from the last two."""
 
     dtype: str
-    updates: NonNegativeInt  # The optimizer's count: it lacks the skipped steps, and may include earlier stages
+    updates: NonNegativeInt  # The optimizer's count lacks the skipped steps, and may include earlier stages.
     recent_norms: list[float]
     skipped_in_a_row: NonNegativeInt
     data: dict[str, Any]
-    model: dict[str, Any] | None = None  # a `ModelRecord`
+    model: dict[str, Any] | None = None  # It is a `ModelRecord`.
     monitor: LossMonitor | None = None
-    base: str | None = None  # the fingerprint of the frozen weights, in a run with adapters
-    base_checksum: str | None = None  # of all their values
-    base_step: NonNegativeInt | None = None  # if those are a checkpoint's
+    base: str | None = None  # A run with adapters stores this fingerprint of its frozen weights.
+    base_checksum: str | None = None  # It covers all their values.
+    base_step: NonNegativeInt | None = None  # It is their step, if they are a checkpoint's.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "SavedState":
@@ -57,7 +57,7 @@ class Start:
 
     def __init__(self, source: ResumeSource) -> None:
         self.source, self._config, self._checkpoint = source, source.config, source.checkpoint
-        self.resumed = source.checkpoint if source.resumes else None  # The run's own checkpoint.
+        self.resumed = source.checkpoint if source.resumes else None  # It is the run's own checkpoint.
         self.done_steps = self.resumed.step if self.resumed else 0
 
     def samples(self) -> Samples:
@@ -107,14 +107,14 @@ class Start:
         return LossMonitor(sound_step=0, uniform_loss=math.log(model.vocab_size), starts_trained=is_trained)
 
     def needed_checkpoints(self) -> list[str]:
-        """The checkpoints that a later start reads again: a stage's until it has saved, and adapters' always."""
+        """Lists the checkpoints that a later start reads again: a stage's until it has saved, and adapters' always."""
         adapts = self._config.lora.rank
         named = [self._config.model.init] if adapts or not self.resumed else []
         base = adapts and self.source.base.checkpoint
         return [*named, str(base.path)] if base else named
 
     def notes(self, samples: Samples, validation: Validation) -> list[str]:
-        """What the run says of its data, its config and its schedule before the first step."""
+        """Returns what the run says of its data, its config and its schedule before the first step."""
         steps, warm_up = self._config.train.steps, self._config.optimizer.warmup_steps
         planned = samples.first + (steps - self.done_steps) * self._config.train.global_batch
         notes = [*dict.fromkeys([*samples.describe(planned), *validation.describe()]), *self.changes()]
@@ -126,7 +126,7 @@ class Start:
         return notes
 
     def changes(self) -> list[str]:
-        """How the config differs from that of the checkpoint that it resumes, and what is amiss with that."""
+        """Tells how the config differs from that of the checkpoint that it resumes, and what is amiss with that."""
         if not (checkpoint := self._checkpoint):
             return []
         warnings = divergence_warnings(checkpoint.state, checkpoint.path)
@@ -145,7 +145,7 @@ class Start:
         return list(differences(stored, self._config.model_dump(mode="json")))
 
     def _carried(self, name: str) -> SavedState | None:
-        """The stored state, if `model.init_keep` has this name. A resume carries everything on."""
+        """Returns the stored state, if `model.init_keep` has this name. A resume carries everything on."""
         carried = self.resumed or name in self._config.model.init_keep
         return SavedState.of(self._checkpoint) if self._checkpoint and carried else None
 
@@ -181,7 +181,7 @@ def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> 
 
 
 def _rate_jump(config: Config, checkpoint: Checkpoint) -> str | None:
-    """A warning, if the rate leaves the schedule that the checkpoint was on."""
+    """Returns a warning, if the rate leaves the schedule that the checkpoint was on."""
     stored, step = checkpoint.config, checkpoint.step
     try:
         old, old_steps = OptimizerConfig.model_validate(stored["optimizer"]), int(stored["train"]["steps"])

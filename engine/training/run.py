@@ -36,8 +36,8 @@ class Run:
     """
 
     job: Job  # These three are set on entering.
-    step: int  # The last one that was trained, before a resume too.
-    shapes: dict[str, tuple[int, ...]]  # Of the whole weights that learn, by Hugging Face's names.
+    step: int  # It is the last one that was trained, before a resume too.
+    shapes: dict[str, tuple[int, ...]]  # It has the whole weights that learn, by Hugging Face's names.
 
     def __init__(self, config: Config, job: Job | None = None) -> None:
         if not isinstance(config, Config):
@@ -45,8 +45,8 @@ class Run:
         self.config, self._given_job, self._hooks = config, job, Hooks()
         self._opened: RunState | None = None
         self._context, self._was_entered = self._open(), False
-        self._row: Metrics = {}  # What will be logged for the step under way.
-        self._metrics: Metrics = {}  # The program's copy of it.
+        self._row: Metrics = {}  # This will be logged for the step under way.
+        self._metrics: Metrics = {}  # This is the program's copy of it.
         self._has_failed = self._is_stepping = False
 
     def __enter__(self) -> Self:
@@ -77,21 +77,21 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """Whether `train.steps` is reached. After a signal or a stop it is not."""
+        """Tells whether `train.steps` is reached. After a signal or a stop it is not."""
         return self.step >= self.config.train.steps
 
     def stop(self) -> None:
-        """Save and end the loop after this step. One rank's asking is enough."""
+        """Saves and ends the loop after this step. One rank's asking is enough."""
         self._hooks.ask(stop=True)
 
     def save(self) -> None:
-        """Save this step, once the loop's body has ended. One rank's asking is enough."""
+        """Saves this step, once the loop's body has ended. One rank's asking is enough."""
         if not self.config.checkpoint.every:
             raise Refusal("run.save() cannot work with checkpoint.every=0, which turns all saving off. Raise it.")
         self._hooks.ask(save=True)
 
     def validate(self) -> Metrics:
-        """The validation losses of the weights as they are, or none if a stop cut it short. All ranks call it."""
+        """Returns the validation losses of the present weights, or none if a stop cut it short. All ranks call it."""
         state = self._state
         self._hooks.together("run.validate()")
         if not state.validation.has_data:
@@ -106,37 +106,37 @@ class Run:
         return losses
 
     def weight_pieces(self) -> dict[str, Piece]:
-        """This rank's shards of the fp32 weights that learn. Writing into one changes the model."""
+        """Returns this rank's shards of the fp32 weights that learn. Writing into one changes the model."""
         return self._state.trainer.weight_pieces()
 
     def gradient_pieces(self) -> dict[str, Piece]:
-        """This rank's shards of the step's gradients, which are summed over all ranks."""
+        """Returns this rank's shards of the step's gradients, which are summed over all ranks."""
         if not self._state.has_gradients:
             raise Refusal("There are no gradients before the first step. Read them in the loop, or in on_gradients.")
         return self._state.trainer.gradient_pieces()
 
     def weight(self, name: str) -> Tensor:
-        """A copy of the whole weight, on every rank's CPU. All ranks call it together."""
+        """Returns a copy of the whole weight, on every rank's CPU. All ranks call it together."""
         return self._whole("weight", name, self.weight_pieces())
 
     def gradient(self, name: str) -> Tensor:
-        """A copy of the whole gradient, on every rank's CPU. All ranks call it together."""
+        """Returns a copy of the whole gradient, on every rank's CPU. All ranks call it together."""
         return self._whole("gradient", name, self.gradient_pieces())
 
     def on_gradients(self, hook: MetricsHook) -> MetricsHook:
-        """Before clipping and the update, with `step`, `loss` and `grad_norm`. It may change the gradients."""
+        """`hook` runs before clipping and the update, with `step`, `loss` and `grad_norm`. It may change gradients."""
         return self._add("gradients", hook)
 
     def on_step(self, hook: MetricsHook) -> MetricsHook:
-        """Just before the loop's body, with the same metrics."""
+        """`hook` runs just before the loop's body, with the same metrics."""
         return self._add("step", hook)
 
     def on_validation(self, hook: MetricsHook) -> MetricsHook:
-        """After each validation, with its losses."""
+        """`hook` runs after each validation, with its losses."""
         return self._add("validation", hook)
 
     def on_save(self, hook: PathHook) -> PathHook:
-        """With a checkpoint's folder, once it is whole. Training waits for that, so the weights are still its own."""
+        """`hook` gets a checkpoint's folder once it is whole. Training waits, so the weights are still its own."""
         return self._add("save", hook)
 
     def _add(self, event: Event, hook: Any) -> Any:

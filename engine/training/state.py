@@ -100,7 +100,7 @@ class RunState:
             yield
 
     def next_batch(self) -> tuple[StepBatch, Anchors]:
-        """The batch, and the data's anchors after it. A rank that cannot read uses padding until all have heard."""
+        """Returns the batch, and the data's anchors after it. A rank that cannot read pads until all have heard."""
         with self.stopwatch.phase("data"), self._deferring_faults():
             return next(self._batches)
         return self.trainer.batcher(self._samples, 0, count=0), {}
@@ -134,7 +134,7 @@ class RunState:
             (self._watcher or self._display).note(text)
 
     def validate(self, step: int) -> Metrics:
-        """The losses for the step's row, or none if the ranks have agreed to stop instead."""
+        """Returns the losses for the step's row, or none if the ranks have agreed to stop instead."""
         try:
             with self.stopwatch.phase("valid"):
                 return self.validation.measure(Scorer(self.trainer, self.job, self.note))
@@ -146,7 +146,7 @@ class RunState:
         return {}
 
     def metrics(self, step: int, totals: Totals, lr: float, skipped: bool) -> Metrics:
-        """The step's row, by this rank's clock."""
+        """Returns the step's row, by this rank's clock."""
         config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
         step_s = lap_s - phases["valid"]
         flops = totals.flops / step_s / self.job.world_size
@@ -228,7 +228,7 @@ class RunState:
             unpin(config.model.init, config.run.dir)
 
     def _consumed(self, step: int) -> int:
-        """The samples up to `step`, counted on from the checkpoint, since the batch size may have changed."""
+        """Returns the samples up to `step`, counted on from the checkpoint, since the batch size may have changed."""
         return self._samples.first + (step - self.done_steps) * self.config.train.global_batch
 
     def _read_batches(self) -> Iterator[tuple[StepBatch, Anchors]]:

@@ -25,7 +25,7 @@ from ..config.schema import Config, ModelConfig
 from .megatron import is_megatron_checkpoint, megatron_vocab_size, read_megatron_weights
 
 MOST_STAGES = 64
-AVERAGED_ROWS = 8192  # at a time
+AVERAGED_ROWS = 8192  # This many are read at a time.
 
 Opener = Callable[[str], Checkpoint]
 
@@ -61,13 +61,13 @@ def _open_as_it_was(init: str, adapters: Checkpoint | None, open_other: Opener) 
     step = base_step(adapters)
     if step is not None and (path := folder_of(Path(init)).path / step_name(step)).is_dir():
         checkpoint = open_other(str(path))
-        if not holds_adapters(checkpoint):  # the step is the base's, and means nothing in a stage between
+        if not holds_adapters(checkpoint):  # The step is the base's, and means nothing in a stage between.
             return checkpoint
     return open_other(init)
 
 
 def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
-    """The model of a checkpoint's config, and the seed of its random weights."""
+    """Returns the model of a checkpoint's config, and the seed of its random weights."""
     try:
         model = ModelConfig(**checkpoint.config["model"])
         model.hf = model.hf and _seen_from_here(model.hf, checkpoint)
@@ -78,7 +78,7 @@ def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
 
 
 def run_config(checkpoint: Checkpoint) -> Config:
-    """The sections that say what a checkpoint's weights mean."""
+    """Returns the sections that say what a checkpoint's weights mean."""
     sections = {
         name: checkpoint.config[name] for name in ("model", "data", "train", "lora") if name in checkpoint.config
     }
@@ -145,13 +145,13 @@ class Base:
 
     @property
     def setting(self) -> str:
-        """The key that chooses these weights, with its value."""
+        """Returns the key that chooses these weights, with its value."""
         keys = {"random": f"train.seed={self.seed}", "pretrained": f"model.hf={self.model.hf}"}
         return keys.get(self.model.init, f"model.init={self.model.init}")
 
     @cached_property
     def added_rows(self) -> int:
-        """How far `model.vocab_size` exceeds the stored embedding."""
+        """Tells how far `model.vocab_size` exceeds the stored embedding."""
         model, stored = self.model, None
         if self.checkpoint:
             stored = self.checkpoint.shapes.get(f"weights/{EMBEDDING}", (None,))[0]

@@ -14,20 +14,20 @@ from ..checkpoint.team import Team
 from .base import Base, base_step
 
 PROBED_ROWS = 4
-BLOCK_VALUES = 2**26  # which a rank holds at a time, in fp32
+BLOCK_VALUES = 2**26  # A rank holds this many at a time, in fp32.
 
 
 def identify_base(base: Base, adapters: Checkpoint | None, team: Team) -> dict[str, Any]:
-    """What a checkpoint of adapters stores of its base. Other weights than `adapters` had are refused."""
+    """Returns what a checkpoint of adapters stores of its base. Other weights than `adapters` had are refused."""
     fingerprint = team.lead(lambda: probe_base(base, adapters))
     checksum = _checksum(base, team)
-    if adapters and adapters.state.get("base_checksum") not in (checksum, None):  # format 1 has none
+    if adapters and adapters.state.get("base_checksum") not in (checksum, None):  # Format 1 has none.
         raise _other_weights(base, adapters)
     return {"base": fingerprint, "base_checksum": checksum, "base_step": base.checkpoint and base.checkpoint.step}
 
 
 def probe_base(base: Base, adapters: Checkpoint | None) -> str:
-    """The fingerprint of a few rows of the first and the last layer. It quickly refuses most other models."""
+    """Returns the fingerprint of a few rows of the first and the last layer. It quickly refuses most other models."""
     ends = "model.layers.0.", f"model.layers.{base.model.num_hidden_layers - 1}."
     pieces = {
         name: Piece(torch.empty(min(param.shape[0], PROBED_ROWS), param.shape[1]), (0, 0), param.shape)
@@ -42,7 +42,7 @@ def probe_base(base: Base, adapters: Checkpoint | None) -> str:
 
 
 def _checksum(base: Base, team: Team) -> str:
-    """A checksum of every value. The ranks share the reading, and their sum does not depend on who read what."""
+    """Checksums every value. The ranks share the reading, and their sum does not depend on who read what."""
     blocks = []
     for name, shape in base.model.parameter_shapes().items():
         rows = max(1, BLOCK_VALUES // math.prod(shape[1:]))

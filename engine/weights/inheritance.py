@@ -38,14 +38,14 @@ class _Taken(BaseModel):
 
     model: SerializeAsAny[ModelConfig]
     record: ModelRecord | None = None
-    tokenizer: str | None = None  # the weights' own, if it is used in place of the config's
+    tokenizer: str | None = None  # It is the weights' own, if that is used in place of the config's.
     drops_named_tokenizer: bool = False
     boundaries: dict[str, str] = {}
     notes: list[str] = []
 
 
 def inherit(config: Config, team: Team | None = None, weights: str | None = None) -> Inherited:
-    """The config as it holds for `weights`: a run, a checkpoint, or `init` for `model.init`.
+    """Returns the config as it holds for `weights`: a run, a checkpoint, or `init` for `model.init`.
 
     By default they are the ones that training goes on from. Those that do not exist yet change nothing.
     """
@@ -54,7 +54,7 @@ def inherit(config: Config, team: Team | None = None, weights: str | None = None
     config = config.model_copy(deep=True)
     config.model = config.model.replace(**mathematics(taken.model))
     data, record = config.data, taken.record
-    config.model.inherit = []  # the values are resolved now, and one that is edited in `config.yaml` must count
+    config.model.inherit = []  # The values are resolved now, and one that is edited in `config.yaml` must count.
     config._stored_tokenizer, config._inherited_record = taken.tokenizer, record and record.model_dump()
     if taken.drops_named_tokenizer:
         data.tokenizer = None
@@ -80,7 +80,7 @@ def _find(config: Config, weights: str | None) -> _Taken:
 
 
 def _resumed(config: Config) -> str | None:
-    with suppress(Refusal, OSError):  # opening the run says what is wrong
+    with suppress(Refusal, OSError):  # Opening the run says what is wrong.
         if path := folder_of(Path(config.run.dir)).to_resume(config.checkpoint.rollback_to):
             return str(path)
     return None
@@ -97,7 +97,7 @@ def _newest_readable(path: Path) -> Checkpoint | None:
             checkpoint.tokenizer_files()
             return checkpoint
         except CorruptCheckpoint:
-            if candidate == path:  # of a run, the ranks go on to say which checkpoints are damaged
+            if candidate == path:  # If a run was named, the ranks go on to say which checkpoints are damaged.
                 raise
     return None
 
@@ -143,7 +143,7 @@ def _record_for(config: Config, checkpoint: Checkpoint) -> ModelRecord:
 def _of_pretrained(config: Config) -> _Taken:
     """`model` was made from the published `config.json`, so where it differs, that is meant."""
     taken, hf = _Taken(model=config.model), config.model.hf or ""
-    with suppress(Refusal):  # reading the weights says what is wrong
+    with suppress(Refusal):  # Reading the weights says what is wrong.
         published = Architecture.model_validate(read_hf_config(hf))
         taken.notes += changed_notes(published, config.model)
         if is_multimodal(hf):

@@ -53,7 +53,7 @@ def _resolved(model: Architecture, key: str) -> Any:
 
 
 def _tensors(model: Architecture) -> tuple[Any, ...]:
-    """The shapes and the heads of the layers."""
+    """Returns the shapes and the heads of the layers."""
     shapes = {name: shape for name, shape in model.parameter_shapes().items() if name not in (EMBEDDING, HEAD)}
     return shapes, [layer.mixer.heads for layer in model.spec.layers]
 
@@ -61,7 +61,7 @@ def _tensors(model: Architecture) -> tuple[Any, ...]:
 def continued(
     model: ModelConfig, trained: Architecture, record: ModelRecord, seq_len: int, last_seq_len: int, trains: bool
 ) -> ModelConfig:
-    """`model` with the mathematics of `trained`, but for what it overrides, and for its context if that is longer."""
+    """Gives `model` the mathematics of `trained`, but for what it overrides, and for its context if that is longer."""
     explicit = {key for key in model.override if getattr(model, key, None) != getattr(trained, key, None)}
     if seq_len < last_seq_len and explicit.isdisjoint(ROPE_KEYS):
         trained = trained.at_length(last_seq_len)
@@ -86,7 +86,7 @@ def continued(
 
 
 def left_behind(trained: Architecture, model: Architecture) -> list[dict[str, Any]]:
-    """The settings of the context that the weights had, and that `model` replaces."""
+    """Returns the settings of the context that the weights had, and that `model` replaces."""
     return [old for keys in (ROPE_KEYS, WINDOW_KEYS) if (old := _values(trained, keys)) != _values(model, keys)]
 
 

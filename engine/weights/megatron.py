@@ -19,7 +19,7 @@ from ..checkpoint.reader import fill
 BACKENDS, TRACKER, COMMON = "metadata.json", "latest_checkpointed_iteration.txt", "common.pt"
 GPT_MODEL = "gpt_model.json"
 MODEL_KEYS = r"(embedding|decoder|output_layer|mtp)\.[\w.]{1,200}(?<!_extra_state)"
-_MAX_PADDING = 128 * 64  # Megatron-LM pads the vocabulary to a multiple of 128 × tp
+_MAX_PADDING = 128 * 64  # Megatron-LM pads the vocabulary to a multiple of 128 × tp.
 OUTER_KEYS = {
     EMBEDDING: "embedding.word_embeddings.weight",
     FINAL_NORM: "decoder.final_layernorm.weight",
@@ -43,9 +43,9 @@ class Span(NamedTuple):
     name: str
     rows: range
     key: str
-    layer: tuple[int, ...]  # the index on the axis along which Megatron stacks its layers, if the tensor has one
+    layer: tuple[int, ...]  # It is the index on the axis along which Megatron stacks its layers, if there is one.
     first_row: int
-    shape: tuple[int, ...]  # of Megatron's tensor, without that axis
+    shape: tuple[int, ...]  # It is the shape of Megatron's tensor, without that axis.
 
 
 def check_megatron_has(model: Architecture, way_out: str) -> None:
@@ -73,7 +73,7 @@ def spans(architecture: Architecture, stacked: bool = True) -> Iterator[Span]:
 
 
 def _fusion(architecture: Architecture, module: str, rows: int) -> tuple[int, int, int]:
-    """The groups in the fused tensor, this module's first row in each, and a group's rows.
+    """Returns the groups in the fused tensor, this module's first row in each, and a group's rows.
 
     Each KV head follows its own query heads; the gate precedes the up projection.
     """
@@ -85,7 +85,7 @@ def _fusion(architecture: Architecture, module: str, rows: int) -> tuple[int, in
 
 
 def is_megatron_checkpoint(path: str | Path) -> bool:
-    """Whether it is a checkpoint that megatron-core saved, or the folder of a Megatron-LM run."""
+    """Tells whether it is a checkpoint that megatron-core saved, or the folder of a Megatron-LM run."""
     folder = Path(path).expanduser()
     return any(os.path.exists(folder / name) for name in (TRACKER, "mp_rank_00", "mp_rank_00_000")) or (
         os.path.exists(folder / BACKENDS) and any(os.path.exists(folder / name) for name in (METADATA, COMMON))
@@ -110,13 +110,13 @@ def read_megatron_weights(path: str | Path, pieces: dict[str, Piece], architectu
 
 
 def megatron_vocab_size(path: str | Path) -> int | None:
-    """The rows of the stored embedding, which include Megatron's padding."""
+    """Returns the rows of the stored embedding, which include Megatron's padding."""
     stored = read_metadata(find_iteration(Path(path).expanduser()), re.escape(OUTER_KEYS[EMBEDDING]))
     return next((tensor.shape[0] for tensor in stored.values() if tensor.shape), None)
 
 
 def find_iteration(folder: Path) -> Path:
-    """The checkpoint that a Megatron-LM folder's tracker names, or else the folder itself."""
+    """Returns the checkpoint that a Megatron-LM folder's tracker names, or else the folder itself."""
     if os.path.exists(folder / TRACKER):
         latest = read_whole(folder / TRACKER, 1000).decode("ascii", "ignore").replace("\0", "").strip()
         if not re.fullmatch(r"[0-9]{1,18}|release", latest):
@@ -124,7 +124,7 @@ def find_iteration(folder: Path) -> Path:
         folder /= latest if latest == "release" else f"iter_{int(latest):07d}"
         if not os.path.isdir(folder):
             raise Refusal(f"{TRACKER} names {folder}, which is missing; give one of the iter_ folders instead")
-    backend = "torch"  # the older format, of one pickle a rank, has no such file
+    backend = "torch"  # The older format, of one pickle a rank, has no such file.
     if os.path.exists(folder / BACKENDS):
         try:
             backend = json.loads(read_whole(folder / BACKENDS, 2**16))["sharded_backend"]

@@ -51,7 +51,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 def stored_architecture(path: str | Path) -> dict[str, Any]:
-    """The fields of `Architecture` that the checkpoint states. Mathematics that Ithaca lacks is refused."""
+    """Returns the fields of `Architecture` that the checkpoint states. Mathematics that Ithaca lacks is refused."""
     folder = find_iteration(Path(path).expanduser())
     fields = _from_tensors(folder)
     try:

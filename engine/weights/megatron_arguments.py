@@ -26,7 +26,7 @@ _OFF_FLAGS = {
 
 
 def model_arguments(model: Architecture, trained_length: int = 0) -> dict[str, Any]:
-    """What makes `GPTModel` compute this architecture."""
+    """Returns what makes `GPTModel` compute this architecture."""
     check_megatron_has(model, "Use --format hf.")
     [attention, *_] = attentions(model.spec)
     if model.attention_bias != model.mlp_bias:
@@ -65,7 +65,7 @@ def model_arguments(model: Architecture, trained_length: int = 0) -> dict[str, A
 
 
 def _rope_arguments(model: Architecture) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Arguments for `GPTModel`, and attributes that it looks for on its config."""
+    """Returns arguments for `GPTModel`, and attributes that it looks for on its config."""
     if (scaling := model.rope_scaling) is None:
         return {}, {}
     original = scaling.original_max_position_embeddings or model.max_position_embeddings
@@ -95,7 +95,7 @@ def _rope_arguments(model: Architecture) -> tuple[dict[str, Any], dict[str, Any]
 
 
 def training_arguments(core: dict[str, Any]) -> dict[str, Any]:
-    """`model_arguments` under Megatron-LM's names."""
+    """Returns `model_arguments` under Megatron-LM's names."""
     named: dict[str, Any] = {key: value for part in core.values() for key, value in part.items()}
     arguments = {TRAINING_NAMES.get(key, key): value for key, value in named.items()}
     arguments["swiglu"] = arguments.pop("gated_linear_unit")
@@ -105,7 +105,7 @@ def training_arguments(core: dict[str, Any]) -> dict[str, Any]:
 
 
 def command_line(arguments: dict[str, Any]) -> str:
-    """One flag a line. None needs quotes, so a shell can expand the text as it is."""
+    """Returns one flag a line. None needs quotes, so a shell can expand the text as it is."""
     lines = []
     for key, value in arguments.items():
         flag = f"--{key.replace('_', '-')}"

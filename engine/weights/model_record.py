@@ -72,11 +72,11 @@ class ModelRecord(BaseModel):
 
     @property
     def files(self) -> dict[str, bytes]:
-        """The files that a checkpoint stores for the record, by their paths in it."""
+        """Returns the files that a checkpoint stores for the record, by their paths in it."""
         return {f"{TOKENIZER}/{name}": content for name, content in self.tokenizer_files.items()}
 
     def with_tokenizer(self, source: TokenizerSource) -> Self:
-        """A copy with that tokenizer's name and files, unless `source` is a model that comes without one."""
+        """Returns a copy with that tokenizer's name and files, unless `source` is a model that comes without one."""
         files = {} if source.name == "bytes" else tokenizer_files(*source)
         has_one = files or source.name == "bytes"
         return self.model_copy(update={"tokenizer": source.name, "tokenizer_files": files} if has_one else {})
@@ -88,7 +88,7 @@ def has_record(checkpoint: Checkpoint) -> bool:
 
 
 def record_model(config: Config, samples: Samples, team: Team) -> ModelRecord:
-    """The record for this run's checkpoints: what it has inherited, and what it trains on. Only rank 0 has files."""
+    """Returns what this run has inherited and what it trains on, for its checkpoints. Only rank 0 has the files."""
     inherited = ModelRecord.model_validate(config._inherited_record or {"trained_length": 1})
     inherited.trained_length = max(inherited.trained_length, config.data.seq_len)
     return team.each(lambda: inherited if team.rank else _extended(inherited, config, samples))
@@ -99,7 +99,7 @@ def _extended(record: ModelRecord, config: Config, samples: Samples) -> ModelRec
     for source in filter(None, (config.tokenizer, sources.prepared_tokenizer())):
         try:
             record = record.with_tokenizer(source)
-        except Refusal:  # token ids need no tokenizer to train on, so it is the export that must find it
+        except Refusal:  # Token ids need no tokenizer to train on, so it is the export that must find it.
             record.tokenizer = source.name
         if record.tokenizer_files or record.tokenizer == "bytes":
             break
@@ -114,7 +114,7 @@ def _extended(record: ModelRecord, config: Config, samples: Samples) -> ModelRec
 
 
 def stored_record(checkpoint: Checkpoint, named: str | None = None) -> ModelRecord:
-    """The record with its tokenizer's files. One that is not to be found is refused; `named` says where it is now."""
+    """Returns the record with its tokenizer's files. A missing tokenizer is refused, unless `named` locates it."""
     record, given = ModelRecord.of(checkpoint), TokenizerSource(named, "--tokenizer") if named else None
     if not has_record(checkpoint):
         return _of_format_1(checkpoint, record, given)
@@ -176,7 +176,7 @@ def check_tokenizer_of_format_1(checkpoint: Checkpoint) -> None:
 
 
 def _files(path: str) -> list[str] | None:
-    """A data source's files, or None if they are gone."""
+    """Returns a data source's files, or None if they are gone."""
     with suppress(Failure):
         return [] if path == STDLIB else find_files(path)
     return None

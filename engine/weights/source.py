@@ -133,7 +133,7 @@ def _go_on_from(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
 def _check_adapters(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
     stored, lora = checkpoint.config.get("lora", {}), config.lora
     pairs: dict[str, tuple[Any, Any]] = {"rank": (stored.get("rank", 0), lora.rank)}
-    if lora.rank:  # another alpha or base precision would silently change what the stored adapters compute
+    if lora.rank:  # Another alpha or base precision would silently change what the stored adapters compute.
         pairs |= {key: (stored.get(key), getattr(lora, key)) for key in ("alpha", "quantize")}
         pairs["targets"] = sorted(set(stored.get("targets", ()))), sorted(set(lora.targets))
     for key, (old, new) in pairs.items():

@@ -25,7 +25,7 @@ class Attention:
         self.ring = RingAttention(self.all_to_all.own, kernel, ring, ring_mode)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, plan: RingPlan) -> Tensor:
-        """[this rank's tokens, heads, head_size], in and out."""
+        """Takes and returns tensors of [this rank's tokens, heads, head_size]."""
         return attend_in_groups([self], lambda _: [q, k, v], plan)[0]
 
 

@@ -24,13 +24,13 @@ class Heads:
         return [Heads(part, self.queries_per_kv) for part in even_parts(self.query, ranks)]
 
     def in_groups(self, count: int, ranks: int) -> list["Heads"]:
-        """At most `count` groups. Each but the last has a multiple of `ranks` heads, so that no rank idles in it."""
+        """Makes at most `count` groups. Each but the last has a multiple of `ranks` heads, so that no rank idles."""
         rounds = range(-(-len(self.query) // ranks))
         parts = even_parts(rounds, min(count, len(rounds)))
         return [Heads(self.query[part.start * ranks : part.stop * ranks], self.queries_per_kv) for part in parts]
 
     def uniform_runs(self) -> list[tuple[slice, slice]]:
-        """Query and KV slices within which each KV head has equally many query heads, as kernels require."""
+        """Returns query and KV slices within which each KV head has equally many query heads, as kernels require."""
         readers = [list(heads) for _, heads in groupby(self.query, lambda head: head // self.queries_per_kv)]
         runs = [list(run) for _, run in groupby(readers, len)]
         parts = [Heads(range(run[0][0], run[-1][-1] + 1), self.queries_per_kv) for run in runs]
@@ -38,10 +38,10 @@ class Heads:
 
 
 def features(heads: range, head_size: int) -> range:
-    """The rows of a projection that produce these heads."""
+    """Returns the rows of a projection that produce these heads."""
     return range(heads.start * head_size, heads.stop * head_size)
 
 
 def group_count(asked: int, query_heads: int, tp: int, sp: int) -> int:
-    """The same on every tp rank, since each group's projection is a collective over tp."""
+    """The count is the same on every tp rank, since each group's projection is a collective over tp."""
     return min(asked, -(-(query_heads // tp) // sp))

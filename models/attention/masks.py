@@ -42,7 +42,7 @@ class Mask:
         return {}
 
     def cu_seqlens_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """As int32 tensors, copied once and without making the host wait."""
+        """Returns them as int32 tensors, which are copied once and without making the host wait."""
         if device not in self._copies:
             cu_seqlens = [self.cu_seqlens_q, self.cu_seqlens_k]
             on_host = torch.tensor(cu_seqlens, dtype=torch.int32, pin_memory=device.type == "cuda")
@@ -64,8 +64,8 @@ class RingPlan:
 
     def __init__(self, cu_seqlens: Sequence[int], window: int | None, ring_size: int, rank: int) -> None:
         self.blocks = [blocks_between(cu_seqlens, window, ring_size, rank, source) for source in range(ring_size)]
-        self.wanted = [_keys_used(blocks) for blocks in self.blocks]  # of each rank's keys, by this one
-        self.offered = [  # of this rank's keys, by each
+        self.wanted = [_keys_used(blocks) for blocks in self.blocks]  # This rank reads these of each rank's keys.
+        self.offered = [  # Each rank reads these of this rank's keys.
             _keys_used(blocks_between(cu_seqlens, window, ring_size, reader, rank)) for reader in range(ring_size)
         ]
 
@@ -73,7 +73,7 @@ class RingPlan:
 def blocks_between(
     cu_seqlens: Sequence[int], window: int | None, ring_size: int, reader: int, source: int
 ) -> list[Block]:
-    """The blocks in which `reader`'s queries see `source`'s keys."""
+    """Returns the blocks in which `reader`'s queries see `source`'s keys."""
     window_left = None if window is None else window - 1
     blocks = []
     for i, query_chunk in enumerate(ring_share(cu_seqlens[-1], ring_size, reader)):
@@ -106,7 +106,7 @@ def _below_diagonal(
     if keys and window_left is not None:
         keys = overlap(keys, range(queries.start - window_left, keys.stop))
         queries = overlap(queries, range(queries.start, keys.stop + window_left))
-        surplus = max(0, len(queries) - len(keys))  # these queries see every key
+        surplus = max(0, len(queries) - len(keys))  # These queries see every key.
         parts = [(queries[:surplus], None), (queries[surplus:], window_left - (queries.stop - keys.stop))]
     return [
         Block(rows, keys, Mask((0, len(rows)), (0, len(keys)), causal=False, window_left=back))

@@ -25,7 +25,7 @@ class _PointToPoint:
         self._returning: tuple[range, Pending[Tensor]] | None = None
 
     def rounds(self) -> Iterator[tuple[int, Tensor]]:
-        """Each rank in turn, this one first, with the keys and values wanted of it."""
+        """Yields each rank in turn, this one first, with the keys and values wanted of it."""
         kv, (size, rank) = self._kv, (self._ring.size, self._ring.rank)
         for distance in range(1, size):
             source, reader = (rank - distance) % size, (rank + distance) % size

@@ -50,12 +50,12 @@ class AllToAll:
         return all_to_all(send, [sizes[self._sp.rank]] * self._sp.size, sizes, self._sp).then(join)
 
     def _layout(self, query_like: int, kv_like: int, tokens: int) -> tuple[list[range], list[list[range]], list[int]]:
-        """The heads of each tensor, in all and on each rank, and the rows of each rank's message."""
+        """Returns the heads of each tensor, in all and on each rank, and the rows of each rank's message."""
         whole, *by_rank = ([heads.query] * query_like + [heads.kv] * kv_like for heads in [self.heads, *self._shares])
         return whole, by_rank, [tokens * sum(map(len, share)) for share in by_rank]
 
 
 def _unpacked(message: Tensor, tokens: int, spans: list[range]) -> list[Tensor]:
-    """A view of each tensor in a message, which has a row for each head of each token."""
+    """Returns a view of each tensor in a message, which has a row for each head of each token."""
     counts = [len(span) for span in spans]
     return list(message.unflatten(0, (tokens, sum(counts))).split(counts, dim=1))

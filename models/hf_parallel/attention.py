@@ -77,7 +77,7 @@ def _attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From [1, heads, tokens, head_size] to [1, tokens, heads, head_size]."""
+    """Takes [1, heads, tokens, head_size], and returns [1, tokens, heads, head_size]."""
     layer, documents = type(module).__name__, options.get(KEYWORD)
     if documents is None:
         raise Refusal(
@@ -128,7 +128,7 @@ def installed(model: Any) -> bool:
 
 
 def _beyond_attention(model: Any) -> list[str]:
-    """The ways in which a model looks along the sequence outside its attention function."""
+    """Returns the ways in which a model looks along the sequence outside its attention function."""
     config = model.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
     rope = getattr(config, "rope_parameters", None) or {}

@@ -14,7 +14,7 @@ _STREAM_SETTINGS = (
 
 
 def loader_of_batches(loader: DataLoader, accelerator: Any, dp: Group) -> Any:
-    """Whole batches, on the host: those that a job of one rank a group would get."""
+    """Deals whole batches, on the host: those that a job of one rank a group would get."""
     from accelerate.data_loader import DataLoaderAdapter, IterableDatasetShard, prepare_data_loader
 
     if isinstance(loader, DataLoaderAdapter):

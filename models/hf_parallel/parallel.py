@@ -47,14 +47,14 @@ class SequenceParallel:
         self.group = self.groups.new_group("ring", "sp")
 
     def prepare(self, loader: DataLoader, accelerator: Any) -> DataLoader:
-        """In place of `accelerator.prepare(loader)`: batches go to groups, and come `split` and `weighted`."""
+        """Use it in place of `accelerator.prepare(loader)`. Batches go to groups, and come `split` and `weighted`."""
         from accelerate.data_loader import DataLoaderShard
 
         shares = _Shares(loader_of_batches(loader, accelerator, self.groups.dp), accelerator, self)
         return cast(DataLoader, DataLoaderShard(shares, accelerator.device, batch_size=None))
 
     def split(self, batch: Mapping[str, Any], source: int = 0) -> dict[str, Any]:
-        """The model's keywords for this rank's share, as one row, of the batch that the group's rank `source` has."""
+        """Returns the model's keywords for this rank's share of the batch that the group's rank `source` has."""
         if not attention.installed(self._model):
             raise Refusal(
                 f'The model\'s attention was changed. Call `model.set_attn_implementation("{attention.NAME}")`.'
@@ -84,7 +84,7 @@ class SequenceParallel:
         return share | {"use_cache": False, attention.KEYWORD: documents}
 
     def weighted(self, shares: Sequence[dict[str, Any]], divided_by: int = 1) -> list[dict[str, Any]]:
-        """One step's shares, such that the model's losses, summed over them and averaged over all ranks as DDP, FSDP
+        """Weights one step's shares, so that their losses, summed over them and averaged over all ranks as DDP, FSDP
         and DeepSpeed do, are the mean over the step's targets. `divided_by` undoes a loop's own division of the loss.
         """
         divisor = self.count_targets(shares) / (self.groups.world.size * divided_by)

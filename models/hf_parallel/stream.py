@@ -16,7 +16,7 @@ _SAID_BY_POSITIONS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_len
 
 
 def stream(batch: Mapping[str, Any], layout: Layout) -> tuple[dict[str, Tensor], list[int]]:
-    """The columns, each of one length that the layout's ranks can share, and the documents' boundaries."""
+    """Returns the columns, each of one length that the layout's ranks can share, and the documents' boundaries."""
     tokens = _checked(batch)["input_ids"]
     rows, width = tokens.shape
     kept = batch.get("attention_mask", torch.ones_like(tokens)).bool()

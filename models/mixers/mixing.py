@@ -39,11 +39,11 @@ class Mixing:
         self._over_ring = AllToAll(self._over_sp.own, groups.ring)
 
     def __call__(self, x: Tensor, weights: Weights, context: Context) -> list[Tensor]:
-        """The mixed heads for this rank's tokens, in one or more groups. Autograd keeps what it needs."""
+        """Returns the mixed heads for this rank's tokens, in one or more groups. Autograd keeps what it needs."""
         return [self._mix(self._project([x], weights), weights, context)]
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
-        """The same without autograd, and whatever else `backward` wants kept with it."""
+        """Returns the same without autograd, and whatever else `backward` wants kept with it."""
         return [self._mix(call.tiles.forward(self._project, [call.x], call.weights), call.weights, call.context)], []
 
     def take_gradients(self, mixed: list[Tensor], kept: list[Tensor], grads: TileGradients, tiles: Tiles) -> None:

@@ -57,7 +57,7 @@ class SoftmaxAttention(Mixer):
         return 12 * attended_pairs(length, self.window) * self.num_heads * self.head_dim
 
     def project(self, x: Tensor, weights: Weights, ops: Ops) -> list[Tensor]:
-        """Q, K and V, before the QK norms and the rotation."""
+        """Returns Q, K and V, before the QK norms and the rotation."""
         projected = ops.column(x, weights["q_proj"], weights["k_proj"], weights["v_proj"])
         return [y.unflatten(1, (-1, self.head_dim)) for y in projected]
 
@@ -70,11 +70,11 @@ class SoftmaxAttention(Mixer):
 
 
 def attentions(spec: ModelSpec) -> list[SoftmaxAttention]:
-    """The distinct ones of a model."""
+    """Returns the distinct softmax attentions of a model."""
     return [layer.mixer for layer in spec.kinds if isinstance(layer.mixer, SoftmaxAttention)]
 
 
 def attended_pairs(length: int, window: int | None) -> int:
-    """How many (query, key) pairs a document has."""
+    """Tells how many (query, key) pairs a document has."""
     ramp = min(length, window or length)
     return ramp * (ramp + 1) // 2 + (length - ramp) * ramp

@@ -36,7 +36,7 @@ def qk_mean_squares(tokens: list[Tensor], weights: Weights, layer: Layer, ops: O
 
 
 def _mean_squares(q: Tensor, k: Tensor, mixer: SoftmaxAttention, ops: Ops) -> Tensor:
-    """[tokens, 2] in fp32, over all heads of Q and of K. A KV head counts on the rank with its first query head."""
+    """Returns [tokens, 2] in fp32, over all heads of Q and of K. A KV head counts on its first query head's rank."""
     first_head = -(-ops.tp.rank * mixer.num_heads // ops.tp.size)
     counted = k[:, 1:] if first_head % (mixer.num_heads // mixer.kv_heads) else k
     lengths = (torch.linalg.vector_norm(x, dim=(1, 2), dtype=torch.float32) for x in (q, counted))  # It saves no copy.

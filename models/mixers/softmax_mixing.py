@@ -46,7 +46,7 @@ class SoftmaxMixing(Mixing):
         )
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
-        """Each group's output for this rank's tokens, and its log-sum-exp for this rank's heads."""
+        """Returns each group's output for this rank's tokens, and its log-sum-exp for this rank's heads."""
         tokens, plan, lses = self._tokens(call), call.context.batch.plans[self._window], []
 
         def attend(group: Attention, qkv: list[Tensor]) -> Pending[list[Tensor]]:
@@ -107,7 +107,7 @@ class SoftmaxMixing(Mixing):
         return [call.x, *statistic, *self._rotary(call.context)]
 
     def _send(self, call: Call, group: Attention, tokens: list[Tensor], grads: list[Tensor]) -> Pending[list[Tensor]]:
-        """Start a group's Q, K and V on their way, behind the next of `grads` if there is one."""
+        """Starts a group's Q, K and V on their way, behind the next of `grads` if there is one."""
         q, k, v = call.tiles.forward(self._project, tokens, self._for_heads(call.weights, group.heads))
         return group.all_to_all.to_heads([grads.pop(0), q] if grads else [q], [k, v])
 
@@ -116,7 +116,7 @@ class SoftmaxMixing(Mixing):
         send: Callable[[Attention], Pending[list[Tensor]]],
         work: Callable[[Attention, list[Tensor]], Pending[list[Tensor]]],
     ) -> Iterator[tuple[Attention, list[Tensor]]]:
-        """Each group's result. With `overlap`, the next one's inputs and the last one's result travel meanwhile."""
+        """Yields each group's result. With `overlap`, the next inputs and the last result travel meanwhile."""
         if not self._overlap:
             yield from ((group, work(group, send(group).wait()).wait()) for group in self._groups)
             return
@@ -132,6 +132,6 @@ class SoftmaxMixing(Mixing):
 
 
 def _projection_ratio(x: Tensor, onto: Tensor) -> Tensor:
-    """r such that (r × onto) · onto = x · onto, along the last axis, in fp32."""
+    """Returns r such that (r × onto) · onto = x · onto, along the last axis, in fp32."""
     onto = onto.float()
     return (x * onto).sum(-1, keepdim=True) / onto.square().sum(-1, keepdim=True).clamp(min=1e-37)

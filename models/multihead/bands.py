@@ -21,7 +21,7 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
 class Bands:
     """Tensors are [batch, heads, tokens, features]. The keys may run on past the masks, and those are always seen."""
 
-    padding: Tensor | None  # [batch, 1, 1, keys]
+    padding: Tensor | None  # It is [batch, 1, 1, keys].
     causal_keys: int  # So many keys, from the first, are hidden from earlier queries.
     dropout: float
     need_weights: bool

@@ -161,7 +161,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         return out, torch.cat(weights, 1).transpose(0, 2)
 
     def _slices(self, inputs: list[Tensor], alike: dict[str, int]) -> tuple[Slices, Slices]:
-        """Of the queries and of the keys. Ranks that differ in `alike` would wait for each other for ever."""
+        """Returns the slices of the queries and keys. Ranks that differ in `alike` would wait for each other."""
         facts = [[len(inputs[0]), len(inputs[-1]), *alike.values()]]
         if self.group.size > 1:
             facts = all_gather(torch.tensor(facts, device=inputs[0].device), self.group).wait().tolist()
@@ -172,7 +172,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         return Slices(queries, self.group.rank), Slices(keys, self.group.rank)
 
     def _parameters_of(self, all_to_all: AllToAll) -> list[Tensor | None]:
-        """The three weights and three biases of a chunk's heads, then the added key and value of this rank's."""
+        """Returns a chunk's three weights and three biases, then the added key and value of this rank's heads."""
         everything = range(self.embed_dim)
         rows, own = (within(features(h.query, self.head_dim), everything) for h in (all_to_all.heads, all_to_all.own))
         apart = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
@@ -184,7 +184,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
     def _attend_heads(
         self, all_to_all: AllToAll, queries: Slices, keys: Slices, bands: Bands, mask: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """The output and weights of this rank's heads of one chunk, as [all queries, heads, batch, features]."""
+        """Returns the output and weights of this rank's heads of a chunk, as [all queries, heads, batch, features]."""
         weights, biases, added, inputs = tensors[:3], tensors[3:6], tensors[6:8], tensors[8:]
         if len(inputs) == 1:  # With one matmul, the input gets one gradient and not three.
             joined_bias = None if self.in_proj_bias is None else torch.cat(biases)
@@ -205,7 +205,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         return out.transpose(0, 2), None if attention is None else attention.transpose(0, 2)
 
     def _extended(self, x: Tensor, added: Tensor | None) -> Tensor:
-        """With the tokens of `add_bias_kv` and `add_zero_attn`."""
+        """Appends the tokens of `add_bias_kv` and `add_zero_attn`."""
         if added is not None:
             x = torch.cat([x, added.to(x.dtype).view(1, x.shape[1], 1, self.head_dim).expand(1, *x.shape[1:])])
         return torch.cat([x, x.new_zeros(1, *x.shape[1:])]) if self.add_zero_attn else x

@@ -23,7 +23,7 @@ def compiled(function: Callable[P, R], collectives: bool = False) -> Callable[P,
     The compiler sorts independent operators, such as the adapters' matmuls, by their sizes. Those differ between ranks
     where tp does not divide the heads, so with `collectives` inside it must leave them as they are written.
     """
-    allow_compiled_variants(256)  # an evaluation has shapes of its own for each length
+    allow_compiled_variants(256)  # An evaluation has shapes of its own for each length.
     return torch.compile(function, fullgraph=True, dynamic=False, options={"reorder_for_peak_memory": not collectives})
 
 

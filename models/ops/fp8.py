@@ -26,7 +26,7 @@ _ENGINE, _ENGINE_GEMM = "transformer_engine.pytorch", "transformer_engine.pytorc
 
 
 def fp8_candidates(asked: str, device: torch.device) -> list[str]:
-    """The back ends that `kernels.fp8` allows and that can run here, fastest first. There is at least one."""
+    """Returns the back ends that `kernels.fp8` allows and that can run here, fastest first. There is at least one."""
     if asked == "off":
         return [asked]
     unfit = None if asked == "emulated" else gpu_problem(device, (8, 9))
@@ -50,17 +50,17 @@ def _missing(backend: str) -> str | None:
 
 
 def forward(x: Tensor, weight: Tensor, backend: str) -> Tensor:
-    """x @ weight.T"""
+    """Returns x @ weight.T."""
     return _product(x, weight, "TN", backend)
 
 
 def input_gradient(grad: Tensor, weight: Tensor, backend: str) -> Tensor:
-    """grad @ weight"""
+    """Returns grad @ weight."""
     return _product(grad, weight, "NN", backend)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, backend: str) -> Tensor:
-    """grad.T @ x"""
+    """Returns grad.T @ x."""
     return _product(grad, x, "NT", backend)
 
 
@@ -88,7 +88,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _by_engine(left: Tensor, right: Tensor, layout: str) -> Tensor:
-    """What Transformer Engine's own Linear does under its recipe Float8CurrentScaling."""
+    """Returns what Transformer Engine's own Linear does under its recipe Float8CurrentScaling."""
     engine, backward = import_module(_ENGINE), layout != "TN"
     formats = import_module("transformer_engine_torch").DType
 

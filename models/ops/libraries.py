@@ -14,12 +14,12 @@ INSTALL_APEX = "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation 
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """(9, 0) on an H100, and (0, 0) where there is no GPU."""
+    """Returns (9, 0) on an H100, and (0, 0) where there is no GPU."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.cuda.is_available() else (0, 0)
 
 
 def cudnn_version() -> int:
-    """0 if torch finds none that it can use."""
+    """Returns 0 if torch finds none that it can use."""
     try:
         return torch.backends.cudnn.version() or 0
     except RuntimeError:  # A cluster's LD_LIBRARY_PATH often leads to another cuDNN than torch was built for.

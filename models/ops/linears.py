@@ -20,11 +20,11 @@ ACTIVATIONS = {"silu": F.silu, "gelu_pytorch_tanh": partial(F.gelu, approximate=
 class Linear(NamedTuple):
     """It computes `x Wᵀ + x Aᵀ Bᵀ + bias`. A tree of gradients has this shape too, with None for what is frozen."""
 
-    weight: Any  # dense, or packed as in `nf4`
+    weight: Any  # It is dense, or packed as in `nf4`.
     bias: Tensor | None
     adapter_a: Tensor | None = None
     adapter_b: Tensor | None = None
-    first_column: int = 0  # of a packed weight, which starts at a whole block
+    first_column: int = 0  # A packed weight starts at a whole block, and so may have columns before this one.
 
     def outputs(self, span: slice) -> "Linear":
         weight, bias, adapter_b = (x if x is None else x[span] for x in (self.weight, self.bias, self.adapter_b))
@@ -47,7 +47,7 @@ class Ops:
         return ACTIVATIONS[name](x)
 
     def column(self, x: Tensor, *linears: Linear) -> list[Tensor]:
-        """[tokens / tp, in] -> [tokens, out / tp] for each linear, with one gather and one matmul."""
+        """Maps [tokens / tp, in] to [tokens, out / tp] for each linear, with one gather and one matmul."""
         tp, weights = (self.tp.size, self.tp.rank, self.tp.name), [linear.weight for linear in linears]
         skip = self.skipped == "column"
         joined = column_matmul(x, weights, *tp, self.fp8, skip)
@@ -59,7 +59,7 @@ class Ops:
         return outputs
 
     def row(self, x: Tensor, linear: Linear) -> Tensor:
-        """[tokens, in / tp] -> [tokens / tp, out]"""
+        """Maps [tokens, in / tp] to [tokens / tp, out]."""
         tp = self.tp.size, self.tp.rank, self.tp.name
         y = row_matmul(x, linear.weight, linear.first_column, *tp, self.fp8, self.skipped == "row")
         if linear.adapter_b is not None:
@@ -67,9 +67,9 @@ class Ops:
         return y if linear.bias is None else y + linear.bias
 
     def sum_over_tp(self, x: Tensor) -> Tensor:
-        """For a sum over features that tp has split."""
+        """Completes a sum over features that tp has split."""
         return x if self.tp.size == 1 else sum_over_ranks(x, self.tp.size, self.tp.rank, self.tp.name)
 
     def own_tokens(self, x: Tensor) -> Tensor:
-        """[tokens, ...] -> [tokens / tp, ...], for a tensor that is equal on all tp ranks."""
+        """Maps [tokens, ...] to [tokens / tp, ...], for a tensor that is equal on all tp ranks."""
         return x.chunk(self.tp.size)[self.tp.rank]

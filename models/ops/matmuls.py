@@ -30,7 +30,7 @@ def _dense(weights: list[Tensor], columns: int, dtype: torch.dtype, first_column
 
 
 def _gathered_times(x: Tensor, matrix: Tensor, tp: Group) -> Tensor:
-    """Every rank's `x` times `matrix`. This rank's own tokens go first, while the others' first slice arrives."""
+    """Multiplies every rank's `x` by `matrix`. This rank's tokens go first, while the others' first slice arrives."""
     spans = _slices(len(x), tp)
     arriving = [all_gather(x[span], tp) for span in spans]
     y = x.new_empty(tp.size, len(x), matrix.shape[1])
@@ -46,7 +46,7 @@ def _gathered_times(x: Tensor, matrix: Tensor, tp: Group) -> Tensor:
 def column_matmul(
     x: Tensor, weights: list[Tensor], size: int, rank: int, name: str, backend: str, gradient_only: bool
 ) -> Tensor:
-    """[tokens / tp, in] -> [tokens, out / tp]. With `gradient_only` the result is zeros, and costs no matmul."""
+    """Maps [tokens / tp, in] to [tokens, out / tp]. With `gradient_only` the result is zeros, and costs no matmul."""
     if gradient_only:
         return x.new_zeros(len(x) * size, sum(map(len, weights)))
     tp = Group(size, rank, name)
@@ -62,7 +62,7 @@ def _column_backward(
     grad: Tensor, x: Tensor | None, weights: list[Tensor], inputs: int, size: int, rank: int, name: str, backend: str
 ) -> tuple[Tensor, Tensor]:
     tp = Group(size, rank, name)
-    tokens = None if x is None else all_gather(x, tp)  # each collective runs beside the other matmul
+    tokens = None if x is None else all_gather(x, tp)  # Each collective runs beside the other matmul.
     grad_x = reduce_scatter(fp8.input_gradient(grad, _dense(weights, inputs, grad.dtype), backend), tp)
     grad_weight = fp8.weight_gradient(grad, tokens.wait(), backend) if tokens else grad.new_empty(0)
     return grad_x.wait(), grad_weight
@@ -72,7 +72,7 @@ def _column_backward(
 def row_matmul(
     x: Tensor, weight: Tensor, first_column: int, size: int, rank: int, name: str, backend: str, gradient_only: bool
 ) -> Tensor:
-    """[tokens, in / tp] -> [tokens / tp, out]. With `gradient_only` the result is zeros, and costs no matmul."""
+    """Maps [tokens, in / tp] to [tokens / tp, out]. With `gradient_only` the result is zeros, and costs no matmul."""
     if gradient_only:
         return x.new_zeros(len(x) // size, len(weight))
     tp, weight = Group(size, rank, name), _dense([weight], x.shape[1], x.dtype, first_column)
@@ -95,7 +95,7 @@ def _row_backward(
 ) -> tuple[Tensor, Tensor]:
     arriving = all_gather(grad, Group(size, rank, name))
     weight = _dense([weight], inputs, grad.dtype, first_column)
-    if backend == "off" and size > 1 and len(grad) >= THINNEST_SLICE:  # this rank's own tokens need not wait
+    if backend == "off" and size > 1 and len(grad) >= THINNEST_SLICE:  # This rank's own tokens need not wait.
         own = slice(rank * len(grad), (rank + 1) * len(grad))
         grad_x = grad.new_empty(size * len(grad), inputs)
         torch.mm(grad, weight, out=grad_x[own])

@@ -14,7 +14,7 @@ BLOCK_BYTES = BLOCK // 2 + 4
 
 
 def whole_blocks(columns: range, width: int) -> range:
-    """The columns that decide the values of `columns`."""
+    """Returns the columns that decide the values of `columns`."""
     return range(columns.start // BLOCK * BLOCK, min(-(-columns.stop // BLOCK) * BLOCK, width))
 
 

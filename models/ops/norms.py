@@ -19,8 +19,8 @@ def choose_norm(asked: str, device: torch.device) -> str:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, backend: str = "torch") -> Tensor:
-    """Over the last dimension."""
-    if backend == "torch" or not x.numel():  # apex cannot launch an empty grid
+    """Normalises the last dimension."""
+    if backend == "torch" or not x.numel():  # An empty grid is beyond apex.
         return F.rms_norm(x, weight.shape, weight, eps)
     from apex.normalization.fused_layer_norm import fused_rms_norm_affine  # pyright: ignore[reportMissingImports]
 

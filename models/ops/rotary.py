@@ -14,13 +14,13 @@ class Rotary:
         self._frequencies = frequencies.to(device)
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each [tokens, 1, head_size / 2] in fp32."""
+        """Returns cosines and sines, each [tokens, 1, head_size / 2] in fp32."""
         angles = positions[:, None, None] * self._frequencies
         return (angles.cos() * self._magnitude).float(), (angles.sin() * self._magnitude).float()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """[tokens, heads, head_size], in which dimension i pairs with i + head_size / 2."""
+    """Rotates [tokens, heads, head_size], in which dimension i pairs with i + head_size / 2."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
@@ -45,7 +45,7 @@ def _frequencies(rope: Rope) -> tuple[Tensor, float]:
 
 
 def _yarn_ramp(scaling: RopeScaling, size: int, base: float, trained: int) -> Tensor:
-    """0 for the pairs that are left alone, 1 for those that are fully stretched."""
+    """Returns 0 for the pairs that are left alone, and 1 for those that are fully stretched."""
     first, last = (
         size / 2 * math.log(trained / (turns * math.tau), base)
         for turns in (scaling.beta_fast or 32, scaling.beta_slow or 1)

@@ -15,7 +15,7 @@ _AHEAD = {9: ["flash3", "flash4", "cudnn"], 10: ["flash4", "cudnn"], 11: ["flash
 
 
 def candidates(asked: str, needs: Needs) -> list[Kernel]:
-    """The kernels that `kernels.attention` allows and that can do the work, fastest first. There is at least one."""
+    """Returns the one or more kernels that `kernels.attention` allows and that can do the work, fastest first."""
     by_key = {kernel.key: kernel for kernel in KERNELS}
     if asked == "auto":
         order = dict.fromkeys([*_AHEAD.get(capability(needs.device)[0], []), *by_key])
@@ -28,7 +28,7 @@ def candidates(asked: str, needs: Needs) -> list[Kernel]:
 
 
 def faster_kernel(kernel: Kernel, needs: Needs) -> Kernel | None:
-    """FlashAttention 4, installed or not, if it has code for this GPU and `kernel` gives work to FlashAttention 2."""
+    """Returns FlashAttention 4, installed or not, if it has code for this GPU and `kernel` uses FlashAttention 2."""
     on_newer_gpu = capability(needs.device)[0] in _AHEAD
     if on_newer_gpu and isinstance(kernel, Cudnn | Flash2 | CudaFlash) and not Flash4().unfit(needs):
         return Flash4()

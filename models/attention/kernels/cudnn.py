@@ -61,7 +61,7 @@ class Cudnn(Kernel):
         return dq, dk, dv
 
     def shortest_for(self, heads: int) -> int:
-        """The shortest document that is worth a call of its own."""
+        """Returns the shortest document that is worth a call of its own."""
         return max(self.shortest, math.isqrt(self._least_scores // heads))
 
 
@@ -72,7 +72,7 @@ def _padded(length: int) -> int:
 
 @lru_cache(maxsize=64)  # All layers then share each mask's copy on the device.
 def _parts(mask: Mask, shortest: int) -> list[tuple[slice, slice, Mask | None]]:
-    """Queries and keys: one segment for cuDNN, or a run of them with the mask for the other kernel."""
+    """Splits queries and keys into single segments for cuDNN, and runs of them with a mask for the other kernel."""
 
     def suits(segment: tuple[range, range]) -> bool:
         queries, keys = map(len, segment)
@@ -91,7 +91,7 @@ def _parts(mask: Mask, shortest: int) -> list[tuple[slice, slice, Mask | None]]:
 
 
 def _dense(x: Tensor) -> Tensor:
-    """Always in one layout: torch finds a plan by the strides of Q, K and V, and trusts that the others' match."""
+    """Keeps to one layout: torch finds a plan by the strides of Q, K and V, and trusts that the others' match."""
     missing = _padded(len(x)) - len(x)
     return (F.pad(x, (0, 0, 0, 0, 0, missing)) if missing else x).contiguous()[None].transpose(1, 2)
 

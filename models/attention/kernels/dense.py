@@ -21,7 +21,7 @@ class _Call(NamedTuple):
     queries: slice
     keys: slice
     batch: int = 1
-    shift: int | None = None  # None: whole segments that need no band
+    shift: int | None = None  # It is None for whole segments that need no band.
 
 
 class _DenseKernel(Kernel):
@@ -29,7 +29,7 @@ class _DenseKernel(Kernel):
 
     @abstractmethod
     def _band_rows(self, q: Tensor, keys: int, mask: Mask) -> int | None:
-        """How many queries a band has. None takes a segment of so many keys whole."""
+        """Tells how many queries a band has. None takes a segment of so many keys whole."""
 
     @abstractmethod
     def _forward(self, *qkv: Tensor, causal: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]: ...

@@ -139,14 +139,14 @@ class Flash4(Kernel):
 
 
 def _problem(q: Tensor, mask: Mask, unlimited: int | None = -1) -> dict[str, Any]:
-    """The keywords that the three packages share, forward and backward."""
+    """Returns the keywords that the three packages share, forward and backward."""
     names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
     lengths = dict(zip(names, (*mask.cu_seqlens_on(q.device), *mask.longest), strict=True))
     return {**lengths, **_window(mask, unlimited), "causal": mask.causal, "softmax_scale": q.shape[-1] ** -0.5}
 
 
 def _window(mask: Mask, unlimited: int | None = -1) -> dict[str, int | None]:
-    """How far a query sees to each side. A window that hides nothing is left out."""
+    """Tells how far a query sees to each side. A window that hides nothing is left out."""
     if mask.window_left is None or mask.window_left >= mask.longest[1] - 1:
         return {"window_size_left": unlimited, "window_size_right": unlimited}
     return {"window_size_left": mask.window_left, "window_size_right": 0 if mask.causal else unlimited}

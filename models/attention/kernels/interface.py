@@ -29,21 +29,21 @@ class Needs(NamedTuple):
 
 
 class Kernel(ABC):
-    key: str  # Its value of `kernels.attention`.
+    key: str  # It is the value of `kernels.attention` that asks for this kernel.
     name: str
-    install: str | None = None  # A shell command, unless it comes with torch.
+    install: str | None = None  # It is a shell command, or None if the kernel comes with torch.
     shortest = 1  # It hands shorter documents to another kernel.
 
     def missing(self) -> str | None:
-        """Why its library cannot be used on this machine."""
+        """Tells why its library cannot be used on this machine."""
         return None
 
     def unfit(self, needs: Needs) -> str | None:
-        """Why it could not do this work, even if it were installed."""
+        """Tells why it could not do this work, even if it were installed."""
         return None
 
     def for_self_test(self) -> "Kernel":
-        """The same, but taking documents that are short enough for a dense reference."""
+        """Returns the same kernel, but taking documents that are short enough for a dense reference."""
         return self
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Kernel(ABC):
 
 
 def fused_unfit(needs: Needs, least_capability: tuple[int, int], widest_head: int) -> str | None:
-    """The limits that all fused GPU kernels have in some form."""
+    """Returns the limits that all fused GPU kernels have in some form."""
     if problem := gpu_problem(needs.device, least_capability):
         return problem
     if needs.dtype != torch.bfloat16:
@@ -67,6 +67,6 @@ def fused_unfit(needs: Needs, least_capability: tuple[int, int], widest_head: in
 
 
 def segments(mask: Mask) -> list[tuple[range, range]]:
-    """The queries and keys of each document, or of each ring block."""
+    """Returns the queries and keys of each document, or of each ring block."""
     pairs = zip(pairwise(mask.cu_seqlens_q), pairwise(mask.cu_seqlens_k), strict=True)
     return [(range(*queries), range(*keys)) for queries, keys in pairs]
