@@ -52,7 +52,7 @@ class Architecture(OpenSettings):
     """The width of the residual stream."""
     intermediate_size: Size
     """The width of the MLP."""
-    num_hidden_layers: int = Field(gt=0, le=4096)
+    num_hidden_layers: int = Field(gt=0, le=hf_fields.MOST_LAYERS)
     """The number of blocks."""
     num_attention_heads: int = Field(gt=0, le=4096)
     """Query heads."""

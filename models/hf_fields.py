@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
-from .rope import RopeScaling
+from .rope import KEYS_OF_TYPE, RopeScaling
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 MOST_LAYERS = 4096
@@ -36,14 +36,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
-}
-_LLAMA3_KEYS = {"factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"}
-_ROPE_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "dynamic": {"factor"},
-    "llama3": _LLAMA3_KEYS,
-    "yarn": set(RopeScaling.model_fields) - {"rope_type", "low_freq_factor", "high_freq_factor"},
 }
 # Released configs have these among RoPE's settings, and Transformers computes without them.
 _IGNORED_ROPE_KEYS = {"attn_factor", "extrapolation_factor", "finetuned"}
@@ -87,8 +79,8 @@ def read_rope(given: dict[str, Any], default_theta: float, max_positions: Any) -
     if not isinstance(rope, dict):
         raise ValueError(f"{name}={reprlib.repr(rope)} must be an object")
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if not isinstance(kind, str) or kind not in _ROPE_KEYS:
-        raise Editable(f"{name}: rope_type={reprlib.repr(kind)} is not one of {', '.join(_ROPE_KEYS)}")
+    if not isinstance(kind, str) or kind not in KEYS_OF_TYPE:
+        raise Editable(f"{name}: rope_type={reprlib.repr(kind)} is not one of {', '.join(KEYS_OF_TYPE)}")
     harmless = {*RopeScaling.model_fields, "type", "rope_theta", *_IGNORED_ROPE_KEYS}
     for key, value in rope.items():
         if key not in harmless and value is not None and (key, value) != ("partial_rotary_factor", 1):
@@ -104,7 +96,7 @@ def read_rope(given: dict[str, Any], default_theta: float, max_positions: Any) -
     if kind == "default":
         return {"rope_theta": theta, "rope_scaling": None}
 
-    scaling = {key: value for key, value in rope.items() if key in _ROPE_KEYS[kind] and value is not None}
+    scaling = {key: value for key, value in rope.items() if key in KEYS_OF_TYPE[kind] and value is not None}
     if kind in ("yarn", "llama3"):
         key = "original_max_position_embeddings"
         original = scaling[key] = given.get(key) or scaling.get(key, max_positions)

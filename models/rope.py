@@ -37,15 +37,21 @@ class RopeScaling(Settings):
 
     @model_validator(mode="after")
     def _keys_fit_the_type(self) -> Self:
-        llama3 = {"original_max_position_embeddings", "low_freq_factor", "high_freq_factor"}
-        yarn = set(type(self).model_fields) - {"low_freq_factor", "high_freq_factor"}
-        used = {"llama3": llama3, "yarn": yarn}.get(self.rope_type, set()) | {"rope_type", "factor"}
-        if unused := sorted(set(self.model_dump(exclude_none=True)) - used):
+        if unused := sorted(set(self.model_dump(exclude_none=True)) - {"rope_type", *KEYS_OF_TYPE[self.rope_type]}):
             raise ValueError(f"rope_type {self.rope_type} does not use {', '.join(unused)}; remove it")
         low, high = self.low_freq_factor, self.high_freq_factor
         if self.rope_type == "llama3" and not (low and high and low < high):
             raise ValueError(f"rope_type llama3 needs low_freq_factor < high_freq_factor, not {low} and {high}")
         return self
+
+
+KEYS_OF_TYPE = {
+    "default": set(),
+    "linear": {"factor"},
+    "dynamic": {"factor"},
+    "llama3": {"factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"},
+    "yarn": set(RopeScaling.model_fields) - {"rope_type", "low_freq_factor", "high_freq_factor"},
+}
 
 
 class Rope(NamedTuple):

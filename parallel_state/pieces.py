@@ -17,6 +17,12 @@ class Piece:
     def whole(cls, tensor: torch.Tensor) -> "Piece":
         return cls(tensor, (0,) * tensor.dim(), tuple(tensor.shape))
 
+    @classmethod
+    def for_rows(cls, shape: tuple[int, ...], rows: range) -> "Piece":
+        """Makes room on the host for some whole rows of a weight, in fp32."""
+        data = torch.empty(len(rows), *shape[1:], dtype=torch.float32, device="cpu")
+        return cls(data, (rows.start, *[0] * len(shape[1:])), shape)
+
     @property
     def ranges(self) -> tuple[range, ...]:
         return tuple(range(start, start + size) for start, size in zip(self.offset, self.data.shape, strict=True))

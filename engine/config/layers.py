@@ -16,6 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from ...models.architecture import CONTEXT_KEYS, Architecture, spells_out
 from ...models.hf_config import read_hf_config
+from ...models.hf_fields import MOST_LAYERS
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from .keys import at_line, shown, typed_section
@@ -241,7 +242,7 @@ def _drop_replaced(earlier: dict[str, Any], layer: ConfigLayer) -> None:
     kinds, depth = old.get("layer_types"), new.get("num_hidden_layers")
     if "sliding_window" in new and new["sliding_window"] is None:
         old.pop("layer_types", None)
-    elif isinstance(kinds, list) and kinds and isinstance(depth, int) and 0 < depth <= 4096:
+    elif isinstance(kinds, list) and kinds and isinstance(depth, int) and 0 < depth <= MOST_LAYERS:
         # A shallower model has the first layers. A deeper one goes on as it ended, unless its layers alternate.
         changes = sum(kinds[index] != kinds[index - 1] for index in range(1, len(kinds)))
         old["layer_types"] = (kinds + kinds[-1:] * depth if changes <= 1 else kinds)[:depth]

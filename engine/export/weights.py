@@ -72,7 +72,7 @@ class ExportedWeights:
 
     def _values(self, name: str, rows: range) -> torch.Tensor:
         """Reads the rows in fp32."""
-        self.checkpoint.load({f"weights/{name}": (piece := _blank_rows(self.shapes[name], rows))})
+        self.checkpoint.load({f"weights/{name}": (piece := Piece.for_rows(self.shapes[name], rows))})
         return piece.data
 
 
@@ -113,7 +113,7 @@ class Merged(Frozen):
         a_key, b_key = (f"weights/{matrix}" for matrix in adapter_names(name))
         if a_key not in self.checkpoint.shapes:
             return values
-        a, b = _blank_rows((lora.rank, shape[1]), range(lora.rank)), _blank_rows((shape[0], lora.rank), rows)
+        a, b = Piece.for_rows((lora.rank, shape[1]), range(lora.rank)), Piece.for_rows((shape[0], lora.rank), rows)
         self.checkpoint.load({a_key: a, b_key: b})
         return values.addmm_(b.data, a.data, alpha=lora.alpha / lora.rank)
 
@@ -122,11 +122,6 @@ def run_dtype(checkpoint: Checkpoint) -> torch.dtype:
     if (name := str(checkpoint.state.get("dtype")).lower()) not in DTYPES:
         raise Refusal(f"{checkpoint.path} does not record the run's dtype; give --dtype fp32 or --dtype bf16")
     return DTYPES[name]
-
-
-def _blank_rows(shape: tuple[int, ...], rows: range) -> Piece:
-    values = torch.empty(len(rows), *shape[1:], dtype=torch.float32, device="cpu")
-    return Piece(values, (rows.start, *[0] * len(shape[1:])), shape)
 
 
 def in_shards(sizes: dict[T, int]) -> list[list[T]]:

@@ -129,19 +129,18 @@ def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOpti
         return [(config, memory_options(config, config.memory.mode, hardware.device))]
     memory_options(config, "fastest", hardware.device)  # It refuses keys that contradict each other.
     given, found = config.memory.model_dump(exclude={"mode"}, exclude_none=True), {}
-    for keys in _ladder(config, hardware.device):
+    for keys in _ladder(config.model.num_hidden_layers, config.parallel.pp, hardware.device):
         option = changed(config, memory=keys | given)
         with suppress(Refusal):  # The config's own keys may rule an option out.
             found.setdefault(memory_options(option, keys["mode"], hardware.device), option)
     return [(option, memory) for memory, option in found.items()]
 
 
-def _ladder(config: Config, device: str) -> Iterator[dict[str, Any]]:
+def _ladder(layers: int, pp: int, device: str) -> Iterator[dict[str, Any]]:
     """Yields the three modes, and steps between them."""
-    layers = config.model.num_hidden_layers
     some = [layers * quarters // 4 for quarters in (1, 2, 3) if layers * quarters >= 4]
     yield from ({"mode": mode} for mode in ("fastest", "lean", "smallest"))
-    if config.parallel.pp == 1:
+    if pp == 1:
         yield {"mode": "fastest", "reshard": True}
         yield {"mode": "lean", "reshard": False}
     yield from ({"mode": "lean", "recompute_layers": count} for count in some)

@@ -140,7 +140,7 @@ class _Rank:
         yield Phase("the optimizer", 4 * self._held.trained / work.shards, 0, buffers, 0)
 
     def _suspects(self, layers: range) -> set[int]:
-        """The layers whose backward pass can be the peak: at a stage's ends, and the last of each kind and mode."""
+        """Lists the layers whose backward pass can be the peak: a stage's ends, and the last of each kind and mode."""
         memory, found = self._work.memory, {layers.start, layers.stop - 2}
         for end in memory.keep_attention_layers, memory.recompute_layers, layers.stop:
             found |= {places[bisect_left(places, end) - 1] for places in self._work.model.places.values()}

@@ -41,8 +41,6 @@ def check_profile(
         raise Refusal(f"profile.ranks={ranks}, but the last rank is {world_size - 1}. Choose lower ones.")
     if steps and last <= done_steps:
         note(f"profile.steps={steps} are past, so nothing is profiled")
-    if not steps and settings.model_dump(exclude_defaults=True):
-        note("warning: the profile section has no effect without profile.steps")
 
 
 class Profiler:

@@ -27,7 +27,8 @@ def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> Non
     if step < config.last_step:
         return
     if keys := changed_keys(config, stored):
-        ways_out = f"Raise {_limit(config, step)} to go on with the change, or choose another run.dir for a new run."
+        limit = _limit(config.train.steps, step)
+        ways_out = f"Raise {limit} to go on with the change, or choose another run.dir for a new run."
         if "checkpoint.rollback_to" in keys:
             ways_out += " `ithaca export` and `ithaca eval` take any checkpoint's folder, without a rollback."
         raise Refusal(
@@ -37,12 +38,12 @@ def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> Non
 
 
 def nothing_to_do(config: Config, step: int) -> str:
-    ways_out = f"Raise {_limit(config, step)} to go on, or choose another run.dir."
+    ways_out = f"Raise {_limit(config.train.steps, step)} to go on, or choose another run.dir."
     return f"Nothing to do: {config.run.dir} is at step {step}. {ways_out}"
 
 
-def _limit(config: Config, step: int) -> str:
-    return "train.steps" if step >= config.train.steps else "run.stop_at_step"
+def _limit(train_steps: int, step: int) -> str:
+    return "train.steps" if step >= train_steps else "run.stop_at_step"
 
 
 def keep_beginnings(config: Config, stored: dict[str, Any]) -> None:

@@ -212,9 +212,9 @@ class Base:
         rows, width = self.model.vocab_size, self.model.hidden_size
         total = torch.zeros(width, dtype=torch.float64, device="cpu")
         for first in range(0, rows, AVERAGED_ROWS):
-            block = torch.empty(min(AVERAGED_ROWS, rows - first), width, device="cpu")
-            self._read({name: Piece(block, (first, 0), (rows, width))})
-            total += block.sum(0, dtype=torch.float64)
+            block = Piece.for_rows((rows, width), range(rows)[first : first + AVERAGED_ROWS])
+            self._read({name: block})
+            total += block.data.sum(0, dtype=torch.float64)
         return total / rows
 
     def _read(self, pieces: dict[str, Piece]) -> None:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 import xxhash
 
 from ...parallel_state.errors import Refusal
@@ -30,7 +29,7 @@ def probe_base(base: Base, adapters: Checkpoint | None) -> str:
     """Returns the fingerprint of a few rows of the first and the last layer. It quickly refuses most other models."""
     ends = "model.layers.0.", f"model.layers.{base.model.num_hidden_layers - 1}."
     pieces = {
-        name: Piece(torch.empty(min(param.shape[0], PROBED_ROWS), param.shape[1]), (0, 0), param.shape)
+        name: Piece.for_rows(param.shape, range(param.shape[0])[:PROBED_ROWS])
         for name, param in base.model.spec.linears.items()
         if name.startswith(ends)
     }
@@ -46,13 +45,13 @@ def _checksum(base: Base, team: Team) -> str:
     blocks = []
     for name, shape in base.model.parameter_shapes().items():
         rows = max(1, BLOCK_VALUES // math.prod(shape[1:]))
-        blocks += [(name, shape, first, min(rows, shape[0] - first)) for first in range(0, shape[0], rows)]
+        blocks += [(name, shape, range(shape[0])[first : first + rows]) for first in range(0, shape[0], rows)]
 
-    def digest(name: str, shape: tuple[int, ...], first: int, rows: int) -> int:
-        piece = Piece(torch.empty(rows, *shape[1:], device="cpu"), (first, *[0] * len(shape[1:])), shape)
+    def digest(name: str, shape: tuple[int, ...], rows: range) -> int:
+        piece = Piece.for_rows(shape, rows)
         base.fill({name: piece})
         team.tick()
-        place = xxhash.xxh3_64_intdigest(f"{name} {first}".encode())
+        place = xxhash.xxh3_64_intdigest(f"{name} {rows.start}".encode())
         return xxhash.xxh3_128_intdigest(piece.data.numpy().data, seed=place)
 
     sums = team.gather(lambda: sum(digest(*block) for block in blocks[team.rank :: team.size]))

@@ -17,7 +17,7 @@ from ..checkpoint.folder import find_checkpoints, folder_of
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
 from ..config.difference import changed_line
-from ..config.schema import Config, ModelConfig
+from ..config.schema import Config, ModelConfig, TokenizerSource
 from ..data.boundaries import as_setting
 from ..data.tokenizer import Tokenizer, keeps_encoding, reachable
 from .base import stored_model
@@ -68,7 +68,7 @@ def inherit(config: Config, team: Team | None = None, weights: str | None = None
 
 
 def _find(config: Config, weights: str | None) -> _Taken:
-    model, own = config.model, None if weights else _resumed(config)
+    model, own = config.model, None if weights else _resumed(config.run.dir, config.checkpoint.rollback_to)
     path = own or (model.init if weights in (None, "init") else weights)
     if path == "pretrained":
         return _of_pretrained(config)
@@ -79,9 +79,9 @@ def _find(config: Config, weights: str | None) -> _Taken:
     return _Taken(model=model)
 
 
-def _resumed(config: Config) -> str | None:
+def _resumed(run_dir: str, rollback_to: str | None) -> str | None:
     with suppress(Refusal, OSError):  # Opening the run says what is wrong.
-        if path := folder_of(Path(config.run.dir)).to_resume(config.checkpoint.rollback_to):
+        if path := folder_of(Path(run_dir)).to_resume(rollback_to):
             return str(path)
     return None
 
@@ -108,7 +108,7 @@ def _of_checkpoint(config: Config, checkpoint: Checkpoint, is_resume: bool, trai
         check_same_shapes(config.model, stored, name, "", may_grow=True)
     except Refusal:  # `ResumeSource.find` refuses it again, and knows the way out.
         return _Taken(model=config.model)
-    record, last = _record_for(config, checkpoint), checkpoint.config["data"]
+    record, last = _record_for(config.tokenizer, checkpoint), checkpoint.config["data"]
     model = continued(config.model, stored, record, seq_len, last["seq_len"], trains)
     record.earlier_contexts += left_behind(stored, model)
     taken = _Taken(model=model, record=record, notes=kept_notes(config.model, model, name))
@@ -129,14 +129,14 @@ def _of_checkpoint(config: Config, checkpoint: Checkpoint, is_resume: bool, trai
     return taken
 
 
-def _record_for(config: Config, checkpoint: Checkpoint) -> ModelRecord:
+def _record_for(tokenizer: TokenizerSource | None, checkpoint: Checkpoint) -> ModelRecord:
     """If the checkpoint's tokenizer is out of reach, the config's may be the same in a new place."""
     with suppress(Refusal):
         return stored_record(checkpoint)
     record, stored = ModelRecord.of(checkpoint), checkpoint.config
     name = record.tokenizer or stored["data"].get("tokenizer") or stored["model"].get("hf")
     with suppress(Refusal):  # If the data needs a tokenizer, opening it says what is wrong.
-        record = stored_record(checkpoint, config.tokenizer and config.tokenizer.name)
+        record = stored_record(checkpoint, tokenizer and tokenizer.name)
     return record.model_copy(update={"tokenizer": name})
 
 

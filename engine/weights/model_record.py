@@ -12,6 +12,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint import Checkpoint
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
+from ..config.data import DataConfig
 from ..config.schema import Config, TokenizerSource
 from ..data import Samples, open_samples
 from ..data.boundaries import FORMAT_1
@@ -32,16 +33,16 @@ class ChatFormat(BaseModel):
     """The ids were those of `AutoTokenizer`, which may differ from `tokenizer.json`."""
 
     @classmethod
-    def of(cls, config: Config, format_1: bool) -> Self | None:
+    def of(cls, data: DataConfig, tokenizer: TokenizerSource | None, format_1: bool) -> Self | None:
         """Returns None if there is no template, since prompts with completions need none."""
-        chat = ChatTokenizer(config.data, config.tokenizer)
+        chat = ChatTokenizer(data, tokenizer)
         try:
             template = chat.template
         except Refusal:
-            if config.data.chat.template:
+            if data.chat.template:
                 raise
             return None
-        variables = {name: value for name, value in config.data.chat.variables.items() if name in str(template)}
+        variables = {name: value for name, value in data.chat.variables.items() if name in str(template)}
         return cls(template=template, variables=variables, end_of_turn=chat.end_of_turn(), format_1=format_1)
 
 
@@ -109,7 +110,7 @@ def _extended(record: ModelRecord, config: Config, samples: Samples) -> ModelRec
     if ends := sources.document_ends:
         record.documents = ends[0]
     if sources.has_conversations:
-        record.chat = ChatFormat.of(config, sources.has_conversations_of_format_1) or record.chat
+        record.chat = ChatFormat.of(config.data, config.tokenizer, sources.has_conversations_of_format_1) or record.chat
     return record
 
 
@@ -151,7 +152,7 @@ def _of_format_1(checkpoint: Checkpoint, record: ModelRecord, given: TokenizerSo
     # Conversations are always packed, and that is all that tells what files held that are gone.
     is_packed = any(source["order"].get("packed") for source in checkpoint.state.get("data", {}).get("sources", []))
     if any(has_chats) or (is_missing and is_packed):
-        record.chat = ChatFormat.of(config, format_1=True)
+        record.chat = ChatFormat.of(config.data, config.tokenizer, format_1=True)
     if not prefixes and not all(has_chats):
         with suppress(Refusal):
             record.documents = Ends(*FORMAT_1.boundaries(open_tokenizer(config.tokenizer)))

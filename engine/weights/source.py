@@ -13,7 +13,7 @@ from ..checkpoint import Checkpoint, open_checkpoint
 from ..checkpoint.files import lies_in
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
-from ..config.schema import Config
+from ..config.schema import Config, LoraConfig
 from ..runtime.sharded_model import ShardedModel
 from .base import Base, Opener, check_init_exists, holds_adapters, stored_model
 from .base_identity import identify_base
@@ -44,7 +44,7 @@ class ResumeSource:
             )
         if own:
             _go_on_from(config, own, way_out)
-            _check_adapters(config, own, way_out)
+            _check_adapters(config.lora, own, way_out)
             return cls(config, own, resumes=True, open_other=open_other)
         if not config.model.init_is_a_path:
             return cls(config)
@@ -56,7 +56,7 @@ class ResumeSource:
         earlier = open_other(init)
         _go_on_from(config, earlier, "A new stage keeps the model's shape: set it back.")
         if holds_adapters(earlier):
-            _check_adapters(config, earlier, "Set it back, or start from the folder that `ithaca export` writes.")
+            _check_adapters(config.lora, earlier, "Set it back, or start from the folder that `ithaca export` writes.")
         elif config.lora.rank and "optimizer" in config.model.init_keep:
             raise Refusal(
                 f"{earlier.path} has the optimizer's state for the whole model, and this stage trains adapters. "
@@ -130,8 +130,8 @@ def _go_on_from(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
         config._stored_tokenizer = str(folder)
 
 
-def _check_adapters(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
-    stored, lora = checkpoint.config.get("lora", {}), config.lora
+def _check_adapters(lora: LoraConfig, checkpoint: Checkpoint, way_out: str) -> None:
+    stored = checkpoint.config.get("lora", {})
     pairs: dict[str, tuple[Any, Any]] = {"rank": (stored.get("rank", 0), lora.rank)}
     if lora.rank:  # Another alpha or base precision would silently change what the stored adapters compute.
         pairs |= {key: (stored.get(key), getattr(lora, key)) for key in ("alpha", "quantize")}
