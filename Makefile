@@ -44,6 +44,7 @@ test-cuda: .venv-cuda/has-sources
 lint: .venv/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	mkdir -p .venv/linked/ithaca && ln -sf $(addprefix ../../../,parallel_state models engine tools) .venv/linked/ithaca
 	$(BIN)/pyright
 
 bench: .venv/has-bench

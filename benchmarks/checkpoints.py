@@ -20,7 +20,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from ithaca.engine.checkpoint import CheckpointStore, Record
-from ithaca.engine.config.schema import CheckpointConfig, Config, ModelConfig
+from ithaca.engine.config.schema import CheckpointConfig, Config, ModelConfig, RunConfig
 from ithaca.parallel_state.pieces import Piece
 
 MB = 10**6
@@ -28,13 +28,8 @@ STEP_S = 4  # stands for the step before a run's first save
 
 
 def model_at(scale: int, args: argparse.Namespace) -> ModelConfig:
-    return ModelConfig(
-        vocab_size=4096 * scale,
-        hidden_size=args.hidden,
-        intermediate_size=4 * args.hidden,
-        num_hidden_layers=args.layers * scale,
-        num_attention_heads=4,
-    )
+    widths = {"vocab_size": 4096 * scale, "hidden_size": args.hidden, "intermediate_size": 4 * args.hidden}
+    return ModelConfig.model_validate(widths | {"num_hidden_layers": args.layers * scale, "num_attention_heads": 4})
 
 
 def shards(model: ModelConfig, device: torch.device) -> dict[str, Piece]:
@@ -81,7 +76,7 @@ def measure(model: ModelConfig, run: Path, device: torch.device, rounds: int) ->
     def store_for(background: bool) -> CheckpointStore:
         return CheckpointStore(CheckpointConfig(keep=1, background=background), run, print, timedelta(minutes=10))
 
-    record = Record.of(Config(model=model, run={"dir": str(run)}), {})
+    record = Record.of(Config(model=model, run=RunConfig(dir=str(run))), {})
     pieces, steps, saves = shards(model, device), iter(range(1, 10**6)), {True: [], False: []}
     held, before = sum(piece.data.nbytes for piece in pieces.values()), reset_peak()
     for background, times in saves.items():
@@ -118,7 +113,7 @@ def rank_main(rank: int, folder: str, args: argparse.Namespace) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=args.ranks)
-    device = torch.device(args.device, rank if args.device == "cuda" else None)
+    device = torch.device(f"cuda:{rank}" if args.device == "cuda" else args.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     small, large = (measure(model_at(scale, args), Path(folder, f"{scale}x"), device, args.rounds) for scale in (1, 10))

@@ -37,8 +37,8 @@ def cut_to_fit(model: Architecture, memory_bytes: float, layers: int | None) -> 
         return model.model_copy(update={"num_hidden_layers": count, "layer_types": kinds})
 
     options = (cut(count) for count in range(min(layers or 2**20, model.num_hidden_layers), 0, -1))
-    fitting = (each for each in options if layers or parameter_count(each) * STATE_BYTES <= STATE_SHARE * memory_bytes)
-    return next(fitting, cut(1))
+    most_parameters = STATE_SHARE * memory_bytes / STATE_BYTES
+    return next((each for each in options if layers or parameter_count(each.spec) <= most_parameters), cut(1))
 
 
 def overrides(args: argparse.Namespace) -> list[str]:

@@ -12,6 +12,7 @@ import random
 import tempfile
 import time
 from collections import Counter
+from multiprocessing.context import ForkServerProcess
 from pathlib import Path
 
 import torch
@@ -71,7 +72,7 @@ def _rows(config: Config) -> list[dict[str, float]]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def _start(config: Config) -> list[multiprocessing.Process]:
+def _start(config: Config) -> list[ForkServerProcess]:
     store = tempfile.mkdtemp(dir=Path(config.run.dir).parent) + "/store"
     ranks = [multiprocessing.get_context("forkserver").Process(target=_rank, args=(config, r, store)) for r in (0, 1)]
     for rank in ranks:
@@ -79,7 +80,7 @@ def _start(config: Config) -> list[multiprocessing.Process]:
     return ranks
 
 
-def _finish(ranks: list[multiprocessing.Process]) -> None:
+def _finish(ranks: list[ForkServerProcess]) -> None:
     for rank in ranks:
         rank.join()
     assert not any(rank.exitcode for rank in ranks), "the run failed"

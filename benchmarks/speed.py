@@ -149,7 +149,7 @@ def main() -> None:
     add("--rounds", type=int, default=3, help="0 only starts each contender, which fills the compiler's cache")
     add("--steps", type=int, default=1, help="timed steps a round")
     args, unsound = parser.parse_args(), []
-    for work in map(WORKS.get, args.only):
+    for work in (WORKS[name] for name in args.only):
         ours, *peers = work.contenders
         peers = [name for name in peers if args.peers is None or any(text in name for text in args.peers)]
         work = work._replace(contenders=tuple(dict.fromkeys([ours, *peers, *args.also])))

@@ -109,6 +109,7 @@ def _look_around(device: str) -> Machine:
     if not find_spec("torch"):
         sys.exit(f"{sys.executable} has no torch. Name a Python that has: `make gpu PYTHON=.venv/bin/python`.")
     import torch
+    from torch.cuda import nccl
 
     versions, gpus = {"Python": platform.python_version(), "torch": str(torch.__version__)}, {}
     if device == "cuda":
@@ -116,7 +117,7 @@ def _look_around(device: str) -> Machine:
             advice = "Check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "Install a CUDA build"
             sys.exit(f"torch {torch.__version__} sees no GPU. {advice}, or add --device cpu for a dry run.")
         first = torch.cuda.get_device_properties(0)
-        versions |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+        versions |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, nccl.version()))}
         gpus = {"gpus": torch.cuda.device_count(), "device_name": first.name, "gpu_bytes": first.total_memory}
     versions |= {name: version for name in OPTIONAL if (version := _version(name))}
     host = {"cores": _cores(), "host_bytes": _host_bytes()}

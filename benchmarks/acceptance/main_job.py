@@ -57,7 +57,7 @@ def loss_in_transformers(context: Context) -> None:
     from ithaca.engine.evaluation.loss import Selection
 
     config = load_config(context.scratch / "main-job/config.yaml")
-    samples, losses = Selection(open_validation(config), config.eval.samples), []
+    samples, losses = Selection(open_validation(config), config.eval.samples or "all"), []
     model = transformers.AutoModelForCausalLM.from_pretrained(context.scratch / "export", dtype=torch.float32)
     for sample in map(samples.__getitem__, range(len(samples))):
         end = len(sample.tokens) if sample.learned is None else int(sample.learned.sum())  # padding follows

@@ -47,5 +47,5 @@ class _TiledLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(grad * upstream for grad in ctx.saved_tensors), None, None, None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *(grad * upstream[0] for grad in ctx.saved_tensors), None, None, None
