@@ -57,14 +57,15 @@ class Tiles:
         for weight, total in zip(tree_flatten(weights)[0], tree_flatten(totals)[0], strict=True):
             if isinstance(total, Tensor):
                 weight.requires_grad_()
+        learning, sums = trained(weights), tensors_in(totals)
         for span in self.spans:
             inputs = [self.read(x, span).detach().requires_grad_(i < leading) for i, x in enumerate(tokens)]
             with torch.enable_grad():
                 outputs = region(inputs, weights, True)
-            sources, grad_outputs = [*trained(weights), *inputs[:leading]], [self.read(grad, span) for grad in grads]
+            sources, grad_outputs = [*learning, *inputs[:leading]], [self.read(grad, span) for grad in grads]
             results = list(torch.autograd.grad(outputs, sources, grad_outputs, allow_unused=True))
             del outputs, grad_outputs
-            for total in tensors_in(totals):
+            for total in sums:
                 if results[0] is not None:  # A region uses only some of the layer's weights.
                     total += results[0]
                 del results[0]
