@@ -80,6 +80,8 @@ class ParallelConfig(Settings):
     """Ring attention: splits the tokens inside attention too."""
     ring_mode: Literal["p2p", "all_gather"] = "p2p"
     """Pass K and V around the ring, or gather them all at once."""
+    by_document: bool | Literal["auto"] = "auto"
+    """Under sp and the ring, spread a document only over the ranks that it needs. `auto` does so where it helps."""
     pp: PositiveInt = 1
     """Pipeline parallelism: splits the layers."""
     pp_interleave: PositiveInt = 1
