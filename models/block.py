@@ -15,6 +15,7 @@ from .mixers.softmax_mixing import SoftmaxMixing
 from .ops.linears import Ops
 from .parameters import LayerWeights
 from .recompute import Recomputation
+from .segment import Segment
 from .spec import Layer, ModelSpec, Weights
 from .tiles import Tiles
 
@@ -45,11 +46,12 @@ class Block(nn.Module):
         self._mixing = mixing(layer, self.weights, execution, head_groups)
         self._after_mixing = execution.region(after_mixing, layer, "row" if layer.ends_in_matmul else None)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, segment: Segment) -> Tensor:
         weights = self.weights.local()
         if self._recomputes:
             tiles = Tiles(len(x), self._tile_tokens, self._tp.size)
-            x, *losses = Recomputation(self._mixing, self._after_mixing, context, tiles, self._keeps_mixed)(x, weights)
+            recomputed = Recomputation(self._mixing, self._after_mixing, context, segment, tiles, self._keeps_mixed)
+            x, *losses = recomputed(x, weights)
         else:
             x, *losses = self._after_mixing([x, *self._mixing(x, weights, context)], weights)
         for name, by_token in zip(self._losses, losses, strict=True):

@@ -1,7 +1,10 @@
 """The model: embedding, blocks, head and loss. It is built on the meta device, and may be one stage of a pipeline."""
 
+import copy
+from functools import partial
 from typing import Literal, cast
 
+import torch
 from torch import Tensor, nn
 
 from .adapters import Adapters, adapted
@@ -14,14 +17,15 @@ from .loss_terms import LossTerm
 from .mixers.softmax import attentions
 from .offload import Offloader
 from .ops.rotary import Rotary
-from .parameters import local, tp_parameter
+from .parameters import tp_parameter
+from .segment import Segment
 from .spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
 
 Output = Literal["loss", "scores"]
 
 
 class VocabParallelHead(nn.Module):
-    """The loss runs inside this module's forward pass, while FSDP has its weight gathered."""
+    """The loss runs inside this module's forward pass, while its weight is gathered."""
 
     def __init__(self, weight: nn.Parameter, spec: ModelSpec, terms: dict[str, LossTerm], execution: Execution) -> None:
         super().__init__()
@@ -38,9 +42,11 @@ class VocabParallelHead(nn.Module):
         )
 
     def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch, output: Output) -> Tensor | Scores:
+        counts = [batch.target_count] if self._tp.size == 1 else None
+        targets = Targets(batch.targets, batch.positions, batch.loss_weight, counts)
         if output == "scores":
-            return self._loss.scores(x, norm, local(self.weight), batch.targets)
-        loss = self._loss(x, norm, local(self.weight), Targets(batch.targets, batch.positions, batch.loss_weight))
+            return self._loss.scores(x, norm, self.weight, targets)
+        loss = self._loss(x, norm, self.weight, targets)
         if self._tp.rank == 0:  # The others have the same sums.
             for name, total in zip(self._names, loss.sums, strict=True):
                 batch.add_loss(name, total)
@@ -77,24 +83,29 @@ class Decoder(nn.Module):
         self.norm = ends[FINAL_NORM] if last else None
         self.lm_head = VocabParallelHead(ends[self._head_name], spec, loss_terms, execution) if last else None
         self._rotary = {each.rope: Rotary(each.rope, seq_len, groups.device) for each in attentions(spec) if each.rope}
-        self._offloader = Offloader(groups.device) if execution.memory.offload_activations else None
+        memory = execution.memory
+        self._segments = [[self.layers[str(index)] for index in run] for run in memory.segments(layers)]
+        # A run that drops inputs is short of memory, and its layers take far longer than a copy.
+        prefetches = memory.keep_inputs_every == 1
+        self._offloader = Offloader(groups.device, prefetches) if memory.offload_activations else None
 
     def forward(self, x: Tensor | None, batch: MicroBatch, output: Output = "loss") -> Tensor | Scores:
         """`x` comes from the stage before, if there is one, and all stages but the last give the next one's.
 
         The last gives the `output`: the objective to differentiate, or each token's scores.
         """
-        stream = self.embed_tokens(batch.tokens) if self.embed_tokens else cast(Tensor, x)
-        if output == "loss" and not stream.requires_grad:  # FSDP and pipelines hang their hooks on this gradient.
-            stream = stream + stream.new_zeros((), requires_grad=True)
-        tables = {rope: rotary.tables(batch.positions) for rope, rotary in self._rotary.items()}
-        context = Context(batch, tables, self._offloader)
-        for block in self.layers.values():
-            stream = block(stream, context)
+        if self.embed_tokens:
+            x = self.embed_tokens(torch.empty(0, device=batch.tokens.device, requires_grad=True), batch.tokens)
+        stream, x = cast(Tensor, x), None
+        context = Context(batch, {rope: rotary.tables(batch.positions) for rope, rotary in self._rotary.items()})
+        for blocks in self._segments:
+            segment = Segment([partial(_replay, block, context) for block in blocks[:-1]], self._offloader)
+            for block in blocks:
+                stream = block(stream, context, segment)
         if self._offloader:
             self._offloader.end_forward()
         if self.lm_head and self.norm is not None:
-            return self.lm_head(stream, local(self.norm), batch, output)
+            return self.lm_head(stream, self.norm, batch, output)
         return stream
 
     def named_blocks(self) -> dict[str, Block]:
@@ -109,3 +120,10 @@ class Decoder(nn.Module):
         if self.lm_head and self.norm is not None:
             named |= {FINAL_NORM: self.norm, self._head_name: self.lm_head.weight}
         return named
+
+
+def _replay(block: nn.Module, context: Context, x: Tensor) -> Tensor:
+    """Runs a block forward once more, without counting its own losses twice."""
+    batch = copy.copy(context.batch)
+    batch.sums = {}
+    return block(x, context._replace(batch=batch), Segment([], None))

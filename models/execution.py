@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from ..parallel_state.manager import Group, ProcessGroupManager
 from .attention.kernels import Kernel
 from .batch import MicroBatch
 from .memory import MemoryOptions
-from .offload import Offloader
 from .ops.compiling import compiled
 from .ops.linears import Ops
 from .rope import Rope
@@ -51,10 +50,8 @@ class Execution:
         return run
 
 
-class Context:
-    """What the blocks of one forward pass share. It is no dataclass, so that FSDP passes it through untouched."""
+class Context(NamedTuple):
+    """What the blocks of one forward pass share."""
 
-    def __init__(
-        self, batch: MicroBatch, rotary: dict[Rope, tuple[Tensor, Tensor]], offloader: Offloader | None
-    ) -> None:
-        self.batch, self.rotary, self.offloader = batch, rotary, offloader
+    batch: MicroBatch
+    rotary: dict[Rope, tuple[Tensor, Tensor]]

@@ -3,9 +3,10 @@
 A tile's logits become their own gradient in one reused buffer, and that gradient is carried back to the hidden states
 and the weights at once. So the logits of a whole sequence never exist, and nothing is computed twice. Each row of the
 buffer lacks one factor, which goes on the narrow side of those two matmuls: that saves a pass over the logits.
+Tokens that have a target are taken first, and the others never reach the head.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from torch import Tensor
 from ..parallel_state.collectives import all_gather, reduce_scatter
 from .batch import NO_TARGET
 from .loss_terms import LossTerm, Tokens
-from .memory import MOST_LOGITS
+from .memory import LOSS_BANDS, MOST_LOGITS
 from .ops.compiling import compiled
 from .ops.linears import Ops
+from .ops.main_grad import add_product, has_main_grad, main_grad_of
 from .spec import Norm
 from .tiles import Tiles
 
@@ -29,6 +31,7 @@ class Targets(NamedTuple):
     ids: Tensor  # Every rank of the tp group has the same.
     positions: Tensor
     weight: Tensor  # Each target counts for this much.
+    counts: Sequence[int] | None = None  # Each tp rank's tokens have this many targets, if the host knows.
 
 
 class Loss(NamedTuple):
@@ -59,6 +62,28 @@ class _Slopes(NamedTuple):
     hidden: Tensor | None = None
 
 
+class _Tile(NamedTuple):
+    """It has equally many rows on each tp rank. Those without a target come last, and only keep its shape the same."""
+
+    rows: Tensor  # They index this rank's tokens.
+    counts: list[int]  # This many rows of each rank are computed.
+    places: Tensor  # The computed rows lie here among the tp group's tokens.
+
+    def computed(self, gathered: Tensor) -> Tensor:
+        if sum(self.counts) == len(gathered) or len(self.counts) == 1:
+            return gathered[: sum(self.counts)]
+        return torch.cat([part[:n] for part, n in zip(gathered.chunk(len(self.counts)), self.counts, strict=True)])
+
+    def padded(self, computed: Tensor) -> Tensor:
+        """It is the adjoint of `computed`."""
+        if len(computed) == len(self.rows) * len(self.counts):
+            return computed
+        whole = computed.new_zeros(len(self.counts), len(self.rows), computed.shape[1])
+        for part, rows in zip(whole, computed.split(self.counts), strict=True):
+            part[: len(rows)] = rows
+        return whole.flatten(0, 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class HeadLoss:
     vocab_size: int
@@ -71,34 +96,39 @@ class HeadLoss:
     compile: bool = False
 
     def __call__(self, x: Tensor, norm: Tensor, head: Tensor, targets: Targets) -> Loss:
-        """`x` is [tokens / tp, hidden]. Every rank of the tp group gets the same result."""
+        """`x` is [tokens / tp, hidden]. Every rank of the tp group gets the same result.
+
+        A head that has a `MainGrad` gets its gradient there at once, so the objective must then not be scaled.
+        """
         return Loss(*_EagerGradients.apply(x, norm, head, targets, self))  # pyright: ignore
 
     @torch.no_grad()
-    def scores(self, x: Tensor, norm: Tensor, head: Tensor, targets: Tensor) -> Scores:
-        (tiles, buffer), losses = self._tiles(x, head), targets.new_empty(len(targets), dtype=torch.float32)
-        top, tp = torch.empty_like(targets, dtype=torch.bool), self.ops.tp
-        for span in tiles.spans:
-            hidden = all_gather(self._norm(x[span], norm.detach()), tp).wait()
-            rows = self._softmax(self._logits(hidden, head, buffer), tiles.read(targets, span))
-            tiles.write(losses, span, rows.lse - rows.picked)
-            tiles.write(top, span, rows.picked >= all_gather(rows.top[None], tp).wait().amax(0))
-        return Scores(torch.where(targets != NO_TARGET, losses, 0), top & (targets != NO_TARGET))
+    def scores(self, x: Tensor, norm: Tensor, head: Tensor, targets: Targets) -> Scores:
+        ids, tp, buffer = targets.ids, self.ops.tp, self._buffer(x, head)
+        losses, top = torch.zeros_like(ids, dtype=torch.float32), torch.zeros_like(ids, dtype=torch.bool)
+        for tile in self._tiles(x, targets):
+            hidden = tile.computed(all_gather(self._norm(x[tile.rows], norm.detach()), tp).wait())
+            rows = self._softmax(self._logits(hidden, head, buffer), buffer, ids[tile.places])
+            losses.index_copy_(0, tile.places, rows.lse - rows.picked)
+            top.index_copy_(0, tile.places, rows.picked >= all_gather(rows.top[None], tp).wait().amax(0))
+        return Scores(torch.where(ids != NO_TARGET, losses, 0), top & (ids != NO_TARGET))
 
-    def run(self, x: Tensor, norm: Tensor, head: Tensor, targets: Targets, grads: list[Tensor]) -> Loss:
-        """Returns the loss. `grads` receives the gradient of `x`, and those of `norm` and `head` if they learn."""
-        (tiles, buffer), sums = self._tiles(x, head), x.new_zeros(1 + len(self.terms), dtype=torch.float64)
-        (grad_x, *grad_weights), tp = grads, self.ops.tp
-        norm, head = norm.detach().requires_grad_(bool(grad_weights)), head.detach()
-        for span in tiles.spans:
-            tile = x[span].detach().requires_grad_()
+    def run(self, x: Tensor, norm: Tensor, head: Tensor, targets: Targets) -> tuple[Loss, list[Tensor | None]]:
+        """Returns the loss, and what autograd gets for `x`, `norm` and `head`."""
+        buffer, sums = self._buffer(x, head), x.new_zeros(1 + len(self.terms), dtype=torch.float64)
+        learns, tp, wide = head.requires_grad, self.ops.tp, torch.promote_types(x.dtype, torch.float32)
+        grad_x, grad_norm = torch.zeros_like(x), torch.zeros_like(norm, dtype=wide) if learns else None
+        grad_head = torch.zeros_like(head, dtype=wide) if learns and not has_main_grad(head) else None
+        norm, head = norm.detach().requires_grad_(learns), head.detach()
+        for tile in self._tiles(x, targets):
+            own = x.detach()[tile.rows].requires_grad_()
             with torch.enable_grad():
-                normed = self._norm(tile, norm)
-            hidden, ids = all_gather(normed.detach(), tp).wait(), tiles.read(targets.ids, span)
+                normed = self._norm(own, norm)
+            hidden, ids = tile.computed(all_gather(normed.detach(), tp).wait()), targets.ids[tile.places]
             logits, counted = self._logits(hidden, head, buffer), ids != NO_TARGET
             cap_slope = (logits / self.softcap).square_().neg_().add_(1) if self.softcap else None
-            rows = self._softmax(logits, ids)
-            losses, slopes = self._losses(rows, hidden, ids, tiles.read(targets.positions, span))
+            rows = self._softmax(logits, buffer, ids)
+            losses, slopes = self._losses(rows, hidden, ids, targets.positions[tile.places])
             sums += torch.where(counted, losses, 0).sum(1, dtype=torch.float64)
             factors = (counted * targets.weight * _into_gradient(logits, rows, slopes))[:, None]
             if cap_slope is not None:
@@ -107,25 +137,39 @@ class HeadLoss:
             grad_hidden = (logits @ head).mul_(factors)
             if slopes.hidden is not None and tp.rank == 0:  # Every rank has all of it, and the ranks are summed.
                 grad_hidden += torch.where(counted[:, None], slopes.hidden * targets.weight, 0)
-            grad_normed = reduce_scatter(grad_hidden, tp)
+            grad_normed = reduce_scatter(tile.padded(grad_hidden), tp)
             del grad_hidden
-            if not grad_weights:
-                (grad_x[span],) = torch.autograd.grad(normed, [tile], grad_normed.wait())
-                continue
-            hidden = torch.mul(hidden, factors, out=torch.empty_like(hidden))
-            _add_product(grad_weights[1], logits.T, hidden, first=span.start == 0)
-            grad_x[span], grad_norm = torch.autograd.grad(normed, [tile, norm], grad_normed.wait())
-            grad_weights[0] += grad_norm
-        return Loss((sums.sum() * targets.weight).float(), sums)
+            if learns:
+                hidden = torch.mul(hidden, factors, out=torch.empty_like(hidden))
+                total, first = main_grad_of(head).claim(head) if grad_head is None else (grad_head, False)
+                add_product(total, first, logits.T, hidden)
+            grads = torch.autograd.grad(normed, [own, norm][: 1 + learns], grad_normed.wait())
+            grad_x.index_copy_(0, tile.rows, grads[0])
+            if grad_norm is not None:
+                grad_norm += grads[1]
+            del grads
+        return Loss((sums.sum() * targets.weight).float(), sums), [grad_x, grad_norm, grad_head]
 
-    def _tiles(self, x: Tensor, head: Tensor) -> tuple[Tiles, Tensor]:
-        """Returns the tiles, and a buffer for one tile's logits."""
-        most_tokens = MOST_LOGITS // (self.vocab_size // self.ops.tp.size + 2 * ROW_ALIGNMENT)
-        tiles = Tiles(len(x), min(self.tile_tokens, most_tokens), self.ops.tp.size)
+    def _tile_rows(self, x: Tensor) -> int:
+        """Counts one rank's rows in a tile."""
+        most_tokens = MOST_LOGITS // (self.vocab_size // self.ops.tp.size + 2 * ROW_ALIGNMENT) - LOSS_BANDS
+        return Tiles(len(x), min(self.tile_tokens, most_tokens), self.ops.tp.size).spans[0].stop
+
+    def _tiles(self, x: Tensor, targets: Targets) -> Iterator[_Tile]:
+        tp, size = self.ops.tp, self._tile_rows(x)
+        counts = targets.counts or [len(x)] * tp.size
+        order = (targets.ids == NO_TARGET).view(tp.size, -1).to(torch.uint8).argsort(dim=1, stable=True)
+        for start in range(0, max(counts), size):
+            rows = order[:, start : start + size]
+            computed = [max(0, min(count - start, size)) for count in counts]
+            places = [rows[rank, :count] + rank * len(x) for rank, count in enumerate(computed)]
+            yield _Tile(rows[tp.rank], computed, torch.cat(places))
+
+    def _buffer(self, x: Tensor, head: Tensor) -> Tensor:
+        """Makes room for one tile's logits."""
+        rows = self._tile_rows(x) * self.ops.tp.size
         # The extra step keeps a power-of-two vocabulary from mapping every row to the same cache lines.
-        return tiles, x.new_empty(
-            tiles.spans[0].stop * self.ops.tp.size, (len(head) // ROW_ALIGNMENT + 1) * ROW_ALIGNMENT
-        )
+        return x.new_empty(rows + -rows % LOSS_BANDS, (len(head) // ROW_ALIGNMENT + 1) * ROW_ALIGNMENT)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._fused(type(self.norm).__call__)(self.norm, x, weight, self.ops)
@@ -134,13 +178,16 @@ class HeadLoss:
         logits = torch.mm(hidden, head.T, out=buffer[: len(hidden), : len(head)])
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
-    def _softmax(self, logits: Tensor, targets: Tensor) -> _Rows:
-        """`logits` is left holding exp(logit - top)."""
+    def _softmax(self, logits: Tensor, buffer: Tensor, targets: Tensor) -> _Rows:
+        """`logits` has the first rows of `buffer`, and is left holding exp(logit - top)."""
         columns = targets - self.first_id
         own = (columns >= 0) & (columns < logits.shape[1])
         columns = torch.where(own, columns, 0)[:, None]
         picked = torch.where(own, logits.gather(1, columns)[:, 0].float(), 0)
-        top, total = self._fused(_exponentiate)(logits)
+        size = len(buffer) // LOSS_BANDS
+        whole = buffer[: len(logits) + -len(logits) % size, : logits.shape[1]] if self.compile else logits
+        by_band = [self._fused(_exponentiate)(whole[start : start + size]) for start in range(0, len(whole), size)]
+        top, total = (torch.cat(parts)[: len(logits)] for parts in zip(*by_band, strict=True))
         by_rank = all_gather(torch.stack([top + total.log(), picked])[None], self.ops.tp).wait()
         return _Rows(columns, own, top, by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0))
 
@@ -183,25 +230,12 @@ def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     return top[:, 0], total[:, 0]
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    """The `first` one overwrites `total`, which then need not be cleared."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=0 if first else 1)
-    elif first:
-        total.copy_(left @ right)
-    else:
-        total += left @ right
-
-
 class _EagerGradients(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, norm: Tensor, head: Tensor, targets: Targets, loss: HeadLoss
     ) -> tuple[Tensor, Tensor]:
-        ctx.grads = [torch.empty_like(x)]
-        if head.requires_grad:
-            ctx.grads += [torch.zeros_like(norm, dtype=torch.float32), torch.empty_like(head, dtype=torch.float32)]
-        objective, sums = loss.run(x, norm, head, targets, ctx.grads)
+        (objective, sums), ctx.grads = loss.run(x, norm, head, targets)
         ctx.mark_non_differentiable(sums)
         return objective, sums
 
@@ -209,4 +243,4 @@ class _EagerGradients(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads
-        return *(grad.mul_(upstream[0]) for grad in grads), *[None] * (5 - len(grads))
+        return *(grad if grad is None else grad.mul_(upstream[0]) for grad in grads), None, None

@@ -1,8 +1,12 @@
 """What the model does to save memory. None of it changes the result."""
 
 from dataclasses import dataclass
+from itertools import pairwise
+
+from ..parallel_state.layout import overlap
 
 MOST_LOGITS = 2**30  # A tile of the loss has no more, since some kernels index with 32 bits.
+LOSS_BANDS = 4  # The compiled softmax has one shape, so it takes a tile in this many bands, and skips empty ones.
 MOST_SCORES = 2**26  # A band of the attention that runs on plain matmuls has no more.
 
 
@@ -12,10 +16,18 @@ class MemoryOptions:
 
     recompute_layers: int = 0
     keep_attention_layers: int = 0
+    keep_inputs_every: int = 1
     head_groups: int = 1
     overlap_groups: bool = True
     tile_tokens: int = 0
     loss_tile_tokens: int = 4096
     offload_activations: bool = False
     offload_optimizer: bool = False
-    reshard: bool = False
+    reshard_weights_layers: int = 0
+    reshard_gradients_layers: int = 0
+
+    def segments(self, layers: range) -> list[range]:
+        """Splits a stage's layers into runs of which only the first layer keeps its input."""
+        bare = overlap(layers, range(self.keep_attention_layers, self.recompute_layers))
+        starts = [layer for layer in layers if layer not in bare or bare.index(layer) % self.keep_inputs_every == 0]
+        return [range(*ends) for ends in pairwise([*starts, layers.stop])]

@@ -1,15 +1,31 @@
 """Offloads activations to pinned host memory. The copies run on a side stream, beside the next block's work."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
+class _OnHost(NamedTuple):
+    """Torch's pinned allocator rounds each size up to a power of two, so a tensor is stored as a sum of those."""
+
+    pieces: list[Tensor]
+    shape: torch.Size
+
+    @classmethod
+    def like(cls, x: Tensor) -> "_OnHost":
+        count = x.numel()
+        sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1] or [0]
+        return cls([torch.empty(size, dtype=x.dtype, pin_memory=x.is_cuda) for size in sizes], x.shape)
+
+    def pieces_of(self, x: Tensor) -> tuple[Tensor, ...]:
+        return x.view(-1).split([len(piece) for piece in self.pieces])
+
+
 class Handle:
     """The tensors that one block saved, wherever they are."""
 
-    def __init__(self, tensors: list[Tensor], offloader: "Offloader | None" = None) -> None:
+    def __init__(self, tensors: list[Any], offloader: "Offloader | None" = None) -> None:
         self._tensors, self._offloader = tensors, offloader
         self._arrival: Any = None
         self.earlier: Handle | None = None  # It is wanted next, since the backward pass runs in reverse.
@@ -22,8 +38,6 @@ class Handle:
             if self.earlier:
                 self.earlier.prefetch()
         tensors, self._tensors, self.earlier = self._tensors, [], None
-        if not tensors:
-            raise RuntimeError("a recomputed block frees what it saved, so it cannot run backward twice")
         return tensors
 
     def prefetch(self) -> None:
@@ -32,27 +46,29 @@ class Handle:
 
 
 class Offloader:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._streams = device, torch.get_device_module(device)
+    def __init__(self, device: torch.device, prefetches: bool = True) -> None:
+        self._device, self._streams, self._prefetches = device, torch.get_device_module(device), prefetches
         self._side = self._streams.Stream()
         self._leaving: tuple[list[Tensor], Any] | None = None
         self._last: Handle | None = None
 
     def offload(self, tensors: list[Tensor]) -> Handle:
         self._release()
-        on_host = [torch.empty(x.shape, dtype=x.dtype, pin_memory=x.is_cuda) for x in tensors]
-        self._leaving = tensors, self._copy(on_host, tensors)
+        tensors = [x.contiguous() for x in tensors]
+        on_host = [_OnHost.like(x) for x in tensors]
+        self._leaving = tensors, self._copy(*_paired(on_host, tensors))
         handle = Handle(on_host, self)
-        handle.earlier, self._last = self._last, handle
+        if self._prefetches:
+            handle.earlier, self._last = self._last, handle
         return handle
 
     def end_forward(self) -> None:
         self._release()
         self._last = None
 
-    def fetch(self, on_host: list[Tensor]) -> tuple[list[Tensor], Any]:
-        tensors = [torch.empty_like(x, device=self._device) for x in on_host]
-        return tensors, self._copy(tensors, on_host)
+    def fetch(self, on_host: list[_OnHost]) -> tuple[list[Tensor], Any]:
+        tensors = [torch.empty(x.shape, dtype=x.pieces[0].dtype, device=self._device) for x in on_host]
+        return tensors, self._copy(*reversed(_paired(on_host, tensors)))
 
     def wait_for(self, event: Any) -> None:
         self._streams.current_stream().wait_event(event)
@@ -71,3 +87,9 @@ class Offloader:
         if self._leaving:
             self.wait_for(self._leaving[1])
             self._leaving = None
+
+
+def _paired(on_host: list[_OnHost], tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns all pieces on the host, and the views of `tensors` that go with them."""
+    views = [view for stored, x in zip(on_host, tensors, strict=True) for view in stored.pieces_of(x)]
+    return [piece for stored in on_host for piece in stored.pieces], views

@@ -1,10 +1,9 @@
-"""Parameters that carry their tensor-parallel layout, and the plain tensors that the layers compute on."""
+"""A tp rank's parameters, and the tensors that its layers compute on."""
 
 from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..parallel_state.collectives import differentiable, regroup
 from ..parallel_state.layout import chunks, within
@@ -14,34 +13,23 @@ from .adapters import Adapters, adapted, adapter_names
 from .attention.heads import Heads
 from .ops import nf4
 from .ops.linears import Linear
+from .ops.main_grad import has_main_grad
 from .spec import Layer, Param, Weights
 
 
 def tp_parameter(param: Param, groups: ProcessGroupManager, frozen_dtype: torch.dtype) -> nn.Parameter:
-    """Returns a parameter on the meta device in its full, unpadded shape, split over tp or replicated."""
-    learns, dim = param.storage == "trained", param.tp_dim
-    whole = torch.empty(param.shape, dtype=torch.float32 if learns else frozen_dtype, device="meta")
-    if groups.tp.size > 1:
-        shard = whole.new_empty([len(span) for span in param.spans(groups.tp.size, groups.tp.rank)])
-        placement = Replicate() if dim is None else Shard(dim)
-        whole = DTensor.from_local(shard, groups.mesh["tp"], [placement], shape=whole.shape, stride=whole.stride())
-    return nn.Parameter(whole, requires_grad=learns)
+    """Returns this tp rank's part of a weight, on the meta device.
 
-
-def local(tensor: Tensor) -> Tensor:
-    """Returns this rank's shard.
-
-    The gradient of a parameter replicated over tp comes back marked as replicated, although each rank holds only its
-    own tokens' share. That keeps FSDP from summing it in bf16; the engine sums it once a step, in fp32.
+    If tp does not split it, each rank's gradient has only its own tokens' share. The engine sums those once a step.
     """
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    learns, shape = param.storage == "trained", [len(span) for span in param.spans(groups.tp.size, groups.tp.rank)]
+    return nn.Parameter(torch.empty(shape, dtype=torch.float32 if learns else frozen_dtype, device="meta"), learns)
 
 
-@torch.no_grad()
 def piece_of(tensor: Tensor, param: Param, groups: ProcessGroupManager) -> Piece:
     """Returns this rank's shard of a weight, or of a tensor that is laid out like it."""
     spans = param.spans(groups.tp.size, groups.tp.rank, groups.shard.size, groups.shard.rank)
-    return Piece(local(tensor).detach(), tuple(span.start for span in spans), param.shape)
+    return Piece(tensor.detach(), tuple(span.start for span in spans), param.shape)
 
 
 class LayerWeights(nn.Module):
@@ -133,12 +121,15 @@ class LayerWeights(nn.Module):
         bias, a, b = (self._features(other) if other in self.params else None for other in others)
         b = b if b is None else b * self._adapter_scale
         if self.params[name].storage != "nf4":
-            return Linear(self._features(name), bias, a, b)
+            weight = self._features(name)
+            # On a GPU, compiled code works on a copy of rows that do not start at a multiple of 16 bytes.
+            stays = weight.is_cpu or weight.shape[1] % 8 == 0
+            return Linear(weight, bias, a, b, has_main_grad=stays and has_main_grad(weight))
         first_column = self._used[name][self._tp.rank].start % nf4.BLOCK if self.params[name].tp_dim else 0
         return Linear(self._held(name), bias, a, b, first_column)
 
     def _features(self, name: str) -> Tensor:
-        shard, dim = local(self._held(name)), self.params[name].tp_dim
+        shard, dim = self._held(name), self.params[name].tp_dim
         if dim is None or (used := self._used[name]) == (stored := self._stored[name]):
             return shard
         fetch = partial(regroup, have=stored, want=used, group=self._tp)

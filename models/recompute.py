@@ -9,7 +9,8 @@ from torch import Tensor
 from ..parallel_state.torch_private import tree_map_only
 from .execution import Context
 from .mixers.mixing import Call, Mixing, TileGradients
-from .offload import Handle
+from .ops.main_grad import has_main_grad
+from .segment import Segment
 from .spec import Weights
 from .tiles import Region, Tiles, detached, tensors_in, trained
 
@@ -21,13 +22,14 @@ class Recomputation:
     mixing: Mixing
     after_mixing: Region
     context: Context
+    segment: Segment
     tiles: Tiles
     keeps_mixed: bool
 
     def __call__(self, x: Tensor, weights: Weights) -> list[Tensor]:
         """Returns the block's output, and any losses of its own."""
         if not torch.is_grad_enabled():
-            return self.forward(x, weights)[0]
+            return self.forward(x.detach(), detached(weights))[0]
         return list(_Recomputed.apply(x, self, weights, *trained(weights)))  # pyright: ignore[reportArgumentType]
 
     def forward(self, x: Tensor, weights: Weights) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
@@ -38,18 +40,22 @@ class Recomputation:
 
     def backward(
         self, grads: list[Tensor], x: Tensor, weights: Weights, mixed: list[Tensor], kept: list[Tensor]
-    ) -> list[Tensor]:
-        """Turns `grads[0]` into the gradient of `x`, in place, and returns the gradients of the trained weights."""
+    ) -> list[Tensor | None]:
+        """Turns `grads[0]` into the gradient of `x`, in place, and returns what autograd gets for trained weights."""
         call = Call(x, detached(weights), self.context, self.tiles)
         if not mixed:
             mixed, kept = self.mixing.forward(call)
         dtype = None if len(self.tiles.spans) == len(mixed) == 1 else torch.float32  # One term needs no more.
-        totals = tree_map_only(
-            Tensor, lambda weight: torch.zeros_like(weight, dtype=dtype) if weight.requires_grad else None, weights
-        )
+
+        def total_of(weight: Tensor) -> Tensor | None:
+            if not weight.requires_grad:
+                return None
+            return weight.detach() if has_main_grad(weight) else torch.zeros_like(weight, dtype=dtype)
+
+        totals = tree_map_only(Tensor, total_of, weights)
         self.mixing.take_gradients(mixed, kept, self._after_backward(grads, [x, *mixed], weights, totals), self.tiles)
         self.mixing.backward(call, mixed, kept, grads[0], totals)
-        return tensors_in(totals)
+        return [None if has_main_grad(total) else total for total in tensors_in(totals)]
 
     def _after_backward(
         self, grads: list[Tensor], tokens: list[Tensor], weights: Weights, totals: Weights
@@ -63,15 +69,14 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, block: Recomputation, weights: Weights, *_trained: Tensor) -> tuple[Tensor, ...]:
         outputs, mixed, kept = block.forward(x.detach(), detached(weights))
-        saved, offloader = [x.detach(), *mixed, *kept], block.context.offloader
         ctx.block, ctx.weights, ctx.groups = block, weights, len(mixed)
-        ctx.saved = offloader.offload(saved) if offloader else Handle(saved)
+        block.segment.save([x.detach(), *mixed, *kept])
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad = grads[0].contiguous()  # The block above made it for this one alone, so it may be overwritten.
-        x, *kept = ctx.saved.take()
+        x, *kept = ctx.block.segment.take()
         mixed = [kept.pop(0) for _ in range(ctx.groups)]
         weights, ctx.weights = ctx.weights, None
         return grad, None, None, *ctx.block.backward([grad, *grads[1:]], x, weights, mixed, kept)

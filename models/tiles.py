@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..parallel_state.torch_private import tree_flatten, tree_map_only
+from .ops.main_grad import add_gradient, has_main_grad
 
 Region = Callable[..., list[Tensor]]  # It maps token tensors, weights and `gradient_only` to token tensors.
 
@@ -51,7 +52,8 @@ class Tiles:
     ) -> Iterator[tuple[slice, list[Tensor]]]:
         """Recomputes each tile, adds its weights' gradients to `totals`, and yields those of the `leading` tokens.
 
-        `totals` has None for a frozen weight. The caller may overwrite a yielded tile of `tokens` and `grads`.
+        `totals` has None for a frozen weight, and the weight itself for one that has a `MainGrad`. The caller may
+        overwrite a yielded tile of `tokens` and `grads`.
         """
         weights = detached(weights)
         for weight, total in zip(tree_flatten(weights)[0], tree_flatten(totals)[0], strict=True):
@@ -66,8 +68,8 @@ class Tiles:
             results = list(torch.autograd.grad(outputs, sources, grad_outputs, allow_unused=True))
             del outputs, grad_outputs
             for total in sums:
-                if results[0] is not None:  # A region uses only some of the layer's weights.
-                    total += results[0]
+                if results[0] is not None:  # A region uses only some weights, and a matmul may have done this.
+                    (add_gradient if has_main_grad(total) else Tensor.add_)(total, results[0])
                 del results[0]
             yield span, results
 

@@ -89,6 +89,12 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
     return x
 
 
+def start_all_reduce(x: Tensor, group: Group) -> Pending[Tensor]:
+    """Does the same beside other work."""
+    works = [dist.all_reduce(x, group=group.process_group, async_op=True)] if group.size > 1 else []
+    return Pending(lambda: x, works)
+
+
 def assemble(parts: Sequence[Tensor], spans: Sequence[range], whole: range, dim: int) -> Tensor:
     """Joins parts that cover `whole` in order. Where parts overlap they are summed, in fp32."""
     if sum(map(len, spans)) == len(whole):

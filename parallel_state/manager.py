@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 
 from .layout import SHARD_AXES, Layout
 from .torch_private import group_named, set_group_timeout
@@ -65,7 +65,3 @@ class ProcessGroupManager:
 
     def index(self, *axes: str) -> int:
         return self.layout.index(self.rank, *axes)
-
-    @property
-    def fsdp_mesh(self) -> DeviceMesh:
-        return self.mesh["replicas", "shard"] if self.layout.replicas > 1 else self.mesh["shard"]

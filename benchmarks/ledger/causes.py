@@ -9,7 +9,8 @@ UPDATE = "gradient norm and optimizer"
 
 # By the start of a frame's `file:function`.
 COLLECTIVES = {
-    "fsdp:": "FSDP's collectives",
+    "engine/runtime/flat_weights:": "FSDP's collectives",
+    "engine/runtime/sharding:": "FSDP's collectives",
     "models/attention/ulysses:": "the all-to-all",
     "models/attention/ring:": "the ring's collectives",
     "models/": "tp's collectives",
@@ -17,7 +18,7 @@ COLLECTIVES = {
     "engine/": "the step's totals",
 }
 OTHERS = {
-    "fsdp:": "FSDP's copies",
+    "engine/runtime/flat_weights:": "FSDP's copies",
     "autograd:torch::autograd::AccumulateGrad": "summing gradients",
     "models/ops/nf4:": "unpacking 4-bit weights",
     "models/ops/matmuls:_dense": "joining weights",

@@ -131,6 +131,8 @@ class MemoryConfig(Settings):
     """How many layers, from the first, recompute their activations in the backward pass."""
     keep_attention_layers: Layers | None = None
     """How many of those keep attention's output, and so skip its quadratic forward pass."""
+    keep_inputs_every: PositiveInt | None = None
+    """Of the other recomputed layers, only one in this many keeps its input. The rest run forward once more."""
     head_groups: PositiveInt | Literal["max"] | None = None
     """Recomputed layers run attention in this many groups of heads. `max` is one head a rank."""
     overlap_groups: bool | None = None
@@ -141,6 +143,10 @@ class MemoryConfig(Settings):
     """The loss holds the logits of this many tokens at a time."""
     reshard: bool | None = None
     """Gather weights and reduce gradients in each micro-batch. Off, it is once a step, for 6 bytes a parameter."""
+    reshard_weights_layers: Layers | None = None
+    """How many layers, from the last, gather their weights for each pass. That saves 2 bytes a parameter in bf16."""
+    reshard_gradients_layers: Layers | None = None
+    """How many layers, from the last, reduce their gradients in each micro-batch. That saves 4 bytes a parameter."""
     offload_activations: bool | None = None
     """Recomputed layers keep what they save in pinned host memory."""
     offload_optimizer: bool | None = None

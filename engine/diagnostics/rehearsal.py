@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ...models.parameters import local
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.pieces import Piece
 from ...parallel_state.torch_private import fake_tensors, start_fake_world
@@ -66,8 +65,8 @@ def trace(plan: Plan) -> Trace:
         with RealRanks():
             trainer = Trainer(plan.config, Runtime.of(uncompiled, groups))
         state = [x for tensors in trainer.optimizer.state.values() for x in tensors.values()]
-        tracer.add(local(weight.detach()) for weight in (trainer.weights | trainer.frozen).values())
-        tracer.add(packed for stage in trainer.stages for packed in stage.buffers())
+        tracer.add((trainer.weights | trainer.frozen).values())
+        tracer.add(held for stage in trainer.stages for held in [*stage.parameters(), *stage.buffers()])
         tracer.add(state, on_host=plan.memory.offload_optimizer)
         with tracer:
             trainer.compute_gradients(_batch(trainer, TRACED_MICRO_BATCHES))
@@ -80,7 +79,7 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
     """Runs two steps on real tensors. The first compiles, and the second is measured."""
     on_gpu = device.type == "cuda"
     use_private_caches()
-    gc.collect()  # FSDP's modules form cycles, so an earlier rehearsal's would count in the peak.
+    gc.collect()  # A model and its sharding form cycles, so an earlier rehearsal's would count in the peak.
 
     def now() -> float:
         torch.get_device_module(device).synchronize()

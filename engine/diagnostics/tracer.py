@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ...parallel_state.torch_private import DispatchMode, body_of, read_scalar, real_tensors, tree_flatten
 
@@ -46,14 +45,13 @@ class Tracer(AgreeingPeers):
     def add(self, tensors: Iterable[Tensor], on_host: bool = False) -> None:
         for tensor in tensors:
             key = self._note(tensor)
+            self._resizable.add(key)
             if on_host and key in self._on_device:
                 self._on_host[key] = self._on_device.pop(key)
                 self._device_bytes -= self._on_host[key]
                 self.host_peak = max(self.host_peak, sum(self._on_host.values()))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:
-            return NotImplemented  # It comes back as operators on the local shards.
         if func.namespace == "ithaca" and (body := body_of(func)):
             with self:  # Otherwise the gathered tokens and joined weights inside would go unseen.
                 return body(*args, **(kwargs or {}))
@@ -67,7 +65,7 @@ class Tracer(AgreeingPeers):
         elif func is torch.ops.aten.copy_.default and args[2:] == (True,):  # Only offloading copies without blocking.
             self.add([args[0]], on_host=self._note(args[1]) in self._on_device)
         elif self._device_bytes > self.device_peak:
-            for key in list(self._resizable):  # FSDP frees its gathered weights with no operator.
+            for key in list(self._resizable):  # Gathered weights are freed with no operator.
                 if (reference := self._storages.get(key)) and (storage := reference()) is not None:
                     self._resize(key, storage.nbytes())
             self.device_peak = max(self.device_peak, self._device_bytes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ...parallel_state.manager import ProcessGroupManager
@@ -22,12 +21,12 @@ def update_errors(
     _run(trainer.optimizer, trainer.gradients.shards())
     errors = {}
     for name, found in on_rank_0(trainer.weight_pieces()).items():
-        weight = torch.nn.Parameter(before[name].to(device, copy=True))
+        weight = before[name].to(device, copy=True)
         alone = ShardedOptimizer(
             trainer.config.optimizer, {name: weight}, trainer.params, ProcessGroupManager.alone(device)
         )
         _run(alone, {name: grads[name].to(device)})
-        expected = weight.detach().cpu()
+        expected = weight.cpu()
         error = (found - expected).norm() / (expected - before[name]).norm().clamp(min=1e-30)
         errors[f"the update of {name}"] = error.item()
     return errors

@@ -90,7 +90,7 @@ def verify(config: Config, job: Job) -> None:
         samples.sources.check_ranks_agree(team)
         with explained_out_of_memory(config, runtime):
             result = _on_the_layout(resume_source, samples, runtime, job)
-        gc.collect()  # FSDP's modules form cycles, and the reference is sized for a device that they have left.
+        gc.collect()  # The trainer has cycles, and the reference is sized for a device that they have left.
         if job.device.type == "cuda":
             torch.cuda.empty_cache()  # Rank 0 may share this GPU.
         if job.rank:

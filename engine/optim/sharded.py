@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...models.parameters import local, piece_of
+from ...models.parameters import piece_of
 from ...models.spec import Param, Shape
 from ...parallel_state.collectives import all_reduce
 from ...parallel_state.manager import ProcessGroupManager
@@ -17,7 +17,7 @@ class ShardedOptimizer:
     def __init__(
         self,
         optimizer: Optimizer,
-        weights: dict[str, torch.nn.Parameter],
+        weights: dict[str, Tensor],
         params: dict[str, Param],
         groups: ProcessGroupManager,
         offload: bool = False,
@@ -55,7 +55,7 @@ class ShardedOptimizer:
         return pieces
 
     def _shard(self, name: str, grad: Tensor, state: dict[str, Tensor]) -> Shard:
-        param, weight = self._params[name], local(self._weights[name])
+        param, weight = self._params[name], self._weights[name]
         return Shard(name, param, weight, grad, state, self._slices[name], partial(self._sum, param))
 
     def _sum(self, param: Param, x: Tensor) -> Tensor:
@@ -64,6 +64,6 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def _zeros(self, name: str, shape: Shape) -> Tensor:
-        shard = local(self._weights[name])
+        shard = self._weights[name]
         shape = shard.shape if shape == self._params[name].shape else shape
         return torch.zeros(shape, pin_memory=shard.is_cuda) if self._offload else shard.new_zeros(shape)

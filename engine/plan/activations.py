@@ -2,20 +2,12 @@
 
 import math
 from functools import cached_property
-from typing import NamedTuple
 
-from ...models.memory import MOST_LOGITS, MOST_SCORES
+from ...models.memory import LOSS_BANDS, MOST_LOGITS, MOST_SCORES
 from .block import BlockWork, HeadCounts, Linears
 from .work import NF4_BYTES, Work
 
 MULTIPROCESSORS = 132  # An H100 has this many.
-
-
-class Moment(NamedTuple):
-    """What a block needs at one moment, beyond its weights and what the blocks below it have saved."""
-
-    activations: float
-    gradients: float = 0  # They are its weights' gradients, before FSDP takes them.
 
 
 class _Stream:
@@ -27,12 +19,14 @@ class _Stream:
         self._gathered = self._x * tp if tp > 1 else 0
         # Gloo's reduce-scatter receives every term before it sums them.
         self._scattered = self._gathered * (1 if work.device == "cuda" else 2)
+        # A CPU's matmul cannot sum in a wider type, so each value of a weight's gradient first takes this many bytes.
+        self._product = work.value_bytes * (self._wide > 1 and work.device != "cuda")
 
 
 class EndActivations(_Stream):
     """The activations of the head and of the embedding."""
 
-    def loss(self) -> list[Moment]:
+    def loss(self) -> float:
         """Counts the loss's tensors, with the last block's output and its gradient."""
         work, model = self._work, self._work.config.model
         vocabulary = math.ceil(model.vocab_size / work.layout.tp)
@@ -41,18 +35,15 @@ class EndActivations(_Stream):
         held = (
             2 * self._x
             + logits * (2 if work.spec.logit_softcap else 1)
-            + (4 * self._x + self._gathered + self._scattered) / tiles
+            + (5 * self._x + self._gathered + self._scattered) / tiles
         )
-        head, narrow = work.model.table.trained, work.value_bytes < 4
-        return [
-            Moment(held + logits * self._wide * (narrow and not work.compiled), 4 * head),
-            Moment(held, (4 + work.value_bytes * narrow) * head),
-        ]
+        widened = logits / LOSS_BANDS * self._wide * (self._wide > 1 and not work.compiled)
+        return held + max(widened, self._product * work.model.table.trained)
 
     def lookup(self) -> float:
-        """Returns the embedding's rows for all of a tp group's tokens, in fp32 and in the run's dtype."""
+        """Counts the stream's gradient, and that of all of a tp group's tokens in the run's dtype and in fp32."""
         rows = self._x * self._work.layout.tp
-        return max(rows * (1 + self._wide * (self._wide > 1)), self._gathered + self._scattered)
+        return self._x + self._gathered + max(self._gathered, rows * self._wide * (self._wide > 1))
 
 
 class Activations(_Stream):
@@ -80,30 +71,25 @@ class Activations(_Stream):
         attention = 2 * q + 2 * kv + self._lse(q) + exchanged
         return self._saved_before(heads.projected) + normed + attention + self._saved_after()
 
-    def saved_recomputed(self, with_attention: bool) -> list[float]:
-        """Returns each tensor's size, since pinned memory rounds them up one by one."""
-        heads = self._grouped
-        out = self._on_tokens(heads.projected)[0] / heads.groups
-        return [self._x, *[out, self._lse(out)] * (heads.groups * with_attention)]
+    def saved_recomputed(self, with_attention: bool) -> float:
+        out = self._on_tokens(self._grouped.projected)[0]
+        return self._x + (out + self._lse(out)) * with_attention
 
-    def backward_whole(self) -> list[Moment]:
-        heads, block = self._ungrouped, self._block.size.trained * self._work.value_bytes
+    def backward_whole(self) -> float:
+        """Returns the most that a block needs, beyond its weights, their gradients and what others have saved."""
+        heads = self._ungrouped
         q, kv = self._on_heads(heads.attended)
         before = self._saved_before(heads.projected) + self._x
         below_mlp = self.saved_whole - self._saved_after()
         incoming = q if self._work.layout.sp > 1 else 0
         in_attention = 3 * q + 2 * kv + self._lse(q) + incoming + self._attention_backward(q, kv)
-        return [
-            *(Moment(below_mlp + moment.activations, moment.gradients) for moment in self._after_backward(1)),
-            Moment(before + self._x + in_attention, block),
-        ]
+        return max(below_mlp + self._after_backward(1), before + self._x + in_attention)
 
-    def backward_recomputed(self, offloaded_below: float) -> list[Moment]:
+    def backward_recomputed(self, offloaded_below: float) -> float:
         """`offloaded_below` is what arrives from the host meanwhile."""
         work, heads = self._work, self._grouped
         tiles = work.tiles(work.memory.tile_tokens)
-        totals = self._block.size.trained * (work.value_bytes if tiles == heads.groups == 1 else 4)
-        held = self._x + sum(self.saved_recomputed(with_attention=True)) + offloaded_below
+        held = self._x + self.saved_recomputed(with_attention=True) + offloaded_below
         (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
         # A tile of tensors that are gathered over tp, or of several groups, is a copy.
         copied = ((tiles > 1 and work.layout.tp > 1) + (heads.groups > 1)) * self._on_tokens(heads.projected)[0] / tiles
@@ -119,10 +105,7 @@ class Activations(_Stream):
         moments.append(2 * kv - own_q + self._before_backward(heads.group) / tiles)
         if heads.groups > 1 and work.memory.overlap_groups:
             moments = [moment + travelling for moment in moments]
-        return [
-            *(Moment(held + copied + m.activations, totals + m.gradients) for m in self._after_backward(tiles)),
-            Moment(held + max(moments), totals),
-        ]
+        return held + max(copied + self._after_backward(tiles), *moments)
 
     def _on_tokens(self, heads: HeadCounts) -> tuple[float, float]:
         """Returns the bytes of Q, and of K alone, before the all-to-all."""
@@ -149,10 +132,10 @@ class Activations(_Stream):
         return size * (linears.adapted > 0 or not self._work.adapted) + linears.adapted * self._low_rank
 
     def _dense(self, weights: float, count: int) -> float:
-        """Counts frozen weights that are joined or unpacked for a matmul. Trained ones need no less for gradients."""
+        """Counts 4-bit weights that are joined and unpacked for a matmul, or else a gradient on its way."""
         if self._work.packs:
             return weights * (1 + NF4_BYTES / self._work.value_bytes * (1 + (count > 1)))
-        return weights * (count > 1 and bool(self._work.adapted))
+        return weights * self._product / self._work.value_bytes * (not self._work.adapted)
 
     def _saved_before(self, heads: HeadCounts) -> float:
         q, kv = self._on_tokens(heads)
@@ -183,21 +166,17 @@ class Activations(_Stream):
         norm = 2 * self._x if self._fused_norm else 4 * self._wide * self._x
         return self._saved_before(heads) + q + 2 * kv + max(projection, norm, q + 2 * kv + self._rotating(heads))
 
-    def _after_backward(self, tiles: int) -> list[Moment]:
+    def _after_backward(self, tiles: int) -> float:
         """Follows the feed-forward part backward: its row-parallel linear, its activation, and its column linears."""
-        block, layer, learns = self._block, self._layer, not self._work.adapted
+        block, layer = self._block, self._layer
         weights_in, weights_out = (self._weight_bytes * each.features for each in (block.ffn_in, block.ffn_out))
         saved = self._saved_after() + self._x
         gating = self._ffn_in + self._ffn_out - self._input(self._ffn_out, block.ffn_out)  # That input is gone by then.
         in_row = saved + max(self._ffn_out + self._gathered, gating)
         norms = self._stream_norms(layer.mixer_norms.after, layer.ffn_norms.before)
         in_columns = norms + 3 * self._x + self._ffn_in + self._gathered + self._scattered
-        return [
-            Moment(in_row / tiles + self._dense(weights_out, 1), weights_out * learns),
-            Moment(
-                in_columns / tiles + self._dense(weights_in, block.ffn_in.number), (weights_in + weights_out) * learns
-            ),
-        ]
+        in_columns = in_columns / tiles + self._dense(weights_in, block.ffn_in.number)
+        return max(in_row / tiles + self._dense(weights_out, 1), in_columns)
 
     def _attention_backward(self, q: float, kv: float) -> float:
         """Returns the gradients of Q, K and V, and what the kernel and the ring need to make them."""

@@ -17,6 +17,8 @@ from ...models.spec import Layer, Param
 from ...parallel_state.layout import chunks, overlap
 from ..optim.interface import Optimizer
 
+LEAST_MESSAGE = 2**16  # Weights whose shards have fewer elements share one collective, at the price of a copy.
+
 
 class HeadCounts(NamedTuple):
     query: float
@@ -52,6 +54,7 @@ class Footprint:
     packed: float = 0
     state: float = 0  # It is the optimizer's, after FSDP has sharded it.
     pinned_state_bytes: float = 0
+    bundled: float = 0  # These of `trained` are copied into one message.
 
     def __add__(self, other: "Footprint") -> "Footprint":
         return Footprint(*map(operator.add, vars(self).values(), vars(other).values()))
@@ -127,7 +130,8 @@ def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Footprint:
         return Footprint(gathered=values * (param.storage == "frozen"))
     shapes = sharding.optimizer.settings.state_shapes(param).values()
     state = [values / sharding.shards if shape == param.shape else math.prod(shape) for shape in shapes]
-    return Footprint(values, values, state=sum(state), pinned_state_bytes=sum(pinned(4 * each) for each in state))
+    bundled = values * (values / sharding.shards < LEAST_MESSAGE)
+    return Footprint(values, values, 0, sum(state), sum(pinned(4 * each) for each in state), bundled)
 
 
 def mean_size_of(param: Param, sharding: Sharding) -> Footprint:

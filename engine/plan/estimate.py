@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from typing import Any
 
 from ...models.memory import MemoryOptions
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout
-from ..config.schema import Config, ParallelConfig
+from ..config.schema import Config, MemoryConfig, ParallelConfig
 from .fit import check_fit
 from .hardware import Hardware
-from .memory import memory_options
+from .memory import RESHARDING, memory_options
 from .peak import Peak, peak
 from .speed import step_seconds, useful_flops
 from .traffic import traffic
@@ -106,7 +106,9 @@ def plan_for(config: Config, cluster: Cluster) -> Plan:
     """Plans the config's own layout. `memory.mode: auto` gets the fastest options that fit, or else the smallest."""
     check_fit(config)
     layout, config = config.parallel.layout(cluster.ranks), for_hardware(config, cluster.hardware)
-    return best([Plan(option, layout, memory, cluster) for option, memory in options(config, cluster.hardware)])
+    return best(
+        [Plan(option, layout, memory, cluster) for option, memory in options(config, cluster.hardware)], config.memory
+    )
 
 
 def one_rank_bytes(config: Config) -> int:
@@ -115,12 +117,34 @@ def one_rank_bytes(config: Config) -> int:
     return peak(Work(alone, Layout(), MemoryOptions(), 4, "cpu")).tensor_bytes
 
 
-def best(plans: list[Plan]) -> Plan:
+def best(plans: list[Plan], asked: MemoryConfig) -> Plan:
     """The first is the mode `fastest`, or the only one. It is taken if it fits, whatever the estimates of speed say."""
     if plans[0].fits:
         return plans[0]
-    by_speed = sorted(plans, key=lambda plan: plan.step_s)
-    return next((plan for plan in by_speed if plan.fits), None) or min(plans, key=lambda plan: plan.load)
+    fitting = next((plan for plan in sorted(plans, key=lambda plan: plan.step_s) if plan.fits), None)
+    if not fitting:
+        return min(plans, key=lambda plan: plan.load)
+    given = asked.model_dump(exclude_none=True)
+    counts = ["recompute_layers", *(() if "reshard" in given else RESHARDING)]
+    free = [key for key in counts if key not in given]
+    # Spare memory goes to whole layers: first to their activations, or else first to their weights and gradients.
+    found = [reduce(_with_fewest, keys, fitting) for keys in (free, free[1:] + free[:1])]
+    return min(found, key=lambda plan: plan.step_s)
+
+
+def _with_fewest(plan: Plan, key: str) -> Plan:
+    """Lowers a count of layers for as long as the plan fits, by bisection."""
+    found, low, high = plan, 0, getattr(plan.memory, key)
+    while low < high:
+        count = (low + high) // 2
+        config, trial = changed(plan.config, memory={key: count}), None
+        with suppress(Refusal):  # Other keys may need those layers.
+            trial = replace(plan, config=config, memory=memory_options(config, config.memory.mode, plan.work.device))
+        if trial and trial.fits:
+            found, high = trial, count
+        else:
+            low = count + 1
+    return found if found.step_s <= plan.step_s else plan
 
 
 def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOptions]]:
@@ -138,12 +162,10 @@ def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOpti
 
 def _ladder(layers: int, pp: int, device: str) -> Iterator[dict[str, Any]]:
     """Yields the three modes, and steps between them."""
-    some = [layers * quarters // 4 for quarters in (1, 2, 3) if layers * quarters >= 4]
     yield from ({"mode": mode} for mode in ("fastest", "lean", "smallest"))
     if pp == 1:
         yield {"mode": "fastest", "reshard": True}
-        yield {"mode": "lean", "reshard": False}
-    yield from ({"mode": "lean", "recompute_layers": count} for count in some)
+    yield {"mode": "lean", "tile_tokens": 0}
     for optimizer in ({}, {"offload_optimizer": True}):
         yield {"mode": "lean"} | optimizer
         yield {"mode": "lean", "head_groups": 4} | optimizer
@@ -155,3 +177,5 @@ def _ladder(layers: int, pp: int, device: str) -> Iterator[dict[str, Any]]:
     for optimizer in ({}, {"offload_optimizer": False}):  # These suit nodes with little host memory.
         yield {"mode": "smallest", "offload_activations": False} | optimizer
         yield {"mode": "smallest", "offload_activations": False, "keep_attention_layers": layers // 2} | optimizer
+    for every in 2, 4:  # These suit a context whose layers' inputs fill the host.
+        yield {"mode": "smallest", "keep_inputs_every": every}

@@ -33,16 +33,11 @@ class BatchShape:
 
 
 def check_fit(config: Config) -> None:
-    parallel, memory = config.parallel, config.memory
+    parallel = config.parallel
     _check_tp(config.model.spec, parallel.tp)
     if parallel.pp == 1 and (parallel.pp_interleave > 1 or parallel.pp_layers):
         raise Refusal(
             "parallel.pp_interleave and parallel.pp_layers need parallel.pp above 1. Raise it, or remove them."
-        )
-    if parallel.pp > 1 and memory.reshard:
-        raise Refusal(
-            f"memory.reshard=true cannot work with parallel.pp={parallel.pp}: torch's pipeline stages gather weights "
-            "and reduce gradients once a step. Remove memory.reshard."
         )
     stage_layers(config)
 

@@ -5,9 +5,17 @@ from dataclasses import replace
 from ...models.memory import MemoryOptions
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
+from .fit import stage_layers
 
 # Keys that only recomputed layers use, and the value of each that asks for nothing.
-NEED_RECOMPUTATION = {"keep_attention_layers": 0, "head_groups": 1, "tile_tokens": 0, "offload_activations": False}
+NEED_RECOMPUTATION = {
+    "keep_attention_layers": 0,
+    "keep_inputs_every": 1,
+    "head_groups": 1,
+    "tile_tokens": 0,
+    "offload_activations": False,
+}
+RESHARDING = "reshard_weights_layers", "reshard_gradients_layers"
 
 
 def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions:
@@ -16,7 +24,7 @@ def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions
     # Hundreds of tokens suit a CPU's cache; a GPU needs thousands to fill its matmuls.
     small, large = (4096, 16384) if device_type == "cuda" else (256, 1024)
     fastest = MemoryOptions(loss_tile_tokens=4096 if device_type == "cuda" else 512)
-    lean = replace(fastest, recompute_layers=layers, keep_attention_layers=layers, tile_tokens=large, reshard=True)
+    lean = replace(fastest, recompute_layers=layers, keep_attention_layers=layers, tile_tokens=large)
     smallest = replace(
         lean,
         keep_attention_layers=0,
@@ -29,6 +37,11 @@ def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions
     )
     words = {"all": layers, "max": most_groups}
     keys = {k: words.get(v, v) for k, v in config.memory.model_dump(exclude={"mode"}, exclude_none=True).items()}
+    # A pipeline's ranks hold few layers, and their micro-batches are many.
+    reshards = keys.pop("reshard", mode != "fastest" and config.parallel.pp == 1)
+    keys |= {key: min(keys.get(key, layers * reshards), layers) for key in RESHARDING}
+    if keys.get("keep_inputs_every", 1) > 1:
+        keys.setdefault("keep_attention_layers", 0)
     memory = replace({"fastest": fastest, "lean": lean, "smallest": smallest}[mode], **keys)
     asking = [key for key, nothing in NEED_RECOMPUTATION.items() if keys.get(key, nothing) != nothing]
     if asking and keys.get("recompute_layers") == 0:
@@ -46,6 +59,10 @@ def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions
         memory,
         recompute_layers=recomputed,
         keep_attention_layers=min(memory.keep_attention_layers, recomputed),
-        reshard=memory.reshard and config.parallel.pp == 1,
     )
+    if memory.keep_inputs_every > 1 and all(len(memory.segments(run)) == len(run) for run in stage_layers(config)):
+        raise Refusal(
+            f"memory.keep_inputs_every={memory.keep_inputs_every} needs two recomputed layers in a row, in one stage, "
+            "that do not keep attention's output. Remove it, or lower memory.keep_attention_layers."
+        )
     return memory if recomputed else replace(memory, **NEED_RECOMPUTATION)

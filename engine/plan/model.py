@@ -33,12 +33,15 @@ class ModelWork:
         table, norm = adapted({name: spec.params[name] for name in (EMBEDDING, FINAL_NORM)}, sharding.adapters).values()
         self.table, self.final_norm = size_of(table, sharding), size_of(norm, sharding)  # The head is a table too.
         self.mean_table = mean_size_of(table, sharding)
-        self.mean_blocks = sum((block.mean_size * len(places) for block, places in self.places.items()), Footprint())
         self.replicated = replicated_values(norm) + sum(block.replicated for block in self.blocks)
 
     @lru_cache(maxsize=8192)  # noqa: B019 (these objects are cached themselves)
     def size(self, layers: range) -> Footprint:
         return sum((block.size * count.total for block, count in self.count(layers, 0, 0)), Footprint())
+
+    def mean_size(self, layers: range) -> Footprint:
+        """Returns the mean of the tp ranks."""
+        return sum((block.mean_size * count.total for block, count in self.count(layers, 0, 0)), Footprint())
 
     @lru_cache(maxsize=8192)  # noqa: B019
     def count(self, layers: range, keeping: int, recomputed: int) -> tuple[tuple[BlockWork, LayerCounts], ...]:

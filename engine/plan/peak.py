@@ -1,7 +1,7 @@
-"""A rank's memory at each phase of a step that can be its peak. FSDP's buffers follow torch's own order of events."""
+"""A rank's memory at each phase of a step that can be its peak, in the order of `runtime/sharding.py`."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...models.mixers.softmax import attentions
-from .activations import Activations, EndActivations, Moment
-from .block import BlockWork, Footprint, pinned
+from ...parallel_state.layout import overlap
+from .activations import Activations, EndActivations
+from .block import BlockWork, Footprint
 from .work import NF4_BYTES, Work
 
 MIB = 2**20
@@ -65,18 +66,26 @@ def peak(work: Work) -> Peak:
     return max((_Rank(work, activations, rank).peak() for rank in ranks), key=lambda found: found.bytes)
 
 
+class _Unit(NamedTuple):
+    """Weights that are gathered together."""
+
+    size: Footprint
+    layer: int
+
+
 class _Rank:
     def __init__(self, work: Work, activations: dict[BlockWork, Activations], pp_rank: int) -> None:
         self._work, self._activations, self._rank = work, activations, pp_rank
         self._stages = work.stages[pp_rank :: work.layout.pp]
         self._first, self._last = pp_rank == 0, pp_rank == work.layout.pp - 1
         self._held, self._table, self._tied = work.held(pp_rank), work.model.table, work.spec.tied
-        self._largest_block = max((block.size for block in work.model.places), key=lambda size: size.gathered)
         self._pipelined, self._several = work.layout.pp > 1, work.shape.micro_batches > 1
-        # Without resharding, whole fp32 gradients build up until the last micro-batch is done.
-        self._accumulates = self._several and not work.memory.reshard
+        self._shares_table = self._tied and not self._pipelined
+        self._drops_weights = work.memory.reshard_weights_layers
+        self._drops_gradients = work.memory.reshard_gradients_layers * (work.shards > 1)
         self._saved = cache(self._count_saved)
         self._offloads = work.memory.offload_activations
+        self._stays = work.device == "cpu" or not self._offloads  # On a CPU, offloading frees nothing.
         self._rotary = (
             4 * work.tokens * sum(rope.size for rope in {each.rope for each in attentions(work.spec)} if rope)
         )
@@ -106,116 +115,136 @@ class _Rank:
         return Peak(worst.name, self._rank, _whole_bytes(parts), _whole_bytes(host))
 
     def _phases(self) -> Iterator[Phase]:
-        work, table, block, size = self._work, self._table, self._largest_block, self._work.value_bytes
-        layers, in_flight, ends = max(self._stages, key=self._saved), self._in_flight(), EndActivations(work)
+        work, in_flight, ends = self._work, self._in_flight(), EndActivations(self._work)
+        layers, top = max(self._stages, key=self._saved), len(work.spec.layers) - 1
+        table = _Unit(self._table, top)  # The tables are resharded if the last layer is.
         if self._last:
             saved = in_flight + self._saved(self._stages[-1])
-            gathering = size * (block if self._tied else table).gathered * (work.shards > 1)
-            gathering *= not (self._accumulates and table.trained)  # Only the first micro-batch gathers.
-            for moment in ends.loss():
-                yield self._phase("the loss", NOTHING, table, saved, moment, gathering)
-            if not (self._tied or self._pipelined):
-                yield self._reducing("reducing the head's gradient", NOTHING, table, saved + work.stream_bytes)
-        if work.adapted and work.shards > 1 and not self._pipelined:
-            yield from self._gathering()
+            yield self._phase("the loss", saved + ends.loss(), gathered=[table], summing=[table])
+            if self._stages[-1]:
+                both = [self._unit(top), table]
+                yield self._phase("gathering the head", saved + 2 * work.stream_bytes, gathered=both, arriving=table)
         if work.packs and work.device == "cpu":  # A layer is read, and a CPU quantises each weight through fp32 copies.
             largest = work.spec.hidden_size * max(each.ffn_out.features for each in work.model.places)
-            yield Phase("quantising the base", 0, 0, size * block.packed + 16 * largest, 0)
+            packed = max(each.size.packed for each in work.model.places)
+            yield Phase("quantising the base", 0, 0, work.value_bytes * packed + 16 * largest, 0)
         for layer in self._suspects(layers):
-            yield from self._block(layers, layer, in_flight)
-        if self._first and table.trained:
-            done = self._held + table * -1
-            gradients = (4 + size * (size < 4) + size * self._tied) * table.trained
-            lookup, reduced = Moment(ends.lookup(), gradients), 4 * block.trained * (not self._accumulates)
-            gathered = table if self._tied else NOTHING  # It is not gathered again for this.
-            yield self._phase("the embedding's backward pass", done, gathered, in_flight, lookup, reduced)
-            if not self._pipelined:
-                yield self._reducing("reducing the embedding's gradient", done, table, 0)
-        own_table = table if self._first or self._last else NOTHING
-        if self._pipelined:
-            unit = table if own_table.trained > block.trained else block
-            yield self._reducing("reducing the gradients", NOTHING, unit, 0)
+            yield self._block(layers, layer, in_flight)
+        if self._first and self._table.trained:
+            below = self._unit(0) if self._stages[0] else None
+            name, done = "the embedding's backward pass", range(top + 1)
+            yield self._phase(name, in_flight + ends.lookup(), done, summing=[table], leaving=below)
+            last = self._phase("reducing the embedding's gradient", in_flight, done, leaving=table)
+            yield last._replace(gradients=last.gradients + 4 * self._table.trained / work.shards * (not self._several))
+        own_table = self._table if self._first or self._last else NOTHING
         visiting = 4 * max(own_table.state, *(each.largest_state for each in work.model.places))
         buffers = visiting * work.memory.offload_optimizer + self._standing
-        yield Phase("the optimizer", 4 * self._held.trained / work.shards, 0, buffers, 0)
+        frozen = self._whole_weights(self._kept_weights()) - self._whole_weights(self._kept_weights(), trained=True)
+        yield Phase("the optimizer", 4 * self._held.trained / work.shards, 0, buffers, frozen)
+
+    def _unit(self, layer: int) -> _Unit:
+        return _Unit(self._work.model.blocks[layer].size, layer)
 
     def _suspects(self, layers: range) -> set[int]:
         """Lists the layers whose backward pass can be the peak: a stage's ends, and the last of each kind and mode."""
-        memory, found = self._work.memory, {layers.start, layers.stop - 2}
+        work, memory = self._work, self._work.memory
+        found = {layers.start, layers.start + 1, layers.stop - 2, *(layer + 1 for layer in work.replayed[-8:])}
         for end in memory.keep_attention_layers, memory.recompute_layers, layers.stop:
-            found |= {places[bisect_left(places, end) - 1] for places in self._work.model.places.values()}
+            found |= {places[bisect_left(places, end) - 1] for places in work.model.places.values()}
         return {layer for layer in found if layer in layers}
 
-    def _gathering(self) -> Iterator[Phase]:
-        """A gather's buffer lives until the next one is unpacked. That can be the peak if the tables are frozen."""
-        work, table, block, size = self._work, self._table, self._largest_block, self._work.value_bytes
-        buffers, stream = size * (block.gathered + table.gathered), Moment(work.stream_bytes)
-        first = self._phase("gathering the first block", NOTHING, block, 0, stream, buffers)
-        yield first._replace(
-            gathered=size * (block.gathered + table.gathered * (self._tied or not work.memory.reshard))
-        )
-        if not self._tied:
-            yield self._phase("gathering the head", NOTHING, table, self._saved(self._stages[0]), stream, buffers)
-
-    def _block(self, layers: range, layer: int, in_flight: float) -> Iterator[Phase]:
-        work, block, size = self._work, self._work.model.blocks[layer], self._work.value_bytes
-        own_table, above = NOTHING if self._tied else self._table, range(layer + 1, layers.stop)
-        done, below = work.model.size(above) + own_table * self._last, work.model.blocks[max(layer - 1, 0)]
+    def _block(self, layers: range, layer: int, in_flight: float) -> Phase:
+        work, memory, top = self._work, self._work.memory, len(self._work.spec.layers) - 1
+        own, table, stays = self._activations[work.model.blocks[layer]], _Unit(self._table, top), self._stays
         saved = in_flight + self._saved(range(layers.start, layer))
-        if layer < work.memory.recompute_layers:
-            fetched = sum(self._activations[below].saved_recomputed(layer <= work.memory.keep_attention_layers))
-            moments = self._activations[block].backward_recomputed(fetched * (self._offloads and layer > layers.start))
+        if layer - 1 in work.replayed:  # The inputs of its segment's earlier layers exist again.
+            segment = next(each for each in memory.segments(layers) if layer in each)
+            saved += (layer - segment.start - 1) * work.stream_bytes * stays
+        below = self._unit(layer - 1) if layer > layers.start else None
+        if layer < memory.recompute_layers:
+            fetched = self._activations[work.model.blocks[layer - 1]].saved_recomputed(
+                layer <= memory.keep_attention_layers
+            )
+            saved += own.backward_recomputed(fetched * bool(self._offloads and below and not work.replayed))
         else:
-            moments = self._activations[block].backward_whole()
-        # The last unit's reduce-scatter keeps its input until the next begins, and the next unit's weights arrive.
-        reducing = 4 * (work.model.blocks[layer + 1].size if above else own_table).trained * (not self._pipelined)
-        arriving = size * below.size.gathered * (layer > 0 and work.shards > 1 and work.memory.reshard)
-        # The head's gradient waits for the embedding's.
-        waiting = size * self._table.trained * (self._tied and not self._pipelined)
-        name = f"the backward pass of block {layer}"
-        for moment in moments:
-            moment = moment._replace(gradients=moment.gradients + waiting)
-            yield self._phase(name, done, block.size, saved, moment, reducing + arriving)
-        if not self._pipelined:
-            phase = self._reducing(name, done, block.size, saved + work.stream_bytes)
-            yield phase._replace(buffers=phase.buffers + arriving, gradients=phase.gradients + waiting)
+            saved += own.backward_whole()
+        above = (
+            self._unit(layer + 1) if layer + 1 in layers else table if self._last and not self._shares_table else None
+        )
+        return self._phase(
+            f"the backward pass of block {layer}",
+            saved,
+            range(layer + 1, top + 1),
+            gathered=[self._unit(layer), *filter(None, [below])],
+            summing=[self._unit(layer), *[table] * self._shares_table],
+            arriving=below,
+            leaving=above,
+        )
 
     def _phase(
-        self, name: str, done: Footprint, unit: Footprint, saved: float, moment: Moment, buffers: float
+        self,
+        name: str,
+        activations: float,
+        done: range | None = None,
+        *,
+        gathered: Sequence[_Unit] = (),
+        summing: Sequence[_Unit] = (),
+        arriving: _Unit | None = None,
+        leaving: _Unit | None = None,
     ) -> Phase:
-        """Adds up the memory while `unit` is at work, and the backward pass is past `done`."""
-        work, held = self._work, self._held
-        if work.memory.reshard:
-            gathered = unit.gathered + self._table.gathered * (self._tied and unit is not self._table)
-            gradients = 4 * (held if self._several else done).trained / work.shards
-        elif self._accumulates:
-            gathered, gradients = held.gathered, 4 * held.trained
-        else:
-            gathered, gradients = held.gathered - done.gathered, 4 * done.trained / work.shards
-        activations = saved + moment.activations
-        return Phase(
-            name, gradients + moment.gradients, activations, buffers + self._standing, gathered * work.value_bytes
-        )
+        """Adds up the memory once the backward pass is past the head and the layers that are `done`.
 
-    def _reducing(self, name: str, done: Footprint, unit: Footprint, saved: float) -> Phase:
-        """FSDP frees a unit's weights, copies its gradients into one fp32 buffer, and reduces that into a shard."""
-        work, size, count = self._work, self._work.value_bytes, unit.trained
-        terms = 4 * count * (work.device != "cuda" or work.shards == 1)
-        beside = max(
-            0 if self._accumulates else size * count, 4 * count / work.shards + terms - 4 * count * self._accumulates
+        The units in use have their weights `gathered`, or are `summing` gradients. One may be on its way in, and
+        one's gradients on their way out. With several micro-batches, a middle one needs the most.
+        """
+        work, shards, kept = self._work, self._work.shards, self._kept_weights()
+        weights = self._whole_weights(kept) + sum(
+            self._whole_weights(each.size) for each in gathered if self._gathers(each)
         )
-        phase = self._phase(name, done, unit, saved, Moment(0), 4 * count + beside)
-        return phase._replace(gathered=phase.gathered - size * unit.gathered)
+        if self._several:
+            reduced = work.held(self._rank, self._drops_gradients).trained
+            whole = self._held.trained - reduced + sum(each.size.trained for each in summing if self._reduces(each))
+        else:
+            head = self._table * (done is not None and not self._tied)
+            done = done or range(0)
+            freed = work.model.size(overlap(done, range(work.last(self._drops_weights).start)))
+            weights -= self._whole_weights(freed + head * (not self._drops_weights), trained=True)
+            reduced, whole = (work.model.size(done) + head).trained, sum(each.size.trained for each in summing)
+        buffers = self._standing
+        if arriving and shards > 1 and work.value_bytes < 4 and self._gathers(arriving):
+            buffers += work.value_bytes * (arriving.size.trained / shards + arriving.size.bundled)
+        if leaving and shards > 1:
+            size, terms = leaving.size, work.device != "cuda"  # Gloo receives every term before it sums them.
+            counted = self._several and not self._reduces(leaving)
+            copied = size.bundled * (size.bundled < size.trained)
+            buffers += 4 * (size.trained * ((not counted) + terms + self._several / shards) + copied)
+        return Phase(name, 4 * (whole + reduced / shards), activations, buffers, weights)
+
+    def _gathers(self, unit: _Unit) -> bool:
+        return unit.layer in self._work.last(self._drops_weights)
+
+    def _reduces(self, unit: _Unit) -> bool:
+        return unit.layer in self._work.last(self._drops_gradients)
+
+    def _kept_weights(self) -> Footprint:
+        return self._held + self._work.held(self._rank, self._drops_weights) * -1
+
+    def _whole_weights(self, size: Footprint, trained: bool = False) -> float:
+        """One rank by itself computes with its own shards, if they have the run's dtype."""
+        work = self._work
+        if work.shards == 1:
+            return work.value_bytes * size.trained * (work.value_bytes < 4)
+        return work.value_bytes * (size.trained if trained else size.gathered)
 
     def _count_saved(self, layers: range) -> float:
-        """Counts what layers hold between their forward and backward passes. On a CPU, offloading frees nothing."""
+        """Counts what layers hold between their forward and backward passes."""
         whole = sum(count.whole * self._activations[block].saved_whole for block, count in self._work.count(layers))
-        stays = self._work.device == "cpu" or not self._offloads
-        return whole + (self._saved_recomputed(layers, float) if stays else 0)
+        return whole + (self._saved_recomputed(layers) if self._stays else 0)
 
-    def _saved_recomputed(self, layers: range, allocated: Callable[[float], float]) -> float:
-        return sum(
-            number * sum(map(allocated, self._activations[block].saved_recomputed(with_attention)))
+    def _saved_recomputed(self, layers: range) -> float:
+        dropped = sum(layer + 1 in layers for layer in self._work.replayed)
+        return -dropped * self._work.stream_bytes + sum(
+            number * self._activations[block].saved_recomputed(with_attention)
             for block, count in self._work.count(layers)
             for number, with_attention in ((count.with_attention, True), (count.bare, False))
             if number
@@ -248,7 +277,9 @@ class _Rank:
     def _pinned_activations(self) -> float:
         if not self._offloads:
             return 0
-        return self._passes_in_flight() * max(self._saved_recomputed(layers, pinned) for layers in self._stages)
+        work = self._work
+        replayed = bool(work.replayed) * work.memory.keep_inputs_every * work.stream_bytes
+        return self._passes_in_flight() * max(map(self._saved_recomputed, self._stages)) + replayed
 
 
 def _saves_midway(work: Work) -> bool:

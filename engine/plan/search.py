@@ -66,7 +66,7 @@ class _Space:
                 break
             if not any(plan.fits for plan in self._plans(config, layout, _frugal)):
                 continue
-            plan = best(list(self._plans(config, layout)))
+            plan = best(list(self._plans(config, layout)), config.memory)
             if layout not in found or plan.step_s < found[layout].step_s:
                 found[layout] = plan
                 ranked = sorted(found.values(), key=lambda plan: plan.step_s)[:SHOWN]
@@ -91,7 +91,7 @@ class _Space:
                     high = trial
                 trial = max(_next_length(low), _rounded(min(2 * low, (low + high) // 2)))
             length = low
-        return found and best(list(self._plans(changed(found[0], data={"seq_len": length}), found[1])))
+        return found and best(list(self._plans(changed(found[0], data={"seq_len": length}), found[1])), found[0].memory)
 
     def _plans(
         self, config: Config, layout: Layout, wanted: Callable[[MemoryConfig], bool] | None = None

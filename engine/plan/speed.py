@@ -42,7 +42,7 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
     groups, tiles = work.head_groups, work.tiles(memory.tile_tokens)
     exchanging = wire["sp"] / groups if memory.overlap_groups else wire["sp"]
     # Gathered once a step, weights and gradients have only the first and last micro-batch to hide behind.
-    cover = busy if memory.reshard else 0 if layout.pp > 1 else busy / count
+    cover = busy if memory.reshard_weights_layers or memory.reshard_gradients_layers else busy / count
     ring_cover = seconds["attention"] * (1 if work.config.parallel.ring_mode == "p2p" else 1 / layout.ring)
     latency = (layout.tp > 1) * count * tp_collectives(work) * tiles / layout.pp * LATENCY_S[link["tp"]]
     latency += (
@@ -54,7 +54,7 @@ def step_seconds(work: Work, sent: dict[str, float], hardware: Hardware, ranks_p
         + _beside(wire["ring"], ring_cover)
         + _beside(wire["pp"], busy)
         + _beside(wire["fsdp"], cover)
-        + _beside(wire["replicas"], 0 if layout.pp > 1 else busy / count / 2)
+        + _beside(wire["replicas"], busy / count / 2)
         + latency
         + _gather_latency(work, link["fsdp"], cover)
     )
@@ -123,11 +123,13 @@ def _block_cost(work: Work, block: BlockWork, count: LayerCounts, fp8_share: flo
     projections = (not layer.mixer.ends_in_matmul) + 5 * (block.qk_norm_spans_heads and groups > 1)
     again = share * (linears - skipped + qkv * projections) + adapters
     matmuls = _matmuls(work, count.whole * once, 1)
-    matmuls += _matmuls(work, count.bare * share * qkv + count.recomputed * (once + again), tiles)
+    matmuls += _matmuls(
+        work, share * (count.bare * qkv + work.replays(block) * linears) + count.recomputed * (once + again), tiles
+    )
 
     own_heads = block.heads(1).attended.query / layer.mixer.num_heads
     attention = work.shape.rows * layer.mixer.flops(work.config.data.seq_len) * own_heads / ring
-    attention *= (count.total + count.bare / 3) * (1 + RING_COST * (ring > 1))
+    attention *= (count.total + (count.bare + work.replays(block)) / 3) * (1 + RING_COST * (ring > 1))
 
     ffn_features = block.ffn_in.features + block.ffn_out.features
     elementwise = 30 * work.stream_bytes + work.tokens * size * (4 * ffn_features + 6 * block.mixer_in.features)
@@ -158,7 +160,7 @@ def _gather_latency(work: Work, link: str, cover: float) -> float:
     calls = (
         work.config.model.num_hidden_layers
         / work.layout.pp
-        * (3 * work.shape.micro_batches if work.memory.reshard else 2)
+        * (3 * work.shape.micro_batches if work.memory.reshard_weights_layers else 2)
     )
     return _beside(calls * (work.shards - 1) * LATENCY_S[link] / 10, cover)
 

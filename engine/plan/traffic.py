@@ -1,18 +1,16 @@
 """The bytes that a rank sends in a step. `docs/planning.md` gives the same formulas, and a test counts real ranks'."""
 
-from .block import BlockWork
+from .block import BlockWork, Footprint
 from .model import LayerCounts
 from .work import Work
 
 
 def traffic(work: Work) -> dict[str, float]:
     """Returns the mean rank's bytes by axis, for full causal attention. `fsdp` is dp × ring × sp."""
-    layout, spec, kinds, blocks = work.layout, work.spec, work.count(), work.model.mean_blocks
+    layout, spec, kinds = work.layout, work.spec, work.count()
     tied_twice = spec.tied and layout.pp > 1
-    whole = blocks + work.model.mean_table * (1 if spec.tied and not tied_twice else 2) + work.model.final_norm
-    fsdp = work.value_bytes * whole.gathered + 4 * whole.trained
-    if work.memory.reshard:  # The blocks are gathered again for the backward pass.
-        fsdp = work.shape.micro_batches * (fsdp + work.value_bytes * blocks.gathered)
+    ends = work.model.mean_table * (1 if spec.tied and not tied_twice else 2) + work.model.final_norm
+    whole = work.model.mean_size(range(len(spec.layers))) + ends
     table_gradient = 0 if work.adapted else 4 * spec.vocab_size * spec.hidden_size / layout.tp / work.shards
     # A pipeline's ranks share these totals out between them.
     totals = {
@@ -21,10 +19,23 @@ def traffic(work: Work) -> dict[str, float]:
         "ring": sum(_ring(work, *kind) for kind in kinds),
         "pp": 2 * (len(work.stages) - 1) * work.shape.micro_batches * work.stream_bytes
         + tied_twice * 2 * table_gradient,
-        "fsdp": (1 - 1 / work.shards) * fsdp,
+        "fsdp": (1 - 1 / work.shards) * _fsdp(work, whole, ends),
         "replicas": 2 * (1 - 1 / layout.replicas) * 4 * whole.trained / work.shards,
     }
     return {axis: total / layout.pp for axis, total in totals.items()}
+
+
+def _fsdp(work: Work, whole: Footprint, ends: Footprint) -> float:
+    """Counts the bytes that are gathered and reduced. A frozen weight that is not resharded is gathered only once."""
+    memory, model, count = work.memory, work.model, work.shape.micro_batches
+    layers = work.last(memory.reshard_weights_layers)
+    blocks, tables = model.mean_size(layers), ends * bool(layers)
+    replayed = sum(model.blocks[layer].mean_size.gathered for layer in work.replayed if layer in layers)
+    each_time = 2 * blocks.gathered + tables.gathered + replayed  # A block is gathered again for its backward pass.
+    gathered = whole.trained - blocks.trained - tables.trained + count * each_time
+    layers = work.last(memory.reshard_gradients_layers)
+    reduced = whole.trained + (count - 1) * (model.mean_size(layers).trained + ends.trained * bool(layers))
+    return work.value_bytes * gathered + 4 * reduced
 
 
 def tp_collectives(work: Work) -> int:
@@ -36,11 +47,12 @@ def tp_collectives(work: Work) -> int:
 def _collectives(work: Work, block: BlockWork, count: LayerCounts, learns: bool) -> list[int]:
     """Counts the collectives of each of `block.linears`, over all layers of its kind."""
     column, row, again, layer = 2 + learns, 2, count.recomputed, block.layer
+    replays = work.replays(block)
     mixer_in = column * count.whole * _projections(block, work.overlapped(block).groups)
-    recomputed = again * (column + 1 + (not layer.mixer.ends_in_matmul)) + count.bare
+    recomputed = again * (column + 1 + (not layer.mixer.ends_in_matmul)) + count.bare + replays
     mixer_in += recomputed * _projections(block, work.grouped(block).groups)
-    ffn_out = row * count.total + again * (not layer.ends_in_matmul)
-    return [mixer_in, row * count.total + again, column * count.total + again, ffn_out]
+    ffn_out = row * count.total + again * (not layer.ends_in_matmul) + replays
+    return [mixer_in, row * count.total + again + replays, column * count.total + again + replays, ffn_out]
 
 
 def _projections(block: BlockWork, groups: int) -> int:
@@ -71,14 +83,14 @@ def _tp(work: Work) -> float:
 
 def _norm_statistics(work: Work, block: BlockWork, count: LayerCounts) -> int:
     """Returns the bytes that are summed for QK norms that span the heads: two fp32 numbers a token, in each pass."""
-    passes = 2 * count.whole + count.recomputed * 4 + count.bare
+    passes = 2 * count.whole + count.recomputed * 4 + count.bare + work.replays(block)
     return block.qk_norm_spans_heads * passes * 2 * 4 * work.tokens
 
 
 def _all_to_all(work: Work, block: BlockWork, count: LayerCounts) -> float:
     whole, grouped = work.overlapped(block).exchanged, work.grouped(block).exchanged
     heads = count.whole * 4 * (whole.query + whole.kv) + count.with_attention * (5 * grouped.query + 6 * grouped.kv)
-    heads += count.bare * (7 * grouped.query + 8 * grouped.kv)
+    heads += count.bare * (7 * grouped.query + 8 * grouped.kv) + work.replays(block) * 2 * (grouped.query + grouped.kv)
     # A recomputed layer also sends one fp32 number for each token and head, in place of attention's output.
     heads += count.recomputed * grouped.query * 4 / (block.layer.mixer.head_dim * work.value_bytes)
     return heads * _head_bytes(work, block)
@@ -91,7 +103,7 @@ def _ring(work: Work, block: BlockWork, count: LayerCounts) -> float:
     keys, gradients = (0.75, 0.75) if work.config.parallel.ring_mode == "p2p" else (1, 4 / work.value_bytes)
     whole, grouped = work.overlapped(block).exchanged.kv, work.grouped(block).exchanged.kv
     heads = (count.whole * whole + count.with_attention * grouped) * (2 * keys + gradients)
-    heads += count.bare * grouped * (3 * keys + gradients)
+    heads += grouped * (count.bare * (3 * keys + gradients) + work.replays(block) * keys)
     return (work.layout.ring - 1) * 2 * heads * _head_bytes(work, block)
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from ...models.memory import MemoryOptions
 from ...models.settings import ByValue
 from ...models.spec import ModelSpec
-from ...parallel_state.layout import SHARD_AXES, Layout
+from ...parallel_state.layout import SHARD_AXES, Layout, overlap
 from ..config.schema import Config
 from .block import BlockWork, Footprint, HeadPlan, Sharding
 from .fit import BatchShape, stage_layers
@@ -71,12 +71,25 @@ class Work:
         layers = range(len(self.spec.layers)) if layers is None else layers
         return self.model.count(layers, self.memory.keep_attention_layers, self.memory.recompute_layers)
 
-    def held(self, pp_rank: int) -> Footprint:
-        """Returns all of a pipeline rank's weights."""
+    def held(self, pp_rank: int, last_layers: int | None = None) -> Footprint:
+        """Returns a pipeline rank's weights: all, or those of the model's `last_layers` and the tables with them."""
         first, last = pp_rank == 0, pp_rank == self.layout.pp - 1
         tables = (first or last) if self.spec.tied else first + last
-        ends = self.model.table * tables + self.model.final_norm * last
-        return sum(map(self.model.size, self.stages[pp_rank :: self.layout.pp]), ends)
+        ends = (self.model.table * tables + self.model.final_norm * last) * (last_layers != 0)
+        among = self.last(len(self.spec.layers) if last_layers is None else last_layers)
+        return sum((self.model.size(overlap(stage, among)) for stage in self.stages[pp_rank :: self.layout.pp]), ends)
+
+    def last(self, count: int) -> range:
+        return range(len(self.spec.layers) - count, len(self.spec.layers))
+
+    @cached_property
+    def replayed(self) -> list[int]:
+        """Lists the layers that run forward once more, since the next one does not keep its input."""
+        stages = self.stages if self.memory.keep_inputs_every > 1 else []
+        return [layer for stage in stages for segment in self.memory.segments(stage) for layer in segment[:-1]]
+
+    def replays(self, block: BlockWork) -> int:
+        return sum(self.model.blocks[layer] is block for layer in self.replayed)
 
     def grouped(self, block: BlockWork) -> HeadPlan:
         """Tells how recomputed layers exchange their heads."""

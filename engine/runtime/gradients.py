@@ -1,32 +1,23 @@
-"""What is left to do with the gradients once FSDP has reduced them. All of it happens once a step, on fp32 shards."""
+"""What is left to do with the gradients once they are reduced. All of it happens once a step, on fp32 shards."""
 
 import torch
 from torch import Tensor
 
-from ...models.parameters import local
 from ...models.spec import EMBEDDING, Param
 from ...parallel_state.collectives import all_reduce, all_to_all
-from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
+from .sharding import Sharding
 
 
 class Gradients:
-    def __init__(
-        self, weights: dict[str, torch.nn.Parameter], params: dict[str, Param], groups: ProcessGroupManager, tied: bool
-    ) -> None:
-        self._weights, self._groups = weights, groups
-        self._on_every_tp_rank = [name for name in weights if params[name].tp_dim is None]
+    def __init__(self, sharding: Sharding, params: dict[str, Param], groups: ProcessGroupManager, tied: bool) -> None:
+        self.shards, self._groups = sharding.gradients, groups
+        self._on_every_tp_rank = [name for name in sharding.shards(learns=True) if params[name].tp_dim is None]
         self._tied_across_stages = tied and groups.pp.size > 1
-
-    @torch.no_grad()
-    def shards(self) -> dict[str, Tensor]:
-        return {name: local(weight.grad) for name, weight in self._weights.items() if weight.grad is not None}
 
     def complete(self) -> None:
         """Sums the parts that copies of one parameter hold."""
         shards = self.shards()
-        if unused := self._weights.keys() - shards.keys():
-            raise Refusal(f"{min(unused)} gets no gradient. Use it in its sublayer, or take it out of `params`.")
         if self._groups.tp.size > 1 and self._on_every_tp_rank:
             parts = [shards[name].view(-1) for name in self._on_every_tp_rank]
             totals = all_reduce(torch.cat(parts), self._groups.tp).split([len(part) for part in parts])
@@ -48,7 +39,3 @@ class Gradients:
         # By rows first: in one fp32 sum over millions of elements, the small ones get lost.
         rows = [torch.linalg.vector_norm(shard, dim=-1).view(-1) for shard in counted]
         return torch.cat([*rows, torch.zeros(1, device=groups.device)]).double().square().sum()
-
-    def clear(self) -> None:
-        for weight in self._weights.values():
-            weight.grad = None

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from ...models.batch import MicroBatch
 from ...models.decoder import Decoder
@@ -27,18 +26,12 @@ def report_progress(model: Decoder, beat: Callable[[], None]) -> None:
 
 
 class Accumulation:
-    def __init__(self, model: Decoder, reshard: bool) -> None:
-        self._model, self._reshard = model, reshard
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
 
     def run(self, batches: list[MicroBatch]) -> None:
-        """The gradients are left on FSDP's shards, and the losses on the micro-batches."""
-        fsdp = cast(FSDPModule, self._model)
+        """The gradients are left with the sharding, and the losses on the micro-batches."""
         for batch in batches:
-            last = batch is batches[-1]
-            fsdp.set_is_last_backward(last or self._reshard)
-            fsdp.set_reshard_after_backward(last or self._reshard)
-            fsdp.set_requires_gradient_sync(last or self._reshard)
-            fsdp.set_requires_all_reduce(last)  # Replicas meet once a step.
             self._model(None, batch).backward()
 
 

@@ -7,7 +7,6 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from ...models.decoder import Decoder
 from ...models.execution import Execution
@@ -19,7 +18,7 @@ from ..plan.fit import stage_layers
 from .batches import Batcher, StepBatch
 from .passes import report_progress
 from .setup import Runtime
-from .sharding import shard
+from .sharding import Sharding
 
 Fill = Callable[[dict[str, Piece]], None]
 
@@ -56,12 +55,10 @@ class ShardedModel:
         self.batcher, self.params = Batcher(config, self.groups), config.params()
         own = range(self.groups.pp.rank, len(stage_layers(config)), self.groups.pp.size)
         self.stages = [build_stage(config, runtime.execution, stage) for stage in own]
+        self.sharding = Sharding(self.stages, self.params, config.model.num_hidden_layers, runtime.execution)
+        self.weights, self.frozen = self.sharding.shards(learns=True), self.sharding.shards(learns=False)
         for stage in self.stages:
-            shard(stage, self.groups, self.dtype, runtime.execution.memory.reshard)
             report_progress(stage, beat)
-        named = {name: weight for stage in self.stages for name, weight in stage.named_weights().items()}
-        self.weights = {name: weight for name, weight in named.items() if weight.requires_grad}
-        self.frozen = {name: weight for name, weight in named.items() if not weight.requires_grad}
 
     def weight_pieces(self) -> dict[str, Piece]:
         """Returns this rank's shards of the weights that learn."""
@@ -72,6 +69,7 @@ class ShardedModel:
         return {name: piece_of(tensor, self.params[name], self.groups) for name, tensor in tensors.items()}
 
     def fill_frozen(self, fill: Fill) -> None:
+        self.sharding.release(frozen_too=True)
         fill(self.pieces(self.frozen))
         for stage in self.stages:
             fill_packed(stage, self.dtype, fill)
@@ -80,10 +78,7 @@ class ShardedModel:
     def score(self, batch: StepBatch) -> list[Scores]:
         """Runs each micro-batch forward. Only some ranks give scores, so that each token is on one rank."""
         scores = list(self._forward(batch))
-        # FSDP leaves weights gathered for a backward pass; they would be stale after the next update.
-        for module in (module for stage in self.stages for module in stage.modules()):
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        self.sharding.release()
         return scores if self.groups.tp.rank == 0 else []
 
     def _forward(self, batch: StepBatch) -> Iterator[Scores]:

@@ -44,16 +44,20 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
 
 def _memory(runtime: Runtime) -> list[str]:
     memory, groups = runtime.execution.memory, runtime.plan.work.head_groups
+    sharded = runtime.groups.shard.size > 1
     used = {
         "all activations kept": not memory.recompute_layers,
         f"{memory.recompute_layers} layers recomputed": memory.recompute_layers,
         f"attention kept in {memory.keep_attention_layers}": memory.keep_attention_layers,
+        f"one input in {memory.keep_inputs_every} kept": memory.keep_inputs_every > 1,
         f"{groups} head groups": groups > 1,
         f"tiles of {memory.tile_tokens:,}": memory.tile_tokens,
         f"loss in tiles of {memory.loss_tile_tokens:,}": True,
         "activations offloaded": memory.offload_activations,
         "optimizer offloaded": memory.offload_optimizer,
-        f"weights gathered once a {'micro-batch' if memory.reshard else 'step'}": runtime.groups.shard.size > 1,
+        f"weights resharded in {memory.reshard_weights_layers} layers": memory.reshard_weights_layers,
+        f"gradients resharded in {memory.reshard_gradients_layers} layers": sharded and memory.reshard_gradients_layers,
+        "weights gathered once a step": sharded and not memory.reshard_weights_layers,
     }
     return [text for text, on in used.items() if on]
 

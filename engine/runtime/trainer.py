@@ -35,7 +35,7 @@ class Trainer(ShardedModel):
     def __init__(self, config: Config, runtime: Runtime, beat: Callable[[], None] = lambda: None) -> None:
         super().__init__(config, runtime, beat)
         memory, spec = runtime.execution.memory, config.model.spec
-        self.gradients = Gradients(self.weights, self.params, self.groups, spec.tied and not config.lora.rank)
+        self.gradients = Gradients(self.sharding, self.params, self.groups, spec.tied and not config.lora.rank)
         self.optimizer = ShardedOptimizer(
             config.optimizer, self.weights, self.params, self.groups, memory.offload_optimizer, runtime.backends.adam
         )
@@ -43,18 +43,17 @@ class Trainer(ShardedModel):
         self._passes = (
             Pipeline(self.stages, self.groups, self.batcher.shape, config.model.hidden_size, self.dtype)
             if self.groups.pp.size > 1
-            else Accumulation(self.stages[0], memory.reshard)
+            else Accumulation(self.stages[0])
         )
 
     def compute_gradients(self, batch: StepBatch, report: Callable[[], Sequence[float]] = tuple) -> Totals:
         """Runs all passes of a step. The host waits for the device once, at the end, and `report` rides along."""
         groups, device = self.groups, self.groups.device
-        self.gradients.clear()
         own_targets = sum(micro.target_count for micro in batch.micro_batches) * (groups.index("pp", "tp") == 0)
         targets = all_reduce(torch.full([1], own_targets, device=device), groups.world)
         weight = 1 / targets[0].clamp(min=1)
         micro_batches = [micro.to(device, weight) for micro in batch.micro_batches]
-        with backward_in_this_thread():
+        with backward_in_this_thread(), self.sharding.step(len(micro_batches)):
             self._passes.run(micro_batches)
         self.gradients.complete()
 

@@ -1,6 +1,6 @@
 """Megatron's column- and row-parallel linears, as functions of plain tensors.
 
-So several linears can share one matmul, and compiled code sees no modules and no DTensors.
+So several linears can share one matmul, and compiled code sees no modules.
 """
 
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ class Linear(NamedTuple):
     adapter_a: Tensor | None = None
     adapter_b: Tensor | None = None
     first_column: int = 0  # A packed weight starts at a whole block, and so may have columns before this one.
+    has_main_grad: bool = False
 
     def outputs(self, span: slice) -> "Linear":
         weight, bias, adapter_b = (x if x is None else x[span] for x in (self.weight, self.bias, self.adapter_b))
@@ -50,20 +51,21 @@ class Ops:
         """Maps [tokens / tp, in] to [tokens, out / tp] for each linear, with one gather and one matmul."""
         tp, weights = (self.tp.size, self.tp.rank, self.tp.name), [linear.weight for linear in linears]
         skip = self.skipped == "column"
-        joined = column_matmul(x, weights, *tp, self.fp8, skip)
+        to_main_grad = x.requires_grad and all(linear.has_main_grad for linear in linears)
+        joined = column_matmul(x, weights, *tp, self.fp8, to_main_grad, skip)
         outputs = []
         for y, linear in zip(joined.split([len(weight) for weight in weights], dim=1), linears, strict=True):
             if linear.adapter_a is not None:
-                y = y + column_matmul(x @ linear.adapter_a.T, [linear.adapter_b], *tp, "off", skip)
+                y = y + column_matmul(x @ linear.adapter_a.T, [linear.adapter_b], *tp, "off", False, skip)
             outputs.append(y if linear.bias is None else y + linear.bias)
         return outputs
 
     def row(self, x: Tensor, linear: Linear) -> Tensor:
         """Maps [tokens, in / tp] to [tokens / tp, out]."""
-        tp = self.tp.size, self.tp.rank, self.tp.name
-        y = row_matmul(x, linear.weight, linear.first_column, *tp, self.fp8, self.skipped == "row")
+        tp, to_main_grad = (self.tp.size, self.tp.rank, self.tp.name), x.requires_grad and linear.has_main_grad
+        y = row_matmul(x, linear.weight, linear.first_column, *tp, self.fp8, to_main_grad, self.skipped == "row")
         if linear.adapter_b is not None:
-            y = y + row_matmul(x, linear.adapter_a, 0, *tp, "off", False) @ linear.adapter_b.T
+            y = y + row_matmul(x, linear.adapter_a, 0, *tp, "off", False, False) @ linear.adapter_b.T
         return y if linear.bias is None else y + linear.bias
 
     def sum_over_tp(self, x: Tensor) -> Tensor:

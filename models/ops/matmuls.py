@@ -1,10 +1,14 @@
 """The two tensor-parallel matmuls, each with its collectives and its backward pass.
 
 They are torch operators, so a compiled region runs exactly this code. That fixes what is saved: a column linear keeps
-only its own share of the tokens and its separate weights, and gathers and joins them again in the backward pass. A
-frozen weight keeps no tokens, and a 4-bit one is unpacked for each use.
+only its own share of the tokens, and gathers them again in the backward pass. A frozen weight keeps no tokens, and a
+4-bit one is unpacked for each use.
+
+With `to_main_grad`, the backward pass adds the weights' gradients to their `MainGrad`, and gives autograd none. The
+compiler does not know of that, so it is only for a call whose input needs a gradient: that keeps the operator alive.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +18,7 @@ from ...parallel_state.collectives import all_gather, all_reduce, reduce_scatter
 from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import Group
 from . import fp8, nf4
+from .main_grad import add_gradient, add_product, main_grad_of
 
 # A collective is cut into slices, each of which travels beside another's matmul. Thinner ones would idle a GPU.
 MOST_SLICES, THINNEST_SLICE = 4, 1024
@@ -24,9 +29,38 @@ def _slices(size: int, tp: Group) -> list[slice]:
     return [slice(part.start, part.stop) for part in even_parts(range(size), max(count, 1))]
 
 
+def _joined(weights: list[Tensor]) -> list[Tensor]:
+    """Returns one view of all the weights if they lie end to end, as gathered ones do, and otherwise each."""
+    first = weights[0]
+    if len(weights) == 1 or not all(
+        a.untyped_storage() is b.untyped_storage()
+        and a.is_contiguous()
+        and b.is_contiguous()
+        and a.storage_offset() + a.numel() == b.storage_offset()
+        for a, b in pairwise(weights)
+    ):
+        return weights
+    return [first.as_strided([sum(map(Tensor.numel, weights))], [1]).view(sum(map(len, weights)), *first.shape[1:])]
+
+
 def _dense(weights: list[Tensor], columns: int, dtype: torch.dtype, first_column: int = 0) -> Tensor:
-    joined = weights[0] if len(weights) == 1 else torch.cat(weights)
+    parts = _joined(weights)
+    joined = parts[0] if len(parts) == 1 else torch.cat(parts)
     return nf4.dequantize(joined, columns, dtype, first_column) if joined.dtype == torch.uint8 else joined
+
+
+def _weight_gradient(grad: Tensor, x: Tensor, weights: list[Tensor], backend: str, to_main_grad: bool) -> Tensor:
+    if not to_main_grad:
+        return fp8.weight_gradient(grad, x, backend)
+    parts = _joined(weights)
+    sizes = [len(part) for part in parts]
+    if backend == "off":
+        for part, columns in zip(parts, grad.split(sizes, dim=1), strict=True):
+            add_product(*main_grad_of(part).claim(part), columns.T, x)
+    else:
+        for part, rows in zip(parts, fp8.weight_gradient(grad, x, backend).split(sizes), strict=True):
+            add_gradient(part, rows)
+    return grad.new_empty(0)
 
 
 def _gathered_times(x: Tensor, matrix: Tensor, tp: Group) -> Tensor:
@@ -44,7 +78,14 @@ def _gathered_times(x: Tensor, matrix: Tensor, tp: Group) -> Tensor:
 
 @torch.library.custom_op("ithaca::column_matmul", mutates_args=())
 def column_matmul(
-    x: Tensor, weights: list[Tensor], size: int, rank: int, name: str, backend: str, gradient_only: bool
+    x: Tensor,
+    weights: list[Tensor],
+    size: int,
+    rank: int,
+    name: str,
+    backend: str,
+    to_main_grad: bool,
+    gradient_only: bool,
 ) -> Tensor:
     """Maps [tokens / tp, in] to [tokens, out / tp]. With `gradient_only` the result is zeros, and costs no matmul."""
     if gradient_only:
@@ -59,18 +100,34 @@ def column_matmul(
 
 @torch.library.custom_op("ithaca::column_matmul_backward", mutates_args=())
 def _column_backward(
-    grad: Tensor, x: Tensor | None, weights: list[Tensor], inputs: int, size: int, rank: int, name: str, backend: str
+    grad: Tensor,
+    x: Tensor | None,
+    weights: list[Tensor],
+    inputs: int,
+    size: int,
+    rank: int,
+    name: str,
+    backend: str,
+    to_main_grad: bool,
 ) -> tuple[Tensor, Tensor]:
     tp = Group(size, rank, name)
     tokens = None if x is None else all_gather(x, tp)  # Each collective runs beside the other matmul.
     grad_x = reduce_scatter(fp8.input_gradient(grad, _dense(weights, inputs, grad.dtype), backend), tp)
-    grad_weight = fp8.weight_gradient(grad, tokens.wait(), backend) if tokens else grad.new_empty(0)
+    grad_weight = _weight_gradient(grad, tokens.wait(), weights, backend, to_main_grad) if tokens else grad.new_empty(0)
     return grad_x.wait(), grad_weight
 
 
 @torch.library.custom_op("ithaca::row_matmul", mutates_args=())
 def row_matmul(
-    x: Tensor, weight: Tensor, first_column: int, size: int, rank: int, name: str, backend: str, gradient_only: bool
+    x: Tensor,
+    weight: Tensor,
+    first_column: int,
+    size: int,
+    rank: int,
+    name: str,
+    backend: str,
+    to_main_grad: bool,
+    gradient_only: bool,
 ) -> Tensor:
     """Maps [tokens, in / tp] to [tokens / tp, out]. With `gradient_only` the result is zeros, and costs no matmul."""
     if gradient_only:
@@ -92,6 +149,7 @@ def _row_backward(
     rank: int,
     name: str,
     backend: str,
+    to_main_grad: bool,
 ) -> tuple[Tensor, Tensor]:
     arriving = all_gather(grad, Group(size, rank, name))
     weight = _dense([weight], inputs, grad.dtype, first_column)
@@ -105,7 +163,7 @@ def _row_backward(
     else:
         grad = arriving.wait()
         grad_x = fp8.input_gradient(grad, weight, backend)
-    return grad_x, grad.new_empty(0) if x is None else fp8.weight_gradient(grad, x, backend)
+    return grad_x, grad.new_empty(0) if x is None else _weight_gradient(grad, x, [weight], backend, to_main_grad)
 
 
 @torch.library.custom_op("ithaca::sum_over_ranks", mutates_args=())
@@ -115,28 +173,29 @@ def sum_over_ranks(x: Tensor, size: int, rank: int, name: str) -> Tensor:
 
 
 def _save_column(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weights, *settings, _ = inputs
+    x, weights, *settings, ctx.to_main_grad, _ = inputs
     ctx.settings = x.shape[1], *settings
     ctx.save_for_backward(x if weights[0].requires_grad else None, *weights)
 
 
 def _column_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, *weights = ctx.saved_tensors
-    grad_x, joined = _column_backward(grad, x, weights, *ctx.settings)
-    grad_weights = [None] * len(weights) if x is None else list(joined.split([len(weight) for weight in weights]))
-    return grad_x, grad_weights, *[None] * 5
+    grad_x, joined = _column_backward(grad, x, weights, *ctx.settings, ctx.to_main_grad)
+    if x is None or ctx.to_main_grad:
+        return grad_x, [None] * len(weights), *[None] * 6
+    return grad_x, list(joined.split([len(weight) for weight in weights])), *[None] * 6
 
 
 def _save_row(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, *settings, _ = inputs
+    x, weight, *settings, ctx.to_main_grad, _ = inputs
     ctx.settings = x.shape[1], *settings
     ctx.save_for_backward(x if weight.requires_grad else None, weight)
 
 
 def _row_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, weight = ctx.saved_tensors
-    grad_x, grad_weight = _row_backward(grad, x, weight, *ctx.settings)
-    return grad_x, None if x is None else grad_weight, *[None] * 6
+    grad_x, grad_weight = _row_backward(grad, x, weight, *ctx.settings, ctx.to_main_grad)
+    return grad_x, None if x is None or ctx.to_main_grad else grad_weight, *[None] * 7
 
 
 column_matmul.register_autograd(_column_gradients, setup_context=_save_column)
@@ -153,10 +212,14 @@ sum_over_ranks.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 
 @_column_backward.register_fake
-def _(grad: Tensor, x: Tensor | None, weights: list[Tensor], inputs: int, size: int, *_: Any) -> tuple[Tensor, Tensor]:
-    return grad.new_empty(len(grad) // size, inputs), grad.new_empty([0] if x is None else [grad.shape[1], inputs])
+def _(grad: Tensor, x: Tensor | None, weights: Any, inputs: int, size: int, *rest: Any) -> tuple[Tensor, Tensor]:
+    to_main_grad = rest[-1]
+    shape = [0] if x is None or to_main_grad else [grad.shape[1], inputs]
+    return grad.new_empty(len(grad) // size, inputs), grad.new_empty(shape)
 
 
 @_row_backward.register_fake
-def _(grad: Tensor, x: Tensor | None, weight: Tensor, inputs: int, _: int, size: int, *__: Any) -> tuple[Tensor, ...]:
-    return grad.new_empty(len(grad) * size, inputs), grad.new_empty([0] if x is None else [len(weight), inputs])
+def _(grad: Tensor, x: Tensor | None, weight: Tensor, inputs: int, _: int, size: int, *rest: Any) -> tuple[Tensor, ...]:
+    to_main_grad = rest[-1]
+    shape = [0] if x is None or to_main_grad else [len(weight), inputs]
+    return grad.new_empty(len(grad) * size, inputs), grad.new_empty(shape)

@@ -157,10 +157,10 @@ def _place(stack):
 
 @cache
 def _name_of(code):
-    """Of the frames that say what a launch is for: the product's, FSDP's and the pipeline's."""
+    """Of the frames that say what a launch is for: the product's and the pipeline's."""
     path = Path(code.co_filename)
-    if path.parent.name in ("_fully_shard", "pipelining"):
-        return f"{path.parent.name.replace('_fully_shard', 'fsdp')}:{code.co_name}"
+    if path.parent.name == "pipelining":
+        return f"pipelining:{code.co_name}"
     if any(path.is_relative_to(ROOT / package) for package in ("parallel_state", "models", "engine")):
         return f"{path.relative_to(ROOT).with_suffix('')}:{code.co_name}"
     return None

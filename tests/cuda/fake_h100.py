@@ -13,7 +13,6 @@ import functools
 import itertools
 import os
 import re
-import sys
 import types
 import warnings
 from unittest import mock
@@ -356,8 +355,6 @@ def _body_of(func):
     """The operators that are only Python, or other operators, on a GPU too."""
     if func.namespace == "ithaca":
         return torch._library.custom_ops._maybe_get_opdef(func)._init_fn
-    if func.name() == "fsdp::all_gather_copy_in":
-        return sys.modules["torch.distributed.fsdp._fully_shard._fsdp_collectives"].all_gather_copy_in_cuda
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
     if func.namespace == "aten" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA"):
         return functools.partial(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)

@@ -54,7 +54,7 @@ def trace_rank(config, ranks, rank, micro_batches, document_tokens=None):
             trainer.compute_gradients(replace(batch, micro_batches=kept))
             trainer.update(config.optimizer.lr, CLIPPED_NORM)
     del trainer
-    gc.collect()  # FSDP's modules form cycles
+    gc.collect()  # a model and its sharding form cycles
     return trace
 
 

@@ -17,6 +17,7 @@ OVERWRITING = {"copy_", "_foreach_copy_", "zero_", "fill_", "normal_"}
 MATMULS = {"mm": 0, "addmm": 1, "addmm_": 1, "bmm": 0, "_scaled_mm": 0}  # where the left operand stands
 # These touch as many elements of their first argument as they give or take, however large it is.
 SPARSE = {"gather": "result", "embedding": "result", "index": "result", "index_select": "result", "scatter_": "src"}
+SPARSE |= {"index_copy_": "source", "index_add_": "source"}
 ATTENTION = {
     "_flash_attention_forward": ("flash2", 4),
     "_flash_attention_backward": ("flash2", 8),
@@ -49,6 +50,8 @@ def accesses(func, args, kwargs, result):
         if name == "_fused_adamw_" and argument.name == "grads":  # it stores them only if it has scaled them
             is_written = given.get("grad_scale") is not None
         is_output = argument.kwarg_only or name in OVERWRITING or given.get("beta") == 0
+        if argument.name == "self" and not is_written and given.get("beta") == 0:
+            continue
         writes += tensors * is_written
         reads += tensors * (not (is_written and is_output) and name not in SHAPE_ONLY)
     return reads, writes + (tensors_in(result) if not any(each.alias_info for each in schema.returns) else [])
@@ -75,7 +78,9 @@ def work_of(func, args, kwargs, reads, writes, values_of):
             bounds = [values_of(given[side]) for side in ("cum_seq_q", "cum_seq_k")]
         return attention_work(kernel, flops, q, reads + writes, bounds, given.get("is_causal", False), window)
     if name in SPARSE:
-        return Work(bytes=touched_bytes(reads[1:]) + 2 * touched_bytes([given.get(SPARSE[name], writes[0])]))
+        others = [x for x in reads[1:] if x is not given.get("source")]
+        passes = 3 if name == "index_add_" else 2
+        return Work(bytes=touched_bytes(others) + passes * touched_bytes([given.get(SPARSE[name], writes[0])]))
     if name == "_fused_adamw_":
         for tensors in zip(*args[:4], strict=True):
             if not all(x.is_contiguous() and x.shape == tensors[0].shape for x in tensors):

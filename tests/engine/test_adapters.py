@@ -58,7 +58,8 @@ def test_a_4_bit_base_computes_as_its_dequantised_weights(name, mode):
 def held_bytes(config):
     trainer = Trainer(config, start_runtime(config, Job()))
     moments = [piece.data for piece in trainer.optimizer.pieces().values()]
-    return sum(x.numel() * x.element_size() for x in [*trainer.stages[0].state_dict().values(), *moments])
+    held = [*trainer.weights.values(), *trainer.frozen.values(), *trainer.stages[0].buffers()]
+    return sum(x.numel() * x.element_size() for x in [*held, *moments])
 
 
 @pytest.mark.parametrize(("quantize", "bits"), [("none", 16), ("nf4", 4.5)])

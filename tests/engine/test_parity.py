@@ -185,6 +185,9 @@ def test_z_loss():
         {"offload_activations": True},
         {"offload_optimizer": True},
         {"reshard": True},
+        {"reshard_weights_layers": 1},
+        {"reshard_gradients_layers": 1},
+        {"keep_inputs_every": 2},
     ],
     ids=lambda memory: " ".join(f"{key}={value}" for key, value in memory.items()),
 )

@@ -105,7 +105,7 @@ def operators_of_the_passes(config):
     trainer = start_trainer(config, loud_weights(config))
     batch = trainer.batcher([make_sample(config, np.random.default_rng(0), [100])], 0)
     trainer.compute_gradients(batch)
-    with LargestTensor() as seen:
+    with LargestTensor() as seen, trainer.sharding.step(len(batch.micro_batches)):
         trainer._passes.run(batch.micro_batches)
     return seen.operators, seen.elements
 

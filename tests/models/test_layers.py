@@ -44,7 +44,7 @@ def check_against_megatron():
     logits = theirs[3](F.rms_norm(expected, [8], eps=1e-6))[0]
     expected_loss = tensor_parallel.vocab_parallel_cross_entropy(logits, targets[:, None]).mean()
     expected_loss.backward()
-    [wide] = ops.column(VocabParallelEmbedding(ours[0][0], 20, groups.tp)(tokens), Linear(*ours[1]))
+    [wide] = ops.column(VocabParallelEmbedding(ours[0][0], 20, groups.tp)(torch.empty(0), tokens), Linear(*ours[1]))
     hidden = ops.row(wide.tanh(), Linear(*ours[2]))
     head_loss = HeadLoss(vocab_size=20, first_id=10 * groups.rank, norm=Norm(1e-6), ops=Ops(groups.tp), tile_tokens=6)
     loss = head_loss(hidden, torch.ones(8), ours[3][0], Targets(targets, targets, torch.tensor(1 / 14))).objective

@@ -8,7 +8,7 @@ import torch
 from ithaca.engine import Optimizer, Shard, Step
 from ithaca.models import GatedMlp, LossTerm, Mixer, Norm, Param, SoftmaxAttention, SublayerKeys, column, register, row
 from ithaca.models.contracts import check_contracts
-from ithaca.models.loss import HeadLoss
+from ithaca.models.loss import HeadLoss, Targets
 from ithaca.parallel_state import Refusal
 from tests.oracle import make_config
 
@@ -111,5 +111,9 @@ def test_the_head_uses_a_norm_of_the_familys_own():
             return 2 * super().__call__(x, weight, ops)
 
     x, head, ids = torch.ones(1, 2), torch.tensor([[1.0, 0], [0, 0]]), torch.tensor([0])
-    found = HeadLoss(vocab_size=2, first_id=0, norm=Doubled(0)).scores(x, torch.ones(2), head, ids).losses
+    found = (
+        HeadLoss(vocab_size=2, first_id=0, norm=Doubled(0))
+        .scores(x, torch.ones(2), head, Targets(ids, ids, torch.ones(())))
+        .losses
+    )
     assert found.item() == pytest.approx(-torch.tensor(2.0).sigmoid().log().item())

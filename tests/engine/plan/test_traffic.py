@@ -18,6 +18,7 @@ MEMORIES = [
     {"mode": "lean"},
     {"mode": "smallest", "tile_tokens": 24, "loss_tile_tokens": 24},
     {"mode": "lean", "recompute_layers": 2, "keep_attention_layers": 1, "head_groups": 2, "reshard": False},
+    {"keep_inputs_every": 2, "reshard_weights_layers": 2, "reshard_gradients_layers": 1},
 ]
 ODD_HEADS = {"model_type": "qwen2", "num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 30}
 
@@ -28,7 +29,7 @@ def fill(pieces):
 
 
 def counted_step(config):
-    """The second step's bytes by axis: a pipeline's first step also agrees on shapes."""
+    """The second step's bytes by axis: the first also gathers frozen weights, and agrees on a pipeline's shapes."""
     runtime = start_runtime(config, Job())
     groups, trainer, sent = runtime.groups, Trainer(config, runtime), Counter()
     trainer.fill_frozen(fill)
@@ -60,7 +61,7 @@ def counted_step(config):
         return group, tensor.nbytes * (op is dist.isend)
 
     batch = trainer.batcher(uneven_samples(config), 0)
-    if groups.pp.size > 1:
+    if groups.pp.size > 1 or config.lora.rank:
         trainer.compute_gradients(batch)
     with (
         counting("all_to_all_single", all_to_all),
@@ -100,10 +101,14 @@ def test_the_formulas_give_what_ranks_send(ranks, parallel, model, dtype):
         "data": {"seq_len": 48, "document_mask": False},
         "train": {"dtype": dtype, "micro_batch": 1, "global_batch": 8 if "replicas" in parallel else 2},
     }
-    configs = [make_config(memory=memory, **sections) for memory in MEMORIES]
+    configs = [
+        make_config(memory=memory, **sections) for memory in MEMORIES[: 4 if "pp_interleave" in parallel else None]
+    ]
     if "tp" in parallel or "replicas" in parallel or "pp_interleave" in parallel:
         loras = [{"rank": 4}, {"rank": 4, "targets": ["k_proj", "down_proj"], "quantize": "nf4"}]
         configs += [make_config(memory=MEMORIES[3], lora=lora, **sections) for lora in loras]
+    if "replicas" in parallel:
+        configs.append(make_config(memory=MEMORIES[4], lora={"rank": 4}, **sections))
     if "sp" in parallel:
         configs.append(make_config(**sections | {"parallel": parallel | {"sp_overlap": 2}}))
     for config, by_rank in zip(configs, zip(*run_ranks(ranks, counted_steps, configs), strict=True), strict=True):
