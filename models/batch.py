@@ -17,7 +17,7 @@ NO_TARGET = -100
 class MicroBatch:
     """A stream of documents laid end to end, with targets already shifted, cut down to this rank's tokens.
 
-    The ranks of a tp group hold the same tokens. It is no dataclass, so that FSDP passes it through untouched.
+    The ranks of a tp group hold the same tokens.
     """
 
     def __init__(
@@ -33,7 +33,9 @@ class MicroBatch:
         ring, share = groups.ring, token_share(len(tokens), groups.layout, groups.ring.rank, groups.sp.rank)
         self.places = places = np.concatenate([np.arange(span.start, span.stop) for span in share])
         own = np.stack([tokens, targets, positions])[:, places]
-        self.target_count = int((own[1] != NO_TARGET).sum())
+        # Each tp rank takes one part of these tokens through the final norm.
+        self.targets_by_part: list[int] = (own[1] != NO_TARGET).reshape(groups.tp.size, -1).sum(1).tolist()
+        self.target_count = sum(self.targets_by_part)
         self.plans = {window: RingPlan(cu_seqlens, window, ring.size, ring.rank) for window in windows}
         self._rows = torch.from_numpy(np.ascontiguousarray(own, dtype=np.int64))
         self.loss_weight = torch.ones(())

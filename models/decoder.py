@@ -42,8 +42,7 @@ class VocabParallelHead(nn.Module):
         )
 
     def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch, output: Output) -> Tensor | Scores:
-        counts = [batch.target_count] if self._tp.size == 1 else None
-        targets = Targets(batch.targets, batch.positions, batch.loss_weight, counts)
+        targets = Targets(batch.targets, batch.positions, batch.loss_weight, batch.targets_by_part)
         if output == "scores":
             return self._loss.scores(x, norm, self.weight, targets)
         loss = self._loss(x, norm, self.weight, targets)
