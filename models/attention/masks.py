@@ -1,19 +1,24 @@
 """Who sees whom, as boundaries on the host. No mask over the sequence is ever built.
 
 A micro-batch is one stream of tokens, cut into documents at `cu_seqlens`. A ring deals the stream out in
-2 × ring chunks, and rank r takes the r-th from each end, which gives every rank the same causal work.
+2 × ring chunks, and rank r takes the r-th from each end, which gives every rank the same causal work. A placement by
+document gives the ranks chunks of its own choosing. The planner counts with this module, so it does not load torch.
 """
+
+from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-
-import torch
-from torch import Tensor
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
 from ...parallel_state.layout import overlap, ring_share
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Mask:
 
     def cu_seqlens_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Returns them as int32 tensors, which are copied once and without making the host wait."""
+        import torch
+
         if device not in self._copies:
             cu_seqlens = [self.cu_seqlens_q, self.cu_seqlens_k]
             on_host = torch.tensor(cu_seqlens, dtype=torch.int32, pin_memory=device.type == "cuda")
@@ -62,31 +69,45 @@ class Block:
 class RingPlan:
     """The work of one ring rank for one micro-batch and window. Blocks that the masks leave empty do not appear."""
 
-    def __init__(self, cu_seqlens: Sequence[int], window: int | None, ring_size: int, rank: int) -> None:
-        self.blocks = [blocks_between(cu_seqlens, window, ring_size, rank, source) for source in range(ring_size)]
+    def __init__(
+        self,
+        cu_seqlens: Sequence[int],
+        window: int | None,
+        ring_size: int,
+        rank: int,
+        shares: Sequence[Sequence[range]] | None = None,
+    ) -> None:
+        """`shares` has each rank's chunks of the stream. By default they are the zigzag of all of it."""
+        shares = shares or [ring_share(cu_seqlens[-1], ring_size, each) for each in range(ring_size)]
+        self.ring_size, self.longest_share = ring_size, max(sum(map(len, share)) for share in shares)
+        self.blocks = [blocks_between(cu_seqlens, window, shares[rank], source) for source in shares]
         self.wanted = [_keys_used(blocks) for blocks in self.blocks]  # This rank reads these of each rank's keys.
         self.offered = [  # Each rank reads these of this rank's keys.
-            _keys_used(blocks_between(cu_seqlens, window, ring_size, reader, rank)) for reader in range(ring_size)
+            _keys_used(blocks_between(cu_seqlens, window, reader, shares[rank])) for reader in shares
         ]
 
 
 def blocks_between(
-    cu_seqlens: Sequence[int], window: int | None, ring_size: int, reader: int, source: int
+    cu_seqlens: Sequence[int], window: int | None, reader: Sequence[range], source: Sequence[range]
 ) -> list[Block]:
-    """Returns the blocks in which `reader`'s queries see `source`'s keys."""
+    """Returns the blocks in which the queries of the chunks in `reader` see the keys of those in `source`."""
     window_left = None if window is None else window - 1
     blocks = []
-    for i, query_chunk in enumerate(ring_share(cu_seqlens[-1], ring_size, reader)):
-        for j, key_chunk in enumerate(ring_share(cu_seqlens[-1], ring_size, source)):
+    for query_chunk, query_shift in _with_shifts(reader):
+        for key_chunk, key_shift in _with_shifts(source):
             if key_chunk.start > query_chunk.start:
                 continue
             on_diagonal = key_chunk == query_chunk
             for block in (_diagonal if on_diagonal else _below_diagonal)(
                 cu_seqlens, window_left, query_chunk, key_chunk
             ):
-                queries = _moved(block.queries, i * len(query_chunk) - query_chunk.start)
-                blocks.append(Block(queries, _moved(block.keys, j * len(key_chunk) - key_chunk.start), block.mask))
+                blocks.append(Block(_moved(block.queries, query_shift), _moved(block.keys, key_shift), block.mask))
     return blocks
+
+
+def _with_shifts(chunks: Sequence[range]) -> list[tuple[range, int]]:
+    """Returns each chunk, and what turns its places in the stream into places among its rank's tokens."""
+    return [(chunk, end - chunk.stop) for chunk, end in zip(chunks, accumulate(map(len, chunks)), strict=True)]
 
 
 def _diagonal(cu_seqlens: Sequence[int], window_left: int | None, chunk: range, _: range) -> list[Block]:

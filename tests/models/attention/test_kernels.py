@@ -22,7 +22,7 @@ from ithaca.models.attention.kernels import (
     cudnn,
     fastest_kernel,
 )
-from ithaca.models.attention.masks import Mask, blocks_between
+from ithaca.models.attention.masks import Mask, RingPlan
 from ithaca.models.self_test import self_test_attention
 from ithaca.parallel_state import torch_private
 from ithaca.parallel_state.errors import Refusal
@@ -96,7 +96,7 @@ def cudnn_shapes(monkeypatch):
 @given(cuts=st.sets(st.integers(1, 279), max_size=4), ring=st.integers(1, 2), window=st.none() | st.integers(1, 200))
 def test_cudnns_share_and_the_rest_make_up_any_ring_block(cudnn_shapes, cuts, ring, window):
     kernel, cu_seqlens = cudnn.Cudnn(CpuFlash(), shortest=33), [0, *sorted(cuts), 280]
-    for block in (block for source in range(ring) for block in blocks_between(cu_seqlens, window, ring, 0, source)):
+    for block in (block for blocks in RingPlan(cu_seqlens, window, ring, 0).blocks for block in blocks):
         torch.testing.assert_close(*kernel_and_dense(kernel, block.mask), atol=1e-5, rtol=1e-5)
 
 
