@@ -3,13 +3,14 @@
 import argparse
 import ctypes
 import gc
+import itertools
 import pkgutil
 import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from .ranks import Ranks, join, serve
+from .ranks import Ranks, answer, await_turn, join
 
 CONTENDERS = {
     "ithaca": "with_ithaca:ithaca",
@@ -19,12 +20,15 @@ CONTENDERS = {
     "deepspeed-zero": "with_deepspeed:deepspeed_peer",
     "megatron-tp": "with_megatron:megatron_tp",
     "megatron-te": "with_megatron:megatron_te",
+    "trl": "with_trl:trl",
 }
 
 
-def start(model: dict[str, Any], arguments: Sequence[str], ranks: int = 2) -> Ranks:
+def start(
+    model: dict[str, Any], arguments: Sequence[str], ranks: int = 2, wrappers: Sequence[Sequence[str]] = ()
+) -> Ranks:
     """A contender for the model with this `config.json`. Each `ask` is a step; all contenders see the same tokens."""
-    return Ranks("benchmarks.measure", model, arguments, ranks)
+    return Ranks("benchmarks.measure", model, arguments, ranks, wrappers=wrappers)
 
 
 def measure(model: dict[str, Any], arguments: Sequence[str], ranks: int = 2, steps: int = 4) -> dict[str, Any]:
@@ -53,21 +57,32 @@ def _arguments() -> argparse.Namespace:
     add("--seq-len", type=int, required=True)
     add("--global-batch", type=int, required=True, help="sequences a step")
     add("--micro-batch", type=int, default=1, help="sequences a forward pass")
+    add("--corpus", choices=["uniform", "skewed", "conversations"], default="uniform", help="see corpora.py")
+    add("--repeat", type=int, default=1, help="give each step's sequences after the first this many times")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--dtype", choices=["bf16", "fp32"], default="fp32")
     add("--compile", action="store_true", help="each block, and the loss")
     add("--malloc", choices=["keep", "tight"], default="keep", help="keep for speed, tight for memory")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="Ithaca: an override")
     add("--checkpointing", action="store_true", help="the peers: recompute each block")
+    add("--attention", choices=["sdpa", "by_document"], default="sdpa", help="the peers: see contenders/documents.py")
     add("--context-parallel", type=int, default=1, help="megatron-te: ranks that share a sequence")
     add("--fp8", action="store_true", help="megatron-te: the blocks' matmuls in FP8")
     add("--zero-stage", type=int, default=3, choices=[1, 2, 3], help="DeepSpeed")
     add("--default-buckets", action="store_true", help="DeepSpeed: keep its default bucket size")
     add("--tiled-loss", action="store_true", help="never hold all logits; for DeepSpeed, TiledFusedLogitsLoss")
+    add("--learned-only", action="store_true", help="trl, or Transformers' --tiled-loss: skip tokens without a target")
     add("--tiled-mlp", action="store_true", help="DeepSpeed: TiledMLP")
     add("--loss-tile", type=int, default=128, help="tokens a tile of --tiled-loss")
     add("--mlp-tile", type=int, default=1024, help="tokens a tile of --tiled-mlp")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.corpus != "uniform" and args.contender.startswith("megatron"):
+        parser.error("megatron-core gets no masks here, so it needs --corpus uniform")
+    if args.learned_only and not (args.contender == "trl" or (args.tiled_loss and args.contender.startswith("hf-"))):
+        parser.error("--learned-only needs trl, or else hf-ddp or hf-fsdp2 with --tiled-loss")
+    if args.contender == "trl" and (args.tiled_loss or args.repeat > 1):
+        parser.error("trl has its own loss and its own loader, so it takes neither --tiled-loss nor --repeat")
+    return args
 
 
 def _run_rank(args: argparse.Namespace) -> None:
@@ -77,7 +92,8 @@ def _run_rank(args: argparse.Namespace) -> None:
 
     from ithaca.engine.watch.hardware import peak_memory_bytes
 
-    from .contenders.common import across_ranks
+    from .contenders.common import OwnLoop, across_ranks
+    from .corpora import CORPORA, Rows
 
     _set_malloc(args.malloc)
     args.device = join(args.folder, args.device)
@@ -85,7 +101,8 @@ def _run_rank(args: argparse.Namespace) -> None:
     build = pkgutil.resolve_name(f"benchmarks.contenders.{CONTENDERS[args.contender]}")
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # imports the model's code
     imports = peak_memory_bytes(args.device)
-    step, generator = build(args, config), torch.Generator().manual_seed(1)
+    gc.freeze()  # Ithaca's launcher does this after its imports, so all sides get it.
+    contender = build(args, config)
     if args.device.type == "cuda":  # the whole model that the weights came from is gone
         gc.collect()
         torch.cuda.empty_cache()
@@ -96,21 +113,36 @@ def _run_rank(args: argparse.Namespace) -> None:
         across_ranks(0, dist.ReduceOp.SUM)
         return time.perf_counter()
 
-    def timed_step() -> dict[str, float]:
-        tokens = torch.randint(config.vocab_size, (args.global_batch, args.seq_len + 1), generator=generator)
-        started = now()
-        loss, grad_norm = step(tokens)
-        seconds = now() - started
-        peak, imported = across_ranks([peak_memory_bytes(args.device), imports], dist.ReduceOp.MAX)
-        return {
-            "tokens_per_s": args.global_batch * args.seq_len / seconds,
-            "loss": across_ranks(loss, dist.ReduceOp.SUM)[0] / dist.get_world_size(),
-            "grad_norm": grad_norm,
-            "peak_memory_bytes": peak,
-            "import_bytes": imported,
-        }
+    corpus = CORPORA[args.corpus](config.vocab_size, args.global_batch, args.seq_len)
+    steps = itertools.chain([next(corpus)], (rows for rows in corpus for _ in range(args.repeat)))
 
-    serve(args.folder, timed_step)
+    class Clock:
+        def start(self) -> Rows:
+            await_turn()
+            rows = next(steps)
+            self._tokens, self._started = rows.real_tokens, now()
+            return rows
+
+        def stop(self, loss: float, grad_norm: float) -> None:
+            seconds = now() - self._started
+            peak, imported = across_ranks([peak_memory_bytes(args.device), imports], dist.ReduceOp.MAX)
+            figures = {
+                "tokens": self._tokens,
+                "seconds": seconds,
+                "tokens_per_s": self._tokens / seconds,
+                "loss": across_ranks(loss, dist.ReduceOp.SUM)[0] / dist.get_world_size(),
+                "grad_norm": grad_norm,
+                "peak_memory_bytes": peak,
+                "import_bytes": imported,
+            }
+            answer(args.folder, figures)
+
+    clock = Clock()
+    if isinstance(contender, OwnLoop):
+        contender.run(clock)
+    else:
+        while True:
+            clock.stop(*contender(clock.start()))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -35,10 +35,19 @@ class OutOfMemory(Crashed):
 
 
 class Ranks:
-    """Each runs `python -m module FOLDER *arguments`. FOLDER has the model's `config.json`."""
+    """Each runs `python -m module FOLDER *arguments`. FOLDER has the model's `config.json`.
+
+    `wrappers` has for each rank the start of its command, which must `exec` the rest.
+    """
 
     def __init__(
-        self, module: str, model: dict[str, Any], arguments: Sequence[str], count: int = 2, takes_turns: bool = True
+        self,
+        module: str,
+        model: dict[str, Any],
+        arguments: Sequence[str],
+        count: int = 2,
+        takes_turns: bool = True,
+        wrappers: Sequence[Sequence[str]] = (),
     ) -> None:
         shared = os.environ | ENVIRONMENT | (IN_TURNS if takes_turns else {})
         with ExitStack() as stack:
@@ -50,7 +59,8 @@ class Ranks:
             log, self._processes = stack.enter_context(self._log.open("a")), []
             for rank in range(count):
                 place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
-                command, env = [sys.executable, "-m", module, folder, *arguments], shared | place
+                wrapper = wrappers[rank] if wrappers else []
+                command, env = [*wrapper, sys.executable, "-m", module, folder, *arguments], shared | place
                 process = subprocess.Popen(command, bufsize=0, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log)
                 self._processes.append(stack.enter_context(process))
                 stack.callback(process.kill)
@@ -96,11 +106,14 @@ def _crash(_: object, error: BaseException, __: object) -> NoReturn:
     os._exit(1)
 
 
-def serve(folder: str, work: Callable[[], dict[str, Any]]) -> NoReturn:
-    """In a rank: answer each `Ranks.ask`."""
-    answers = os.open(f"{folder}/answers", os.O_RDWR)  # only to write, it would wait for ever if the parent were gone
-    for _ in sys.stdin:
-        answer = work()
-        if os.environ["RANK"] == "0":
-            os.write(answers, json.dumps(answer).encode() + b"\n")
-    os._exit(0)  # the interpreter's own teardown sometimes hangs on gloo's threads
+def await_turn() -> None:
+    """In a rank: wait for the next `Ranks.ask`, or end with the parent."""
+    if not sys.stdin.readline():
+        os._exit(0)  # the interpreter's own teardown sometimes hangs on gloo's threads
+
+
+def answer(folder: str, figures: dict[str, Any]) -> None:
+    if os.environ["RANK"] == "0":
+        # Opened only to write, it would wait for ever if the parent were gone.
+        with open(os.open(f"{folder}/answers", os.O_RDWR), "w") as answers:
+            print(json.dumps(figures), file=answers)

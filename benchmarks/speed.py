@@ -1,4 +1,4 @@
-"""Tokens a second on two CPU ranks, beside Transformers, DeepSpeed and megatron-core.
+"""Tokens a second on two CPU ranks, beside Transformers, DeepSpeed, megatron-core and TRL.
 
 A work's contenders start once and take one untimed step. Then they take turns step by step, and each ratio is taken
 within a round, because a shared machine's speed drifts.
@@ -9,7 +9,7 @@ import argparse
 import shlex
 import sys
 from contextlib import ExitStack
-from statistics import harmonic_mean, median
+from statistics import median
 from typing import Any, NamedTuple
 
 from . import measure, roofline
@@ -34,40 +34,64 @@ WIDE = MODEL | {
     "num_attention_heads": 12,
 }
 TILED_LOSS = "--zero-stage 1 --tiled-loss --loss-tile 512"
-# Ithaca, then the peers at the best settings found for them.
-DP2 = (
-    "ithaca --compile --set memory.mode=fastest",
-    "hf-ddp --compile",
-    "hf-ddp --compile --micro-batch 2",
-    "hf-fsdp2 --compile",
-    f"deepspeed-zero --compile {TILED_LOSS}",
-    "megatron-tp",
-)
-SP2 = (
-    "ithaca --compile --set parallel.sp=2 --set memory.mode=lean",
-    f"deepspeed-ulysses --checkpointing {TILED_LOSS}",
-    f"deepspeed-ulysses --checkpointing --compile {TILED_LOSS}",
-)
+ULYSSES = f"deepspeed-ulysses {TILED_LOSS}"
+MASKED = "--attention by_document"
 SAME_LOSS = 1e-5  # fp32 resolves 1e-6 of a loss near 10
 Steps = list[dict[str, float]]
+
+
+class Entrants(NamedTuple):
+    ithaca: str  # What it does not set has its default.
+    best: tuple[str, ...]  # These are the peers to beat, each at the best settings found for it.
+    others: tuple[str, ...]
+
+
+DP2 = Entrants(
+    "ithaca --compile",
+    ("hf-ddp --compile",),
+    ("hf-ddp --compile --micro-batch 2", "hf-fsdp2 --compile", f"deepspeed-zero --compile {TILED_LOSS}", "megatron-tp"),
+)
+LEAN_SP2 = Entrants(
+    "ithaca --compile --set parallel.sp=2 --set memory.mode=lean",
+    (f"{ULYSSES} --checkpointing --compile",),
+    (f"{ULYSSES} --checkpointing",),
+)
+PACKED_SP2 = Entrants(
+    "ithaca --compile --set parallel.sp=2",
+    (f"{ULYSSES} {MASKED} --compile", f"hf-ddp {MASKED} --compile"),
+    (f"{ULYSSES} {MASKED}", f"hf-ddp {MASKED} --compile --tiled-loss --loss-tile 1024"),
+)
+# TRL's head skips the tokens without a target only on a GPU, so the first of these has that turned on.
+TUNING = Entrants(
+    "ithaca --compile",
+    (f"trl {MASKED} --compile --learned-only",),
+    (f"trl {MASKED} --compile", "trl", f"hf-ddp {MASKED} --compile --tiled-loss --loss-tile 1024 --learned-only"),
+)
 
 
 class Work(NamedTuple):
     model: dict[str, Any]
     sequences: int
     length: int
-    contenders: tuple[str, ...]
-    aim: float | None = None
+    corpus: str
+    entrants: Entrants
+    aim: float
 
     def __str__(self) -> str:
-        return f"{self.sequences} × {self.length:,} tokens, hidden {self.model['hidden_size']}"
+        return f"{self.sequences} × {self.length:,} tokens, {self.corpus}, hidden {self.model['hidden_size']}"
+
+    def arguments(self, contender: str) -> list[str]:
+        shape = f"--seq-len {self.length} --global-batch {self.sequences} --corpus {self.corpus}"
+        return shlex.split(f"{contender} {shape}")
 
 
 WORKS = {
-    "short": Work(MODEL, 8, 1024, DP2, 1.15),
-    "long": Work(MODEL, 1, 8192, SP2, 1.3),
-    "wide-short": Work(WIDE, 4, 1024, DP2),
-    "wide-long": Work(WIDE, 1, 4096, SP2),
+    "short": Work(MODEL, 8, 1024, "uniform", DP2, 1.15),
+    "long": Work(MODEL, 1, 8192, "uniform", LEAN_SP2, 1.3),
+    "wide-short": Work(WIDE, 4, 1024, "uniform", DP2, 1.1),
+    "wide-long": Work(WIDE, 1, 4096, "uniform", LEAN_SP2, 1.2),
+    "packed": Work(MODEL, 2, 8192, "skewed", PACKED_SP2, 1.3),  # DDP needs a sequence for each rank.
+    "conversations": Work(MODEL, 8, 1024, "conversations", TUNING, 1.3),
 }
 
 
@@ -76,21 +100,28 @@ class Result(NamedTuple):
     rates: dict[str, list[float]]  # its tokens a second in each round
     roofs: list[dict[str, float]]
 
+    def loss_gaps(self, name: str) -> list[float]:
+        ours = next(iter(self.steps.values()))
+        return [abs(a["loss"] - b["loss"]) for a, b in zip(ours, self.steps[name], strict=True)]
 
-def run(work: Work, rounds: int, steps_a_round: int) -> Result:
-    shape = ["--seq-len", str(work.length), "--global-batch", str(work.sequences)]
+    def agrees(self, name: str) -> bool:
+        return name in self.steps and all(gap <= SAME_LOSS for gap in self.loss_gaps(name))
+
+
+def run(work: Work, contenders: list[str], rounds: int, steps_a_round: int) -> Result:
+    """Ithaca is the first of the contenders."""
     with ExitStack() as stack:
         running, result = {}, Result({}, {}, [])
-        for name in work.contenders:
+        for name in contenders:
             print(f"{work}: starting {name}", file=sys.stderr, flush=True)
-            contender = stack.enter_context(measure.start(work.model, [*shlex.split(name), *shape]))
+            contender = stack.enter_context(measure.start(work.model, work.arguments(name)))
             try:
                 result.steps[name], result.rates[name], running[name] = [contender.ask()], [], contender
             except Crashed as error:
-                if name == work.contenders[0]:
+                if name == contenders[0]:
                     raise
                 print(error, file=sys.stderr)
-        roof = stack.enter_context(roofline.start(work.model, work.length))
+        roof = stack.enter_context(roofline.start(work.model, work.corpus, work.sequences, work.length, steps_a_round))
         order = list(running)
         for _ in range(rounds):
             result.roofs.append(roof.ask())
@@ -100,64 +131,64 @@ def run(work: Work, rounds: int, steps_a_round: int) -> Result:
                 order.reverse()  # so that a steady drift favours none
             for name in order:
                 steps = result.steps[name][-steps_a_round:]
-                result.rates[name].append(harmonic_mean(step["tokens_per_s"] for step in steps))
+                result.rates[name].append(sum(s["tokens"] for s in steps) / sum(s["seconds"] for s in steps))
     return result
 
 
-def report(work: Work, result: Result) -> bool:
-    """Print the work's table. True if every contender ran and gave Ithaca's losses."""
-    ours, sound = work.contenders[0], len(result.steps) == len(work.contenders)
-    roof = {key: median(each[key] for each in result.roofs) for key in result.roofs[0]}
+def report(work: Work, contenders: list[str], result: Result) -> None:
+    ours = contenders[0]
     leads = {
         name: [own / other for own, other in zip(result.rates[ours], rates, strict=True)]
         for name, rates in result.rates.items()
     }
     columns = "Contender", "Tokens/s", "Of the roofline", "Ithaca's lead", "Peak MiB (imports)", "Loss differs by"
     print(f"\n### {work}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for name in work.contenders:
+    for name in contenders:
         if not (steps := result.steps.get(name)):
             print(f"| `{name}` | failed | | | | |")
             continue
-        rate, lead = median(result.rates[name]), leads[name]
-        gaps = [abs(a["loss"] - b["loss"]) for a, b in zip(result.steps[ours], steps, strict=True)]
-        sound &= all(gap <= SAME_LOSS for gap in gaps)
+        rates, lead = result.rates[name], leads[name]
         cells = [
             f"`{name}`",
-            f"{rate:,.0f}",
-            f"{rate / roof['tokens_per_s']:.0%}",
+            f"{median(rates):,.0f}",
+            f"{median(rate / roof['tokens_per_s'] for rate, roof in zip(rates, result.roofs, strict=True)):.0%}",
             f"{median(lead):.2f}× ({min(lead):.2f} to {max(lead):.2f})" * (name != ours),
             f"{steps[-1]['peak_memory_bytes'] / 2**20:,.0f} ({steps[-1]['import_bytes'] / 2**20:,.0f})",
-            f"{max(gaps):.0e}" * (name != ours),
+            f"{max(result.loss_gaps(name)):.0e}" * (name != ours),
         ]
         print(f"| {' | '.join(cells)} |")
-    print(f"\n{roofline.describe(roof)}")
+    print(f"\n{roofline.describe({key: median(each[key] for each in result.roofs) for key in result.roofs[0]})}")
     if peers := [name for name in leads if not name.startswith("ithaca")]:
         best = min(peers, key=lambda name: median(leads[name]))
         memory = result.steps[ours][-1]["peak_memory_bytes"] / result.steps[best][-1]["peak_memory_bytes"]
-        aim = f" The aim is {work.aim}×." if work.aim else ""
-        print(f"Against the best peer, `{best}`: {median(leads[best]):.2f}× in {memory:.2f} of its memory.{aim}")
+        lead = f"{median(leads[best]):.2f}× in {memory:.2f} of its memory"
+        print(f"Against the best peer, `{best}`: {lead}. The aim is {work.aim}×.")
     print(end="", flush=True)
-    return sound
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=WORKS, default=list(WORKS), help="the works")
+    add("--best", action="store_true", help="only the peers to beat, at their best settings")
     add("--peers", nargs="*", metavar="TEXT", help="only the peers whose command has one of these texts")
     add("--also", action="append", default=[], metavar="COMMAND", help="a further contender, such as 'hf-ddp'")
-    add("--rounds", type=int, default=3, help="0 only starts each contender, which fills the compiler's cache")
+    add("--rounds", type=int, default=3, help="0 takes only the untimed step, which fills the compiler's cache")
     add("--steps", type=int, default=1, help="timed steps a round")
     args, unsound = parser.parse_args(), []
+    if args.rounds < 0 or args.steps < 1:
+        parser.error("--rounds must be at least 0, and --steps at least 1")
     for work in (WORKS[name] for name in args.only):
-        ours, *peers = work.contenders
+        ours, best, others = work.entrants
+        peers = best if args.best else best + others
         peers = [name for name in peers if args.peers is None or any(text in name for text in args.peers)]
-        work = work._replace(contenders=tuple(dict.fromkeys([ours, *peers, *args.also])))
-        result = run(work, args.rounds, args.steps)
-        if args.rounds and not report(work, result):
-            unsound.append(str(work))
+        contenders = list(dict.fromkeys([ours, *peers, *args.also]))
+        result = run(work, contenders, args.rounds, args.steps)
+        if args.rounds:
+            report(work, contenders, result)
+        unsound += [f"`{name}` on {work}" for name in contenders if not result.agrees(name)]
     if unsound:
-        sys.exit(f"A contender failed, or its losses differ by more than {SAME_LOSS:g}, in: {'; '.join(unsound)}")
+        sys.exit(f"These failed, or their losses differ by more than {SAME_LOSS:g}: {'; '.join(unsound)}")
 
 
 if __name__ == "__main__":

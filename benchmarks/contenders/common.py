@@ -2,16 +2,34 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
 
-# [sequences, seq_len + 1] tokens -> a loss whose mean over the ranks is the step's, and the gradient norm
-Step = Callable[[Tensor], tuple[float, float]]
+from ..corpora import IGNORED, Rows
+from .documents import attend_by_document
+
+# It gives a loss whose mean over the ranks is the step's, and the gradient norm.
+Step = Callable[[Rows], tuple[float, float]]
 
 LR, BETAS, DECAY, CLIP = 3e-4, (0.9, 0.95), 0.1, 1.0
+
+
+class Clock(Protocol):
+    def start(self) -> Rows:
+        """Waits for the contender's turn, and gives that step's sequences."""
+        ...
+
+    def stop(self, loss: float, grad_norm: float) -> None: ...
+
+
+class OwnLoop(NamedTuple):
+    """A trainer that cannot be called for one step gives this in place of a `Step`."""
+
+    run: Callable[[Clock], None]
 
 
 def adamw(parameters: Iterable[Tensor]) -> torch.optim.AdamW:
@@ -42,10 +60,26 @@ def own_rows(tokens: Tensor) -> Tensor:
     return tokens.chunk(world)[dist.get_rank()]
 
 
+def hf_batches(rows: Rows, args: Namespace, shared: bool = False) -> list[dict[str, Tensor]]:
+    """Gives this rank's micro-batches, or all if the ranks have `shared` them. The losses need no further scaling."""
+    inputs = rows.for_transformers()
+    targets_a_rank = (inputs["shift_labels"] != IGNORED).sum() / (1 if shared else dist.get_world_size())
+    parts = (split((x if shared else own_rows(x)).to(args.device), args.micro_batch) for x in inputs.values())
+    divisor = {"num_items_in_batch": targets_a_rank.to(args.device)}
+    return [dict(zip(inputs, batch, strict=True)) | divisor for batch in zip(*parts, strict=True)]
+
+
+def hf_loss(model: torch.nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    return model(**batch, labels=batch["shift_labels"], use_cache=False).loss
+
+
 def build_hf_model(args: Namespace, config: transformers.PretrainedConfig) -> transformers.PreTrainedModel:
+    transformers.AttentionInterface.register("by_document", attend_by_document)
     torch.manual_seed(0)
     with args.device:
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=args.attention, dtype=torch.float32
+        )
     model.train()
     if args.checkpointing:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": args.tiled_mlp})

@@ -9,15 +9,28 @@ import transformers
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from ..corpora import IGNORED
 
-def use_tiled_loss(model: transformers.PreTrainedModel, tile_tokens: int, compile: bool) -> None:
+
+def use_tiled_loss(
+    model: transformers.PreTrainedModel, tile_tokens: int, compile: bool, learned_only: bool = False
+) -> None:
     """It replaces the model's own forward pass, since FSDP has gathered the head's weight only inside that."""
-    summed_loss = torch.compile(_summed_loss, dynamic=False) if compile else _summed_loss
+    summed_loss = torch.compile(_summed_loss, dynamic=learned_only) if compile else _summed_loss
 
-    def forward(input_ids: Tensor, shift_labels: Tensor, **_: object) -> CausalLMOutputWithPast:
-        hidden = model.model(input_ids=input_ids, use_cache=False).last_hidden_state.flatten(0, 1)
-        total = _TiledLoss.apply(hidden, model.lm_head.weight, shift_labels.flatten(), tile_tokens, summed_loss)
-        return CausalLMOutputWithPast(loss=total / len(hidden))
+    def forward(
+        input_ids: Tensor,
+        shift_labels: Tensor,
+        num_items_in_batch: Tensor,
+        position_ids: Tensor | None = None,
+        **_: object,
+    ) -> CausalLMOutputWithPast:
+        hidden = model.model(input_ids=input_ids, position_ids=position_ids, use_cache=False).last_hidden_state
+        hidden, targets = hidden.flatten(0, 1), shift_labels.flatten()
+        if learned_only:
+            hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
+        total = _TiledLoss.apply(hidden, model.lm_head.weight, targets, tile_tokens, summed_loss)
+        return CausalLMOutputWithPast(loss=total / num_items_in_batch)
 
     model.forward = forward
 

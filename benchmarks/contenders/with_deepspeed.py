@@ -11,7 +11,8 @@ import transformers
 from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP, UlyssesSPAttentionHF
 from torch import Tensor
 
-from .common import CLIP, Step, adamw, build_hf_model, compile_blocks_and_loss, own_rows, split
+from ..corpora import Rows
+from .common import CLIP, Step, adamw, build_hf_model, compile_blocks_and_loss, hf_batches, hf_loss
 
 
 def enable_deepspeed_tiling(args: Namespace, model: transformers.PreTrainedModel) -> None:
@@ -35,13 +36,14 @@ def enable_deepspeed_tiling(args: Namespace, model: transformers.PreTrainedModel
         if args.compile:
             summed_loss = torch.compile(summed_loss)
 
-        def forward(input_ids: Tensor, position_ids: Tensor, shift_labels: Tensor, **_: object) -> object:
+        def forward(
+            input_ids: Tensor, position_ids: Tensor, shift_labels: Tensor, num_items_in_batch: Tensor, **_: object
+        ) -> object:
             x = model.model(input_ids=input_ids, position_ids=position_ids, use_cache=False).last_hidden_state
             # The head's weight gradient is made inside this call and never sees a later scale
             # factor, so the whole normalisation has to happen here.
-            scale = 1 / (shift_labels.numel() * args.loss_divisor * args.accumulation)
             loss = TiledFusedLogitsLoss.apply(
-                lambda head, x, y: summed_loss(head(x), y) * scale,
+                lambda head, x, y: summed_loss(head(x), y) / num_items_in_batch,
                 model.lm_head, x, shift_labels, None, tiles(x, args.loss_tile), [model.lm_head.weight], "sum",
             )  # fmt: skip
             return transformers.modeling_outputs.CausalLMOutput(loss=loss)
@@ -54,12 +56,13 @@ def deepspeed_peer(args: Namespace, config: transformers.PretrainedConfig) -> St
     sp = world if args.contender == "deepspeed-ulysses" else 1
     if args.seq_len % sp:
         raise SystemExit(f"--seq-len must be a multiple of {sp}")
-    args.loss_divisor = sp  # DeepSpeed >= 0.20.2 sums gradients over the sequence-parallel group
-    args.accumulation = args.global_batch * sp // (world * args.micro_batch)
+    if sp > 1 and args.corpus != "uniform" and args.attention == "sdpa":
+        raise SystemExit("DeepSpeed's Ulysses lets documents see each other with sdpa. Give --attention by_document")
+    accumulation = args.global_batch * sp // (world * args.micro_batch)
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     model = build_hf_model(args, config)
     mpu = UlyssesSPAttentionHF.register_with_transformers(
-        model, "sdpa", sp, args.micro_batch, seq_length=args.seq_len, seq_length_is_variable=False
+        model, args.attention, sp, args.micro_batch, seq_length=args.seq_len, seq_length_is_variable=False
     )
     enable_deepspeed_tiling(args, model)
     if args.compile:
@@ -74,7 +77,7 @@ def deepspeed_peer(args: Namespace, config: transformers.PretrainedConfig) -> St
         mpu=mpu,
         config={
             "train_micro_batch_size_per_gpu": args.micro_batch,
-            "gradient_accumulation_steps": args.accumulation,
+            "gradient_accumulation_steps": accumulation,
             "sequence_parallel_size": sp,
             "bf16": {"enabled": args.dtype == "bf16"},
             "gradient_clipping": CLIP,
@@ -82,23 +85,16 @@ def deepspeed_peer(args: Namespace, config: transformers.PretrainedConfig) -> St
             "steps_per_print": 10**9,
         },
     )
-    length = args.seq_len // sp
-    start = rank * length if sp > 1 else 0
-    positions = torch.arange(start, start + length).repeat(args.micro_batch, 1)
+    positions = torch.arange(args.seq_len).repeat(args.micro_batch, 1)
 
-    def step(tokens: Tensor) -> tuple[float, float]:
+    def step(rows: Rows) -> tuple[float, float]:
         total = 0.0
-        for rows in split(tokens if sp > 1 else own_rows(tokens), args.micro_batch):
-            targets = rows[:, start + 1 : start + length + 1].contiguous()
-            loss = engine(
-                input_ids=rows[:, start : start + length],
-                position_ids=positions,
-                labels=targets,
-                shift_labels=targets,
-                use_cache=False,
-            ).loss
-            if not args.tiled_loss:
-                loss = loss / (sp * args.accumulation)
+        # DeepSpeed >= 0.20.2 sums gradients over the sequence-parallel group, so each rank divides by all its targets.
+        for batch in hf_batches(rows, args, shared=sp > 1):
+            batch.setdefault("position_ids", positions)
+            for name in "input_ids", "position_ids", "shift_labels":
+                batch[name] = batch[name].chunk(sp, dim=1)[rank % sp].contiguous()
+            loss = hf_loss(engine, batch)
             engine.backward(loss, scale_wrt_gas=False)
             engine.step()
             total += loss.item() * sp

@@ -4,7 +4,6 @@ from argparse import Namespace
 
 import numpy as np
 import transformers
-from torch import Tensor
 
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import Sample
@@ -12,6 +11,7 @@ from ithaca.engine.job.job import Job
 from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.trainer import Trainer
 
+from ..corpora import Rows
 from .common import CLIP, LR, Step, build_hf_model
 
 
@@ -31,10 +31,21 @@ def ithaca(args: Namespace, hf_config: transformers.PretrainedConfig) -> Step:
     for name, piece in trainer.weight_pieces().items():
         piece.data.copy_(weights.pop(name)[piece.slices])
 
-    def step(tokens: Tensor) -> tuple[float, float]:
-        samples = [Sample(row, np.empty(0, np.int64)) for row in tokens.numpy()]
+    def step(rows: Rows) -> tuple[float, float]:
+        samples = samples_of(rows)
         totals = trainer.compute_gradients(trainer.batcher(samples, 0))
         trainer.update(LR, totals.grad_norm)
         return totals.loss, totals.grad_norm
 
     return step
+
+
+def samples_of(rows: Rows) -> list[Sample]:
+    return [
+        Sample(
+            tokens.numpy(),
+            np.empty(0, np.int64) if rows.starts is None else np.flatnonzero(rows.starts[i]),
+            None if rows.learned is None else rows.learned[i].numpy(),
+        )
+        for i, tokens in enumerate(rows.tokens)
+    ]

@@ -22,6 +22,7 @@ from torch import Tensor
 from ithaca.engine.config.load import load_config
 from ithaca.engine.weights.megatron import spans
 
+from ..corpora import Rows
 from .common import BETAS, CLIP, DECAY, LR, Step, across_ranks, adamw, build_hf_model, split
 
 
@@ -97,8 +98,8 @@ def megatron_te(args: Namespace, config: transformers.PretrainedConfig) -> Step:
     positions = torch.arange(args.seq_len, device=args.device).repeat(args.micro_batch, 1)
     replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
 
-    def step(tokens: Tensor) -> tuple[float, float]:
-        batches, losses = split(tokens.chunk(replicas)[replica].to(args.device), args.micro_batch), []
+    def step(given: Rows) -> tuple[float, float]:
+        batches, losses = split(given.tokens.chunk(replicas)[replica].to(args.device), args.micro_batch), []
         ddp.zero_grad_buffer()
         optimizer.zero_grad()
         model.set_is_first_microbatch()  # or FP8 would go on with the last step's weights
@@ -185,8 +186,8 @@ def megatron_tp(args: Namespace, config: transformers.PretrainedConfig) -> Step:
         for param, master in zip(params, masters, strict=True):
             param.data.copy_(master)
 
-    def step(tokens: Tensor) -> tuple[float, float]:
-        batches, total = split(tokens, args.micro_batch), 0.0
+    def step(given: Rows) -> tuple[float, float]:
+        batches, total = split(given.tokens, args.micro_batch), 0.0
         for rows in batches:
             loss = model(rows[:, :-1], positions, future, labels=rows[:, 1:]).mean() / len(batches)
             loss.backward()

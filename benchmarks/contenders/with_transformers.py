@@ -6,16 +6,10 @@ from argparse import Namespace
 import torch
 import torch.distributed as dist
 import transformers
-from torch import Tensor
 
-from .common import CLIP, Step, adamw, build_hf_model, compile_blocks_and_loss, own_rows, split
+from ..corpora import Rows
+from .common import CLIP, Step, adamw, build_hf_model, compile_blocks_and_loss, hf_batches, hf_loss
 from .tiled_loss import use_tiled_loss
-
-
-def hf_loss(model: torch.nn.Module, rows: Tensor) -> Tensor:
-    """rows holds seq_len + 1 tokens, so every position has a target."""
-    targets = rows[:, 1:].contiguous()
-    return model(input_ids=rows[:, :-1], labels=targets, shift_labels=targets, use_cache=False).loss
 
 
 def _build(args: Namespace, config: transformers.PretrainedConfig) -> transformers.PreTrainedModel:
@@ -23,7 +17,7 @@ def _build(args: Namespace, config: transformers.PretrainedConfig) -> transforme
     if args.compile:
         compile_blocks_and_loss(model)
     if args.tiled_loss:
-        use_tiled_loss(model, args.loss_tile, args.compile)
+        use_tiled_loss(model, args.loss_tile, args.compile, args.learned_only)
     return model
 
 
@@ -32,12 +26,12 @@ def hf_ddp(args: Namespace, config: transformers.PretrainedConfig) -> Step:
     ddp = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = adamw(model.parameters())
 
-    def step(tokens: Tensor) -> tuple[float, float]:
-        batches, total = split(own_rows(tokens).to(args.device), args.micro_batch), 0.0
-        for i, rows in enumerate(batches, 1):
+    def step(rows: Rows) -> tuple[float, float]:
+        batches, total = hf_batches(rows, args), 0.0
+        for i, batch in enumerate(batches, 1):
             with contextlib.nullcontext() if i == len(batches) else ddp.no_sync():
                 with torch.autocast(args.device.type, torch.bfloat16, enabled=args.dtype == "bf16"):
-                    loss = hf_loss(ddp, rows) / len(batches)
+                    loss = hf_loss(ddp, batch)
                 loss.backward()
             total += loss.item()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
@@ -59,12 +53,12 @@ def hf_fsdp2(args: Namespace, config: transformers.PretrainedConfig) -> Step:
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=args.checkpointing)
     optimizer = adamw(model.parameters())
 
-    def step(tokens: Tensor) -> tuple[float, float]:
-        batches, total = split(own_rows(tokens).to(args.device), args.micro_batch), 0.0
-        for i, rows in enumerate(batches, 1):
+    def step(rows: Rows) -> tuple[float, float]:
+        batches, total = hf_batches(rows, args), 0.0
+        for i, batch in enumerate(batches, 1):
             model.set_requires_gradient_sync(i == len(batches))
             model.set_reshard_after_backward(i == len(batches))
-            loss = hf_loss(model, rows) / len(batches)
+            loss = hf_loss(model, batch)
             loss.backward()
             total += loss.item()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
