@@ -7,9 +7,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from ..parallel_state.layout import token_share
 from ..parallel_state.manager import ProcessGroupManager
-from .attention.masks import RingPlan
+from .attention.placement import Costs, Placement
 
 NO_TARGET = -100
 
@@ -27,16 +26,23 @@ class MicroBatch:
         cu_seqlens: Sequence[int],
         windows: Iterable[int | None],
         groups: ProcessGroupManager,
+        costs: Costs | None = None,
     ) -> None:
-        """`cu_seqlens` runs from 0 to the stream's length, which must be a `padded_length`."""
+        """`cu_seqlens` runs from 0 to the stream's length, which must be a `padded_length`.
+
+        With `costs`, the tokens are placed by document. `places` tells where in the stream this rank's came from.
+        """
         self._positions = positions = np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
-        ring, share = groups.ring, token_share(len(tokens), groups.layout, groups.ring.rank, groups.sp.rank)
-        self.places = places = np.concatenate([np.arange(span.start, span.stop) for span in share])
+        layout, rank = groups.layout, (groups.ring.rank, groups.sp.rank)
+        placement = (
+            Placement.by_document(cu_seqlens, layout, costs) if costs else Placement.in_order(cu_seqlens, layout)
+        )
+        self.places = places = placement.places(*rank)
         own = np.stack([tokens, targets, positions])[:, places]
         # Each tp rank takes one part of these tokens through the final norm.
-        self.targets_by_part: list[int] = (own[1] != NO_TARGET).reshape(groups.tp.size, -1).sum(1).tolist()
+        self.targets_by_part: list[int] = (own[1] != NO_TARGET).reshape(layout.tp, -1).sum(1).tolist()
         self.target_count = sum(self.targets_by_part)
-        self.plans = {window: RingPlan(cu_seqlens, window, ring.size, ring.rank) for window in windows}
+        self.routes = {window: placement.routes(*rank, window) for window in windows}
         self._rows = torch.from_numpy(np.ascontiguousarray(own, dtype=np.int64))
         self.loss_weight = torch.ones(())
         self.sums: dict[str, torch.Tensor] = {}  # The forward pass adds up each loss here, over this rank's targets.

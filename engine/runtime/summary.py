@@ -103,6 +103,12 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         "lora.rank adapts random weights; set model.init=pretrained, or name a run": (
             config.lora.rank and model.init == "random"
         ),
+        "parallel.by_document has no effect with parallel.sp=1 and parallel.ring=1": (
+            parallel.by_document is True and layout.size("ring", "sp") == 1
+        ),
+        "parallel.by_document has no effect, since data.document_mask=false makes a micro-batch one document": (
+            parallel.by_document is True and not data.document_mask and BatchShape.of(config, layout).rows == 1
+        ),
         "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
     }
     lines = [f"warning: {text}" for text, applies in found.items() if applies]

@@ -77,7 +77,7 @@ class Placement:
         if len(cu_seqlens) == 2 or layout.size("ring", "sp") == 1:
             return cls.in_order(cu_seqlens, layout)
         documents = sorted(_documents(cu_seqlens), key=len, reverse=True)
-        works = {document: costs.attention(len(document)) for document in documents}
+        works = {document: float(costs.attention(len(document))) for document in documents}
         shares = _deal_to_ring(works, layout.ring, costs)
         uses_ring = any(share.chunks for share in shares)
         return cls(cu_seqlens, [_deal_to_sp(share, works, layout.sp, costs, uses_ring) for share in shares])
@@ -189,7 +189,7 @@ def _deal_to_ring(works: dict[range, float], size: int, costs: Costs) -> list[_R
     shares = [_RingShare([], []) for _ in range(size)]
     room, load = np.full(size, budget.tokens), np.zeros(size)
     for document, work in works.items():
-        counts = _ring_counts(len(document), work, room, load, budget.attention_beside(document, work))
+        counts = _ring_counts(document, work, room, load, budget)
         ranks = np.flatnonzero(counts).tolist()
         room -= counts
         load += work * counts / len(document)
@@ -202,12 +202,14 @@ def _deal_to_ring(works: dict[range, float], size: int, costs: Costs) -> list[_R
     return shares
 
 
-def _ring_counts(length: int, work: float, room: np.ndarray, load: np.ndarray, limit: float) -> np.ndarray:
+def _ring_counts(document: range, work: float, room: np.ndarray, load: np.ndarray, budget: _Budget) -> np.ndarray:
     """Returns each ring rank's tokens of a document. In a zigzag, a rank's share of the work is that of the tokens."""
-    counts, idlest_first, width = np.zeros_like(room), np.argsort(load, kind="stable"), 1
-    while width <= min(len(room), length):
+    length, limit, counts, width = len(document), budget.attention_beside(document, work), np.zeros_like(room), 1
+    # Tokens get cheaper as the deal goes on, so the rank that lacks the most work for each free place goes first.
+    by_need = np.argsort((load - budget.limit) / np.maximum(room, 1), kind="stable")
+    while width < min(len(room), length + 1):
         fits = (room * width >= length) & (load + work / width <= limit)
-        if len(ranks := idlest_first[fits[idlest_first]][:width]) == width:
+        if len(ranks := by_need[fits[by_need]][:width]) == width:
             counts[ranks] = [len(part) for part in even_parts(range(length), width)]
             return counts
         width += max(1, width // 2)

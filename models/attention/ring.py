@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...parallel_state.collectives import Pending, all_gather, all_to_all, reduce_scatter
@@ -68,7 +69,8 @@ class _Gathered:
         self._kv, self._plan, self._ring = kv, plan, ring
 
     def rounds(self) -> Iterator[tuple[int, Tensor]]:
-        arriving = all_gather(self._kv, self._ring)
+        missing = self._plan.longest_share - len(self._kv)  # The ranks' shares of a placement by document differ.
+        arriving = all_gather(F.pad(self._kv, (0,) * 7 + (missing,)) if missing else self._kv, self._ring)
         yield self._ring.rank, self._kv
         for source, kv in enumerate(arriving.wait().chunk(self._ring.size)):
             if source != self._ring.rank:
@@ -76,11 +78,11 @@ class _Gathered:
 
     def give_back(self, source: int, grad: Tensor) -> None:
         if source == self._ring.rank:
-            self._grads = grad.new_zeros(self._ring.size, *grad.shape)
+            self._grads = grad.new_zeros(self._ring.size, self._plan.longest_share, *grad.shape[1:])
         self._grads[source, _as_slice(self._plan.wanted[source])] = grad
 
     def gradient(self) -> Tensor:
-        return reduce_scatter(self._grads.flatten(0, 1), self._ring).wait()
+        return reduce_scatter(self._grads.flatten(0, 1), self._ring).wait()[: len(self._kv)]
 
 
 class RingAttention:
@@ -91,11 +93,12 @@ class RingAttention:
         self._transport = {"p2p": _PointToPoint, "all_gather": _Gathered}[mode]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: RingPlan) -> tuple[Tensor, Tensor]:
-        if not self._runs:
-            return q.new_empty(q.shape), q.new_empty(0, len(q))
+        wide = torch.promote_types(q.dtype, torch.float32)
+        if self._has_no_work(q):
+            return q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=wide)
         if self._ring.size == 1:
             return self._forward(q, k, v, plan.blocks[0][0].mask)
-        out = q.new_zeros(q.shape, dtype=torch.promote_types(q.dtype, torch.float32))
+        out = q.new_zeros(q.shape, dtype=wide)
         lse = out.new_full((q.shape[1], len(q)), -torch.inf)
         for source, kv in self._transport(torch.stack([k, v], dim=1), plan, self._ring).rounds():
             for block in plan.blocks[source]:
@@ -108,7 +111,7 @@ class RingAttention:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, plan: RingPlan
     ) -> Gradients:
-        if not self._runs:
+        if self._has_no_work(q):
             return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         if self._ring.size == 1:
             return self._backward(grad, q, k, v, out, lse, plan.blocks[0][0].mask)
@@ -126,6 +129,10 @@ class RingAttention:
             transport.give_back(source, dkv)
         dk, dv = transport.gradient().to(k.dtype).unbind(1)
         return dq.to(q.dtype), dk, dv
+
+    def _has_no_work(self, q: Tensor) -> bool:
+        """A rank without tokens still joins the ring's collectives. One without heads is in a ring of its like."""
+        return not self._runs or (self._ring.size == 1 and not len(q))
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         parts = [self._kernel.forward(q[:, qs], k[:, ks], v[:, ks], mask) for qs, ks in self._runs]

@@ -5,21 +5,24 @@ group of heads and one tile of tokens are live at a time, and gradients overwrit
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from ...parallel_state.collectives import Pending
-from ..attention.function import Attention, attend_in_groups
+from ..attention.function import Attention, InTransit, Outputs, arrived, attend_in_groups, by_group, joined
 from ..attention.heads import group_count
+from ..attention.placement import Route
+from ..attention.ulysses import by_token, stacked
 from ..execution import Context, Execution
+from ..ops.compiling import compiled
 from ..parameters import LayerWeights
 from ..spec import Layer, Weights
 from ..tiles import Tiles
 from .mixing import Call, Mixing, TileGradients
 from .softmax import SoftmaxAttention
-from .softmax_inputs import qk_mean_squares, queries_keys_values
+from .softmax_inputs import normalised, qk_mean_squares, queries_keys_values_in
 
 
 class SoftmaxMixing(Mixing):
@@ -33,30 +36,49 @@ class SoftmaxMixing(Mixing):
         ]
         self._rope, self._window, self._overlap = mixer.rope, mixer.window, execution.memory.overlap_groups
         self._for_heads = weights.for_heads if count > 1 else lambda weights, part: weights
-        self._project = execution.region(queries_keys_values, layer, "column" if mixer.ends_in_matmul else None)
+        self._tp_size = groups.tp.size
+        self._swap = compiled(_swap_for_gradient) if execution.compile else _swap_for_gradient
         # A norm that spans the heads needs them all, so its statistic is found once, before the first group.
         self._statistic = execution.region(qk_mean_squares, layer) if mixer.qk_norm_spans_heads and count > 1 else None
+        self._norm = None
+        # Groups that overlap are there for speed, so they share the stream's norm. Others are there to save memory.
+        if count > 1 and self._overlap and layer.mixer_norms.before:
+            self._norm = execution.region(normalised, layer)
+            layer = replace(layer, mixer_norms=layer.mixer_norms._replace(before=None))
+        skipped = "column" if mixer.ends_in_matmul else None
+        self._projections = {
+            group: execution.region(queries_keys_values_in(group.parts), layer, skipped) for group in self._groups
+        }
 
     def __call__(self, x: Tensor, weights: Weights, context: Context) -> list[Tensor]:
-        tokens = [x, *(self._statistic([x], weights) if self._statistic else ()), *self._rotary(context)]
-        return attend_in_groups(
-            self._groups,
-            lambda group: self._project(tokens, self._for_heads(weights, group.heads)),
-            context.batch.plans[self._window],
-        )
+        tokens = self._tokens(Call(x, weights, context, Tiles(len(x), 0, self._tp_size)))
+
+        def project(group: Attention) -> list[Tensor]:
+            qkv = self._projections[group](tokens, self._for_heads(weights, group.heads))
+            return list(map(by_token, qkv, group.parts))
+
+        return [attend_in_groups(self._groups, project, context.batch.routes[self._window])]
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns each group's output for this rank's tokens, and its log-sum-exp for this rank's heads."""
-        tokens, plan, lses = self._tokens(call), call.context.batch.plans[self._window], []
+        """Returns the output for this rank's tokens, and each group's log-sum-exp.
 
-        def attend(group: Attention, qkv: list[Tensor]) -> Pending[list[Tensor]]:
-            out, lse = group.ring.forward(qkv[0], qkv[1], qkv[2], plan)
+        With one route that stays with the heads. With several it goes to the tokens, where its size is always the same.
+        """
+        tokens, routes = self._tokens(call), call.context.batch.routes[self._window]
+        outputs, lses = Outputs(self._groups, routes), []
+
+        def attend(group: Attention, route: Route, qkv: list[Tensor]) -> tuple[list[Tensor], int]:
+            out, lse = group.on(route).forward(qkv[0], qkv[1], qkv[2], route.plan)
             qkv.clear()
+            if len(routes) > 1:
+                return [out, lse.T[..., None]], 0
             lses.append(lse)
-            return group.all_to_all.to_tokens([out], [])
+            return [out], 0
 
-        results = self._by_group(lambda group: self._send(call, group, tokens, []), attend)
-        return [heads[0] for _, heads in results], lses
+        for group, (out, *lse) in self._by_group(routes, lambda group: [self._send(call, group, tokens)], attend):
+            outputs.add(group, out)
+            lses += [joined(pieces, routes) for pieces in lse]
+        return [outputs.whole], lses
 
     def take_gradients(self, mixed: list[Tensor], kept: list[Tensor], grads: TileGradients, tiles: Tiles) -> None:
         """The backward pass sees a head's output only through its dot product with the output's gradient.
@@ -64,74 +86,93 @@ class SoftmaxMixing(Mixing):
         So a multiple of the gradient with the same product serves as well, and one ratio a head is kept and exchanged
         instead of the output.
         """
-        ratios = [heads.new_empty(*heads.shape[:2], 1, dtype=torch.float32) for heads in mixed]
+        ratios, is_tiled = mixed[0].new_empty(*mixed[0].shape[:2], 1, dtype=torch.float32), len(tiles.spans) > 1
         for span, parts in grads:
-            for heads, ratio in zip(mixed, ratios, strict=True):
-                tiles.write(ratio, span, _projection_ratio(tiles.read(heads, span), parts[0]))
-                tiles.write(heads, span, parts.pop(0))
-        kept += ratios
+            out = mixed[0].unflatten(0, (self._tp_size, -1))[:, span]
+            tiles.write(ratios, span, self._swap(out, parts[0].view(out.shape), is_tiled).flatten(0, 1))
+            mixed[0] = mixed[0] if is_tiled else parts[0]
+            del out, parts[0]
+        kept.append(ratios)
 
     def backward(self, call: Call, grads: list[Tensor], kept: list[Tensor], grad_x: Tensor, totals: Weights) -> None:
         (x, weights, context, tiles), tokens = call, self._tokens(call)
-        lses, ratios = kept[: len(grads)], kept[len(grads) :]
-        kept.clear()
-        grad_tokens = [grad_x, torch.zeros_like(tokens[1])] if self._statistic else [grad_x]
+        routes = context.batch.routes[self._window]
+        grads[:], ratios, lses = by_group(grads.pop(), self._groups), by_group(kept.pop(), self._groups), kept
+        grad_tokens = [torch.zeros_like(tokens[0]) if self._norm else grad_x]
+        grad_tokens += [torch.zeros_like(tokens[1])] if self._statistic else []
 
-        def send(group: Attention) -> Pending[list[Tensor]]:
-            ratio = group.all_to_all.to_heads([ratios.pop(0)], [])
-            return self._send(call, group, tokens, grads).then(lambda tensors: tensors + ratio.wait())
+        def send(group: Attention) -> list[InTransit]:
+            """The gradient goes first, and travels while Q, K and V are projected again."""
+            ahead = [grads.pop(0), ratios.pop(0), *([lses.pop(0)] if len(routes) > 1 else [])]
+            return [group.to_heads(routes, ahead), self._send(call, group, tokens)]
 
-        def differentiate(group: Attention, tensors: list[Tensor]) -> Pending[list[Tensor]]:
-            grad, q, k, v, ratio = tensors
+        def differentiate(group: Attention, route: Route, tensors: list[Tensor]) -> tuple[list[Tensor], int]:
+            grad, ratio, *arrived_lse, q, k, v = tensors
             tensors.clear()
+            lse = arrived_lse.pop()[..., 0].T if arrived_lse else lses.pop(0)
             out = torch.mul(grad, ratio, out=grad.new_empty(grad.shape))
-            dq, dk, dv = group.ring.backward(grad, q, k, v, out, lses.pop(0), context.batch.plans[self._window])
-            del grad, q, k, v, out
-            return group.all_to_all.to_tokens([dq], [dk, dv])
+            return list(group.on(route).backward(grad, q, k, v, out, lse, route.plan)), 2
 
-        for group, grad_qkv in self._by_group(send, differentiate):
+        for group, pieces in self._by_group(routes, send, differentiate):
+            grad_qkv = [stacked(joined(each, routes, parts)) for each, parts in zip(pieces, group.parts, strict=True)]
             own, own_totals = self._for_heads(weights, group.heads), self._for_heads(totals, group.heads)
-            for span, parts in tiles.backward(self._project, tokens, len(grad_tokens), own, grad_qkv, own_totals):
+            project = self._projections[group]
+            for span, parts in tiles.backward(project, tokens, len(grad_tokens), own, grad_qkv, own_totals):
                 for total in grad_tokens:
                     tiles.add(total, span, parts.pop(0))
             grad_qkv.clear()
-        if self._statistic:
-            for span, parts in tiles.backward(self._statistic, [x], 1, weights, grad_tokens[1:], totals):
+        tokens.clear()
+        for region, grad in (self._norm, grad_tokens[0]), (self._statistic, grad_tokens[-1]):
+            for span, parts in tiles.backward(region, [x], 1, weights, [grad], totals) if region else ():
                 tiles.add(grad_x, span, parts.pop())
 
-    def _rotary(self, context: Context) -> tuple[Tensor, ...]:
-        return context.rotary[self._rope] if self._rope else ()
-
     def _tokens(self, call: Call) -> list[Tensor]:
-        statistic = call.tiles.forward(self._statistic, [call.x], call.weights) if self._statistic else []
-        return [call.x, *statistic, *self._rotary(call.context)]
+        """Returns what every group's projection reads."""
+        x, weights, context, tiles = call
+        stream = tiles.forward(self._norm, [x], weights) if self._norm else [x]
+        statistic = tiles.forward(self._statistic, [x], weights) if self._statistic else []
+        return [*stream, *statistic, *(context.rotary[self._rope] if self._rope else ())]
 
-    def _send(self, call: Call, group: Attention, tokens: list[Tensor], grads: list[Tensor]) -> Pending[list[Tensor]]:
-        """Starts a group's Q, K and V on their way, behind the next of `grads` if there is one."""
-        q, k, v = call.tiles.forward(self._project, tokens, self._for_heads(call.weights, group.heads))
-        return group.all_to_all.to_heads([grads.pop(0), q] if grads else [q], [k, v])
+    def _send(self, call: Call, group: Attention, tokens: list[Tensor]) -> InTransit:
+        """Projects a group's Q, K and V, and starts them on their way."""
+        qkv = call.tiles.forward(self._projections[group], tokens, self._for_heads(call.weights, group.heads))
+        qkv = list(map(by_token, qkv, group.parts))
+        return group.to_heads(call.context.batch.routes[self._window], qkv, kv_like=2)
 
     def _by_group(
         self,
-        send: Callable[[Attention], Pending[list[Tensor]]],
-        work: Callable[[Attention, list[Tensor]], Pending[list[Tensor]]],
-    ) -> Iterator[tuple[Attention, list[Tensor]]]:
-        """Yields each group's result. With `overlap`, the next inputs and the last result travel meanwhile."""
+        routes: list[Route],
+        send: Callable[[Attention], list[InTransit]],
+        work: Callable[[Attention, Route, list[Tensor]], tuple[list[Tensor], int]],
+    ) -> Iterator[tuple[Attention, list[list[Tensor]]]]:
+        """Yields each group's results, in pieces by route. `work` gives some tensors, and how many have KV heads.
+
+        With `overlap`, a group's inputs travel while the next is projected, and its results while that is attended.
+        """
+
+        def run(group: Attention, arriving: list[InTransit]) -> InTransit:
+            return [
+                group.to_tokens(route, *work(group, route, [x for each in arriving for x in each[i].wait()]))
+                for i, route in enumerate(routes)
+            ]
+
         if not self._overlap:
-            yield from ((group, work(group, send(group).wait()).wait()) for group in self._groups)
+            yield from ((group, arrived(run(group, send(group)))) for group in self._groups)
             return
-        arriving, leaving = send(self._groups[0]), []
+        arriving, leaving = [send(self._groups[0])], []
         for i, group in enumerate(self._groups):
-            inputs = arriving.wait()
             if i + 1 < len(self._groups):
-                arriving = send(self._groups[i + 1])
-            leaving.append(work(group, inputs))
+                arriving.append(send(self._groups[i + 1]))
+            leaving.append(run(group, arriving.pop(0)))
             if i:
-                yield self._groups[i - 1], leaving.pop(0).wait()
-        yield self._groups[-1], leaving.pop().wait()
+                yield self._groups[i - 1], arrived(leaving.pop(0))
+        yield self._groups[-1], arrived(leaving.pop())
 
 
-def _projection_ratio(x: Tensor, onto: Tensor) -> Tensor:
-    """Returns r such that (r × onto) · onto = x · onto, along the last axis, in fp32."""
-    onto = onto.float()
-    return (x * onto).sum(-1, keepdim=True) / onto.square().sum(-1, keepdim=True).clamp(min=1e-37)
+def _swap_for_gradient(out: Tensor, grad: Tensor, in_place: bool) -> Tensor:
+    """Returns r such that (r × grad) · grad = out · grad, along the last axis, in fp32. It may overwrite `out`."""
+    wide = grad.float()
+    ratio = (out * wide).sum(-1, keepdim=True) / wide.square().sum(-1, keepdim=True).clamp(min=1e-37)
+    if in_place:
+        out.copy_(grad)
+    return ratio

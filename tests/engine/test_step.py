@@ -145,8 +145,10 @@ def exchanges_in_a_forward_pass(config):
     return seen.operators.count("alltoall_base_"), seen.operators.count("column_matmul")
 
 
-def test_q_k_and_v_share_a_matmul_and_an_exchange():
-    assert run_ranks(2, exchanges_in_a_forward_pass, make_config(parallel={"sp": 2})) == [(4, 4)] * 2  # two layers
+@pytest.mark.parametrize(("by_document", "exchanges"), [(False, 8), ("auto", 0)])
+def test_q_k_and_v_share_a_matmul_and_whole_rows_need_no_exchange(by_document, exchanges):
+    config = make_config(parallel={"sp": 2, "by_document": by_document}, data={"document_mask": False})
+    assert run_ranks(2, exchanges_in_a_forward_pass, config) == [(exchanges, 4)] * 2  # two layers
 
 
 def steps_that_must_not_recompile(config):

@@ -19,6 +19,7 @@ from ithaca.engine.optim.adamw import AdamW
 from ithaca.engine.optim.schedules import WarmupStableDecay
 from ithaca.engine.plan.estimate import plan_for
 from ithaca.engine.plan.resolve import cluster_for
+from ithaca.engine.runtime.batches import placement_costs
 from ithaca.models import Param, register
 from ithaca.models.plugins import VARIABLE
 from ithaca.parallel_state import Failure, Refusal
@@ -179,6 +180,8 @@ def refuses_each():
     for keys, words in BAD_KEYS.items():
         with pytest.raises(Refusal, match=words):
             load_config(EXAMPLE / "conv.yaml", keys.split(" "))
+    with pytest.raises(Refusal, match="by_document=true needs softmax attention in every layer"):
+        placement_costs(example("parallel.by_document=true"))
     assert not example("loss.focal=false").loss_terms
     assert example("loss.focal.gamma=5 loss.focal=true").loss.terms["focal"].gamma == 5
 
