@@ -121,16 +121,28 @@ def _dense_attention(*qkv: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
 def self_test_fp8(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """The operands lie on FP8's grid, so that its rounding cannot hide a fault, and far outside its range."""
 
+    def cast(x: Tensor, to: torch.dtype) -> tuple[fp8.Operand, fp8.Operand]:
+        return fp8.cast(x, fp8.scale_of(x, to), to, backend)
+
+    def product(left: fp8.Operand, right: fp8.Operand, like: Tensor) -> Tensor:
+        return fp8.product(left, right, (len(like), like.shape[1]), dtype, backend)
+
     def comparisons() -> Iterator[Comparison]:
         normal = normal_numbers(torch.device("cpu"), torch.float32)
         x, weight, grad = (
             (normal(*shape).to(torch.float8_e5m2).float() * 2.0**power).to(device, dtype)
             for shape, power in [((150, 72), 12), ((200, 72), -14), ((150, 200), -24)]
         )
-        yield "the output", fp8.forward(x, weight, backend), x.double() @ weight.double().T
-        yield "the input's gradient", fp8.input_gradient(grad, weight, backend), grad.double() @ weight.double()
-        yield "the weight's gradient", fp8.weight_gradient(grad, x, backend), grad.double().T @ x.double()
-        yield "a gradient of zeros", fp8.input_gradient(grad * 0, weight, backend) + 1, torch.ones_like(x).double()
+        xs, weights, grads = cast(x, fp8.E4M3), cast(weight, fp8.E4M3), cast(grad, fp8.E5M2)
+        zeros, expected = cast(grad * 0, fp8.E5M2), grad.double().T @ x.double()
+        yield "the output", product(xs[0], weights[0], grad), x.double() @ weight.double().T
+        yield "the input's gradient", product(grads[0], weights[1], x), grad.double() @ weight.double()
+        yield "the weight's gradient", product(grads[1], xs[1], weight), expected
+        yield "a gradient of zeros", product(zeros[0], weights[1], x) + 1, torch.ones_like(x).double()
+        total = torch.full([fp8.aligned(size) for size in weight.shape], torch.nan, dtype=torch.float32, device=device)
+        for terms in range(1, 2 + fp8.can_add(backend)):
+            fp8.multiply_into(total, grads[1], xs[1], backend, adds=terms > 1)
+            yield "the sum of the weight's gradients", total[: len(weight), : x.shape[1]], terms * expected
 
     return verdict(f"FP8 by {backend}", comparisons(), TOLERANCE[torch.bfloat16])
 

@@ -22,6 +22,9 @@ cuda_flash_backward = _aten._flash_attention_backward
 cudnn_forward = _aten._scaled_dot_product_cudnn_attention
 cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward
 
+# The public FP8 matmul cannot write into a given tensor.
+scaled_mm = cast(Any, torch)._scaled_mm
+
 tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
 
 # A dispatch mode sees every operator, in the backward pass too. `read_scalar` is the one behind `Tensor.item`.

@@ -10,6 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
+from ...models.ops.fp8_matmuls import keep_scales
 from ...models.ops.main_grad import MainGrad, add_gradient
 from ...parallel_state.collectives import Pending, all_gather, ready, reduce_scatter
 from ...parallel_state.layout import chunks
@@ -44,6 +45,7 @@ class FlatWeights:
             for (name, span), shape in zip(self._spans.items(), self._shapes.values(), strict=True)
         }
         self._main_grad = MainGrad(self._whole) if self.learns else None
+        self._fp8_scales = keep_scales(self._whole)
         self._arriving: list[Pending[object]] = []
         self._is_gathered = True
         self.release()
@@ -79,6 +81,7 @@ class FlatWeights:
 
     def release(self) -> None:
         """Frees the parameters' memory. The next `gather` sees any change to the shards."""
+        self._fp8_scales.clear()
         if self._is_gathered and not self._is_in_place:
             self._wait()
             self._whole.untyped_storage().resize_(0)

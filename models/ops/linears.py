@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...parallel_state.manager import Group
+from .fp8_matmuls import fp8_matmul
 from .matmuls import column_matmul, row_matmul, sum_over_ranks
 from .norms import rms_norm
 
@@ -52,20 +53,27 @@ class Ops:
         tp, weights = (self.tp.size, self.tp.rank, self.tp.name), [linear.weight for linear in linears]
         skip = self.skipped == "column"
         to_main_grad = x.requires_grad and all(linear.has_main_grad for linear in linears)
-        joined = column_matmul(x, weights, *tp, self.fp8, to_main_grad, skip)
+        if self.fp8 == "off":
+            joined = column_matmul(x, weights, *tp, to_main_grad, skip)
+        else:
+            joined = fp8_matmul(x, weights, 0, True, self.tp, self.fp8, to_main_grad, skip)
         outputs = []
         for y, linear in zip(joined.split([len(weight) for weight in weights], dim=1), linears, strict=True):
             if linear.adapter_a is not None:
-                y = y + column_matmul(x @ linear.adapter_a.T, [linear.adapter_b], *tp, "off", False, skip)
+                y = y + column_matmul(x @ linear.adapter_a.T, [linear.adapter_b], *tp, False, skip)
             outputs.append(y if linear.bias is None else y + linear.bias)
         return outputs
 
     def row(self, x: Tensor, linear: Linear) -> Tensor:
         """Maps [tokens, in / tp] to [tokens / tp, out]."""
         tp, to_main_grad = (self.tp.size, self.tp.rank, self.tp.name), x.requires_grad and linear.has_main_grad
-        y = row_matmul(x, linear.weight, linear.first_column, *tp, self.fp8, to_main_grad, self.skipped == "row")
+        skip = self.skipped == "row"
+        if self.fp8 == "off":
+            y = row_matmul(x, linear.weight, linear.first_column, *tp, to_main_grad, skip)
+        else:
+            y = fp8_matmul(x, [linear.weight], linear.first_column, False, self.tp, self.fp8, to_main_grad, skip)
         if linear.adapter_b is not None:
-            y = y + row_matmul(x, linear.adapter_a, 0, *tp, "off", False, False) @ linear.adapter_b.T
+            y = y + row_matmul(x, linear.adapter_a, 0, *tp, False, False) @ linear.adapter_b.T
         return y if linear.bias is None else y + linear.bias
 
     def sum_over_tp(self, x: Tensor) -> Tensor:

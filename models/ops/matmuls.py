@@ -17,8 +17,8 @@ from torch import Tensor
 from ...parallel_state.collectives import all_gather, all_reduce, reduce_scatter
 from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import Group
-from . import fp8, nf4
-from .main_grad import add_gradient, add_product, main_grad_of
+from . import nf4
+from .main_grad import add_product, main_grad_of
 
 # A collective is cut into slices, each of which travels beside another's matmul. Thinner ones would idle a GPU.
 MOST_SLICES, THINNEST_SLICE = 4, 1024
@@ -29,7 +29,7 @@ def _slices(size: int, tp: Group) -> list[slice]:
     return [slice(part.start, part.stop) for part in even_parts(range(size), max(count, 1))]
 
 
-def _joined(weights: list[Tensor]) -> list[Tensor]:
+def joined(weights: list[Tensor]) -> list[Tensor]:
     """Returns one view of all the weights if they lie end to end, as gathered ones do, and otherwise each."""
     first = weights[0]
     if len(weights) == 1 or not all(
@@ -43,23 +43,18 @@ def _joined(weights: list[Tensor]) -> list[Tensor]:
     return [first.as_strided([sum(map(Tensor.numel, weights))], [1]).view(sum(map(len, weights)), *first.shape[1:])]
 
 
-def _dense(weights: list[Tensor], columns: int, dtype: torch.dtype, first_column: int = 0) -> Tensor:
-    parts = _joined(weights)
-    joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return nf4.dequantize(joined, columns, dtype, first_column) if joined.dtype == torch.uint8 else joined
+def dense(weights: list[Tensor], columns: int, dtype: torch.dtype, first_column: int = 0) -> Tensor:
+    parts = joined(weights)
+    matrix = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return nf4.dequantize(matrix, columns, dtype, first_column) if matrix.dtype == torch.uint8 else matrix
 
 
-def _weight_gradient(grad: Tensor, x: Tensor, weights: list[Tensor], backend: str, to_main_grad: bool) -> Tensor:
+def _weight_gradient(grad: Tensor, x: Tensor, weights: list[Tensor], to_main_grad: bool) -> Tensor:
     if not to_main_grad:
-        return fp8.weight_gradient(grad, x, backend)
-    parts = _joined(weights)
-    sizes = [len(part) for part in parts]
-    if backend == "off":
-        for part, columns in zip(parts, grad.split(sizes, dim=1), strict=True):
-            add_product(*main_grad_of(part).claim(part), columns.T, x)
-    else:
-        for part, rows in zip(parts, fp8.weight_gradient(grad, x, backend).split(sizes), strict=True):
-            add_gradient(part, rows)
+        return torch.mm(grad.T, x)
+    parts = joined(weights)
+    for part, columns in zip(parts, grad.split([len(part) for part in parts], dim=1), strict=True):
+        add_product(*main_grad_of(part).claim(part), columns.T, x)
     return grad.new_empty(0)
 
 
@@ -83,7 +78,6 @@ def column_matmul(
     size: int,
     rank: int,
     name: str,
-    backend: str,
     to_main_grad: bool,
     gradient_only: bool,
 ) -> Tensor:
@@ -91,11 +85,11 @@ def column_matmul(
     if gradient_only:
         return x.new_zeros(len(x) * size, sum(map(len, weights)))
     tp = Group(size, rank, name)
-    if backend == "off" and size > 1 and len(x) >= THINNEST_SLICE:
-        return _gathered_times(x, _dense(weights, x.shape[1], x.dtype).T, tp)
+    if size > 1 and len(x) >= THINNEST_SLICE:
+        return _gathered_times(x, dense(weights, x.shape[1], x.dtype).T, tp)
     tokens = all_gather(x, tp)
-    weight = _dense(weights, x.shape[1], x.dtype)
-    return fp8.forward(tokens.wait(), weight, backend)
+    weight = dense(weights, x.shape[1], x.dtype)
+    return torch.mm(tokens.wait(), weight.T)
 
 
 @torch.library.custom_op("ithaca::column_matmul_backward", mutates_args=())
@@ -107,13 +101,12 @@ def _column_backward(
     size: int,
     rank: int,
     name: str,
-    backend: str,
     to_main_grad: bool,
 ) -> tuple[Tensor, Tensor]:
     tp = Group(size, rank, name)
     tokens = None if x is None else all_gather(x, tp)  # Each collective runs beside the other matmul.
-    grad_x = reduce_scatter(fp8.input_gradient(grad, _dense(weights, inputs, grad.dtype), backend), tp)
-    grad_weight = _weight_gradient(grad, tokens.wait(), weights, backend, to_main_grad) if tokens else grad.new_empty(0)
+    grad_x = reduce_scatter(torch.mm(grad, dense(weights, inputs, grad.dtype)), tp)
+    grad_weight = _weight_gradient(grad, tokens.wait(), weights, to_main_grad) if tokens else grad.new_empty(0)
     return grad_x.wait(), grad_weight
 
 
@@ -125,16 +118,15 @@ def row_matmul(
     size: int,
     rank: int,
     name: str,
-    backend: str,
     to_main_grad: bool,
     gradient_only: bool,
 ) -> Tensor:
     """Maps [tokens, in / tp] to [tokens / tp, out]. With `gradient_only` the result is zeros, and costs no matmul."""
     if gradient_only:
         return x.new_zeros(len(x) // size, len(weight))
-    tp, weight = Group(size, rank, name), _dense([weight], x.shape[1], x.dtype, first_column)
-    spans = _slices(len(weight), tp) if backend == "off" else [slice(None)]
-    leaving = [reduce_scatter(fp8.forward(x, weight[span], backend), tp) for span in spans]
+    tp, weight = Group(size, rank, name), dense([weight], x.shape[1], x.dtype, first_column)
+    spans = _slices(len(weight), tp)
+    leaving = [reduce_scatter(torch.mm(x, weight[span].T), tp) for span in spans]
     return leaving[0].wait() if len(spans) == 1 else torch.cat([part.wait() for part in leaving], dim=1)
 
 
@@ -148,12 +140,11 @@ def _row_backward(
     size: int,
     rank: int,
     name: str,
-    backend: str,
     to_main_grad: bool,
 ) -> tuple[Tensor, Tensor]:
     arriving = all_gather(grad, Group(size, rank, name))
-    weight = _dense([weight], inputs, grad.dtype, first_column)
-    if backend == "off" and size > 1 and len(grad) >= THINNEST_SLICE:  # This rank's own tokens need not wait.
+    weight = dense([weight], inputs, grad.dtype, first_column)
+    if size > 1 and len(grad) >= THINNEST_SLICE:  # This rank's own tokens need not wait.
         own = slice(rank * len(grad), (rank + 1) * len(grad))
         grad_x = grad.new_empty(size * len(grad), inputs)
         torch.mm(grad, weight, out=grad_x[own])
@@ -162,8 +153,8 @@ def _row_backward(
             torch.mm(grad[others], weight, out=grad_x[others])
     else:
         grad = arriving.wait()
-        grad_x = fp8.input_gradient(grad, weight, backend)
-    return grad_x, grad.new_empty(0) if x is None else _weight_gradient(grad, x, [weight], backend, to_main_grad)
+        grad_x = torch.mm(grad, weight)
+    return grad_x, grad.new_empty(0) if x is None else _weight_gradient(grad, x, [weight], to_main_grad)
 
 
 @torch.library.custom_op("ithaca::sum_over_ranks", mutates_args=())
@@ -180,10 +171,10 @@ def _save_column(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _column_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, *weights = ctx.saved_tensors
-    grad_x, joined = _column_backward(grad, x, weights, *ctx.settings, ctx.to_main_grad)
+    grad_x, grad_weight = _column_backward(grad, x, weights, *ctx.settings, ctx.to_main_grad)
     if x is None or ctx.to_main_grad:
-        return grad_x, [None] * len(weights), *[None] * 6
-    return grad_x, list(joined.split([len(weight) for weight in weights])), *[None] * 6
+        return grad_x, [None] * len(weights), *[None] * 5
+    return grad_x, list(grad_weight.split([len(weight) for weight in weights])), *[None] * 5
 
 
 def _save_row(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -195,7 +186,7 @@ def _save_row(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _row_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, weight = ctx.saved_tensors
     grad_x, grad_weight = _row_backward(grad, x, weight, *ctx.settings, ctx.to_main_grad)
-    return grad_x, None if x is None or ctx.to_main_grad else grad_weight, *[None] * 7
+    return grad_x, None if x is None or ctx.to_main_grad else grad_weight, *[None] * 6
 
 
 column_matmul.register_autograd(_column_gradients, setup_context=_save_column)

@@ -62,6 +62,7 @@ def install(cache):
     _patch_driver()
     _patch_inductor()
     _patch_nccl()
+    torch.library.impl("aten::_scaled_mm.out", "Meta", _scaled_mm_into)
     _Operators().__enter__()
     # Inductor traces its patterns on the first graph that it has not cached, which fails inside one of our operators.
     with torch.compiler.config.patch(force_disable_caches=True), warnings.catch_warnings(action="ignore"):
@@ -322,6 +323,14 @@ class _Operators(TorchDispatchMode):
         return _copy_with_the_host(
             _Pinned.mark(target) if non_blocking and target.is_cpu else target, source, non_blocking
         )
+
+
+def _scaled_mm_into(*args, out, **kwargs):
+    """torch has a meta kernel only for the variant that allocates."""
+    result = aten._scaled_mm.default(*args, **kwargs)
+    if (result.shape, result.dtype) != (out.shape, out.dtype) or not out.is_contiguous() or out.storage_offset() % 4:
+        raise DeviceError("the scaled matmul's result does not fit the tensor given for it")
+    return out
 
 
 def _crosses_the_bus(source, device):

@@ -29,7 +29,9 @@ def installed_for(kernels):
             _flash_attn_varlen_forward=_forward2, _flash_attn_varlen_backward=_backward2
         )
     if kernels.fp8 == "transformer_engine":
-        modules["transformer_engine.pytorch"] = SimpleNamespace(Float8CurrentScalingQuantizer=_Quantizer)
+        modules["transformer_engine.pytorch"] = SimpleNamespace(
+            Float8Quantizer=_Quantizer, Float8TensorStorage=SimpleNamespace
+        )
         modules["transformer_engine.pytorch.cpp_extensions"] = SimpleNamespace(general_gemm=_general_gemm)
         modules["transformer_engine_torch"] = SimpleNamespace(DType=enum.Enum("DType", "kFloat8E4M3 kFloat8E5M2"))
     while _installed:
@@ -88,23 +90,24 @@ def _backward2(*tensors, window_size_left, **problem):
 
 
 class _Quantizer:
-    """One kernel finds the largest value, and a second writes each layout that is asked for."""
+    """Given a scale, one kernel writes the plain layout and any transpose."""
 
-    def __init__(self, dtype, device, *, rowwise=True, columnwise=True, **_):
-        self._layouts = rowwise + columnwise
+    def __init__(self, scale, amax, fp8_dtype, *, columnwise):
+        self._scale, self._columnwise = scale, columnwise
 
     def __call__(self, x):
         if not x.is_contiguous():
             raise DeviceError("Transformer Engine's quantizer got a tensor that is not contiguous")
-        layouts = x.new_empty(self._layouts, *x.shape, dtype=torch.float8_e4m3fn)
-        DEVICE.launch("transformer_engine::amax", Work(bytes=x.nbytes), [x])
-        DEVICE.launch("transformer_engine::cast", Work(bytes=x.nbytes + layouts.nbytes), [x], [layouts])
-        return layouts[0]
+        layouts = [x.new_empty(shape, dtype=torch.uint8) for shape in [x.shape, x.T.shape][: 1 + self._columnwise]]
+        DEVICE.launch("transformer_engine::cast", Work(bytes=touched_bytes([x, *layouts])), [x, self._scale], layouts)
+        return SimpleNamespace(_data=layouts[0], _transpose=layouts[1] if self._columnwise else None)
 
 
-def _general_gemm(right, left, *, out_dtype, layout, **_):
-    left, right = left.T if layout[1] == "T" else left, right.T if layout[0] == "T" else right
-    product = left.new_empty(len(left), right.shape[1], dtype=out_dtype)
-    work = Work("matmul", touched_bytes([left, right, product]), 2 * left.numel() * right.shape[1], "fp8")
-    DEVICE.launch("transformer_engine::gemm", work, [left, right], [product])
-    return (product,)
+def _general_gemm(right, left, *, out_dtype, layout, out, accumulate, **_):
+    shapes_fit = out.shape == (len(left.data), len(right.data)) and left.data.shape[1] == right.data.shape[1]
+    if not (layout == "TN" and shapes_fit and all(x.is_contiguous() for x in (left.data, right.data, out))):
+        raise DeviceError("Transformer Engine's matmul got operands that do not fit")
+    reads = [left.data, right.data, left.fp8_scale_inv, right.fp8_scale_inv, *[out] * accumulate]
+    work = Work("matmul", touched_bytes([*reads, out]), 2 * left.data.numel() * len(right.data), "fp8")
+    DEVICE.launch("transformer_engine::gemm", work, reads, [out])
+    return (out,)

@@ -154,11 +154,13 @@ def strided_collective():
 
 def other_strides_than_declared():
     """The compiled code was told that the operator's result is contiguous."""
-    return mock.patch.object(matmuls.fp8, "forward", lambda x, weight, backend: (weight @ x.T).T)
+    return mock.patch.object(matmuls, "reduce_scatter", lambda y, tp: collectives.ready(y.T.contiguous().T))
 
 
-def dynamic_cast():
-    return mock.patch.object(fp8, "compiled", functools.cache(lambda cast: torch.compile(lambda x, to: cast(x, to))))
+def dynamic_scale():
+    """The self-test compiles it for its small shapes, and the step reuses that code."""
+    amax = torch.compile(lambda x: x.abs().amax().float())
+    return mock.patch.object(fp8, "scale_of", lambda x, dtype: amax(x.detach()))
 
 
 def run_with(fault, config, ranks):
@@ -219,10 +221,10 @@ def narrow_kernels_with(fault, config):
         return list(narrow_kernels(trace_rank(config, 8, 0, micro_batches=[1])))
 
 
-def test_a_dynamic_fp8_cast_leaves_the_gpu_idle(on_h100):
-    config = load_config("llama3.1-8b-8k", ["model.num_hidden_layers=1", "kernels.fp8=torchao"])
-    found = on_h100(narrow_kernels_with, dynamic_cast, config)
-    assert any("models/ops/fp8:_by_torchao moves 470 MB on" in line for line in found)
+def test_a_dynamic_fp8_scale_leaves_the_gpu_idle(on_h100):
+    config = load_config("llama3.1-8b-8k", ["model.num_hidden_layers=1", "kernels.fp8=torchao", "train.compile=false"])
+    found = on_h100(narrow_kernels_with, dynamic_scale, config)
+    assert any("models/ops/fp8_matmuls:_gradients moves 470 MB on" in line for line in found)
 
 
 @pytest.fixture

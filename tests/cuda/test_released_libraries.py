@@ -20,6 +20,7 @@ import torch
 from ithaca.models.attention.kernels import Flash2, Flash3, Flash4, Needs
 from ithaca.models.attention.masks import Mask
 from ithaca.models.ops import fp8
+from ithaca.models.ops.linears import Linear, Ops
 from ithaca.models.self_test import self_test_attention, self_test_fp8
 from ithaca.parallel_state.torch_private import fake_tensors
 from tests.models.attention.test_kernels import MASKS, assert_shapes_fit
@@ -146,8 +147,8 @@ def test_flash4_compiles_once_for_any_packing():
     assert in_own_process(check_flash4, 90, masks, 128) == [1, 1]
 
 
-def engine_extension(calls):
-    """It keeps the values whole, and notes what it was asked."""
+def engine_extension(calls, writes_transposes):
+    """It casts and multiplies with torch, and notes each matmul as cuBLAS gets it on an H100."""
     extension = mock.MagicMock(__all__=[])
     names = "Byte Int32 Float32 Float16 BFloat16 Float8E4M3 Float8E5M2 Float8E8M0 Float4E2M1 Float8UE5M3"
     extension.DType = enum.IntEnum("DType", [f"k{name}" for name in names.split()])
@@ -156,27 +157,44 @@ def engine_extension(calls):
     for name in "CommOverlap", "CommOverlapP2P", "CommOverlapType":
         setattr(extension, name, type(name, (), {}))
 
+    def torch_dtype(dtype):
+        return {"kFloat8E4M3": fp8.E4M3, "kFloat8E5M2": fp8.E5M2}[dtype.name]
+
     def quantize(x, quantizer):
         assert x.is_contiguous() and not any(size % 16 for size in x.shape)
+        dtype = torch_dtype(quantizer.dtype)
+        if getattr(quantizer, "force_pow_2_scales", False):
+            scale = (torch.finfo(dtype).max / x.float().abs().max()).log2().floor().exp2().view(1)
+        else:
+            scale = quantizer.scale
+            assert [(each.shape, each.dtype) for each in (scale, quantizer.amax)] == [((1,), torch.float32)] * 2
+        data = (x.float() * scale).to(dtype).view(torch.uint8)
+        transpose = data.T.contiguous() if quantizer.columnwise_usage and writes_transposes else None
         storage = sys.modules["transformer_engine.pytorch"].Float8TensorStorage
-        return storage(data=x, fp8_scale_inv=torch.ones(1), fp8_dtype=quantizer.dtype, quantizer=quantizer)
+        return storage(data=data, data_transpose=transpose, fp8_scale_inv=1 / scale, fp8_dtype=quantizer.dtype)
 
-    def generic_gemm(a, a_transposed, b, b_transposed, *rest, **keywords):
+    def generic_gemm(a, a_transposed, b, b_transposed, out, *rest, **keywords):
+        values = []
         for x, along_rows in (a, a_transposed), (b, not b_transposed):
-            assert x._quantizer.rowwise_usage if along_rows else x._quantizer.columnwise_usage
-        operands = [(x._data.tolist(), x._fp8_dtype) for x in (a, b)]
-        calls.append([operands, a_transposed, b_transposed, [x for x in rest if not torch.is_tensor(x)], keywords])
-        return (b._data.T if b_transposed else b._data) @ (a._data.T if a_transposed else a._data), None, None, None
+            assert x._data.dtype == torch.uint8 and x._data.is_contiguous()
+            values.append((x._data if along_rows else x._data.T).view(torch_dtype(x._fp8_dtype)).float() * x._scale_inv)
+        settings = [x for x in rest if not torch.is_tensor(x)]
+        calls.append([[x.tolist() for x in values], a._fp8_dtype, b._fp8_dtype, settings, keywords])
+        product = values[1] @ values[0].T
+        if out is None:
+            return product.bfloat16(), None, None, None
+        return out.copy_(product + keywords["beta"] * out if keywords["beta"] else product), None, None, None
 
     extension.quantize, extension.generic_gemm = quantize, generic_gemm
+    extension.fp8_transpose = lambda data, dtype, out: data.T.contiguous()
     return extension
 
 
-def check_transformer_engine(source):
+def check_transformer_engine(source, writes_transposes):
     calls = []
     os.environ["NVTE_PROJECT_BUILDING"] = "1"  # or it loads CUDA's libraries
     sys.path.insert(0, str(source))
-    sys.modules["transformer_engine_torch"] = engine_extension(calls)
+    sys.modules["transformer_engine_torch"] = engine_extension(calls, writes_transposes)
     for unused in "transformer_engine.jax", "transformer_engine.pytorch.onnx_extensions":
         sys.modules[unused] = mock.MagicMock()
     with mock.patch.dict(sys.modules, {"transformer_engine.pytorch": None}):
@@ -192,11 +210,9 @@ def check_transformer_engine(source):
 
     x, weight, grad = (torch.randn(shape).bfloat16() for shape in [(32, 48), (64, 48), (32, 64)])
     calls.clear()
-    fp8.forward(x, weight, "transformer_engine")
-    fp8.input_gradient(grad, weight, "transformer_engine")
-    fp8.weight_gradient(grad, x, "transformer_engine")
+    Ops(fp8="transformer_engine").row(x.requires_grad_(), Linear(weight.requires_grad_(), None)).backward(grad)
     forward, backward = (
-        lambda dtype=dtype: engine.Float8CurrentScalingQuantizer(dtype, CPU)
+        lambda dtype=dtype: engine.Float8CurrentScalingQuantizer(dtype, CPU, force_pow_2_scales=True)
         for dtype in (engine.DType.kFloat8E4M3, engine.DType.kFloat8E5M2)
     )
     settings = {"with_quantized_compute": True, "input_quantizer": forward(), "weight_quantizer": forward()}
@@ -208,5 +224,6 @@ def check_transformer_engine(source):
     assert len(calls) == 6 and calls[:3] == calls[3:]
 
 
-def test_transformer_engine_gets_the_calls_that_its_own_linear_makes():
-    in_own_process(check_transformer_engine, SOURCES / "transformer-engine")
+@pytest.mark.parametrize("writes_transposes", [True, False], ids=["Hopper", "Blackwell"])
+def test_transformer_engine_gets_the_operands_that_its_own_linear_gives(writes_transposes):
+    in_own_process(check_transformer_engine, SOURCES / "transformer-engine", writes_transposes)

@@ -52,10 +52,10 @@ def test_a_kernel_that_disagrees_is_passed_over_or_refused(monkeypatch):
 
 def test_fp8_falls_back_to_the_next_library_and_never_to_none(monkeypatch):
     monkeypatch.setattr(backends, "fp8_candidates", lambda *_: ["transformer_engine", "torchao"])
-    monkeypatch.setattr(fp8, "_by_engine", lambda left, right, layout: left @ left)
+    monkeypatch.setattr(fp8, "_cast_by_engine", lambda x, *_: x @ x)
     chosen = proved(kernels={"fp8": "auto"})
     assert chosen.fp8 == "torchao" and "FP8: torchao" in str(chosen) and len(chosen.passed_over) == 1
-    monkeypatch.setattr(fp8, "_cast", lambda x, dtype: (x.to(dtype), torch.ones(())))
+    monkeypatch.setattr(fp8, "scale_of", lambda x, dtype: torch.ones(()))
     with pytest.raises(Refusal, match=r"kernels.fp8=auto failed .*transformer_engine raised.*torchao is off by"):
         proved(kernels={"fp8": "auto"})
 

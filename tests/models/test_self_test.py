@@ -116,18 +116,23 @@ def test_a_model_without_windows_needs_none():
 
 
 def unscaled(x, dtype):
-    return x.to(dtype).contiguous(), torch.ones(())
+    return torch.ones(())
 
 
 def divides_by_zero(x, dtype):
-    scale = (torch.finfo(dtype).max / x.float().abs().max()).log2().floor().exp2()
-    return (x * scale).to(dtype).contiguous(), scale
+    return (x.float().abs().max() / torch.finfo(dtype).max).log2().ceil().exp2()
 
 
-@pytest.mark.parametrize("cast, said", [(unscaled, "the output"), (divides_by_zero, "a gradient of zeros")])
-def test_faulty_fp8_scales_are_caught(monkeypatch, cast, said):
-    monkeypatch.setattr(self_test.fp8, "_cast", cast)
+@pytest.mark.parametrize("scale_of, said", [(unscaled, "the output"), (divides_by_zero, "a gradient of zeros")])
+def test_faulty_fp8_scales_are_caught(monkeypatch, scale_of, said):
+    monkeypatch.setattr(self_test.fp8, "scale_of", scale_of)
     assert said in self_test_fp8("emulated", CPU, torch.bfloat16)
+
+
+def test_an_fp8_matmul_that_overwrites_a_sum_is_caught(monkeypatch):
+    multiply_into = self_test.fp8.multiply_into
+    monkeypatch.setattr(self_test.fp8, "multiply_into", lambda *args, adds=False: multiply_into(*args))
+    assert "the sum of the weight's gradients" in self_test_fp8("emulated", CPU, torch.bfloat16)
 
 
 @pytest.mark.parametrize(

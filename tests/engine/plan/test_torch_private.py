@@ -33,6 +33,6 @@ def test_a_dispatch_mode_sees_scalars_being_read():
 
 
 def test_a_custom_operator_has_a_body_and_a_built_in_one_has_none():
-    arguments = torch.ones(2, 3), torch.ones(4, 3), 0, 1, 0, "", "off", False
+    arguments = torch.ones(2, 3), torch.ones(4, 3), 0, 1, 0, "", False, False
     assert torch.equal(torch_private.body_of(torch.ops.ithaca.row_matmul.default)(*arguments), row_matmul(*arguments))
     assert torch_private.body_of(torch.ops.aten.mm.default) is None
