@@ -34,7 +34,7 @@ def kernels(context: Context) -> None:
 
 def verify(context: Context, axis: str) -> None:
     overrides = [f"parallel.{each}={2 if each == axis else 1}" for each in ("tp", "sp", "ring", "pp", "replicas")]
-    if axis == "dp":  # FSDP then gathers for each micro-batch, beside the streams that offload
+    if axis == "dp":  # Weights are then gathered for each micro-batch, beside the streams that offload
         overrides += ["memory.mode=smallest"]
     if axis == "ring":  # cuDNN takes a block of the ring only if it has this many heads and tokens
         overrides += ["model.num_attention_heads=64", "model.num_key_value_heads=32", "data.document_mask=false"]
