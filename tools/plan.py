@@ -10,6 +10,7 @@ from ..engine.job.report import show
 from ..engine.plan import report
 from ..engine.plan.estimate import Plan, plan_for
 from ..engine.plan.resolve import cluster_for
+from ..engine.plan.sampling import sample_documents
 from ..engine.plan.search import Findings
 from ..engine.plan.search import search as search_layouts
 
@@ -28,8 +29,9 @@ def plan(
     loaded = load_config(config, overrides)
     machine = hardware or ("h100" if loaded.slurm.hardware == "auto" else loaded.slurm.hardware)
     cluster = cluster_for(loaded, loaded.slurm.ranks if ranks is None else ranks, machine)
-    findings = search_layouts(loaded, cluster) if search else None
-    chosen = findings.winner if findings else plan_for(loaded, cluster)
+    documents = sample_documents(loaded)
+    findings = search_layouts(loaded, cluster, documents) if search else None
+    chosen = findings.winner if findings else plan_for(loaded, cluster, documents)
     parts: list[Section] = [(report.as_data(chosen), [report.as_text(chosen)])]
     if findings:
         parts += [_ranking(findings, loaded), _limits(findings, loaded)]

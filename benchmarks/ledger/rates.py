@@ -1,39 +1,38 @@
-"""The rates at which an H100 SXM is assumed to work. None was measured here, so every time from them is an estimate."""
+"""How long a launch takes at the planner's rates for an H100. None was measured, so every time is an estimate."""
 
 import math
 
-import numpy as np
-
-from ithaca.engine.runtime.slow_attention import FAST_ATTENTION_RATE, MATMUL_RATE, SLOW_ATTENTION_RATE
+from ithaca.engine.plan.hardware import LONG_DOCUMENT, SHORT_DOCUMENT, load_hardware
 from tests.cuda.trace import MULTIPROCESSORS, Collective, Work
 
-PEAK_TFLOPS = 989  # in bf16: what MFU is a share of
-MATMUL_TFLOPS = {"bf16": MATMUL_RATE, "fp8": 1300, "fp32": 50}
-# For documents of up to 8K and from 128K. FlashAttention 2, which torch's own kernel is, has no code for Hopper.
-ATTENTION_TFLOPS = dict.fromkeys(["flash4", "flash3", "cudnn"], (FAST_ATTENTION_RATE, 500)) | {
-    "flash2": (SLOW_ATTENTION_RATE, 300)
-}
-MEMORY_GB_PER_S, NVLINK_GB_PER_S, NETWORK_GB_PER_S, HOST_GB_PER_S = 2800, 330, 37.5, 24
+H100 = load_hardware("h100")
+PEAK_TFLOPS = H100.peak_flops("bf16") / 1e12  # MFU is a share of this.
+NVLINK_GB_PER_S, NETWORK_GB_PER_S, HOST_GB_PER_S = (H100.link_bytes_per_s(x) / 1e9 for x in ("node", "network", "host"))
 LEAST_KERNEL_S, COLLECTIVE_LATENCY_S = 2e-6, 1e-5
 
+
+def _attention_text(on_flash2: bool) -> str:
+    short, long = H100.attention_flops("bf16", [SHORT_DOCUMENT, LONG_DOCUMENT], on_flash2) / 1e12
+    return f"{short:.0f} at 8K to {long:.0f} at 128K"
+
+
 STATED = (
-    f"matmuls {MATMUL_TFLOPS['bf16']} TFLOP/s, or {MATMUL_TFLOPS['fp8']:,} in FP8; attention "
-    "{} at 8K to {} at 128K, or {} to {} by FlashAttention 2; ".format(
-        *ATTENTION_TFLOPS["flash4"], *ATTENTION_TFLOPS["flash2"]
-    )
-    + f"memory {MEMORY_GB_PER_S:,} GB/s, NVLink {NVLINK_GB_PER_S}, network {NETWORK_GB_PER_S}, host {HOST_GB_PER_S}"
+    f"matmuls {H100.matmul_flops('bf16') / 1e12:.0f} TFLOP/s, or {H100.matmul_flops('fp8') / 1e12:,.0f} in FP8; "
+    f"attention {_attention_text(False)}, or {_attention_text(True)} by FlashAttention 2; "
+    f"memory {H100.memory_bytes_per_s / 1e9:,.0f} GB/s, NVLink {NVLINK_GB_PER_S:.0f}, network {NETWORK_GB_PER_S:g}, "
+    f"host {HOST_GB_PER_S:g}"
 )
 
 
 def device_seconds(work: Work) -> float:
     """How long a launch keeps the device from other work. Of a collective or a transfer, that is its memory traffic."""
     busy_share = min(1, work.blocks / MULTIPROCESSORS) if work.blocks else 1
-    in_memory, tflops = work.bytes / (MEMORY_GB_PER_S * 1e9 * busy_share), math.inf
+    in_memory, rate = work.bytes / (H100.memory_bytes_per_s * busy_share), math.inf
     if work.kind == "matmul":
-        tflops = MATMUL_TFLOPS[work.unit]
+        rate = H100.matmul_flops(work.unit)
     elif work.kind == "attention":
-        tflops = float(np.interp(math.log2(work.keys), (13, 17), ATTENTION_TFLOPS[work.unit]))
-    return max(in_memory, work.flops / tflops / 1e12, LEAST_KERNEL_S)
+        rate = float(H100.attention_flops("bf16", max(work.keys, 1), on_flash2=work.unit == "flash2"))
+    return max(in_memory, work.flops / rate, LEAST_KERNEL_S)
 
 
 def link_seconds(work: Work, collective: Collective | None, rank: int, ranks_per_node: int) -> float:

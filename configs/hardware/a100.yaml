@@ -1,5 +1,6 @@
 # Eight A100 SXM 80 GB in a node, with NVSwitch and 200 Gb/s of network for each. Links count one direction.
 device: cuda
+compute_capability: 8.0
 memory_gib: 79.2
 bf16_tflops: 312
 fp32_tflops: 19.5

@@ -75,7 +75,7 @@ class Sources:
         self._fingerprints = {old.fingerprint for old in known}
         self.validation = Reading.of(data)
         """Says how `data.valid` is read."""
-        self._files = cache(_files)  # A path may stand twice: whole, and for its long documents.
+        self._files = cache(source_files)  # A path may stand twice: whole, and for its long documents.
         self._contents: dict[tuple[Name, Reading], Content] = {}
         self._training: dict[Name, Content] = {}
         self._used: dict[Name, Content] = {}  # These have a share of the samples.
@@ -297,7 +297,7 @@ def _refuse_differences(own: list[list[str]], first: list[list[str]], rank: int)
         )
 
 
-def _files(path: str, key: str) -> list[str]:
+def source_files(path: str, key: str) -> list[str]:
     if not path:
         raise Refusal(f"{key} lacks a path. Name a Megatron prefix, a text file, a folder or `{STDLIB}`.")
     files = stdlib_files() if path == STDLIB else find_files(path, key)

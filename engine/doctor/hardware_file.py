@@ -48,7 +48,8 @@ def hardware_text(facts: list[Facts]) -> str:
             lines.append(f"{key}: {_number(value)}")
     if on_gpu and re.search(r"H[128]00|B200|L40?S?\b", first.device_name) and "bf16" in peaks:
         lines.append(f"fp8_tflops: {_number(2 * peaks['bf16'])}  # not measured; twice bf16's, as the maker gives it")
-    return "\n".join([*lines, "link_efficiency: 1  # the links' rates are those that are reached", ""])
+    lines += [f"{part}_efficiency: 1  # the rates above are those that are reached" for part in ("memory", "link")]
+    return "\n".join([*lines, ""])
 
 
 def check_target(path: Path) -> None:

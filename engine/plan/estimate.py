@@ -4,19 +4,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import groupby, islice
 from typing import Any
 
 from ...models.memory import MemoryOptions
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout
 from ..config.schema import Config, MemoryConfig, ParallelConfig
+from .documents import Documents
 from .fit import check_fit
 from .hardware import Hardware
+from .kernels import Kernels, choose_kernels
 from .memory import RESHARDING, memory_options
 from .peak import Peak, peak
 from .speed import step_seconds, useful_flops
 from .traffic import traffic
 from .work import Work
+
+REFINED = 3  # Of the options that fit, so many of the fastest get their counts of layers lowered.
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Cluster:
     hardware: Hardware
     ranks: int
     ranks_per_node: int
+    libraries: frozenset[str] = frozenset()  # These optional kernels are installed.
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,17 @@ class Plan:
     layout: Layout
     memory: MemoryOptions
     cluster: Cluster
+    documents: Documents | None = None  # Without them, each sample is one document.
 
     @cached_property
     def work(self) -> Work:
         train, device = self.config.train, self.cluster.hardware.device
-        return Work(
-            self.config, self.layout, self.memory, 2 if train.dtype == "bf16" else 4, device, train.compile is True
-        )
+        value_bytes = 2 if train.dtype == "bf16" else 4
+        return Work(self.config, self.layout, self.memory, value_bytes, device, train.compile is True, self.documents)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return choose_kernels(self.config, self.cluster.hardware, self.cluster.libraries)
 
     @cached_property
     def peak(self) -> Peak:
@@ -71,7 +81,13 @@ class Plan:
 
     @cached_property
     def seconds(self) -> dict[str, float]:
-        return step_seconds(self.work, self.traffic, self.cluster.hardware, self.cluster.ranks_per_node)
+        return step_seconds(self.work, self.traffic, self.cluster.hardware, self.kernels, self.cluster.ranks_per_node)
+
+    @cached_property
+    def least_step_s(self) -> float:
+        """Returns a quick bound, which places no documents."""
+        work, cluster = replace(self.work, at_best=True), self.cluster
+        return sum(step_seconds(work, traffic(work), cluster.hardware, self.kernels, cluster.ranks_per_node).values())
 
     @property
     def step_s(self) -> float:
@@ -84,7 +100,7 @@ class Plan:
     @property
     def mfu(self) -> float:
         peak_flops = self.cluster.ranks * self.cluster.hardware.peak_flops(self.config.train.dtype)
-        return useful_flops(self.config) / self.step_s / peak_flops
+        return useful_flops(self.config, self.documents) / self.step_s / peak_flops
 
 
 def changed(config: Config, **sections: dict[str, Any]) -> Config:
@@ -102,13 +118,12 @@ def for_hardware(config: Config, hardware: Hardware) -> Config:
     return changed(config, train={"dtype": dtype, "compile": compiles})
 
 
-def plan_for(config: Config, cluster: Cluster) -> Plan:
+def plan_for(config: Config, cluster: Cluster, documents: Documents | None = None) -> Plan:
     """Plans the config's own layout. `memory.mode: auto` gets the fastest options that fit, or else the smallest."""
     check_fit(config)
     layout, config = config.parallel.layout(cluster.ranks), for_hardware(config, cluster.hardware)
-    return best(
-        [Plan(option, layout, memory, cluster) for option, memory in options(config, cluster.hardware)], config.memory
-    )
+    choices = options(config, cluster.hardware)
+    return best([Plan(option, layout, memory, cluster, documents) for option, memory in choices], config.memory)
 
 
 def one_rank_bytes(config: Config) -> int:
@@ -118,25 +133,41 @@ def one_rank_bytes(config: Config) -> int:
 
 
 def best(plans: list[Plan], asked: MemoryConfig) -> Plan:
+    """The choice sees neither the data nor what is installed. Those can differ between ranks, and after a resume."""
+    cluster, documents = plans[0].cluster, plans[0].documents
+    bare = replace(cluster, libraries=frozenset())
+    chosen = _fastest_that_fits([replace(plan, cluster=bare, documents=None) for plan in plans], asked)
+    return replace(chosen, cluster=cluster, documents=documents)
+
+
+def _fastest_that_fits(plans: list[Plan], asked: MemoryConfig) -> Plan:
     """The first is the mode `fastest`, or the only one. It is taken if it fits, whatever the estimates of speed say."""
     if plans[0].fits:
         return plans[0]
-    fitting = next((plan for plan in sorted(plans, key=lambda plan: plan.step_s) if plan.fits), None)
-    if not fitting:
+    by_speed = sorted(plans, key=_step_s)
+    alike = (next((plan for plan in group if plan.fits), None) for _, group in groupby(by_speed, _step_s))
+    if not (fitting := list(islice(filter(None, alike), REFINED))):
         return min(plans, key=lambda plan: plan.load)
     given = asked.model_dump(exclude_none=True)
-    counts = ["recompute_layers", *(() if "reshard" in given else RESHARDING)]
-    free = [key for key in counts if key not in given]
-    # Spare memory goes to whole layers: first to their activations, or else first to their weights and gradients.
-    found = [reduce(_with_fewest, keys, fitting) for keys in (free, free[1:] + free[:1])]
-    return min(found, key=lambda plan: plan.step_s)
+    activations = [key for key in ["recompute_layers"] if key not in given]
+    sharding = [key for key in RESHARDING if key not in given and "reshard" not in given]
+    # Spare memory goes to whole layers: to their activations, then to their weights, and then to their gradients.
+    first = min((reduce(_with_fewest, activations, plan) for plan in fitting), key=_step_s)
+    found = [reduce(_with_fewest, sharding, first)]
+    if fitting[0].seconds["sharding"] > fitting[0].step_s - first.step_s:  # Over slow links, the other order may win.
+        found.append(reduce(_with_fewest, sharding + activations, fitting[0]))
+    return min(found, key=_step_s)
+
+
+def _step_s(plan: Plan) -> float:
+    return plan.step_s
 
 
 def _with_fewest(plan: Plan, key: str) -> Plan:
-    """Lowers a count of layers for as long as the plan fits, by bisection."""
+    """Lowers a count of layers for as long as the plan fits. Often not one can go, so the bisection starts there."""
     found, low, high = plan, 0, getattr(plan.memory, key)
     while low < high:
-        count = (low + high) // 2
+        count = high - 1 if found is plan else (low + high) // 2
         config, trial = changed(plan.config, memory={key: count}), None
         with suppress(Refusal):  # Other keys may need those layers.
             trial = replace(plan, config=config, memory=memory_options(config, config.memory.mode, plan.work.device))
@@ -153,18 +184,20 @@ def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOpti
         return [(config, memory_options(config, config.memory.mode, hardware.device))]
     memory_options(config, "fastest", hardware.device)  # It refuses keys that contradict each other.
     given, found = config.memory.model_dump(exclude={"mode"}, exclude_none=True), {}
-    for keys in _ladder(config.model.num_hidden_layers, config.parallel.pp, hardware.device):
+    for keys in _ladder(
+        config.model.num_hidden_layers, config.parallel.pp == 1 and "reshard" not in given, hardware.device
+    ):
         option = changed(config, memory=keys | given)
         with suppress(Refusal):  # The config's own keys may rule an option out.
             found.setdefault(memory_options(option, keys["mode"], hardware.device), option)
     return [(option, memory) for memory, option in found.items()]
 
 
-def _ladder(layers: int, pp: int, device: str) -> Iterator[dict[str, Any]]:
+def _ladder(layers: int, may_reshard: bool, device: str) -> Iterator[dict[str, Any]]:
     """Yields the three modes, and steps between them."""
     yield from ({"mode": mode} for mode in ("fastest", "lean", "smallest"))
-    if pp == 1:
-        yield {"mode": "fastest", "reshard": True}
+    if may_reshard:
+        yield {"mode": "fastest"} | dict.fromkeys(RESHARDING, "all")
     yield {"mode": "lean", "tile_tokens": 0}
     for optimizer in ({}, {"offload_optimizer": True}):
         yield {"mode": "lean"} | optimizer

@@ -6,7 +6,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import psutil
+from numpy.typing import ArrayLike
 from pydantic import Field, ValidationError
 
 from ...models.settings import Settings
@@ -19,6 +21,13 @@ GIB = 2**30
 MAX_BYTES = 2**20
 USABLE_SHARE = 0.9  # The rest is for fragmentation, and for the estimate's error.
 CUDA_RUNTIME_BYTES = 2 * GIB  # Torch's allocator does not count the context and NCCL's buffers.
+SHORT_DOCUMENT, LONG_DOCUMENT = 2**13, 2**17  # Attention's rate rises between these lengths.
+# A file that sets one of these keys drops the exceptions to it that it would inherit.
+EXCEPTIONS = {
+    "matmul_efficiency": ["fp8_efficiency"],
+    "attention_efficiency": ["long_attention_efficiency", "flash2_efficiency"],
+    "link_efficiency": ["node_link_efficiency"],
+}
 
 _BUILT_IN = Path(str(resources.files("ithaca.configs"))) / "hardware"
 
@@ -31,6 +40,7 @@ class Hardware(Settings):
 
     name: str
     device: Literal["cuda", "cpu"] = "cuda"
+    compute_capability: Figure | None = None
     memory_gib: Figure | None = None
     bf16_tflops: Figure | None = None
     fp8_tflops: Figure | None = None
@@ -42,11 +52,42 @@ class Hardware(Settings):
     network_gb_per_s: Figure
     host_link_gb_per_s: Figure
     matmul_efficiency: Share = 0.65
+    fp8_efficiency: Share | None = None
     attention_efficiency: Share = 0.35
+    long_attention_efficiency: Share | None = None
+    flash2_efficiency: Share | None = None
+    memory_efficiency: Share = 0.8
     link_efficiency: Share = 0.75
+    node_link_efficiency: Share | None = None
+
+    def __hash__(self) -> int:
+        """It is part of the keys of the planner's caches."""
+        return hash(self.name)
 
     def peak_flops(self, dtype: str) -> float:
         return 1e12 * (self.bf16_tflops if dtype == "bf16" and self.bf16_tflops else self.fp32_tflops)
+
+    def matmul_flops(self, dtype: str) -> float:
+        """Returns the FLOP/s that a large matmul reaches in `bf16`, `fp32` or `fp8`."""
+        if dtype == "fp8" and self.fp8_tflops:
+            return 1e12 * self.fp8_tflops * (self.fp8_efficiency or self.matmul_efficiency)
+        return self.peak_flops(dtype) * self.matmul_efficiency
+
+    def attention_flops(self, dtype: str, keys: ArrayLike, on_flash2: ArrayLike = False) -> np.ndarray:
+        """Returns the FLOP/s that are reached over documents of these lengths."""
+        fastest = self.attention_efficiency
+        gains = 1, (self.long_attention_efficiency or fastest) / fastest
+        gain = np.interp(np.log2(keys), np.log2([SHORT_DOCUMENT, LONG_DOCUMENT]), gains)
+        return self.peak_flops(dtype) * gain * np.where(on_flash2, self.flash2_efficiency or fastest, fastest)
+
+    @property
+    def memory_bytes_per_s(self) -> float:
+        return 1e9 * self.memory_gb_per_s * self.memory_efficiency
+
+    def link_bytes_per_s(self, link: Literal["node", "network", "host"]) -> float:
+        if link == "node":
+            return 1e9 * self.node_link_gb_per_s * (self.node_link_efficiency or self.link_efficiency)
+        return 1e9 * (self.network_gb_per_s if link == "network" else self.host_link_gb_per_s) * self.link_efficiency
 
     def usable_bytes(self, ranks_per_node: int) -> int:
         """Returns what one rank's peak may be."""
@@ -108,6 +149,8 @@ def _read(path: Path) -> dict[str, Any]:
         if str(base).lower() not in built_in_names():
             raise Refusal(f"{path}: extends={shown(base)} must be one of {', '.join(built_in_names())}")
         values = _read(_BUILT_IN / f"{base.lower()}.yaml")
+    dropped = {exception for key in data for exception in EXCEPTIONS.get(key, [])}
+    values = {key: value for key, value in values.items() if key not in dropped}
     for key, value in data.items():
         origin = at_line(str(path), key)
         if key not in Hardware.model_fields:

@@ -8,6 +8,7 @@ from ..config.schema import Config
 from .estimate import Plan
 from .fit import layers_by_rank
 from .flops import checkpoint_bytes, parameter_count, trained_count
+from .kernels import NAMES, cudnn_shortest
 from .speed import links
 
 
@@ -33,6 +34,7 @@ def memory_text(plan: Plan) -> str:
 
 def as_data(plan: Plan) -> dict[str, Any]:
     config, cluster, link = plan.config, plan.cluster, links(plan.layout, plan.cluster.ranks_per_node)
+    documents = plan.work.documents
     return {
         "estimated": True,
         "hardware": cluster.hardware.name,
@@ -53,6 +55,12 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "usable_host_memory_bytes": cluster.hardware.usable_host_bytes,
         "checkpoint_bytes": checkpoint_bytes(config),
         "traffic": {axis: {"bytes": round(size), "link": link[axis]} for axis, size in plan.traffic.items() if size},
+        "kernels": plan.kernels._asdict(),
+        "documents": {
+            "assumed": documents.origin,
+            "in_a_sample": len(documents.lengths) / len(documents.samples),
+            "target_share": documents.target_share,
+        },
         "step_s": plan.step_s,
         "tokens_per_s": plan.tokens_per_s,
         "mfu": plan.mfu,
@@ -75,6 +83,8 @@ def as_text(plan: Plan) -> str:
         "stages": layers_by_rank(config) * (plan.layout.pp > 1),
         "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step; a rank runs "
         f"{shape.micro_batches} × {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",
+        "documents": plan.work.documents.origin,
+        "kernels": _kernels_text(plan),
         "memory": memory_text(plan),
         "peak": f"{size_text(plan.peak.bytes)} of {size_text(plan.usable_bytes)} usable, in {plan.peak.phase}{stage}",
         "by part": _sizes(plan.peak.parts),
@@ -97,6 +107,15 @@ def verdict(plan: Plan) -> str:
         return f"It does not fit: a rank needs {size_text(plan.peak.bytes)} and may use {size_text(plan.usable_bytes)}."
     usable = size_text(plan.cluster.hardware.usable_host_bytes)
     return f"It does not fit: a node needs {size_text(plan.node_host_bytes)} of host memory and may use {usable}."
+
+
+def _kernels_text(plan: Plan) -> str:
+    (attention, fp8), work = plan.kernels, plan.work
+    text = f"attention by {NAMES[attention]}" if attention in NAMES else "attention at the hardware file's rate"
+    if attention == "cudnn":
+        heads = min(block.heads(work.head_groups).attended.query for block in work.model.places)
+        text += f", and by {NAMES['torch']} for windows and for documents under {cudnn_shortest(heads):,} tokens"
+    return text + f"; FP8 by {NAMES[fp8]}" if fp8 else text
 
 
 def _sizes(parts: dict[str, int]) -> str:

@@ -1,12 +1,14 @@
 """Resolves a config's `auto` choices ahead of its run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from .estimate import Cluster, changed, plan_for
 from .hardware import load_hardware
+from .kernels import IN_THE_CONTAINER, installed_libraries
 from .report import as_text
+from .sampling import sample_documents
 
 MAX_RANKS = 2**20
 
@@ -16,13 +18,13 @@ class ResolvedConfig:
     config: Config
     fits: bool
     report: str
-    step_s: float
+    step_s: float  # It is for the worst case, in which each sample is one document.
 
 
 def resolve(config: Config, ranks: int, hardware: str, node_gib: float | None = None) -> ResolvedConfig:
     """Resolves `memory.mode`, with any savings that `auto` adds to it, the dtype and compiling."""
     plan = plan_for(config, cluster_for(config, ranks, hardware, node_gib))
-    resolved, report = plan.config, as_text(plan)
+    resolved, report = plan.config, as_text(replace(plan, documents=sample_documents(config)))
     if plan.cluster.hardware.device == "cpu":  # A node's CPU may not be this machine's.
         resolved = changed(resolved, train={"dtype": config.train.dtype})
     if not plan.fits:
@@ -39,7 +41,9 @@ def cluster_for(config: Config, ranks: int, hardware: str, node_gib: float | Non
     machine = machine.model_copy(update={"host_memory_gib": host_gib})
     as_submitted = ranks == slurm.ranks
     on_a_node = slurm.ranks_per_node if as_submitted else ranks
+    libraries = IN_THE_CONTAINER if slurm.container else installed_libraries()
     if config.run.share_gpus and machine.memory_gib:
         sharers = -(-on_a_node // machine.devices_per_node)
-        return Cluster(machine.model_copy(update={"memory_gib": machine.memory_gib / sharers}), ranks, on_a_node)
-    return Cluster(machine, ranks, min(on_a_node, machine.devices_per_node))
+        machine = machine.model_copy(update={"memory_gib": machine.memory_gib / sharers})
+        return Cluster(machine, ranks, on_a_node, libraries)
+    return Cluster(machine, ranks, min(on_a_node, machine.devices_per_node), libraries)

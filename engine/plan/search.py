@@ -7,6 +7,7 @@ from itertools import product
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout
 from ..config.schema import Config, MemoryConfig, ParallelConfig
+from .documents import Documents
 from .estimate import Cluster, Plan, best, changed, for_hardware, options
 from .fit import check_fit
 
@@ -25,14 +26,14 @@ class Findings:
     with_more_ranks: Plan | None  # It is looked for only if nothing fits.
 
 
-def search(config: Config, cluster: Cluster) -> Findings:
+def search(config: Config, cluster: Cluster, documents: Documents | None = None) -> Findings:
     """The layout and `train.micro_batch` are chosen anew. What the config says under `memory` is kept."""
     config = for_hardware(config, cluster.hardware)
-    space = _Space(config, cluster)
+    space = _Space(config, cluster, documents)
     ranked, longest = space.fastest(), space.longest()
     if ranked:
         return Findings(ranked, ranked[0], longest, None)
-    larger = (_Space(config, _grown(cluster, factor)).fastest() for factor in MORE_RANKS)
+    larger = (_Space(config, _grown(cluster, factor), documents).fastest() for factor in MORE_RANKS)
     return Findings([], space.nearest_miss(), longest, next((plans[0] for plans in larger if plans), None))
 
 
@@ -43,8 +44,8 @@ def _grown(cluster: Cluster, factor: int) -> Cluster:
 
 
 class _Space:
-    def __init__(self, config: Config, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, config: Config, cluster: Cluster, documents: Documents | None) -> None:
+        self._cluster, self._documents, self._seq_len = cluster, documents, config.data.seq_len
         config = changed(config, parallel=ParallelConfig().model_dump(), train={"micro_batch": 1})
         self._options = {
             pipelined: options(changed(config, parallel={"pp": 1 + pipelined}), cluster.hardware)
@@ -55,7 +56,7 @@ class _Space:
     def fastest(self) -> list[Plan]:
         """No memory option makes a layout faster than its bound, so most layouts need no look at their memory."""
         bounds = [
-            (min(plan.step_s for plan in self._plans(variant, layout, _unconstrained)), variant, layout)
+            (min(plan.least_step_s for plan in self._plans(variant, layout, _unconstrained)), variant, layout)
             for config, layout in self._layouts
             for variant in _variants(config, layout)
         ]
@@ -97,8 +98,9 @@ class _Space:
         self, config: Config, layout: Layout, wanted: Callable[[MemoryConfig], bool] | None = None
     ) -> Iterator[Plan]:
         choices = self._options[layout.pp > 1]
+        documents = self._documents if config.data.seq_len == self._seq_len else None
         for option, memory in [choice for choice in choices if wanted and wanted(choice[0].memory)] or choices:
-            yield Plan(config.model_copy(update={"memory": option.memory}), layout, memory, self._cluster)
+            yield Plan(config.model_copy(update={"memory": option.memory}), layout, memory, self._cluster, documents)
 
 
 def _unconstrained(memory: MemoryConfig) -> bool:

@@ -1,12 +1,13 @@
 """The bytes that a rank sends in a step. `docs/planning.md` gives the same formulas, and a test counts real ranks'."""
 
-from .block import BlockWork, Footprint
+from ...models.mixers.softmax import SoftmaxAttention
+from .block import BlockWork, Footprint, HeadCounts
 from .model import LayerCounts
 from .work import Work
 
 
 def traffic(work: Work) -> dict[str, float]:
-    """Returns the mean rank's bytes by axis, for full causal attention. `fsdp` is dp × ring × sp."""
+    """Returns the mean rank's bytes by axis. `fsdp` is dp × ring × sp."""
     layout, spec, kinds = work.layout, work.spec, work.count()
     tied_twice = spec.tied and layout.pp > 1
     ends = work.model.mean_table * (1 if spec.tied and not tied_twice else 2) + work.model.final_norm
@@ -15,8 +16,8 @@ def traffic(work: Work) -> dict[str, float]:
     # A pipeline's ranks share these totals out between them.
     totals = {
         "tp": _tp(work) if layout.tp > 1 else 0,
-        "sp": (1 - 1 / layout.sp) * sum(_all_to_all(work, *kind) for kind in kinds),
-        "ring": sum(_ring(work, *kind) for kind in kinds),
+        "sp": sum(_sp(work, *kind) for kind in kinds) if layout.sp > 1 else 0,
+        "ring": sum(_ring(work, *kind) for kind in kinds) if layout.ring > 1 else 0,
         "pp": 2 * (len(work.stages) - 1) * work.shape.micro_batches * work.stream_bytes
         + tied_twice * 2 * table_gradient,
         "fsdp": (1 - 1 / work.shards) * _fsdp(work, whole, ends),
@@ -62,7 +63,8 @@ def _projections(block: BlockWork, groups: int) -> int:
 
 def _tp(work: Work) -> float:
     tp, narrow_stream = work.layout.tp, work.stream_bytes * work.config.lora.rank / work.spec.hidden_size
-    stream = tp_collectives(work) * work.stream_bytes + 2 * 4 * work.tokens  # The loss adds two numbers a token.
+    stream = tp_collectives(work) * work.stream_bytes
+    stream += 2 * 4 * work.tokens * work.documents.target_share  # The loss adds two numbers for each target.
     regrouped = 0
     for block, count in work.count():
         calls = _collectives(work, block, count, learns=True)
@@ -87,8 +89,18 @@ def _norm_statistics(work: Work, block: BlockWork, count: LayerCounts) -> int:
     return block.qk_norm_spans_heads * passes * 2 * 4 * work.tokens
 
 
-def _all_to_all(work: Work, block: BlockWork, count: LayerCounts) -> float:
-    whole, grouped = work.overlapped(block).exchanged, work.grouped(block).exchanged
+def _sp(work: Work, block: BlockWork, count: LayerCounts) -> float:
+    heads, tp, sp = block.layer.mixer.heads, work.layout.tp, work.layout.sp
+    whole, grouped = work.overlapped(block).groups, work.grouped(block).groups
+    sent = _all_to_all(work, block, count, *(work.spreading.heads_sent(heads, tp, sp, n) for n in (whole, grouped)))
+    # With several routes, a recomputed layer's log-sum-exp goes to the tokens in each forward pass, and comes back.
+    trips = 2 * count.recomputed + count.bare + work.replays(block)
+    lse = work.spreading.heads_sent(heads, tp, sp, grouped, on_several_routes=True).query
+    return sent + trips * 4 * lse * work.tokens * work.shape.micro_batches
+
+
+def _all_to_all(work: Work, block: BlockWork, count: LayerCounts, whole: HeadCounts, grouped: HeadCounts) -> float:
+    """The last two are the heads that a token sends: in layers that keep their activations, and in the others."""
     heads = count.whole * 4 * (whole.query + whole.kv) + count.with_attention * (5 * grouped.query + 6 * grouped.kv)
     heads += count.bare * (7 * grouped.query + 8 * grouped.kv) + work.replays(block) * 2 * (grouped.query + grouped.kv)
     # A recomputed layer also sends one fp32 number for each token and head, in place of attention's output.
@@ -97,11 +109,11 @@ def _all_to_all(work: Work, block: BlockWork, count: LayerCounts) -> float:
 
 
 def _ring(work: Work, block: BlockWork, count: LayerCounts) -> float:
-    if not block.is_attention:
-        return (1 - 1 / work.layout.ring) * _all_to_all(work, block, count)
-    # Point to point, half of the readers want only the first half of a rank's keys. Gathered, gradients go in fp32.
-    keys, gradients = (0.75, 0.75) if work.config.parallel.ring_mode == "p2p" else (1, 4 / work.value_bytes)
-    whole, grouped = work.overlapped(block).exchanged.kv, work.grouped(block).exchanged.kv
+    mixer, by_mode = block.layer.mixer, (work.overlapped(block).exchanged, work.grouped(block).exchanged)
+    if not isinstance(mixer, SoftmaxAttention):
+        return (1 - 1 / work.layout.ring) * _all_to_all(work, block, count, *by_mode)
+    keys, (whole, grouped) = work.spreading.ring_keys[mixer.window], (each.kv for each in by_mode)
+    gradients = keys * (1 if work.config.parallel.ring_mode == "p2p" else 4 / work.value_bytes)  # Gathered, in fp32.
     heads = (count.whole * whole + count.with_attention * grouped) * (2 * keys + gradients)
     heads += grouped * (count.bare * (3 * keys + gradients) + work.replays(block) * keys)
     return (work.layout.ring - 1) * 2 * heads * _head_bytes(work, block)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from ...models.memory import MemoryOptions
 from ...models.settings import ByValue
@@ -10,8 +10,10 @@ from ...models.spec import ModelSpec
 from ...parallel_state.layout import SHARD_AXES, Layout, overlap
 from ..config.schema import Config
 from .block import BlockWork, Footprint, HeadPlan, Sharding
+from .documents import Documents
 from .fit import BatchShape, stage_layers
 from .model import LayerCounts, ModelWork, model_work
+from .spreading import Spreading, spreading
 
 NF4_BYTES = 36 / 64  # A packed weight takes this many.
 
@@ -24,6 +26,20 @@ class Work:
     value_bytes: int
     device: str = "cuda"  # It may be `cpu`, or `fake`, which runs the CPU's code but offloads as a GPU does.
     compiled: bool = False
+    sampled: Documents | None = None
+    at_best: bool = False  # Documents are not placed, and so cost neither traffic nor waiting.
+
+    @cached_property
+    def documents(self) -> Documents:
+        return self.sampled or Documents.whole(self.config.data.seq_len)
+
+    @cached_property
+    def spreading(self) -> Spreading:
+        return spreading(self.config, self.layout, self.shape, self.documents, self.at_best)
+
+    @property
+    def dtype(self) -> str:
+        return "bf16" if self.value_bytes == 2 else "fp32"
 
     @cached_property
     def shape(self) -> BatchShape:
@@ -75,9 +91,9 @@ class Work:
         """Returns a pipeline rank's weights: all, or those of the model's `last_layers` and the tables with them."""
         first, last = pp_rank == 0, pp_rank == self.layout.pp - 1
         tables = (first or last) if self.spec.tied else first + last
-        ends = (self.model.table * tables + self.model.final_norm * last) * (last_layers != 0)
         among = self.last(len(self.spec.layers) if last_layers is None else last_layers)
-        return sum((self.model.size(overlap(stage, among)) for stage in self.stages[pp_rank :: self.layout.pp]), ends)
+        layers = tuple(overlap(stage, among) for stage in self.stages[pp_rank :: self.layout.pp])
+        return _footprint(self.model, layers, tables * bool(among), last and bool(among))
 
     def last(self, count: int) -> range:
         return range(len(self.spec.layers) - count, len(self.spec.layers))
@@ -107,3 +123,8 @@ class Work:
 
     def tiles(self, tile_tokens: int) -> int:
         return math.ceil(self.tokens // self.layout.tp / max(1, tile_tokens // self.layout.tp)) if tile_tokens else 1
+
+
+@lru_cache(maxsize=8192)
+def _footprint(model: ModelWork, stages: tuple[range, ...], tables: int, final_norm: bool) -> Footprint:
+    return sum(map(model.size, stages), model.table * tables + model.final_norm * final_norm)

@@ -7,19 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from ...models.attention.placement import Costs
 from ...models.batch import NO_TARGET, MicroBatch
-from ...models.mixers.softmax import SoftmaxAttention, attentions
-from ...parallel_state.errors import Refusal
+from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import ProcessGroupManager
 from ..config.schema import Config
 from ..data import Sample
 from ..plan.fit import BatchShape
 from ..plan.flops import token_flops
-
-PADDING_TOKENS = 1024  # Padding is cut into documents no longer than this, so that its attention costs little.
-WORTH_BALANCING = 1 / 5  # Balancing pays if attention is this share of the arithmetic of one long document.
+from ..plan.spreading import PADDING_TOKENS, balances, placement_costs
 
 
 class SampleSource(Protocol):
@@ -35,31 +31,13 @@ class StepBatch:
     sample_indices: list[list[int]]  # Each micro-batch has a list. Its rows of padding come last, and have no index.
 
 
-def placement_costs(config: Config) -> Costs | None:
-    """Returns what a placement by document weighs, or None if the tokens stay in their order."""
-    spec, asked = config.model.spec, config.parallel.by_document
-    others = sorted(
-        {type(layer.mixer).__name__ for layer in spec.kinds if not isinstance(layer.mixer, SoftmaxAttention)}
-    )
-    if others and asked is True:
-        raise Refusal(
-            f"parallel.by_document=true needs softmax attention in every layer, but this model has "
-            f"{', '.join(others)}, which takes the whole micro-batch in order. Set it to auto or false."
-        )
-    if others or not asked:
-        return None
-    return Costs(token_flops(spec, config.lora.adapters), lambda length: spec.mixing_flops([length]))
-
-
 class Batcher:
     def __init__(self, config: Config, groups: ProcessGroupManager) -> None:
         self.shape = BatchShape.of(config, groups.layout)
         self._data, self._global_batch, self._groups = config.data, config.train.global_batch, groups
         self._spec, self._token_flops = config.model.spec, token_flops(config.model.spec, config.lora.adapters)
         self._windows = {attention.window for attention in attentions(self._spec)}
-        data, self._costs = config.data, placement_costs(config)
-        worth_it = self._spec.mixing_flops([data.seq_len]) >= WORTH_BALANCING * self._flops([data.seq_len])
-        self._balances = data.document_mask and worth_it if data.balance == "auto" else data.balance
+        self._costs, self._balances = placement_costs(config), balances(config)
 
     def __call__(self, samples: SampleSource, first: int, count: int | None = None) -> StepBatch:
         """Builds the step whose samples start at index `first`. It may have fewer than `train.global_batch`."""

@@ -5,9 +5,11 @@ from ...models.attention.kernels.cudnn import Cudnn
 from ...models.mixers.softmax import SoftmaxAttention
 from ..config.schema import Config
 from ..plan.flops import token_flops
+from ..plan.hardware import SHORT_DOCUMENT, load_hardware
 
-# TFLOP/s on an H100. They are estimates: none was measured.
-MATMUL_RATE, FAST_ATTENTION_RATE, SLOW_ATTENTION_RATE = 700, 455, 270
+_H100 = load_hardware("h100")
+MATMUL_RATE = _H100.matmul_flops("bf16")
+FAST_ATTENTION_RATE, SLOW_ATTENTION_RATE = _H100.attention_flops("bf16", SHORT_DOCUMENT, [False, True]).tolist()
 SLOWDOWN = f"{FAST_ATTENTION_RATE / SLOW_ATTENTION_RATE:.1f} times as long"
 LEAST_LOSS = 0.01  # A smaller share of the step is not worth a warning.
 

@@ -19,7 +19,7 @@ from ithaca.engine.optim.adamw import AdamW
 from ithaca.engine.optim.schedules import WarmupStableDecay
 from ithaca.engine.plan.estimate import plan_for
 from ithaca.engine.plan.resolve import cluster_for
-from ithaca.engine.runtime.batches import placement_costs
+from ithaca.engine.plan.spreading import placement_costs
 from ithaca.models import Param, register
 from ithaca.models.plugins import VARIABLE
 from ithaca.parallel_state import Failure, Refusal

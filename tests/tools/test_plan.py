@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from benchmarks.blend import write_skewed
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.plan import plan
 
@@ -18,17 +19,31 @@ def answer(capsys):
     return ask
 
 
-def test_a_plan_needs_neither_torch_nor_data():
-    arguments = ["plan", "llama3.1-8b", "data.train=missing", "parallel.tp=2", "--ranks", "16", "--json"]
+def planned_without_torch(*arguments):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "ithaca.tools", *arguments],
+        [sys.executable, "-X", "importtime", "-m", "ithaca.tools", "plan", *arguments, "--json"],
         capture_output=True,
         text=True,
         check=True,
     )
-    found = json.loads(done.stdout)
     assert not [line for line in done.stderr.splitlines() if line.endswith(" torch")]
+    return json.loads(done.stdout)
+
+
+def test_real_documents_change_the_speed_and_the_traffic_and_never_the_memory(answer, tmp_path):
+    write_skewed(tmp_path / "web", 10**8)
+    found = planned_without_torch("llama3.1-8b-128k", f"data.train={tmp_path}/web")
+    worst = answer("llama3.1-8b-128k", [], None)
+    assert found["documents"]["in_a_sample"] == pytest.approx(64, rel=0.2)
+    assert found["tokens_per_s"] > 1.5 * worst["tokens_per_s"]
+    assert found["traffic"]["sp"]["bytes"] < 0.6 * worst["traffic"]["sp"]["bytes"]
+    assert all(found[key] == worst[key] for key in ("memory", "parallel", "memory_bytes", "host_memory_bytes"))
+
+
+def test_a_plan_needs_neither_torch_nor_data():
+    found = planned_without_torch("llama3.1-8b", "data.train=missing", "parallel.tp=2", "--ranks", "16")
     assert (found["parallel"]["tp"], found["dp"], found["fits"]) == (2, 8, True)
+    assert "one document, since the data is not at hand" in found["documents"]["assumed"]
     assert found["peak_memory_bytes"] == sum(found["memory_bytes"].values())
     assert found["memory_bytes"]["optimizer"] == pytest.approx(8 * 8_030_261_248 / 16, rel=1e-4)
     assert found["checkpoint_bytes"] == 12 * 8_030_261_248
@@ -40,7 +55,7 @@ def test_mfu_and_days_follow_from_the_rate(answer):
     flops_a_token = 6 * 7_504_658_432 + 6 * 32 * 32 * 128 * 8192
     assert found["mfu"] == pytest.approx(found["tokens_per_s"] / 8 * flops_a_token / 989e12, rel=1e-3)
     assert found["days"] == pytest.approx(160e9 / found["tokens_per_s"] / 86400, rel=1e-3)
-    assert 0.3 < found["mfu"] < 0.6
+    assert 0.58 < found["mfu"] < 0.66  # Matmuls and attention alone would give the upper figure.
 
 
 @pytest.mark.parametrize(

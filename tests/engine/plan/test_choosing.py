@@ -1,9 +1,11 @@
 """`memory.mode: auto`, `resolve`, the recipes, and what an out-of-memory error says."""
 
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,8 +15,11 @@ from hypothesis import strategies as st
 from benchmarks.planner import planned
 from ithaca.engine.config.load import dump_config, load_config, preset_names
 from ithaca.engine.job.job import Job
-from ithaca.engine.plan.estimate import Plan, for_hardware, options
-from ithaca.engine.plan.resolve import resolve
+from ithaca.engine.plan.documents import Documents
+from ithaca.engine.plan.estimate import Plan, for_hardware, options, plan_for
+from ithaca.engine.plan.flops import parameter_count
+from ithaca.engine.plan.kernels import NAMES
+from ithaca.engine.plan.resolve import cluster_for, resolve
 from ithaca.engine.runtime import setup as runtime
 from ithaca.engine.runtime.out_of_memory import explained_out_of_memory
 from ithaca.parallel_state.errors import Refusal
@@ -50,7 +55,43 @@ def test_auto_takes_the_fastest_savings_that_fit(thousands, axis):
     ]
     fitting = [other.step_s for other in others if other.fits]
     assert plan.fits == bool(fitting)
-    assert not fitting or plan.step_s == min(fitting) or plan.memory == others[0].memory
+    assert not fitting or plan.step_s <= min(fitting) or plan.memory == others[0].memory
+
+
+def test_where_the_model_fits_a_step_sends_what_plain_data_parallelism_does():
+    plan = planned("llama3.2-1b-8k", "")
+    all_reduce_in_fp32 = 2 * 7 / 8 * 4 * parameter_count(plan.config.model.spec)
+    assert sum(plan.traffic.values()) <= all_reduce_in_fp32
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("llama3.1-8b-8k", "reshard_gradients_layers"), ("llama3.1-8b-128k", "recompute_layers")]
+)
+def test_auto_saves_in_no_more_layers_than_it_must(name, key):
+    plan = planned(name, "")
+    count = getattr(plan.memory, key)
+    fewer = replace(plan, memory=replace(plan.memory, **{key: count - 1}))
+    assert 0 < count < 32 and plan.fits and not fewer.fits
+
+
+def test_llama_8b_keeps_its_weights_gathered_and_sends_only_gradients():
+    plan = planned("llama3.1-8b-8k", "")
+    assert (plan.memory.recompute_layers, plan.memory.reshard_weights_layers) == (0, 0)
+    assert sum(plan.traffic.values()) / plan.work.shape.micro_batches < 35e9
+
+
+def test_llama_8b_fits_one_node_at_8m_tokens():
+    assert planned("llama3.1-8b", "data.seq_len=8M parallel.sp=8 train.global_batch=1", 8).fits
+
+
+@pytest.mark.parametrize("keys", ["data.seq_len=128K parallel.sp=8", "data.seq_len=4M parallel.sp=8"])
+def test_neither_the_data_nor_what_is_installed_changes_the_choice(keys):
+    config = load_config("llama3.1-8b", keys.split())
+    cluster = replace(cluster_for(config, 8, "h100"), libraries=frozenset())
+    short = Documents([np.full(64, config.data.seq_len // 64)], 0.1, "")
+    plain, other = plan_for(config, cluster), plan_for(config, replace(cluster, libraries=frozenset(NAMES)), short)
+    assert (other.config, other.memory, other.peak) == (plain.config, plain.memory, plain.peak)
+    assert other.step_s < plain.step_s / 2
 
 
 def test_deterministic_flash_attentions_buffer_is_counted():
@@ -73,6 +114,8 @@ def test_auto_keeps_the_keys_that_are_set():
     plan = planned("llama3.1-8b", "data.seq_len=1M parallel.sp=8 memory.offload_activations=false", 8)
     assert plan.fits
     assert not plan.memory.offload_activations
+    assert planned("llama3.1-8b-8k", "memory.reshard=true").memory.reshard_weights_layers == 32
+    assert planned("llama3.1-8b-8k", "memory.reshard=false").memory.reshard_gradients_layers == 0
     assert not planned("llama3.1-8b", "data.seq_len=1M parallel.sp=8 memory.recompute_layers=0", 8).fits
     with pytest.raises(Refusal, match="Remove one of the two"):
         planned("llama3.1-8b", "memory.recompute_layers=0 memory.head_groups=2", 8)
@@ -139,7 +182,7 @@ def test_running_out_of_memory_says_what_would_fit(fail):
 def test_with_every_saving_on_the_advice_is_the_layout_and_other_errors_pass():
     with (
         pytest.raises(Refusal, match="To need less, use more ranks"),
-        explaining("data.seq_len=1M memory.mode=smallest"),
+        explaining("data.seq_len=1M memory.mode=smallest memory.keep_inputs_every=2"),
     ):
         raise MemoryError
     with pytest.raises(RuntimeError, match="shapes"), explaining(""):

@@ -54,3 +54,14 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, message):
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(Refusal, match="'h300' is neither a file nor one of a100, a100-40gb, cpu, h100, h200"):
         load_hardware("h300")
+
+
+def test_an_efficiency_that_a_file_sets_holds_for_every_kernel_length_and_link(tmp_path):
+    h100 = load_hardware("h100")
+    assert h100.attention_flops("bf16", [100, 2**15, 2**20]) / 1e12 == pytest.approx([455, 477.5, 500], rel=1e-5)
+    assert [h100.matmul_flops("fp8"), h100.link_bytes_per_s("node")] == pytest.approx([1300e12, 330e9], rel=1e-5)
+    keys = "matmul_efficiency: 0.5\nattention_efficiency: 0.25\nlink_efficiency: 0.5"
+    (tmp_path / "site.yaml").write_text(f"extends: h200\n{keys}")
+    site = load_hardware(str(tmp_path / "site.yaml"))
+    assert site.attention_flops("bf16", [100, 2**20], [True, False]).tolist() == [989e12 / 4] * 2
+    assert [site.matmul_flops("fp8"), site.link_bytes_per_s("node")] == [1979e12 / 2, 450e9 / 2]

@@ -1,15 +1,19 @@
 """The formulas against the bytes that real ranks hand to torch.distributed."""
 
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 
 from ithaca.engine.job.job import Job
+from ithaca.engine.plan.documents import Documents
 from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.parallel_state.manager import Group
+from tests.engine.test_by_document import SECTIONS, STARTS, skewed
 from tests.oracle import make_config, uneven_samples
 from tests.ranks import run_ranks
 
@@ -28,7 +32,7 @@ def fill(pieces):
         piece.data.fill_(0.01)
 
 
-def counted_step(config):
+def counted_step(config, samples=uneven_samples):
     """The second step's bytes by axis: the first also gathers frozen weights, and agrees on a pipeline's shapes."""
     runtime = start_runtime(config, Job())
     groups, trainer, sent = runtime.groups, Trainer(config, runtime), Counter()
@@ -60,7 +64,7 @@ def counted_step(config):
     def point_to_point(op, tensor, peer, group):
         return group, tensor.nbytes * (op is dist.isend)
 
-    batch = trainer.batcher(uneven_samples(config), 0)
+    batch = trainer.batcher(samples(config), 0)
     if groups.pp.size > 1 or config.lora.rank:
         trainer.compute_gradients(batch)
     with (
@@ -70,11 +74,17 @@ def counted_step(config):
         counting("P2POp", point_to_point),
     ):
         trainer.compute_gradients(batch)
-    return sent, runtime.plan.traffic
+    return sent, runtime.plan
 
 
 def counted_steps(configs):
-    return [counted_step(config) for config in configs]
+    return [(sent, plan.traffic) for sent, plan in map(counted_step, configs)]
+
+
+def counted_steps_on_documents(configs):
+    documents = Documents([np.diff([0, *starts, 64]) for starts in STARTS], 1 - sum(map(len, STARTS)) / 256, "")
+    counted = (counted_step(config, skewed) for config in configs)
+    return [(sent, replace(plan, documents=documents).traffic, plan.traffic) for sent, plan in counted]
 
 
 @pytest.mark.parametrize(
@@ -117,3 +127,29 @@ def test_the_formulas_give_what_ranks_send(ranks, parallel, model, dtype):
         assert counted == pytest.approx(predicted, rel=1e-12), (config.memory, config.lora)
         assert all(counted[axis] for axis in parallel.keys() & counted.keys())
         assert max(sent["world"] for sent, _ in by_rank) < 200
+
+
+def test_documents_send_what_their_placement_says():
+    window = {"sliding_window": 6, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+    cases = [
+        ({"sp": 4, "sp_overlap": 2}, {"num_key_value_heads": 2}, MEMORIES[3], 1),
+        ({"sp": 4}, {"num_attention_heads": 3, "num_key_value_heads": 1}, MEMORIES[4], 1),
+        ({"sp": 2, "tp": 2}, ODD_HEADS, MEMORIES[1], 2),
+        ({"sp": 2, "ring": 2, "ring_mode": "all_gather"}, window, MEMORIES[3], 1),
+        ({"ring": 4}, window, MEMORIES[0], 1),
+        ({"ring": 4, "by_document": False}, {}, MEMORIES[0], 1),
+    ]
+    configs = [
+        make_config(
+            parallel=parallel,
+            model=model | {"num_hidden_layers": 3},
+            memory=memory,
+            **SECTIONS | {"train": SECTIONS["train"] | {"micro_batch": rows}},
+        )
+        for parallel, model, memory, rows in cases
+    ]
+    for case, by_rank in zip(cases, zip(*run_ranks(4, counted_steps_on_documents, configs), strict=True), strict=True):
+        _, predicted, for_whole_samples = by_rank[0]
+        counted = {axis: sum(sent[axis] for sent, *_ in by_rank) / 4 for axis in predicted}
+        assert counted == pytest.approx(predicted, rel=1e-12), case
+        assert counted != pytest.approx(for_whole_samples, rel=0.01), case

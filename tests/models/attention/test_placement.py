@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ithaca.engine.config.load import config_from_dict
-from ithaca.engine.runtime.batches import placement_costs
+from ithaca.engine.plan.spreading import placement_costs
 from ithaca.models.attention.heads import Heads
 from ithaca.models.attention.placement import Costs, Placement, outcome
 from ithaca.parallel_state.layout import Layout, padded_length, token_share

@@ -1,0 +1,160 @@
+"""How long a rank computes in a step: its matmuls, its attention, and its other passes over memory."""
+
+import math
+from typing import NamedTuple
+
+from .block import BlockWork
+from .hardware import Hardware
+from .kernels import Kernels, attention_seconds
+from .model import LayerCounts
+from .work import Work
+
+RING_COST = 0.05  # A ring slows attention by this: its calls are smaller, and each round waits for the slowest rank.
+# A matmul of very few tokens takes as long as this many more would, and one of 16 times as many has the full rate.
+IDLE_ROWS = {"cuda": 256, "cpu": 16}
+LAUNCH_S = {"cuda": 4e-4, "cpu": 2e-4}  # The host takes this for one pass of a tile or a group of heads.
+NOT_COMPILED = 3.5  # Plain code moves this many times the bytes of fused code.
+
+
+class Passes(NamedTuple):
+    """How often compiled code reads or writes each kind of a layer's tensors, outside its matmuls and attention."""
+
+    stream: float = 0
+    mixer_in: float = 0
+    mixer_out: float = 0
+    ffn_in: float = 0
+    ffn_out: float = 0
+
+    def bytes(self, work: Work, block: BlockWork) -> float:
+        features = sum(passes * linears.features for passes, linears in zip(self[1:], block.linears, strict=True))
+        return self.stream * work.stream_bytes + features * work.tokens * work.value_bytes
+
+
+# These counts follow the ledger's traces.
+FORWARD = Passes(stream=9, mixer_in=2, ffn_in=1, ffn_out=1)
+BACKWARD = Passes(stream=13, mixer_in=2, ffn_in=2, ffn_out=1)
+RECOMPUTATION = Passes(stream=8, mixer_in=1, mixer_out=5)  # Its zeros, sums and copies come on top of a forward pass.
+TILING = Passes(stream=4, mixer_in=4, mixer_out=2)
+ALL_TO_ALL = Passes(mixer_in=4, mixer_out=4)
+MATMUL_EDGES = Passes(
+    stream=4, mixer_in=1, mixer_out=1, ffn_in=1, ffn_out=1
+)  # They are the linears' inputs and outputs.
+LOGIT_PASSES = {True: 3, False: 20}  # It depends on whether they are compiled.
+HEAD_STREAM_PASSES = 30
+
+
+class _Cost(NamedTuple):
+    """The work of one micro-batch."""
+
+    matmul_s: float = 0
+    attention_s: float = 0
+    moved_bytes: float = 0
+    launches: float = 0
+
+
+def arithmetic_seconds(work: Work, hardware: Hardware, kernels: Kernels) -> dict[str, float]:
+    """Times the busiest rank of a pipeline, with padding and recomputation."""
+    pp, layers = work.layout.pp, len(work.spec.layers)
+    by_kind = [
+        _Cost(
+            _matmul_seconds(work, block, count, hardware, kernels),
+            _attention_seconds(work, block, count, hardware, kernels),
+            _moved_bytes(work, block, count) + _conversion_bytes(work, block, count, kernels),
+            4 * count.whole
+            + count.recomputed * work.tiles(work.memory.tile_tokens) * (3 + 4 * work.grouped(block).groups),
+        )
+        for block, count in work.count()
+    ]
+    shares = [sum(map(len, work.stages[rank::pp])) / layers for rank in range(pp)]
+
+    def on_the_busiest(in_head: float, *in_blocks: float) -> float:
+        return work.shape.micro_batches * max(max(shares) * sum(in_blocks), shares[-1] * sum(in_blocks) + in_head)
+
+    cost = _Cost(*map(on_the_busiest, _head(work, hardware), *by_kind))
+    seconds = {
+        "matmuls": cost.matmul_s,
+        "attention": cost.attention_s,
+        "elementwise": cost.moved_bytes / hardware.memory_bytes_per_s,
+    }
+    return seconds | {"launches": max(0, cost.launches * LAUNCH_S[work.device] - sum(seconds.values()))}
+
+
+def _matmul_flops(work: Work, weights: float, tokens: float, tiles: int = 1) -> float:
+    idle = max(0, tiles * IDLE_ROWS[work.device] - tokens / 16)
+    return 2 * weights * (tokens + idle)
+
+
+def _head(work: Work, hardware: Hardware) -> _Cost:
+    """Only tokens that have a target reach it."""
+    table, targets = work.model.table.gathered, work.tokens * work.documents.target_share
+    tiles = math.ceil(work.tiles(work.memory.loss_tile_tokens) * work.documents.target_share)
+    flops = _matmul_flops(work, (2 if work.adapted else 3) * table, targets, tiles)
+    logits = targets * table / work.spec.hidden_size * work.value_bytes
+    moved = LOGIT_PASSES[work.compiled] * logits + HEAD_STREAM_PASSES * work.stream_bytes
+    return _Cost(matmul_s=flops / hardware.matmul_flops(work.dtype), moved_bytes=moved)
+
+
+def _matmul_seconds(work: Work, block: BlockWork, count: LayerCounts, hardware: Hardware, kernels: Kernels) -> float:
+    """Adds up all layers of a kind. FP8 is for the blocks' own linears, and not for adapters."""
+    layer, hidden, linears = block.layer, work.spec.hidden_size, block.linear_weights
+    tiles, groups, qkv = (
+        work.tiles(work.memory.tile_tokens),
+        work.grouped(block).groups,
+        hidden * block.mixer_in.features,
+    )
+    # A frozen weight has no gradient to work out.
+    passes, adapters = (2, block.size.trained) if work.adapted else (3, 0)
+    # Recomputation skips a last matmul where it can. Without attention's output, it projects Q, K and V once more.
+    skipped = hidden * block.ffn_out.features * layer.ends_in_matmul
+    projections = (not layer.mixer.ends_in_matmul) + 5 * (block.qk_norm_spans_heads and groups > 1)
+    again = (
+        count.recomputed * (linears - skipped + qkv * projections) + count.bare * qkv + work.replays(block) * linears
+    )
+
+    def seconds(at_once: float, in_tiles: float, dtype: str) -> float:
+        flops = _matmul_flops(work, at_once, work.tokens) + _matmul_flops(work, in_tiles, work.tokens, tiles)
+        return flops / hardware.matmul_flops(dtype)
+
+    own = count.whole * passes * linears, count.recomputed * passes * linears + again
+    in_adapters = seconds(count.whole * 3 * adapters, count.recomputed * 4 * adapters, work.dtype)
+    return seconds(*own, "fp8" if kernels.fp8 else work.dtype) + in_adapters
+
+
+def _attention_seconds(work: Work, block: BlockWork, count: LayerCounts, hardware: Hardware, kernels: Kernels) -> float:
+    """A forward pass is a third of the work."""
+    mixer, ring = block.layer.mixer, work.layout.ring
+    kept = count.whole, work.overlapped(block)
+    recomputed = count.recomputed + (count.bare + work.replays(block)) / 3, work.grouped(block)
+    a_sample = sum(
+        layers
+        * attention_seconds(work.documents, mixer, kernels.attention, hardware, work.dtype, heads.attended.query, ring)
+        for layers, heads in (kept, recomputed)
+        if layers
+    )
+    own_share = block.heads(1).attended.query / mixer.num_heads / ring
+    return work.shape.rows * a_sample * own_share * (1 + RING_COST * (ring > 1))
+
+
+def _moved_bytes(work: Work, block: BlockWork, count: LayerCounts) -> float:
+    forward_passes = count.total + count.recomputed + work.replays(block)
+    fused = forward_passes * FORWARD.bytes(work, block) + count.total * BACKWARD.bytes(work, block)
+    moved = fused * (1 if work.compiled else NOT_COMPILED) + count.recomputed * RECOMPUTATION.bytes(work, block)
+    moved += count.recomputed * (work.tiles(work.memory.tile_tokens) > 1) * TILING.bytes(work, block)
+    moved += count.total * (work.layout.sp > 1) * ALL_TO_ALL.bytes(work, block)
+    # Each further group of heads reads the stream to project it, and adds its part to the stream's gradient.
+    further = count.whole * (work.overlapped(block).groups - 1) + count.recomputed * (work.grouped(block).groups - 1)
+    return moved + further * Passes(stream=6).bytes(work, block)
+
+
+def _conversion_bytes(work: Work, block: BlockWork, count: LayerCounts, kernels: Kernels) -> float:
+    """For each matmul, an adapter adds to the output, 4 bits are unpacked, and FP8's operands are measured and cast."""
+    size, edges, linears = work.value_bytes, MATMUL_EDGES.bytes(work, block), block.linear_weights
+    adapted = sum(each.adapted for each in block.linears) / max(1, sum(each.number for each in block.linears))
+    passes, moved = 2 if work.adapted else 3, 0.0
+    for uses, calls in (
+        (passes * count.whole, 1),
+        ((passes + 1) * count.recomputed, work.tiles(work.memory.tile_tokens)),
+    ):
+        moved += uses * (2 * edges * adapted + calls * linears * (size + 2) * work.packs)
+        moved += uses * (edges / size / 2 + calls * linears) * (2 * size + 1) * bool(kernels.fp8)
+    return moved
