@@ -71,7 +71,7 @@ def padded_length(tokens: int, layout: Layout) -> int:
 
 
 def chunks(whole: range, parts: int) -> list[range]:
-    """Splits as `torch.chunk`, DTensor and FSDP do: equal parts first, then a short one, then empty ones."""
+    """Splits as `torch.chunk` does: equal parts first, then a short one, then empty ones."""
     size = -(-len(whole) // parts)
     return [whole[part * size : (part + 1) * size] for part in range(parts)]
 

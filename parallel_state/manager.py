@@ -38,12 +38,12 @@ class ProcessGroupManager:
         self._timeout = timeout
         # Parameters see dp, ring and sp as one axis: all three hold different tokens for the same weights.
         sizes = {"pp": layout.pp, "replicas": layout.replicas, "shard": layout.size(*SHARD_AXES), "tp": layout.tp}
-        self.mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        for process_group in self.mesh.get_all_groups():
+        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for process_group in mesh.get_all_groups():
             set_group_timeout(process_group, timeout)
         assert dist.group.WORLD is not None
         self.world = Group.of(dist.group.WORLD)
-        self.pp, self.replicas, self.shard, self.tp = (Group.of(self.mesh.get_group(axis)) for axis in sizes)
+        self.pp, self.replicas, self.shard, self.tp = (Group.of(mesh.get_group(axis)) for axis in sizes)
         self.dp, self.ring, self.sp = (self.new_group(axis) for axis in SHARD_AXES)
 
     @classmethod

@@ -263,7 +263,7 @@ class _Operators(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return args[0].fake_device
         if any(kind not in (FakeTensor, torch.Tensor, torch.nn.Parameter) for kind in types):
-            return NotImplemented  # DTensors and FP8 tensors come back as operators on plain ones
+            return NotImplemented  # FP8 tensors come back as operators on plain ones
         if func.is_view and isinstance(args[0], FakeTensor) and not _body_of(func):
             return self._view(func, args, kwargs)
         inputs, device = tensors_in([*args, *kwargs.values()]), kwargs.get("device")

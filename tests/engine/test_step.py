@@ -245,7 +245,7 @@ def test_flops_equal_torchs_count():
         ({"parallel": {"pp": 3}}, "makes 3 stages, more than model.num_hidden_layers=2"),
         ({"parallel": {"pp": 2, "pp_layers": [1, 2]}}, "needs 2 numbers that add up to"),
         ({"parallel": {"pp_interleave": 2}}, "need parallel.pp above 1"),
-        ({"parallel": {"pp": 2}, "memory": {"reshard": True}}, "memory.reshard=true cannot work with parallel.pp=2"),
+        ({"parallel": {"pp": 2}, "memory": {"keep_inputs_every": 2}}, "needs two recomputed layers in a row"),
         ({"memory": {"recompute_layers": 0, "head_groups": 2}}, "memory.head_groups=2 acts on recomputed layers"),
     ],
 )

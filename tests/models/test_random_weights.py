@@ -31,12 +31,7 @@ def rank_weights(config):
     trainer = Trainer(config, start_runtime(config, Job()))
     with LargestTensor() as seen:
         ResumeSource(config).fill_weights(trainer.weight_pieces())
-    # DTensor's own idea of where the shards lie must be ours.
-    return (
-        copied(trainer.weight_pieces()),
-        {n: w.full_tensor().detach() for n, w in trainer.weights.items()},
-        seen.elements,
-    )
+    return copied(trainer.weight_pieces()), seen.elements
 
 
 @pytest.mark.parametrize(
@@ -44,9 +39,8 @@ def rank_weights(config):
 )
 def test_the_layout_does_not_change_the_weights(ranks, parallel):
     by_rank, expected = run_ranks(ranks, rank_weights, make_config(model=MODEL, parallel=parallel)), drawn()
-    torch.testing.assert_close(joined(pieces for pieces, _, _ in by_rank), expected, atol=0, rtol=0)
-    for pieces, wholes, largest in by_rank:
-        assert all(torch.equal(whole, expected[name]) for name, whole in wholes.items())
+    torch.testing.assert_close(joined(pieces for pieces, _ in by_rank), expected, atol=0, rtol=0)
+    for pieces, largest in by_rank:
         assert largest <= max(data.numel() for _, _, data in pieces.values())
 
 

@@ -102,11 +102,9 @@ def test_fp8_speeds_up_the_matmuls_where_the_hardware_has_it():
         assert least <= fp8.seconds["matmuls"] / plain.seconds["matmuls"] <= most
 
 
-def test_pinned_tensors_are_rounded_up_to_powers_of_two():
-    keys = "memory.mode=smallest train.global_batch=1 data.seq_len="
-    at_64k, beyond = (planned("llama3.1-8b", keys + length, 1).peak.host_parts for length in ("64K", "65K"))
-    assert at_64k["activations"] == 32 * GIB // 2
-    assert beyond["activations"] == 32 * GIB
+def test_offloaded_activations_take_their_own_size_on_the_host():
+    keys = "memory.mode=smallest train.global_batch=1 data.seq_len=65K"
+    assert planned("llama3.1-8b", keys, 1).peak.host_parts["activations"] == 32 * 65 * 1024 * 4096 * 2
 
 
 @pytest.mark.parametrize("layout", ["parallel.tp=2 parallel.sp=2", "parallel.pp=4 model.num_hidden_layers=4"])
