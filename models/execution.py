@@ -16,7 +16,7 @@ from .ops.compiling import compiled
 from .ops.linears import Ops
 from .rope import Rope
 from .spec import Layer, Weights
-from .tiles import Region
+from .tiles import Backward, Region
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +41,21 @@ class Execution:
 
         `function` gets a second `Ops` for its last sublayer. If only gradients are wanted, it leaves out `skipped`.
         """
-        function = compiled(function, collectives=self.groups.tp.size > 1) if self.compile else function
+        forward, both_ways = function, _both_ways
+        if self.compile:
+            forward, both_ways = (compiled(each, collectives=self.groups.tp.size > 1) for each in (forward, both_ways))
         ops, skipping = self.ops, replace(self.ops, skipped=skipped)
 
-        def run(tokens: list[Tensor], weights: Weights, gradient_only: bool = False) -> list[Tensor]:
-            return function(tokens, weights, layer, ops, skipping if gradient_only else ops)
+        def run(tokens: list[Tensor], weights: Weights, backward: Backward | None = None) -> list[Tensor]:
+            if backward:
+                return both_ways(function, backward, tokens, weights, layer, ops, skipping)
+            return forward(tokens, weights, layer, ops, ops)
 
         return run
+
+
+def _both_ways(function: Callable[..., list[Tensor]], backward: Backward, *arguments: Any) -> list[Tensor]:
+    return backward.of(function(*arguments))
 
 
 class Context(NamedTuple):

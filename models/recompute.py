@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..parallel_state.torch_private import tree_map_only
 from .execution import Context
-from .mixers.mixing import Call, Mixing, TileGradients
+from .mixers.mixing import Call, Mixing
 from .ops.main_grad import has_main_grad
 from .segment import Segment
 from .spec import Weights
@@ -53,16 +53,12 @@ class Recomputation:
             return weight.detach() if has_main_grad(weight) else torch.zeros_like(weight, dtype=dtype)
 
         totals = tree_map_only(Tensor, total_of, weights)
-        self.mixing.take_gradients(mixed, kept, self._after_backward(grads, [x, *mixed], weights, totals), self.tiles)
+        tokens = [x, *mixed]
+        by_tile = self.tiles.backward(self.after_mixing, tokens, len(tokens), weights, grads, totals, onto=grads[0])
+        del tokens
+        self.mixing.take_gradients(mixed, kept, by_tile, self.tiles)
         self.mixing.backward(call, mixed, kept, grads[0], totals)
         return [None if has_main_grad(total) else total for total in tensors_in(totals)]
-
-    def _after_backward(
-        self, grads: list[Tensor], tokens: list[Tensor], weights: Weights, totals: Weights
-    ) -> TileGradients:
-        for span, parts in self.tiles.backward(self.after_mixing, tokens, len(tokens), weights, grads, totals):
-            grads[0][span] = parts.pop(0)
-            yield span, parts
 
 
 class _Recomputed(torch.autograd.Function):

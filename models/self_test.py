@@ -18,6 +18,7 @@ from .attention.kernels import Kernel, Needs, candidates
 from .attention.kernels.interface import segments
 from .attention.masks import Mask
 from .ops import fp8
+from .ops.main_grad import add_product
 from .ops.norms import rms_norm
 
 Comparison = tuple[str, Tensor, Tensor]  # It holds a name, the back end's result and the reference's.
@@ -161,3 +162,15 @@ def self_test_norm(backend: str, device: torch.device, dtype: torch.dtype) -> st
             yield from zip(["the input's gradient", "the weight's gradient"], *gradients, strict=True)
 
     return verdict(f"RMSNorm by {backend}", comparisons(), TOLERANCE[dtype])
+
+
+def self_test_main_grad(device: torch.device, dtype: torch.dtype) -> str | None:
+    def comparisons() -> Iterator[Comparison]:
+        grad, x = normal_numbers(device, dtype)(2, 150, 72)
+        total, expected = torch.full((72, 72), torch.nan, device=device), grad.double().T @ x.double()
+        add_product(total, True, grad.T, x)
+        yield "a first term", total, expected
+        add_product(total.add_(2**12), False, grad.T, x)  # A sum in bf16 would lose most of this term.
+        yield "a further term", total - 2**12, 2 * expected
+
+    return verdict("The matmul that sums a weight's gradient in fp32", comparisons(), TOLERANCE[dtype])

@@ -1,7 +1,7 @@
 """Runs a token-wise function on a few tokens at a time, in both directions, without keeping its activations."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,23 @@ from torch import Tensor
 from ..parallel_state.torch_private import tree_flatten, tree_map_only
 from .ops.main_grad import add_gradient, has_main_grad
 
-Region = Callable[..., list[Tensor]]  # It maps token tensors, weights and `gradient_only` to token tensors.
+# It maps token tensors and weights to token tensors. Given a `Backward` too, it returns that of its results instead.
+Region = Callable[..., list[Tensor]]
+
+
+class Backward(NamedTuple):
+    """The backward pass of one call of a region. Compiled with the call, it lets the compiler drop and fuse more."""
+
+    sources: list[Tensor]
+    grads: list[Tensor]
+    onto: Tensor | None  # It takes the last source's gradient, which is then not returned.
+    adds: bool
+
+    def of(self, outputs: list[Tensor]) -> list[Tensor]:
+        found = list(torch.autograd.grad(outputs, self.sources, self.grads, allow_unused=True))
+        if self.onto is not None:
+            (self.onto.add_ if self.adds else self.onto.copy_)(found.pop())
+        return found
 
 
 class Tiles:
@@ -48,30 +64,46 @@ class Tiles:
         return results
 
     def backward(
-        self, region: Region, tokens: Sequence[Tensor], leading: int, weights: Any, grads: Sequence[Tensor], totals: Any
+        self,
+        region: Region,
+        tokens: Sequence[Tensor],
+        leading: int,
+        weights: Any,
+        grads: Sequence[Tensor],
+        totals: Any,
+        onto: Tensor | None = None,
     ) -> Iterator[tuple[slice, list[Tensor]]]:
         """Recomputes each tile, adds its weights' gradients to `totals`, and yields those of the `leading` tokens.
 
-        `totals` has None for a frozen weight, and the weight itself for one that has a `MainGrad`. The caller may
-        overwrite a yielded tile of `tokens` and `grads`.
+        `totals` has None for a frozen weight, and the weight itself for one that has a `MainGrad`. With `onto`, the
+        gradient of the first of `tokens`, which is the stream, is added there instead. If `onto` is the first of
+        `grads`, it is used up, and so overwritten. The caller may overwrite a yielded tile of `tokens` and `grads`.
         """
-        weights = detached(weights)
+        weights, adds = detached(weights), onto is not grads[0]
         for weight, total in zip(tree_flatten(weights)[0], tree_flatten(totals)[0], strict=True):
             if isinstance(total, Tensor):
                 weight.requires_grad_()
         learning, sums = trained(weights), tensors_in(totals)
         for span in self.spans:
             inputs = [self.read(x, span).detach().requires_grad_(i < leading) for i, x in enumerate(tokens)]
+            wanted = inputs[:leading] if onto is None else [*inputs[1:leading], inputs[0]]
+            own = [self.read(grad, span) for grad in grads]
+            target = None if onto is None else onto[span] if adds else own[0]
             with torch.enable_grad():
-                outputs = region(inputs, weights, True)
-            sources, grad_outputs = [*learning, *inputs[:leading]], [self.read(grad, span) for grad in grads]
-            results = list(torch.autograd.grad(outputs, sources, grad_outputs, allow_unused=True))
-            del outputs, grad_outputs
+                results = list(region(inputs, weights, Backward([*learning, *wanted], own, target, adds)))
+            del own
             for total in sums:
                 if results[0] is not None:  # A region uses only some weights, and a matmul may have done this.
                     (add_gradient if has_main_grad(total) else Tensor.add_)(total, results[0])
                 del results[0]
             yield span, results
+
+    def add_backward(
+        self, region: Region, x: Tensor, weights: Any, grads: Sequence[Tensor], totals: Any, onto: Tensor
+    ) -> None:
+        """Does all of that for a region whose only token tensor is the stream."""
+        for _ in self.backward(region, [x], 1, weights, grads, totals, onto):
+            pass
 
     def _view(self, tensor: Tensor, span: slice) -> Tensor:
         return tensor.unflatten(0, (len(tensor) // self._rows, self._rows))[:, span]

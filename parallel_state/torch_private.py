@@ -81,6 +81,13 @@ def allow_compiled_variants(count: int) -> None:
     config.recompile_limit = max(config.recompile_limit, count)
 
 
+def compile_through_autograd() -> None:
+    """A compiled function may then call `torch.autograd.grad`, and its two passes become one graph."""
+    from torch._dynamo import config
+
+    config.trace_autograd_ops = True
+
+
 def cpp_compiler_found() -> bool:
     from torch._inductor import cpp_builder, exc
 

@@ -26,6 +26,7 @@ OTHERS = {
     "models/ops/fp8_matmuls:_forward": RECOMPUTATION,
     "models/ops/fp8_matmuls:_add_to_main_grad": "summing gradients",
     "models/block:after_mixing": FUSED,
+    "models/execution:_both_ways": FUSED,
     "models/mixers/softmax_inputs:": FUSED,
     "models/ops/rotary:": FUSED,
     "models/attention/ulysses:": "the all-to-all's copies",
@@ -55,6 +56,7 @@ def cause_of(launch: Launch) -> str:
 
 
 def _is_repeated(launch: Launch) -> bool:
-    """A forward operator, in the backward pass of a recomputed block."""
+    """A forward operator, in the backward pass of a recomputed block. Compiled with that, it has no node of its own."""
     node = next((frame for frame in launch.stack if frame.startswith("autograd:")), None)
-    return node == "autograd:_RecomputedBackward" and "models/attention/ring:backward" not in launch.stack
+    operators = (frame for frame in launch.stack if frame.startswith(("models/ops/", "models/attention/")))
+    return node == "autograd:_RecomputedBackward" and not any(frame.endswith("backward") for frame in operators)

@@ -10,7 +10,7 @@ from ...models.attention.kernels import Kernel, Needs, candidates
 from ...models.mixers.softmax import attentions
 from ...models.ops.fp8 import fp8_candidates
 from ...models.ops.norms import choose_norm
-from ...models.self_test import self_test_attention, self_test_fp8, self_test_norm
+from ...models.self_test import self_test_attention, self_test_fp8, self_test_main_grad, self_test_norm
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from ..optim.fused_adamw import choose_adam
@@ -54,6 +54,8 @@ def choose_backends(config: Config, device: torch.device, dtype: torch.dtype, se
             "Choose another, or reinstall its library; `ithaca doctor` shows which ones work here."
         )
 
+    if self_test and (problem := self_test_main_grad(device, dtype)):
+        raise Refusal(f"{problem} Install another release of torch, or set train.dtype=fp32.")
     attention, fp8 = candidates(asked.attention, needs), fp8_candidates(asked.fp8, device)
     norm, adam = [choose_norm(asked.norm, device)], [choose_adam(asked.adam, device)]
     return Backends(

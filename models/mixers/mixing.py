@@ -16,7 +16,7 @@ from ..execution import Context, Execution
 from ..ops.linears import Ops
 from ..parameters import LayerWeights
 from ..spec import Layer, Weights
-from ..tiles import Tiles, trained
+from ..tiles import Backward, Tiles, trained
 
 TileGradients = Iterator[tuple[slice, list[Tensor]]]
 
@@ -55,14 +55,13 @@ class Mixing:
         """Adds to `grad_x`, and to `totals`, which are the weights' gradients. It empties `grads` and `kept`."""
         x, weights, context, tiles = call
 
-        def mix(inputs: list[Tensor], weights: Weights, gradient_only: bool) -> list[Tensor]:
-            return [self._mix(inputs, weights, context)]
+        def mix(inputs: list[Tensor], weights: Weights, backward: Backward) -> list[Tensor]:
+            return backward.of([self._mix(inputs, weights, context)])
 
         inputs, at_once = tiles.forward(self._project, [x], weights), Tiles(len(x), 0, self._tp.size)
         [(_, grad_inputs)] = at_once.backward(mix, inputs, len(inputs), weights, [grads.pop()], totals)
         del inputs
-        for span, parts in tiles.backward(self._project, [x], 1, weights, grad_inputs, totals):
-            tiles.add(grad_x, span, parts.pop())
+        tiles.add_backward(self._project, x, weights, grad_inputs, totals, grad_x)
 
     def _mix(self, inputs: list[Tensor], weights: Weights, context: Context) -> Tensor:
         whole = differentiable(torch.cat(inputs, dim=2), self._to_heads, self._to_tokens)
@@ -70,7 +69,7 @@ class Mixing:
         if self._over_ring.own.query:
             parts = whole.split([x.shape[2] for x in inputs], dim=2)
             mixed = self._mixer.mix(list(parts), own, context.batch.all_positions).to(whole.dtype)
-        else:  # A rank without a head still joins the collectives, and FSDP wants a gradient for every weight.
+        else:  # A rank without a head still joins the collectives, and every weight must get a gradient.
             mixed = whole[..., :1].expand(-1, -1, self._mixer.head_dim) + sum(w[:0].sum() for w in trained(own))
         return differentiable(mixed, self._to_tokens, self._to_heads).contiguous()
 

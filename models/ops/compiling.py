@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from ...parallel_state.torch_private import allow_compiled_variants
+from ...parallel_state.torch_private import allow_compiled_variants, compile_through_autograd
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,6 +24,7 @@ def compiled(function: Callable[P, R], collectives: bool = False) -> Callable[P,
     where tp does not divide the heads, so with `collectives` inside it must leave them as they are written.
     """
     allow_compiled_variants(256)  # An evaluation has shapes of its own for each length.
+    compile_through_autograd()
     return torch.compile(function, fullgraph=True, dynamic=False, options={"reorder_for_peak_memory": not collectives})
 
 

@@ -8,7 +8,13 @@ from torch.utils.checkpoint import checkpoint
 
 from ithaca.models import self_test
 from ithaca.models.attention.kernels import CpuFlash, Matmuls, Needs
-from ithaca.models.self_test import self_test_attention, self_test_fp8, self_test_norm, self_tested_kernel
+from ithaca.models.self_test import (
+    self_test_attention,
+    self_test_fp8,
+    self_test_main_grad,
+    self_test_norm,
+    self_tested_kernel,
+)
 from ithaca.parallel_state.errors import Failure
 
 CPU = torch.device("cpu")
@@ -147,3 +153,18 @@ def test_an_fp8_matmul_that_overwrites_a_sum_is_caught(monkeypatch):
 def test_a_faulty_norm_is_caught(monkeypatch, norm, said):
     monkeypatch.setattr(self_test, "rms_norm", norm)
     assert said in self_test_norm("apex", CPU, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (None, None),
+        (lambda total, first, a, b: total.add_(a @ b), "a first term"),
+        (lambda total, first, a, b: total.copy_(a @ b + (0 if first else total.bfloat16())), "a further term"),
+    ],
+)
+def test_a_sum_of_weight_gradients_that_reads_old_memory_or_rounds_is_caught(monkeypatch, fault, said):
+    if fault:
+        monkeypatch.setattr(self_test, "add_product", fault)
+    problem = self_test_main_grad(CPU, torch.bfloat16)
+    assert said in problem if fault else problem is None

@@ -75,6 +75,7 @@ def steps_and_reference(sections):
         ("tp2 ring2", {}),
         ("sp3 ring3", {"memory": {"mode": "lean"}, "train": {"steps": 1, "global_batch": 2}}),  # One has no head.
         ("pp2 dp2", {"memory": {"recompute_layers": 1}}),
+        ("sp2", {"memory": {"keep_inputs_every": 2}}),  # A layer that runs again must not count its loss again.
         ("tp3", {"lora": {"rank": 4, "targets": ["value_proj", "out_proj", "fc2"]}, "memory": {"mode": "lean"}}),
         pytest.param("tp2", {"train": {"compile": True}, "memory": {"recompute_layers": 1}}, marks=pytest.mark.slow),
     ],
