@@ -117,14 +117,15 @@ class SoftmaxMixing(Mixing):
             grad_qkv = [stacked(joined(each, routes, parts)) for each, parts in zip(pieces, group.parts, strict=True)]
             own, own_totals = self._for_heads(weights, group.heads), self._for_heads(totals, group.heads)
             project = self._projections[group]
-            for span, parts in tiles.backward(project, tokens, len(grad_tokens), own, grad_qkv, own_totals):
-                for total in grad_tokens:
+            by_tile = tiles.backward(project, tokens, len(grad_tokens), own, grad_qkv, own_totals, grad_tokens[0])
+            for span, parts in by_tile:
+                for total in grad_tokens[1:]:
                     tiles.add(total, span, parts.pop(0))
             grad_qkv.clear()
         tokens.clear()
         for region, grad in (self._norm, grad_tokens[0]), (self._statistic, grad_tokens[-1]):
-            for span, parts in tiles.backward(region, [x], 1, weights, [grad], totals) if region else ():
-                tiles.add(grad_x, span, parts.pop())
+            if region:
+                tiles.add_backward(region, x, weights, [grad], totals, grad_x)
 
     def _tokens(self, call: Call) -> list[Tensor]:
         """Returns what every group's projection reads."""
