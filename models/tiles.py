@@ -47,9 +47,13 @@ class Tiles:
         view = self._view(tensor, span)
         view.copy_(part.unflatten(0, view.shape[:2]))
 
-    def add(self, tensor: Tensor, span: slice, part: Tensor) -> None:
-        view = self._view(tensor, span)
+    def add(self, total: Tensor | None, span: slice, part: Tensor) -> Tensor:
+        """Returns the sum, which starts as None."""
+        if total is None:
+            return part if len(self.spans) == 1 else self.add(self._room_for(part, span).zero_(), span, part)
+        view = self._view(total, span)
         view += part.unflatten(0, view.shape[:2])
+        return total
 
     def forward(self, region: Region, tokens: Sequence[Tensor], weights: Any) -> list[Tensor]:
         if len(self.spans) == 1:
@@ -57,8 +61,7 @@ class Tiles:
         results: list[Tensor] = []
         for span in self.spans:
             parts = region([self.read(x, span) for x in tokens], weights)
-            rows = span.stop - span.start
-            results = results or [part.new_empty(len(part) // rows * self._rows, *part.shape[1:]) for part in parts]
+            results = results or [self._room_for(part, span) for part in parts]
             for result, part in zip(results, parts, strict=True):
                 self.write(result, span, part)
         return results
@@ -104,6 +107,9 @@ class Tiles:
         """Does all of that for a region whose only token tensor is the stream."""
         for _ in self.backward(region, [x], 1, weights, grads, totals, onto):
             pass
+
+    def _room_for(self, part: Tensor, span: slice) -> Tensor:
+        return part.new_empty(len(part) // (span.stop - span.start) * self._rows, *part.shape[1:])
 
     def _view(self, tensor: Tensor, span: slice) -> Tensor:
         return tensor.unflatten(0, (len(tensor) // self._rows, self._rows))[:, span]

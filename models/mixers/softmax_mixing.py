@@ -98,8 +98,9 @@ class SoftmaxMixing(Mixing):
         (x, weights, context, tiles), tokens = call, self._tokens(call)
         routes = context.batch.routes[self._window]
         grads[:], ratios, lses = by_group(grads.pop(), self._groups), by_group(kept.pop(), self._groups), kept
-        grad_tokens = [torch.zeros_like(tokens[0]) if self._norm else grad_x]
-        grad_tokens += [torch.zeros_like(tokens[1])] if self._statistic else []
+        # The groups' gradients meet in these regions' results, or else in the stream itself.
+        shared = [region for region in (self._norm, self._statistic) if region]
+        onto, sums = None if self._norm else grad_x, [None] * len(shared)
 
         def send(group: Attention) -> list[InTransit]:
             """The gradient goes first, and travels while Q, K and V are projected again."""
@@ -117,15 +118,13 @@ class SoftmaxMixing(Mixing):
             grad_qkv = [stacked(joined(each, routes, parts)) for each, parts in zip(pieces, group.parts, strict=True)]
             own, own_totals = self._for_heads(weights, group.heads), self._for_heads(totals, group.heads)
             project = self._projections[group]
-            by_tile = tiles.backward(project, tokens, len(grad_tokens), own, grad_qkv, own_totals, grad_tokens[0])
-            for span, parts in by_tile:
-                for total in grad_tokens[1:]:
-                    tiles.add(total, span, parts.pop(0))
+            leading = 1 + bool(self._statistic)
+            for span, parts in tiles.backward(project, tokens, leading, own, grad_qkv, own_totals, onto):
+                sums = [tiles.add(total, span, parts.pop(0)) for total in sums]
             grad_qkv.clear()
         tokens.clear()
-        for region, grad in (self._norm, grad_tokens[0]), (self._statistic, grad_tokens[-1]):
-            if region:
-                tiles.add_backward(region, x, weights, [grad], totals, grad_x)
+        for region in shared:
+            tiles.add_backward(region, x, weights, [cast(Tensor, sums.pop(0))], totals, grad_x)
 
     def _tokens(self, call: Call) -> list[Tensor]:
         """Returns what every group's projection reads."""
