@@ -21,13 +21,12 @@ from .tiles import Tiles
 
 
 def after_mixing(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
-    """Takes the stream and each group of mixed heads to the layer's output, and any losses of its own."""
-    (x, *mixed), mixer, ffn = tokens, layer.mixer, layer.ffn
+    """Takes the stream and the mixed heads to the layer's output, and any losses of its own."""
+    (x, heads), mixer, ffn = tokens, layer.mixer, layer.ffn
 
     def norm(y: Tensor, name: str | None) -> Tensor:
         return layer.normed(y, name, weights, ops)
 
-    heads = mixed[0] if len(mixed) == 1 else torch.cat(mixed, dim=1)
     x = x + norm(mixer.output(heads, weights[mixer.name], ops), layer.mixer_norms.after)
     result = ffn.forward(norm(x, layer.ffn_norms.before), weights[ffn.name], last_ops)
     y, *losses = [result] if isinstance(result, Tensor) else result

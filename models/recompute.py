@@ -45,7 +45,8 @@ class Recomputation:
         call = Call(x, detached(weights), self.context, self.tiles)
         if not mixed:
             mixed, kept = self.mixing.forward(call)
-        dtype = None if len(self.tiles.spans) == len(mixed) == 1 else torch.float32  # One term needs no more.
+        # Each tile and each group of heads adds a term, and one term needs no wider sum. `kept` has a tensor a group.
+        dtype = None if len(self.tiles.spans) == 1 and len(kept) <= 1 else torch.float32
 
         def total_of(weight: Tensor) -> Tensor | None:
             if not weight.requires_grad:

@@ -32,6 +32,7 @@ _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
     ("lora.rank", lambda rank: rank == 0, ("alpha", "targets", "quantize")),
     ("slurm.container", lambda image: image is None, ("container_runtime", "mounts")),
 ]
+_ALSO_OFF = {"parallel.sp_overlap": 1}  # Like its default, this value of a key asks for nothing.
 _HEADER = """\
 # A resolved config: every key, with its value in this run. Train from it as it is, or from an edited copy.
 # To take the architecture from another `model.hf`, give that as an override, or delete the architecture's keys.
@@ -117,7 +118,7 @@ def _reset_idle_keys(config: Config, stack: Stack) -> None:
         for name in names:
             key, value = f"{section_name}.{name}", getattr(section, name)
             default = type(section).model_fields[name].get_default(call_default_factory=True)
-            if value != default and stack.setter(key) >= stack.setter(switch):
+            if value not in (default, _ALSO_OFF.get(key, default)) and stack.setter(key) >= stack.setter(switch):
                 raise Refusal(
                     f"{stack.origin(key)}: {key}={shown(value)} has no effect with {switch}={shown(state)}; "
                     f"remove it, or change {switch}"

@@ -74,8 +74,8 @@ class ParallelConfig(Settings):
     """Tensor parallelism: splits the linears and the vocabulary."""
     sp: PositiveInt = 1
     """Ulysses sequence parallelism: splits the tokens, and the heads inside attention."""
-    sp_overlap: PositiveInt = 1
-    """Layers that keep their activations exchange their heads in this many groups, each beside the next one's work."""
+    sp_overlap: PositiveInt | Literal["auto"] = "auto"
+    """Exchange the heads in this many groups, each beside the next one's work. `auto` is 2 where that is faster."""
     ring: PositiveInt = 1
     """Ring attention: splits the tokens inside attention too."""
     ring_mode: Literal["p2p", "all_gather"] = "p2p"

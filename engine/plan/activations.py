@@ -61,15 +61,12 @@ class Activations(_Stream):
     @cached_property
     def saved_whole(self) -> float:
         """Counts what a block saves if it is not recomputed."""
-        heads = self._ungrouped
+        heads, overlapped = self._ungrouped, self._work.overlapped(self._block)
         q, kv = self._on_heads(heads.attended)
+        kv *= overlapped.exchanged.kv / heads.exchanged.kv  # Groups that split a KV head each keep it.
         exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 else 0
-        # Each further group of heads normalises the input anew.
-        normed = (self._work.overlapped(self._block).groups - 1) * (
-            self._x + self._norm(self._x) * (not self._fused_norm)
-        )
         attention = 2 * q + 2 * kv + self._lse(q) + exchanged
-        return self._saved_before(heads.projected) + normed + attention + self._saved_after()
+        return self._saved_before(heads.projected) + attention + self._saved_after()
 
     def saved_recomputed(self, with_attention: bool) -> float:
         out = self._on_tokens(self._grouped.projected)[0]
@@ -91,21 +88,24 @@ class Activations(_Stream):
         tiles = work.tiles(work.memory.tile_tokens)
         held = self._x + self.saved_recomputed(with_attention=True) + offloaded_below
         (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
-        # A tile of tensors that are gathered over tp, or of several groups, is a copy.
-        copied = ((tiles > 1 and work.layout.tp > 1) + (heads.groups > 1)) * self._on_tokens(heads.projected)[0] / tiles
+        # A tile of tensors that are gathered over tp is a copy.
+        copied = (tiles > 1 and work.layout.tp > 1) * self._on_tokens(heads.projected)[0] / tiles
+        # Groups that are there for speed take no tiles, and hold the normalised stream and its gradient.
+        for_speed = heads.groups > 1 and work.memory.head_groups <= work.sp_overlap
+        own_tiles, shared = (1, 2 * self._x * bool(self._layer.mixer_norms.before)) if for_speed else (tiles, 0)
         inputs, results = 2 * own_q + 2 * own_kv, own_q + 2 * own_kv
+        projecting = (q + 2 * kv) * (own_tiles > 1) + self._before_forward(heads.group) / own_tiles
+        gone = q * (heads.groups == 1)  # The output's gradient goes when all of it has been sent.
         if work.layout.sp > 1:
-            # A CPU's receive buffer takes no memory until it is written, and by then Q, K and V are gone.
-            sending = q + 2 * kv + inputs * (1 if work.device == "cpu" else 2)
-            moments = [sending, 2 * inputs - q, inputs + own_q - q + self._attention_backward(own_q, own_kv)]
+            kernel = inputs + own_q + self._attention_backward(own_q, own_kv)
+            moments = [moment - gone for moment in (q + own_q + projecting, 2 * inputs, kernel)]
             travelling = 2 * inputs + 2 * results * (heads.groups > 2)
         else:
-            moments, travelling = [inputs + self._attention_backward(own_q, own_kv)], results
-        moments.append((q + 2 * kv) * (tiles > 1) + self._before_forward(heads.group) / tiles)
-        moments.append(2 * kv - own_q + self._before_backward(heads.group) / tiles)
+            moments, travelling = [projecting, inputs + self._attention_backward(own_q, own_kv)], results
+        moments.append(2 * kv - gone + self._before_backward(heads.group) / own_tiles)
         if heads.groups > 1 and work.memory.overlap_groups:
             moments = [moment + travelling for moment in moments]
-        return held + max(copied + self._after_backward(tiles), *moments)
+        return held + max(copied + self._after_backward(tiles), shared + max(moments))
 
     def _on_tokens(self, heads: HeadCounts) -> tuple[float, float]:
         """Returns the bytes of Q, and of K alone, before the all-to-all."""
@@ -189,9 +189,8 @@ class Activations(_Stream):
             kernel += wide * q * copies + 2 * q * (kv < q)
         elif work.device == "cuda":
             kernel += 5 * 4 * min(MOST_SCORES, q / 4 / self._layer.mixer.head_dim * work.config.data.seq_len)
-        returning = 3 * (q + 2 * kv) if work.layout.sp > 1 else 0
         if ring == 1:
-            return max(kernel, returning - 3 * q - 2 * kv)
+            return kernel
         if work.config.parallel.ring_mode == "p2p":
             stacked_and_visiting, in_transit, summed_gradients = 2, 3 * (ring > 2), 2 * wide
             keys = 2 * kv * (stacked_and_visiting + in_transit + summed_gradients)

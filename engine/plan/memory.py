@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ...models.memory import MemoryOptions
+from ...models.mixers.softmax import attentions
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from .fit import stage_layers
@@ -16,6 +17,20 @@ NEED_RECOMPUTATION = {
     "offload_activations": False,
 }
 RESHARDING = "reshard_weights_layers", "reshard_gradients_layers"
+LEAST_OVERLAPPED_TOKENS = 8192  # With fewer on a rank, a second group's launches cost what it hides.
+
+
+def sp_overlap(config: Config, device_type: str) -> int:
+    """Returns in how many groups the heads are exchanged, unless `memory` asks for more.
+
+    A second group hides most of the all-to-all. It is not worth it if it repeats tp's gathers, or splits a KV head.
+    """
+    parallel, mixers = config.parallel, attentions(config.model.spec)
+    if parallel.sp_overlap != "auto":
+        return parallel.sp_overlap
+    tokens = config.data.seq_len // (parallel.ring * parallel.sp)
+    suits = device_type == "cuda" and parallel.sp > 1 and parallel.tp == 1 and tokens >= LEAST_OVERLAPPED_TOKENS
+    return 2 if suits and all(each.kv_heads % (2 * parallel.sp) == 0 for each in mixers) else 1
 
 
 def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions:
@@ -23,7 +38,9 @@ def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions
     layers, most_groups = config.model.num_hidden_layers, max(each.mixer.num_heads for each in config.model.spec.kinds)
     # Hundreds of tokens suit a CPU's cache; a GPU needs thousands to fill its matmuls.
     small, large = (4096, 16384) if device_type == "cuda" else (256, 1024)
-    fastest = MemoryOptions(loss_tile_tokens=4096 if device_type == "cuda" else 512)
+    fastest = MemoryOptions(
+        head_groups=sp_overlap(config, device_type), loss_tile_tokens=4096 if device_type == "cuda" else 512
+    )
     lean = replace(fastest, recompute_layers=layers, keep_attention_layers=layers, tile_tokens=large)
     smallest = replace(
         lean,

@@ -12,6 +12,7 @@ from ..config.schema import Config
 from .block import BlockWork, Footprint, HeadPlan, Sharding
 from .documents import Documents
 from .fit import BatchShape, stage_layers
+from .memory import sp_overlap
 from .model import LayerCounts, ModelWork, model_work
 from .spreading import Spreading, spreading
 
@@ -107,13 +108,17 @@ class Work:
     def replays(self, block: BlockWork) -> int:
         return sum(self.model.blocks[layer] is block for layer in self.replayed)
 
+    @cached_property
+    def sp_overlap(self) -> int:
+        return sp_overlap(self.config, self.device)
+
     def grouped(self, block: BlockWork) -> HeadPlan:
         """Tells how recomputed layers exchange their heads."""
         return block.heads(self.memory.head_groups)
 
     def overlapped(self, block: BlockWork) -> HeadPlan:
         """Tells how layers that keep their activations exchange their heads."""
-        return block.heads(self.config.parallel.sp_overlap)
+        return block.heads(self.sp_overlap)
 
     @property
     def head_groups(self) -> int:

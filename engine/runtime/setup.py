@@ -48,7 +48,7 @@ class Runtime:
             dtype=dtype,
             kernel=backends.attention,
             ring_mode=config.parallel.ring_mode,
-            sp_overlap=config.parallel.sp_overlap,
+            sp_overlap=plan.work.sp_overlap,
             compile=config.train.compile is True,
             fp8=backends.fp8,
             norm=backends.norm,

@@ -73,9 +73,10 @@ def warnings(config: Config, runtime: Runtime) -> list[str]:
 def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> list[str]:
     """Returns settings that work, but probably not as their author meant."""
     model, data, parallel = config.model, config.data, config.parallel
+    overlap = 1 if parallel.sp_overlap == "auto" else parallel.sp_overlap
     groups, kept_groups = (
         max((group_count(asked, each.num_heads, layout.tp, layout.sp) for each in attentions(model.spec)), default=1)
-        for asked in (memory.head_groups if memory.recompute_layers else parallel.sp_overlap, parallel.sp_overlap)
+        for asked in (memory.head_groups if memory.recompute_layers else overlap, overlap)
     )
     scaling = model.rope_scaling
     context_length = model.max_position_embeddings
@@ -95,10 +96,10 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         ),
         "memory.overlap_groups has no effect with one group of heads": config.memory.overlap_groups and groups == 1,
         f"parallel.sp_overlap={parallel.sp_overlap} is more than a rank has heads; using {kept_groups}": (
-            parallel.sp_overlap > kept_groups
+            overlap > kept_groups
         ),
-        "parallel.sp_overlap has no effect, since every layer is recomputed; memory.head_groups overlaps those": (
-            parallel.sp_overlap > 1 and recomputes_all
+        "parallel.sp_overlap has no effect, since every layer is recomputed in the groups of memory.head_groups": (
+            overlap > 1 and recomputes_all and memory.head_groups != overlap
         ),
         "lora.rank adapts random weights; set model.init=pretrained, or name a run": (
             config.lora.rank and model.init == "random"

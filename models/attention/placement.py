@@ -17,7 +17,10 @@ from ...parallel_state.layout import Layout, even_parts, ring_share
 from .heads import Heads
 from .masks import RingPlan
 
-IMBALANCE = 1 / 40  # A document may take a rank's arithmetic this far above the mean before it is spread wider.
+# A document may take a rank's arithmetic this far above the mean before it is spread wider. A ring takes half of that.
+IMBALANCE = 1 / 25
+NEARLY_ALL = 255 / 256  # A document with this share of the stream is not moved for the rest's sake.
+LEAST_NARROW = 1 / 16  # Fewer of the tokens than this do not repay the copies that a second route takes.
 ATTEMPTS = 8  # After so many deals that overload a rank, the documents are all spread over sp.
 
 
@@ -58,6 +61,14 @@ class Route(NamedTuple):
         return len(self.ranks) == 1
 
 
+class Outcome(NamedTuple):
+    """What a placement costs. The bytes are shares of what one long document sends, or 0 without that axis."""
+
+    all_to_all: float
+    ring: float
+    imbalance: float  # It is the slowest rank's arithmetic over the mean.
+
+
 @dataclass(frozen=True)
 class Placement:
     """Each ring rank's spreads, from the narrowest to the widest. Those of one width cover its sp ranks."""
@@ -74,13 +85,13 @@ class Placement:
 
     @classmethod
     def by_document(cls, cu_seqlens: Sequence[int], layout: Layout, costs: Costs) -> "Placement":
-        if len(cu_seqlens) == 2 or layout.size("ring", "sp") == 1:
+        if layout.size("ring", "sp") == 1 or np.diff(cu_seqlens).max() >= NEARLY_ALL * cu_seqlens[-1]:
             return cls.in_order(cu_seqlens, layout)
         documents = sorted(_documents(cu_seqlens), key=len, reverse=True)
         works = {document: float(costs.attention(len(document))) for document in documents}
         shares = _deal_to_ring(works, layout.ring, costs)
         uses_ring = any(share.chunks for share in shares)
-        return cls(cu_seqlens, [_deal_to_sp(share, works, layout.sp, costs, uses_ring) for share in shares])
+        return cls(cu_seqlens, [_deal_to_sp(share, works, layout, costs, uses_ring) for share in shares])
 
     def of(self, ring_rank: int, sp_rank: int) -> list[Spread]:
         """Returns a rank's spreads, in the order of its tokens. All ranks of an sp group get equally many."""
@@ -112,7 +123,17 @@ class Placement:
         work += costs.token * self.cu_seqlens[-1] / work.size
         return float(work.max() / work.mean())
 
-    def exchanged(self, heads: Heads) -> int:
+    def outcome(self, costs: Costs, heads: Heads) -> Outcome:
+        """`heads` are one tp rank's. The ring's keys go point to point, with no window."""
+        layout = Layout(ring=len(self.spreads), sp=self.spreads[0][-1].ranks.stop)
+        long = Placement.in_order([0, self.cu_seqlens[-1]], layout)
+        return Outcome(
+            self._exchanged(heads) / max(1, long._exchanged(heads)),
+            self._ring_keys() / max(1, long._ring_keys()),
+            self.imbalance(costs),
+        )
+
+    def _exchanged(self, heads: Heads) -> int:
         """Counts the heads of Q and K that leave their ranks in the all-to-all, over all tokens and ranks."""
         total = 0
         for spread in (spread for spreads in self.spreads for spread in spreads):
@@ -120,14 +141,13 @@ class Placement:
             total += sum(spread.counts) * sum(sizes) - int(np.dot(spread.counts, sizes))
         return total
 
-    def ring_keys(self, ring_mode: str, window: int | None = None) -> int:
+    def _ring_keys(self) -> int:
         """Counts the tokens whose keys reach another ring rank in one pass, once for each that they reach."""
         total = 0
         for rank, spreads in enumerate(self.spreads):
             if spreads[-1].over_ring:
-                plan = self._plan(spreads[-1], window, rank)
-                others = [keys for source, keys in enumerate(plan.wanted) if source != rank]
-                total += sum(map(len, others)) if ring_mode == "p2p" else len(others) * plan.longest_share
+                wanted = self._plan(spreads[-1], None, rank).wanted
+                total += sum(len(keys) for source, keys in enumerate(wanted) if source != rank)
         return total
 
     def _attention(self, span: range, costs: Costs) -> float:
@@ -139,25 +159,6 @@ class Placement:
         )
 
 
-class Outcome(NamedTuple):
-    """What placing by document gives. The bytes are shares of what one long document sends, or 0 without that axis."""
-
-    all_to_all: float
-    ring: float
-    imbalance: float  # It is the slowest rank's arithmetic over the mean.
-
-
-def outcome(lengths: Sequence[int], layout: Layout, costs: Costs, heads: Heads, ring_mode: str = "p2p") -> Outcome:
-    """`lengths` are one micro-batch's documents, and add up to a `padded_length`. `heads` are one tp rank's."""
-    cu_seqlens = [0, *accumulate(lengths)]
-    placed, long = Placement.by_document(cu_seqlens, layout, costs), Placement.in_order([0, cu_seqlens[-1]], layout)
-    return Outcome(
-        placed.exchanged(heads) / max(1, long.exchanged(heads)),
-        placed.ring_keys(ring_mode) / max(1, long.ring_keys(ring_mode)),
-        placed.imbalance(costs),
-    )
-
-
 def _documents(cu_seqlens: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(cu_seqlens)]
 
@@ -165,9 +166,9 @@ def _documents(cu_seqlens: Sequence[int]) -> list[range]:
 class _Budget:
     """The tokens and the attention that each of some ranks may have."""
 
-    def __init__(self, tokens: int, attention: float, ranks: int, costs: Costs) -> None:
+    def __init__(self, tokens: int, attention: float, ranks: int, costs: Costs, imbalance: float) -> None:
         self.tokens, mean = tokens // ranks, attention / ranks
-        self.allowance = IMBALANCE * (mean + costs.token * self.tokens)
+        self.allowance = imbalance * (mean + costs.token * self.tokens)
         self.limit = mean + self.allowance
 
     def attention_beside(self, document: range, work: float) -> float:
@@ -185,7 +186,7 @@ class _RingShare:
 def _deal_to_ring(works: dict[range, float], size: int, costs: Costs) -> list[_RingShare]:
     if size == 1:
         return [_RingShare(list(works), [])]
-    budget = _Budget(sum(map(len, works)), sum(works.values()), size, costs)
+    budget = _Budget(sum(map(len, works)), sum(works.values()), size, costs, IMBALANCE / 2)
     shares = [_RingShare([], []) for _ in range(size)]
     room, load = np.full(size, budget.tokens), np.zeros(size)
     for document, work in works.items():
@@ -231,10 +232,13 @@ def _zigzag(document: range, counts: list[int]) -> list[list[range]]:
     return [*shares, [document]]
 
 
-def _deal_to_sp(share: _RingShare, works: dict[range, float], size: int, costs: Costs, uses_ring: bool) -> list[Spread]:
+def _deal_to_sp(
+    share: _RingShare, works: dict[range, float], layout: Layout, costs: Costs, uses_ring: bool
+) -> list[Spread]:
     """The narrow spreads' tokens are handed out first, and the wider ones fill what room is left."""
-    tokens = sum(map(len, [*share.whole, *share.chunks]))
-    budget = _Budget(tokens, share.chunks_work + sum(works[document] for document in share.whole), size, costs)
+    tokens, size = sum(map(len, [*share.whole, *share.chunks])), layout.sp
+    attention = share.chunks_work + sum(works[document] for document in share.whole)
+    budget = _Budget(tokens, attention, size, costs, IMBALANCE / 2 if layout.ring > 1 else IMBALANCE)
     dealt, room, spreads = _sp_ranks(share, works, size, budget), np.full(size, budget.tokens), []
 
     def add(ranks: range, spans: list[range], over_ring: bool = False) -> None:
@@ -265,6 +269,9 @@ def _sp_ranks(share: _RingShare, works: dict[range, float], size: int, budget: _
             ranks.add(block, len(document), works[document])
             dealt.setdefault(block, []).append(document)
         leftovers = set(dealt.get(everyone, [])) - widest
+        narrow = sum(len(document) for block, own in dealt.items() if block != everyone for document in own)
+        if narrow < LEAST_NARROW * size * budget.tokens:
+            break
         if not (leftovers and ranks.is_overloaded()):
             return dealt
         widest |= leftovers
@@ -301,13 +308,18 @@ class _SpRanks:
         return range(self._size)
 
     def is_overloaded(self) -> bool:
-        too_slow = self._work.max() > self._budget.limit + self._budget.allowance
+        too_slow = self._work.max() > self._budget.limit + self._budget.allowance / 5
         return bool(too_slow or (self._attended > self._most_attended(0) + 1e-6).any())
 
     def _most_attended(self, more_local: int) -> np.ndarray:
-        """Attention's memory follows this. A local token keeps one copy of its output, not two, and so leaves room."""
-        local = self._budget.tokens - self._room[0] + more_local
-        return self._budget.tokens + np.minimum(local / 4, self._budget.tokens / 32)
+        """Returns the most that takes no more memory than the plain exchange.
+
+        A local token keeps one copy of its output, not two, and so leaves room. The kernel takes one route at a time,
+        so its buffers leave room too, unless nearly all of a rank's tokens are local.
+        """
+        tokens = self._budget.tokens
+        local = tokens - self._room[0] + more_local
+        return tokens + np.minimum(local / 4, 2 * (tokens - local) + tokens / 32)
 
 
 def _widths(size: int) -> list[int]:

@@ -39,7 +39,7 @@ class Mixing:
         self._over_ring = AllToAll(self._over_sp.own, groups.ring)
 
     def __call__(self, x: Tensor, weights: Weights, context: Context) -> list[Tensor]:
-        """Returns the mixed heads for this rank's tokens, in one or more groups. Autograd keeps what it needs."""
+        """Returns the mixed heads for this rank's tokens, as a list of one. Autograd keeps what it needs."""
         return [self._mix(self._project([x], weights), weights, context)]
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:

@@ -40,9 +40,9 @@ class SoftmaxMixing(Mixing):
         self._swap = compiled(_swap_for_gradient) if execution.compile else _swap_for_gradient
         # A norm that spans the heads needs them all, so its statistic is found once, before the first group.
         self._statistic = execution.region(qk_mean_squares, layer) if mixer.qk_norm_spans_heads and count > 1 else None
-        self._norm = None
-        # Groups that overlap are there for speed, so they share the stream's norm. Others are there to save memory.
-        if count > 1 and self._overlap and layer.mixer_norms.before:
+        # Groups that are there for speed share the stream's norm and take no tiles. More groups are there for memory.
+        self._for_speed, self._norm = count > 1 and head_groups <= execution.sp_overlap, None
+        if self._for_speed and layer.mixer_norms.before:
             self._norm = execution.region(normalised, layer)
             layer = replace(layer, mixer_norms=layer.mixer_norms._replace(before=None))
         skipped = "column" if mixer.ends_in_matmul else None
@@ -64,6 +64,7 @@ class SoftmaxMixing(Mixing):
 
         With one route that stays with the heads. With several it goes to the tokens, where its size is always the same.
         """
+        call = self._with_own_tiles(call)
         tokens, routes = self._tokens(call), call.context.batch.routes[self._window]
         outputs, lses = Outputs(self._groups, routes), []
 
@@ -95,6 +96,7 @@ class SoftmaxMixing(Mixing):
         kept.append(ratios)
 
     def backward(self, call: Call, grads: list[Tensor], kept: list[Tensor], grad_x: Tensor, totals: Weights) -> None:
+        call = self._with_own_tiles(call)
         (x, weights, context, tiles), tokens = call, self._tokens(call)
         routes = context.batch.routes[self._window]
         grads[:], ratios, lses = by_group(grads.pop(), self._groups), by_group(kept.pop(), self._groups), kept
@@ -125,6 +127,9 @@ class SoftmaxMixing(Mixing):
         tokens.clear()
         for region in shared:
             tiles.add_backward(region, x, weights, [cast(Tensor, sums.pop(0))], totals, grad_x)
+
+    def _with_own_tiles(self, call: Call) -> Call:
+        return call._replace(tiles=Tiles(len(call.x), 0, self._tp_size)) if self._for_speed else call
 
     def _tokens(self, call: Call) -> list[Tensor]:
         """Returns what every group's projection reads."""

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from ithaca.engine.config.load import load_config
+from ithaca.engine.plan.memory import memory_options, sp_overlap
 from ithaca.engine.runtime.batches import Batcher
 from ithaca.parallel_state.manager import Group
 from tests.engine.test_step import steps_that_must_not_recompile
@@ -42,7 +44,7 @@ def test_the_samples_take_every_kind_of_route():
 @pytest.mark.parametrize(
     ("parallel", "model", "memory"),
     [
-        ({"sp": 4, "sp_overlap": 2}, {"num_key_value_heads": 2}, {"recompute_layers": 1, "head_groups": 2}),
+        ({"sp": 4, "sp_overlap": 2}, {"num_key_value_heads": 2}, {"recompute_layers": 1, "tile_tokens": 6}),
         ({"sp": 4}, {"num_attention_heads": 3, "num_key_value_heads": 1}, {"mode": "smallest", "tile_tokens": 6}),
         (
             {"sp": 2, "ring": 2, "ring_mode": "all_gather"},
@@ -55,6 +57,24 @@ def test_the_samples_take_every_kind_of_route():
 )
 def test_the_result_is_the_same(parallel, model, memory):
     assert_matches(4, skewed, parallel=parallel, model=model, memory=memory, **SECTIONS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "device", "groups"),
+    [
+        ("qwen3-4b-128k", "cuda", 2),
+        ("qwen3-4b-128k", "cpu", 1),
+        ("qwen3-4b-128k data.seq_len=16K", "cuda", 1),
+        ("qwen3-4b-128k parallel.sp=8", "cuda", 1),
+        ("qwen3-4b-128k parallel.sp=2 parallel.tp=2", "cuda", 1),
+        ("qwen3-4b-128k parallel.sp=1 parallel.sp_overlap=1", "cuda", 1),
+        ("qwen3-4b-128k parallel.sp_overlap=4", "cpu", 4),
+    ],
+)
+def test_groups_overlap_by_default_where_they_repeat_no_traffic(arguments, device, groups):
+    source, *overrides = arguments.split()
+    config = load_config(source, overrides)
+    assert sp_overlap(config, device) == memory_options(config, "lean", device).head_groups == groups
 
 
 @pytest.mark.slow

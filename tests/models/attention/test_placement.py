@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.plan.spreading import placement_costs
 from ithaca.models.attention.heads import Heads
-from ithaca.models.attention.placement import Costs, Placement, outcome
+from ithaca.models.attention.placement import Costs, Placement
 from ithaca.parallel_state.layout import Layout, padded_length, token_share
 from tests.models.attention.dense import seen_by, visible
 
 LLAMA = placement_costs(config_from_dict({"extends": "llama3.1-8b"}))
+HEADS = Heads(range(32), 4)
 
 
 def attended_tokens(placement, ring_rank, sp_rank, window):
@@ -44,8 +45,9 @@ def test_every_head_sees_each_visible_pair_once(lengths, layout, window, token_c
     routes = {rank: list(attended_tokens(placement, *rank, window)) for rank in ranks}
     covered = torch.zeros(12, length, length, dtype=torch.int64)
     for (_, sp_rank), own in routes.items():
-        # Attention's memory follows the heads and tokens that a rank attends.
-        assert sum(len(tokens) / len(route.ranks) for route, tokens in own) <= places.shape[1] * (1 + 1 / 32) + 1e-6
+        # A layer saves Q, K, V and the output as it attends them, and the output again if that has travelled.
+        saved = sum(len(tokens) / len(route.ranks) * (4 - route.stays) for route, tokens in own)
+        assert saved <= 4 * places.shape[1] + 1e-6
         for route, tokens in own:
             heads = covered.chunk(len(route.ranks))[route.ranks.index(sp_rank)]
             for source, blocks in enumerate(route.plan.blocks if len(tokens) else []):
@@ -61,7 +63,12 @@ def test_one_document_lies_as_it_does_without_a_placement():
     for ring, sp in np.ndindex(3, 4):
         assert placement.places(ring, sp).tolist() == [i for span in token_share(96, layout, ring, sp) for i in span]
         assert [route.ranks for route in placement.routes(ring, sp, None)] == [range(4)]
-    assert outcome([96], layout, LLAMA, Heads(range(32), 4)) == pytest.approx((1, 1, 1))
+    assert placement.outcome(LLAMA, HEADS) == pytest.approx((1, 1, 1))
+
+
+def test_a_few_short_documents_beside_a_long_one_make_no_second_route():
+    for layout, rest in (Layout(sp=8), 4000), (Layout(sp=2, ring=4), 100):
+        assert len(Placement.by_document([0, 2**17 - rest, 2**17], layout, LLAMA).routes(0, 0, None)) == 1
 
 
 def skewed_samples(length, count):
@@ -84,11 +91,15 @@ def counted_by_token(cu_seqlens, layout):
     return sent / max(1, cu_seqlens[-1] * (1 - 1 / layout.sp)), flops.max() / flops.mean()
 
 
-@pytest.mark.parametrize(("layout", "samples"), [(Layout(sp=8), 100), (Layout(ring=4, sp=2), 10)], ids=str)
-def test_a_skewed_corpus_at_128k_is_exchanged_little_and_shared_evenly(layout, samples):
-    streams = list(skewed_samples(2**17, samples))
-    sent, imbalance = np.array([counted_by_token(cu_seqlens, layout) for cu_seqlens in streams]).T
-    assert imbalance.max() <= 1.05
-    assert layout.ring > 1 or sent.mean() <= 0.4
-    told = outcome(np.diff(streams[0]).tolist(), layout, LLAMA, Heads(range(32), 4))
-    assert (told.all_to_all, told.imbalance) == pytest.approx((sent[0], imbalance[0]), rel=1e-3)
+@pytest.mark.parametrize("layout", [Layout(sp=8), Layout(ring=4, sp=2)], ids=str)
+def test_the_outcome_is_what_a_count_of_the_tokens_gives(layout):
+    for cu_seqlens in skewed_samples(2**17, 6):
+        told = Placement.by_document(cu_seqlens, layout, LLAMA).outcome(LLAMA, HEADS)
+        assert (told.all_to_all, told.imbalance) == pytest.approx(counted_by_token(cu_seqlens, layout), rel=1e-3)
+        assert told.imbalance <= 1.05
+
+
+def test_a_skewed_corpus_at_128k_and_sp8_is_exchanged_little_and_shared_evenly():
+    placements = (Placement.by_document(each, Layout(sp=8), LLAMA) for each in skewed_samples(2**17, 1000))
+    sent, _, imbalance = np.array([placement.outcome(LLAMA, HEADS) for placement in placements]).T
+    assert sent.mean() <= 0.4 and imbalance.max() <= 1.05
