@@ -57,6 +57,10 @@ class Activations(_Stream):
         self._weight_bytes = hidden * work.value_bytes  # Each feature of a linear takes this much.
         self._fused_norm = work.compiled or work.device == "cuda"
         self._low_rank = self._x * work.config.lora.rank / hidden  # It lies between an adapter's matrices.
+        # An FP8 copy takes this share of its original. A rehearsal on fake tensors leaves FP8 out.
+        self._fp8 = (work.config.kernels.fp8 != "off" and work.device != "fake") / work.value_bytes
+        self._saves_fp8 = bool(self._fp8) and not work.adapted
+        self._mixed_copy = feature * block.mixer_out.features * self._saves_fp8  # The mixer keeps the original.
 
     @cached_property
     def saved_whole(self) -> float:
@@ -64,8 +68,10 @@ class Activations(_Stream):
         heads, overlapped = self._ungrouped, self._work.overlapped(self._block)
         q, kv = self._on_heads(heads.attended)
         kv *= overlapped.exchanged.kv / heads.exchanged.kv  # Groups that split a KV head each keep it.
-        exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 else 0
-        attention = 2 * q + 2 * kv + self._lse(q) + exchanged
+        exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 and not self._saves_fp8 else 0
+        # Each further group casts the normalised stream anew.
+        casts = (overlapped.groups - 1) * self._x * self._fp8 * (self._saves_fp8 and self._work.layout.tp == 1)
+        attention = 2 * q + 2 * kv + self._lse(q) + exchanged + casts
         return self._saved_before(heads.projected) + attention + self._saved_after()
 
     def saved_recomputed(self, with_attention: bool) -> float:
@@ -91,7 +97,7 @@ class Activations(_Stream):
         # A tile of tensors that are gathered over tp is a copy.
         copied = (tiles > 1 and work.layout.tp > 1) * self._on_tokens(heads.projected)[0] / tiles
         # Groups that are there for speed take no tiles, and hold the normalised stream and its gradient.
-        for_speed = heads.groups > 1 and work.memory.head_groups <= work.sp_overlap
+        for_speed = heads.groups > 1 and work.memory.overlap_groups and work.memory.head_groups <= work.sp_overlap
         own_tiles, shared = (1, 2 * self._x * bool(self._layer.mixer_norms.before)) if for_speed else (tiles, 0)
         inputs, results = 2 * own_q + 2 * own_kv, own_q + 2 * own_kv
         projecting = (q + 2 * kv) * (own_tiles > 1) + self._before_forward(heads.group) / own_tiles
@@ -127,8 +133,19 @@ class Activations(_Stream):
     def _stream_norms(self, *names: str | None) -> float:
         return self._norm(self._x) * sum(map(bool, names))
 
+    def _kept(self, size: float, gathered: bool) -> float:
+        """A linear's input is saved in FP8, unless tp is to gather it."""
+        return size * self._fp8 if self._saves_fp8 and not (gathered and self._work.layout.tp > 1) else size
+
+    def _casts(self, grad: float, weights: float) -> float:
+        """Counts what a backward pass in FP8 holds, for the input's gradient or else for the weights'."""
+        if not self._saves_fp8:
+            return self._fp8 * (grad + weights)
+        return self._fp8 * grad + max(self._fp8 * (grad + weights), weights)
+
     def _input(self, size: float, linears: Linears) -> float:
         """Counts what linears save of an input that they share. A frozen one needs it only for an adapter."""
+        size = self._kept(size, gathered=linears is self._block.mixer_in or linears is self._block.ffn_in)
         return size * (linears.adapted > 0 or not self._work.adapted) + linears.adapted * self._low_rank
 
     def _dense(self, weights: float, count: int) -> float:
@@ -147,7 +164,7 @@ class Activations(_Stream):
 
     def _saved_after(self) -> float:
         block, layer = self._block, self._layer
-        inputs = self._input(0, block.mixer_out) + self._input(self._x, block.ffn_in)
+        inputs = self._input(self._mixed_copy, block.mixer_out) + self._input(self._x, block.ffn_in)
         inputs += self._input(self._ffn_out, block.ffn_out)
         activated = 0 if self._work.compiled else self._ffn_out
         return self._stream_norms(layer.mixer_norms.after, *layer.ffn_norms) + inputs + self._ffn_in + activated
@@ -162,7 +179,7 @@ class Activations(_Stream):
 
     def _before_backward(self, heads: HeadCounts) -> float:
         q, kv = self._on_tokens(heads)
-        projection = q + 2 * kv + self._gathered + self._scattered + self._x
+        projection = q + 2 * kv + self._gathered + self._scattered + self._x + self._casts(q + 2 * kv, 0)
         norm = 2 * self._x if self._fused_norm else 4 * self._wide * self._x
         return self._saved_before(heads) + q + 2 * kv + max(projection, norm, q + 2 * kv + self._rotating(heads))
 
@@ -172,11 +189,14 @@ class Activations(_Stream):
         weights_in, weights_out = (self._weight_bytes * each.features for each in (block.ffn_in, block.ffn_out))
         saved = self._saved_after() + self._x
         gating = self._ffn_in + self._ffn_out - self._input(self._ffn_out, block.ffn_out)  # That input is gone by then.
-        in_row = saved + max(self._ffn_out + self._gathered, gating)
+        in_row = (saved + self._ffn_out + self._gathered) / tiles
+        in_row += max(self._dense(weights_out, 1), self._casts(self._x * self._work.layout.tp / tiles, weights_out))
+        in_gating = (saved + gating) / tiles + self._dense(weights_out, 1)
         norms = self._stream_norms(layer.mixer_norms.after, layer.ffn_norms.before)
-        in_columns = norms + 3 * self._x + self._ffn_in + self._gathered + self._scattered
-        in_columns = in_columns / tiles + self._dense(weights_in, block.ffn_in.number)
-        return max(in_row / tiles + self._dense(weights_out, 1), in_columns)
+        inputs = self._kept(self._mixed_copy, gathered=False) + self._kept(self._x, gathered=True)
+        in_columns = (norms + inputs + 2 * self._x + self._ffn_in + self._gathered + self._scattered) / tiles
+        in_columns += max(self._dense(weights_in, block.ffn_in.number), self._casts(self._ffn_in / tiles, weights_in))
+        return max(in_row, in_gating, in_columns)
 
     def _attention_backward(self, q: float, kv: float) -> float:
         """Returns the gradients of Q, K and V, and what the kernel and the ring need to make them."""

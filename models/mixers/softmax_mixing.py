@@ -41,7 +41,7 @@ class SoftmaxMixing(Mixing):
         # A norm that spans the heads needs them all, so its statistic is found once, before the first group.
         self._statistic = execution.region(qk_mean_squares, layer) if mixer.qk_norm_spans_heads and count > 1 else None
         # Groups that are there for speed share the stream's norm and take no tiles. More groups are there for memory.
-        self._for_speed, self._norm = count > 1 and head_groups <= execution.sp_overlap, None
+        self._for_speed, self._norm = count > 1 and self._overlap and head_groups <= execution.sp_overlap, None
         if self._for_speed and layer.mixer_norms.before:
             self._norm = execution.region(normalised, layer)
             layer = replace(layer, mixer_norms=layer.mixer_norms._replace(before=None))

@@ -132,9 +132,9 @@ def test_the_formulas_give_what_ranks_send(ranks, parallel, model, dtype):
 def test_documents_send_what_their_placement_says():
     window = {"sliding_window": 6, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
     cases = [
-        ({"sp": 4, "sp_overlap": 2}, {"num_key_value_heads": 2}, MEMORIES[3], 1),
+        ({"sp": 4, "sp_overlap": 2}, {"num_key_value_heads": 2}, MEMORIES[3], 2),
         ({"sp": 4}, {"num_attention_heads": 3, "num_key_value_heads": 1}, MEMORIES[4], 1),
-        ({"sp": 2, "tp": 2}, ODD_HEADS, MEMORIES[1], 2),
+        ({"sp": 2, "tp": 2}, ODD_HEADS, MEMORIES[1], 1),
         ({"sp": 2, "ring": 2, "ring_mode": "all_gather"}, window, MEMORIES[3], 1),
         ({"ring": 4}, window, MEMORIES[0], 1),
         ({"ring": 4, "by_document": False}, {}, MEMORIES[0], 1),
