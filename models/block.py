@@ -39,15 +39,15 @@ class Block(nn.Module):
         layer, memory = spec.layers[index], execution.memory
         self.weights = LayerWeights(layer, spec.hidden_size, adapters, execution.groups, execution.dtype)
         self._losses, self._tile_tokens, self._tp = layer.ffn.losses, memory.tile_tokens, execution.groups.tp
-        self._recomputes, self._keeps_mixed = index < memory.recompute_layers, index < memory.keep_attention_layers
-        head_groups = memory.head_groups if self._recomputes else execution.sp_overlap
+        self.recomputes, self._keeps_mixed = index < memory.recompute_layers, index < memory.keep_attention_layers
+        head_groups = memory.head_groups if self.recomputes else execution.sp_overlap
         mixing = SoftmaxMixing if isinstance(layer.mixer, SoftmaxAttention) else Mixing
         self._mixing = mixing(layer, self.weights, execution, head_groups)
         self._after_mixing = execution.region(after_mixing, layer, "row" if layer.ends_in_matmul else None)
 
     def forward(self, x: Tensor, context: Context, segment: Segment) -> Tensor:
         weights = self.weights.local()
-        if self._recomputes:
+        if self.recomputes:
             tiles = Tiles(len(x), self._tile_tokens, self._tp.size)
             recomputed = Recomputation(self._mixing, self._after_mixing, context, segment, tiles, self._keeps_mixed)
             x, *losses = recomputed(x, weights)

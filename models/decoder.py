@@ -101,6 +101,8 @@ class Decoder(nn.Module):
             segment = Segment([partial(_replay, block, context) for block in blocks[:-1]], self._offloader)
             for block in blocks:
                 stream = block(stream, context, segment)
+            if self._offloader and not cast(Block, blocks[-1]).recomputes:
+                self._offloader.end_forward(stream)
         if self._offloader:
             self._offloader.end_forward()
         if self.lm_head and self.norm is not None:

@@ -62,9 +62,12 @@ class Offloader:
             handle.earlier, self._last = self._last, handle
         return handle
 
-    def end_forward(self) -> None:
+    def end_forward(self, above: Tensor | None = None) -> None:
+        """The last tensors start back once there is a gradient for `above`, the output of the layer over theirs."""
         self._release()
-        self._last = None
+        last, self._last = self._last, None
+        if last and above is not None and above.requires_grad:
+            above.register_hook(lambda _: last.prefetch())
 
     def fetch(self, on_host: list[_OnHost]) -> tuple[list[Tensor], Any]:
         tensors = [torch.empty(x.shape, dtype=x.pieces[0].dtype, device=self._device) for x in on_host]

@@ -88,11 +88,10 @@ class Activations(_Stream):
         in_attention = 3 * q + 2 * kv + self._lse(q) + incoming + self._attention_backward(q, kv)
         return max(below_mlp + self._after_backward(1), before + self._x + in_attention)
 
-    def backward_recomputed(self, offloaded_below: float) -> float:
-        """`offloaded_below` is what arrives from the host meanwhile."""
+    def backward_recomputed(self) -> float:
         work, heads = self._work, self._grouped
         tiles = work.tiles(work.memory.tile_tokens)
-        held = self._x + self.saved_recomputed(with_attention=True) + offloaded_below
+        held = self._x + self.saved_recomputed(with_attention=True)
         (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
         # A tile of tensors that are gathered over tp is a copy.
         copied = (tiles > 1 and work.layout.tp > 1) * self._on_tokens(heads.projected)[0] / tiles

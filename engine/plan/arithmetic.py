@@ -33,12 +33,10 @@ class Passes(NamedTuple):
 # These counts follow the ledger's traces.
 FORWARD = Passes(stream=9, mixer_in=2, ffn_in=1, ffn_out=1)
 BACKWARD = Passes(stream=13, mixer_in=2, ffn_in=2, ffn_out=1)
-RECOMPUTATION = Passes(stream=8, mixer_in=1, mixer_out=5)  # Its zeros, sums and copies come on top of a forward pass.
+RECOMPUTATION = Passes(stream=2, mixer_out=4)  # Its sums and copies come on top of a forward pass.
 TILING = Passes(stream=4, mixer_in=4, mixer_out=2)
 ALL_TO_ALL = Passes(mixer_in=4, mixer_out=4)
-MATMUL_EDGES = Passes(
-    stream=4, mixer_in=1, mixer_out=1, ffn_in=1, ffn_out=1
-)  # They are the linears' inputs and outputs.
+MATMUL_EDGES = Passes(4, 1, 1, 1, 1)  # They are the linears' inputs and outputs.
 LOGIT_PASSES = {True: 3, False: 20}  # It depends on whether they are compiled.
 HEAD_STREAM_PASSES = 30
 
@@ -147,14 +145,13 @@ def _moved_bytes(work: Work, block: BlockWork, count: LayerCounts) -> float:
 
 
 def _conversion_bytes(work: Work, block: BlockWork, count: LayerCounts, kernels: Kernels) -> float:
-    """For each matmul, an adapter adds to the output, 4 bits are unpacked, and FP8's operands are measured and cast."""
+    """For each matmul, an adapter adds to the output and 4 bits are unpacked. FP8's operands are cast."""
     size, edges, linears = work.value_bytes, MATMUL_EDGES.bytes(work, block), block.linear_weights
     adapted = sum(each.adapted for each in block.linears) / max(1, sum(each.number for each in block.linears))
-    passes, moved = 2 if work.adapted else 3, 0.0
-    for uses, calls in (
-        (passes * count.whole, 1),
-        ((passes + 1) * count.recomputed, work.tiles(work.memory.tile_tokens)),
-    ):
-        moved += uses * (2 * edges * adapted + calls * linears * (size + 2) * work.packs)
-        moved += uses * (edges / size / 2 + calls * linears) * (2 * size + 1) * bool(kernels.fp8)
+    passes, tiles = 2 if work.adapted else 3, work.tiles(work.memory.tile_tokens)
+    moved = (passes * count.total + count.recomputed) * 2 * edges * adapted
+    moved += (passes * count.whole + (passes + 1) * count.recomputed * tiles) * linears * (size + 2) * work.packs
+    if kernels.fp8:  # Inputs and gradients are cast once, to one layout or two, and weights for each use.
+        moved += edges / size * (count.total * (size + passes - 1) + count.recomputed * (size + 1) / 2)
+        moved += (2 * count.whole + 3 * count.recomputed * tiles) * linears * (size + 1)
     return moved

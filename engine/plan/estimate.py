@@ -199,6 +199,8 @@ def _ladder(layers: int, may_reshard: bool, device: str) -> Iterator[dict[str, A
     if may_reshard:
         yield {"mode": "fastest"} | dict.fromkeys(RESHARDING, "all")
     yield {"mode": "lean", "tile_tokens": 0}
+    if device == "cuda":
+        yield {"mode": "lean", "tile_tokens": 0, "offload_activations": True}
     for optimizer in ({}, {"offload_optimizer": True}):
         yield {"mode": "lean"} | optimizer
         yield {"mode": "lean", "head_groups": 4} | optimizer

@@ -23,14 +23,16 @@ LEAST_OVERLAPPED_TOKENS = 8192  # With fewer on a rank, a second group's launche
 def sp_overlap(config: Config, device_type: str) -> int:
     """Returns in how many groups the heads are exchanged, unless `memory` asks for more.
 
-    A second group hides most of the all-to-all. It is not worth it if it repeats tp's gathers, or splits a KV head.
+    A second group hides most of the all-to-all. It repeats tp's gathers, which at tp4 cost as much. It may also send
+    K and V again, which is cheap in a node but not around a ring.
     """
     parallel, mixers = config.parallel, attentions(config.model.spec)
     if parallel.sp_overlap != "auto":
         return parallel.sp_overlap
-    tokens = config.data.seq_len // (parallel.ring * parallel.sp)
-    suits = device_type == "cuda" and parallel.sp > 1 and parallel.tp == 1 and tokens >= LEAST_OVERLAPPED_TOKENS
-    return 2 if suits and all(each.kv_heads % (2 * parallel.sp) == 0 for each in mixers) else 1
+    tokens, ranks = config.data.seq_len // (parallel.ring * parallel.sp), parallel.tp * parallel.sp
+    suits = device_type == "cuda" and parallel.sp > 1 and parallel.tp <= 2 and tokens >= LEAST_OVERLAPPED_TOKENS
+    kv_parts = 2 * (ranks if parallel.ring > 1 else parallel.tp)
+    return 2 if suits and all(each.num_heads % (2 * ranks) == each.kv_heads % kv_parts == 0 for each in mixers) else 1
 
 
 def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions:

@@ -161,13 +161,11 @@ class _Rank:
             segment = next(each for each in memory.segments(layers) if layer in each)
             saved += (layer - segment.start - 1) * work.stream_bytes * stays
         below = self._unit(layer - 1) if layer > layers.start else None
-        if layer < memory.recompute_layers:
-            fetched = self._activations[work.model.blocks[layer - 1]].saved_recomputed(
-                layer <= memory.keep_attention_layers
-            )
-            saved += own.backward_recomputed(fetched * bool(self._offloads and below and not work.replayed))
-        else:
-            saved += own.backward_whole()
+        fetched = 0.0
+        if self._offloads and below and layer <= memory.recompute_layers and not work.replayed:
+            lower = self._activations[work.model.blocks[layer - 1]]
+            fetched = lower.saved_recomputed(layer <= memory.keep_attention_layers)
+        saved += fetched + (own.backward_recomputed() if layer < memory.recompute_layers else own.backward_whole())
         above = (
             self._unit(layer + 1) if layer + 1 in layers else table if self._last and not self._shares_table else None
         )

@@ -7,10 +7,11 @@ import torch
 from ...models.attention.heads import group_count
 from ...models.memory import MemoryOptions
 from ...models.mixers.softmax import attentions
-from ...parallel_state.layout import Layout
+from ...parallel_state.layout import SHARD_AXES, Layout
 from ..config.schema import Config
 from ..plan.fit import layers_by_rank, padding_warning
 from ..plan.flops import parameter_count, trained_count
+from ..plan.memory import RESHARDING
 from .backends import needs_of
 from .batches import BatchShape
 from .setup import Runtime
@@ -109,6 +110,12 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         ),
         "parallel.by_document has no effect, since data.document_mask=false makes a micro-batch one document": (
             parallel.by_document is True and not data.document_mask and BatchShape.of(config, layout).rows == 1
+        ),
+        "memory.reshard_gradients_layers has no effect, since dp × ring × sp is 1": (
+            config.memory.reshard_gradients_layers and layout.size(*SHARD_AXES) == 1
+        ),
+        "memory.reshard has no effect beside both of reshard_weights_layers and reshard_gradients_layers": (
+            all(getattr(config.memory, key) is not None for key in ("reshard", *RESHARDING))
         ),
         "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
     }

@@ -58,6 +58,7 @@ def test_a_recipe_keeps_to_its_budget(on_h100, arguments):
     assert useful * a_step * plan.cluster.ranks == pytest.approx(useful_flops(plan.config), rel=1e-9)
     assert ledger.total.sent_bytes * a_step == pytest.approx(sum(plan.traffic.values()), rel=1e-6)
     assert plan.fits and ledger.trace.peak_bytes == pytest.approx(plan.peak.tensor_bytes, rel=0.01)
+    assert ledger.total.seconds * a_step == pytest.approx(plan.step_s, rel=0.03)
 
     assert len(ledger.trace.kernels) > 10 and on_h100(unfit_kernels, ledger.trace.kernels) == []
 

@@ -65,13 +65,16 @@ def test_the_result_is_the_same(parallel, model, memory):
         ("qwen3-4b-128k", "cuda", 2),
         ("qwen3-4b-128k", "cpu", 1),
         ("qwen3-4b-128k data.seq_len=16K", "cuda", 1),
-        ("qwen3-4b-128k parallel.sp=8", "cuda", 1),
-        ("qwen3-4b-128k parallel.sp=2 parallel.tp=2", "cuda", 1),
+        ("qwen3-4b-128k parallel.sp=8", "cuda", 2),
+        ("qwen3-4b-128k parallel.sp=8 parallel.ring=2", "cuda", 1),
+        ("qwen3-4b-128k parallel.sp=2 parallel.tp=2", "cuda", 2),
+        ("qwen3-4b-128k parallel.sp=2 parallel.tp=4", "cuda", 1),
+        ("qwen3-4b-128k model.num_key_value_heads=1", "cuda", 1),
         ("qwen3-4b-128k parallel.sp=1 parallel.sp_overlap=1", "cuda", 1),
         ("qwen3-4b-128k parallel.sp_overlap=4", "cpu", 4),
     ],
 )
-def test_groups_overlap_by_default_where_they_repeat_no_traffic(arguments, device, groups):
+def test_groups_overlap_by_default_where_they_hide_more_than_they_repeat(arguments, device, groups):
     source, *overrides = arguments.split()
     config = load_config(source, overrides)
     assert sp_overlap(config, device) == memory_options(config, "lean", device).head_groups == groups
