@@ -12,6 +12,7 @@ from torch import Tensor
 from ...parallel_state.torch_private import DispatchMode, body_of, read_scalar, real_tensors, tree_flatten
 
 _ALLOCATING = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_like.default)
+_CONTIGUOUS = torch.ops.aten.contiguous.default  # It counts as a view, and inside an operator's body it arrives whole.
 
 
 class RealRanks(DispatchMode):
@@ -56,7 +57,7 @@ class Tracer(AgreeingPeers):
             with self:  # Otherwise the gathered tokens and joined weights inside would go unseen.
                 return body(*args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if func.namespace == "prim" or func.is_view:
+        if func.namespace == "prim" or (func.is_view and func is not _CONTIGUOUS):
             return result
         written = (result, kwargs) if kwargs else result
         keys = [self._note(x) for x in tree_flatten(written)[0] if isinstance(x, Tensor) and not x.is_meta]

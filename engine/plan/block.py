@@ -18,6 +18,7 @@ from ...parallel_state.layout import chunks, overlap
 from ..optim.interface import Optimizer
 
 LEAST_MESSAGE = 2**16  # Weights whose shards have fewer elements share one collective, at the price of a copy.
+ALIGNMENT = 8  # A shard starts at a multiple of this many elements, as a GPU's fastest kernels need.
 
 
 class HeadCounts(NamedTuple):
@@ -55,6 +56,7 @@ class Footprint:
     state: float = 0  # It is the optimizer's, after FSDP has sharded it.
     pinned_state_bytes: float = 0
     bundled: float = 0  # These of `trained` are copied into one message.
+    gaps: float = 0  # So many lie between a rank's trained shards, to align them.
 
     def __add__(self, other: "Footprint") -> "Footprint":
         return Footprint(*map(operator.add, vars(self).values(), vars(other).values()))
@@ -91,7 +93,8 @@ class BlockWork:
         self.mean_size = sum((mean_size_of(param, sharding) for param in self.params.values()), Footprint())
         self.largest_state = max(size.state for size in sizes)
         self.replicated = sum(replicated_values(param) for param in self.params.values())
-        self.regrouped = sum(map(self._regrouped, self.params.values()))
+        self.fetched = sum(map(self._fetched, self.params.values()))
+        self.returned = sum(self._fetched(param) for param in self.params.values() if param.storage == "trained")
 
     def heads(self, most_groups: int) -> HeadPlan:
         heads, sharding = self.layer.mixer.heads, self._sharding
@@ -112,14 +115,14 @@ class BlockWork:
             return [param.features(share, self.layer.mixer.heads) for share in self._by_tp]
         return chunks(range(param.shape[param.tp_dim or 0]), self._sharding.tp)
 
-    def _regrouped(self, param: Param) -> int:
-        """Counts the values that all tp ranks compute with but do not store, and any gradients that go back."""
+    def _fetched(self, param: Param) -> int:
+        """Counts the values that all tp ranks compute with but do not store."""
         if not param.heads or param.tp_dim is None or param.storage == "nf4":
             return 0
         features = param.shape[param.tp_dim]
         pairs = zip(self._used(param), chunks(range(features), self._sharding.tp), strict=True)
         fetched = sum(len(used) - len(overlap(used, stored)) for used, stored in pairs)
-        return fetched * math.prod(param.shape) // features * (2 if param.storage == "trained" else 1)
+        return fetched * math.prod(param.shape) // features
 
 
 def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Footprint:
@@ -131,7 +134,8 @@ def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Footprint:
     shapes = sharding.optimizer.settings.state_shapes(param).values()
     state = [values / sharding.shards if shape == param.shape else math.prod(shape) for shape in shapes]
     bundled = values * (values / sharding.shards < LEAST_MESSAGE)
-    return Footprint(values, values, 0, sum(state), sum(pinned(4 * each) for each in state), bundled)
+    gap = -(values // sharding.shards) % ALIGNMENT
+    return Footprint(values, values, 0, sum(state), sum(pinned(4 * each) for each in state), bundled, gap)
 
 
 def mean_size_of(param: Param, sharding: Sharding) -> Footprint:

@@ -122,8 +122,9 @@ class _Rank:
             saved = in_flight + self._saved(self._stages[-1])
             yield self._phase("the loss", saved + ends.loss(), gathered=[table], summing=[table])
             if self._stages[-1]:
-                both = [self._unit(top), table]
-                yield self._phase("gathering the head", saved + 2 * work.stream_bytes, gathered=both, arriving=table)
+                # A tied table stays gathered, while each block's neighbour arrives.
+                units = [table, *map(self._unit, self._stages[-1][-1 - self._shares_table :])]
+                yield self._phase("gathering the head", saved + 2 * work.stream_bytes, gathered=units, arriving=table)
         if work.packs and work.device == "cpu":  # A layer is read, and a CPU quantises each weight through fp32 copies.
             largest = work.spec.hidden_size * max(each.ffn_out.features for each in work.model.places)
             packed = max(each.size.packed for each in work.model.places)

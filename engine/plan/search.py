@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import product
 
+from ...models.memory import MemoryOptions
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout
 from ..config.schema import Config, MemoryConfig, ParallelConfig
 from .documents import Documents
 from .estimate import Cluster, Plan, best, changed, for_hardware, options
 from .fit import check_fit
+from .memory import sp_overlap
 
 SHOWN = 8
 WIDEST = {"tp": 16, "sp": 128, "ring": 512, "pp": 64}
@@ -47,10 +50,7 @@ class _Space:
     def __init__(self, config: Config, cluster: Cluster, documents: Documents | None) -> None:
         self._cluster, self._documents, self._seq_len = cluster, documents, config.data.seq_len
         config = changed(config, parallel=ParallelConfig().model_dump(), train={"micro_batch": 1})
-        self._options = {
-            pipelined: options(changed(config, parallel={"pp": 1 + pipelined}), cluster.hardware)
-            for pipelined in (False, True)
-        }
+        self._config, self._options = config, cache(self._list_options)
         self._layouts = list(_layouts(config, cluster))
 
     def fastest(self) -> list[Plan]:
@@ -94,10 +94,14 @@ class _Space:
             length = low
         return found and best(list(self._plans(changed(found[0], data={"seq_len": length}), found[1])), found[0].memory)
 
+    def _list_options(self, pipelined: bool, overlap: int) -> list[tuple[Config, MemoryOptions]]:
+        config = changed(self._config, parallel={"pp": 1 + pipelined, "sp_overlap": overlap})
+        return options(config, self._cluster.hardware)
+
     def _plans(
         self, config: Config, layout: Layout, wanted: Callable[[MemoryConfig], bool] | None = None
     ) -> Iterator[Plan]:
-        choices = self._options[layout.pp > 1]
+        choices = self._options(layout.pp > 1, sp_overlap(config, self._cluster.hardware.device))
         documents = self._documents if config.data.seq_len == self._seq_len else None
         for option, memory in [choice for choice in choices if wanted and wanted(choice[0].memory)] or choices:
             yield Plan(config.model_copy(update={"memory": option.memory}), layout, memory, self._cluster, documents)

@@ -21,7 +21,7 @@ def traffic(work: Work) -> dict[str, float]:
         "pp": 2 * (len(work.stages) - 1) * work.shape.micro_batches * work.stream_bytes
         + tied_twice * 2 * table_gradient,
         "fsdp": (1 - 1 / work.shards) * _fsdp(work, whole, ends),
-        "replicas": 2 * (1 - 1 / layout.replicas) * 4 * whole.trained / work.shards,
+        "replicas": 2 * (1 - 1 / layout.replicas) * 4 * (whole.trained / work.shards + whole.gaps),
     }
     return {axis: total / layout.pp for axis, total in totals.items()}
 
@@ -78,7 +78,8 @@ def _tp(work: Work) -> float:
             )
             stream -= 2 * narrow_stream * in_groups
         stream += _norm_statistics(work, block, count) * 2 / tp  # An all-reduce sends two tp-ths for each peer.
-        regrouped += count.total * block.regrouped * work.value_bytes / tp
+        rows = (count.total + work.replays(block)) * block.fetched + count.total * block.returned
+        regrouped += rows * work.value_bytes / tp
     summed = 2 * (1 - 1 / tp) * 4 * work.model.replicated / work.shards
     return work.shape.micro_batches * ((tp - 1) * stream + regrouped) + summed
 

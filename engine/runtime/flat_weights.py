@@ -15,9 +15,7 @@ from ...models.ops.main_grad import MainGrad, add_gradient
 from ...parallel_state.collectives import Pending, all_gather, ready, reduce_scatter
 from ...parallel_state.layout import chunks
 from ...parallel_state.manager import Group
-from ..plan.block import LEAST_MESSAGE
-
-ALIGNMENT = 8  # A weight starts at a multiple of this many elements, as a GPU's fastest kernels need.
+from ..plan.block import ALIGNMENT, LEAST_MESSAGE
 
 
 class FlatWeights:

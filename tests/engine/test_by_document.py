@@ -13,7 +13,7 @@ from tests.engine.test_step import steps_that_must_not_recompile
 from tests.oracle import assert_matches, make_config, make_sample
 from tests.ranks import run_ranks
 
-STARTS = [[26, 38, 44, 48, 52, 55, 58, 61, 63], [*range(4, 64, 4)], [], [1, 2, 60]]
+STARTS = [[25, 38, 47, 56, 59, 62], [*range(4, 64, 4)], [], [1, 2, 60]]
 SECTIONS = {"data": {"seq_len": 64}, "train": {"steps": 1, "global_batch": 4, "micro_batch": 1}}
 
 

@@ -1,5 +1,6 @@
 """What sharding sends and holds, and work that a step leaves out."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from unittest import mock
@@ -11,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+from ithaca.engine.plan.memory import memory_options
 from ithaca.engine.runtime import flat_weights
+from ithaca.engine.runtime.summary import setting_warnings
 from ithaca.models.offload import Offloader
 from ithaca.models.ops.main_grad import MainGrad, add_gradient
 from tests.oracle import (
@@ -141,3 +144,17 @@ def test_an_offloaded_tensor_is_stored_in_pieces_that_pinning_does_not_round_up(
     sizes = [call.args[0] for call in empty.call_args_list]
     assert sum(sizes) == x.numel() and all(size.bit_count() <= 1 for size in sizes)
     assert torch.equal(handle.take()[0], x)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "memory", "idle"),
+    [
+        (1, {"reshard_gradients_layers": 1}, ["reshard_gradients_layers"]),
+        (2, {"reshard": True, "reshard_weights_layers": 0, "reshard_gradients_layers": 1}, ["reshard"]),
+        (2, {"reshard": True, "reshard_gradients_layers": 1}, []),
+    ],
+)
+def test_a_key_of_resharding_that_does_nothing_is_named(ranks, memory, idle):
+    config = make_config(memory=memory)
+    lines = setting_warnings(config, config.parallel.layout(ranks), memory_options(config, "fastest", "cpu"))
+    assert re.findall(r"memory\.(\w+) has no effect", "\n".join(lines)) == idle

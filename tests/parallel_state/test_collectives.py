@@ -50,14 +50,23 @@ def test_subgroups_time_out(axis, tmp_path):
     run_ranks(4, wait_alone, axis, tmp_path)
 
 
-def test_torchs_private_names(monkeypatch):
+def test_torchs_private_names():
     """The attention operators, the pytree functions and `group_named` are held by every parity test."""
     from torch._dynamo import config
 
-    monkeypatch.setattr(config, "recompile_limit", 8)  # an earlier test may have raised it
-    torch_private.allow_compiled_variants(64)
-    assert config.recompile_limit == 64
+    with config.patch(recompile_limit=8):  # An earlier test may have raised it.
+        torch_private.allow_compiled_variants(64)
+        assert config.recompile_limit == 64
     assert torch_private.cpp_compiler_found()
     with open("/proc/cpuinfo") as cpu:
         flags = set(cpu.read().split())
     assert torch_private.cpu_computes_bf16() == bool({"avx512_bf16", "amx_tile"} & flags)
+
+
+def test_a_compiled_function_may_differentiate():
+    def slope(x):
+        return torch.autograd.grad(x.square().sum(), x)[0]
+
+    torch_private.compile_through_autograd()
+    x = torch.arange(3.0, requires_grad=True)
+    assert torch.compile(slope, fullgraph=True, backend="aot_eager")(x).tolist() == [0, 2, 4]

@@ -80,7 +80,7 @@ def test_the_trace_counts_offloaded_tensors_as_the_hosts():
     block, table = 218_112_000, 8192 * 4096
     moments, layer = 8 * (4 * block + 2 * table + 4096) // 8, 2 * 65536 * 4096 * 2 + 65536 * 32 * 4
     assert parked.offloaded_bytes == moments + 4 * layer
-    # Two layers are back on the device. The peak moves down two blocks, where FSDP holds their gradients' shards, and
+    # Two layers are back on the device. The peak moves down two blocks, where their gradients' shards are held, and
     # a block's reduce buffer in place of the head's.
     later = 2 * 4 * block / 8 + 4 * (block - table)
     assert kept.tensor_bytes - parked.tensor_bytes == pytest.approx(moments + 2 * layer - later, rel=0.01)
