@@ -11,6 +11,7 @@ from ...engine.plan import report
 from ...engine.plan.estimate import Plan, changed, plan_for
 from ...engine.plan.flops import parameter_count
 from ...engine.plan.hardware import GIB, built_in_names, load_hardware
+from ...engine.plan.sampling import sample_documents
 from ...engine.plan.search import search
 from ...parallel_state.errors import Refusal
 from .folder import RunsFolder
@@ -36,7 +37,7 @@ class Planner:
     def plan(self, choices: PlanForm, name: str = "") -> dict[str, Any]:
         config, cluster = choices.load(self._folder)
         with blaming("layout"):
-            plan = plan_for(config, cluster)
+            plan = plan_for(config, cluster, sample_documents(config))
         run = {"dir": str(new_run(self._folder, name or choices.preset))}
         return _figures(plan) | {
             "verdict": report.verdict(plan),
@@ -53,10 +54,11 @@ class Planner:
 
     def _ranking(self, choices: PlanForm) -> dict[str, Any]:
         config, cluster = choices.load(self._folder)
+        documents = sample_documents(config)
         with blaming("overrides"):
-            findings = search(config, cluster)
+            findings = search(config, cluster, documents)
         try:
-            own = _figures(plan_for(config, cluster))
+            own = _figures(plan_for(config, cluster, documents))
         except Refusal as error:
             own = {"error": str(error)}
         return {
