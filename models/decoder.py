@@ -102,9 +102,9 @@ class Decoder(nn.Module):
             for block in blocks:
                 stream = block(stream, context, segment)
             if self._offloader and not cast(Block, blocks[-1]).recomputes:
-                self._offloader.end_forward(stream)
+                self._offloader.flush(stream)
         if self._offloader:
-            self._offloader.end_forward()
+            self._offloader.flush()
         if self.lm_head and self.norm is not None:
             return self.lm_head(stream, self.norm, batch, output)
         return stream

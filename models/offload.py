@@ -62,8 +62,8 @@ class Offloader:
             handle.earlier, self._last = self._last, handle
         return handle
 
-    def end_forward(self, above: Tensor | None = None) -> None:
-        """The last tensors start back once there is a gradient for `above`, the output of the layer over theirs."""
+    def flush(self, above: Tensor | None = None) -> None:
+        """Ends a run of offloads. The last one starts back once `above`, the next layer's output, has its gradient."""
         self._release()
         last, self._last = self._last, None
         if last and above is not None and above.requires_grad:

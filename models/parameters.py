@@ -45,6 +45,7 @@ class LayerWeights(nn.Module):
         super().__init__()
         self._layer, self._tp, self._adapter_scale = layer, groups.tp, adapters.scale if adapters else 1
         self._own = layer.params(hidden)
+        self._plain = tuple(f"{each.name}." for each in (layer.mixer, layer.ffn) if each.uses_linears_plainly)
         self.params = adapted(self._own, adapters)
         self._stored, self._used = {}, {}  # They hold each tp rank's features of the weights that tp splits.
         shares = layer.mixer.heads.over_ranks(groups.tp.size)
@@ -124,7 +125,9 @@ class LayerWeights(nn.Module):
             weight = self._features(name)
             # On a GPU, compiled code works on a copy of rows that do not start at a multiple of 16 bytes.
             stays = weight.is_cpu or weight.shape[1] % 8 == 0
-            return Linear(weight, bias, a, b, has_main_grad=stays and has_main_grad(weight))
+            return Linear(
+                weight, bias, a, b, has_main_grad=stays and name.startswith(self._plain) and has_main_grad(weight)
+            )
         first_column = self._used[name][self._tp.rank].start % nf4.BLOCK if self.params[name].tp_dim else 0
         return Linear(self._held(name), bias, a, b, first_column)
 

@@ -31,7 +31,7 @@ class Segment:
             self._push(tensors)
             tensors = [self._replays.pop(0)(tensors[0])]
         if self._offloader:
-            self._offloader.end_forward()
+            self._offloader.flush()
         return tensors
 
     def _push(self, tensors: list[Tensor]) -> None:

@@ -112,6 +112,15 @@ class Sublayer(ABC):
         """Tells whether recomputation may skip the last matmul of `project` or `forward`: no gradient needs it."""
         return False
 
+    @property
+    def uses_linears_plainly(self) -> bool:
+        """Tells whether each linear goes unchanged into one matmul, whose input's gradient is needed.
+
+        That matmul may then sum the weight's gradient itself. The compiler cannot see this, and would drop or merge
+        the backward passes of any other use.
+        """
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mixer(Sublayer):

@@ -111,13 +111,6 @@ def fake_tensors() -> AbstractContextManager[Any]:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def real_tensors() -> AbstractContextManager[Any]:
-    """Suspends `fake_tensors`."""
-    from torch._subclasses.fake_tensor import unset_fake_temporarily
-
-    return unset_fake_temporarily()
-
-
 def body_of(operator: Any) -> Callable[..., Any] | None:
     """Returns the Python function behind an operator that `torch.library.custom_op` made."""
     definition = custom_ops._maybe_get_opdef(operator)

@@ -81,7 +81,7 @@ class ParallelConfig(Settings):
     ring_mode: Literal["p2p", "all_gather"] = "p2p"
     """Pass K and V around the ring, or gather them all at once."""
     by_document: bool | Literal["auto"] = "auto"
-    """Under sp and the ring, spread a document only over the ranks that it needs. `auto` does so where it helps."""
+    """Under sp and the ring, spread a document only over the ranks that it needs. `auto` does so if the model can."""
     pp: PositiveInt = 1
     """Pipeline parallelism: splits the layers."""
     pp_interleave: PositiveInt = 1

@@ -25,7 +25,7 @@ from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import Runtime
 from ..runtime.trainer import Trainer
 from ..watch.hardware import peak_memory_bytes
-from .tracer import AgreeingPeers, RealRanks, Tracer
+from .tracer import AgreeingPeers, Tracer
 
 TRACED_MICRO_BATCHES = 2  # The second meets the first one's gradients, and no later one differs.
 TIMED_MICRO_BATCHES = 4
@@ -57,13 +57,13 @@ def rehearse(plan: Plan) -> Trace | Measurement:
 
 def trace(plan: Plan) -> Trace:
     """Runs the step on fake tensors, through the CPU's kernels and collectives, without compiling."""
-    uncompiled = replace(plan, config=changed(plan.config, train={"compile": False}))
+    as_traced = changed(plan.config, train={"compile": False}, parallel={"sp_overlap": plan.work.sp_overlap})
+    uncompiled = replace(plan, config=as_traced)
     tracer = Tracer()
     if plan.work.packs:
         import_module("bitsandbytes")  # It goes first, since the tables that it makes must be real.
     with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
-        with RealRanks():
-            trainer = Trainer(plan.config, Runtime.of(uncompiled, groups))
+        trainer = Trainer(plan.config, Runtime.of(uncompiled, groups))
         state = [x for tensors in trainer.optimizer.state.values() for x in tensors.values()]
         tracer.add((trainer.weights | trainer.frozen).values())
         tracer.add(held for stage in trainer.stages for held in [*stage.parameters(), *stage.buffers()])

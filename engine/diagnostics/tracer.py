@@ -2,26 +2,16 @@
 
 import weakref
 from collections.abc import Iterable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...parallel_state.torch_private import DispatchMode, body_of, read_scalar, real_tensors, tree_flatten
+from ...parallel_state.torch_private import DispatchMode, body_of, read_scalar, tree_flatten
 
 _ALLOCATING = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_like.default)
 _CONTIGUOUS = torch.ops.aten.contiguous.default  # It counts as a view, and inside an operator's body it arrives whole.
-
-
-class RealRanks(DispatchMode):
-    """Keeps integer tensors real while a model is built and sharded, since a `DeviceMesh` looks its rank up in one."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_real = args and type(args[0]) is Tensor and not (args[0].is_meta or args[0].is_floating_point())
-        with real_tensors() if is_real else nullcontext():
-            return func(*args, **(kwargs or {}))
 
 
 class AgreeingPeers(DispatchMode):

@@ -97,7 +97,7 @@ class Activations(_Stream):
         copied = (tiles > 1 and work.layout.tp > 1) * self._on_tokens(heads.projected)[0] / tiles
         # Groups that are there for speed take no tiles, and hold the normalised stream and its gradient.
         for_speed = heads.groups > 1 and work.memory.overlap_groups and work.memory.head_groups <= work.sp_overlap
-        own_tiles, shared = (1, 2 * self._x * bool(self._layer.mixer_norms.before)) if for_speed else (tiles, 0)
+        shares_norm, own_tiles = for_speed and bool(self._layer.mixer_norms.before), 1 if for_speed else tiles
         inputs, results = 2 * own_q + 2 * own_kv, own_q + 2 * own_kv
         projecting = (q + 2 * kv) * (own_tiles > 1) + self._before_forward(heads.group) / own_tiles
         gone = q * (heads.groups == 1)  # The output's gradient goes when all of it has been sent.
@@ -107,10 +107,13 @@ class Activations(_Stream):
             travelling = 2 * inputs + 2 * results * (heads.groups > 2)
         else:
             moments, travelling = [projecting, inputs + self._attention_backward(own_q, own_kv)], results
-        moments.append(2 * kv - gone + self._before_backward(heads.group) / own_tiles)
+        moments.append(2 * kv - gone + self._before_backward(heads.group, shares_norm) / own_tiles)
         if heads.groups > 1 and work.memory.overlap_groups:
             moments = [moment + travelling for moment in moments]
-        return held + max(copied + self._after_backward(tiles), shared + max(moments))
+        if shares_norm:
+            in_norm = self._x + self._norm(self._x) + self._norm_backward() - self._on_tokens(heads.projected)[0]
+            moments = [2 * self._x + max(moments), in_norm]
+        return held + max(copied + self._after_backward(tiles), *moments)
 
     def _on_tokens(self, heads: HeadCounts) -> tuple[float, float]:
         """Returns the bytes of Q, and of K alone, before the all-to-all."""
@@ -176,11 +179,15 @@ class Activations(_Stream):
         normed = (q + kv) * self._block.qk_norm
         return self._x + q + 2 * kv + max(self._gathered, normed + max(self._rotating(heads), q + 2 * kv))
 
-    def _before_backward(self, heads: HeadCounts) -> float:
+    def _norm_backward(self) -> float:
+        return 2 * self._x if self._fused_norm else 4 * self._wide * self._x
+
+    def _before_backward(self, heads: HeadCounts, shares_norm: bool) -> float:
         q, kv = self._on_tokens(heads)
         projection = q + 2 * kv + self._gathered + self._scattered + self._x + self._casts(q + 2 * kv, 0)
-        norm = 2 * self._x if self._fused_norm else 4 * self._wide * self._x
-        return self._saved_before(heads) + q + 2 * kv + max(projection, norm, q + 2 * kv + self._rotating(heads))
+        saved = self._saved_before(heads) - shares_norm * (self._norm(self._x) + self._x)
+        norm = 0 if shares_norm else self._norm_backward()
+        return saved + q + 2 * kv + max(projection, norm, q + 2 * kv + self._rotating(heads))
 
     def _after_backward(self, tiles: int) -> float:
         """Follows the feed-forward part backward: its row-parallel linear, its activation, and its column linears."""

@@ -38,12 +38,6 @@ class Spreading:
     ring_keys: dict[int | None, float] = field(default_factory=dict)  # By window, another rank gets this share of keys.
     imbalance: float = 1  # It is the slowest rank's arithmetic over the mean.
 
-    @property
-    def exchanged_share(self) -> float:
-        """Returns the tokens that change ranks, as a share of those of one long document."""
-        widest = max(self.held, default=1)
-        return sum(shares.sum() * (1 - 1 / width) for width, shares in self.held.items()) / (1 - 1 / widest or 1)
-
     @lru_cache(maxsize=4096)  # noqa: B019 (these objects are cached themselves)
     def heads_sent(self, whole: Heads, tp: int, sp: int, groups: int, on_several_routes: bool = False) -> HeadCounts:
         """Counts the heads that leave a mean tp rank for a mean token. A KV head goes to every rank that reads it."""

@@ -88,6 +88,8 @@ class FlatWeights:
     def clear_gradients(self) -> None:
         self.grad: Tensor | None = None  # It is laid out as the shards are, and summed over the ranks.
         self.unused = set(self._shapes) if self.learns else set()
+        for parameter in self.parameters.values():
+            parameter.grad = None
         if self._main_grad:
             self._main_grad.clear()
 

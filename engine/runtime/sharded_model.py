@@ -48,7 +48,7 @@ def fill_packed(model: Decoder, dtype: torch.dtype, fill: Fill) -> None:
 
 
 class ShardedModel:
-    """Its weights are uninitialised until `ResumeSource.load_weights` has filled them."""
+    """Its weights are zeros until `ResumeSource.load_weights` has filled them."""
 
     def __init__(self, config: Config, runtime: Runtime, beat: Callable[[], None] = lambda: None) -> None:
         self.config, self.groups, self.dtype = config, runtime.groups, runtime.execution.dtype
@@ -77,8 +77,10 @@ class ShardedModel:
     @torch.no_grad()
     def score(self, batch: StepBatch) -> list[Scores]:
         """Runs each micro-batch forward. Only some ranks give scores, so that each token is on one rank."""
-        scores = list(self._forward(batch))
-        self.sharding.release()
+        try:
+            scores = list(self._forward(batch))
+        finally:
+            self.sharding.release()
         return scores if self.groups.tp.rank == 0 else []
 
     def _forward(self, batch: StepBatch) -> Iterator[Scores]:

@@ -58,6 +58,7 @@ class Sharding:
     def step(self, micro_batches: int) -> Iterator[None]:
         """All passes of a step run inside. The loss is already divided by its targets, so gradients are summed."""
         self.release()
+        self._reducing, self._between_replicas = None, []  # A step that raised may have left some.
         for unit in self._units:
             unit.passes_left = micro_batches
             unit.each(FlatWeights.clear_gradients)

@@ -1,4 +1,4 @@
-"""Exchange, ring and kernel as one differentiable function.
+"""All-to-all, ring and kernel as one differentiable function.
 
 A rank's tokens take one route or several, each with an all-to-all and kernel calls of its own. The narrowest comes
 first, so that the others travel while it is attended.
@@ -6,6 +6,7 @@ first, so that the others travel while it is attended.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, cast
 
 import torch
@@ -19,7 +20,7 @@ from .kernels import Kernel
 from .masks import RingPlan
 from .placement import Route
 from .ring import RingAttention
-from .ulysses import AllToAll, Exchange, by_token, copy_heads, parts_of, together
+from .ulysses import AllToAll, HeadSplit, by_token, copy_heads, parts_of, together
 
 InTransit = list[Pending[list[Tensor]]]  # Each route has some tensors on their way.
 
@@ -45,7 +46,7 @@ class Attention:
     def to_heads(self, routes: Sequence[Route], tensors: list[Tensor], kv_like: int = 0) -> InTransit:
         """The last `kv_like` tensors have KV heads. It empties `tensors` before it makes any receive buffer."""
         messages = [
-            [(each, each.packed(_rows(x, route))) for each, x in self._with_exchanges(route, tensors, kv_like)]
+            [(each, each.packed(_rows(x, route))) for each, x in self._with_splits(route, tensors, kv_like)]
             for route in routes
         ]
         tensors.clear()
@@ -55,11 +56,11 @@ class Attention:
         ]
 
     def to_tokens(self, route: Route, tensors: Sequence[Tensor], kv_like: int = 0) -> Pending[list[Tensor]]:
-        return together([each.to_tokens(x, route.counts) for each, x in self._with_exchanges(route, tensors, kv_like)])
+        return together([each.to_tokens(x, route.counts) for each, x in self._with_splits(route, tensors, kv_like)])
 
-    def _with_exchanges(self, route: Route, tensors: Sequence[Tensor], kv_like: int) -> list[tuple[Exchange, Tensor]]:
+    def _with_splits(self, route: Route, tensors: Sequence[Tensor], kv_like: int) -> list[tuple[HeadSplit, Tensor]]:
         query_like = len(tensors) - kv_like
-        return self._all_to_all(route.ranks).with_exchanges(tensors[:query_like], tensors[query_like:])
+        return self._all_to_all(route.ranks).with_splits(tensors[:query_like], tensors[query_like:])
 
     def _all_to_all(self, ranks: range) -> AllToAll:
         if ranks not in self._all_to_alls:
@@ -78,7 +79,7 @@ def arrived(in_transit: InTransit) -> list[list[Tensor]]:
     return [list(pieces) for pieces in zip(*(each.wait() for each in in_transit), strict=True)]
 
 
-def joined(pieces: list[Tensor], routes: Sequence[Route], parts: int = 1) -> Tensor:
+def over_routes(pieces: list[Tensor], routes: Sequence[Route], parts: int = 1) -> Tensor:
     """Returns all of this rank's tokens, with the heads in so many contiguous parts. It empties `pieces`."""
     first = pieces[0]
     if len(pieces) == 1 and parts_of(first) == parts:
@@ -100,7 +101,7 @@ class Outputs:
     def add(self, group: Attention, pieces: list[Tensor]) -> None:
         """It takes the groups in order, and empties `pieces`."""
         if group.heads.query == self._heads:
-            self.whole = joined(pieces, self._routes)
+            self.whole = over_routes(pieces, self._routes)
             return
         if group.heads.query.start == self._heads.start:
             self.whole = pieces[0].new_empty(self._routes[-1].rows.stop, len(self._heads), pieces[0].shape[-1])
@@ -145,7 +146,7 @@ class _Send(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tickets: Tensor) -> tuple[Tensor | None, ...]:
         by_tensor = zip(arrived(ctx.trip.in_transit), ctx.parts, strict=True)
-        return None, *(joined(pieces, ctx.trip.routes, parts) for pieces, parts in by_tensor)
+        return None, *(over_routes(pieces, ctx.trip.routes, parts) for pieces, parts in by_tensor)
 
 
 class _Attend(torch.autograd.Function):
@@ -164,9 +165,9 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tickets: Tensor) -> tuple[None, Tensor]:
         trip: _Trip = ctx.trip
-        saved = ctx.saved_tensors
+        saved = iter(ctx.saved_tensors)
         for i, route in enumerate(trip.routes):
-            q, k, v, out, lse = saved[5 * i : 5 * i + 5]
+            q, k, v, out, lse = islice(saved, 5)
             out = trip.stayed.pop(0) if route.stays else out
             grads = trip.attention.on(route).backward(trip.in_transit[i].wait()[0], q, k, v, out, lse, route.plan)
             trip.in_transit[i] = trip.attention.to_tokens(route, grads, kv_like=2)
@@ -180,7 +181,8 @@ class _Receive(torch.autograd.Function):
         for trip in trips:
             outputs.add(trip.attention, arrived(trip.in_transit)[0])
         out, ctx.trips = outputs.whole.detach(), trips
-        ctx.save_for_backward(*[out] * any(route.stays for route in trips[0].routes))
+        if any(route.stays for route in trips[0].routes):
+            ctx.save_for_backward(out)
         return out
 
     @staticmethod

@@ -22,27 +22,25 @@ class AllToAll:
         ranks = ranks or range(sp.size)
         shares = heads.over_ranks(len(ranks))
         self.heads, self.own, self._size = heads, shares[ranks.index(sp.rank)], len(ranks)
-        self.query = Exchange(heads.query, [share.query for share in shares], sp, ranks)
-        self.kv = Exchange(heads.kv, [share.kv for share in shares], sp, ranks)
+        self.query = HeadSplit(heads.query, [share.query for share in shares], sp, ranks)
+        self.kv = HeadSplit(heads.kv, [share.kv for share in shares], sp, ranks)
 
     def to_heads(self, query_like: list[Tensor], kv_like: list[Tensor]) -> Pending[list[Tensor]]:
         """Every rank has equally many tokens. A KV head goes to every rank that reads it."""
-        pairs = self.with_exchanges(query_like, kv_like)
+        pairs = self.with_splits(query_like, kv_like)
         return together([each.to_heads(each.packed(x), [len(x)] * self._size) for each, x in pairs])
 
     def to_tokens(self, query_like: list[Tensor], kv_like: list[Tensor]) -> Pending[list[Tensor]]:
         """What several ranks hold for one KV head is summed."""
-        pairs = self.with_exchanges(query_like, kv_like)
+        pairs = self.with_splits(query_like, kv_like)
         arriving = [each.to_tokens(x, [len(x) // self._size] * self._size) for each, x in pairs]
         return together([each.then(lambda x: x.flatten(1, -2)) for each in arriving])
 
-    def with_exchanges(
-        self, query_like: Sequence[Tensor], kv_like: Sequence[Tensor]
-    ) -> list[tuple["Exchange", Tensor]]:
+    def with_splits(self, query_like: Sequence[Tensor], kv_like: Sequence[Tensor]) -> list[tuple["HeadSplit", Tensor]]:
         return [(self.query, x) for x in query_like] + [(self.kv, x) for x in kv_like]
 
 
-class Exchange:
+class HeadSplit:
     """The all-to-all of one kind of tensor, of whose heads the i-th of `ranks` gets `spans[i]`."""
 
     def __init__(self, heads: range, spans: list[range], sp: Group, ranks: range) -> None:

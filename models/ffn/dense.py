@@ -33,3 +33,7 @@ class GatedMlp(FeedForward):
     @property
     def ends_in_matmul(self) -> bool:
         return type(self) is GatedMlp  # A subclass may go on to use the result.
+
+    @property
+    def uses_linears_plainly(self) -> bool:
+        return type(self) is GatedMlp

@@ -68,6 +68,10 @@ class SoftmaxAttention(Mixer):
     def ends_in_matmul(self) -> bool:
         return type(self) is SoftmaxAttention and not self.qk_norm  # The gradient of a norm needs its input.
 
+    @property
+    def uses_linears_plainly(self) -> bool:
+        return type(self) is SoftmaxAttention
+
 
 def attentions(spec: ModelSpec) -> list[SoftmaxAttention]:
     """Returns the distinct softmax attentions of a model."""

@@ -11,7 +11,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..attention.function import Attention, InTransit, Outputs, arrived, attend_in_groups, by_group, joined
+from ..attention.function import Attention, InTransit, Outputs, arrived, attend_in_groups, by_group, over_routes
 from ..attention.heads import group_count
 from ..attention.placement import Route
 from ..attention.ulysses import by_token, stacked
@@ -78,7 +78,7 @@ class SoftmaxMixing(Mixing):
 
         for group, (out, *lse) in self._by_group(routes, lambda group: [self._send(call, group, tokens)], attend):
             outputs.add(group, out)
-            lses += [joined(pieces, routes) for pieces in lse]
+            lses += [over_routes(pieces, routes) for pieces in lse]
         return [outputs.whole], lses
 
     def take_gradients(self, mixed: list[Tensor], kept: list[Tensor], grads: TileGradients, tiles: Tiles) -> None:
@@ -117,7 +117,9 @@ class SoftmaxMixing(Mixing):
             return list(group.on(route).backward(grad, q, k, v, out, lse, route.plan)), 2
 
         for group, pieces in self._by_group(routes, send, differentiate):
-            grad_qkv = [stacked(joined(each, routes, parts)) for each, parts in zip(pieces, group.parts, strict=True)]
+            grad_qkv = [
+                stacked(over_routes(each, routes, parts)) for each, parts in zip(pieces, group.parts, strict=True)
+            ]
             own, own_totals = self._for_heads(weights, group.heads), self._for_heads(totals, group.heads)
             project = self._projections[group]
             leading = 1 + bool(self._statistic)

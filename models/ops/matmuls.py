@@ -5,7 +5,7 @@ only its own share of the tokens, and gathers them again in the backward pass. A
 4-bit one is unpacked for each use.
 
 With `to_main_grad`, the backward pass adds the weights' gradients to their `MainGrad`, and gives autograd none. The
-compiler does not know of that, so it is only for a call whose input needs a gradient: that keeps the operator alive.
+compiler does not know of that, so it is only for sublayers that say `uses_linears_plainly`.
 """
 
 from itertools import pairwise

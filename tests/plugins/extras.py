@@ -38,6 +38,26 @@ class SparseMlpKeys(SublayerKeys):
         return SparseMlp(width=self.width, penalty=self.penalty)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Reusing(FeedForward):
+    """A compiler drops the backward pass through a sign, and merges two that are the same."""
+
+    def params(self, hidden_size):
+        return column("a", hidden_size, 16) | row("b", 16, hidden_size)
+
+    def forward(self, x, weights, ops):
+        a, b = weights["a"], weights["b"]
+        uses = (x, a), (x.sign(), a), (x, a._replace(weight=a.weight.tanh()))
+        y = sum(ops.column(*use)[0] for use in uses).tanh()
+        return ops.row(y, b) + ops.row(y, b)
+
+
+@register("reusing")
+class ReusingKeys(SublayerKeys):
+    def build(self, model):
+        return Reusing()
+
+
 @register("drift")
 class Drift(LossTerm):
     def by_token(self, tokens):

@@ -90,6 +90,17 @@ def test_every_kind_at_once_matches_plain_pytorch(name, sections):
     assert list(terms) == [pytest.approx(reference[1][0], rel=1e-5)] * ranks
 
 
+def steps_of_reused_linears(compiles):
+    model, train = {"sublayers": [{"type": "reusing"}]}, {"steps": 1, "global_batch": 2, "compile": compiles}
+    config = make_config(model=model, train=train, memory={"recompute_layers": 1})
+    return rank_steps(config, loud_weights(config), uneven_samples(config))
+
+
+@pytest.mark.slow
+def test_a_linear_that_is_changed_or_used_twice_has_its_whole_gradient_when_compiled():
+    assert_same(*(joined_steps(on_ranks(1, steps_of_reused_linears, compiles)) for compiles in (True, False)))
+
+
 def test_the_installed_example_is_verified_recomputed_at_tp2_sp2(tmp_path):
     source = shutil.copytree(EXAMPLE, tmp_path / "source")
     install = ["pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target"]

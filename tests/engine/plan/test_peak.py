@@ -3,14 +3,17 @@
 import os
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.planner import WIDE, planned, predicted_and_measured
+from ithaca.engine.data import Sample
 from ithaca.engine.diagnostics import rehearsal
 from ithaca.engine.diagnostics.rehearsal import measure, trace
 from ithaca.engine.plan.peak import INTERPRETER_BYTES
 from ithaca.engine.runtime.trainer import Trainer
+from ithaca.parallel_state.torch_private import start_fake_world
 
 GIB = 2**30
 SHALLOW = "model.num_hidden_layers=2 model.vocab_size=8192 memory.loss_tile_tokens=64K"
@@ -42,6 +45,7 @@ def test_the_estimate_is_near_a_real_runs_peak(ranks, overrides):
             f"{LONG} memory.mode=lean memory.tile_tokens=64K parallel.ring=4 parallel.ring_mode=all_gather",
         ),
         ("llama3.1-8b", 4, f"{SHALLOW} memory.mode=fastest parallel.pp=2 data.seq_len=32K train.dtype=fp32"),
+        ("llama3.1-8b", 4, f"{LONG} memory.mode=lean parallel.sp=4"),
         ("llama3.2-1b", 8, "model.num_hidden_layers=2 memory.mode=lean parallel.replicas=2 data.seq_len=1K"),
         ("qwen2.5-7b", 1, f"{LORA} memory.mode=fastest data.seq_len=32K lora.targets=[q_proj,v_proj]"),
         ("qwen2.5-7b", 4, f"{LORA} memory.mode=fastest model.vocab_size=152064 train.global_batch=8"),
@@ -70,6 +74,17 @@ def test_the_estimate_is_near_the_trace(preset, ranks, overrides):
     if preset == "qwen2.5-72b":  # the whole model, as a rank of 64
         assert plan.fits
         assert plan.peak.bytes == pytest.approx(found.tensor_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("mode", ["fastest", "lean memory.tile_tokens=0"])
+def test_documents_take_no_more_memory_than_one_long_one(mode, monkeypatch):
+    """Of 400 random mixes, this one gave a rank the most to attend."""
+    plan = planned("llama3.1-8b", f"{LONG} parallel.sp=4 memory.mode={mode}", 4)
+    one = trace(plan)
+    starts = np.cumsum([8047, 7885, 3702, 33457, 10591, 25128, 26645, 62259, 2563, 89519, 55962, 27908])
+    monkeypatch.setattr(rehearsal._SingleDocuments, "__getitem__", lambda *_: Sample(np.zeros(2**19 + 1, int), starts))
+    monkeypatch.setattr(rehearsal, "start_fake_world", lambda _, ranks: start_fake_world(3, ranks))
+    assert trace(plan).tensor_bytes <= 1.001 * one.tensor_bytes
 
 
 def test_the_trace_counts_offloaded_tensors_as_the_hosts():

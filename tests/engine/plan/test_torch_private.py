@@ -16,11 +16,9 @@ def test_a_fake_world_has_any_size_and_sends_nothing():
         dist.destroy_process_group()
 
 
-def test_fake_tensors_have_sizes_without_memory_and_can_be_suspended():
+def test_fake_tensors_have_sizes_without_memory():
     with torch_private.fake_tensors():
         assert torch.ones(2**45).untyped_storage().nbytes() == 2**47
-        with torch_private.real_tensors():
-            assert torch.ones(2).tolist() == [1, 1]
 
 
 def test_a_dispatch_mode_sees_scalars_being_read():
