@@ -111,5 +111,7 @@ def _shares(trace: Trace, micro_batches: int, is_whole: bool) -> dict[int, float
     middle = range(0)
     if not is_whole and micro_batches > TRACED_MICRO_BATCHES:
         lookups = [index for index in step if trace.launches[index].operator == "aten::embedding"]
-        middle = range(lookups[1], lookups[2])
+        # A micro-batch's last reduction ends in the next one's forward pass, so the middle runs from loss to loss.
+        in_loss = [index for index in step if trace.launches[index].stack[:1] == ("models/loss:_exponentiate",)]
+        middle = range(*(next(index for index in in_loss if index > lookup) for lookup in lookups[1:]))
     return {index: (micro_batches - 2 if index in middle else 1) / micro_batches for index in step}

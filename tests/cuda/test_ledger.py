@@ -87,9 +87,9 @@ def test_one_more_pass_over_the_activations_breaks_the_budget(on_h100):
     assert figures(copying)[1] != figures(plain)[1]
 
     launches = plain.trace.launches
-    logits = 4096 * 128256 * 2
+    logits = 8192 * 128256 * 2
     softmax = [each.work.bytes for each in launches if each.stack[0] == "models/loss:_exponentiate"]
-    assert softmax and softmax == pytest.approx([3 * logits] * len(softmax), rel=1e-3)
+    assert sum(softmax) == pytest.approx(ledgers.TRACED_MICRO_BATCHES * 3 * logits, rel=1e-3)
     swiglu = [each.work.bytes for each in launches if "silu" in each.operator]
     assert {round(moved / (8192 * 14336 * 2), 3) for moved in swiglu} == {3, 5}  # forward and backward
 
@@ -109,13 +109,14 @@ def test_three_micro_batches_stand_for_a_whole_step(on_h100, memory):
         assert vars(sampled.entries[cause]) == pytest.approx(vars(whole.entries[cause])), cause
 
 
-def test_short_documents_and_windows_shrink_attention_alone(on_h100):
+def test_short_documents_and_windows_shrink_attention(on_h100):
     config = config_of(f"{SMALL} model.sliding_window=100 model.layer_types=[full_attention,sliding_attention]")
     whole, packed = on_h100(ledger_of, config, 2), on_h100(ledger_of, config, 2, document_tokens=256)
     a_pair = 12 * 2 * 128  # a rank has two heads
     assert whole.entries["attention"].flops == a_pair * (1024 * 1025 / 2 + 100 * 101 / 2 + 924 * 100)
     assert packed.entries["attention"].flops == a_pair * 4 * (256 * 257 / 2 + 100 * 101 / 2 + 156 * 100)
-    assert packed.entries["matmuls"] == whole.entries["matmuls"]
+    # The rank has two more documents' last tokens, which have no target and so skip the head.
+    assert whole.entries["matmuls"].flops - packed.entries["matmuls"].flops == 2 * 6 * 256 * config.model.vocab_size
 
 
 @pytest.mark.parametrize(("beside_ms", "idle_ms"), [(0, 3), (1, 2), (4, 0)])
@@ -132,7 +133,7 @@ def test_only_what_outlasts_the_work_beside_it_is_waited_for(beside_ms, idle_ms)
 
 
 def test_the_table_says_where_the_ranks_are_and_whether_they_fit(on_h100):
-    keys = "data.seq_len=2M train.global_batch=1 model.intermediate_size=8192 train.compile=false"
+    keys = "data.seq_len=2M train.global_batch=1 model.intermediate_size=8192 train.compile=false parallel.sp_overlap=1"
     near, far = (
         on_h100(ledger_of, config_of(f"{SMALL} {keys} slurm.nodes={nodes} slurm.ranks_per_node={2 // nodes}"))
         for nodes in (1, 2)
