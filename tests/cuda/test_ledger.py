@@ -138,8 +138,9 @@ def test_the_table_says_where_the_ranks_are_and_whether_they_fit(on_h100):
         on_h100(ledger_of, config_of(f"{SMALL} {keys} slurm.nodes={nodes} slurm.ranks_per_node={2 // nodes}"))
         for nodes in (1, 2)
     )
-    slowdown = far.entries["the all-to-all"].seconds / near.entries["the all-to-all"].seconds
-    assert slowdown == pytest.approx(rates.NVLINK_GB_PER_S / rates.NETWORK_GB_PER_S, rel=0.02)
+    fast, slow = (each.entries["the all-to-all"] for each in (near, far))
+    longer_s = slow.sent_bytes / 1e9 * (1 / rates.NETWORK_GB_PER_S - 1 / rates.NVLINK_GB_PER_S)
+    assert slow.seconds - fast.seconds == pytest.approx(longer_s, rel=0.02)
     lines = as_text(far).splitlines()
     assert "1 in a node" in lines[0] and lines[-1].startswith("It does not fit")
 
