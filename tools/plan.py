@@ -8,11 +8,12 @@ from ..engine.config.load import load_config
 from ..engine.config.schema import Config
 from ..engine.job.report import show
 from ..engine.plan import report
-from ..engine.plan.estimate import Plan, plan_for
+from ..engine.plan.estimate import Plan, changed, plan_for
 from ..engine.plan.resolve import cluster_for
 from ..engine.plan.sampling import sample_documents
 from ..engine.plan.search import Findings
 from ..engine.plan.search import search as search_layouts
+from ..engine.plan.warnings import setting_warnings
 
 Section = tuple[dict[str, Any], list[str]]  # It holds a part of the answer, as JSON and as lines.
 
@@ -33,6 +34,8 @@ def plan(
     findings = search_layouts(loaded, cluster, documents) if search else None
     chosen = findings.winner if findings else plan_for(loaded, cluster, documents)
     parts: list[Section] = [(report.as_data(chosen), [report.as_text(chosen)])]
+    as_asked = changed(chosen.config, memory=loaded.memory.model_dump())
+    parts.append(({}, setting_warnings(as_asked, chosen.layout, chosen.memory)))
     if findings:
         parts += [_ranking(findings, loaded), _limits(findings, loaded)]
     elif not chosen.fits:

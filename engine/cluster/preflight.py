@@ -15,7 +15,7 @@ from ..plan.flops import checkpoint_bytes
 from ..plan.hardware import load_hardware
 from ..plan.memory import memory_options
 from ..plan.resolve import resolve
-from ..runtime.summary import setting_warnings
+from ..plan.warnings import setting_warnings
 from .commands import partition_nodes
 
 # These find each GPU's name among a node's resources and features. A MIG slice counts as none of them.

@@ -61,15 +61,26 @@ def records_in(files: list[str]) -> Scan:
             yield from scan(file, raw)
 
 
+def _layout(path: str, raw: IO[bytes]) -> tuple[str, bool, bool]:
+    """Returns a file's encoding, whether it is Parquet, and whether it has a record on each line."""
+    encoding, head = peek(raw)
+    is_parquet = head.startswith("PAR1") or (suffix_of(path) in PARQUET and not head.startswith("{"))
+    return encoding, is_parquet, not is_parquet and not NOT_ONE_A_LINE.match(head)
+
+
+def holds_lines(path: str, raw: IO[bytes]) -> bool:
+    """Tells whether a scan can begin at any line of the file."""
+    encoding, _, is_lines = _layout(path, raw)
+    return is_lines and encoding.startswith("utf-8") and unpacked(raw) is raw
+
+
 def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | None = None) -> Scan:
     """Yields the records that begin in `part` of the file's bytes. Parquet reads only `column`, if it has it.
 
     Parts that tile a file give each record once. One of them gets all of an array, a compressed file or UTF-16.
     """
     part = range(raw.seek(0, io.SEEK_END)) if part is None else part
-    is_plain, (encoding, head) = unpacked(raw) is raw, peek(raw)
-    is_parquet = head.startswith("PAR1") or (suffix_of(path) in PARQUET and not head.startswith("{"))
-    is_lines = not is_parquet and not NOT_ONE_A_LINE.match(head)
+    is_plain, (encoding, is_parquet, is_lines) = unpacked(raw) is raw, _layout(path, raw)
     try:
         if is_plain and is_parquet:
             yield from _parquet(path, raw, part, column)

@@ -21,6 +21,7 @@ from .speed import step_seconds, useful_flops
 from .traffic import traffic
 from .work import Work
 
+LEAST_GAIN = 1e-4  # Spare memory is not spent for a smaller share of a step.
 REFINED = 3  # Of the options that fit, so many of the fastest get their counts of layers lowered.
 
 
@@ -175,7 +176,7 @@ def _with_fewest(plan: Plan, key: str) -> Plan:
             found, high = trial, count
         else:
             low = count + 1
-    return found if found.step_s <= plan.step_s else plan
+    return found if found.step_s <= (1 - LEAST_GAIN) * plan.step_s else plan
 
 
 def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOptions]]:

@@ -10,6 +10,7 @@ from .fit import layers_by_rank
 from .flops import checkpoint_bytes, parameter_count, trained_count
 from .kernels import NAMES, cudnn_shortest
 from .speed import links
+from .spreading import placement_costs
 
 
 def size_text(size: float) -> str:
@@ -30,6 +31,17 @@ def overrides(plan: Plan, config: Config) -> list[str]:
 def memory_text(plan: Plan) -> str:
     keys = plan.config.memory.model_dump(exclude_none=True)
     return ", ".join([keys.pop("mode"), *(f"{key}={str(value).lower()}" for key, value in keys.items())])
+
+
+def exchange_text(plan: Plan) -> str:
+    """Returns what `parallel.by_document` and `sp_overlap` come to, as the end of a line about the layout."""
+    work = plan.work
+    groups = max(work.overlapped(block).groups for block in work.model.places)
+    overlaps = groups > 1 and (
+        plan.memory.recompute_layers < len(work.spec.layers) or plan.memory.head_groups == groups
+    )
+    by_document = plan.layout.size("ring", "sp") > 1 and placement_costs(plan.config) is not None
+    return ", by document" * by_document + f", {groups} groups of heads overlapped" * overlaps
 
 
 def as_data(plan: Plan) -> dict[str, Any]:
@@ -79,7 +91,8 @@ def as_text(plan: Plan) -> str:
         + ("compiled" if config.train.compile else "not compiled"),
         "adapters": f"rank {lora.rank}, {trained_count(config):,} parameters; the rest is frozen{packed}"
         * bool(lora.rank),
-        "layout": f"{plan.layout} on {cluster.ranks:,} × {cluster.hardware.name}, {cluster.ranks_per_node} in a node",
+        "layout": f"{plan.layout} on {cluster.ranks:,} × {cluster.hardware.name}, {cluster.ranks_per_node} in a node"
+        + exchange_text(plan),
         "stages": layers_by_rank(config) * (plan.layout.pp > 1),
         "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step; a rank runs "
         f"{shape.micro_batches} × {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",
@@ -115,7 +128,10 @@ def _kernels_text(plan: Plan) -> str:
     if attention == "cudnn":
         heads = min(block.heads(work.head_groups).attended.query for block in work.model.places)
         text += f", and by {NAMES['torch']} for windows and for documents under {cudnn_shortest(heads):,} tokens"
-    return text + f"; FP8 by {NAMES[fp8]}" if fp8 else text
+    if fp8:
+        return f"{text}; FP8 by {NAMES[fp8]}"
+    unfit = f"; {plan.cluster.hardware.name} has no FP8, so a run there would refuse kernels.fp8"
+    return text + {"off": "", "emulated": "; FP8 emulated"}.get(plan.config.kernels.fp8, unfit)
 
 
 def _sizes(parts: dict[str, int]) -> str:

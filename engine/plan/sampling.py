@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...parallel_state.errors import Refusal
+from ...parallel_state.layout import even_parts
 from ..config.data import FILES, Source
 from ..config.schema import Config
 from ..data.chat_fields import parse_record
@@ -18,7 +19,7 @@ from ..data.documents import holds_records
 from ..data.files import prefixes_in
 from ..data.indexed import IndexedShard
 from ..data.packing import best_fit
-from ..data.records import Broken, Scan, scan
+from ..data.records import Broken, Scan, holds_lines, scan
 from ..data.sources import source_files
 from ..data.streams import open_raw
 from .documents import Documents
@@ -26,7 +27,7 @@ from .documents import Documents
 SAMPLES, PROBES = 256, 32  # So many samples are drawn, from so many places in the data.
 PROBE_TOKENS, MOST_TOKENS = 2**20, 2**26  # An index is read for this many tokens at one place, and at all.
 LONG_DOCUMENTS_REACH = 8  # With `min_tokens` it is read this much further, since most documents drop out.
-MOST_BYTES, RECORD_BYTES = 2**22, 256  # Records are read for this much text, and each counts for at least this.
+MOST_BYTES, RECORD_BYTES = 2**22, 64  # Records are read for this much text, and each counts for at least this.
 BYTES_A_TOKEN = 4
 TURN_TOKENS = 4  # A chat template adds about this many to each message.
 
@@ -57,7 +58,9 @@ def sample_documents(config: Config) -> Documents:
     try:
         return _Sampler(config).blend()
     except (Refusal, OSError) as error:
-        return Documents.whole(data.seq_len, f"the data is not at hand ({str(error).partition('. ')[0].rstrip('.')})")
+        return Documents.whole(
+            data.seq_len, f"the data could not be sampled ({str(error).partition('. ')[0].rstrip('.')})"
+        )
 
 
 class _Sampler:
@@ -77,6 +80,8 @@ class _Sampler:
         documents = sum(len(draw.lengths) for draw in draws) / count
         target_share = sum(draw.targets for draw in draws) / count / data.seq_len
         origin = f"{count} samples of data.train have {documents:,.1f} documents each, and {target_share:.0%} targets"
+        if (padding := 1 - sum(draw.lengths.sum() for draw in draws) / count / data.seq_len) > 0.1:
+            origin += f"; {padding:.0%} of them is padding"
         if self._bytes_a_token > 1 and any(wanted and pool(i).is_guessed for i, wanted in enumerate(counts)):
             origin += f"; text is counted at {BYTES_A_TOKEN} bytes a token"
         return Documents([draw.lengths for draw in draws], target_share, origin)
@@ -85,7 +90,7 @@ class _Sampler:
         """Returns evenly spaced places in parts that lie end to end: each one's part, and its share of the way in."""
         ends = np.cumsum(sizes, dtype=float)
         if not ends[-1:].any():
-            raise Refusal("it is empty")
+            raise Refusal("data.train is empty")
         places = (np.arange(count) + self._random.random()) * ends[-1] / count
         parts = np.searchsorted(ends, places, side="right").tolist()
         return [(part, 1 - (ends[part] - place) / sizes[part]) for part, place in zip(parts, places, strict=True)]
@@ -155,11 +160,14 @@ class _Sampler:
         sizes, are_chats = [os.path.getsize(file) for file in files], holds_conversations(files)
         found: list[tuple[int, int]] = []
         for number, inside in groupby(self._spaced(sizes, self._probes), key=lambda place: place[0]):
-            count = len(list(inside))
+            parts = even_parts(range(sizes[number]), len(list(inside)))
+            # A record is taken if it begins in a window, so its chance depends on neither its length nor its place.
+            windows = [part[: MOST_BYTES // self._probes] for part in parts]
             with open_raw(files[number]) as raw:
-                for part in range(count):
-                    span = range(sizes[number] * part // count, sizes[number] * (part + 1) // count)
-                    found += self._measured(scan(files[number], raw, span), are_chats)
+                scans = (
+                    scan(files[number], raw, span) for span in (windows if holds_lines(files[number], raw) else parts)
+                )
+                found += [record for records in scans for record in self._measured(records, are_chats)]
         lengths, learned = np.array(found, np.int64).reshape(-1, 2).T
         tokens = max(lengths.sum(), sum(sizes) / self._bytes_a_token)
         return _Pool(lengths, tokens, True, learned.sum() / max(1, lengths.sum()) if are_chats else None)
@@ -169,10 +177,10 @@ class _Sampler:
         bytes_left = MOST_BYTES / self._probes
         for place, record in records:
             turns = [] if isinstance(record, Broken) else _turns(record, not place.line, are_chats)
-            tokens = [self._tokens(size) + TURN_TOKENS * are_chats for size, _ in turns]
-            learned = sum(count for count, (_, is_learned) in zip(tokens, turns, strict=True) if is_learned)
-            if learned and not (are_chats and sum(tokens) > self._data.seq_len + 1):
-                yield sum(tokens), learned
+            tokens = sum(self._tokens(size) + TURN_TOKENS * are_chats for size, _ in turns)
+            learned = sum(self._tokens(size) for _, size in turns if size is not None)
+            if learned and not (are_chats and tokens > self._data.seq_len + 1):
+                yield tokens, learned
             if (bytes_left := bytes_left - max(RECORD_BYTES, sum(size for size, _ in turns))) < 0:
                 return
 
@@ -188,18 +196,21 @@ def _stretches(size: int, shares: list[float], length: int) -> list[range]:
     return [range(start := int(share * (size - length)), start + length) for share in shares]
 
 
-def _turns(record: dict[str, Any], is_table: bool, is_chat: bool) -> list[tuple[int, bool]]:
-    """Returns the bytes of each text in a record, and whether it is learned."""
+def _turns(record: dict[str, Any], is_table: bool, is_chat: bool) -> list[tuple[int, int | None]]:
+    """Returns the bytes of each text in a record, and how many are learned, if any. A message's role never is."""
     if not is_chat:
-        return [(_bytes_in(record.get("text")), True)]
+        return [(size := _bytes_in(record.get("text")), size)]
     try:
         chat = parse_record(record, is_table)
     except BadRecord:
         return []
     if not isinstance(chat, Chat):
-        return [(_bytes_in(chat.prompt), False), (_bytes_in(chat.completion), True)] if chat else []
-    turns = [(_bytes_in(message), i in chat.answers) for i, message in enumerate(chat.messages)]
-    return turns + [(_bytes_in(chat.tools), False)] * bool(chat.tools)
+        return [(_bytes_in(chat.prompt), None), (size := _bytes_in(chat.completion), size)] if chat else []
+    turns = [
+        (_bytes_in(message), _bytes_in(message) - len(message["role"]) if i in chat.answers else None)
+        for i, message in enumerate(chat.messages)
+    ]
+    return turns + [(_bytes_in(chat.tools), None)] * bool(chat.tools)
 
 
 def _bytes_in(value: Any) -> int:

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from ithaca.engine.plan.memory import memory_options
+from ithaca.engine.plan.warnings import setting_warnings
 from ithaca.engine.runtime import flat_weights
-from ithaca.engine.runtime.summary import setting_warnings
 from ithaca.models.offload import Offloader
 from ithaca.models.ops.main_grad import MainGrad, add_gradient
 from tests.oracle import (
@@ -150,6 +150,7 @@ def test_an_offloaded_tensor_is_stored_in_pieces_that_pinning_does_not_round_up(
     ("ranks", "memory", "idle"),
     [
         (1, {"reshard_gradients_layers": 1}, ["reshard_gradients_layers"]),
+        (1, {"reshard_weights_layers": 1}, ["reshard_weights_layers"]),
         (2, {"reshard": True, "reshard_weights_layers": 0, "reshard_gradients_layers": 1}, ["reshard"]),
         (2, {"reshard": True, "reshard_gradients_layers": 1}, []),
     ],

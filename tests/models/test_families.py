@@ -9,7 +9,7 @@ import transformers
 
 from ithaca.engine.config.load import load_config
 from ithaca.engine.export.export import export
-from ithaca.engine.runtime.summary import setting_warnings
+from ithaca.engine.plan.warnings import setting_warnings
 from ithaca.models import Architecture
 from ithaca.models.hf_config import read_hf_config, to_hf_config
 from ithaca.models.memory import MemoryOptions

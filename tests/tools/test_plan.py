@@ -43,7 +43,7 @@ def test_real_documents_change_the_speed_and_the_traffic_and_never_the_memory(an
 def test_a_plan_needs_neither_torch_nor_data():
     found = planned_without_torch("llama3.1-8b", "data.train=missing", "parallel.tp=2", "--ranks", "16")
     assert (found["parallel"]["tp"], found["dp"], found["fits"]) == (2, 8, True)
-    assert "one document, since the data is not at hand" in found["documents"]["assumed"]
+    assert "one document, since the data could not be sampled" in found["documents"]["assumed"]
     assert found["peak_memory_bytes"] == sum(found["memory_bytes"].values())
     assert found["memory_bytes"]["optimizer"] == pytest.approx(8 * 8_030_261_248 / 16, rel=1e-4)
     assert found["checkpoint_bytes"] == 12 * 8_030_261_248

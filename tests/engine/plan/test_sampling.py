@@ -71,6 +71,23 @@ def test_the_sample_has_the_attention_and_the_targets_of_real_steps(folder, trai
     assert documents.target_share == pytest.approx(np.mean([each.target_count for each in batches]) / 4096, rel=0.03)
 
 
+def test_the_order_of_a_files_records_does_not_bias_the_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "MOST_BYTES", 2**19)
+    lengths = np.r_[np.full(20_000, 100), np.full(400, 20_000)]
+    for name, order in ("sorted", lengths), ("shuffled", np.random.default_rng(0).permutation(lengths)):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"text": "a" * n}) + "\n" for n in order))
+        found = sample_documents(config_of(tmp_path, [{"path": f"{name}.jsonl"}], seq_len=2**15)).lengths
+        assert found[found > 101].sum() / found.sum() == pytest.approx(0.8, abs=0.06), name
+
+
+def test_a_messages_role_is_no_target(tmp_path):
+    chat = [{"role": "user", "content": "a" * 200}, {"role": "assistant", "content": "yes"}]
+    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': chat})}\n" * 100)
+    config = config_of(tmp_path, [{"path": "chats.jsonl"}])
+    (batch, *_) = batcher(config)(open_samples(config), 0).micro_batches
+    assert sample_documents(config).target_share == pytest.approx(batch.target_count / 4096, rel=0.1)
+
+
 def test_the_sample_follows_the_seed_and_reads_little_of_a_large_index(folder, monkeypatch):
     read, bounds = [], IndexedShard.bounds
     monkeypatch.setattr(IndexedShard, "bounds", lambda self, a, b: read.append(b - a) or bounds(self, a, b))
@@ -98,7 +115,7 @@ def test_data_that_cannot_be_read_gives_the_worst_case_and_the_reason(tmp_path, 
         (tmp_path / name).write_bytes(content)
     documents = sample_documents(config_of(tmp_path, [{"path": name}]))
     assert (documents.lengths.tolist(), documents.target_share) == ([4096], 1)
-    assert "not at hand" in documents.origin and reason in documents.origin
+    assert "could not be sampled" in documents.origin and reason in documents.origin
 
 
 def test_tokens_without_a_target_cost_no_head(folder):
