@@ -26,7 +26,8 @@ class Handle:
     """The tensors that one block saved, wherever they are."""
 
     def __init__(self, tensors: list[Any], offloader: "Offloader | None" = None) -> None:
-        self._tensors, self._offloader = tensors, offloader
+        self._tensors: list[Any] = tensors
+        self._offloader = offloader
         self._arrival: Any = None
         self.earlier: Handle | None = None  # It is wanted next, since the backward pass runs in reverse.
 

@@ -18,7 +18,7 @@ def self_test_adam(backend: str, device: torch.device) -> str | None:
         normal = normal_numbers(device, torch.float32)
         lr, config = 0.1, AdamW(betas=(0.8, 0.9), eps=0.01, weight_decay=0.3, clip_grad=1)
         params = {"a matrix": Param((300, 250), role="matrix"), "a vector": Param((37,))}
-        weights = {name: torch.nn.Parameter(normal(*param.shape)) for name, param in params.items()}
+        weights = {name: normal(*param.shape) for name, param in params.items()}
         plain = {name: weight.detach().double() for name, weight in weights.items()}
         groups = [{"params": [x], "weight_decay": config.weight_decay * (x.dim() > 1)} for x in plain.values()]
         reference = torch.optim.AdamW(groups, lr, config.betas, config.eps, foreach=False)

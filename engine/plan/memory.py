@@ -1,6 +1,7 @@
 """From `memory.mode` and the keys beside it to the options that a run uses."""
 
 from dataclasses import replace
+from typing import Any
 
 from ...models.memory import MemoryOptions
 from ...models.mixers.softmax import attentions
@@ -55,7 +56,9 @@ def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions
         offload_optimizer=True,
     )
     words = {"all": layers, "max": most_groups}
-    keys = {k: words.get(v, v) for k, v in config.memory.model_dump(exclude={"mode"}, exclude_none=True).items()}
+    keys: dict[str, Any] = {
+        k: words.get(v, v) for k, v in config.memory.model_dump(exclude={"mode"}, exclude_none=True).items()
+    }
     # A pipeline's ranks hold few layers, and their micro-batches are many.
     reshards = keys.pop("reshard", mode != "fastest" and config.parallel.pp == 1)
     keys |= {key: min(keys.get(key, layers * reshards), layers) for key in RESHARDING}

@@ -6,6 +6,7 @@ Q, K and V lie side by side there, as do the gate and the up projection, and so 
 
 import math
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +45,7 @@ class FlatWeights:
         }
         self._main_grad = MainGrad(self._whole) if self.learns else None
         self._fp8_scales = keep_scales(self._whole)
-        self._arriving: list[Pending[object]] = []
+        self._arriving: list[Pending[Any]] = []
         self._is_gathered = True
         self.release()
         self.clear_gradients()
@@ -109,7 +110,7 @@ class FlatWeights:
         if group.size == 1:
             return ready(whole).then(self._add)
         own = torch.empty_like(self._own)
-        leaving: list[Pending[object]] = []
+        leaving: list[Pending[Any]] = []
         leaving += [reduce_scatter(self._rows(whole, span).view(-1), group, out=own[span]) for span in self._large]
         if self._small:
             bundle = reduce_scatter(torch.cat([self._rows(whole, span) for span in self._small], 1).view(-1), group)
