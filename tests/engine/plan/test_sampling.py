@@ -107,7 +107,7 @@ def test_the_sample_follows_the_seed_and_reads_little_of_a_large_index(folder, m
         ("lone.idx", b"", "lone.bin"),
         ("empty.jsonl", b"", "empty"),
         ("broken.jsonl", b'{"text": 3}\n{"te', "no document"),
-        ("cut.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "damaged"),
+        ("cut.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-9], "damaged"),
     ],
 )
 def test_data_that_cannot_be_read_gives_the_worst_case_and_the_reason(tmp_path, name, content, reason):
