@@ -49,7 +49,7 @@ def measure(corpus: Path, seq_len: int, pack: bool) -> None:
         f"its attention {after / before - 1:+.0%}, all its arithmetic {flops_after / flops_before - 1:+.0%}"
     )
     if pack:
-        print(f"  {samples.describe(0)[1].partition(': ')[2]}")
+        print(*(f"  {line.partition(': ')[2]}" for line in samples.describe(0) if "packed into" in line))
 
 
 def measure_placement(corpus: Path) -> None:

@@ -40,7 +40,7 @@ def said(device, overrides):
     "overrides, slow, loss",
     [
         ("", "attention over documents under 2,896 tokens runs", "5%"),
-        ("parallel.sp=8 data.seq_len=128K", "attention over documents under 8,192 tokens runs", "12%"),
+        ("parallel.sp=8 data.seq_len=128K", "attention over documents under 11,585 tokens runs", "16%"),
         ("parallel.ring=8 data.seq_len=128K", "ring's blocks", "53%"),
         ("data.document_mask=false data.seq_len=2K", "attention runs", "4%"),
         ("data.document_mask=false model.sliding_window=4096", "attention in sliding windows runs", "10%"),
