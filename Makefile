@@ -53,7 +53,7 @@ bench: .venv/has-bench
 # The set-up writes to stderr, so that the ledger can be piped.
 ledger:
 	@$(MAKE) --silent .venv-cuda/has-base >&2
-	@$(CUDA_BIN)/python -m benchmarks.ledger $(ARGS)
+	@PYTHONHASHSEED=0 $(CUDA_BIN)/python -m benchmarks.ledger $(ARGS)
 
 gpu:
 	$(PYTHON) -m benchmarks.acceptance $(ARGS)

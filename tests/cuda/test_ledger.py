@@ -45,8 +45,8 @@ def config_of(arguments):
 
 
 @pytest.mark.parametrize("arguments", recorded_budgets())
-def test_a_recipe_keeps_to_its_budget(on_h100, arguments):
-    ledger = on_h100(ledger_of, config_of(arguments))
+def test_a_recipe_keeps_to_its_budget(on_new_h100, arguments):
+    ledger = on_new_h100(ledger_of, config_of(arguments))
     found, plan = figures(ledger), ledger.plan
     assert found == recorded_budgets()[arguments], f"if that is intended, docs/ledger.md gets: {' | '.join(found)}"
     assert [line for check in RANK_CHECKS for line in check(ledger.trace)] == []
@@ -60,7 +60,7 @@ def test_a_recipe_keeps_to_its_budget(on_h100, arguments):
     assert plan.fits and ledger.trace.peak_bytes == pytest.approx(plan.peak.tensor_bytes, rel=0.01)
     assert ledger.total.seconds * a_step == pytest.approx(plan.step_s, rel=0.03)
 
-    assert len(ledger.trace.kernels) > 10 and on_h100(unfit_kernels, ledger.trace.kernels) == []
+    assert len(ledger.trace.kernels) > 10 and on_new_h100(unfit_kernels, ledger.trace.kernels) == []
 
 
 def test_the_manual_has_the_budgets_of_the_main_recipes():
