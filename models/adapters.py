@@ -13,8 +13,9 @@ class Adapters(NamedTuple):
 
 
 def linear_name(name: str) -> str:
-    """Returns what `lora.targets` calls the linear with this weight, such as `q_proj`."""
-    return name.split(".")[-2]
+    """Returns what `lora.targets` calls the linear with this weight, such as `q_proj` or `experts.down_proj`."""
+    path = name.split(".")
+    return path[-2] if path[-1] == "weight" else ".".join(path[-2:])
 
 
 def adapter_names(name: str) -> tuple[str, str]:
@@ -31,9 +32,10 @@ def adapted(params: dict[str, Param], adapters: Adapters | None) -> dict[str, Pa
     for name, param in params.items():
         result[name] = param._replace(storage="nf4" if adapters.nf4 and param.role == "linear" else "frozen")
         if param.role == "linear" and linear_name(name) in adapters.targets:
-            outputs, inputs = param.shape
-            a = Param((adapters.rank, inputs), Init(std=(3 * inputs) ** -0.5), "matrix")
-            b = Param((outputs, adapters.rank), ZEROS, "matrix")
+            *experts, outputs, inputs = param.shape
+            matrix = Param((), role="matrix", expert_dim=param.expert_dim)
+            a = matrix._replace(shape=(*experts, adapters.rank, inputs), init=Init(std=(3 * inputs) ** -0.5))
+            b = matrix._replace(shape=(*experts, outputs, adapters.rank), init=ZEROS)
             split = {"tp_dim": param.tp_dim, "heads": param.heads}  # The other matrix is whole on every tp rank.
             pair = (a, b._replace(**split)) if param.tp_dim == 0 else (a._replace(**split), b)
             result |= dict(zip(adapter_names(name), pair, strict=True))

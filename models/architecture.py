@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, SerializeAsAny, model
 from ..parallel_state.errors import Refusal
 from . import hf_fields
 from .ffn.dense import GatedMlp
+from .ffn.experts import Balance
 from .hf_fields import FULL, SLIDING
 from .mixers.softmax import SoftmaxAttention
 from .rope import Rope, RopeScaling
@@ -196,6 +197,7 @@ class Architecture(OpenSettings):
             )
         return self
 
+    default_balance: ClassVar[Balance] = Balance(aux_loss=0.01)  # It is what `auto` means in the `moe` section.
     # Transformers' defaults for the family. It reads the biases and the windows only if they are listed here.
     hf_defaults: ClassVar[dict[str, Any]] = {}
     hf_multimodal: ClassVar[str | None] = None  # This `model_type` has the family as its `text_config`.

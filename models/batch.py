@@ -3,14 +3,23 @@
 import copy
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..parallel_state.manager import ProcessGroupManager
 from .attention.placement import Costs, Placement
+from .ops.transfers import copy_to
 
 NO_TARGET = -100
+
+
+class StepBalance(NamedTuple):
+    """What the routers' losses need to know of the whole step."""
+
+    token_weight: torch.Tensor  # It is one over the step's tokens on all ranks, without padding.
+    last_loads: dict[int, torch.Tensor]  # By layer, it has each expert's tokens in the last step, if there was one.
 
 
 class MicroBatch:
@@ -27,10 +36,12 @@ class MicroBatch:
         windows: Iterable[int | None],
         groups: ProcessGroupManager,
         costs: Costs | None = None,
+        sequences: Sequence[range] | None = None,
     ) -> None:
         """`cu_seqlens` runs from 0 to the stream's length, which must be a `padded_length`.
 
         With `costs`, the tokens are placed by document. `places` tells where in the stream this rank's came from.
+        Routers need the `sequences`: where each sample lies in the stream, without its padding.
         """
         self._positions = positions = np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
         layout, rank = groups.layout, (groups.ring.rank, groups.sp.rank)
@@ -38,7 +49,13 @@ class MicroBatch:
             Placement.by_document(cu_seqlens, layout, costs) if costs else Placement.in_order(cu_seqlens, layout)
         )
         self.places = places = placement.places(*rank)
-        own = np.stack([tokens, targets, positions])[:, places]
+        rows, self.sequence_count = [tokens, targets, positions], len(sequences or ())
+        if sequences is not None:
+            rows.append(np.full(len(tokens), len(sequences)))
+            for number, span in enumerate(sequences):
+                rows[-1][span.start : span.stop] = number
+        own = np.stack(rows)[:, places]
+        self.routed_count = int((own[3:] < self.sequence_count).sum())
         # Each tp rank takes one part of these tokens through the final norm.
         self.targets_by_part: list[int] = (own[1] != NO_TARGET).reshape(layout.tp, -1).sum(1).tolist()
         self.target_count = sum(self.targets_by_part)
@@ -46,11 +63,16 @@ class MicroBatch:
         self._rows = torch.from_numpy(np.ascontiguousarray(own, dtype=np.int64))
         self.loss_weight = torch.ones(())
         self.sums: dict[str, torch.Tensor] = {}  # The forward pass adds up each loss here, over this rank's targets.
+        self.balance: StepBalance | None = None
+        self.loads: dict[int, torch.Tensor] = {}  # By layer, the forward pass counts each expert's tokens here.
+        # If this is a dict, each layer leaves its tokens' experts in it, and uses those that it finds there instead.
+        self.picks: dict[int, torch.Tensor] | None = None
 
-    def to(self, device: torch.device, loss_weight: torch.Tensor) -> "MicroBatch":
+    def to(self, device: torch.device, loss_weight: torch.Tensor, balance: StepBalance | None = None) -> "MicroBatch":
         """`loss_weight` is what each target counts for: one over the step's targets on all ranks."""
         moved = copy.copy(self)
-        moved._rows, moved.loss_weight, moved.sums = _copy_to(device, self._rows), loss_weight, {}
+        moved._rows, moved.loss_weight, moved.sums = copy_to(device, self._rows), loss_weight, {}
+        moved.balance, moved.loads = balance, {}
         return moved
 
     def add_loss(self, name: str, total: torch.Tensor) -> None:
@@ -59,7 +81,7 @@ class MicroBatch:
     @cached_property
     def all_positions(self) -> torch.Tensor:
         """Returns the positions of the whole stream, and not of this rank's tokens alone."""
-        return _copy_to(self._rows.device, torch.from_numpy(self._positions))
+        return copy_to(self._rows.device, torch.from_numpy(self._positions))
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -73,6 +95,7 @@ class MicroBatch:
     def positions(self) -> torch.Tensor:
         return self._rows[2]
 
-
-def _copy_to(device: torch.device, x: torch.Tensor) -> torch.Tensor:
-    return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
+    @property
+    def sequences(self) -> torch.Tensor:
+        """Returns each token's sequence, which for padding is `sequence_count`."""
+        return self._rows[3]

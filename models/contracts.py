@@ -4,6 +4,7 @@ One that looks ahead, or into another document, agrees with itself on every layo
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from ..parallel_state.errors import Refusal
 from ..parallel_state.manager import ProcessGroupManager
 from .ffn.dense import GatedMlp
+from .ffn.experts import Experts
 from .loss_terms import LossTerm, Tokens
 from .mixers.softmax import SoftmaxAttention
 from .ops.linears import Ops
@@ -43,6 +45,8 @@ def check_contracts(spec: ModelSpec, terms: Iterable[LossTerm], device: torch.de
 
     for layer in spec.kinds:
         mixer, ffn = layer.mixer, layer.ffn
+        if isinstance(ffn, Experts):  # Ithaca computes those itself.
+            layer = replace(layer, ffn=(ffn := GatedMlp(width=ffn.width)))
         if (type(mixer), type(ffn)) != (SoftmaxAttention, GatedMlp):
             weights = _random_weights(layer, spec.hidden_size, device, dtype)
             rule = "`mix` must look neither ahead nor past a token whose position is 0."

@@ -12,6 +12,7 @@ from .batch import MicroBatch
 from .block import Block
 from .embedding import VocabParallelEmbedding
 from .execution import Context, Execution
+from .ffn.experts import Balance
 from .loss import HeadLoss, Scores, Targets
 from .loss_terms import LossTerm
 from .mixers.softmax import attentions
@@ -61,6 +62,7 @@ class Decoder(nn.Module):
         seq_len: int,
         adapters: Adapters | None,
         loss_terms: dict[str, LossTerm],
+        balance: Balance,
         layers: range,
         first: bool,
         last: bool,
@@ -78,7 +80,7 @@ class Decoder(nn.Module):
             if first
             else None
         )
-        self.layers = nn.ModuleDict({str(index): Block(spec, index, adapters, execution) for index in layers})
+        self.layers = nn.ModuleDict({str(index): Block(spec, index, adapters, balance, execution) for index in layers})
         self.norm = ends[FINAL_NORM] if last else None
         self.lm_head = VocabParallelHead(ends[self._head_name], spec, loss_terms, execution) if last else None
         self._rotary = {each.rope: Rotary(each.rope, seq_len, groups.device) for each in attentions(spec) if each.rope}
@@ -96,7 +98,8 @@ class Decoder(nn.Module):
         if self.embed_tokens:
             x = self.embed_tokens(torch.empty(0, device=batch.tokens.device, requires_grad=True), batch.tokens)
         stream, x = cast(Tensor, x), None
-        context = Context(batch, {rope: rotary.tables(batch.positions) for rope, rotary in self._rotary.items()})
+        tables = {rope: rotary.tables(batch.positions) for rope, rotary in self._rotary.items()}
+        context = Context(batch, tables, routings={})
         for blocks in self._segments:
             segment = Segment([partial(_replay, block, context) for block in blocks[:-1]], self._offloader)
             for block in blocks:
@@ -121,6 +124,10 @@ class Decoder(nn.Module):
         if self.lm_head and self.norm is not None:
             named |= {FINAL_NORM: self.norm, self._head_name: self.lm_head.weight}
         return named
+
+    def named_routing_biases(self) -> dict[str, Tensor]:
+        blocks = self.named_blocks().items()
+        return {prefix + name: x for prefix, block in blocks for name, x in block.weights.buffers_by_name().items()}
 
 
 def _replay(block: nn.Module, context: Context, x: Tensor) -> Tensor:

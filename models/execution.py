@@ -30,6 +30,8 @@ class Execution:
     compile: bool = False
     fp8: str = "off"
     norm: str = "torch"
+    plays_gpu: bool = False  # Work is cut as suits a GPU, which a CPU that rehearses one does too.
+    has_peers: bool = True  # In a rehearsal the other ranks send nothing, so the routing is taken to be even.
 
     @cached_property
     def ops(self) -> Ops:
@@ -46,10 +48,12 @@ class Execution:
             forward, both_ways = (compiled(each, collectives=self.groups.tp.size > 1) for each in (forward, both_ways))
         ops, skipping = self.ops, replace(self.ops, skipped=skipped)
 
-        def run(tokens: list[Tensor], weights: Weights, backward: Backward | None = None) -> list[Tensor]:
+        def run(
+            tokens: list[Tensor], weights: Weights, backward: Backward | None = None, skips: bool = False
+        ) -> list[Tensor]:
             if backward:
                 return both_ways(function, backward, tokens, weights, layer, ops, skipping)
-            return forward(tokens, weights, layer, ops, ops)
+            return forward(tokens, weights, layer, ops, skipping if skips else ops)
 
         return run
 
@@ -63,3 +67,4 @@ class Context(NamedTuple):
 
     batch: MicroBatch
     rotary: dict[Rope, tuple[Tensor, Tensor]]
+    routings: dict[int, Any]  # A layer with experts leaves its routing here, for when it is recomputed.

@@ -34,6 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "query_pre_attn_scalar": (),
     "residual_multiplier": (1,),
     "rope_interleaved": (False,),
+    "router_jitter_noise": (0,),
     "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
 }

@@ -1,5 +1,6 @@
 """A tp rank's parameters, and the tensors that its layers compute on."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from ..parallel_state.collectives import differentiable, regroup
 from ..parallel_state.layout import chunks, within
-from ..parallel_state.manager import ProcessGroupManager
+from ..parallel_state.manager import Group, ProcessGroupManager
 from ..parallel_state.pieces import Piece
 from .adapters import Adapters, adapted, adapter_names
 from .attention.heads import Heads
@@ -17,18 +18,25 @@ from .ops.main_grad import has_main_grad
 from .spec import Layer, Param, Weights
 
 
-def tp_parameter(param: Param, groups: ProcessGroupManager, frozen_dtype: torch.dtype) -> nn.Parameter:
-    """Returns this tp rank's part of a weight, on the meta device.
+def groups_of(param: Param, groups: ProcessGroupManager) -> tuple[Group, Group]:
+    """Returns the ranks that split a weight for computing, and those over which FSDP shards each part."""
+    return (groups.tp, groups.shard) if param.expert_dim is None else (groups.ep, groups.expert_shard)
 
-    If tp does not split it, each rank's gradient has only its own tokens' share. The engine sums those once a step.
+
+def tp_parameter(param: Param, groups: ProcessGroupManager, frozen_dtype: torch.dtype) -> nn.Parameter:
+    """Returns this tp rank's part of a weight, or this ep rank's experts, on the meta device.
+
+    If neither splits it, each rank's gradient has only its own tokens' share. The engine sums those once a step.
     """
-    learns, shape = param.storage == "trained", [len(span) for span in param.spans(groups.tp.size, groups.tp.rank)]
+    learns, split = param.storage == "trained", groups_of(param, groups)[0]
+    shape = [len(span) for span in param.spans(split.size, split.rank)]
     return nn.Parameter(torch.empty(shape, dtype=torch.float32 if learns else frozen_dtype, device="meta"), learns)
 
 
 def piece_of(tensor: Tensor, param: Param, groups: ProcessGroupManager) -> Piece:
     """Returns this rank's shard of a weight, or of a tensor that is laid out like it."""
-    spans = param.spans(groups.tp.size, groups.tp.rank, groups.shard.size, groups.shard.rank)
+    split, shard = groups_of(param, groups)
+    spans = param.spans(split.size, split.rank, shard.size, shard.rank)
     return Piece(tensor.detach(), tuple(span.start for span in spans), param.shape)
 
 
@@ -44,7 +52,7 @@ class LayerWeights(nn.Module):
     ) -> None:
         super().__init__()
         self._layer, self._tp, self._adapter_scale = layer, groups.tp, adapters.scale if adapters else 1
-        self._own = layer.params(hidden)
+        self._own, self._ep = layer.params(hidden), groups.ep
         self._plain = tuple(f"{each.name}." for each in (layer.mixer, layer.ffn) if each.uses_linears_plainly)
         self.params = adapted(self._own, adapters)
         self._stored, self._used = {}, {}  # They hold each tp rank's features of the weights that tp splits.
@@ -56,20 +64,25 @@ class LayerWeights(nn.Module):
                 self._used[name] = by_head or self._stored[name]
             if param.storage == "nf4":
                 self.register_buffer(_attribute(name), nf4.empty(*map(len, self._packed_box(name))))
+            elif param.role == "buffer":
+                self.register_buffer(_attribute(name), torch.empty(param.shape, dtype=torch.float32, device="meta"))
             else:
                 self.register_parameter(_attribute(name), tp_parameter(param, groups, dtype))
 
     def by_name(self) -> dict[str, nn.Parameter]:
-        return {name: self._held(name) for name, param in self.params.items() if param.storage != "nf4"}
+        return {name: held for name in self.params if isinstance(held := self._held(name), nn.Parameter)}
+
+    def buffers_by_name(self) -> dict[str, Tensor]:
+        return {name: self._held(name) for name, param in self.params.items() if param.role == "buffer"}
 
     def unpacked_pieces(self, dtype: torch.dtype) -> dict[str, Piece]:
         """Makes room for the part of each 4-bit weight that this rank computes with. `pack` takes them when filled."""
         pieces = {}
         for name, param in self.params.items():
             if param.storage == "nf4":
-                rows, columns = self._packed_box(name)
-                room = self._held(name).new_empty(len(rows), len(columns), dtype=dtype)
-                pieces[name] = Piece(room, (rows.start, columns.start), param.shape)
+                box = self._packed_box(name)
+                room = self._held(name).new_empty([len(span) for span in box], dtype=dtype)
+                pieces[name] = Piece(room, tuple(span.start for span in box), param.shape)
         return pieces
 
     def pack(self, pieces: dict[str, Piece]) -> None:
@@ -109,10 +122,12 @@ class LayerWeights(nn.Module):
                 return sublayer.name, name.removeprefix(f"{sublayer.name}.")
         return None, name
 
-    def _held(self, name: str) -> nn.Parameter:
+    def _held(self, name: str) -> Tensor:
         return getattr(self, _attribute(name))
 
-    def _packed_box(self, name: str) -> tuple[range, range]:
+    def _packed_box(self, name: str) -> Sequence[range]:
+        if self.params[name].expert_dim is not None:
+            return self.params[name].spans(self._ep.size, self._ep.rank)
         (outputs, inputs), used = self.params[name].shape, self._used[name][self._tp.rank]
         is_column = self.params[name].tp_dim == 0
         return (used, range(inputs)) if is_column else (range(outputs), nf4.whole_blocks(used, inputs))

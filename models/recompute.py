@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ..parallel_state.torch_private import tree_map_only
 from .execution import Context
+from .ffn.feeding import Feeding
 from .mixers.mixing import Call, Mixing
 from .ops.main_grad import has_main_grad
 from .segment import Segment
 from .spec import Weights
-from .tiles import Region, Tiles, detached, tensors_in, trained
+from .tiles import Tiles, detached, tensors_in, trained
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Recomputation:
     """One block on one micro-batch."""
 
     mixing: Mixing
-    after_mixing: Region
+    feeding: Feeding
     context: Context
     segment: Segment
     tiles: Tiles
@@ -34,8 +35,9 @@ class Recomputation:
 
     def forward(self, x: Tensor, weights: Weights) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Returns the outputs, and the two results of `Mixing.forward` if they are to be kept."""
-        mixed, kept = self.mixing.forward(Call(x, weights, self.context, self.tiles))
-        outputs = self.tiles.forward(self.after_mixing, [x, *mixed], weights)
+        call = Call(x, weights, self.context, self.tiles)
+        mixed, kept = self.mixing.forward(call)
+        outputs = self.feeding.forward(call, mixed)
         return (outputs, mixed, kept) if self.keeps_mixed else (outputs, [], [])
 
     def backward(
@@ -54,10 +56,7 @@ class Recomputation:
             return weight.detach() if has_main_grad(weight) else torch.zeros_like(weight, dtype=dtype)
 
         totals = tree_map_only(Tensor, total_of, weights)
-        tokens = [x, *mixed]
-        by_tile = self.tiles.backward(self.after_mixing, tokens, len(tokens), weights, grads, totals, onto=grads[0])
-        del tokens
-        self.mixing.take_gradients(mixed, kept, by_tile, self.tiles)
+        self.mixing.take_gradients(mixed, kept, self.feeding.backward(call, mixed, grads, totals), self.tiles)
         self.mixing.backward(call, mixed, kept, grads[0], totals)
         return [None if has_main_grad(total) else total for total in tensors_in(totals)]
 

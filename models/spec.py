@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..parallel_state.errors import Refusal
-from ..parallel_state.layout import chunks
+from ..parallel_state.layout import chunks, even_parts, shard_box
 from .attention.heads import Heads, features
 
 if TYPE_CHECKING:
@@ -45,17 +45,30 @@ class Param(NamedTuple):
     shape: Shape
     init: Init = Init()
     # A vector does not decay. A linear is a matrix that goes through `Ops`, and so can have an adapter, FP8 or NF4.
-    role: Literal["vector", "matrix", "linear", "embedding"] = "vector"
+    # A buffer has no gradient, and is whole and in fp32 on every rank.
+    role: Literal["vector", "matrix", "linear", "embedding", "router", "buffer"] = "vector"
     tp_dim: int | None = None  # Without one, every tp rank holds all of it.
     heads: Literal["query", "kv"] | None = None  # `tp_dim` runs over these heads of the mixer, which are never cut.
     storage: Literal["trained", "frozen", "nf4"] = "trained"
+    expert_dim: Literal[0] | None = None  # It runs over experts, which ep shares out.
 
-    def spans(self, tp: int, tp_rank: int, shards: int = 1, shard: int = 0) -> list[range]:
-        """Returns the box that a rank stores: tp cuts `tp_dim`, and then FSDP cuts the first dimension."""
+    @property
+    def has_gradient(self) -> bool:
+        return self.storage == "trained" and self.role != "buffer"
+
+    @property
+    def is_split(self) -> bool:
+        """Tells whether tp or ep splits it. If not, every tp rank has a copy."""
+        return (self.tp_dim, self.expert_dim) != (None, None)
+
+    def spans(self, ranks: int, rank: int, shards: int = 1, shard: int = 0) -> list[range]:
+        """Returns the box that a rank stores. The `ranks` of tp cut `tp_dim`, or those of ep cut `expert_dim`."""
         spans = [range(size) for size in self.shape]
         if self.tp_dim is not None:
-            spans[self.tp_dim] = chunks(spans[self.tp_dim], tp)[tp_rank]
-        return [chunks(spans[0], shards)[shard], *spans[1:]]
+            spans[self.tp_dim] = chunks(spans[self.tp_dim], ranks)[rank]
+        if self.expert_dim is not None:
+            spans[0] = even_parts(spans[0], ranks)[rank]
+        return spans if self.role == "buffer" else shard_box(spans, shards, shard)
 
     def features(self, part: Heads, whole: Heads) -> range:
         """Returns the places along `tp_dim` that belong to some of the mixer's heads."""

@@ -1,6 +1,7 @@
 """Rank arithmetic as a pure value: no torch and no process group."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 
@@ -8,6 +9,7 @@ from .errors import Refusal
 
 AXES = ("pp", "replicas", "dp", "ring", "sp", "tp")  # Neighbouring ranks share the last axes, the busiest.
 SHARD_AXES = ("dp", "ring", "sp")  # FSDP shards the weights over these.
+TOKEN_AXES = (*SHARD_AXES, "tp")  # Between linears, each of these ranks has tokens of its own. Experts borrow them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +22,10 @@ class Layout:
     ring: int = 1
     sp: int = 1
     tp: int = 1
+    ep: int = 1  # It adds no ranks: this many neighbours along TOKEN_AXES share out the experts.
 
     @classmethod
-    def for_world(cls, world_size: int, **sizes: int) -> "Layout":
+    def for_world(cls, world_size: int, ep: int = 1, **sizes: int) -> "Layout":
         """Returns the layout with the given axes, in which dp is what remains of the world."""
         fixed = math.prod(sizes.values())
         if world_size % fixed:
@@ -31,11 +34,23 @@ class Layout:
                 f"{factors} needs a multiple of {fixed} ranks, but the job has {world_size}. "
                 f"Give it {fixed} ranks or a multiple (--nproc {fixed}; for `plan`, --ranks), or lower those sizes."
             )
-        return cls(dp=world_size // fixed, **sizes)
+        layout = cls(dp=world_size // fixed, ep=ep, **sizes)
+        if (ranks := layout.size(*TOKEN_AXES)) % ep:
+            raise Refusal(
+                f"parallel.ep={ep} must divide dp × ring × sp × tp, which is {ranks} in a job of {world_size} ranks. "
+                f"Lower it to {max(size for size in range(1, min(ep, ranks) + 1) if ranks % size == 0)}, or give the "
+                f"job a multiple of {math.lcm(fixed, ep * layout.size('pp', 'replicas'))} ranks."
+            )
+        return layout
 
     @property
     def world_size(self) -> int:
         return self.size(*AXES)
+
+    @property
+    def expert_shards(self) -> int:
+        """FSDP shards an ep rank's experts over this many ranks."""
+        return self.size(*TOKEN_AXES) // self.ep
 
     def size(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
@@ -53,6 +68,13 @@ class Layout:
         firsts = self._offsets([axis for axis in AXES if axis not in axes])
         return [[first + member for member in members] for first in firsts]
 
+    def ep_groups(self) -> list[list[int]]:
+        return [list(range(first, first + self.ep)) for first in range(0, self.world_size, self.ep)]
+
+    def expert_shard_groups(self) -> list[list[int]]:
+        """Returns the sets of global ranks that hold shards of the same experts."""
+        return [ranks[ep_rank :: self.ep] for ranks in self.groups(*TOKEN_AXES) for ep_rank in range(self.ep)]
+
     def _stride(self, axis: str) -> int:
         return self.size(*AXES[AXES.index(axis) + 1 :])
 
@@ -61,7 +83,8 @@ class Layout:
         return [sum(offsets) for offsets in product(*steps)]
 
     def __str__(self) -> str:
-        return " × ".join(f"{axis}{self.size(axis)}" for axis in reversed(AXES) if self.size(axis) > 1) or "one rank"
+        axes = " × ".join(f"{axis}{self.size(axis)}" for axis in reversed(AXES) if self.size(axis) > 1)
+        return (axes or "one rank") + f" with ep{self.ep}" * (self.ep > 1)
 
 
 def padded_length(tokens: int, layout: Layout) -> int:
@@ -80,6 +103,18 @@ def even_parts(whole: range, parts: int) -> list[range]:
     """Splits into parts whose lengths differ by at most one."""
     cuts = [-(-part * len(whole) // parts) for part in range(parts + 1)]
     return [whole[start:stop] for start, stop in pairwise(cuts)]
+
+
+def shard_box(box: Sequence[range], shards: int, shard: int) -> list[range]:
+    """Returns a rank's part of a box under FSDP. The parts lie end to end in memory, and the first is the largest.
+
+    It cuts the first dimension. Where ranks outnumber a stack of matrices, such as experts, it cuts each matrix too.
+    """
+    if len(box) != 3 or shards < 2 * len(box[0]):
+        return [chunks(box[0], shards)[shard], *box[1:]]
+    parts = next(count for count in range(shards // len(box[0]), 0, -1) if len(box[1]) % count == 0)
+    matrix, part = divmod(shard, parts)
+    return [box[0][matrix : matrix + 1], chunks(box[1], parts)[part], box[2]]
 
 
 def overlap(a: range, b: range) -> range:

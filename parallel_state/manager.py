@@ -31,7 +31,11 @@ class Group:
 class ProcessGroupManager:
     """Orthogonal groups for a layout. Every rank of the default process group must build it, at the same point."""
 
-    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta = timedelta(minutes=30)) -> None:
+    ep = expert_shard = sequence = Group()  # Only a model with experts needs these.
+
+    def __init__(
+        self, layout: Layout, device: torch.device, timeout: timedelta = timedelta(minutes=30), experts: bool = False
+    ) -> None:
         if layout.world_size != dist.get_world_size():
             raise ValueError(f"{layout} needs {layout.world_size} ranks, but the job has {dist.get_world_size()}")
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
@@ -45,6 +49,10 @@ class ProcessGroupManager:
         self.world = Group.of(dist.group.WORLD)
         self.pp, self.replicas, self.shard, self.tp = (Group.of(mesh.get_group(axis)) for axis in sizes)
         self.dp, self.ring, self.sp = (self.new_group(axis) for axis in SHARD_AXES)
+        if experts or layout.ep > 1:
+            self.ep = self._own_of(layout.ep_groups(), "ep")
+            self.expert_shard = self._own_of(layout.expert_shard_groups(), "expert_shard")
+            self.sequence = self.new_group("ring", "sp", "tp")
 
     @classmethod
     def alone(cls, device: torch.device) -> "ProcessGroupManager":
@@ -56,12 +64,15 @@ class ProcessGroupManager:
 
     def new_group(self, *axes: str) -> Group:
         """Returns the ranks that differ from this one only along `axes`. All ranks must ask together."""
-        if self.layout.size(*axes) == 1:
-            return Group()
-        name = "_".join(axes)  # A stall's message shows it.
-        own, _ = dist.new_subgroups_by_enumeration(self.layout.groups(*axes), timeout=self._timeout, group_desc=name)
-        assert isinstance(own, dist.ProcessGroup)
-        return Group.of(own)
+        return self._own_of(self.layout.groups(*axes), "_".join(axes))
 
     def index(self, *axes: str) -> int:
         return self.layout.index(self.rank, *axes)
+
+    def _own_of(self, groups: list[list[int]], name: str) -> Group:
+        """A stall's message shows the `name`."""
+        if len(groups[0]) == 1:
+            return Group()
+        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=self._timeout, group_desc=name)
+        assert isinstance(own, dist.ProcessGroup)
+        return Group.of(own)

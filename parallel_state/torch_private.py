@@ -24,6 +24,7 @@ cudnn_backward = _aten._scaled_dot_product_cudnn_attention_backward
 
 # The public FP8 matmul cannot write into a given tensor.
 scaled_mm = cast(Any, torch)._scaled_mm
+scaled_grouped_mm = cast(Any, torch)._scaled_grouped_mm
 
 tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
 
@@ -79,6 +80,13 @@ def allow_compiled_variants(count: int) -> None:
     from torch._dynamo import config
 
     config.recompile_limit = max(config.recompile_limit, count)
+
+
+def allow_any_length(x: torch.Tensor) -> None:
+    """Code that is compiled for this tensor will serve any size of its first dimension, from 2 up."""
+    from torch._dynamo import mark_dynamic
+
+    mark_dynamic(x, 0)
 
 
 def compile_through_autograd() -> None:

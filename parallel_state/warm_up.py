@@ -32,6 +32,9 @@ def warm_up(
         (groups.sp, [_all_to_all]),
         (groups.ring, [_all_to_all] * ("p2p" in ring_modes) + gathers * ("all_gather" in ring_modes)),
         (groups.shard, gathers),
+        (groups.ep, [_all_to_all, _all_gather]),
+        (groups.expert_shard, gathers),
+        (groups.sequence, [all_reduce]),
         (groups.replicas, [all_reduce]),
         (groups.pp, [_all_to_all] * tied),
     ]

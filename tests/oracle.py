@@ -1,7 +1,7 @@
 """Holds Ithaca against Transformers on one plain process, which runs each document by itself, without any mask."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -33,6 +33,7 @@ class Step:
     grad_norm: float
     grads: dict
     weights: dict  # after the update
+    figures: dict = field(default_factory=dict)  # the other losses, and the experts' loads
 
 
 def make_config(**sections):
@@ -172,7 +173,9 @@ def rank_steps(config, weights, samples):
         totals = trainer.compute_gradients(trainer.batcher(samples, first))
         grads = copied(trainer.gradient_pieces())
         trainer.update(config.optimizer.lr, totals.grad_norm)
-        steps.append(Step(totals.loss, totals.grad_norm, grads, copied(trainer.weight_pieces())))
+        steps.append(
+            Step(totals.loss, totals.grad_norm, grads, copied(trainer.weight_pieces()), totals.terms | totals.routing)
+        )
     return steps
 
 
@@ -191,9 +194,9 @@ def joined(by_rank):
 def joined_steps(by_rank):
     steps = []
     for ranks in zip(*by_rank, strict=True):
-        assert len({(step.loss, step.grad_norm) for step in ranks}) == 1, "the ranks disagree"
+        assert len({(step.loss, step.grad_norm, str(step.figures)) for step in ranks}) == 1, "the ranks disagree"
         grads, weights = joined(step.grads for step in ranks), joined(step.weights for step in ranks)
-        steps.append(Step(ranks[0].loss, ranks[0].grad_norm, grads, weights))
+        steps.append(Step(ranks[0].loss, ranks[0].grad_norm, grads, weights, ranks[0].figures))
     return steps
 
 

@@ -104,6 +104,8 @@ def _checked(stack: Stack, name: str) -> Config:
             f"{stack.origin('kernels.adam')}: kernels.adam={config.kernels.adam} has no effect with "
             f"optimizer.name={config.optimizer.name}; remove it"
         )
+    for name, problem in config.moe.problems(config.model, frozen=bool(config.lora.rank)):
+        raise Refusal(f"{stack.origin(f'moe.{name}')}: moe.{name}={getattr(config.moe, name)} {problem}; remove it")
     _reset_idle_keys(config, stack)
     return config
 

@@ -19,12 +19,14 @@ from pydantic import (
 
 from ...models.adapters import Adapters, adapted, linear_name
 from ...models.architecture import CONTEXT_KEYS, Architecture
+from ...models.ffn.experts import Balance
 from ...models.loss_terms import LossTerm, ZLoss
 from ...models.settings import Settings
 from ...models.spec import Param, Shape
 from ...parallel_state.layout import Layout
 from .data import DataConfig
 from .loss import LossConfig
+from .moe import MoeConfig
 from .numbers import Count, Length
 from .optimizer import OptimizerConfig
 from .sets import with_sorted_sets
@@ -88,11 +90,13 @@ class ParallelConfig(Settings):
     """Stages on each pipeline rank. 1 runs the 1F1B schedule; more, the interleaved one, whose bubble is smaller."""
     pp_layers: list[NonNegativeInt] | None = None
     """The layers in each of the `pp × pp_interleave` stages. Default: equal work on each rank, counting the head."""
+    ep: PositiveInt = 1
+    """Expert parallelism: shares out the experts. It takes no ranks of its own, and must divide dp × ring × sp × tp."""
     replicas: PositiveInt = 1
     """Copies of the sharded weights. Between them only gradients travel."""
 
     def layout(self, world_size: int) -> Layout:
-        return Layout.for_world(world_size, tp=self.tp, sp=self.sp, ring=self.ring, pp=self.pp, replicas=self.replicas)
+        return Layout.for_world(world_size, **self.model_dump(include={"tp", "sp", "ring", "pp", "ep", "replicas"}))
 
 
 class TrainConfig(Settings):
@@ -315,6 +319,7 @@ class Config(Settings):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
+    moe: MoeConfig = Field(default_factory=MoeConfig)
     optimizer: SerializeAsAny[OptimizerConfig] = Field(default_factory=OptimizerConfig)
     memory: MemoryConfig = Field(default_factory=MemoryConfig)
     kernels: KernelsConfig = Field(default_factory=KernelsConfig)
@@ -353,6 +358,10 @@ class Config(Settings):
         """Returns what the head adds to the cross-entropy, by its name in the metrics."""
         terms = {f"loss/{name}": term for name, term in self.loss.terms.items()}
         return terms | ({"z_loss": ZLoss(weight=self.train.z_loss)} if self.train.z_loss else {})
+
+    @property
+    def balance(self) -> Balance:
+        return self.moe.resolved(self.model, frozen=bool(self.lora.rank))
 
     def params(self) -> dict[str, Param]:
         """Returns the model's weights, with any adapters."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ...models.ffn.experts import experts_in
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.pieces import Piece
 from ...parallel_state.torch_private import fake_tensors, start_fake_world
@@ -63,7 +64,7 @@ def trace(plan: Plan) -> Trace:
     if plan.work.packs:
         import_module("bitsandbytes")  # It goes first, since the tables that it makes must be real.
     with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
-        trainer = Trainer(plan.config, Runtime.of(uncompiled, groups))
+        trainer = Trainer(plan.config, Runtime.of(uncompiled, groups, has_peers=False))
         state = [x for tensors in trainer.optimizer.state.values() for x in tensors.values()]
         tracer.add((trainer.weights | trainer.frozen).values())
         tracer.add(held for stage in trainer.stages for held in [*stage.parameters(), *stage.buffers()])
@@ -86,7 +87,7 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
         return time.perf_counter()
 
     with _one_rank_of(plan, device) as groups, ExitStack() as voting:
-        runtime = Runtime.of(plan, groups)
+        runtime = Runtime.of(plan, groups, has_peers=False)
         with explained_out_of_memory(plan.config, runtime):
             # A stage beats before its first forward pass: the vote is over then, and compiled code allows no mode.
             trainer = Trainer(plan.config, runtime, beat=voting.close)
@@ -117,7 +118,7 @@ def _fill_with_noise(pieces: dict[str, Piece]) -> None:
 def _one_rank_of(plan: Plan, device: torch.device) -> Iterator[ProcessGroupManager]:
     start_fake_world(plan.peak.pp_rank * plan.layout.world_size // plan.layout.pp, plan.layout.world_size)
     try:
-        yield ProcessGroupManager(plan.layout, device)
+        yield ProcessGroupManager(plan.layout, device, experts=bool(experts_in(plan.work.spec)))
     finally:
         dist.destroy_process_group()
 

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...models.parameters import piece_of
+from ...models.parameters import groups_of, piece_of
 from ...models.spec import Param, Shape
 from ...parallel_state.collectives import all_reduce
 from ...parallel_state.manager import ProcessGroupManager
@@ -59,8 +59,9 @@ class ShardedOptimizer:
         return Shard(name, param, weight, grad, state, self._slices[name], partial(self._sum, param))
 
     def _sum(self, param: Param, x: Tensor) -> Tensor:
-        total = all_reduce(x.clone(memory_format=torch.contiguous_format), self._groups.shard)
-        return total if param.tp_dim is None else all_reduce(total, self._groups.tp)
+        split, shard = groups_of(param, self._groups)
+        total = all_reduce(x.clone(memory_format=torch.contiguous_format), shard)
+        return all_reduce(total, split) if param.is_split else total
 
     @torch.no_grad()
     def _zeros(self, name: str, shape: Shape) -> Tensor:

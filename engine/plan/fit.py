@@ -1,13 +1,15 @@
 """Whether a model can be laid out as the config asks. It needs no torch, so it runs before any rank starts."""
 
+import math
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
 
+from ...models.ffn.experts import experts_in
 from ...models.spec import ModelSpec, Param
 from ...parallel_state.errors import Refusal
-from ...parallel_state.layout import Layout, chunks, padded_length
+from ...parallel_state.layout import SHARD_AXES, Layout, padded_length, shard_box
 from ..config.schema import Config
 from .flops import document_flops, head_flops
 
@@ -35,6 +37,7 @@ class BatchShape:
 def check_fit(config: Config) -> None:
     parallel = config.parallel
     _check_tp(config.model.spec, parallel.tp)
+    _check_ep(config.model.spec, parallel.ep)
     if parallel.pp == 1 and (parallel.pp_interleave > 1 or parallel.pp_layers):
         raise Refusal(
             "parallel.pp_interleave and parallel.pp_layers need parallel.pp above 1. Raise it, or remove them."
@@ -50,19 +53,32 @@ def _check_tp(spec: ModelSpec, tp: int) -> None:
             "Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
         )
     for name, param in spec.params.items():
-        if not all(param.spans(tp, tp - 1)):
+        if param.tp_dim is not None and not all(param.spans(tp, tp - 1)):
             raise Refusal(
                 f"{name}, of shape {list(param.shape)}, leaves a rank of parallel.tp={tp} nothing. Lower parallel.tp."
             )
 
 
+def _check_ep(spec: ModelSpec, ep: int) -> None:
+    if not (experts := experts_in(spec).values()) and ep > 1:
+        raise Refusal(f"parallel.ep={ep} shares out experts, and this model has none. Set parallel.ep=1.")
+    if ep > (count := min((each.count for each in experts), default=1)):
+        raise Refusal(
+            f"parallel.ep={ep} exceeds a layer's {count} experts, and each rank needs one. Lower parallel.ep."
+        )
+
+
 def chunk_count(config: Config, layout: Layout) -> int:
     """Counts a checkpoint's chunks, if no rank's box is large enough to be cut. A rank with no rows writes none."""
+    dense_shards = layout.size(*SHARD_AXES)
 
     @cache
     def count(param: Param) -> int:
-        by_tp = {tuple(param.spans(layout.tp, rank)) for rank in range(layout.tp)}
-        boxes = sum(bool(part) for rows, *_ in by_tp for part in chunks(rows, layout.size("dp", "ring", "sp")))
+        ranks, shards = (layout.tp, dense_shards) if param.expert_dim is None else (layout.ep, layout.expert_shards)
+        if not param.has_gradient:
+            return 1
+        parts = {tuple(param.spans(ranks, rank)) for rank in range(ranks)}
+        boxes = sum(-(-math.prod(map(len, part)) // math.prod(map(len, shard_box(part, shards, 0)))) for part in parts)
         state = config.optimizer.state_shapes(param).values()
         return boxes + sum(boxes if shape == param.shape else 1 for shape in state)
 

@@ -3,11 +3,13 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
 
 from ...models.batch import NO_TARGET, MicroBatch
+from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import ProcessGroupManager
@@ -37,6 +39,7 @@ class Batcher:
         self._data, self._global_batch, self._groups = config.data, config.train.global_batch, groups
         self._spec, self._token_flops = config.model.spec, token_flops(config.model.spec, config.lora.adapters)
         self._windows = {attention.window for attention in attentions(self._spec)}
+        self._routes = bool(experts_in(self._spec))
         self._costs, self._balances = placement_costs(config), balances(config)
 
     def __call__(self, samples: SampleSource, first: int, count: int | None = None) -> StepBatch:
@@ -48,8 +51,14 @@ class Batcher:
         micro_batches, lengths = [], []
         for in_rows in indices:
             tokens, targets, cu_seqlens, attended = self._stream([samples[i] for i in in_rows])
-            micro_batches.append(MicroBatch(tokens, targets, cu_seqlens, self._windows, groups, self._costs))
-            lengths += attended
+            length, real = self._data.seq_len, [*map(sum, attended), *[0] * (rows - len(attended))]
+            spans = [range(row * length, row * length + count) for row, count in enumerate(real)]
+            micro_batches.append(
+                MicroBatch(
+                    tokens, targets, cu_seqlens, self._windows, groups, self._costs, spans if self._routes else None
+                )
+            )
+            lengths += chain(*attended)
         return StepBatch(micro_batches, self._flops(lengths), indices)
 
     def deal(self, samples: SampleSource, step: range) -> list[list[int]]:
@@ -86,8 +95,8 @@ class Batcher:
         starts = sample.document_starts[sample.document_starts < end] if self._data.document_mask else []
         return np.diff(np.unique([0, *starts, end]))
 
-    def _stream(self, samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray, list[int], list[int]]:
-        """Lays the rows end to end, as tokens, targets, cu_seqlens, and the lengths of the real documents.
+    def _stream(self, samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray, list[int], list[list[int]]]:
+        """Lays the rows end to end, as tokens, targets, cu_seqlens, and the lengths of each row's real documents.
 
         Targets are shifted here, before any split, so that none is lost at a rank's edge.
         """
@@ -108,6 +117,6 @@ class Batcher:
                 targets[start : start + length][~sample.learned[1:]] = NO_TARGET
             pad_to(start)
             cu_seqlens += (start + np.cumsum(documents)).tolist()
-            lengths += documents.tolist()
+            lengths.append(documents.tolist())
         pad_to(len(tokens))
         return tokens, targets, cu_seqlens, lengths

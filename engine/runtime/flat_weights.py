@@ -14,21 +14,21 @@ from torch import Tensor, nn
 from ...models.ops.fp8_matmuls import keep_scales
 from ...models.ops.main_grad import MainGrad, add_gradient
 from ...parallel_state.collectives import Pending, all_gather, ready, reduce_scatter
-from ...parallel_state.layout import chunks
+from ...parallel_state.layout import shard_box
 from ...parallel_state.manager import Group
 from ..plan.block import ALIGNMENT, LEAST_MESSAGE
 
 
 class FlatWeights:
-    """All of them learn, or none does. Each is cut along its first dimension, and padded to equal parts."""
+    """All of them learn, or none does. Each is cut as `shard_box` says, and padded to equal parts."""
 
     def __init__(
         self, weights: dict[str, nn.Parameter], group: Group, device: torch.device, dtype: torch.dtype
     ) -> None:
         """`weights` are on the meta device. `dtype` is that in which they are gathered."""
-        like, self._group = next(iter(weights.values())), group
+        like, self.group = next(iter(weights.values())), group
         self._shapes = {name: weight.shape for name, weight in weights.items()}
-        sizes = [-(-rows // group.size) * math.prod(others) for rows, *others in self._shapes.values()]
+        sizes = [math.prod(self._shard_shape(name, rank=0)) for name in weights]
         *starts, length = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
         self._spans = {name: slice(at, at + size) for name, at, size in zip(weights, starts, sizes, strict=True)}
         self._large = [span for span in self._spans.values() if span.stop - span.start >= LEAST_MESSAGE]
@@ -53,15 +53,15 @@ class FlatWeights:
     def shards_of(self, own: Tensor) -> dict[str, Tensor]:
         """Returns this rank's rows of each weight, from a buffer that is laid out as its shards are."""
         shards = {}
-        for name, (rows, *others) in self._shapes.items():
-            shape = len(chunks(range(rows), self._group.size)[self._group.rank]), *others
-            shards[name] = own[self._spans[name]][: math.prod(shape)].view(shape)
+        for name, span in self._spans.items():
+            shape = self._shard_shape(name, self.group.rank)
+            shards[name] = own[span][: math.prod(shape)].view(shape)
         return shards
 
     def prefetch(self) -> None:
         if self._is_gathered:
             return
-        self._is_gathered, whole, group = True, self._whole, self._group
+        self._is_gathered, whole, group = True, self._whole, self.group
         whole.untyped_storage().resize_(whole.nbytes)
         if group.size == 1:
             whole.copy_(self._own)
@@ -106,7 +106,7 @@ class FlatWeights:
     def reduce(self) -> Pending[Tensor]:
         """Adds what all ranks have summed since the last call to `grad`, and gives that."""
         assert self._main_grad
-        whole, group = self._main_grad.take(), self._group
+        whole, group = self._main_grad.take(), self.group
         if group.size == 1:
             return ready(whole).then(self._add)
         own = torch.empty_like(self._own)
@@ -123,6 +123,9 @@ class FlatWeights:
 
         return Pending(finish)
 
+    def _shard_shape(self, name: str, rank: int) -> list[int]:
+        return [len(span) for span in shard_box([range(size) for size in self._shapes[name]], self.group.size, rank)]
+
     def _add(self, own: Tensor) -> Tensor:
         self.grad = own if self.grad is None else self.grad.add_(own)
         return self.grad
@@ -133,7 +136,7 @@ class FlatWeights:
 
     def _rows(self, whole: Tensor, span: slice) -> Tensor:
         """Returns one padded weight of a gathered buffer, with a row for each rank."""
-        size = self._group.size
+        size = self.group.size
         return whole[span.start * size : span.stop * size].view(size, -1)
 
 

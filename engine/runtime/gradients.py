@@ -12,7 +12,7 @@ from .sharding import Sharding
 class Gradients:
     def __init__(self, sharding: Sharding, params: dict[str, Param], groups: ProcessGroupManager, tied: bool) -> None:
         self.shards, self._groups = sharding.gradients, groups
-        self._on_every_tp_rank = [name for name in sharding.shards(learns=True) if params[name].tp_dim is None]
+        self._on_every_tp_rank = [name for name in sharding.shards(learns=True) if not params[name].is_split]
         self._tied_across_stages = tied and groups.pp.size > 1
 
     def complete(self) -> None:

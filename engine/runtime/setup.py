@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ...models.attention.kernels import choose_kernel
 from ...models.contracts import check_contracts
 from ...models.execution import Execution
+from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import SoftmaxAttention
 from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
@@ -33,7 +34,7 @@ class Runtime:
     backends: Backends
 
     @classmethod
-    def of(cls, plan: Plan, groups: ProcessGroupManager) -> "Runtime":
+    def of(cls, plan: Plan, groups: ProcessGroupManager, has_peers: bool = True) -> "Runtime":
         config, device, dtype = plan.config, groups.device, DTYPES[plan.config.train.dtype]
         if plan.work.device == device.type:
             backends = choose_backends(config, device, dtype, self_test=device.type == "cuda")
@@ -52,6 +53,8 @@ class Runtime:
             compile=config.train.compile is True,
             fp8=backends.fp8,
             norm=backends.norm,
+            plays_gpu=plan.work.device == "cuda",
+            has_peers=has_peers,
         )
         return cls(plan, execution, backends)
 
@@ -74,7 +77,7 @@ def start_runtime(config: Config, job: Job) -> Runtime:
     if config.train.deterministic:
         be_deterministic()
     check_contracts(config.model.spec, config.loss.terms.values(), job.device, DTYPES[plan.config.train.dtype])
-    groups = ProcessGroupManager(plan.layout, job.device, job.backstop)
+    groups = ProcessGroupManager(plan.layout, job.device, job.backstop, bool(experts_in(config.model.spec)))
     mixers = [layer.mixer for layer in config.model.spec.kinds]
     warm_up(
         groups,

@@ -32,6 +32,7 @@ def build_stage(config: Config, execution: Execution, stage: int | None = None) 
         seq_len=config.data.seq_len,
         adapters=config.lora.adapters,
         loss_terms=config.loss_terms,
+        balance=config.balance,
         layers=range(config.model.num_hidden_layers) if stage is None else stages[stage],
         first=stage in (None, 0),
         last=stage in (None, len(stages) - 1),
@@ -57,12 +58,13 @@ class ShardedModel:
         self.stages = [build_stage(config, runtime.execution, stage) for stage in own]
         self.sharding = Sharding(self.stages, self.params, config.model.num_hidden_layers, runtime.execution)
         self.weights, self.frozen = self.sharding.shards(learns=True), self.sharding.shards(learns=False)
+        self.biases = {name: x.zero_() for stage in self.stages for name, x in stage.named_routing_biases().items()}
         for stage in self.stages:
             report_progress(stage, beat)
 
     def weight_pieces(self) -> dict[str, Piece]:
-        """Returns this rank's shards of the weights that learn."""
-        return self.pieces(self.weights)
+        """Returns this rank's shards of the weights that learn. Without adapters, routing biases are among them."""
+        return self.pieces(self.weights if self.config.lora.rank else self.weights | self.biases)
 
     def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Piece]:
         """Returns this rank's shards of weights, or of tensors that are laid out like them."""
@@ -70,7 +72,7 @@ class ShardedModel:
 
     def fill_frozen(self, fill: Fill) -> None:
         self.sharding.release(frozen_too=True)
-        fill(self.pieces(self.frozen))
+        fill(self.pieces(self.frozen | self.biases if self.config.lora.rank else self.frozen))
         for stage in self.stages:
             fill_packed(stage, self.dtype, fill)
 

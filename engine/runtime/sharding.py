@@ -2,6 +2,7 @@
 
 A block is one unit, and so are the embedding and the head. Each unit's collectives travel beside its neighbour's work.
 Weights and gradients are kept whole for the step unless the memory options say otherwise, layer by layer.
+An ep rank's experts are sharded over the other ranks that have the same experts.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,7 +24,7 @@ from .flat_weights import FlatWeights
 
 @dataclass
 class _Unit:
-    buffers: list[FlatWeights]  # One has the weights that learn, and one those that are frozen.
+    buffers: list[FlatWeights]  # Weights that learn lie apart from frozen ones, and experts from the rest.
     reshards_weights: bool
     reshards_gradients: bool
     is_block: bool
@@ -40,7 +41,7 @@ class Sharding:
     def __init__(self, stages: list[Decoder], params: dict[str, Param], layers: int, execution: Execution) -> None:
         self._params, self._layers, self._execution = params, layers, execution
         self._units: list[_Unit] = []
-        self._reducing: tuple[Pending[Tensor], bool] | None = None
+        self._reducing: list[tuple[Pending[Tensor], bool]] = []
         self._between_replicas: list[Pending[Tensor]] = []
         for stage in stages:
             self._shard(stage)
@@ -58,7 +59,7 @@ class Sharding:
     def step(self, micro_batches: int) -> Iterator[None]:
         """All passes of a step run inside. The loss is already divided by its targets, so gradients are summed."""
         self.release()
-        self._reducing, self._between_replicas = None, []  # A step that raised may have left some.
+        self._reducing, self._between_replicas = [], []  # A step that raised may have left some.
         for unit in self._units:
             unit.passes_left = micro_batches
             unit.each(FlatWeights.clear_gradients)
@@ -104,13 +105,17 @@ class Sharding:
         """Resharding starts from the last layer, and the tables go with that one."""
         groups, memory = self._execution.groups, self._execution.memory
         linears_first = sorted(weights, key=lambda name: self._params[name].role != "linear")
-        kinds = (
-            {n: weights[n] for n in linears_first if weights[n].requires_grad == learns} for learns in (True, False)
-        )
-        buffers = [FlatWeights(kind, groups.shard, groups.device, self._execution.dtype) for kind in kinds if kind]
+        kinds: dict[tuple[bool, bool], dict[str, nn.Parameter]] = {}
+        for name in linears_first:
+            kind = weights[name].requires_grad, self._params[name].expert_dim is None
+            kinds.setdefault(kind, {})[name] = weights[name]
+        buffers = [
+            FlatWeights(kind, groups.shard if is_dense else groups.expert_shard, groups.device, self._execution.dtype)
+            for (_, is_dense), kind in sorted(kinds.items(), reverse=True)
+        ]
         above = 0 if layer is None else self._layers - 1 - layer
-        reshards_gradients = above < memory.reshard_gradients_layers and groups.shard.size > 1
-        self._units.append(_Unit(buffers, above < memory.reshard_weights_layers, reshards_gradients, layer is not None))
+        reshards = above < memory.reshard_weights_layers, above < memory.reshard_gradients_layers
+        self._units.append(_Unit(buffers, *reshards, layer is not None))
         return self._units[-1]
 
     def _before_forward(self, units: list[_Unit], place: int, module: nn.Module, args: tuple[Any, ...]) -> Any:
@@ -146,13 +151,14 @@ class Sharding:
             if unit.reshards_weights or (is_last and buffer.learns):
                 buffer.release()
             buffer.collect_gradients()
-            if buffer.learns and (unit.reshards_gradients or is_last):
-                self._finish_reducing()
-                self._reducing = buffer.reduce(), is_last
+        reshards = [unit.reshards_gradients and buffer.group.size > 1 for buffer in unit.buffers]
+        if due := [each for each, now in zip(unit.buffers, reshards, strict=True) if each.learns and (now or is_last)]:
+            self._finish_reducing()
+            self._reducing = [(buffer.reduce(), is_last) for buffer in due]
 
     def _finish_reducing(self) -> None:
-        if self._reducing:
-            (reducing, is_last), self._reducing = self._reducing, None
+        while self._reducing:
+            reducing, is_last = self._reducing.pop(0)
             grad = reducing.wait()
             if is_last:  # Replicas meet once a step.
                 self._between_replicas.append(start_all_reduce(grad, self._execution.groups.replicas))

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...models.batch import StepBalance
 from ...models.ops.compiling import backward_in_this_thread
+from ...models.ops.transfers import copy_to
 from ...parallel_state.collectives import all_gather, all_reduce
 from ...parallel_state.pieces import Piece
 from ..config.schema import Config
 from ..optim.sharded import ShardedOptimizer
+from .balancer import Balancer
 from .batches import StepBatch
 from .gradients import Gradients
 from .passes import Accumulation, Pipeline
@@ -25,6 +28,7 @@ class Totals:
 
     loss: float
     terms: dict[str, float]  # These are minimised too, and have their names in the metrics.
+    routing: dict[str, float]  # These tell how evenly the experts are used, under their names in the metrics.
     grad_norm: float
     targets: int
     flops: float  # Padding and recomputation are not counted.
@@ -40,6 +44,7 @@ class Trainer(ShardedModel):
             config.optimizer, self.weights, self.params, self.groups, memory.offload_optimizer, runtime.backends.adam
         )
         self._terms = [*dict.fromkeys([*config.loss_terms, *(f"loss/{name}" for name in spec.losses)])]
+        self.balancer = Balancer(spec, config.balance, self.biases, self.groups)
         self._passes = (
             Pipeline(self.stages, self.groups, self.batcher.shape, config.model.hidden_size, self.dtype)
             if self.groups.pp.size > 1
@@ -47,12 +52,17 @@ class Trainer(ShardedModel):
         )
 
     def compute_gradients(self, batch: StepBatch, report: Callable[[], Sequence[float]] = tuple) -> Totals:
-        """Runs all passes of a step. The host waits for the device once, at the end, and `report` rides along."""
+        """Runs all passes of a step. But for experts' counts, the host waits once, and `report` rides along."""
         groups, device = self.groups, self.groups.device
-        own_targets = sum(micro.target_count for micro in batch.micro_batches) * (groups.index("pp", "tp") == 0)
-        targets = all_reduce(torch.full([1], own_targets, device=device), groups.world)
-        weight = 1 / targets[0].clamp(min=1)
-        micro_batches = [micro.to(device, weight) for micro in batch.micro_batches]
+        own = {
+            "targets": sum(micro.target_count for micro in batch.micro_batches),
+            "routed": sum(micro.routed_count for micro in batch.micro_batches),
+        }
+        on_host = {name: count * (groups.index("pp", "tp") == 0) for name, count in own.items()}
+        counts = all_reduce(copy_to(device, torch.tensor([*on_host.values()])), groups.world)
+        loss_weight, token_weight = 1 / counts.clamp(min=1)
+        balance = StepBalance(token_weight, self.balancer.last_loads)
+        micro_batches = [micro.to(device, loss_weight, balance) for micro in batch.micro_batches]
         with backward_in_this_thread(), self.sharding.step(len(micro_batches)):
             self._passes.run(micro_batches)
         self.gradients.complete()
@@ -60,14 +70,17 @@ class Trainer(ShardedModel):
         zero = torch.zeros((), dtype=torch.float64, device=device)
         on_device = {
             name: sum((micro.sums[name] for micro in micro_batches if name in micro.sums), zero)
-            for name in ("loss", *self._terms)
+            for name in ("loss", *self._terms, *self.balancer.losses)
         } | {"squared_norm": self.gradients.squared_norm()}
-        on_host = {"targets": own_targets, "flops": batch.flops * (groups.index("pp", "ring", "sp", "tp") == 0)}
+        on_host["flops"] = batch.flops * (groups.index("pp", "ring", "sp", "tp") == 0)
+        self.balancer.count(micro_batches)
         total, highest = self._over_ranks(on_device, on_host, report())
-        count = max(total["targets"], 1)
+        count, routed = max(total["targets"], 1), max(total["routed"], 1)
         return Totals(
             loss=total["loss"] / count,
-            terms={name: total[name] / count for name in self._terms},
+            terms={name: total[name] / count for name in self._terms}
+            | {name: total[name] / routed for name in self.balancer.losses},
+            routing=self.balancer.metrics(),
             grad_norm=math.sqrt(total["squared_norm"]),
             targets=int(total["targets"]),
             flops=total["flops"],
@@ -88,6 +101,7 @@ class Trainer(ShardedModel):
 
     def update(self, lr: float, grad_norm: float) -> None:
         self.optimizer.step(self.gradients.shards(), lr, grad_norm)
+        self.balancer.update()
 
     def gradient_pieces(self) -> dict[str, Piece]:
         return self.pieces(self.gradients.shards())

@@ -39,6 +39,7 @@ class SavedState(BaseModel):
     data: dict[str, Any]
     model: dict[str, Any] | None = None  # It is a `ModelRecord`.
     monitor: LossMonitor | None = None
+    expert_loads: dict[str, list[NonNegativeInt]] = {}  # By layer, they are those of the last update.
     base: str | None = None  # A run with adapters stores this fingerprint of its frozen weights.
     base_checksum: str | None = None  # It covers all their values.
     base_step: NonNegativeInt | None = None  # It is their step, if they are a checkpoint's.
@@ -92,6 +93,7 @@ class Start:
             pieces = trainer.state_pieces()
             self._checkpoint.load({key: piece for key, piece in pieces.items() if not key.startswith("weights/")})
             trainer.optimizer.updates = state.updates
+            trainer.balancer.restore(state.expert_loads)
 
     def guard(self) -> Guard:
         if state := self._carried("guard"):

@@ -121,6 +121,8 @@ class Run:
 
     def gradient(self, name: str) -> Tensor:
         """Returns a copy of the whole gradient, on every rank's CPU. All ranks call it together."""
+        if name in self.shapes and not self.config.params()[name].has_gradient:
+            raise Refusal(f"{name} follows the experts' loads, and has no gradient. Read it with run.weight.")
         return self._whole("gradient", name, self.gradient_pieces())
 
     def on_gradients(self, hook: MetricsHook) -> MetricsHook:

@@ -166,7 +166,7 @@ class RunState:
         }
         optional = {"mfu": self._peak_flops and flops / self._peak_flops, "skipped": skipped}
         optional |= {"restart": step == self.done_steps + 1 > 1, "valid_s": phases["valid"]}
-        return metrics | totals.terms | {key: value for key, value in optional.items() if value}
+        return metrics | totals.terms | totals.routing | {key: value for key, value in optional.items() if value}
 
     def record(self, metrics: Metrics) -> None:
         if self._watcher:
@@ -180,6 +180,7 @@ class RunState:
             recent_norms=list(self.guard.recent_norms),
             skipped_in_a_row=self.guard.skipped_in_a_row,
             monitor=self.monitor,
+            expert_loads=self.trainer.balancer.state(),
             data=self._samples.state(self._consumed(step), self._anchors),
             model=self._model.model_dump(mode="json"),
             **self._base_record,

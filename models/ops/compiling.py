@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from ...parallel_state.torch_private import allow_compiled_variants, compile_through_autograd
+from ...parallel_state.torch_private import allow_any_length, allow_compiled_variants, compile_through_autograd
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,6 +26,16 @@ def compiled(function: Callable[P, R], collectives: bool = False) -> Callable[P,
     allow_compiled_variants(256)  # An evaluation has shapes of its own for each length.
     compile_through_autograd()
     return torch.compile(function, fullgraph=True, dynamic=False, options={"reorder_for_peak_memory": not collectives})
+
+
+def on_any_rows(function: Callable[..., R], *tensors: torch.Tensor, compile: bool, **settings: object) -> R:
+    """Calls a function that takes each row by itself, where the number of rows depends on the data."""
+    if not compile or len(tensors[0]) < 2:
+        return function(*tensors, **settings)
+    tensors = tuple(x.detach() for x in tensors)
+    for x in tensors:
+        allow_any_length(x)
+    return compiled(function)(*tensors, **settings)
 
 
 def backward_in_this_thread() -> AbstractContextManager[None]:

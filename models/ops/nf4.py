@@ -18,23 +18,25 @@ def whole_blocks(columns: range, width: int) -> range:
     return range(columns.start // BLOCK * BLOCK, min(-(-columns.stop // BLOCK) * BLOCK, width))
 
 
-def empty(rows: int, columns: int) -> Tensor:
-    return torch.empty(rows, -(-columns // BLOCK), BLOCK_BYTES, dtype=torch.uint8, device="meta")
+def empty(*shape: int) -> Tensor:
+    """Experts have an axis before the rows."""
+    return torch.empty(*shape[:-1], -(-shape[-1] // BLOCK), BLOCK_BYTES, dtype=torch.uint8, device="meta")
 
 
 def quantize(weight: Tensor) -> Tensor:
     from bitsandbytes.functional import quantize_4bit
 
-    padded = F.pad(weight, (0, -weight.shape[1] % BLOCK))
+    padded = F.pad(weight, (0, -weight.shape[-1] % BLOCK))
     codes, state = quantize_4bit(padded, blocksize=BLOCK, quant_type="nf4")
-    scales = state.absmax.view(torch.uint8)
-    return torch.cat([codes.view(len(weight), -1, BLOCK // 2), scales.view(len(weight), -1, 4)], dim=2)
+    scales, rows = state.absmax.view(torch.uint8), weight.shape[:-1]
+    return torch.cat([codes.view(*rows, -1, BLOCK // 2), scales.view(*rows, -1, 4)], dim=-1)
 
 
 def dequantize(packed: Tensor, columns: int, dtype: torch.dtype, first_column: int = 0) -> Tensor:
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
-    codes, scales = (part.contiguous() for part in packed.split([BLOCK // 2, 4], dim=2))
-    shape = torch.Size([len(packed), packed.shape[1] * BLOCK])
+    codes, scales = (part.contiguous() for part in packed.split([BLOCK // 2, 4], dim=-1))
+    shape = torch.Size([packed.shape[:-2].numel(), packed.shape[-2] * BLOCK])
     state = QuantState(scales.view(torch.float32).view(-1), shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
-    return dequantize_4bit(codes.view(-1, 1), state)[:, first_column : first_column + columns]
+    whole = dequantize_4bit(codes.view(-1, 1), state).view(*packed.shape[:-2], -1)
+    return whole[..., first_column : first_column + columns]

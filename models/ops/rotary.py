@@ -14,15 +14,16 @@ class Rotary:
         self._frequencies = frequencies.to(device)
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns cosines and sines, each [tokens, 1, head_size / 2] in fp32."""
+        """Returns cosines and sines, each [tokens, 1, rope.size / 2] in fp32."""
         angles = positions[:, None, None] * self._frequencies
         return (angles.cos() * self._magnitude).float(), (angles.sin() * self._magnitude).float()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates [tokens, heads, head_size], in which dimension i pairs with i + head_size / 2."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    """Rotates the start of each head in [tokens, heads, head_size]. Dimension i pairs with i + the tables' width."""
+    pairs = cos.shape[-1]
+    first, second, *rest = x.split([pairs, pairs, *filter(None, [x.shape[-1] - 2 * pairs])], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], dim=-1).to(x.dtype)
 
 
 def _frequencies(rope: Rope) -> tuple[Tensor, float]:

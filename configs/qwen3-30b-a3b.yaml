@@ -1,0 +1,32 @@
+# The architecture of Qwen3 30B-A3B. Every key is spelled out, so the hub is asked only for weights and the tokenizer.
+model:
+  hf: Qwen/Qwen3-30B-A3B
+  model_type: qwen3_moe
+  vocab_size: 151936
+  hidden_size: 2048
+  intermediate_size: 6144
+  num_hidden_layers: 48
+  num_attention_heads: 32
+  num_key_value_heads: 4
+  head_dim: 128
+  num_experts: 128
+  num_experts_per_tok: 8
+  moe_intermediate_size: 768
+  norm_topk_prob: true
+  decoder_sparse_step: 1
+  mlp_only_layers: []
+  router_aux_loss_coef: 0.001
+  hidden_act: silu
+  max_position_embeddings: 40960
+  rms_norm_eps: 1.0e-6
+  rope_theta: 1000000
+  rope_scaling: null
+  sliding_window: null
+  layer_types: null
+  tie_word_embeddings: false
+  attention_bias: false
+  mlp_bias: false
+  initializer_range: 0.02
+  pad_token_id: null
+  bos_token_id: 151643
+  eos_token_id: 151645

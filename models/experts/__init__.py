@@ -1,0 +1,1 @@
+"""How ranks run a mixture of experts: routing, the exchange of tokens, and the grouped matmuls."""

@@ -1,0 +1,39 @@
+"""What the families that have experts share."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from .architecture import Architecture
+from .ffn.experts import MOST_EXPERTS, Experts
+
+ExpertCount = Annotated[int, Field(gt=0, le=MOST_EXPERTS)]
+
+
+class Mixture(Architecture):
+    num_experts_per_tok: ExpertCount = 8
+    """Families with experts: each token goes through this many. The default is the family's."""
+
+    @abstractmethod
+    def experts(self) -> Experts: ...
+
+    def routed(self, count: int, width: int, **others: Any) -> Experts:
+        return Experts(count=count, top_k=self.num_experts_per_tok, width=width, activation=self.hidden_act, **others)
+
+    @model_validator(mode="after")
+    def _has_enough_experts(self) -> Self:
+        if self.num_experts_per_tok > (count := self.experts().count):
+            raise ValueError(f"num_experts_per_tok={self.num_experts_per_tok} exceeds the {count} experts; lower it")
+        if self.mlp_bias:
+            raise ValueError(f"a {self.model_type} has no biases in its experts; set mlp_bias=false")
+        return self
+
+
+def renamed(given: dict[str, Any], alias: str, name: str) -> dict[str, Any]:
+    """Transformers takes the number of experts under two names."""
+    if alias not in given:
+        return given
+    if given.get(name, given[alias]) != given[alias]:
+        raise ValueError(f"{name} and {alias} both give the number of experts, and they differ; remove one")
+    return {name if key == alias else key: value for key, value in given.items()}

@@ -1,0 +1,77 @@
+"""Matmuls in which each group of rows has a matrix of its own, without autograd."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...parallel_state.torch_private import scaled_grouped_mm
+from .compiling import compiled, on_any_rows
+from .fp8 import E4M3, LEAST_AMAX, Operand
+from .libraries import capability
+from .main_grad import add_product
+from .transfers import copy_to
+
+ALIGNMENT = 8  # The grouped kernel needs both widths to be multiples of it.
+
+
+class Groups:
+    """Consecutive groups of rows, whose sizes the host knows. A group may be empty."""
+
+    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
+        self._sizes, self._device = list(sizes), device
+
+    def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Maps [rows, in] and [groups, in, out] to [rows, out]."""
+        if self._has_kernel(x, matrices.shape[2]) and matrices.is_contiguous() | matrices.mT.is_contiguous():
+            return F.grouped_mm(x, matrices, offs=self._ends)
+        y = x.new_empty(len(x), matrices.shape[2])
+        for rows, matrix, out in zip(x.split(self._sizes), matrices, y.split(self._sizes), strict=True):
+            torch.mm(rows, matrix, out=out)
+        return y
+
+    def multiply_fp8(self, x: Tensor, matrices: Operand, backend: str) -> Tensor:
+        """Does the same with `matrices` of [groups, out, in] that `cast_matrices` gave. Each row has its own scale."""
+        if backend == "emulated" or not len(x):
+            wide = (each.data.float() * each.scale[..., None] for each in (Operand(*_cast_rows(x)), matrices))
+            return self.multiply(next(wide), next(wide).mT).to(x.dtype)
+        data, scale = on_any_rows(_cast_rows, x, compile=True)
+        y = scaled_grouped_mm(data, matrices.data.mT, scale, matrices.scale, self._ends, out_dtype=torch.bfloat16)
+        return y.to(x.dtype)
+
+    def add_gradient(self, total: Tensor, first: bool, grad: Tensor, x: Tensor) -> None:
+        """Adds each group's grad.T @ x to `total`, which is [groups, out, in]. The `first` term overwrites it."""
+        if self._has_kernel(x, grad.shape[1]):
+            term = F.grouped_mm(grad.T, x, offs=self._ends)
+            for group in (group for group, size in enumerate(self._sizes) if not size):
+                term[group].zero_()  # On some GPUs the kernel leaves it unwritten.
+            (total.copy_ if first else total.add_)(term)
+            return
+        for part, grads, rows in zip(total, grad.split(self._sizes), x.split(self._sizes), strict=True):
+            if len(rows):
+                add_product(part, first, grads.T, rows)
+            elif first:
+                part.zero_()
+
+    @cached_property
+    def _ends(self) -> Tensor:
+        return copy_to(self._device, torch.tensor([*accumulate(self._sizes)], dtype=torch.int32, device="cpu"))
+
+    def _has_kernel(self, x: Tensor, outputs: int) -> bool:
+        """Elsewhere torch would loop over the groups too, but read their sizes back from the device first."""
+        is_aligned = x.shape[1] % ALIGNMENT == outputs % ALIGNMENT == 0 and len(x) > 0 and len(self._sizes) < 1024
+        return is_aligned and x.dtype == torch.bfloat16 and (x.is_cpu or capability(x.device)[0] in (9, 10))
+
+
+def cast_matrices(matrices: Tensor) -> Operand:
+    return Operand(*(compiled(_cast_rows) if matrices.is_cuda else _cast_rows)(matrices.detach()))
+
+
+def _cast_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The scales are powers of two and each row's own, so a token is rounded alike whatever it travels with."""
+    amax = x.abs().amax(-1, keepdim=True).float().clamp(min=LEAST_AMAX)
+    scale = (amax / torch.finfo(E4M3).max).log2().ceil().exp2()
+    return (x / scale).to(E4M3).contiguous(), scale[..., 0].contiguous()
