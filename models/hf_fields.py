@@ -26,6 +26,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "is_encoder_decoder": (False,),
     "logit_scale": (1,),
     "logits_scaling": (1,),
+    "moe_layer_freq": (1,),
+    "n_routed_experts": (0,),
     "no_rope_layers": ([],),
     "num_experts": (0,),
     "num_local_experts": (0,),
@@ -35,6 +37,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "residual_multiplier": (1,),
     "rope_interleaved": (False,),
     "router_jitter_noise": (0,),
+    "scoring_func": (),
+    "shared_expert_intermediate_size": (0,),
+    "topk_method": (),
     "use_bidirectional_attention": (False,),
     "use_mrope": (False,),
 }

@@ -149,7 +149,7 @@ def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None, _: 
 def export(
     source: Annotated[Path, _path("RUN_OR_CHECKPOINT", "A run's folder, or one checkpoint.")],
     out_dir: Annotated[Path, _path("OUT_DIR", "The folder to write.")],
-    format: Annotated[str, _option("hf|megatron|peft", "The format to write.")] = "hf",
+    format: Annotated[str, _option("FORMAT", "hf, hf-fused (experts in one tensor), megatron or peft.")] = "hf",
     dtype: Annotated[str | None, _option("D", "The weights' type. Default: the run's; fp32 if adapters merge.")] = None,
     tokenizer: Annotated[str | None, _option("NAME|none", "The run's tokenizer, if its checkpoint lacks it.")] = None,
     _: Plugins = None,

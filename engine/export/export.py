@@ -22,7 +22,7 @@ from .peft import write_peft
 from .tokenizer import write_tokenizer
 from .weights import DTYPES, ExportedWeights, Merged, run_dtype
 
-_FORMATS = ("hf", "megatron", "peft")
+_FORMATS = ("hf", "hf-fused", "megatron", "peft")
 
 
 def export(
@@ -35,7 +35,7 @@ def export(
 ) -> Checkpoint:
     """`out_dir` appears whole or not at all. Returns the checkpoint that was exported."""
     if (format := format.lower()) not in _FORMATS:
-        raise Refusal(f"--format {format} is unknown; use hf, megatron or peft")
+        raise Refusal(f"--format {format} is unknown; use hf, hf-fused, megatron or peft")
     if dtype is not None and dtype.lower() not in DTYPES:
         raise Refusal(f"--dtype {dtype} is unknown; use fp32, bf16 or fp16")
     target = Path(os.path.realpath(out_dir.expanduser()))
@@ -50,8 +50,8 @@ def export(
             weights = _weights(checkpoint, format, DTYPES[dtype.lower()] if dtype else None, open_pinned)
             with _whole_or_absent(target, out_dir) as folder:
                 token_ids = write_tokenizer(checkpoint, folder, note, tokenizer)
-                if format == "hf":
-                    write_hf(weights, folder, token_ids, note)
+                if format in ("hf", "hf-fused"):
+                    write_hf(weights, folder, token_ids, note, fused=format == "hf-fused")
                 elif format == "megatron":
                     write_megatron(weights, folder)
                 else:

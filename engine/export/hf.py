@@ -2,27 +2,29 @@
 
 import json
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from ...models.hf_config import to_hf_config
 from ...models.hf_weights import INDEX_FILE, SINGLE_FILE
+from ...models.mixture import published_tensors
 from ...parallel_state.errors import Refusal
-from ..checkpoint.files import write_json, writing
+from ..checkpoint.files import write_json
 from ..data.tokenizer_digest import encoding_digest
+from .safetensors import LazyTensor, write_safetensors
 from .weights import ExportedWeights, in_shards
 
-_SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
-def write_hf(weights: ExportedWeights, folder: Path, token_ids: dict[str, Any], note: Callable[[str], None]) -> None:
+def write_hf(
+    weights: ExportedWeights, folder: Path, token_ids: dict[str, Any], note: Callable[[str], None], fused: bool = False
+) -> None:
     """The tokenizer is in the folder already, if there is one."""
     config, tokenizer = hf_config(weights), folder / "tokenizer.json"
     if config["model_type"] == "qwen2" and tokenizer.exists() and not _encodes_as_qwen(tokenizer):
@@ -33,7 +35,13 @@ def write_hf(weights: ExportedWeights, folder: Path, token_ids: dict[str, Any], 
             "the llama that computes the same, with a bias of zero on each o_proj."
         )
     write_json(folder / "config.json", config | token_ids)
-    _write_shards(weights, folder)
+    if weights.left_out:
+        note(
+            f"The export lacks the pretrained model's {', '.join(weights.left_out)}, which Ithaca does not train. "
+            "Its config.json declares no such tensors."
+        )
+    parts = published_tensors(weights.architecture, fused)
+    _write_shards({name: LazyTensor.of(weights, part) for name, part in parts.items()}, folder)
 
 
 def hf_config(weights: ExportedWeights) -> dict[str, Any]:
@@ -65,34 +73,14 @@ def _as_llama(weights: ExportedWeights) -> ExportedWeights:
     return weights.recast(llama)
 
 
-def _write_shards(weights: ExportedWeights, folder: Path) -> None:
-    sizes = {name: weights.size(name) for name in weights.shapes}
+def _write_shards(tensors: dict[str, LazyTensor], folder: Path) -> None:
+    sizes = {name: tensor.size for name, tensor in tensors.items()}
     shards = in_shards(sizes)
     if len(shards) == 1:
-        return write_safetensors(weights, sizes, folder / SINGLE_FILE)
+        return write_safetensors(tensors, folder / SINGLE_FILE)
     files = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_safetensors(weights, shard, folder / file)
+        write_safetensors({name: tensors[name] for name in shard}, folder / file)
         files |= dict.fromkeys(shard, file)
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files})
-
-
-def write_safetensors(weights: ExportedWeights, names: Collection[str], path: Path, prefix: str = "") -> None:
-    """The library's own writer needs all of a file's tensors in memory at once."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        start, end = end, end + weights.size(name)
-        header[prefix + name] = {
-            "dtype": _SAFETENSORS_DTYPES[weights.dtype],
-            "shape": weights.shapes[name],
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with writing(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            for rows in weights.blocks(name, range(weights.shapes[name][0])):
-                file.write(weights.read(name, rows).view(torch.uint8).numpy().data)

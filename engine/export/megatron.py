@@ -10,19 +10,22 @@ from pathlib import Path
 
 import torch
 
+from ...models import hf_tensors
 from ...models.architecture import Architecture
+from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import attentions
 from ..checkpoint.chunks import METADATA, Chunk
 from ..checkpoint.files import write_json, write_whole, writing
 from ..checkpoint.shards import Box, shard_name, torch_metadata, whole_tensors, write_shard
-from ..weights.megatron import BACKENDS, COMMON, GPT_MODEL, TRACKER, spans
+from ..weights.megatron import BACKENDS, COMMON, ENGINE_NORM, GPT_MODEL, LOCAL_NORM, TRACKER, spans, stacks_layers
 from ..weights.megatron_arguments import command_line, model_arguments, training_arguments
 from .weights import ExportedWeights, in_shards
 
 RELEASE = "release"  # Megatron-LM calls weights this if they have no optimizer and no iteration.
 FLAGS = "megatron_lm_flags.txt"
 _EXTRA_STATE = "__0_1.distcp"  # All slots for extra state name this one empty value.
-_LINEARS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
+_ATTENTION = ("self_attention.linear_qkv", "self_attention.linear_proj")
+_MLP = ("linear_fc1", "linear_fc2")
 _QK_NORMS = ("self_attention.q_layernorm", "self_attention.k_layernorm")
 
 
@@ -45,10 +48,22 @@ def write_megatron(weights: ExportedWeights, folder: Path) -> None:
 
 def _extra_states(model: Architecture) -> list[str]:
     """Each linear has a slot for FP8 state, and with Transformer Engine so has each norm outside a linear."""
-    layers = model.num_hidden_layers
-    modules = _LINEARS + _QK_NORMS * any(each.qk_norm for each in attentions(model.spec))
-    slots = [f"decoder.layers.{module}._extra_state/shard_{i}_{layers}" for i in range(layers) for module in modules]
-    return [*slots, "decoder.final_layernorm._extra_state/shard_0_1"]
+    layers, stacked, experts = model.num_hidden_layers, stacks_layers(model), experts_in(model.spec)
+    attention = _ATTENTION + _QK_NORMS * any(each.qk_norm for each in attentions(model.spec))
+    slots = [_slot("decoder.final_layernorm", [])]
+    for layer in range(layers):
+        prefix, axes = ("decoder.layers", [(layer, layers)]) if stacked else (f"decoder.layers.{layer}", [])
+        own = ["pre_mlp_layernorm"] if layer in experts else [f"mlp.{linear}" for linear in _MLP]
+        slots += [_slot(f"{prefix}.{module}", axes) for module in (*attention, *own)]
+        for expert in range(count := experts[layer].count if layer in experts else 0):
+            slots += [_slot(f"{prefix}.mlp.experts.experts.{linear}", [*axes, (expert, count)]) for linear in _MLP]
+    return slots
+
+
+def _slot(module: str, axes: list[tuple[int, int]]) -> str:
+    """`axes` has the module's place, and the number of places, on each axis along which such modules are stacked."""
+    place, shape = (".".join(map(str, numbers)) for numbers in zip(*axes or [(0, 1)], strict=True))
+    return f"{module}._extra_state/shard_{place}_{shape}"
 
 
 def _write_shards(weights: ExportedWeights, folder: Path) -> None:
@@ -69,13 +84,19 @@ def _write_shards(weights: ExportedWeights, folder: Path) -> None:
     write_whole(folder / METADATA, torch_metadata(tensors, weights.dtype, slots, inside=f"{RELEASE}/"))
 
 
-def _boxes(weights: ExportedWeights) -> dict[Box, tuple[str, range]]:
-    """Returns the boxes of Megatron's tensors, each with the weight and the rows that fill it."""
-    layers, boxes = weights.architecture.num_hidden_layers, {}
-    for span in spans(weights.architecture):
-        stack, columns = len(span.layer), span.shape[1:]
-        for rows in weights.blocks(span.name, span.rows):
-            offset = (*span.layer, span.first_row + rows.start - span.rows.start, *[0] * len(columns))
-            box = Box(span.key, offset, (*[1] * stack, len(rows), *columns), (layers,) * stack + span.shape)
-            boxes[box] = span.name, rows
+def _boxes(weights: ExportedWeights) -> dict[Box, tuple[str, hf_tensors.Box]]:
+    """Returns the boxes of Megatron's tensors, each with the weight and the block of it that fill it."""
+    model, boxes = weights.architecture, {}
+    expert_norms = {f"model.layers.{layer}.post_attention_layernorm.weight" for layer in experts_in(model.spec)}
+    for span in spans(model, stacks_layers(model)):
+        stack = len(span.layer)
+        for block in weights.blocks((span.rows, *map(range, span.shape[1:]))):
+            first, *others = (each.start for each in block)
+            offset = (*span.layer, span.first_row + first - span.rows.start, *others)
+            box = Box(
+                span.key, offset, (*[1] * stack, *map(len, block)), (model.num_hidden_layers,) * stack + span.shape
+            )
+            boxes[box] = span.name, block
+            if span.name in expert_norms:  # It is written under both its names, so that both kinds of layer load it.
+                boxes[box._replace(key=span.key.replace(LOCAL_NORM, ENGINE_NORM))] = span.name, block
     return boxes

@@ -16,12 +16,15 @@ from ..checkpoint.files import write_json
 from ..checkpoint.team import Team
 from ..weights.base import Base
 from ..weights.base_identity import identify_base
-from .hf import hf_config, write_hf, write_safetensors
+from .hf import hf_config, write_hf
+from .peft_adapters import peft_targets, peft_tensors
+from .safetensors import write_safetensors
 from .tokenizer import GENERATION
 from .weights import ExportedWeights, Frozen, run_dtype
 
 BASE_FOLDER = "base"
 _WITHOUT_EFFECT = {"initializer_range", "max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"}
+_WITHOUT_EFFECT |= {"router_aux_loss_coef"}
 
 
 def write_peft(
@@ -33,7 +36,7 @@ def write_peft(
     note: Callable[[str], None],
 ) -> None:
     """PEFT takes the mathematics and the stop tokens from the base that the folder names, and has no other place."""
-    write_safetensors(adapters, adapters.shapes, folder / "adapter_model.safetensors", prefix="base_model.model.")
+    write_safetensors(peft_tensors(adapters), folder / "adapter_model.safetensors")
     if difference := _difference(adapters, base, _stop_tokens(folder)):
         name, revision = str(final_folder / BASE_FOLDER), None
         frozen = Frozen(adapters.checkpoint, run_dtype(adapters.checkpoint), base)
@@ -52,7 +55,7 @@ def write_peft(
         "revision": revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "target_modules": sorted(set(lora.targets)),
+        **peft_targets(adapters),
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,

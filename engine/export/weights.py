@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from collections.abc import Iterator
 from typing import Self, TypeVar
 
@@ -10,15 +9,16 @@ import torch
 
 from ...models.adapters import adapter_names
 from ...models.architecture import Architecture
+from ...models.hf_tensors import Box
 from ...models.ops import nf4
 from ...parallel_state.errors import Refusal
-from ...parallel_state.pieces import Piece
-from ..checkpoint.chunks import row_blocks
+from ..checkpoint import chunks
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.team import Team
 from ..weights.base import Base, run_config
 from ..weights.base_identity import identify_base
+from ..weights.blocks import blocks_of, room_for
 from ..weights.model_record import ModelRecord
 
 SHARD_BYTES = 5 * 10**9  # An export's files are about this large.
@@ -36,7 +36,9 @@ class ExportedWeights:
         # It is as the run computed it, which for `dynamic` RoPE depends on the run's length.
         fields = config.model.model_dump(include=set(config.model.family_keys))
         self.architecture = Architecture.model_validate(fields).at_length(config.data.seq_len)
-        self.trained_length = ModelRecord.of(checkpoint).trained_length
+        record = ModelRecord.of(checkpoint)
+        self.trained_length, self.left_out = record.trained_length, record.left_out
+        self._buffers = {name for name, param in self.architecture.spec.params.items() if param.role == "buffer"}
         self.shapes = config.trained_shapes()
         self._zeros: set[str] = set()
         for name, shape in self.shapes.items():
@@ -52,27 +54,32 @@ class ExportedWeights:
         other._zeros = other.shapes.keys() - self.shapes.keys()
         return other
 
-    def size(self, name: str) -> int:
-        return math.prod(self.shapes[name]) * self.dtype.itemsize
+    def dtype_of(self, name: str) -> torch.dtype:
+        """A routing bias moves in steps that 16 bits would round away, and so would pick other experts."""
+        return torch.float32 if name in self._buffers else self.dtype
 
-    def blocks(self, name: str, rows: range) -> Iterator[range]:
-        return row_blocks(rows, 4 * math.prod(self.shapes[name][1:]))
+    def blocks(self, box: Box) -> Iterator[Box]:
+        return blocks_of(box, chunks.CHUNK_BYTES // torch.float32.itemsize)
 
-    def read(self, name: str, rows: range) -> torch.Tensor:
-        values = torch.zeros(len(rows), device="cpu") if name in self._zeros else self._values(name, rows)
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        values = torch.zeros(len(box[0]), device="cpu") if name in self._zeros else self._values(name, box)
         if not (largest := values.abs().max()).isfinite():
             raise Refusal(
                 f"{name} in {self.checkpoint.path} holds {largest}, so the model computes nothing; "
                 "export an earlier one of those that `ithaca checkpoints RUN_DIR` lists"
             )
-        if largest > torch.finfo(self.dtype).max:
+        if largest > torch.finfo(self.dtype_of(name)).max:
             kind, wider = ("fp16", "bf16") if self.dtype == torch.float16 else ("bf16", "fp32")
             raise Refusal(f"{name} has a value of {largest:.6g}, which is beyond {kind}; use --dtype {wider}")
-        return values.to(self.dtype)
+        return values.to(self.dtype_of(name))
 
-    def _values(self, name: str, rows: range) -> torch.Tensor:
-        """Reads the rows in fp32."""
-        self.checkpoint.load({f"weights/{name}": (piece := Piece.for_rows(self.shapes[name], rows))})
+    def _values(self, name: str, box: Box) -> torch.Tensor:
+        """Reads the box in fp32."""
+        return self._trained(name, box)
+
+    def _trained(self, name: str, box: Box) -> torch.Tensor:
+        key = f"weights/{name}"
+        self.checkpoint.load({key: (piece := room_for(box, self.checkpoint.shapes[key]))})
         return piece.data
 
 
@@ -84,38 +91,28 @@ class Frozen(ExportedWeights):
         identify_base(base, checkpoint, Team())
         self.shapes = self.architecture.parameter_shapes()
         self._base, self._base_dtype = base, run_dtype(checkpoint)
-        self._held: dict[str, Piece] = {}
         self._packed = self.architecture.spec.linears if self.config.lora.quantize == "nf4" else {}
 
-    def _values(self, name: str, rows: range) -> torch.Tensor:
-        values = self._whole(name)[rows.start : rows.stop]
+    def _values(self, name: str, box: Box) -> torch.Tensor:
+        piece = room_for(box, self.shapes[name], torch.float32 if name in self._buffers else self._base_dtype)
+        self._base.fill({name: piece})
         if name in self._packed:
-            values = nf4.dequantize(nf4.quantize(values), self.shapes[name][1], self._base_dtype)
-        return values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-
-    def _whole(self, name: str) -> torch.Tensor:
-        """A layer is read at a time, since each read checks the whole base's index."""
-        if name not in self._held:
-            layer = match[0] if (match := re.match(r"model\.layers\.\d+\.", name)) else name
-            self._held.clear()
-            for other, shape in self.shapes.items():
-                if other.startswith(layer) and other not in self._zeros:
-                    self._held[other] = Piece.whole(torch.empty(shape, dtype=self._base_dtype, device="cpu"))
-            self._base.fill(self._held)
-        return self._held[name].data
+            return nf4.dequantize(nf4.quantize(piece.data), len(box[-1]), self._base_dtype).float().contiguous()
+        return piece.data.float()
 
 
 class Merged(Frozen):
     """The base, plus what the adapters add."""
 
-    def _values(self, name: str, rows: range) -> torch.Tensor:
-        lora, shape, values = self.config.lora, self.shapes[name], super()._values(name, rows)
-        a_key, b_key = (f"weights/{matrix}" for matrix in adapter_names(name))
-        if a_key not in self.checkpoint.shapes:
+    def _values(self, name: str, box: Box) -> torch.Tensor:
+        lora, values = self.config.lora, super()._values(name, box)
+        a_name, b_name = adapter_names(name)
+        if f"weights/{a_name}" not in self.checkpoint.shapes:
             return values
-        a, b = Piece.for_rows((lora.rank, shape[1]), range(lora.rank)), Piece.for_rows((shape[0], lora.rank), rows)
-        self.checkpoint.load({a_key: a, b_key: b})
-        return values.addmm_(b.data, a.data, alpha=lora.alpha / lora.rank)
+        *experts, rows, columns = box
+        a = self._trained(a_name, (*experts, range(lora.rank), columns))
+        b = self._trained(b_name, (*experts, rows, range(lora.rank)))
+        return (values.baddbmm_ if experts else values.addmm_)(b, a, alpha=lora.alpha / lora.rank)
 
 
 def run_dtype(checkpoint: Checkpoint) -> torch.dtype:

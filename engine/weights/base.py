@@ -11,7 +11,7 @@ import torch
 from pydantic import ValidationError
 
 from ...models.hf_config import read_hf_config
-from ...models.hf_weights import read_hf_weights, stored_layers, stored_vocab_size
+from ...models.hf_weights import HfWeights
 from ...models.random_weights import draw_weights
 from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Failure, Refusal
@@ -22,7 +22,7 @@ from ..checkpoint.folder import folder_of
 from ..checkpoint.manifest import step_name
 from ..checkpoint.pins import pin
 from ..config.schema import Config, ModelConfig
-from .megatron import is_megatron_checkpoint, megatron_vocab_size, read_megatron_weights
+from .megatron import MegatronWeights, is_megatron_checkpoint
 
 MOST_STAGES = 64
 AVERAGED_ROWS = 8192  # This many are read at a time.
@@ -155,16 +155,15 @@ class Base:
         model, stored = self.model, None
         if self.checkpoint:
             stored = self.checkpoint.shapes.get(f"weights/{EMBEDDING}", (None,))[0]
-        elif model.init == "pretrained":
-            stored = stored_vocab_size(model.hf or "")
         elif model.init != "random":
-            stored = megatron_vocab_size(model.init)
+            stored = self._files.vocab_size
         return max(0, model.vocab_size - (stored or model.vocab_size))
 
     @torch.no_grad()
     def fill(self, pieces: dict[str, Piece]) -> None:
         """A token that the stored weights lack starts at the mean of the others, as in Transformers."""
-        self._check_layers()
+        if refusal := self._dropped_layers:
+            raise refusal
         if not self.added_rows:
             return self._read(pieces)
         known = self.model.vocab_size - self.added_rows
@@ -179,24 +178,27 @@ class Base:
                 piece.data[old:].copy_(stored._mean_row(name)[piece.slices[1]])
 
     @cached_property
-    def _stored_layers(self) -> int:
-        """This is cached, since it opens every file of the weights and a checksum calls `fill` thousands of times."""
-        return stored_layers(self.model.hf or "")
+    def _files(self) -> HfWeights | MegatronWeights:
+        """This is cached, since it lists every tensor and a checksum or an export calls `fill` thousands of times."""
+        model = self.model
+        return HfWeights(model.hf or "", type(model)) if model.init == "pretrained" else MegatronWeights(model.init)
 
-    def _check_layers(self) -> None:
+    @cached_property
+    def _dropped_layers(self) -> Refusal | None:
         """A cut that `config.json` itself makes may be a slip, and nothing else would show it."""
         model, layers, declared = self.model, self.model.num_hidden_layers, None
         if model.init != "pretrained" or self.is_under_adapters or "num_hidden_layers" in model.override:
-            return
-        if (stored := self._stored_layers) <= layers:
-            return
+            return None
+        if not isinstance(self._files, HfWeights) or (stored := self._files.layers) <= layers:
+            return None
         with suppress(Refusal):
             declared = read_hf_config(model.hf or "")["num_hidden_layers"]
-        if declared != stored:
-            raise Refusal(
-                f"the weights of model.hf={model.hf} have {stored} layers, and the model would drop all but {layers}. "
-                f"On the command line, give model.num_hidden_layers={stored}, or ={layers} to cut them."
-            )
+        if declared == stored:
+            return None
+        return Refusal(
+            f"the weights of model.hf={model.hf} have {stored} layers, and the model would drop all but {layers}. "
+            f"On the command line, give model.num_hidden_layers={stored}, or ={layers} to cut them."
+        )
 
     def _check_growth(self, known: int) -> None:
         grows = f"model.vocab_size={self.model.vocab_size} adds {self.added_rows:,} tokens to the weights' {known:,}"
@@ -223,7 +225,5 @@ class Base:
             self.checkpoint.load({f"weights/{name}": piece for name, piece in pieces.items()})
         elif model.init == "random":
             draw_weights(pieces, model.spec.params, model, self.seed, model.init_depth_scaling)
-        elif model.init == "pretrained":
-            read_hf_weights(model.hf or "", pieces, model)
         else:
-            read_megatron_weights(model.init, pieces, model)
+            self._files.read(pieces, model)

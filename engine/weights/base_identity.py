@@ -1,16 +1,16 @@
 """Whether a frozen base is the one that adapters were trained on, wherever and in whatever format it is now."""
 
-import math
 from typing import Any
 
 import xxhash
 
+from ...models.hf_tensors import Box
 from ...parallel_state.errors import Refusal
-from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint
 from ..checkpoint.manifest import step_name
 from ..checkpoint.team import Team
 from .base import Base, base_step
+from .blocks import blocks_of, room_for
 
 PROBED_ROWS = 4
 BLOCK_VALUES = 2**26  # A rank holds this many at a time, in fp32.
@@ -29,7 +29,7 @@ def probe_base(base: Base, adapters: Checkpoint | None) -> str:
     """Returns the fingerprint of a few rows of the first and the last layer. It quickly refuses most other models."""
     ends = "model.layers.0.", f"model.layers.{base.model.num_hidden_layers - 1}."
     pieces = {
-        name: Piece.for_rows(param.shape, range(param.shape[0])[:PROBED_ROWS])
+        name: room_for(_first_rows(param.shape), param.shape)
         for name, param in base.model.spec.linears.items()
         if name.startswith(ends)
     }
@@ -40,19 +40,26 @@ def probe_base(base: Base, adapters: Checkpoint | None) -> str:
     return fingerprint
 
 
+def _first_rows(shape: tuple[int, ...]) -> Box:
+    """Of experts, these are the first rows of the first few."""
+    return (*(range(size)[:PROBED_ROWS] for size in shape[:-1]), range(shape[-1]))
+
+
 def _checksum(base: Base, team: Team) -> str:
     """Checksums every value. The ranks share the reading, and their sum does not depend on who read what."""
-    blocks = []
-    for name, shape in base.model.parameter_shapes().items():
-        rows = max(1, BLOCK_VALUES // math.prod(shape[1:]))
-        blocks += [(name, shape, range(shape[0])[first : first + rows]) for first in range(0, shape[0], rows)]
+    shapes = base.model.parameter_shapes()
+    blocks = [
+        (name, box) for name, shape in shapes.items() for box in blocks_of(tuple(map(range, shape)), BLOCK_VALUES)
+    ]
 
-    def digest(name: str, shape: tuple[int, ...], rows: range) -> int:
-        piece = Piece.for_rows(shape, rows)
+    def digest(name: str, box: Box) -> int:
+        piece = room_for(box, shapes[name])
         base.fill({name: piece})
         team.tick()
-        place = xxhash.xxh3_64_intdigest(f"{name} {rows.start}".encode())
-        return xxhash.xxh3_128_intdigest(piece.data.numpy().data, seed=place)
+        start = ",".join(map(str, piece.offset[:-1] or piece.offset))
+        return xxhash.xxh3_128_intdigest(
+            piece.data.numpy().data, seed=xxhash.xxh3_64_intdigest(f"{name} {start}".encode())
+        )
 
     sums = team.gather(lambda: sum(digest(*block) for block in blocks[team.rank :: team.size]))
     return team.lead(lambda: f"{sum(sums) % 2**128:032x}")

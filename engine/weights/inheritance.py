@@ -8,6 +8,7 @@ from pydantic import BaseModel, SerializeAsAny
 
 from ...models.architecture import Architecture
 from ...models.hf_config import is_multimodal, read_hf_config
+from ...models.hf_weights import untrained_tensors
 from ...models.hub import unpinned
 from ...models.rope import RopeScaling
 from ...parallel_state.errors import Refusal
@@ -23,9 +24,11 @@ from ..data.tokenizer import Tokenizer, keeps_encoding, reachable
 from .base import stored_model
 from .commits import pin_revisions
 from .mathematics import changed_notes, check_same_shapes, continued, kept_notes, left_behind, mathematics
-from .megatron import check_megatron_has, is_megatron_checkpoint
+from .megatron import WITH_EXPERTS, check_megatron_has, is_megatron_checkpoint
 from .megatron_architecture import stored_architecture
 from .model_record import ModelRecord, check_tokenizer_of_format_1, has_record, stored_record
+
+_NOT_IN_TENSORS = ("rope_theta", "rms_norm_eps", "num_experts_per_tok", "norm_topk_prob")
 
 
 class Inherited(NamedTuple):
@@ -149,6 +152,10 @@ def _of_pretrained(config: Config) -> _Taken:
         if is_multimodal(hf):
             taken.notes.append(f"{hf} is multimodal: its vision_tower and multi_modal_projector are left out")
         taken.record = ModelRecord(trained_length=1, earlier_contexts=left_behind(published, config.model))
+    with suppress(Refusal):
+        if left_out := untrained_tensors(hf, type(config.model)):
+            taken.notes.append(f"{hf} has tensors that Ithaca does not train, and leaves out: {', '.join(left_out)}")
+            taken.record = (taken.record or ModelRecord(trained_length=1)).model_copy(update={"left_out": left_out})
     if config.data.tokenizer and (trained := reachable(hf, "model.hf")):
         taken.drops_named_tokenizer = _choose_tokenizer(config, taken.notes, hf, trained, hf, hf) == "weights"
     return taken
@@ -159,7 +166,10 @@ def _of_megatron(config: Config, path: str) -> _Taken:
     check_megatron_has(model, f"Give model.init={path} the model that it was trained as.")
     if stated.get("rope_scaling"):
         stated["rope_scaling"] = RopeScaling.model_validate(stated["rope_scaling"])
-    family = model.replace(model_type=stated.get("model_type", model.model_type))
+    model_type = stated.get("model_type", model.model_type)
+    if model_type in WITH_EXPERTS and model_type != model.model_type:
+        raise Refusal(f"model.model_type is {model.model_type}, but {path} holds a {model_type}. Give the same.")
+    family = model.replace(model_type=model_type)
     trained = whole = family.model_copy(update=stated)
     if "num_hidden_layers" in model.override and (depth := model.num_hidden_layers) < whole.num_hidden_layers:
         kinds = whole.layer_types and whole.layer_types[:depth]
@@ -170,7 +180,8 @@ def _of_megatron(config: Config, path: str) -> _Taken:
     result = continued(model, trained, record, seq_len, seq_len, trains=True)
     taken = _Taken(model=result, notes=kept_notes(model, result, path) + changed_notes(whole, result))
     if "rope_theta" not in stated:
-        if unset := [f"model.{key}" for key in ("rope_theta", "rms_norm_eps") if key not in model.model_fields_set]:
+        unseen = [key for key in _NOT_IN_TENSORS if key in model.family_keys]
+        if unset := [f"model.{key}" for key in unseen if key not in model.model_fields_set]:
             raise Refusal(f"{path} stores no arguments. Set {' and '.join(unset)} to what it was trained with.")
         taken.notes.append(f"{path} stores no arguments, so its heads, RoPE and norms are taken to be those of `model`")
     trained_with = reachable(path, "model.init")  # An export has its run's tokenizer.

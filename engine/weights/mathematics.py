@@ -41,10 +41,17 @@ def check_same_shapes(model: ModelConfig, trained: Architecture, name: str, way_
         raise refusal(key)
     if _tensors(model) != _tensors(trained):
         for key, value in mathematics(model).items():
-            with suppress(ValueError):  # The key may not go with the others.
-                if key in trained.family_keys and _tensors(trained.replace(**{key: value})) != _tensors(trained):
-                    raise refusal(key)
+            if key in trained.family_keys and _reshapes(trained, key, value):
+                raise refusal(key)
         raise Refusal(f"`model` has other tensors than {name} was trained with. {way_out}")
+
+
+def _reshapes(model: Architecture, key: str, value: Any) -> bool:
+    """A value may not go with the other keys, as fewer experts than a token picks. Its tensors are known even so."""
+    for change in (lambda: model.replace(**{key: value}), lambda: model.model_copy(update={key: value})):
+        with suppress(ValueError):
+            return _tensors(change()) != _tensors(model)
+    return False
 
 
 def _resolved(model: Architecture, key: str) -> Any:

@@ -3,13 +3,15 @@
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ...models.architecture import Architecture
+from ...models.ffn.experts import experts_in
 from ...models.hf_weights import check_shapes
-from ...models.spec import EMBEDDING, FINAL_NORM, HEAD
+from ...models.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
 from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..checkpoint.chunks import METADATA, StoredTensor, read_metadata
@@ -34,11 +36,18 @@ _IN_LAYER = {
     "post_attention_layernorm": "mlp.linear_fc1.layer_norm_",
     **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), "mlp.linear_fc1."),
     "mlp.down_proj": "mlp.linear_fc2.",
+    "mlp.gate": "mlp.router.",
+    "mlp.experts.gate_up_proj": "mlp.experts.experts.linear_fc1.",
+    "mlp.experts.down_proj": "mlp.experts.experts.linear_fc2.",
 }
+# The norm before experts has the first name in Megatron's local layers, and the second in Transformer Engine's.
+LOCAL_NORM, ENGINE_NORM = "mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"
+WITH_EXPERTS = ("mixtral", "qwen3_moe")
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", *WITH_EXPERTS)
 
 
 class Span(NamedTuple):
-    """Rows of one of our weights that lie together in one of Megatron's tensors."""
+    """Rows of one of our weights, or all its experts, that lie together in one of Megatron's tensors."""
 
     name: str
     rows: range
@@ -49,13 +58,18 @@ class Span(NamedTuple):
 
 
 def check_megatron_has(model: Architecture, way_out: str) -> None:
-    """Megatron's tensors and arguments are mapped for the layers of Llama and Qwen alone."""
-    plain = (model.replace(model_type=name, hidden_act="silu", sublayers=[]) for name in ("llama", "qwen2", "qwen3"))
-    if not any(each.spec == model.spec for each in plain):
+    """Megatron's tensors and arguments are mapped for the layers of a few families alone."""
+    names = [model.model_type] if model.model_type in WITH_EXPERTS else ["llama", "qwen2", "qwen3"]
+    if not any(model.replace(model_type=name, hidden_act="silu", sublayers=[]).spec == model.spec for name in names):
         raise Refusal(
-            "Megatron's format is read and written for llama, mistral, qwen2 and qwen3, with SwiGLU and their own "
-            f"sublayers, and this {model.model_type} computes something else. {way_out}"
+            f"Megatron's format is read and written for {', '.join(_FAMILIES[:-1])} and {_FAMILIES[-1]}, with SwiGLU "
+            f"and their own sublayers, and this {model.model_type} computes something else. {way_out}"
         )
+
+
+def stacks_layers(model: Architecture) -> bool:
+    """Megatron stacks the layers in one tensor, unless only some of them have experts."""
+    return len(experts_in(model.spec)) in (0, model.num_hidden_layers)
 
 
 def spans(architecture: Architecture, stacked: bool = True) -> Iterator[Span]:
@@ -63,7 +77,8 @@ def spans(architecture: Architecture, stacked: bool = True) -> Iterator[Span]:
         if name in OUTER_KEYS:
             yield Span(name, range(shape[0]), OUTER_KEYS[name], (), 0, shape)
             continue
-        _, _, layer, *path, kind = name.split(".")
+        is_experts = len(shape) == 3
+        _, _, layer, *path, kind = f"{name}{'.weight' * is_experts}".split(".")
         key = f"decoder.layers.{'' if stacked else f'{layer}.'}{_IN_LAYER['.'.join(path)]}{kind}"
         groups, before, group_rows = _fusion(architecture, path[-1], shape[0])
         for group in range(groups):
@@ -92,27 +107,48 @@ def is_megatron_checkpoint(path: str | Path) -> bool:
     )
 
 
-def read_megatron_weights(path: str | Path, pieces: dict[str, Piece], architecture: Architecture) -> None:
-    """Fills `pieces`, whose keys are Hugging Face names. The whole model is checked, so that all ranks refuse alike."""
-    folder = find_iteration(Path(path).expanduser())
-    stored = read_metadata(folder, MODEL_KEYS)
-    all_spans = list(spans(architecture, stacked=not any(key.startswith("decoder.layers.0.") for key in stored)))
-    _check(folder, stored, all_spans, architecture)
-    for span in all_spans:
-        if (piece := pieces.get(span.name)) is None:
-            continue
-        own = piece.ranges[0]
-        if rows := range(max(own.start, span.rows.start), min(own.stop, span.rows.stop)):
-            data = piece.data.detach()[rows.start - own.start : rows.stop - own.start]
-            offset = (*span.layer, span.first_row + rows.start - span.rows.start, *piece.offset[1:])
-            tensor = stored[span.key]
-            fill(Piece(data[None] if span.layer else data, offset, tensor.shape), tensor, folder)
+class MegatronWeights:
+    """The weights in a checkpoint or a Megatron-LM folder. Its index is read once, however often they are."""
 
+    def __init__(self, path: str | Path) -> None:
+        self._folder = find_iteration(Path(path).expanduser())
+        stored = read_metadata(self._folder, MODEL_KEYS)
+        self._stored = {key.replace(ENGINE_NORM, LOCAL_NORM): tensor for key, tensor in stored.items()}
+        self._spans: dict[ModelSpec, dict[str, list[Span]]] = {}
+        self._layers: dict[tuple[str, tuple[int, ...]], StoredTensor] = {}
+        embedding = stored.get(OUTER_KEYS[EMBEDDING])
+        self.vocab_size = embedding.shape[0] if embedding and embedding.shape else None  # It includes any padding.
 
-def megatron_vocab_size(path: str | Path) -> int | None:
-    """Returns the rows of the stored embedding, which include Megatron's padding."""
-    stored = read_metadata(find_iteration(Path(path).expanduser()), re.escape(OUTER_KEYS[EMBEDDING]))
-    return next((tensor.shape[0] for tensor in stored.values() if tensor.shape), None)
+    def read(self, pieces: dict[str, Piece], model: Architecture) -> None:
+        """Fills `pieces`, whose keys are Hugging Face names. The whole model is checked, so all ranks refuse alike."""
+        if (spec := model.spec) not in self._spans:
+            self._spans[spec] = self._match(model)
+        for name, piece in pieces.items():
+            for span in self._spans[spec][name]:
+                own = piece.ranges[0]
+                if rows := range(max(own.start, span.rows.start), min(own.stop, span.rows.stop)):
+                    data = piece.data.detach()[rows.start - own.start : rows.stop - own.start]
+                    offset = (*span.layer, span.first_row + rows.start - span.rows.start, *piece.offset[1:])
+                    tensor = self._of_layer(span)
+                    fill(Piece(data[None] if span.layer else data, offset, tensor.shape), tensor, self._folder)
+
+    def _match(self, model: Architecture) -> dict[str, list[Span]]:
+        all_spans = list(spans(model, stacked=not any(key.startswith("decoder.layers.0.") for key in self._stored)))
+        _check(self._folder, self._stored, all_spans, model)
+        by_name = defaultdict(list)
+        for span in all_spans:
+            by_name[span.name].append(span)
+        return dict(by_name)
+
+    def _of_layer(self, span: Span) -> StoredTensor:
+        """Keeps the chunks of the span's layer, since stacked experts have tens of thousands to search."""
+        if not span.layer:
+            return self._stored[span.key]
+        if (place := (span.key, span.layer)) not in self._layers:
+            shape, chunks = self._stored[span.key]
+            own = [chunk for chunk in chunks if 0 <= span.layer[0] - chunk.offset[0] < chunk.shape[0]]
+            self._layers[place] = StoredTensor(shape, own)
+        return self._layers[place]
 
 
 def find_iteration(folder: Path) -> Path:

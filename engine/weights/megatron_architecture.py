@@ -18,7 +18,7 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..checkpoint.chunks import find_object, read_metadata, read_object
 from ..checkpoint.files import CorruptCheckpoint
-from .megatron import COMMON, GPT_MODEL, MODEL_KEYS, OUTER_KEYS, find_iteration
+from .megatron import COMMON, GPT_MODEL, MODEL_KEYS, OUTER_KEYS, WITH_EXPERTS, find_iteration
 from .megatron_arguments import TRAINING_NAMES
 
 _MAX_BYTES = 2**22
@@ -45,9 +45,19 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("apply_layernorm_1p", "layernorm_zero_centered_gamma", "rotary_interleaved"), (0,)),
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "attention_output_gate", "qk_l2_norm"), (0,)),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "glu_linear_offset", "use_mup"), (0,)),
-    **dict.fromkeys(("multi_latent_attention", "num_experts", "num_moe_experts", "no_rope_freq"), (0,)),
+    **dict.fromkeys(("multi_latent_attention", "no_rope_freq"), (0,)),
     **dict.fromkeys(("quick_geglu", "squared_relu", "enable_mhc_connections", "is_hybrid_model"), (0,)),
 }
+_SUPPORTED_ROUTING: dict[str, tuple[Any, ...]] = {
+    "moe_router_score_function": ("softmax",),
+    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
+    "moe_router_topk_scaling_factor": (0, 1),
+    **dict.fromkeys(("moe_expert_capacity_factor", "moe_latent_size"), ()),
+    **dict.fromkeys(("moe_router_enable_expert_bias", "moe_router_force_load_balancing"), (0,)),
+    **dict.fromkeys(("moe_router_group_topk", "moe_router_topk_limited_devices"), (0,)),
+    **dict.fromkeys(("moe_shared_expert_intermediate_size", "moe_apply_probs_on_input"), (0,)),
+}
+_DENSE_DOWN, _EXPERTS_DOWN = "mlp.linear_fc2.weight", "mlp.experts.experts.linear_fc2.weight"
 
 
 def stored_architecture(path: str | Path) -> dict[str, Any]:
@@ -58,10 +68,13 @@ def stored_architecture(path: str | Path) -> dict[str, Any]:
         arguments = {_CORE_NAMES.get(key, key): value for key, value in _arguments(folder).items() if value is not None}
         if arguments:
             _refuse_unsupported(folder, arguments)
+            fields |= _routing(folder, arguments, fields.get("model_type"))
             fields |= {field: arguments[key] for key, field in _FIELDS.items() if key in arguments}
             fields |= {"rope_scaling": _rope_scaling(folder, arguments)}
             fields |= _windows(folder, arguments, fields["num_hidden_layers"])
-        checked = Architecture.model_validate({"vocab_size": 1, "num_attention_heads": 1} | fields)
+        unstated = {"vocab_size": 1, "num_attention_heads": 1, "intermediate_size": 1}
+        unstated |= {"num_experts_per_tok": 1} if fields.get("model_type") in WITH_EXPERTS else {}
+        checked = Architecture.model_validate(unstated | fields)
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
@@ -72,26 +85,48 @@ def stored_architecture(path: str | Path) -> dict[str, Any]:
 
 
 def _from_tensors(folder: Path) -> dict[str, Any]:
-    shapes, apart = {}, set()
+    shapes, apart, dense = {}, set(), []
     for key, tensor in read_metadata(folder, MODEL_KEYS).items():
-        if layer := re.match(r"decoder\.layers\.(\d{1,9})\.", key):
+        if layer := re.match(r"decoder\.layers\.(\d{1,9})\.(.*)", key):
             apart.add(int(layer[1]))
+            dense += [int(layer[1])] * (layer[2] == _DENSE_DOWN)
         shapes[re.sub(r"^decoder\.layers\.(\d+\.)?", "", key)] = tensor.shape
-    down = shapes.get("mlp.linear_fc2.weight", ())
-    if len(down) != (2 if apart else 3) or OUTER_KEYS[EMBEDDING] not in shapes:
-        raise Refusal(f"{folder} lacks the embedding or the MLP of a dense GPTModel, which is all that Ithaca reads")
+    stack = 0 if apart else 1  # So many axes come before a layer's own.
+    mlp, experts = shapes.get(_DENSE_DOWN, ()), shapes.get(_EXPERTS_DOWN, ())
+    down = experts or mlp
+    if len(down) != stack + 2 + bool(experts) or len(mlp) not in (0, stack + 2) or OUTER_KEYS[EMBEDDING] not in shapes:
+        raise Refusal(f"{folder} lacks the embedding, or the MLP or experts, of a GPTModel, which is all Ithaca reads")
     fields: dict[str, Any] = {
         "num_hidden_layers": max(apart) + 1 if apart else down[0],
         "hidden_size": down[-2],
-        "intermediate_size": down[-1],
         "tie_word_embeddings": OUTER_KEYS[HEAD] not in shapes,
         "attention_bias": "self_attention.linear_proj.bias" in shapes,
-        "mlp_bias": "mlp.linear_fc2.bias" in shapes,
+        "mlp_bias": any(key.endswith("linear_fc2.bias") for key in shapes),
     }
-    if "self_attention.q_layernorm.weight" in shapes:
+    fields |= {"intermediate_size": mlp[-1]} if mlp else {}
+    has_qk_norm = "self_attention.q_layernorm.weight" in shapes
+    if experts and has_qk_norm:
+        fields |= {"model_type": "qwen3_moe", "num_experts": experts[-3], "moe_intermediate_size": experts[-1]}
+        fields |= {"decoder_sparse_step": 1, "mlp_only_layers": sorted(dense)}
+    elif experts and mlp:
+        raise Refusal(f"{folder} has dense layers among experts, and no QK norms, so it is no qwen3_moe or mixtral")
+    elif experts:
+        fields |= {"model_type": "mixtral", "num_local_experts": experts[-3], "intermediate_size": experts[-1]}
+    elif has_qk_norm:
         fields["model_type"] = "qwen3"
     elif "self_attention.linear_qkv.bias" in shapes and not fields["attention_bias"]:
         fields["model_type"] = "qwen2"
+    return fields
+
+
+def _routing(folder: Path, arguments: dict[str, Any], model_type: str | None) -> dict[str, Any]:
+    if model_type not in WITH_EXPERTS:
+        return {}
+    _refuse_others(folder, arguments, _SUPPORTED_ROUTING)
+    fields = {"num_experts_per_tok": arguments.get("moe_router_topk", 2)}
+    if model_type == "qwen3_moe":
+        return fields | {"norm_topk_prob": not arguments.get("moe_router_pre_softmax")}
+    _refuse_others(folder, arguments, {"moe_router_pre_softmax": (0,)})
     return fields
 
 
@@ -128,15 +163,19 @@ def _lacking(folder: Path, arguments: dict[str, Any], *keys: str) -> Refusal:
     stated = " and ".join(f"{key}={reprlib.repr(arguments[key])}" for key in keys)
     return Refusal(
         f"{folder} was trained with {stated}, which Ithaca does not have, so its weights would compute something else "
-        "here; give model.init a dense model with RMSNorm, SwiGLU and RoPE as Llama has them"
+        "here; give model.init a model with Llama's RMSNorm, SwiGLU and RoPE, and any experts routed as Qwen3's are"
     )
 
 
-def _refuse_unsupported(folder: Path, arguments: dict[str, Any]) -> None:
-    for key, supported in _SUPPORTED.items():
+def _refuse_others(folder: Path, arguments: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
+    for key, values in supported.items():
         value = arguments.get(key)
-        if value is not None and any(each not in supported for each in (value if isinstance(value, list) else [value])):
+        if value is not None and any(each not in values for each in (value if isinstance(value, list) else [value])):
             raise _lacking(folder, arguments, key)
+
+
+def _refuse_unsupported(folder: Path, arguments: dict[str, Any]) -> None:
+    _refuse_others(folder, arguments, _SUPPORTED)
     if scale := arguments.get("softmax_scale"):
         head_size = arguments.get("kv_channels") or arguments["hidden_size"] // arguments["num_attention_heads"]
         if not math.isclose(scale, head_size**-0.5, rel_tol=1e-6):

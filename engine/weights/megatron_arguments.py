@@ -4,13 +4,15 @@ import math
 from typing import Any
 
 from ...models.architecture import Architecture
+from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import attentions
 from ...parallel_state.errors import Refusal
-from .megatron import check_megatron_has
+from .megatron import check_megatron_has, stacks_layers
 
 # Megatron-LM's names for what megatron-core calls otherwise.
 TRAINING_NAMES = {
     "layernorm_epsilon": "norm_epsilon",
+    "num_moe_experts": "num_experts",
     "rope_scaling": "use_rope_scaling",
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "max_sequence_length": "max_position_embeddings",
@@ -53,6 +55,7 @@ def model_arguments(model: Architecture, trained_length: int = 0) -> dict[str, A
     windows = [model.window(layer) for layer in range(model.num_hidden_layers)]
     if window := next(filter(None, windows), None):
         config |= {"window_size": [window - 1, 0], "window_attn_skip_freq": [int(bool(each)) for each in windows]}
+    config |= _expert_arguments(model)
     rope, attributes = _rope_arguments(model)
     gpt = {
         "vocab_size": model.vocab_size,
@@ -62,6 +65,27 @@ def model_arguments(model: Architecture, trained_length: int = 0) -> dict[str, A
         "rotary_base": model.rope_theta,
     }
     return {"TransformerConfig": config, "config_attributes": attributes, "GPTModel": gpt | rope}
+
+
+def _expert_arguments(model: Architecture) -> dict[str, Any]:
+    """A softmax after the top k, Megatron's default, equals one before it whose top k are divided by their sum."""
+    if not (by_layer := experts_in(model.spec)):
+        return {}
+    [experts, *_] = by_layer.values()
+    if experts.top_k == 1 and experts.normalises:
+        raise Refusal(
+            "megatron-core refuses model.num_experts_per_tok=1 with normalised weights, which are then all 1; "
+            "use --format hf"
+        )
+    arguments = {
+        "num_moe_experts": experts.count,
+        "moe_ffn_hidden_size": experts.width,
+        "moe_router_topk": experts.top_k,
+        "moe_router_pre_softmax": not experts.normalises,
+        "moe_router_dtype": "fp32",
+    }
+    pattern = [int(layer in by_layer) for layer in range(model.num_hidden_layers)]
+    return arguments | ({} if stacks_layers(model) else {"moe_layer_freq": pattern})
 
 
 def _rope_arguments(model: Architecture) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -59,6 +59,8 @@ class ModelRecord(BaseModel):
     """The BOS and EOS of the last stage that trained on documents."""
     chat: ChatFormat | None = None
     """The template of the last stage that trained on conversations."""
+    left_out: list[str] = []
+    """The tensors of the pretrained model that Ithaca does not train, and so that no checkpoint has."""
     tokenizer_files: dict[str, bytes] = Field(default={}, exclude=True)
     """There are none for `bytes`, or if the tokenizer was out of reach."""
 

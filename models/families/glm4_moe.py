@@ -78,14 +78,20 @@ class Glm4Moe(Mixture):
     default_balance = Balance(aux_loss=0.0001, bias_rate=0.001)
     hf_defaults = {"vocab_size": 151552, "hidden_size": 4096, "intermediate_size": 10944, "num_hidden_layers": 46}
     hf_defaults |= {"num_attention_heads": 96, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "attention_bias": False}
+    hf_untrained = {"eh_proj.weight": "multi-token prediction: enorm, hnorm, eh_proj and a block"}
 
     @classmethod
     def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:
         given, key = dict(renamed(given, "num_local_experts", "n_routed_experts")), "partial_rotary_factor"
-        for name in "rope_parameters", "rope_scaling":  # As in Transformers, its value in there wins.
-            if isinstance(rope := given.get(name), dict) and key in rope:
-                given |= {key: rope[key], name: {other: value for other, value in rope.items() if other != key}}
-        return super().from_hf(given)
+        name = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
+        if isinstance(rope := given.get(name), dict) and key in rope:  # As in Transformers, its value in there wins.
+            given |= {key: rope[key], name: {other: value for other, value in rope.items() if other != key}}
+        if key in given and given[key] is None:  # Transformers takes its default only if the key is absent.
+            given[key] = 1.0
+        routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}  # These are DeepSeek's words for its own.
+        return super().from_hf(
+            {other: value for other, value in given.items() if (other, value) not in routing.items()}
+        )
 
     def to_hf(self) -> dict[str, Any]:
         return super().to_hf() | {"num_nextn_predict_layers": 0}

@@ -3,9 +3,10 @@
 from typing import Any
 
 from ..ffn.experts import Balance, Experts
+from ..hf_tensors import WeightPart, by_expert
 from ..mixture import ExpertCount, Mixture, renamed
 from ..settings import register
-from ..spec import Layer
+from ..spec import Layer, Shape
 
 
 @register("mixtral")
@@ -33,3 +34,7 @@ class Mixtral(Mixture):
 
     def to_hf(self) -> dict[str, Any]:
         return super().to_hf() | {"sliding_window": self.window(0)}
+
+    def hf_tensors(self, weight: str, shape: Shape) -> dict[str, WeightPart]:
+        tensors = by_expert(weight, shape, linears=("w1", "w3", "w2"))
+        return {name.replace(".mlp.", ".block_sparse_moe."): part for name, part in tensors.items()}

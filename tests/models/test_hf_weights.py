@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from ithaca.models.architecture import Architecture
-from ithaca.models.hf_weights import read_hf_weights
+from ithaca.models.hf_weights import HfWeights
 from ithaca.parallel_state.errors import Refusal
 from ithaca.parallel_state.pieces import Piece
 from tests.engine.checkpoint.helpers import MODEL, blank, cut
@@ -23,7 +23,8 @@ def weights_of(**changes):
 def read(folder, **changes):
     architecture = Architecture(**MODEL | changes)
     tensors = {name: torch.full(shape, math.nan) for name, shape in architecture.parameter_shapes().items()}
-    read_hf_weights(str(folder), {name: Piece.whole(tensor) for name, tensor in tensors.items()}, architecture)
+    pieces = {name: Piece.whole(tensor) for name, tensor in tensors.items()}
+    HfWeights(str(folder), type(architecture)).read(pieces, architecture)
     return {name: tensor.bfloat16() for name, tensor in tensors.items()}
 
 
@@ -40,7 +41,7 @@ def test_each_rank_gets_its_boxes(tmp_path, sharded):
     save_sharded(weights, tmp_path) if sharded else save_file(weights, tmp_path / "model.safetensors")
     for rank in range(12):
         pieces = blank(cut({name: w.float() for name, w in weights.items()}, tp=2, pp=2, rank=rank, world=12))
-        read_hf_weights(str(tmp_path), pieces, Architecture(**MODEL))
+        HfWeights(str(tmp_path), Architecture).read(pieces, Architecture(**MODEL))
         for name, piece in pieces.items():
             assert torch.equal(piece.data, weights[name][piece.slices].float())
 

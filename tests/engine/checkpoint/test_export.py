@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 from ithaca.engine.checkpoint import chunks
 from ithaca.engine.config.schema import ModelConfig
 from ithaca.engine.export.weights import ExportedWeights
-from ithaca.engine.weights.megatron import is_megatron_checkpoint, read_megatron_weights
+from ithaca.engine.weights.megatron import MegatronWeights, is_megatron_checkpoint
 from ithaca.engine.weights.megatron_arguments import model_arguments
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.tools.cli import export
@@ -179,7 +179,7 @@ def read_whole_model(path, model):
     architecture = ModelConfig(**model)
     whole = {name: torch.full(shape, torch.nan) for name, shape in architecture.parameter_shapes().items()}
     for rank in range(6):
-        read_megatron_weights(path, pieces := blank(cut(whole, tp=2, rank=rank, world=6)), architecture)
+        MegatronWeights(path).read(pieces := blank(cut(whole, tp=2, rank=rank, world=6)), architecture)
         for name, piece in pieces.items():
             whole[name][piece.slices] = piece.data
     return whole
