@@ -65,7 +65,7 @@ class HfWeights:
         for weight, piece in pieces.items():
             wanted = piece.ranges
             for tensor, part in parts[weight]:
-                if all(common := list(map(overlap, wanted, part.box))):
+                if all(common := [overlap(own, span) for own, span in zip(wanted, part.box, strict=True)]):
                     slices = tuple(map(within, common, part.box))[-len(part.shape) :]
                     by_file[tensor.file].append((piece.data[tuple(map(within, common, wanted))], tensor.name, slices))
         for file, reads in by_file.items():
