@@ -11,6 +11,7 @@ from functools import cache, partial
 from itertools import chain
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..parallel_state.errors import Failure
@@ -18,6 +19,7 @@ from .attention.kernels import Kernel, Needs, candidates
 from .attention.kernels.interface import segments
 from .attention.masks import Mask
 from .ops import fp8
+from .ops.grouped import Groups, cast_matrices
 from .ops.main_grad import add_product
 from .ops.norms import rms_norm
 
@@ -146,6 +148,33 @@ def self_test_fp8(backend: str, device: torch.device, dtype: torch.dtype) -> str
             yield "the sum of the weight's gradients", total[: len(weight), : x.shape[1]], terms * expected
 
     return verdict(f"FP8 by {backend}", comparisons(), TOLERANCE[torch.bfloat16])
+
+
+def self_test_experts(backend: str, device: torch.device, dtype: torch.dtype, plays_gpu: bool = False) -> str | None:
+    """`backend` is FP8's. The groups are uneven and some are empty, and the operands lie on FP8's grid."""
+
+    def comparisons() -> Iterator[Comparison]:
+        sizes, normal = [0, 37, 1, 0, 150, 0], normal_numbers(torch.device("cpu"), torch.float32)
+        shapes = (sum(sizes), 80), (len(sizes), 48, 80), (sum(sizes), 48)
+        x, weight, grad = (normal(*shape).to(torch.float8_e5m2).to(device, dtype) for shape in shapes)
+        owners = torch.tensor(sizes, device="cpu")
+        own = (
+            F.one_hot(torch.arange(len(sizes), device="cpu").repeat_interleave(owners), len(sizes)).to(device).double()
+        )
+        groups = Groups(sizes, device, plays_gpu)
+        for what, rows, matrices in ("the output", x, weight), ("the input's gradient", grad, weight.mT):
+            expected = torch.einsum("rg,ri,goi->ro", own, rows.double(), matrices.double())
+            if backend == "off":
+                yield what, groups.multiply(rows, matrices.mT), expected
+            else:
+                yield what, groups.multiply_fp8(rows, cast_matrices(matrices), backend), expected
+        total = torch.full(weight.shape, torch.nan, dtype=torch.float32, device=device)
+        for terms in 1, 2:
+            groups.add_gradient(total, terms == 1, grad, x)
+            yield "the weights' gradient", total, terms * torch.einsum("rg,ro,ri->goi", own, grad.double(), x.double())
+
+    name = "The experts' grouped matmul" + " in FP8" * (backend != "off")
+    return verdict(name, comparisons(), TOLERANCE[dtype if backend == "off" else torch.bfloat16])
 
 
 def self_test_norm(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:

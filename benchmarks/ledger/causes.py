@@ -13,6 +13,8 @@ COLLECTIVES = {
     "engine/runtime/sharding:": "FSDP's collectives",
     "models/attention/ulysses:": "the all-to-all",
     "models/attention/ring:": "the ring's collectives",
+    "models/experts/exchange:": "the experts' exchange",
+    "models/experts/feeding:_loads": "the experts' exchange",
     "models/": "tp's collectives",
     "pipelining:": "the pipeline's sends",
     "engine/": "the step's totals",
@@ -25,7 +27,14 @@ OTHERS = {
     "models/ops/fp8:": "FP8's casts",
     "models/ops/fp8_matmuls:_forward": RECOMPUTATION,
     "models/ops/fp8_matmuls:_add_to_main_grad": "summing gradients",
-    "models/block:after_mixing": FUSED,
+    "models/ops/grouped:add_gradient": "summing gradients",
+    "models/ops/grouped:": "FP8's casts",
+    "models/experts/permutation:": "the experts' permutations",
+    "models/experts/local:_gated": FUSED,
+    "models/experts/feeding:before_experts": FUSED,
+    "models/experts/routed:": "the experts' permutations",
+    "models/experts/feeding:": "routing",
+    "models/ffn/feeding:after_mixing": FUSED,
     "models/execution:_both_ways": FUSED,
     "models/mixers/softmax_inputs:": FUSED,
     "models/ops/rotary:": FUSED,
@@ -38,6 +47,7 @@ OTHERS = {
     "models/embedding:": HEAD,
     "models/parameters:": "slicing weights",
     "engine/runtime/gradients:": UPDATE,
+    "engine/runtime/balancer:": "routing",
     "engine/optim/": UPDATE,
 }
 
@@ -58,5 +68,7 @@ def cause_of(launch: Launch) -> str:
 def _is_repeated(launch: Launch) -> bool:
     """A forward operator, in the backward pass of a recomputed block. Compiled with that, it has no node of its own."""
     node = next((frame for frame in launch.stack if frame.startswith("autograd:")), None)
+    if "models/experts/local:backward" in launch.stack:
+        return "models/experts/local:forward" in launch.stack
     operators = (frame for frame in launch.stack if frame.startswith(("models/ops/", "models/attention/")))
     return node == "autograd:_RecomputedBackward" and not any(frame.endswith("backward") for frame in operators)

@@ -17,7 +17,8 @@ def _attention_text(on_flash2: bool) -> str:
 
 
 STATED = (
-    f"matmuls {H100.matmul_flops('bf16') / 1e12:.0f} TFLOP/s, or {H100.matmul_flops('fp8') / 1e12:,.0f} in FP8; "
+    f"matmuls {H100.matmul_flops('bf16') / 1e12:.0f} TFLOP/s, or {H100.matmul_flops('fp8') / 1e12:,.0f} in FP8, "
+    f"and {H100.grouped_matmul_share:g} of that if grouped; "
     f"attention {_attention_text(False)}, or {_attention_text(True)} by FlashAttention 2; "
     f"memory {H100.memory_bytes_per_s / 1e9:,.0f} GB/s, NVLink {NVLINK_GB_PER_S:.0f}, network {NETWORK_GB_PER_S:g}, "
     f"host {HOST_GB_PER_S:g}"
@@ -29,7 +30,8 @@ def device_seconds(work: Work) -> float:
     busy_share = min(1, work.blocks / MULTIPROCESSORS) if work.blocks else 1
     in_memory, rate = work.bytes / (H100.memory_bytes_per_s * busy_share), math.inf
     if work.kind == "matmul":
-        rate = H100.matmul_flops(work.unit)
+        dtype = work.unit.removeprefix("grouped ")
+        rate = H100.matmul_flops(dtype) if dtype == work.unit else H100.grouped_matmul_flops(dtype)
     elif work.kind == "attention":
         rate = float(H100.attention_flops("bf16", max(work.keys, 1), on_flash2=work.unit == "flash2"))
     return max(in_memory, work.flops / rate, LEAST_KERNEL_S)

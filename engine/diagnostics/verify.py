@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ...models.attention.kernels import choose_kernel
-from ...models.batch import MicroBatch
+from ...models.batch import MicroBatch, StepBalance
 from ...models.decoder import Decoder
 from ...models.execution import Execution
+from ...models.ffn.experts import experts_in
 from ...models.memory import MemoryOptions
 from ...models.ops.compiling import backward_in_this_thread
 from ...models.random_weights import draw_weights
@@ -37,12 +38,14 @@ from ..runtime.trainer import Trainer
 from ..weights.inheritance import inherit
 from ..weights.source import ResumeSource
 from .cut import cut_to_fit
+from .picks import Picks, ask_for_picks, differing_share, recorded_picks
 from .updates import update_errors
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4  # They hold in fp32.
 ALLOWANCE = 2  # In bf16 or FP8, the error may be this many times one rank's own error against fp32.
 STANDARD_ERRORS = 2  # The loss may be off by this many, since one rank's own error can be small by luck.
 BF16_ROUNDING, FP8_ROUNDING = 2**-8, 2**-4
+PICKS, PICKS_TOLERANCE = "the share of tokens with other experts", 1e-3  # In fp32, near ties are far rarer than that.
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Result:
     grads: dict[str, Tensor]
     loss_by_id: Tensor | None = None  # Row 0 shares the loss out by input token, and row 1 by target.
     update_errors: dict[str, float] = field(default_factory=dict)
+    picks: Picks = field(default_factory=dict)
 
     def errors(self, reference: "Result") -> dict[str, float]:
         """Returns the loss's absolute error, then each gradient's relative one."""
@@ -95,19 +99,25 @@ def verify(config: Config, job: Job) -> None:
             torch.cuda.empty_cache()  # Rank 0 may share this GPU.
         if job.rank:
             return
-        reference = _on_one_rank(resume_source, samples, runtime, job, as_the_run=False)
+        reference = _on_one_rank(resume_source, samples, runtime, job, result.picks, as_the_run=False)
         errors = result.errors(reference)
         limits = dict.fromkeys(errors, GRADIENT_TOLERANCE) | {"loss": LOSS_TOLERANCE}
-        precision = _precision(runtime)
+        precision, picks_limit = _precision(runtime), PICKS_TOLERANCE
         if precision != "fp32":
-            rounded = _on_one_rank(resume_source, samples, runtime, job, as_the_run=True)
+            rounded = _on_one_rank(resume_source, samples, runtime, job, result.picks, as_the_run=True)
             yardstick = rounded.errors(reference)
             rounding = BF16_ROUNDING if runtime.backends.fp8 == "off" else FP8_ROUNDING
             if_independent = rounding * reference.loss / math.sqrt(small.step_tokens)
             loss_floor = max(if_independent, STANDARD_ERRORS * rounded.standard_error(reference))
             limits = _rounded_limits(yardstick, reference, loss_floor)
             say(f"The yardstick, one rank in {precision} against fp32: {_worst(yardstick)}")
+            if result.picks:  # A count of rare events has a deviation of its root.
+                share, cases = differing_share(rounded.picks, reference.picks), len(result.picks) * small.step_tokens
+                picks_limit += ALLOWANCE * (share + STANDARD_ERRORS * math.sqrt(share * cases + 1) / cases)
     say(f"{runtime.groups.layout} in {precision} against one rank in fp32: {_worst(errors)}")
+    if result.picks:
+        errors[PICKS], limits[PICKS] = differing_share(result.picks, reference.picks), picks_limit
+        say(f"One rank used this layout's experts. By itself it picks others for {errors[PICKS]:.2%} of the tokens.")
     if updates := result.update_errors:
         say(f"{config.optimizer.name} against one rank: the worst update differs by {max(updates.values()):.1e}")
         errors |= updates
@@ -136,11 +146,14 @@ def _on_the_layout(resume_source: ResumeSource, samples: SampleSource, runtime: 
     trainer, groups = Trainer(resume_source.config, runtime, lambda: _beat(job)), runtime.groups
     resume_source.load_weights(trainer)
     _stir_adapters(resume_source.config, trainer.weight_pieces())
-    totals = trainer.compute_gradients(trainer.batcher(samples, 0))
+    batch, routes = trainer.batcher(samples, 0), bool(experts_in(resume_source.config.model.spec))
+    if routes:
+        ask_for_picks(batch, resume_source.config, groups)
+    totals = trainer.compute_gradients(batch)
 
     def on_rank_0(pieces: dict[str, Piece]) -> dict[str, Tensor]:
         wholes = {}
-        for name, shape in resume_source.config.trained_shapes().items():
+        for name, shape in ((name, each.shape) for name, each in trainer.params.items() if each.has_gradient):
             whole, held = torch.zeros(shape, device=job.device), torch.zeros(1, dtype=torch.int64, device=job.device)
             if piece := pieces.get(name):
                 whole[piece.slices] = piece.data
@@ -153,13 +166,14 @@ def _on_the_layout(resume_source: ResumeSource, samples: SampleSource, runtime: 
         return wholes
 
     result = Result(totals.loss, on_rank_0(trainer.gradient_pieces()))
+    result.picks = recorded_picks(batch, resume_source.config, groups)
     if resume_source.config.optimizer.name != "adamw":  # AdamW has a self-test, and no element depends on another.
         result.update_errors = update_errors(trainer, result.grads, on_rank_0)
     return result
 
 
 def _on_one_rank(
-    resume_source: ResumeSource, samples: SampleSource, runtime: Runtime, job: Job, as_the_run: bool
+    resume_source: ResumeSource, samples: SampleSource, runtime: Runtime, job: Job, picks: Picks, as_the_run: bool
 ) -> Result:
     """Computes with no process group, FSDP, recomputation or compiler, in the run's precision or else in fp32."""
     dtype = runtime.execution.dtype if as_the_run else torch.float32
@@ -176,18 +190,25 @@ def _on_one_rank(
     if model.tied and model.lm_head and model.embed_tokens:  # Leaving the meta device unties plain parameters.
         model.lm_head.weight = model.embed_tokens.weight
     trained = config.trained_shapes()
-    pieces = {name: Piece.whole(weight.detach()) for name, weight in model.named_weights().items()}
+    held = model.named_weights() | model.named_routing_biases()
+    pieces = {name: Piece.whole(weight.detach()) for name, weight in held.items()}
     if config.lora.rank:
         resume_source.base.fill({name: piece for name, piece in pieces.items() if name not in trained})
         fill_packed(model, runtime.execution.dtype, resume_source.base.fill)
     resume_source.fill_weights({name: pieces[name] for name in trained})
     _stir_adapters(config, pieces)
-    weights = {name: weight for name, weight in model.to(dtype).named_weights().items() if name in trained}
-    batches = Batcher(config, groups)(samples, 0).micro_batches
-    count = max(1, sum(batch.target_count for batch in batches))
+    for weight in model.parameters():  # Routing biases stay in fp32.
+        weight.data = weight.data.to(dtype)
+    weights = {name: weight for name, weight in model.named_weights().items() if name in trained}
+    step = Batcher(config, groups)(samples, 0)
+    batches, routed = step.micro_batches, max(1, sum(batch.routed_count for batch in step.micro_batches))
+    count, balance = max(1, sum(batch.target_count for batch in batches)), None
+    if picks:
+        ask_for_picks(step, config, groups, picks)
+        balance = StepBalance(torch.tensor(1 / routed, device=job.device), {})
     result = Result(0.0, {name: torch.zeros(weight.shape) for name, weight in weights.items()})
     for batch in batches:
-        batch = batch.to(job.device, torch.tensor(1 / count, device=job.device))
+        batch = batch.to(job.device, torch.tensor(1 / count, device=job.device), balance)
         objective = model(None, batch)
         with backward_in_this_thread():
             grads = torch.autograd.grad(objective, list(weights.values()))
@@ -196,6 +217,9 @@ def _on_one_rank(
         del grads  # They must go before the next micro-batch makes its own.
         result.loss += batch.sums["loss"].item() / count
         _beat(job)
+    if picks:
+        result.picks = recorded_picks(step, config, groups)
+        ask_for_picks(step, config, groups, picks)
     if _precision(runtime) != "fp32":
         result.loss_by_id = _loss_by_id(model, batches, config.model.vocab_size, job) / count
     return result

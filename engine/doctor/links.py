@@ -47,6 +47,8 @@ def measure_axes(groups: ProcessGroupManager, ring_mode: str, job: Job) -> list[
         "sp": (groups.sp, ("all-to-all",)),
         "ring": (groups.ring, ("send",) if ring_mode == "p2p" else gathering),
         f"FSDP ({shard_axis})": (groups.shard, gathering),
+        "ep": (groups.ep, ("all-to-all",)),
+        "FSDP (experts)": (groups.expert_shard, gathering),
         "replicas": (groups.replicas, ("all-reduce",)),
         "pp": (groups.pp, ("send",)),
     }

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from ...models.memory import LOSS_BANDS, MOST_LOGITS, MOST_SCORES
 from .block import BlockWork, HeadCounts, Linears
+from .experts import ExpertWork
 from .work import NF4_BYTES, Work
 
 MULTIPROCESSORS = 132  # An H100 has this many.
@@ -60,6 +61,9 @@ class Activations(_Stream):
         # An FP8 copy takes this share of its original. A rehearsal on fake tensors leaves FP8 out.
         self._fp8 = (work.config.kernels.fp8 != "off" and work.device != "fake") / work.value_bytes
         self._saves_fp8 = bool(self._fp8) and not work.adapted
+        self._experts = (
+            [ExpertWork(work, block, block.experts, each) for each in (False, True)] if block.experts else []
+        )
         self._mixed_copy = feature * block.mixer_out.features * self._saves_fp8  # The mixer keeps the original.
 
     @cached_property
@@ -72,7 +76,7 @@ class Activations(_Stream):
         # Each further group casts the normalised stream anew.
         casts = (overlapped.groups - 1) * self._x * self._fp8 * (self._saves_fp8 and self._work.layout.tp == 1)
         attention = 2 * q + 2 * kv + self._lse(q) + exchanged + casts
-        return self._saved_before(heads.projected) + attention + self._saved_after()
+        return self._saved_before(heads.projected) + attention + self._saved_after() + self._routed(0)
 
     def saved_recomputed(self, with_attention: bool) -> float:
         out = self._on_tokens(self._grouped.projected)[0]
@@ -83,10 +87,11 @@ class Activations(_Stream):
         heads = self._ungrouped
         q, kv = self._on_heads(heads.attended)
         before = self._saved_before(heads.projected) + self._x
-        below_mlp = self.saved_whole - self._saved_after()
+        below_mlp = self.saved_whole - self._saved_after() - self._routed(0)
         incoming = q if self._work.layout.sp > 1 else 0
         in_attention = 3 * q + 2 * kv + self._lse(q) + incoming + self._attention_backward(q, kv)
-        return max(below_mlp + self._after_backward(1), before + self._x + in_attention)
+        in_experts = self.saved_whole + self._x + self._experts[0].in_backward() if self._experts else 0
+        return max(in_experts, below_mlp + self._after_backward(1), before + self._x + in_attention)
 
     def backward_recomputed(self) -> float:
         work, heads = self._work, self._grouped
@@ -113,7 +118,16 @@ class Activations(_Stream):
         if shares_norm:
             in_norm = self._x + self._norm(self._x) + self._norm_backward() - self._on_tokens(heads.projected)[0]
             moments = [2 * self._x + max(moments), in_norm]
+        if self._experts:
+            moments.append(copied + (self._saved_after() + self._routed(1)) / tiles + self._experts[1].in_backward())
         return held + max(copied + self._after_backward(tiles), *moments)
+
+    def _routed(self, recomputed: int) -> float:
+        """Counts what routed experts save, with their input if no shared expert has saved it as it is."""
+        if not self._experts:
+            return 0
+        shared = self._input(self._x, self._block.ffn_in) >= self._x
+        return self._experts[recomputed].saved() + self._x * (not shared)
 
     def _on_tokens(self, heads: HeadCounts) -> tuple[float, float]:
         """Returns the bytes of Q, and of K alone, before the all-to-all."""

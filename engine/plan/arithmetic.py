@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from .block import BlockWork
+from .experts import expert_works
 from .hardware import Hardware
 from .kernels import Kernels, attention_seconds
 from .model import LayerCounts
@@ -13,6 +14,7 @@ RING_COST = 0.05  # A ring slows attention by this: its calls are smaller, and e
 # A matmul of very few tokens takes as long as this many more would, and one of 16 times as many has the full rate.
 IDLE_ROWS = {"cuda": 256, "cpu": 16}
 LAUNCH_S = {"cuda": 4e-4, "cpu": 2e-4}  # The host takes this for one pass of a tile or a group of heads.
+ROUND_LAUNCHES = 4  # A round of experts takes it this many times that, in both directions together.
 NOT_COMPILED = 3.5  # Plain code moves this many times the bytes of fused code.
 
 
@@ -62,6 +64,14 @@ def arithmetic_seconds(work: Work, hardware: Hardware, kernels: Kernels) -> dict
             + count.recomputed * work.tiles(work.memory.tile_tokens) * (3 + 4 * work.grouped(block).groups),
         )
         for block, count in work.count()
+    ]
+    by_kind += [
+        _Cost(
+            matmul_s=layers * each.matmul_seconds(hardware, bool(kernels.fp8), again),
+            moved_bytes=layers * each.moved_bytes(bool(kernels.fp8), again),
+            launches=layers * ROUND_LAUNCHES * each.rounds,
+        )
+        for each, layers, again in expert_works(work)
     ]
     shares = [sum(map(len, work.stages[rank::pp])) / layers for rank in range(pp)]
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ...models.adapters import Adapters, adapted, adapter_names
 from ...models.attention.heads import Heads, group_count
+from ...models.ffn.experts import Experts
 from ...models.mixers.softmax import SoftmaxAttention
 from ...models.settings import ByValue
 from ...models.spec import Layer, Param
@@ -44,6 +45,15 @@ class Sharding(NamedTuple):
     tp: int
     sp: int
     shards: int
+    ep: int | None = None  # With it, only experts count, and `shards` is theirs. Without it, only the rest counts.
+
+    @property
+    def ranks(self) -> int:
+        """Counts the ranks that split a weight for computing."""
+        return self.ep or self.tp
+
+    def counts(self, param: Param) -> bool:
+        return (param.expert_dim is None) == (self.ep is None)
 
 
 @dataclass(eq=False)
@@ -77,6 +87,7 @@ class BlockWork:
     def __init__(self, layer: Layer, hidden: int, sharding: Sharding) -> None:
         self.layer, self._sharding, mixer = layer, sharding, layer.mixer
         self.params = adapted(layer.params(hidden), sharding.adapters)
+        self.experts = layer.ffn if isinstance(layer.ffn, Experts) else None
         self.is_attention = isinstance(mixer, SoftmaxAttention)
         self.qk_norm = isinstance(mixer, SoftmaxAttention) and mixer.qk_norm is not None
         self.qk_norm_spans_heads = isinstance(mixer, SoftmaxAttention) and mixer.qk_norm_spans_heads
@@ -88,7 +99,7 @@ class BlockWork:
         self.linear_weights = hidden * sum(each.features for each in self.linears)
 
         sizes = [size_of(param, sharding) for param in self.params.values()]
-        packs = bool(sharding.adapters and sharding.adapters.nf4)
+        packs = bool(sharding.adapters and sharding.adapters.nf4 and not sharding.ep)
         self.size = sum(sizes, Footprint(packed=self.linear_weights * packs))
         self.mean_size = sum((mean_size_of(param, sharding) for param in self.params.values()), Footprint())
         self.largest_state = max(size.state for size in sizes)
@@ -125,12 +136,15 @@ class BlockWork:
         return fetched * math.prod(param.shape) // features
 
 
-def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Footprint:
-    """The first tp rank has the most."""
-    rows, *others = map(len, param.spans(sharding.tp, tp_rank))
-    values = (rows + -rows % sharding.shards) * math.prod(others)
-    if param.storage != "trained":
-        return Footprint(gathered=values * (param.storage == "frozen"))
+def size_of(param: Param, sharding: Sharding, rank: int = 0) -> Footprint:
+    """The first rank of tp or ep has the most. Routing biases are too small to count."""
+    if not sharding.counts(param) or param.role == "buffer":
+        return Footprint()
+    values = sharding.shards * math.prod(map(len, param.spans(sharding.ranks, rank, sharding.shards)))
+    if param.storage == "nf4":  # `BlockWork` counts those that tp splits, since it goes by the heads in use.
+        return Footprint(packed=math.prod(map(len, param.spans(sharding.ranks, rank))) * bool(sharding.ep))
+    if param.storage == "frozen":
+        return Footprint(gathered=values)
     shapes = sharding.optimizer.settings.state_shapes(param).values()
     state = [values / sharding.shards if shape == param.shape else math.prod(shape) for shape in shapes]
     bundled = values * (values / sharding.shards < LEAST_MESSAGE)
@@ -139,12 +153,13 @@ def size_of(param: Param, sharding: Sharding, tp_rank: int = 0) -> Footprint:
 
 
 def mean_size_of(param: Param, sharding: Sharding) -> Footprint:
-    return sum((size_of(param, sharding, rank) for rank in range(sharding.tp)), Footprint()) * (1 / sharding.tp)
+    ranks = sharding.ranks if sharding.counts(param) and (not sharding.ep or param.shape[0] % sharding.ep) else 1
+    return sum((size_of(param, sharding, rank) for rank in range(ranks)), Footprint()) * (1 / ranks)
 
 
 def replicated_values(param: Param) -> int:
     """Counts a weight's values if it learns and every tp rank holds all of it."""
-    return math.prod(param.shape) * (param.tp_dim is None and param.storage == "trained")
+    return math.prod(param.shape) * (param.has_gradient and not param.is_split)
 
 
 def pinned(size: float) -> int:

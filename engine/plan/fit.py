@@ -13,6 +13,7 @@ from ...parallel_state.layout import SHARD_AXES, Layout, padded_length, shard_bo
 from ..config.schema import Config
 from .flops import document_flops, head_flops
 
+FP8_ALIGNMENT = 16  # The grouped matmul pads nothing.
 MOST_CHUNKS = 4_500_000  # At about 220 bytes each, they fill the 1 GiB that a checkpoint's index may have.
 
 
@@ -38,6 +39,13 @@ def check_fit(config: Config) -> None:
     parallel = config.parallel
     _check_tp(config.model.spec, parallel.tp)
     _check_ep(config.model.spec, parallel.ep)
+    widths = [each.width for each in experts_in(config.model.spec).values()]
+    odd = [width for width in (config.model.hidden_size, *widths) if width % FP8_ALIGNMENT]
+    if widths and odd and config.kernels.fp8 not in ("off", "emulated"):
+        raise Refusal(
+            f"kernels.fp8={config.kernels.fp8} needs model.hidden_size and the experts' width to be multiples of "
+            f"{FP8_ALIGNMENT}, and one is {odd[0]}. Change that, or set kernels.fp8=off."
+        )
     if parallel.pp == 1 and (parallel.pp_interleave > 1 or parallel.pp_layers):
         raise Refusal(
             "parallel.pp_interleave and parallel.pp_layers need parallel.pp above 1. Raise it, or remove them."

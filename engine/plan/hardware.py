@@ -53,6 +53,7 @@ class Hardware(Settings):
     host_link_gb_per_s: Figure
     matmul_efficiency: Share = 0.65
     fp8_efficiency: Share | None = None
+    grouped_matmul_share: Share = 0.8
     attention_efficiency: Share = 0.35
     long_attention_efficiency: Share | None = None
     flash2_efficiency: Share | None = None
@@ -72,6 +73,9 @@ class Hardware(Settings):
         if dtype == "fp8" and self.fp8_tflops:
             return 1e12 * self.fp8_tflops * (self.fp8_efficiency or self.matmul_efficiency)
         return self.peak_flops(dtype) * self.matmul_efficiency
+
+    def grouped_matmul_flops(self, dtype: str) -> float:
+        return self.matmul_flops(dtype) * self.grouped_matmul_share
 
     def attention_flops(self, dtype: str, keys: ArrayLike, on_flash2: ArrayLike = False) -> np.ndarray:
         """Returns the FLOP/s that are reached over documents of these lengths."""

@@ -1,18 +1,19 @@
-"""A rank's memory at each phase of a step that can be its peak, in the order of `runtime/sharding.py`."""
+"""A rank's memory at each phase of a step that can be its peak."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import attentions
-from ...parallel_state.layout import overlap
 from .activations import Activations, EndActivations
 from .block import BlockWork, Footprint
-from .work import NF4_BYTES, Work
+from .weights import TABLE, Moment, WeightMemory
+from .work import Work
 
 MIB = 2**20
 INTERPRETER_BYTES = 360 * MIB  # Python takes this on a CPU, with torch loaded and a step run.
@@ -66,36 +67,29 @@ def peak(work: Work) -> Peak:
     return max((_Rank(work, activations, rank).peak() for rank in ranks), key=lambda found: found.bytes)
 
 
-class _Unit(NamedTuple):
-    """Weights that are gathered together."""
-
-    size: Footprint
-    layer: int
-
-
 class _Rank:
     def __init__(self, work: Work, activations: dict[BlockWork, Activations], pp_rank: int) -> None:
         self._work, self._activations, self._rank = work, activations, pp_rank
         self._stages = work.stages[pp_rank :: work.layout.pp]
         self._first, self._last = pp_rank == 0, pp_rank == work.layout.pp - 1
-        self._held, self._table, self._tied = work.held(pp_rank), work.model.table, work.spec.tied
+        self._pools = [WeightMemory(pool, pp_rank) for pool in work.pools]
+        self._table, self._tied = work.model.table, work.spec.tied
         self._pipelined, self._several = work.layout.pp > 1, work.shape.micro_batches > 1
         self._shares_table = self._tied and not self._pipelined
-        self._drops_weights = work.memory.reshard_weights_layers
-        self._drops_gradients = work.memory.reshard_gradients_layers * (work.shards > 1)
         self._saved = cache(self._count_saved)
         self._offloads = work.memory.offload_activations
         self._stays = work.device == "cpu" or not self._offloads  # On a CPU, offloading frees nothing.
         self._rotary = (
             4 * work.tokens * sum(rope.size for rope in {each.rope for each in attentions(work.spec)} if rope)
         )
-        inputs = 3 * 8 * work.tokens * work.shape.micro_batches  # Tokens, targets and positions are int64.
+        rows = 3 + bool(experts_in(work.spec))  # Tokens, targets, positions and a router's sequences are int64.
+        inputs = rows * 8 * work.tokens * work.shape.micro_batches
         self._standing = inputs + self._rotary + self._pipeline_buffers()
 
     def peak(self) -> Peak:
-        work, held, cpu = self._work, self._held, self._work.device == "cpu"
-        shard, offloads = 4 * held.trained / work.shards, work.memory.offload_optimizer
-        frozen = work.value_bytes * (held.gathered - held.trained) / work.shards + NF4_BYTES * held.packed
+        work, cpu, offloads = self._work, self._work.device == "cpu", self._work.memory.offload_optimizer
+        held = sum((pool.held for pool in self._pools), NOTHING)
+        shard, frozen = sum(pool.masters for pool in self._pools), sum(pool.frozen for pool in self._pools)
         worst = max(self._phases(), key=lambda phase: sum(phase[1:]))
         libraries = COMPILER_BYTES * work.compiled + BITSANDBYTES_BYTES * work.packs
         parts = {
@@ -117,34 +111,29 @@ class _Rank:
     def _phases(self) -> Iterator[Phase]:
         work, in_flight, ends = self._work, self._in_flight(), EndActivations(self._work)
         layers, top = max(self._stages, key=self._saved), len(work.spec.layers) - 1
-        table = _Unit(self._table, top)  # The tables are resharded if the last layer is.
         if self._last:
             saved = in_flight + self._saved(self._stages[-1])
-            yield self._phase("the loss", saved + ends.loss(), gathered=[table], summing=[table])
+            yield self._phase("the loss", saved + ends.loss(), Moment(gathered=[TABLE], summing=[TABLE]))
             if self._stages[-1]:
                 # A tied table stays gathered, while each block's neighbour arrives.
-                units = [table, *map(self._unit, self._stages[-1][-1 - self._shares_table :])]
-                yield self._phase("gathering the head", saved + 2 * work.stream_bytes, gathered=units, arriving=table)
+                moment = Moment(gathered=[TABLE, *self._stages[-1][-1 - self._shares_table :]], arriving=TABLE)
+                yield self._phase("gathering the head", saved + 2 * work.stream_bytes, moment)
+        blocks = [each for pool in work.pools for each in pool.model.places]
         if work.packs and work.device == "cpu":  # A layer is read, and a CPU quantises each weight through fp32 copies.
-            largest = work.spec.hidden_size * max(each.ffn_out.features for each in work.model.places)
-            packed = max(each.size.packed for each in work.model.places)
+            largest = work.spec.hidden_size * max(each.ffn_out.features for each in blocks)
+            packed = sum(max(each.size.packed for each in pool.model.places) for pool in work.pools)
             yield Phase("quantising the base", 0, 0, work.value_bytes * packed + 16 * largest, 0)
         for layer in self._suspects(layers):
             yield self._block(layers, layer, in_flight)
         if self._first and self._table.trained:
-            below = self._unit(0) if self._stages[0] else None
-            name, done = "the embedding's backward pass", range(top + 1)
-            yield self._phase(name, in_flight + ends.lookup(), done, summing=[table], leaving=below)
-            last = self._phase("reducing the embedding's gradient", in_flight, done, leaving=table)
+            moment = Moment(range(top + 1), summing=[TABLE], leaving=0 if self._stages[0] else None)
+            yield self._phase("the embedding's backward pass", in_flight + ends.lookup(), moment)
+            last = self._phase("reducing the embedding's gradient", in_flight, Moment(range(top + 1), leaving=TABLE))
             yield last._replace(gradients=last.gradients + 4 * self._table.trained / work.shards * (not self._several))
         own_table = self._table if self._first or self._last else NOTHING
-        visiting = 4 * max(own_table.state, *(each.largest_state for each in work.model.places))
-        buffers = visiting * work.memory.offload_optimizer + self._standing
-        frozen = self._whole_weights(self._kept_weights()) - self._whole_weights(self._kept_weights(), trained=True)
-        yield Phase("the optimizer", 4 * self._held.trained / work.shards, 0, buffers, frozen)
-
-    def _unit(self, layer: int) -> _Unit:
-        return _Unit(self._work.model.blocks[layer].size, layer)
+        visiting = 4 * max(own_table.state, *(each.largest_state for each in blocks))
+        gradients, _, frozen = map(sum, zip(*(pool.in_the_optimizer() for pool in self._pools), strict=True))
+        yield Phase("the optimizer", gradients, 0, visiting * work.memory.offload_optimizer + self._standing, frozen)
 
     def _suspects(self, layers: range) -> set[int]:
         """Lists the layers whose backward pass can be the peak: a stage's ends, and the last of each kind and mode."""
@@ -156,84 +145,25 @@ class _Rank:
 
     def _block(self, layers: range, layer: int, in_flight: float) -> Phase:
         work, memory, top = self._work, self._work.memory, len(self._work.spec.layers) - 1
-        own, table, stays = self._activations[work.model.blocks[layer]], _Unit(self._table, top), self._stays
+        own, stays = self._activations[work.model.blocks[layer]], self._stays
         saved = in_flight + self._saved(range(layers.start, layer))
         if layer - 1 in work.replayed:  # The inputs of its segment's earlier layers exist again.
             segment = next(each for each in memory.segments(layers) if layer in each)
             saved += (layer - segment.start - 1) * work.stream_bytes * stays
-        below = self._unit(layer - 1) if layer > layers.start else None
+        below = layer - 1 if layer > layers.start else None
         fetched = 0.0
-        if self._offloads and below and layer <= memory.recompute_layers and not work.replayed:
+        if self._offloads and below is not None and layer <= memory.recompute_layers and not work.replayed:
             lower = self._activations[work.model.blocks[layer - 1]]
             fetched = lower.saved_recomputed(layer <= memory.keep_attention_layers)
         saved += fetched + (own.backward_recomputed() if layer < memory.recompute_layers else own.backward_whole())
-        above = (
-            self._unit(layer + 1) if layer + 1 in layers else table if self._last and not self._shares_table else None
-        )
-        return self._phase(
-            f"the backward pass of block {layer}",
-            saved,
-            range(layer + 1, top + 1),
-            gathered=[self._unit(layer), *filter(None, [below])],
-            summing=[self._unit(layer), *[table] * self._shares_table],
-            arriving=below,
-            leaving=above,
-        )
+        above = layer + 1 if layer + 1 in layers else TABLE if self._last and not self._shares_table else None
+        gathered, summing = [layer] if below is None else [layer, below], [layer, *[TABLE] * self._shares_table]
+        moment = Moment(range(layer + 1, top + 1), gathered, summing, arriving=below, leaving=above)
+        return self._phase(f"the backward pass of block {layer}", saved, moment)
 
-    def _phase(
-        self,
-        name: str,
-        activations: float,
-        done: range | None = None,
-        *,
-        gathered: Sequence[_Unit] = (),
-        summing: Sequence[_Unit] = (),
-        arriving: _Unit | None = None,
-        leaving: _Unit | None = None,
-    ) -> Phase:
-        """Adds up the memory once the backward pass is past the head and the layers that are `done`.
-
-        The units in use have their weights `gathered`, or are `summing` gradients. One may be on its way in, and
-        one's gradients on their way out. With several micro-batches, a middle one needs the most.
-        """
-        work, shards, kept = self._work, self._work.shards, self._kept_weights()
-        weights = self._whole_weights(kept) + sum(
-            self._whole_weights(each.size) for each in gathered if self._gathers(each)
-        )
-        if self._several:
-            reduced = work.held(self._rank, self._drops_gradients).trained
-            whole = self._held.trained - reduced + sum(each.size.trained for each in summing if self._reduces(each))
-        else:
-            head = self._table * (done is not None and not self._tied)
-            done = done or range(0)
-            freed = work.model.size(overlap(done, range(work.last(self._drops_weights).start)))
-            weights -= self._whole_weights(freed + head * (not self._drops_weights), trained=True)
-            reduced, whole = (work.model.size(done) + head).trained, sum(each.size.trained for each in summing)
-        buffers = self._standing
-        if arriving and shards > 1 and work.value_bytes < 4 and self._gathers(arriving):
-            buffers += work.value_bytes * (arriving.size.trained / shards + arriving.size.bundled)
-        if leaving and shards > 1:
-            size, terms = leaving.size, work.device != "cuda"  # Gloo receives every term before it sums them.
-            counted = self._several and not self._reduces(leaving)
-            copied = size.bundled * (size.bundled < size.trained)
-            buffers += 4 * (size.trained * ((not counted) + terms + self._several / shards) + copied)
-        return Phase(name, 4 * (whole + reduced / shards), activations, buffers, weights)
-
-    def _gathers(self, unit: _Unit) -> bool:
-        return unit.layer in self._work.last(self._drops_weights)
-
-    def _reduces(self, unit: _Unit) -> bool:
-        return unit.layer in self._work.last(self._drops_gradients)
-
-    def _kept_weights(self) -> Footprint:
-        return self._held + self._work.held(self._rank, self._drops_weights) * -1
-
-    def _whole_weights(self, size: Footprint, trained: bool = False) -> float:
-        """One rank by itself computes with its own shards, if they have the run's dtype."""
-        work = self._work
-        if work.shards == 1:
-            return work.value_bytes * size.trained * (work.value_bytes < 4)
-        return work.value_bytes * (size.trained if trained else size.gathered)
+    def _phase(self, name: str, activations: float, moment: Moment) -> Phase:
+        gradients, buffers, gathered = map(sum, zip(*(pool.at(moment) for pool in self._pools), strict=True))
+        return Phase(name, gradients, activations, buffers + self._standing, gathered)
 
     def _count_saved(self, layers: range) -> float:
         """Counts what layers hold between their forward and backward passes."""

@@ -7,7 +7,7 @@ from ...parallel_state.layout import AXES
 from ..config.schema import Config
 from .estimate import Plan
 from .fit import layers_by_rank
-from .flops import checkpoint_bytes, parameter_count, trained_count
+from .flops import checkpoint_bytes, size_in_words, trained_count
 from .kernels import NAMES, cudnn_shortest
 from .speed import links
 from .spreading import placement_costs
@@ -87,7 +87,7 @@ def as_text(plan: Plan) -> str:
     times = [f"{part} {time / plan.step_s:.0%}" for part, time in plan.seconds.items() if time >= 0.005 * plan.step_s]
     lora, packed = config.lora, ", its linears in NF4" * plan.work.packs
     rows = {
-        "model": f"{config.model.model_type}, {parameter_count(config.model.spec):,} parameters, {config.train.dtype}, "
+        "model": f"{config.model.model_type}, {size_in_words(config.model.spec)}, {config.train.dtype}, "
         + ("compiled" if config.train.compile else "not compiled"),
         "adapters": f"rank {lora.rank}, {trained_count(config):,} parameters; the rest is frozen{packed}"
         * bool(lora.rank),

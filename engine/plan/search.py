@@ -1,13 +1,15 @@
 """Tries the layouts of a job, each with its fastest memory options that fit."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
+from ...models.ffn.experts import experts_in
 from ...models.memory import MemoryOptions
 from ...parallel_state.errors import Refusal
-from ...parallel_state.layout import Layout
+from ...parallel_state.layout import TOKEN_AXES, Layout
 from ..config.schema import Config, MemoryConfig, ParallelConfig
 from .documents import Documents
 from .estimate import Cluster, Plan, best, changed, for_hardware, options
@@ -129,7 +131,17 @@ def _layouts(config: Config, cluster: Cluster) -> Iterator[tuple[Config, Layout]
             for ring in sizes("ring", ranks // (tp * sp), ranks):
                 for pp in sizes("pp", ranks // (tp * sp * ring), config.model.num_hidden_layers):
                     rest = ranks // (tp * sp * ring * pp)
-                    yield from _with_replicas(config, Layout(tp=tp, sp=sp, ring=ring, pp=pp, dp=rest), cluster)
+                    for found in _with_replicas(config, Layout(tp=tp, sp=sp, ring=ring, pp=pp, dp=rest), cluster):
+                        yield from _with_ep(*found, cluster)
+
+
+def _with_ep(config: Config, layout: Layout, cluster: Cluster) -> Iterator[tuple[Config, Layout]]:
+    """Of the sizes that share the experts evenly, it yields 1, the widest, the widest in a node, and their halves."""
+    counts = [each.count for each in experts_in(config.model.spec).values()]
+    widest = math.gcd(layout.size(*TOKEN_AXES), *counts) if counts else 1
+    in_a_node = math.gcd(widest, cluster.ranks_per_node)
+    for ep in sorted({1, *(size // part for size in (in_a_node, widest) for part in (1, 2) if size % part == 0)}):
+        yield (changed(config, parallel={"ep": ep}) if ep > 1 else config), replace(layout, ep=ep)
 
 
 def _with_replicas(config: Config, layout: Layout, cluster: Cluster) -> Iterator[tuple[Config, Layout]]:

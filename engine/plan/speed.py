@@ -6,11 +6,12 @@ from ...parallel_state.layout import AXES, Layout
 from ..config.schema import Config
 from .arithmetic import arithmetic_seconds
 from .documents import Documents
+from .experts import expert_works
 from .flops import token_flops
 from .hardware import Hardware
 from .kernels import Kernels
 from .spreading import balances, slowest_data_rank
-from .traffic import tp_collectives
+from .traffic import FSDP_AXES, tp_collectives
 from .work import Work
 
 LATENCY_S = {"node": 1e-5, "network": 3e-5}  # Each collective pays it.
@@ -23,7 +24,7 @@ UPDATE_BYTES = 20  # A master weight is read and written, and so is its gradient
 def links(layout: Layout, ranks_per_node: int) -> dict[str, Literal["node", "network"]]:
     """Tells whether each axis stays inside a node or crosses the network."""
     spans = {axis: layout.size(*AXES[i:]) for i, axis in enumerate(AXES)}
-    spans["fsdp"] = spans.pop("dp")
+    spans |= dict.fromkeys(FSDP_AXES, spans.pop("dp")) | {"ep": layout.ep}
     one_node = layout.world_size <= ranks_per_node
     return {axis: "node" if one_node or ranks_per_node % span == 0 else "network" for axis, span in spans.items()}
 
@@ -43,17 +44,21 @@ def step_seconds(
     count, memory_rate = work.shape.micro_batches, hardware.memory_bytes_per_s
     seconds = arithmetic_seconds(work, hardware, kernels)
     busy, attention = sum(seconds.values()), seconds["attention"]
-    traffic, held = _Traffic(work, sent, hardware, ranks_per_node), work.held(0)
+    traffic = _Traffic(work, sent, hardware, ranks_per_node)
+    exchanging, skew = traffic.ep(kernels)
+    updated = sum(UPDATE_BYTES * pool.held(0).trained / pool.shards + 8 * pool.held(0).state for pool in work.pools)
     return seconds | {
         "uneven work": (work.spreading.imbalance - 1) * busy + (_slowest_data_rank(work) - 1) * attention,
         "traffic": traffic.in_memory()
         + traffic.tp()
         + traffic.sp(attention)
         + traffic.ring(attention)
-        + traffic.pp(busy),
+        + traffic.pp(busy)
+        + exchanging,
+        "skewed routing": skew,
         "sharding": traffic.sharding(busy),
         "offloading": _offloading(work, hardware, busy),
-        "optimizer": (UPDATE_BYTES * held.trained / work.shards + 8 * held.state) / memory_rate,
+        "optimizer": updated / memory_rate,
         "pipeline bubble": busy * (work.layout.pp - 1) / (count * work.config.parallel.pp_interleave),
     }
 
@@ -75,7 +80,7 @@ def _offloading(work: Work, hardware: Hardware, busy: float) -> float:
     a_micro_batch = memory.recompute_layers * work.stream_bytes + kept
     each_way = memory.offload_activations * work.shape.micro_batches * a_micro_batch / work.layout.pp
     waits = (_beyond(each_way / to_host, share * busy) for share in (FORWARD_SHARE, 1 - FORWARD_SHARE))
-    state = memory.offload_optimizer * 8 * work.held(0).state
+    state = memory.offload_optimizer * 8 * sum(pool.held(0).state for pool in work.pools)
     return sum(waits) + 2 * each_way / hardware.memory_bytes_per_s + state / to_host
 
 
@@ -91,6 +96,7 @@ class _Traffic:
         """Even a hidden collective takes memory bandwidth. A gather or a reduction has a whole tensor and a part."""
         layout, sent = self._work.layout, self._sent
         touched = _gathered_bytes(sent["tp"], layout.tp) + 2 * sent["sp"] / (1 - 1 / layout.sp or 1)
+        touched += 2 * sent.get("ep", 0) / (1 - 1 / layout.ep or 1)
         return (touched + 2 * (sent["ring"] + sent["pp"])) / self._hardware.memory_bytes_per_s
 
     def tp(self) -> float:
@@ -120,13 +126,32 @@ class _Traffic:
         rounds = self._layer_passes * work.head_groups * 3 * (work.layout.ring - 1)
         return _beyond(self._wire("ring"), cover) + rounds * self._latency("ring")
 
+    def ep(self, kernels: Kernels) -> tuple[float, float]:
+        """Returns the wait for the exchange, and that for the rank with the most tokens.
+
+        The first round's arrival is waited for, and in the forward pass the last one's return.
+        """
+        work, hardware, fp8, waits, skew = self._work, self._hardware, bool(kernels.fp8), 0.0, 0.0
+        for each, layers, again in expert_works(work):
+            passes, rate, ep = layers * work.shape.micro_batches / work.layout.pp, self._rate("ep"), work.layout.ep
+            busy = each.matmul_seconds(hardware, fp8, again)
+            busy += each.moved_bytes(fp8, again) / hardware.memory_bytes_per_s
+            forward, backward = each.sent_bytes(1 + again, 0) / rate, each.sent_bytes(0, 1) / rate
+            exposed = forward / each.rounds + backward * 2 / 3 / each.rounds_in_a_tile
+            in_memory = exposed * 2 * rate / (1 - 1 / ep or 1) / hardware.memory_bytes_per_s  # It is counted apart.
+            own = _beyond(exposed, in_memory) + _beyond(forward + backward - exposed, busy)
+            own += 4 * self._latency("ep") * (ep > 1)
+            waits, skew = waits + passes * own, skew + passes * (each.skew - 1) * (busy + own)
+        return waits, skew
+
     def pp(self, busy: float) -> float:
         return _beyond(self._wire("pp"), busy)
 
     def sharding(self, busy: float) -> float:
         """A layer's collectives hide behind its neighbour's work. The embedding's have no neighbour."""
         work, memory, count = self._work, self._work.memory, self._work.shape.micro_batches
-        layers, whole, table = len(work.spec.layers), work.held(0), work.model.table
+        layers, table = len(work.spec.layers), work.model.table
+        pools = [(axis, pool, pool.held(0)) for axis, pool in zip(FSDP_AXES, work.pools, strict=False)]
         forward, backward = busy / count * FORWARD_SHARE, busy / count * (1 - FORWARD_SHARE)
         # A mean layer is gathered and reduced this often in a step. The tables go with the last layer.
         regathers = count * memory.reshard_weights_layers / layers
@@ -138,7 +163,10 @@ class _Traffic:
         calls = sum(n.total * sum(each.number for each in block.linears) for block, n in work.count()) / work.layout.pp
         latency = calls * (work.shards - 1) * HOP_SHARE * self._latency("fsdp")
         a_byte = (1 - 1 / work.shards) / self._rate("fsdp")
-        gather, reduction = work.value_bytes * whole.gathered * a_byte + latency, 4 * whole.trained * a_byte + latency
+        gather = reduction = latency
+        for axis, pool, whole in pools:
+            gather += work.value_bytes * whole.gathered * (1 - 1 / pool.shards) / self._rate(axis)
+            reduction += 4 * whole.trained * (1 - 1 / pool.shards) / self._rate(axis)
         both = min(regathers, reductions)
         waits = gathers * _beyond(gather, forward) + both * _beyond(gather + reduction, backward)
         waits += (regathers - both) * _beyond(gather, backward) + (reductions - both) * _beyond(reduction, backward)
@@ -150,11 +178,10 @@ class _Traffic:
 
         # A shard is cast for each gather, reduced shards are added up, and a lookup's gradient starts as zeros.
         casts = (gathers + regathers) * (4 + work.value_bytes) * (work.value_bytes < 4)
-        sums = (reductions - 1) * 12 * (work.shards > 1)
-        moved = (casts + sums) * whole.trained / work.shards + table_reductions * 4 * table.trained * (
-            not work.spec.tied
-        )
-        moved += _gathered_bytes(self._sent["fsdp"], work.shards) + self._sent["replicas"]
+        moved = table_reductions * 4 * table.trained * (not work.spec.tied) + self._sent["replicas"]
+        for axis, pool, whole in pools:
+            sums = (reductions - 1) * 12 * (pool.shards > 1)
+            moved += (casts + sums) * whole.trained / pool.shards + _gathered_bytes(self._sent[axis], pool.shards)
         return waits + moved / self._hardware.memory_bytes_per_s
 
     def _wire(self, axis: str) -> float:
@@ -168,8 +195,16 @@ class _Traffic:
         work, rate = self._work, self._hardware.link_bytes_per_s("node")
         if self._links[axis] == "node":
             return rate
+        if axis == "ep":  # Only the tokens for other nodes cross it.
+            far = 1 - (min(work.layout.ep - 1, self._ranks_per_node) - 1) / max(1, work.layout.ep - 1)
+            return min(rate, self._hardware.link_bytes_per_s("network") / far)
         # A gather or a sum crosses the network once for the ranks of a group that share a node.
-        inside = {"tp": 1, "fsdp": work.layout.tp, "replicas": work.layout.tp * work.shards}
+        inside = {
+            "tp": 1,
+            "fsdp": work.layout.tp,
+            "expert_fsdp": work.layout.ep,
+            "replicas": work.layout.tp * work.shards,
+        }
         sharers = max(1, self._ranks_per_node // inside.get(axis, self._ranks_per_node))
         return min(rate, sharers * self._hardware.link_bytes_per_s("network"))
 

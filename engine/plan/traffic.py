@@ -2,16 +2,17 @@
 
 from ...models.mixers.softmax import SoftmaxAttention
 from .block import BlockWork, Footprint, HeadCounts
+from .experts import expert_works
 from .model import LayerCounts
 from .work import Work
 
+FSDP_AXES = "fsdp", "expert_fsdp"  # They go with `Work.pools`.
+
 
 def traffic(work: Work) -> dict[str, float]:
-    """Returns the mean rank's bytes by axis. `fsdp` is dp × ring × sp."""
+    """Returns the mean rank's bytes by axis. `fsdp` is dp × ring × sp, and `expert_fsdp` is that × tp ÷ ep."""
     layout, spec, kinds = work.layout, work.spec, work.count()
     tied_twice = spec.tied and layout.pp > 1
-    ends = work.model.mean_table * (1 if spec.tied and not tied_twice else 2) + work.model.final_norm
-    whole = work.model.mean_size(range(len(spec.layers))) + ends
     table_gradient = 0 if work.adapted else 4 * spec.vocab_size * spec.hidden_size / layout.tp / work.shards
     # A pipeline's ranks share these totals out between them.
     totals = {
@@ -20,9 +21,15 @@ def traffic(work: Work) -> dict[str, float]:
         "ring": sum(_ring(work, *kind) for kind in kinds) if layout.ring > 1 else 0,
         "pp": 2 * (len(work.stages) - 1) * work.shape.micro_batches * work.stream_bytes
         + tied_twice * 2 * table_gradient,
-        "fsdp": (1 - 1 / work.shards) * _fsdp(work, whole, ends),
-        "replicas": 2 * (1 - 1 / layout.replicas) * 4 * (whole.trained / work.shards + whole.gaps),
+        "replicas": 0,
     }
+    for axis, pool in zip(FSDP_AXES, work.pools, strict=False):
+        ends = pool.model.mean_table * (1 if spec.tied and not tied_twice else 2) + pool.model.final_norm
+        whole = pool.model.mean_size(range(len(spec.layers))) + ends
+        totals[axis] = (1 - 1 / pool.shards) * _fsdp(pool, whole, ends)
+        totals["replicas"] += 2 * (1 - 1 / layout.replicas) * 4 * (whole.trained / pool.shards + whole.gaps)
+    if experts := expert_works(work):
+        totals["ep"] = work.shape.micro_batches * sum(n * each.sent_bytes(1 + again, 1) for each, n, again in experts)
     return {axis: total / layout.pp for axis, total in totals.items()}
 
 
@@ -53,7 +60,8 @@ def _collectives(work: Work, block: BlockWork, count: LayerCounts, learns: bool)
     recomputed = again * (column + 1 + (not layer.mixer.ends_in_matmul)) + count.bare + replays
     mixer_in += recomputed * _projections(block, work.grouped(block).groups)
     ffn_out = row * count.total + again * (not layer.ends_in_matmul) + replays
-    return [mixer_in, row * count.total + again + replays, column * count.total + again + replays, ffn_out]
+    ffn = [column * count.total + again + replays, ffn_out] if block.ffn_in.number or not block.experts else [0, 0]
+    return [mixer_in, row * count.total + again + replays, *ffn]
 
 
 def _projections(block: BlockWork, groups: int) -> int:

@@ -1,6 +1,7 @@
 """Settings that work, but probably not as their author meant. A plan, a submission and a run all name them."""
 
 from ...models.attention.heads import group_count
+from ...models.ffn.experts import experts_in
 from ...models.memory import MemoryOptions
 from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import SHARD_AXES, Layout
@@ -24,6 +25,7 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         )
     recomputes_all = memory.recompute_layers == model.num_hidden_layers
     asked_groups = config.memory.head_groups
+    shards = layout.size(*SHARD_AXES) > 1 or bool(experts_in(model.spec) and layout.expert_shards > 1)
     found = {
         f"data.seq_len={data.seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
         "a pretrained model may need model.rope_scaling": data.seq_len > context_length,
@@ -52,10 +54,10 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
             parallel.by_document is True and not data.document_mask and BatchShape.of(config, layout).rows == 1
         ),
         "memory.reshard_gradients_layers has no effect, since dp × ring × sp is 1": (
-            config.memory.reshard_gradients_layers and layout.size(*SHARD_AXES) == 1
+            config.memory.reshard_gradients_layers and not shards
         ),
         "memory.reshard_weights_layers has no effect in fp32, since dp × ring × sp is 1": (
-            config.memory.reshard_weights_layers and layout.size(*SHARD_AXES) == 1 and config.train.dtype == "fp32"
+            config.memory.reshard_weights_layers and not shards and config.train.dtype == "fp32"
         ),
         "memory.reshard has no effect beside both of reshard_weights_layers and reshard_gradients_layers": (
             all(getattr(config.memory, key) is not None for key in ("reshard", *RESHARDING))

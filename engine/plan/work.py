@@ -1,9 +1,10 @@
 """What one rank holds and works on, in tokens, heads and parameters. Memory, traffic and speed all start here."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from ...models.ffn.experts import experts_in
 from ...models.memory import MemoryOptions
 from ...models.settings import ByValue
 from ...models.spec import ModelSpec
@@ -29,6 +30,12 @@ class Work:
     compiled: bool = False
     sampled: Documents | None = None
     at_best: bool = False  # Documents are not placed, and so cost neither traffic nor waiting.
+    of_experts: bool = False  # Its weights and shards are then those of the routed experts, and not of the rest.
+
+    @cached_property
+    def pools(self) -> list["Work"]:
+        """Returns a view for each set of weights that FSDP shards over other ranks."""
+        return [self, replace(self, of_experts=True)] if experts_in(self.spec) else [self]
 
     @cached_property
     def documents(self) -> Documents:
@@ -58,7 +65,7 @@ class Work:
 
     @cached_property
     def shards(self) -> int:
-        return self.layout.size(*SHARD_AXES)
+        return self.layout.expert_shards if self.of_experts else self.layout.size(*SHARD_AXES)
 
     @cached_property
     def stages(self) -> list[range]:
@@ -70,8 +77,8 @@ class Work:
 
     @cached_property
     def model(self) -> ModelWork:
-        config, layout = self.config, self.layout
-        sharding = Sharding(config.lora.adapters, ByValue(config.optimizer), layout.tp, layout.sp, self.shards)
+        config, layout, ep = self.config, self.layout, self.layout.ep if self.of_experts else None
+        sharding = Sharding(config.lora.adapters, ByValue(config.optimizer), layout.tp, layout.sp, self.shards, ep)
         return model_work(self.spec, sharding)
 
     @property

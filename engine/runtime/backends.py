@@ -7,10 +7,17 @@ from typing import TypeVar
 import torch
 
 from ...models.attention.kernels import Kernel, Needs, candidates
+from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import attentions
 from ...models.ops.fp8 import fp8_candidates
 from ...models.ops.norms import choose_norm
-from ...models.self_test import self_test_attention, self_test_fp8, self_test_main_grad, self_test_norm
+from ...models.self_test import (
+    self_test_attention,
+    self_test_experts,
+    self_test_fp8,
+    self_test_main_grad,
+    self_test_norm,
+)
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from ..optim.fused_adamw import choose_adam
@@ -58,10 +65,14 @@ def choose_backends(config: Config, device: torch.device, dtype: torch.dtype, se
         raise Refusal(f"{problem} Install another release of torch, or set train.dtype=fp32.")
     attention, fp8 = candidates(asked.attention, needs), fp8_candidates(asked.fp8, device)
     norm, adam = [choose_norm(asked.norm, device)], [choose_adam(asked.adam, device)]
-    return Backends(
+    backends = Backends(
         first_sound("attention", attention, lambda kernel: self_test_attention(kernel, needs)),
         first_sound("fp8", fp8, lambda backend: self_test_fp8(backend, device, dtype)),
         first_sound("norm", norm, lambda backend: self_test_norm(backend, device, dtype)),
         first_sound("adam", adam, lambda backend: self_test_adam(backend, device)),
         passed_over,
     )
+    if self_test and experts_in(config.model.spec) and (problem := self_test_experts(backends.fp8, device, dtype)):
+        way_out = "train.dtype=fp32" if backends.fp8 == "off" else "kernels.fp8=off, since it needs an H100 or the like"
+        raise Refusal(f"{problem} Install another release of torch, or set {way_out}.")
+    return backends

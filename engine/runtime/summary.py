@@ -4,10 +4,11 @@ import math
 
 import torch
 
+from ...models.ffn.experts import experts_in
 from ..config.schema import Config
 from ..plan.estimate import changed
 from ..plan.fit import layers_by_rank
-from ..plan.flops import parameter_count, trained_count
+from ..plan.flops import size_in_words, trained_count
 from ..plan.report import exchange_text
 from ..plan.warnings import setting_warnings
 from .backends import needs_of
@@ -27,13 +28,14 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
     mode = runtime.plan.config.memory.mode + " (auto)" * (config.memory.mode == "auto")
     stages = f"; {layers_by_rank(config)}" * (layout.pp > 1)
     return {
-        "model": f"{model.model_type}, {parameter_count(model.spec):,} parameters, {model.num_hidden_layers} layers"
+        "model": f"{model.model_type}, {size_in_words(model.spec)}, {model.num_hidden_layers} layers"
         + f"; {trained_count(config):,} in adapters of rank {config.lora.rank}" * bool(config.lora.rank)
         + " on a 4-bit base" * (config.lora.quantize == "nf4"),
         "layout": f"{layout} on {device_name(runtime.groups.device)}"
         + f", ring by {execution.ring_mode}" * (layout.ring > 1)
         + exchange_text(runtime.plan)
         + stages,
+        **({"balance": _balance(config)} if experts_in(model.spec) else {}),
         "batch": f"{config.train.global_batch} × {config.data.seq_len:,} tokens a step, "
         f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
         "a rank": f"{shape.micro_batches} × {own_tokens:,} tokens a step, as micro-batches",
@@ -42,9 +44,19 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
     }
 
 
+def _balance(config: Config) -> str:
+    balance = config.balance
+    used = {
+        f"a loss of {balance.aux_loss:g} by {balance.aux_scope}": balance.aux_loss,
+        f"a routing bias that moves by {balance.bias_rate:g}": balance.bias_rate,
+        f"a router z-loss of {balance.z_loss:g}": balance.z_loss,
+    }
+    return ", ".join(text for text, on in used.items() if on) or "none"
+
+
 def _memory(runtime: Runtime) -> list[str]:
     memory, groups = runtime.execution.memory, runtime.plan.work.head_groups
-    sharded = runtime.groups.shard.size > 1
+    sharded = max(runtime.groups.shard.size, runtime.groups.expert_shard.size) > 1
     gathers = sharded or runtime.dtype != "fp32"  # One rank computes with its masters, or with a copy in bf16.
     used = {
         "all activations kept": not memory.recompute_layers,

@@ -80,7 +80,8 @@ class Display:
         speed = [f"{metrics['tokens_per_s']:,.0f} tok/s"]
         if metrics.get("mfu") is not None:
             speed.append(f"MFU {metrics['mfu']:.0%}")
-        rest = [*speed, f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB", f"{_duration(left_s)} left"]
+        load = [f"expert load {metrics['experts/load']:.1f}×"] if "experts/load" in metrics else []
+        rest = [*load, *speed, f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB", f"{_duration(left_s)} left"]
         if self._console:
             self._draw(self._console, step, count, "  ".join([loss, *rest]))
         else:

@@ -30,14 +30,15 @@ ACTIVATION_GRADIENTS = {
 class LocalExperts:
     """It serves one pass, since it holds on to weights that it has unpacked or cast."""
 
-    def __init__(self, experts: Experts, linears: list[Linear], hidden_size: int, execution: Execution) -> None:
+    def __init__(self, experts: Experts, linears: list[Linear], x: Tensor, execution: Execution) -> None:
         ep = execution.groups.ep
         self._experts, self._own = experts, even_parts(range(experts.count), ep.size)[ep.rank]
         self._settings = {"compile": execution.compile, "activation": experts.activation}
+        self._plays_gpu = execution.plays_gpu
         self.grads: dict[Tensor, Tensor] = {}  # Weights that have no `MainGrad` get their gradients here.
         self._gate_up, self._down = (
-            _ExpertLinear(linear, inputs, execution, self.grads)
-            for linear, inputs in zip(linears, (hidden_size, experts.width), strict=True)
+            _ExpertLinear(linear, inputs, x.dtype, execution.fp8, self.grads)
+            for linear, inputs in zip(linears, (x.shape[1], experts.width), strict=True)
         )
 
     def forward(self, arrived: list[Tensor], loads: list[int]) -> tuple[Tensor, Tensor]:
@@ -66,7 +67,7 @@ class LocalExperts:
         picks, gates = choices.chunk(2, dim=1)
         picks = picks.to(torch.int16)
         order = Permutation(torch.where(picks < self._own.start, self._experts.count, picks), sum(loads))
-        return order, Groups(loads, choices.device), order.spread_slots(gates)
+        return order, Groups(loads, choices.device, self._plays_gpu), order.spread_slots(gates)
 
 
 def choices(picks: Tensor, gates: Tensor) -> Tensor:
@@ -92,9 +93,9 @@ def _gated_backward(grad: Tensor, gate_up: Tensor, gates: Tensor, activation: st
 class _ExpertLinear:
     """A stack of linears, with any adapters. In FP8, the weight's gradient stays in the run's dtype."""
 
-    def __init__(self, linear: Linear, inputs: int, execution: Execution, grads: dict[Tensor, Tensor]) -> None:
+    def __init__(self, linear: Linear, inputs: int, dtype: torch.dtype, fp8: str, grads: dict[Tensor, Tensor]) -> None:
         self._linear, self._inputs, self._grads = linear, inputs, grads
-        self._dtype, self._fp8 = execution.dtype, execution.fp8
+        self._dtype, self._fp8 = dtype, fp8
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
         a, b, is_plain = self._linear.adapter_a, self._linear.adapter_b, self._fp8 == "off"

@@ -72,7 +72,11 @@ class Rounds:
         even = self.ep * self.experts.top_k * len(self._owned[0]) / self.experts.count
         return math.ceil(tokens * min(most, max(self.experts.top_k, HEADROOM * even)))
 
-    def reach(self) -> list[float]:
+    @cached_property
+    def mean_reach(self) -> float:
+        return sum(self._reach())
+
+    def _reach(self) -> list[float]:
         """Returns the chance that a token goes to each rank, if its picks are random."""
         count, top_k = self.experts.count, self.experts.top_k
         return [1 - math.comb(count - len(own), top_k) / math.comb(count, top_k) for own in self._owned]
@@ -81,7 +85,7 @@ class Rounds:
         """Returns the counts of a routing without skew."""
         lengths = np.array([len(chunk) for tile in self._tiles() for chunk in tile])[:, None]
         totals = lengths * self.ep * self.experts.top_k * np.arange(self.experts.count + 1) // self.experts.count
-        sent = np.ceil(lengths * self.reach()).astype(np.int64)
+        sent = np.ceil(lengths * self._reach()).astype(np.int64)
         return Counts(np.diff(totals), sent, sent[:, [rank] * self.ep])
 
     def by_tile(self, counts: Counts, rank: int) -> list[list[Round]]:

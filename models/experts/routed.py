@@ -37,7 +37,7 @@ class Routed:
 
     def forward(self, stream: Tensor, x: Tensor, gates: Tensor, out: Tensor) -> Tensor:
         """Does the same without autograd. `out` may be the stream."""
-        local = LocalExperts(self.experts, self.linears, x.shape[1], self.execution)
+        local = LocalExperts(self.experts, self.linears, x, self.execution)
 
         def work(number: int, arrived: list[Tensor]) -> Iterator[list[Tensor]]:
             y, gate_up = local.forward(arrived, self.rounds[number].loads)
@@ -52,7 +52,7 @@ class Routed:
 
     def backward(self, grad: Tensor, x: Tensor, gates: Tensor) -> list[Tensor | None]:
         """Returns the gradients of `x` and `gates`, and what autograd gets for the trained weights."""
-        local = LocalExperts(self.experts, self.linears, x.shape[1], self.execution)
+        local = LocalExperts(self.experts, self.linears, x, self.execution)
 
         def work(number: int, arrived: list[Tensor]) -> Iterator[list[Tensor]]:
             return local.backward(arrived, self.rounds[number].loads, self._kept.pop(number, None))

@@ -21,16 +21,21 @@ ALIGNMENT = 8  # The grouped kernel needs both widths to be multiples of it.
 class Groups:
     """Consecutive groups of rows, whose sizes the host knows. A group may be empty."""
 
-    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
+    def __init__(self, sizes: Sequence[int], device: torch.device, plays_gpu: bool = False) -> None:
         self._sizes, self._device = list(sizes), device
+        # Elsewhere torch would loop over the groups too, but read their sizes back from the device first.
+        self._is_grouped = capability(device)[0] in (9, 10) if device.type == "cuda" else plays_gpu
 
     def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Maps [rows, in] and [groups, in, out] to [rows, out]."""
-        if self._has_kernel(x, matrices.shape[2]) and matrices.is_contiguous() | matrices.mT.is_contiguous():
+        if self._has_kernel(x, matrices.shape[2]):
             return F.grouped_mm(x, matrices, offs=self._ends)
         y = x.new_empty(len(x), matrices.shape[2])
         for rows, matrix, out in zip(x.split(self._sizes), matrices, y.split(self._sizes), strict=True):
-            torch.mm(rows, matrix, out=out)
+            if _widens(x):
+                out.copy_(rows.float() @ matrix.float())
+            else:
+                torch.mm(rows, matrix, out=out)
         return y
 
     def multiply_fp8(self, x: Tensor, matrices: Operand, backend: str) -> Tensor:
@@ -52,7 +57,7 @@ class Groups:
             return
         for part, grads, rows in zip(total, grad.split(self._sizes), x.split(self._sizes), strict=True):
             if len(rows):
-                add_product(part, first, grads.T, rows)
+                add_product(part, first, *(each.float() if _widens(x) else each for each in (grads.T, rows)))
             elif first:
                 part.zero_()
 
@@ -61,9 +66,13 @@ class Groups:
         return copy_to(self._device, torch.tensor([*accumulate(self._sizes)], dtype=torch.int32, device="cpu"))
 
     def _has_kernel(self, x: Tensor, outputs: int) -> bool:
-        """Elsewhere torch would loop over the groups too, but read their sizes back from the device first."""
-        is_aligned = x.shape[1] % ALIGNMENT == outputs % ALIGNMENT == 0 and len(x) > 0 and len(self._sizes) < 1024
-        return is_aligned and x.dtype == torch.bfloat16 and (x.is_cpu or capability(x.device)[0] in (9, 10))
+        is_aligned = x.shape[1] % ALIGNMENT == outputs % ALIGNMENT == 0
+        return self._is_grouped and is_aligned and x.dtype == torch.bfloat16 and len(x) > 0 and len(self._sizes) < 1024
+
+
+def _widens(x: Tensor) -> bool:
+    """In bf16 a CPU builds and keeps a kernel for each number of rows, which soon takes a gigabyte."""
+    return x.is_cpu and x.dtype == torch.bfloat16
 
 
 def cast_matrices(matrices: Tensor) -> Operand:

@@ -23,8 +23,12 @@ def races(trace):
 
 
 def host_syncs(trace):
-    """One a step. In the first, a pipeline's ranks also vote on their shapes."""
+    """One a step, and one for each routing. In the first step, a pipeline's ranks also vote on their shapes."""
     syncs = [sync for sync in trace.host_syncs if "pipelining:_warmup_p2p" not in sync.stack]
+    for_counts = [sync for sync in syncs if sync.stack[0] == "models/experts/exchange:agree_on_counts"]
+    syncs = [sync for sync in syncs if sync.stack[0] != "models/experts/exchange:agree_on_counts"]
+    if late := [sync for sync in for_counts if any(frame.startswith("autograd:") for frame in sync.stack)]:
+        yield f"the host waits for counts in the backward pass of {late[0].phase}"
     counts = Counter(sync.phase for sync in syncs)
     for step in _phases(trace, "step"):
         if counts[step] != 1:

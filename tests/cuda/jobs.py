@@ -22,6 +22,8 @@ from ithaca.engine.runtime.sharded_model import ShardedModel
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.training import loop
 from ithaca.engine.training.state import RunState
+from ithaca.models.experts import feeding
+from ithaca.models.experts.exchange import agree_on_counts
 
 from .fake_h100 import DEVICE, world
 from .libraries import installed_for
@@ -44,7 +46,7 @@ class Documents:
 def trace_rank(config, ranks, rank, micro_batches, document_tokens=None):
     """A step for each of `micro_batches`, cut to that many, with no peers. A pipeline's steps are always whole."""
     installed_for(config.kernels)
-    with world(rank, ranks) as trace, _phases():
+    with world(rank, ranks) as trace, _phases(), _routing():
         runtime = start_runtime(config, Job(GPU, local_world_size=min(ranks, config.slurm.ranks_per_node)))
         trainer, trace.backends = Trainer(config, runtime), str(runtime.backends)
         batch = trainer.batcher(Documents(config, document_tokens or config.data.seq_len), 0)
@@ -92,7 +94,7 @@ def _results(processes, folder):
 def _rank_main(program, config, ranks, rank, folder):
     result = Path(folder, str(rank))
     try:
-        with world(rank, ranks, dist.FileStore(f"{folder}/store", ranks)) as trace, _phases():
+        with world(rank, ranks, dist.FileStore(f"{folder}/store", ranks)) as trace, _phases(), _routing():
             job = Job(GPU)
             with contextlib.redirect_stdout(io.StringIO()):
                 program(config, job)
@@ -100,6 +102,20 @@ def _rank_main(program, config, ranks, rank, folder):
             dist.barrier(job.host_group)
     except Exception:
         result.write_bytes(pickle.dumps(traceback.format_exc()))
+
+
+def assumed_counts(rounds, rank):
+    return rounds.even_counts(rank)
+
+
+def _routing():
+    """Fake logits pick nothing. The host still waits for its counts, and then takes those of an even routing."""
+
+    def agree(own, rounds, ep):
+        agree_on_counts(own, rounds, ep)
+        return assumed_counts(rounds, ep.rank)
+
+    return mock.patch.object(feeding, "agree_on_counts", agree)
 
 
 @contextlib.contextmanager

@@ -69,6 +69,11 @@ def work_of(func, args, kwargs, reads, writes, values_of):
         left, right = args[MATMULS[name] :][:2]
         unit = {1: "fp8", 2: "bf16"}.get(left.element_size(), "fp32")
         return Work("matmul", moved, 2 * left.numel() * right.shape[-1], unit)
+    if name in ("_grouped_mm", "_scaled_grouped_mm"):
+        return grouped_work(args[0], args[1], values_of(given["offs"]), moved)
+    if "_embedding_bag" in name:
+        rows = len(given["indices"]) * given["weight"][0].nbytes
+        return Work(bytes=rows + touched_bytes([given["indices"], given["offsets"], *writes]))
     if name in ATTENTION:
         kernel, flops = ATTENTION[name]
         q, k, window = given["query"], given["key"], given.get("window_size_left")
@@ -86,6 +91,19 @@ def work_of(func, args, kwargs, reads, writes, values_of):
             if not all(x.is_contiguous() and x.shape == tensors[0].shape for x in tensors):
                 raise DeviceError("fused AdamW walks its tensors' memory side by side, so they must be contiguous")
     return Work(bytes=moved)
+
+
+def grouped_work(left, right, ends, moved):
+    """The kernel's own checks. Its groups cut the rows of `left`, or with two matrices the dimension that is summed."""
+    cut = len(left) if right.dim() == 3 else left.shape[1]
+    if ends[-1] != cut or ends != sorted(ends) or len(ends) >= 1024:
+        raise DeviceError(f"a grouped matmul of {cut} rows has the groups {ends}")
+    if any(1 not in x.stride()[-2:] or max(x.stride()[-2:]) * x.element_size() % 16 for x in (left, right)):
+        raise DeviceError("a grouped matmul needs rows or columns that start at multiples of 16 bytes")
+    if right.dim() == 2 and (left.stride(1) == 1 or right.stride(0) == 1):
+        raise DeviceError("a grouped matmul that is cut along its operands' memory needs aligned groups")
+    unit = {1: "grouped fp8", 2: "grouped bf16"}[left.element_size()]
+    return Work("matmul", moved, 2 * left.numel() * right.shape[-1], unit)
 
 
 def attention_work(kernel, flops_a_feature, q, tensors, bounds, causal, left):

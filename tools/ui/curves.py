@@ -16,6 +16,7 @@ import pyarrow.json
 from ...engine.watch.metrics_file import check_encoding, parse_row
 
 KEYS = ("loss", "grad_norm", "tokens_per_s", "mfu", "peak_memory_bytes", "valid_loss")
+KEYS += ("experts/load", "experts/worst_rank_share", "experts/dead")
 FLAGS = ("restart", "skipped")
 BUCKETS = 600  # A chart is about so many pixels wide.
 MAX_SOURCES = 64

@@ -111,6 +111,24 @@ def test_a_reloaded_page_keeps_the_chosen_place_to_run(page, tmp_path):
         expect(where).to_have_value("local")
 
 
+def test_experts_are_shown_in_a_plan_and_in_a_run(page, tmp_path):
+    make_run(tmp_path / "dense", 5)
+    routing = {"experts/load": 1.5, "experts/worst_rank_share": 0.6, "experts/dead": 0}
+    (make_run(tmp_path / "routed") / "metrics.jsonl").write_text(lines(range(1, 6), **routing))
+    with server(tmp_path) as (_, address):
+        page.goto(f"{address}#runs/dense")
+        expect(page.locator("#chart-loss .js-line")).to_have_count(1)
+        expect(page.get_by_text("Busiest expert over the mean")).to_be_hidden()
+        page.goto(f"{address}#runs/routed")
+        for key in routing:
+            expect(page.locator(f"[id='chart-{key}'] .js-line")).to_have_count(1)
+        page.goto(f"{address}#plan")
+        page.get_by_label("Model or recipe").select_option("tiny-moe")
+        page.locator("#choices textarea").fill("parallel.ep=2")
+        expect(page.locator("#estimate h1")).to_have_text("dp2 with ep2")
+        expect(page.locator("#picture .holdings")).to_contain_text("Experts of a layer8 of 16")
+
+
 def test_markup_in_names_and_logs_is_shown_as_text(page, tmp_path):
     make_run(tmp_path / "plain", 5)
     run = make_run(tmp_path / MARKUP)

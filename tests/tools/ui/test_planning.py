@@ -65,12 +65,13 @@ def test_what_cannot_train_is_not_launched(api):
 
 
 def test_the_picture_shows_what_the_ranks_would_hold(api):
-    overrides = "parallel.tp=2 parallel.sp=3 parallel.ring=2 parallel.pp=2 train.micro_batch=1"
-    picture = api.post("plan", choices=TINY | {"ranks": 48, "seq_len": "48", "overrides": overrides})["picture"]
-    layout = Layout(tp=2, sp=3, ring=2, pp=2, dp=2)
+    overrides = "parallel.tp=2 parallel.sp=3 parallel.ring=2 parallel.pp=2 parallel.ep=3 train.micro_batch=1"
+    choices = TINY | {"preset": "tiny-moe", "ranks": 48, "seq_len": "48", "overrides": overrides}
+    picture, layout = api.post("plan", choices=choices)["picture"], Layout(tp=2, sp=3, ring=2, pp=2, dp=2, ep=3)
+    assert picture["experts"] == [[[0, 6]], [[6, 11]], [[11, 16]]]
     for axis, shown in picture["axes"].items():
         groups = [[rank for rank in range(48) if shown["groups"][rank] == n] for n in range(48 // shown["size"])]
-        assert groups == layout.groups(axis)
+        assert groups == (layout.ep_groups() if axis == "ep" else layout.groups(axis))
     for ring, sp in np.ndindex(2, 3):
         groups = SimpleNamespace(
             layout=layout, ring=SimpleNamespace(size=2, rank=ring), sp=SimpleNamespace(size=3, rank=sp)

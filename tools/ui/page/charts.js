@@ -9,6 +9,9 @@ const CHARTS = [
   { key: "mfu", title: "MFU", digits: ".1%", ticks: "~%", fromZero: true, none: "Only on GPUs whose peak is known" },
   { key: "peak_memory_bytes", title: "Peak memory, GiB", digits: ".2f", unit: 2 ** 30, fromZero: true },
   { key: "valid_loss", title: "Validation loss by source", digits: ".4f", logarithmic: true, bySource: true },
+  { key: "experts/load", title: "Busiest expert over the mean", digits: ".2f", fromZero: true, optional: true },
+  { key: "experts/worst_rank_share", title: "Busiest ep rank's share", digits: ".1%", ticks: "~%", optional: true },
+  { key: "experts/dead", title: "Experts without a token", digits: ",d", fromZero: true, optional: true },
 ];
 const MARKS = [
   { key: "checkpoint", sign: "▲", symbol: "triangle-up", colour: "--good", height: 0.025 },
@@ -73,7 +76,7 @@ function draw(entries, marked) {
   const range = zoom ?? [0, 1.01 * Math.max(...ends)];
   for (const chart of CHARTS) {
     const traces = entries.flatMap((entry, index) => tracesOf(chart, entry, index, entries.length > 1)).reverse();
-    chart.figure.hidden = chart.bySource && !traces.length;
+    chart.figure.hidden = (chart.bySource || chart.optional) && !traces.length;
     chart.plot.style.visibility = traces.length ? "" : "hidden";
     setText(chart.note, traces.length ? "" : entries[0].curves.loss ? (chart.none ?? "Not recorded") : "No steps yet");
     if (chart.key === "loss") traces.push(...marks.map((mark) => marksTrace(mark, marked[mark.key][0])));

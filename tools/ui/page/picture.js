@@ -9,6 +9,7 @@ const MEANINGS = {
   dp: "splits the batch",
   replicas: "holds copies of the sharded weights",
   pp: "splits the layers",
+  ep: "shares out the experts, on ranks that it borrows from the other axes",
 };
 const FEW = 16, MANY = 128;  // ranks up to which each is drawn large, and with its shares
 
@@ -57,6 +58,7 @@ export function showPicture(card, picture) {
       holding("Tokens in attention", held.attended, totals.tokens),
       holding("Query heads", held.heads, totals.heads),
       holding("KV heads", held.kv_heads, totals.kv_heads),
+      totals.experts > 0 && holding("Experts of a layer", held.experts, totals.experts),
       axes.pp.size > 1 && holding("Layers", held.layers, totals.layers),
       picture.samples.length > 1 && holding("Samples of a step", held.samples, totals.samples));
   }
@@ -70,13 +72,14 @@ export function showPicture(card, picture) {
 }
 
 function heldBy(picture, rank) {
-  const { tp, sp, ring, dp, replicas, pp } =
+  const { tp, sp, ring, dp, replicas, pp, ep } =
     Object.fromEntries(Object.entries(picture.axes).map(([name, { places }]) => [name, places[rank]]));
   return {
     tokens: picture.tokens[ring][sp],
     attended: picture.attended[ring],
     heads: picture.heads[tp][sp],
     kv_heads: picture.kv_heads[tp][sp],
+    experts: picture.experts[ep],
     layers: picture.layers[pp],
     samples: picture.samples[replicas * picture.axes.dp.size + dp],
   };

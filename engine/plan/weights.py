@@ -1,0 +1,87 @@
+"""What FSDP holds on a rank at a moment of a step, in the order of `runtime/sharding.py`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...parallel_state.layout import overlap
+from .block import Footprint
+from .work import NF4_BYTES, Work
+
+TABLE = -1  # A unit is a layer's number, or this for the embedding or the head.
+
+
+class Moment(NamedTuple):
+    """The units in use have their weights `gathered`, or are `summing` gradients."""
+
+    done: range | None = None  # The backward pass is past the head and these layers.
+    gathered: Sequence[int] = ()
+    summing: Sequence[int] = ()
+    arriving: int | None = None  # This unit's weights are on their way in,
+    leaving: int | None = None  # and this one's gradients on their way out.
+
+
+class Held(NamedTuple):
+    gradients: float
+    buffers: float
+    gathered: float
+
+
+class WeightMemory:
+    """It counts the bytes of one of a `Work`'s pools, on one pipeline rank."""
+
+    def __init__(self, work: Work, pp_rank: int) -> None:
+        self._work, self._rank, self.held = work, pp_rank, work.held(pp_rank)
+        self._drops_weights = work.memory.reshard_weights_layers
+        self._drops_gradients = work.memory.reshard_gradients_layers * (work.shards > 1)
+        self._kept = self.held + work.held(pp_rank, self._drops_weights) * -1
+        self.masters = 4 * self.held.trained / work.shards
+        frozen = self.held.gathered - self.held.trained
+        self.frozen = work.value_bytes * frozen / work.shards + NF4_BYTES * self.held.packed
+
+    def at(self, moment: Moment) -> Held:
+        """With several micro-batches, a middle one needs the most."""
+        work, shards, several = self._work, self._work.shards, self._work.shape.micro_batches > 1
+        done, gathered, summing, arriving, leaving = moment
+        weights = self._whole(self._kept) + sum(
+            self._whole(self._size(each)) for each in gathered if self._gathers(each)
+        )
+        if several:
+            reduced = work.held(self._rank, self._drops_gradients).trained
+            whole = (
+                self.held.trained - reduced + sum(self._size(each).trained for each in summing if self._reduces(each))
+            )
+        else:
+            head = work.model.table * (done is not None and not work.spec.tied)
+            done = done or range(0)
+            freed = work.model.size(overlap(done, range(work.last(self._drops_weights).start)))
+            weights -= self._whole(freed + head * (not self._drops_weights), trained=True)
+            reduced, whole = (work.model.size(done) + head).trained, sum(self._size(each).trained for each in summing)
+        buffers = 0
+        if arriving is not None and shards > 1 and work.value_bytes < 4 and self._gathers(arriving):
+            buffers += work.value_bytes * (self._size(arriving).trained / shards + self._size(arriving).bundled)
+        if leaving is not None and shards > 1:
+            size, terms = self._size(leaving), work.device != "cuda"  # Gloo receives every term before it sums them.
+            counted = several and not self._reduces(leaving)
+            copied = size.bundled * (size.bundled < size.trained)
+            buffers += 4 * (size.trained * ((not counted) + terms + several / shards) + copied)
+        return Held(4 * (whole + reduced / shards), buffers, weights)
+
+    def in_the_optimizer(self) -> Held:
+        return Held(self.masters, 0, self._whole(self._kept) - self._whole(self._kept, trained=True))
+
+    def _size(self, unit: int) -> Footprint:
+        return self._work.model.table if unit == TABLE else self._work.model.blocks[unit].size
+
+    def _gathers(self, unit: int) -> bool:
+        """The tables are resharded if the last layer is."""
+        return unit % len(self._work.spec.layers) in self._work.last(self._drops_weights)
+
+    def _reduces(self, unit: int) -> bool:
+        return unit % len(self._work.spec.layers) in self._work.last(self._drops_gradients)
+
+    def _whole(self, size: Footprint, trained: bool = False) -> float:
+        """One rank by itself computes with its own shards, if they have the run's dtype."""
+        work = self._work
+        if work.shards == 1:
+            return work.value_bytes * size.trained * (work.value_bytes < 4)
+        return work.value_bytes * (size.trained if trained else size.gathered)
