@@ -66,6 +66,7 @@ def _arguments() -> argparse.Namespace:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="Ithaca: an override")
     add("--checkpointing", action="store_true", help="the peers: recompute each block")
     add("--attention", choices=["sdpa", "by_document"], default="sdpa", help="the peers: see contenders/documents.py")
+    add("--experts", choices=["grouped_mm", "batched_mm", "eager"], help="Transformers: its code for experts")
     add("--context-parallel", type=int, default=1, help="megatron-te: ranks that share a sequence")
     add("--fp8", action="store_true", help="megatron-te: the blocks' matmuls in FP8")
     add("--zero-stage", type=int, default=3, choices=[1, 2, 3], help="DeepSpeed")

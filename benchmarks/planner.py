@@ -24,6 +24,8 @@ BASE = (
 )
 WIDE = "model.hidden_size=768 model.intermediate_size=3072 model.vocab_size=16384 data.seq_len=32 train.steps=2"
 LONG = "model.num_hidden_layers=2 data.seq_len=128K memory.tile_tokens=4K"
+EXPERTS = "model.model_type=qwen3_moe model.num_experts=32 model.num_experts_per_tok=4 model.moe_intermediate_size=192"
+SAME_PICKS = "model.initializer_range=0 optimizer.divergence_steps=0"  # All scores tie, so all tokens pick alike.
 RUNS = [
     (1, "memory.mode=fastest"),
     (1, f"memory.mode=lean {LONG}"),
@@ -42,6 +44,12 @@ RUNS = [
     (2, f"memory.mode=smallest {WIDE} parallel.tp=2 model.tie_word_embeddings=true checkpoint.every=1"),
     (2, f"memory.mode=lean {WIDE} parallel.pp=2 train.global_batch=2"),
     (4, f"memory.mode=lean {WIDE} parallel.replicas=2 train.global_batch=4"),
+    (1, f"memory.mode=fastest {EXPERTS}"),
+    (2, f"memory.mode=fastest {EXPERTS} parallel.ep=2 train.global_batch=2"),
+    (2, f"memory.mode=fastest {EXPERTS} parallel.ep=2 train.global_batch=2 {SAME_PICKS}"),
+    (4, f"memory.mode=lean {EXPERTS} parallel.sp=4 parallel.ep=4 {LONG}"),
+    (4, f"memory.mode=lean {EXPERTS} parallel.sp=4 parallel.ep=4 {LONG} {SAME_PICKS}"),
+    (4, f"memory.mode=lean {WIDE} {EXPERTS} parallel.ep=2 train.global_batch=8"),
 ]
 REHEARSALS = [
     ("qwen2.5-72b-128k", "parallel.tp=8 parallel.sp=8 train.global_batch=1 memory.mode=lean"),
@@ -72,7 +80,9 @@ def on_a_cpu() -> None:
     for ranks, overrides in RUNS:
         predicted, measured = predicted_and_measured(ranks, overrides)
         figures = f"{predicted / MIB:,.0f} | {measured / MIB:,.0f} | {predicted / measured - 1:+.1%}"
-        print(f"| {ranks} | {overrides.replace(WIDE, 'wide').replace(LONG, 'long')} | {figures} |", flush=True)
+        for text, word in (WIDE, "wide"), (LONG, "long"), (EXPERTS, "experts"), (SAME_PICKS, "same picks"):
+            overrides = overrides.replace(text, word)
+        print(f"| {ranks} | {overrides} | {figures} |", flush=True)
 
 
 def rehearsed() -> None:

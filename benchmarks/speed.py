@@ -33,6 +33,8 @@ WIDE = MODEL | {
     "num_hidden_layers": 2,
     "num_attention_heads": 12,
 }
+EXPERTS = MODEL | {"model_type": "qwen3_moe", "vocab_size": 8192, "hidden_size": 384, "head_dim": 48}
+EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192, "norm_topk_prob": True}
 TILED_LOSS = "--zero-stage 1 --tiled-loss --loss-tile 512"
 ULYSSES = f"deepspeed-ulysses {TILED_LOSS}"
 MASKED = "--attention by_document"
@@ -67,6 +69,12 @@ TUNING = Entrants(
     (f"trl {MASKED} --compile --learned-only",),
     (f"trl {MASKED} --compile", "trl", f"hf-ddp {MASKED} --compile --tiled-loss --loss-tile 1024 --learned-only"),
 )
+# Transformers computes no balance loss by default, so neither side does.
+EP2 = Entrants(
+    "ithaca --compile --micro-batch 2 --set parallel.ep=2 --set moe.aux_loss=0",
+    ("hf-ddp --micro-batch 2 --compile",),
+    ("hf-ddp --micro-batch 2", "hf-ddp --micro-batch 2 --experts eager", "hf-fsdp2 --micro-batch 2"),
+)
 
 
 class Work(NamedTuple):
@@ -92,6 +100,7 @@ WORKS = {
     "wide-long": Work(WIDE, 1, 4096, "uniform", LEAN_SP2, 1.2),
     "packed": Work(MODEL, 2, 8192, "skewed", PACKED_SP2, 1.3),  # DDP needs a sequence for each rank.
     "conversations": Work(MODEL, 8, 1024, "conversations", TUNING, 1.3),
+    "experts": Work(EXPERTS, 4, 1024, "uniform", EP2, 1.2),
 }
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..parallel_state.manager import Group, ProcessGroupManager
 from .attention.kernels import Kernel
 from .batch import MicroBatch
+from .experts.rounds import Counts, Rounds
 from .memory import MemoryOptions
 from .ops.compiling import compiled
 from .ops.linears import Ops
@@ -31,7 +32,8 @@ class Execution:
     fp8: str = "off"
     norm: str = "torch"
     plays_gpu: bool = False  # Work is cut as suits a GPU, which a CPU that rehearses one does too.
-    has_peers: bool = True  # In a rehearsal the other ranks send nothing, so the routing is taken to be even.
+    # In a rehearsal the other ranks send nothing, so this gives the counts of a routing in place of theirs.
+    assumed_counts: Callable[[Rounds, int], Counts] | None = None
 
     @cached_property
     def ops(self) -> Ops:

@@ -81,6 +81,8 @@ def build_hf_model(args: Namespace, config: transformers.PretrainedConfig) -> tr
             config, attn_implementation=args.attention, dtype=torch.float32
         )
     model.train()
+    if args.experts:
+        model.set_experts_implementation(args.experts)
     if args.checkpointing:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": args.tiled_mlp})
     return model

@@ -47,7 +47,11 @@ class Ledger:
 
     @property
     def host_syncs(self) -> int:
-        return sum(sync.phase == _last_step(self.trace) for sync in self.trace.host_syncs)
+        """Those for experts' counts come with each micro-batch, and not all of these were traced."""
+        syncs = [sync for sync in self.trace.host_syncs if sync.phase == _last_step(self.trace)]
+        routings, count = sum("models/experts/" in sync.stack[0] for sync in syncs), self.plan.work.shape.micro_batches
+        traced = count if self.plan.layout.pp > 1 else min(count, TRACED_MICRO_BATCHES)
+        return len(syncs) + routings * (count - traced) // traced
 
     @property
     def gpu_seconds(self) -> float:

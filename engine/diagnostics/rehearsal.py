@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ...models.experts.rounds import Counts, Rounds
 from ...models.ffn.experts import experts_in
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.pieces import Piece
@@ -64,7 +65,7 @@ def trace(plan: Plan) -> Trace:
     if plan.work.packs:
         import_module("bitsandbytes")  # It goes first, since the tables that it makes must be real.
     with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
-        trainer = Trainer(plan.config, Runtime.of(uncompiled, groups, has_peers=False))
+        trainer = Trainer(plan.config, _runtime(uncompiled, groups, Rounds.fullest_counts))
         state = [x for tensors in trainer.optimizer.state.values() for x in tensors.values()]
         tracer.add((trainer.weights | trainer.frozen).values())
         tracer.add(held for stage in trainer.stages for held in [*stage.parameters(), *stage.buffers()])
@@ -87,7 +88,7 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
         return time.perf_counter()
 
     with _one_rank_of(plan, device) as groups, ExitStack() as voting:
-        runtime = Runtime.of(plan, groups, has_peers=False)
+        runtime = _runtime(plan, groups, Rounds.even_counts)
         with explained_out_of_memory(plan.config, runtime):
             # A stage beats before its first forward pass: the vote is over then, and compiled code allows no mode.
             trainer = Trainer(plan.config, runtime, beat=voting.close)
@@ -107,6 +108,11 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
     passes = (times[1] - times[0]) * plan.work.shape.micro_batches / len(batch.micro_batches)
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     return Measurement(groups.rank, name, peak_memory_bytes(device), passes + times[2] - times[1])
+
+
+def _runtime(plan: Plan, groups: ProcessGroupManager, counts: Callable[[Rounds, int], Counts]) -> Runtime:
+    runtime = Runtime.of(plan, groups)
+    return replace(runtime, execution=replace(runtime.execution, assumed_counts=counts))
 
 
 def _fill_with_noise(pieces: dict[str, Piece]) -> None:

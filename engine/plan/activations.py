@@ -82,6 +82,7 @@ class Activations(_Stream):
         out = self._on_tokens(self._grouped.projected)[0]
         return self._x + (out + self._lse(out)) * with_attention
 
+    @cached_property
     def backward_whole(self) -> float:
         """Returns the most that a block needs, beyond its weights, their gradients and what others have saved."""
         heads = self._ungrouped
@@ -93,6 +94,7 @@ class Activations(_Stream):
         in_experts = self.saved_whole + self._x + self._experts[0].in_backward() if self._experts else 0
         return max(in_experts, below_mlp + self._after_backward(1), before + self._x + in_attention)
 
+    @cached_property
     def backward_recomputed(self) -> float:
         work, heads = self._work, self._grouped
         tiles = work.tiles(work.memory.tile_tokens)

@@ -55,7 +55,8 @@ class ExpertWork:
         work, plan, ep, row, width = self._work, self._plan, self._work.layout.ep, self._row, self._width
         picks = plan.capacity(plan.round_tokens)
         received, sent = (
-            row * (ep > 1) * n for n in (min(picks, ep * plan.round_tokens), self._sent(plan.round_tokens))
+            row * (ep > 1) * n
+            for n in (min(picks, ep * plan.round_tokens), plan.round_tokens * min(ep, self._experts.top_k))
         )
         summed = received or row * plan.round_tokens
         weights = self._own * self._weights * work.value_bytes
@@ -78,7 +79,9 @@ class ExpertWork:
             (row + width) * picks + gate_up + term,
             row * picks + gate_up + summed + sent + 2 * term,
         )
-        neighbours = (2 * (sent + received) + (plan.in_a_tile > 2) * (sent + received)) * (plan.in_a_tile > 1)
+        holds_sent = work.device != "fake"  # A fake collective lets go of what it sends at once.
+        arriving, returning = 2 * (sent * holds_sent + received), sent + received * holds_sent
+        neighbours = arriving * (plan.in_a_tile > 1) + returning * (plan.in_a_tile > 2)
         return received + max(moments) + neighbours + converted + row * plan.tile_tokens * (plan.in_a_tile > 1)
 
     def sent_bytes(self, forward: float, backward: float) -> float:

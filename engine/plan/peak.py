@@ -155,7 +155,7 @@ class _Rank:
         if self._offloads and below is not None and layer <= memory.recompute_layers and not work.replayed:
             lower = self._activations[work.model.blocks[layer - 1]]
             fetched = lower.saved_recomputed(layer <= memory.keep_attention_layers)
-        saved += fetched + (own.backward_recomputed() if layer < memory.recompute_layers else own.backward_whole())
+        saved += fetched + (own.backward_recomputed if layer < memory.recompute_layers else own.backward_whole)
         above = layer + 1 if layer + 1 in layers else TABLE if self._last and not self._shares_table else None
         gathered, summing = [layer] if below is None else [layer, below], [layer, *[TABLE] * self._shares_table]
         moment = Moment(range(layer + 1, top + 1), gathered, summing, arriving=below, leaving=above)

@@ -30,9 +30,10 @@ class WeightMemory:
     """It counts the bytes of one of a `Work`'s pools, on one pipeline rank."""
 
     def __init__(self, work: Work, pp_rank: int) -> None:
-        self._work, self._rank, self.held = work, pp_rank, work.held(pp_rank)
+        self._work, self.held = work, work.held(pp_rank)
         self._drops_weights = work.memory.reshard_weights_layers
         self._drops_gradients = work.memory.reshard_gradients_layers * (work.shards > 1)
+        self._resharded_gradients = work.held(pp_rank, self._drops_gradients).trained
         self._kept = self.held + work.held(pp_rank, self._drops_weights) * -1
         self.masters = 4 * self.held.trained / work.shards
         frozen = self.held.gathered - self.held.trained
@@ -46,7 +47,7 @@ class WeightMemory:
             self._whole(self._size(each)) for each in gathered if self._gathers(each)
         )
         if several:
-            reduced = work.held(self._rank, self._drops_gradients).trained
+            reduced = self._resharded_gradients
             whole = (
                 self.held.trained - reduced + sum(self._size(each).trained for each in summing if self._reduces(each))
             )
@@ -62,6 +63,7 @@ class WeightMemory:
         if leaving is not None and shards > 1:
             size, terms = self._size(leaving), work.device != "cuda"  # Gloo receives every term before it sums them.
             counted = several and not self._reduces(leaving)
+            terms -= work.device == "fake"  # A fake collective lets go of what it sends at once.
             copied = size.bundled * (size.bundled < size.trained)
             buffers += 4 * (size.trained * ((not counted) + terms + several / shards) + copied)
         return Held(4 * (whole + reduced / shards), buffers, weights)

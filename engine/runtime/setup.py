@@ -34,7 +34,7 @@ class Runtime:
     backends: Backends
 
     @classmethod
-    def of(cls, plan: Plan, groups: ProcessGroupManager, has_peers: bool = True) -> "Runtime":
+    def of(cls, plan: Plan, groups: ProcessGroupManager) -> "Runtime":
         config, device, dtype = plan.config, groups.device, DTYPES[plan.config.train.dtype]
         if plan.work.device == device.type:
             backends = choose_backends(config, device, dtype, self_test=device.type == "cuda")
@@ -54,7 +54,6 @@ class Runtime:
             fp8=backends.fp8,
             norm=backends.norm,
             plays_gpu=plan.work.device == "cuda",
-            has_peers=has_peers,
         )
         return cls(plan, execution, backends)
 

@@ -92,7 +92,8 @@ class ExpertFeeding(Feeding):
         gates, sums = self._weigh(logits, routing, everything, batch)
         for name, total in zip(self._balance.losses, sums.detach(), strict=False):
             batch.add_loss(name, total)
-        counts = agree_on_counts(own, rounds, ep) if self._execution.has_peers else rounds.even_counts(ep.rank)
+        assumed = self._execution.assumed_counts
+        counts = assumed(rounds, ep.rank) if assumed else agree_on_counts(own, rounds, ep)
         routing.by_tile.extend(rounds.by_tile(counts, ep.rank))
         return routing, gates
 

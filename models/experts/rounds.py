@@ -88,6 +88,20 @@ class Rounds:
         sent = np.ceil(lengths * self._reach()).astype(np.int64)
         return Counts(np.diff(totals), sent, sent[:, [rank] * self.ep])
 
+    def fullest_counts(self, rank: int) -> Counts:
+        """Returns counts that fill every round and every buffer of a rank, and so take the most memory."""
+        (picks, sent, _), own, top_k = self.even_counts(rank), self._owned[rank], self.experts.top_k
+        lengths = picks.sum(1, keepdims=True) // (self.ep * top_k)
+        load = lengths * self.capacity(self.round_tokens) // self.round_tokens
+        picks = np.zeros_like(picks)
+        picks[:, own] = np.diff(load * np.arange(len(own) + 1) // len(own))
+        everywhere = np.ones_like(sent)
+        return Counts(
+            picks,
+            everywhere * lengths * min(top_k, self.ep) // self.ep,
+            everywhere * np.minimum(lengths, load // self.ep),
+        )
+
     def by_tile(self, counts: Counts, rank: int) -> list[list[Round]]:
         """Returns each tile's rounds. All ep ranks cut alike, since they have the same `counts.picks`."""
         by_rank = np.add.reduceat(counts.picks, [own.start for own in self._owned], axis=1)

@@ -23,6 +23,8 @@ QWEN3 = "model.model_type=qwen3 model.tie_word_embeddings=true"
 WINDOWS = "model.sliding_window=300 model.layer_types=[full_attention,sliding_attention]"
 GEMMA = "model.model_type=gemma3_text model.sliding_window=300 model.sliding_window_pattern=2"
 DEEP = "model.num_hidden_layers=4"
+MIXTRAL = "model.model_type=mixtral model.num_local_experts=4"
+GLM = "model.model_type=glm4_moe model.n_routed_experts=6 model.num_experts_per_tok=2 model.moe_intermediate_size=128"
 JOBS = {
     "one rank": (1, ""),
     "dp": (2, "memory.reshard=true kernels.attention=flash2 run.share_gpus=true"),
@@ -52,6 +54,12 @@ JOBS = {
     "FP8 by Transformer Engine": (2, "kernels.fp8=transformer_engine kernels.attention=flash3 parallel.tp=2"),
     "cuDNN": (2, "kernels.attention=cudnn parallel.ring=2 data.seq_len=64K data.document_mask=false"),
     "torch's flash, deterministic": (2, "kernels.attention=torch train.deterministic=true"),
+    "experts, overlapped": (4, f"{MIXTRAL} parallel.ep=2 data.seq_len=4K memory.recompute_layers=1 moe.aux_scope=step"),
+    "experts in FP8, pp and tp": (
+        4,
+        f"{GLM} model.first_k_dense_replace=0 parallel.pp=2 parallel.tp=2 parallel.ep=2 kernels.fp8=auto "
+        "memory.mode=smallest memory.tile_tokens=256",
+    ),
     "fp32, not compiled": (2, "train.dtype=fp32 train.compile=false parallel.sp=2"),
 }
 

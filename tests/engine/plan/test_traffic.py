@@ -32,15 +32,17 @@ def fill(pieces):
         piece.data.fill_(0.01)
 
 
-def counted_step(config, samples=uneven_samples):
+def counted_step(config, samples=uneven_samples, weights=None):
     """The second step's bytes by axis: the first also gathers frozen weights, and agrees on a pipeline's shapes."""
     runtime = start_runtime(config, Job())
     groups, trainer, sent = runtime.groups, Trainer(config, runtime), Counter()
     trainer.fill_frozen(fill)
     fill(trainer.weight_pieces())
+    for name, piece in trainer.weight_pieces().items() if weights else ():
+        piece.data.copy_(weights[name][piece.slices])
     groups.world = Group.of(dist.new_group())  # an axis that spans the job shares the world's group
-    axes = {getattr(groups, axis).name: axis for axis in ("tp", "sp", "ring", "pp", "replicas")}
-    axes[groups.shard.name] = "fsdp"
+    axes = {getattr(groups, axis).name: axis for axis in ("tp", "sp", "ring", "pp", "replicas", "ep")}
+    axes |= {groups.shard.name: "fsdp", groups.expert_shard.name: "expert_fsdp"}
 
     def counting(name, size):
         real = getattr(dist, name)
