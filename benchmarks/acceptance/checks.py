@@ -2,7 +2,7 @@
 
 from .runner import Check
 
-AXES = "dp", "tp", "sp", "ring", "pp", "replicas"
+AXES = "dp", "tp", "sp", "ring", "pp", "replicas", "ep"
 # The first checks all start at once with cold caches, and each compiles on one core.
 COLD_S = 220
 

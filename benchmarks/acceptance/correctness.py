@@ -33,9 +33,11 @@ def kernels(context: Context) -> None:
 
 
 def verify(context: Context, axis: str) -> None:
-    overrides = [f"parallel.{each}={2 if each == axis else 1}" for each in ("tp", "sp", "ring", "pp", "replicas")]
+    overrides = [f"parallel.{each}={2 if each == axis else 1}" for each in ("tp", "sp", "ring", "pp", "replicas", "ep")]
     if axis == "dp":  # Weights are then gathered for each micro-batch, beside the streams that offload
         overrides += ["memory.mode=smallest"]
+    if axis == "ep":  # One layer keeps its activations, and one is recomputed.
+        overrides += ["model.model_type=mixtral", "memory.recompute_layers=1"]
     if axis == "ring":  # cuDNN takes a block of the ring only if it has this many heads and tokens
         overrides += ["model.num_attention_heads=64", "model.num_key_value_heads=32", "data.document_mask=false"]
         overrides += [f"data.seq_len={8192 if context.on_gpu else 512}"]

@@ -7,8 +7,10 @@ import threading
 import torch
 
 from ...parallel_state.errors import Failure
+from ...parallel_state.layout import within
 from ...parallel_state.pieces import Piece
-from .chunks import row_blocks
+from . import chunks
+from .blocks import blocks_of
 from .shards import Box
 
 
@@ -83,8 +85,7 @@ def _split(pieces: dict[str, Piece]) -> dict[Box, torch.Tensor]:
         data = piece.data.detach()
         if data.dtype != torch.float32 or not data.dim():
             raise ValueError(f"{key} must be fp32 with at least one dimension, not {data.dtype} {list(data.shape)}")
-        for rows in row_blocks(range(len(data)), 4 * math.prod(data.shape[1:])) if data.numel() else ():
-            offset = (piece.offset[0] + rows.start, *piece.offset[1:])
-            box = Box(key, offset, (len(rows), *data.shape[1:]), tuple(piece.full_shape))
-            sources[box] = data[rows.start : rows.stop]
+        for spans in blocks_of(piece.ranges, chunks.CHUNK_BYTES // data.itemsize) if data.numel() else ():
+            box = Box(key, tuple(span.start for span in spans), tuple(map(len, spans)), tuple(piece.full_shape))
+            sources[box] = data[tuple(map(within, spans, piece.ranges))]
     return sources

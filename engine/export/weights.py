@@ -13,12 +13,12 @@ from ...models.hf_tensors import Box
 from ...models.ops import nf4
 from ...parallel_state.errors import Refusal
 from ..checkpoint import chunks
+from ..checkpoint.blocks import blocks_of, room_for
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.team import Team
 from ..weights.base import Base, run_config
 from ..weights.base_identity import identify_base
-from ..weights.blocks import blocks_of, room_for
 from ..weights.model_record import ModelRecord
 
 SHARD_BYTES = 5 * 10**9  # An export's files are about this large.

@@ -7,10 +7,10 @@ import xxhash
 from ...models.hf_tensors import Box
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
+from ..checkpoint.blocks import blocks_of, room_for
 from ..checkpoint.manifest import step_name
 from ..checkpoint.team import Team
 from .base import Base, base_step
-from .blocks import blocks_of, room_for
 
 PROBED_ROWS = 4
 BLOCK_VALUES = 2**26  # A rank holds this many at a time, in fp32.
