@@ -1,11 +1,13 @@
 from .architecture import Architecture as Architecture
 from .architecture import SublayerKeys as SublayerKeys
 from .ffn.dense import GatedMlp as GatedMlp
+from .ffn.experts import Balance as Balance
 from .hf_parallel.parallel import SequenceParallel as SequenceParallel
 from .hf_parallel.trainer import SequenceParallelMixin as SequenceParallelMixin
 from .loss_terms import LossTerm as LossTerm
 from .loss_terms import Tokens as Tokens
 from .mixers.softmax import SoftmaxAttention as SoftmaxAttention
+from .mixture import Mixture as Mixture
 from .multihead.module import UlyssesMultiheadAttention as UlyssesMultiheadAttention
 from .ops.linears import Ops as Ops
 from .rope import Rope as Rope

@@ -1,5 +1,6 @@
 """A block that saves only its input, and perhaps the mixer's result, and works the rest out again, a tile at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,15 +31,14 @@ class Recomputation:
     def __call__(self, x: Tensor, weights: Weights) -> list[Tensor]:
         """Returns the block's output, and any losses of its own."""
         if not torch.is_grad_enabled():
-            return self.forward(x.detach(), detached(weights))[0]
+            return self.forward(x.detach(), detached(weights), save=lambda mixed, kept: None)
         return list(_Recomputed.apply(x, self, weights, *trained(weights)))  # pyright: ignore[reportArgumentType]
 
-    def forward(self, x: Tensor, weights: Weights) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """Returns the outputs, and the two results of `Mixing.forward` if they are to be kept."""
+    def forward(self, x: Tensor, weights: Weights, save: Callable[[list[Tensor], list[Tensor]], None]) -> list[Tensor]:
+        """`save` gets the two results of `Mixing.forward`, or empty lists if they are not to be kept."""
         call = Call(x, weights, self.context, self.tiles)
         mixed, kept = self.mixing.forward(call)
-        outputs = self.feeding.forward(call, mixed)
-        return (outputs, mixed, kept) if self.keeps_mixed else (outputs, [], [])
+        return self.feeding.forward(call, mixed, lambda: save(mixed, kept) if self.keeps_mixed else save([], []))
 
     def backward(
         self, grads: list[Tensor], x: Tensor, weights: Weights, mixed: list[Tensor], kept: list[Tensor]
@@ -64,10 +64,11 @@ class Recomputation:
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, block: Recomputation, weights: Weights, *_trained: Tensor) -> tuple[Tensor, ...]:
-        outputs, mixed, kept = block.forward(x.detach(), detached(weights))
-        ctx.block, ctx.weights, ctx.groups = block, weights, len(mixed)
-        block.segment.save([x.detach(), *mixed, *kept])
-        return tuple(outputs)
+        def save(mixed: list[Tensor], kept: list[Tensor]) -> None:
+            ctx.block, ctx.weights, ctx.groups = block, weights, len(mixed)
+            block.segment.save([x.detach(), *mixed, *kept])
+
+        return tuple(block.forward(x.detach(), detached(weights), save))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

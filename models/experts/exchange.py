@@ -15,8 +15,8 @@ from .permutation import Permutation
 from .rounds import Counts, Round, Rounds
 from .router import tally
 
-# It maps a round's number and what arrived to the results. Once they are on their way, it is resumed to do the rest.
-Work = Callable[[int, list[Tensor]], Iterator[list[Tensor]]]
+# It maps a round and what arrived to the results. Once they are on their way, it is resumed to do the rest.
+Work = Callable[[Round, list[Tensor]], Iterator[list[Tensor]]]
 
 
 def count_by_chunk(picks: Tensor, experts: int, ep: int, tile: int, chunk: int, in_a_tile: int) -> Tensor:
@@ -45,19 +45,19 @@ def exchange(
             Permutation(_destinations(picks[round.tokens], experts, ep.size), sum(round.sent)) if ep.size > 1 else None
         )
         copies = (order.spread(x[round.tokens]) if order else x[round.tokens] for x in tensors)
-        return order, [all_to_all(x, round.sent, round.received, ep) for x in copies]
+        return order, [all_to_all(x, [*round.sent], [*round.received], ep) for x in copies]
 
-    def run(number: int, order: Permutation | None, arriving: list[Pending[Tensor]]) -> list[Pending[Tensor]]:
-        round, returning = rounds[number], []
-        for results in work(number, [each.wait() for each in arriving]):
-            returning = [all_to_all(results.pop(0), round.received, round.sent, ep) for _ in range(len(results))]
+    def run(round: Round, order: Permutation | None, arriving: list[Pending[Tensor]]) -> list[Pending[Tensor]]:
+        returning = []
+        for results in work(round, [each.wait() for each in arriving]):
+            returning = [all_to_all(results.pop(0), [*round.received], [*round.sent], ep) for _ in range(len(results))]
         return [each.then(order.sum) for each in returning] if order else returning
 
     sent, returning = [send(rounds[0])], []
     for number in range(len(rounds)):
         if number + 1 < len(rounds):
             sent.append(send(rounds[number + 1]))
-        returning.append(run(number, *sent.pop(0)))
+        returning.append(run(rounds[number], *sent.pop(0)))
         if number:
             yield rounds[number - 1].tokens, [each.wait() for each in returning.pop(0)]
     yield rounds[-1].tokens, [each.wait() for each in returning.pop()]

@@ -14,6 +14,7 @@ from ..ffn.experts import BIAS, DOWN, GATE_UP, ROUTER, Balance, Experts
 from ..ffn.feeding import Feeding, also_minimise, before_feeding
 from ..mixers.mixing import Call, TileGradients
 from ..ops.compiling import compiled
+from ..ops.grouped import Groups
 from ..ops.linears import Ops
 from ..ops.wide import wide_matmul
 from ..spec import Layer, Weights
@@ -29,7 +30,7 @@ class Routing(NamedTuple):
 
     picks: Tensor
     loads: Tensor  # The balance loss holds each sequence, and then the padding, to a row of these.
-    by_tile: list[list[Round]]
+    by_tile: list[dict[Round, Groups]]
 
 
 class ExpertFeeding(Feeding):
@@ -48,16 +49,17 @@ class ExpertFeeding(Feeding):
         routed.room = rounds.capacity(len(x)) * torch.is_grad_enabled()
         return [routed(stream, normed, gates)]
 
-    def forward(self, call: Call, mixed: list[Tensor]) -> list[Tensor]:
+    def forward(self, call: Call, mixed: list[Tensor], save: Callable[[], None]) -> list[Tensor]:
         x, weights, context, tiles = call
         stream, normed, logits = tiles.forward(self._region, [x, *mixed], weights)
         routing, gates = self._route(logits, weights, context, self._rounds(len(x), tiles.spans[0].stop))
         del logits
-        rounds = [
-            each._replace(tokens=slice(span.start + each.tokens.start, span.start + each.tokens.stop))
+        save()  # Any later, the next layer's counts would queue behind this offload on their way to the host.
+        rounds = {
+            each._replace(start=span.start + each.start, stop=span.start + each.stop): groups
             for span, in_tile in zip(tiles.spans, routing.by_tile, strict=True)
-            for each in in_tile
-        ]
+            for each, groups in in_tile.items()
+        }
         return [self._routed(weights, routing.picks, rounds).forward(stream, normed, gates, out=stream)]
 
     def backward(self, call: Call, mixed: list[Tensor], grads: list[Tensor], totals: Weights) -> TileGradients:
@@ -94,7 +96,8 @@ class ExpertFeeding(Feeding):
             batch.add_loss(name, total)
         assumed = self._execution.assumed_counts
         counts = assumed(rounds, ep.rank) if assumed else agree_on_counts(own, rounds, ep)
-        routing.by_tile.extend(rounds.by_tile(counts, ep.rank))
+        for in_tile in rounds.by_tile(counts, ep.rank):
+            routing.by_tile.append({each: Groups(each.loads, picks.device, rounds.on_gpu) for each in in_tile})
         return routing, gates
 
     def _loads(self, picks: Tensor, batch: MicroBatch) -> Tensor:
@@ -117,7 +120,7 @@ class ExpertFeeding(Feeding):
     def _rounds(self, tokens: int, tile_tokens: int) -> Rounds:
         return Rounds(self._experts, self._execution.groups.ep.size, tokens, tile_tokens, self._execution.plays_gpu)
 
-    def _routed(self, weights: Weights, picks: Tensor, rounds: list[Round]) -> Routed:
+    def _routed(self, weights: Weights, picks: Tensor, rounds: dict[Round, Groups]) -> Routed:
         own = weights[self._experts.name]
         return Routed(self._experts, [own[GATE_UP], own[DOWN]], self._execution, picks, rounds)
 

@@ -34,22 +34,21 @@ class LocalExperts:
         ep = execution.groups.ep
         self._experts, self._own = experts, even_parts(range(experts.count), ep.size)[ep.rank]
         self._settings = {"compile": execution.compile, "activation": experts.activation}
-        self._plays_gpu = execution.plays_gpu
         self.grads: dict[Tensor, Tensor] = {}  # Weights that have no `MainGrad` get their gradients here.
         self._gate_up, self._down = (
             _ExpertLinear(linear, inputs, x.dtype, execution.fp8, self.grads)
             for linear, inputs in zip(linears, (x.shape[1], experts.width), strict=True)
         )
 
-    def forward(self, arrived: list[Tensor], loads: list[int]) -> tuple[Tensor, Tensor]:
+    def forward(self, arrived: list[Tensor], groups: Groups) -> tuple[Tensor, Tensor]:
         """`arrived` has the tokens and their `choices`. It returns their results, and what `backward` can use again."""
-        order, groups, gates = self._sort(arrived.pop(), loads)
+        order, gates = self._sort(arrived.pop(), groups)
         gate_up = self._gate_up.forward(order.spread(arrived.pop()), groups)
         return order.sum(self._down.forward(on_any_rows(_gated, gate_up, gates, **self._settings), groups)), gate_up
 
-    def backward(self, arrived: list[Tensor], loads: list[int], gate_up: Tensor | None) -> Iterator[list[Tensor]]:
+    def backward(self, arrived: list[Tensor], groups: Groups, gate_up: Tensor | None) -> Iterator[list[Tensor]]:
         """`arrived` starts with the results' gradient. It yields those of the tokens and gates, and then goes on."""
-        order, groups, gates = self._sort(arrived.pop(), loads)
+        order, gates = self._sort(arrived.pop(), groups)
         x = arrived.pop()
         if gate_up is None:
             gate_up = self._gate_up.forward(order.spread(x), groups)
@@ -63,11 +62,11 @@ class LocalExperts:
         yield [order.sum(self._gate_up.backward(grad_gate_up, groups)), order.to_slots(grad_gates)]
         self._gate_up.learn(grad_gate_up, order.spread(x), groups)
 
-    def _sort(self, choices: Tensor, loads: list[int]) -> tuple[Permutation, Groups, Tensor]:
+    def _sort(self, choices: Tensor, groups: Groups) -> tuple[Permutation, Tensor]:
         picks, gates = choices.chunk(2, dim=1)
         picks = picks.to(torch.int16)
-        order = Permutation(torch.where(picks < self._own.start, self._experts.count, picks), sum(loads))
-        return order, Groups(loads, choices.device, self._plays_gpu), order.spread_slots(gates)
+        order = Permutation(torch.where(picks < self._own.start, self._experts.count, picks), groups.rows)
+        return order, order.spread_slots(gates)
 
 
 def choices(picks: Tensor, gates: Tensor) -> Tensor:

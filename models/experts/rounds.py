@@ -29,10 +29,16 @@ class Counts(NamedTuple):
 
 
 class Round(NamedTuple):
-    tokens: slice  # These of its tile's tokens take part.
-    sent: list[int]
-    received: list[int]
-    loads: list[int]  # Each of this rank's experts gets this many.
+    start: int
+    stop: int
+    sent: tuple[int, ...]
+    received: tuple[int, ...]
+    loads: tuple[int, ...]  # Each of this rank's experts gets this many picks.
+
+    @property
+    def tokens(self) -> slice:
+        """These of its tile's tokens take part."""
+        return slice(self.start, self.stop)
 
 
 @dataclass(frozen=True)
@@ -109,9 +115,9 @@ class Rounds:
         for number, chunks in enumerate(self._tiles()):
             first, rounds = number * self.chunks_in_a_tile, []
             for run in self._runs(by_rank[first : first + len(chunks)], capacity):
-                picks, sent, received = (each[first + run.start : first + run.stop].sum(0).tolist() for each in counts)
+                picks, sent, received = (tuple(x[first + run.start : first + run.stop].sum(0).tolist()) for x in counts)
                 if tokens := range(chunks[run.start].start, chunks[run.stop - 1].stop):
-                    rounds.append(Round(slice(tokens.start, tokens.stop), sent, received, picks[own.start : own.stop]))
+                    rounds.append(Round(tokens.start, tokens.stop, sent, received, picks[own.start : own.stop]))
             tiles.append(rounds)
         return tiles
 

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..execution import Execution
 from ..ffn.experts import Experts
+from ..ops.grouped import Groups
 from ..ops.linears import Linear
 from ..tiles import trained
-from .exchange import exchange
+from .exchange import Work, exchange
 from .local import LocalExperts, choices
 from .rounds import Round
 
@@ -26,10 +27,10 @@ class Routed:
     linears: list[Linear]
     execution: Execution
     picks: Tensor
-    rounds: list[Round]
+    rounds: dict[Round, Groups]
     room: int = 0  # It keeps the first matmul's result for this many picks.
     skips: bool = False  # Only gradients are wanted, so the forward pass does nothing.
-    _kept: dict[int, Tensor] = field(default_factory=dict)
+    _kept: dict[Round, Tensor] = field(default_factory=dict)
 
     def __call__(self, stream: Tensor, x: Tensor, gates: Tensor) -> Tensor:
         """Returns the stream plus the experts' results for `x`."""
@@ -39,10 +40,10 @@ class Routed:
         """Does the same without autograd. `out` may be the stream."""
         local = LocalExperts(self.experts, self.linears, x, self.execution)
 
-        def work(number: int, arrived: list[Tensor]) -> Iterator[list[Tensor]]:
-            y, gate_up = local.forward(arrived, self.rounds[number].loads)
+        def work(round: Round, arrived: list[Tensor]) -> Iterator[list[Tensor]]:
+            y, gate_up = local.forward(arrived, self.rounds[round])
             if 0 < len(gate_up) <= self.room:
-                self._kept[number], self.room = gate_up, self.room - len(gate_up)
+                self._kept[round], self.room = gate_up, self.room - len(gate_up)
             del gate_up
             yield [y]
 
@@ -54,15 +55,15 @@ class Routed:
         """Returns the gradients of `x` and `gates`, and what autograd gets for the trained weights."""
         local = LocalExperts(self.experts, self.linears, x, self.execution)
 
-        def work(number: int, arrived: list[Tensor]) -> Iterator[list[Tensor]]:
-            return local.backward(arrived, self.rounds[number].loads, self._kept.pop(number, None))
+        def work(round: Round, arrived: list[Tensor]) -> Iterator[list[Tensor]]:
+            return local.backward(arrived, self.rounds[round], self._kept.pop(round, None))
 
         by_round = [results for _, results in self._exchange([grad, x, choices(self.picks, gates)], work)]
         grads = by_round[0] if len(by_round) == 1 else map(torch.cat, zip(*by_round, strict=True))
         return [*grads, *map(local.grads.get, trained(self.linears))]
 
-    def _exchange(self, tensors: list[Tensor], work: Any) -> Iterator[tuple[slice, list[Tensor]]]:
-        return exchange(self.rounds, self.picks, tensors, work, self.experts.count, self.execution.groups.ep)
+    def _exchange(self, tensors: list[Tensor], work: Work) -> Iterator[tuple[slice, list[Tensor]]]:
+        return exchange([*self.rounds], self.picks, tensors, work, self.experts.count, self.execution.groups.ep)
 
 
 class _Routed(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """How a rank runs the rest of a layer, from the mixed heads on. It is token-wise, and so one compiled region."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,9 +23,11 @@ class Feeding:
         """Returns the layer's output, and any losses of its own. Autograd keeps what it needs."""
         return self._region([x, *mixed], weights)
 
-    def forward(self, call: Call, mixed: list[Tensor]) -> list[Tensor]:
-        """Returns the same without autograd."""
-        return call.tiles.forward(self._region, [call.x, *mixed], call.weights)
+    def forward(self, call: Call, mixed: list[Tensor], save: Callable[[], None]) -> list[Tensor]:
+        """Returns the same without autograd. It calls `save` once, when an offload is least in its way."""
+        outputs = call.tiles.forward(self._region, [call.x, *mixed], call.weights)
+        save()
+        return outputs
 
     def backward(self, call: Call, mixed: list[Tensor], grads: list[Tensor], totals: Weights) -> TileGradients:
         """Yields the gradient of `mixed` by tile. It adds to `totals`, and turns `grads[0]` into that of the stream."""

@@ -1,7 +1,6 @@
 """Matmuls in which each group of rows has a matrix of its own, without autograd."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -22,9 +21,12 @@ class Groups:
     """Consecutive groups of rows, whose sizes the host knows. A group may be empty."""
 
     def __init__(self, sizes: Sequence[int], device: torch.device, plays_gpu: bool = False) -> None:
-        self._sizes, self._device = list(sizes), device
+        self._sizes, self.rows = list(sizes), sum(sizes)
         # Elsewhere torch would loop over the groups too, but read their sizes back from the device first.
         self._is_grouped = capability(device)[0] in (9, 10) if device.type == "cuda" else plays_gpu
+        # It is copied now, since in the backward pass it would queue behind offloaded activations that come back.
+        self._ends = torch.tensor([*accumulate(sizes)], dtype=torch.int32, device="cpu")
+        self._ends = copy_to(device, self._ends) if self._is_grouped else self._ends
 
     def multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Maps [rows, in] and [groups, in, out] to [rows, out]."""
@@ -60,10 +62,6 @@ class Groups:
                 add_product(part, first, *(each.float() if _widens(x) else each for each in (grads.T, rows)))
             elif first:
                 part.zero_()
-
-    @cached_property
-    def _ends(self) -> Tensor:
-        return copy_to(self._device, torch.tensor([*accumulate(self._sizes)], dtype=torch.int32, device="cpu"))
 
     def _has_kernel(self, x: Tensor, outputs: int) -> bool:
         is_aligned = x.shape[1] % ALIGNMENT == outputs % ALIGNMENT == 0

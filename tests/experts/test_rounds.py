@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ithaca.models.experts.exchange import count_by_chunk
 from ithaca.models.experts.rounds import HEADROOM, Counts, Rounds
 from ithaca.models.ffn.experts import Experts
-from ithaca.models.ops.grouped import Groups
+from ithaca.models.ops import grouped
 from ithaca.models.self_test import self_test_experts
 from ithaca.parallel_state.layout import Layout, even_parts, shard_box
 
@@ -67,9 +67,9 @@ def test_rounds_drop_no_token_and_keep_to_their_capacity(routing):
         for tile, in_tile in enumerate(rounds.by_tile(counts, rank)):
             for round in in_tile:
                 covered.append(tokens := range(tile * rounds.tile_tokens, rounds.tokens)[round.tokens])
-                assert round.loads == [(picks[:, tokens] == expert).sum() for expert in own]
-                assert round.sent == [np.isin(picks[rank, tokens], theirs).any(1).sum() for theirs in owned]
-                assert round.received == np.isin(picks[:, tokens], own).any(2).sum(1).tolist()
+                assert [*round.loads] == [(picks[:, tokens] == expert).sum() for expert in own]
+                assert [*round.sent] == [np.isin(picks[rank, tokens], theirs).any(1).sum() for theirs in owned]
+                assert [*round.received] == np.isin(picks[:, tokens], own).any(2).sum(1).tolist()
                 assert sum(round.loads) <= rounds.capacity(rounds.round_tokens)
         assert [token for tokens in covered for token in tokens] == list(range(rounds.tokens))
         cuts.add(tuple(covered))
@@ -84,12 +84,12 @@ def test_the_capacity_does_not_grow_with_ep():
 
 @pytest.mark.parametrize("fp8", ["off", "emulated"])
 @pytest.mark.parametrize(
-    ("dtype", "grouped"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
+    ("dtype", "plays_gpu"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
 )
-def test_the_grouped_matmuls_pass_their_self_test(fp8, dtype, grouped):
-    assert self_test_experts(fp8, CPU, dtype, grouped) is None
+def test_the_grouped_matmuls_pass_their_self_test(fp8, dtype, plays_gpu):
+    assert self_test_experts(fp8, CPU, dtype, plays_gpu) is None
 
 
 def test_the_self_test_sees_a_group_that_is_off_by_one_row(monkeypatch):
-    monkeypatch.setattr(Groups, "_ends", torch.tensor([0, 36, 38, 38, 188, 188], dtype=torch.int32))
+    monkeypatch.setattr(grouped, "accumulate", lambda sizes: [0, 36, 38, 38, 188, 188])
     assert "is off by" in self_test_experts("off", CPU, torch.bfloat16, plays_gpu=True)

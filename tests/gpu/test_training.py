@@ -49,6 +49,15 @@ def test_a_long_sample_verifies(tmp_path, axis, mode):
     assert "OK" in verified(tmp_path, 2 if parallel else 1, train=train, parallel=parallel, **sections)
 
 
+@pytest.mark.parametrize("mode", ["fastest", "smallest"])
+@pytest.mark.parametrize("ep", [1, 2])
+def test_experts_verify(tmp_path, ep, mode):
+    """Only this length is sent in two rounds."""
+    data = {"train": write_corpus(tmp_path / "long", documents=4000), "seq_len": 4096}
+    sections = {"model": MODEL | {"model_type": "mixtral"}, "data": data, "memory": {"mode": mode}}
+    assert "OK" in verified(tmp_path, 2, train=TUNED, parallel={"ep": ep}, **sections)
+
+
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
 @pytest.mark.parametrize("parallel", [{}, {"tp": 2, "sp": 2, "sp_overlap": 2}], ids=str)
 def test_adapters_verify(tmp_path, parallel, quantize):
