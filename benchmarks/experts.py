@@ -22,6 +22,7 @@ RUNS = {
     "softmax": "tiny-moe",
     "sigmoid": GLM,
     "softmax, by step": "tiny-moe moe.aux_scope=step",
+    "softmax, weaker": "tiny-moe moe.aux_loss=0.001",
     "softmax, unbalanced": "tiny-moe moe.aux_loss=0",
 }
 LAST_STEPS = 200

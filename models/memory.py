@@ -7,6 +7,7 @@ from ..parallel_state.layout import overlap
 
 MOST_LOGITS = 2**30  # A tile of the loss has no more, since some kernels index with 32 bits.
 LOSS_BANDS = 4  # The compiled softmax has one shape, so it takes a tile in this many bands, and skips empty ones.
+MOST_GROUPS = 1023  # The grouped matmul takes no more experts.
 MOST_SCORES = 2**26  # A band of the attention that runs on plain matmuls has no more.
 
 

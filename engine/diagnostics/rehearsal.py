@@ -78,7 +78,10 @@ def trace(plan: Plan) -> Trace:
 
 
 def measure(plan: Plan, device: torch.device) -> Measurement:
-    """Runs two steps on real tensors. The first compiles, and the second is measured."""
+    """Runs two steps on real tensors. The first compiles, and the second is measured.
+
+    Those route evenly. With experts, a third adds the peak of the fullest routing.
+    """
     on_gpu = device.type == "cuda"
     use_private_caches()
     gc.collect()  # A model and its sharding form cycles, so an earlier rehearsal's would count in the peak.
@@ -88,7 +91,8 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
         return time.perf_counter()
 
     with _one_rank_of(plan, device) as groups, ExitStack() as voting:
-        runtime = _runtime(plan, groups, Rounds.even_counts)
+        routings = [Rounds.even_counts]
+        runtime = _runtime(plan, groups, lambda rounds, rank: routings[-1](rounds, rank))
         with explained_out_of_memory(plan.config, runtime):
             # A stage beats before its first forward pass: the vote is over then, and compiled code allows no mode.
             trainer = Trainer(plan.config, runtime, beat=voting.close)
@@ -105,6 +109,9 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
                 times.append(now())
                 trainer.update(0.0, 1.0)
                 times.append(now())
+            if experts_in(plan.work.spec):
+                routings.append(Rounds.fullest_counts)
+                trainer.compute_gradients(batch)
     passes = (times[1] - times[0]) * plan.work.shape.micro_batches / len(batch.micro_batches)
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     return Measurement(groups.rank, name, peak_memory_bytes(device), passes + times[2] - times[1])

@@ -149,6 +149,7 @@ def _on_the_layout(resume_source: ResumeSource, samples: SampleSource, runtime: 
     batch, routes = trainer.batcher(samples, 0), bool(experts_in(resume_source.config.model.spec))
     if routes:
         ask_for_picks(batch, resume_source.config, groups)
+        trainer.balancer.last_loads = _uneven_loads(resume_source.config, job.device)
     totals = trainer.compute_gradients(batch)
 
     def on_rank_0(pieces: dict[str, Piece]) -> dict[str, Tensor]:
@@ -205,7 +206,7 @@ def _on_one_rank(
     count, balance = max(1, sum(batch.target_count for batch in batches)), None
     if picks:
         ask_for_picks(step, config, groups, picks)
-        balance = StepBalance(torch.tensor(1 / routed, device=job.device), {})
+        balance = StepBalance(torch.tensor(1 / routed, device=job.device), _uneven_loads(config, job.device))
     result = Result(0.0, {name: torch.zeros(weight.shape) for name, weight in weights.items()})
     for batch in batches:
         batch = batch.to(job.device, torch.tensor(1 / count, device=job.device), balance)
@@ -234,6 +235,11 @@ def _loss_by_id(model: Decoder, batches: Sequence[MicroBatch], vocab_size: int, 
         sums[1].index_add_(0, batch.targets.clamp(min=0), losses)  # Without a target, the loss is 0.
         _beat(job)
     return sums
+
+
+def _uneven_loads(config: Config, device: torch.device) -> dict[int, Tensor]:
+    """They stand for a last step's. With even ones, `moe.aux_scope: step` would have no gradient to compare."""
+    return {layer: torch.arange(each.count, device=device) + 1 for layer, each in experts_in(config.model.spec).items()}
 
 
 def _stir_adapters(config: Config, pieces: dict[str, Piece]) -> None:

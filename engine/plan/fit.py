@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from itertools import accumulate, pairwise
 
 from ...models.ffn.experts import experts_in
+from ...models.memory import MOST_GROUPS
 from ...models.spec import ModelSpec, Param
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import SHARD_AXES, Layout, padded_length, shard_box
@@ -39,13 +40,8 @@ def check_fit(config: Config) -> None:
     parallel = config.parallel
     _check_tp(config.model.spec, parallel.tp)
     _check_ep(config.model.spec, parallel.ep)
-    widths = [each.width for each in experts_in(config.model.spec).values()]
-    odd = [width for width in (config.model.hidden_size, *widths) if width % FP8_ALIGNMENT]
-    if widths and odd and config.kernels.fp8 not in ("off", "emulated"):
-        raise Refusal(
-            f"kernels.fp8={config.kernels.fp8} needs model.hidden_size and the experts' width to be multiples of "
-            f"{FP8_ALIGNMENT}, and one is {odd[0]}. Change that, or set kernels.fp8=off."
-        )
+    if config.kernels.fp8 not in ("off", "emulated"):
+        _check_fp8_experts(config)
     if parallel.pp == 1 and (parallel.pp_interleave > 1 or parallel.pp_layers):
         raise Refusal(
             "parallel.pp_interleave and parallel.pp_layers need parallel.pp above 1. Raise it, or remove them."
@@ -74,6 +70,18 @@ def _check_ep(spec: ModelSpec, ep: int) -> None:
         raise Refusal(
             f"parallel.ep={ep} exceeds a layer's {count} experts, and each rank needs one. Lower parallel.ep."
         )
+
+
+def _check_fp8_experts(config: Config) -> None:
+    asked = f"kernels.fp8={config.kernels.fp8}"
+    for experts in experts_in(config.model.spec).values():
+        if odd := [width for width in (config.model.hidden_size, experts.width) if width % FP8_ALIGNMENT]:
+            raise Refusal(
+                f"{asked} needs model.hidden_size and the experts' width to be multiples of {FP8_ALIGNMENT}, and one "
+                f"is {odd[0]}. Change that, or set kernels.fp8=off."
+            )
+        if experts.count > MOST_GROUPS * config.parallel.ep:
+            raise Refusal(f"{asked} takes at most {MOST_GROUPS:,} of a layer's experts on a rank. Raise parallel.ep.")
 
 
 def chunk_count(config: Config, layout: Layout) -> int:

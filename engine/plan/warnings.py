@@ -62,6 +62,9 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         "memory.reshard has no effect beside both of reshard_weights_layers and reshard_gradients_layers": (
             all(getattr(config.memory, key) is not None for key in ("reshard", *RESHARDING))
         ),
+        "model.router_aux_loss_coef is only written into exports; training uses moe.aux_loss": (
+            "router_aux_loss_coef" in model.override
+        ),
         "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
     }
     lines = [f"warning: {text}" for text, applies in found.items() if applies]

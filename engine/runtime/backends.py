@@ -10,6 +10,7 @@ from ...models.attention.kernels import Kernel, Needs, candidates
 from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import attentions
 from ...models.ops.fp8 import fp8_candidates
+from ...models.ops.libraries import capability
 from ...models.ops.norms import choose_norm
 from ...models.self_test import (
     self_test_attention,
@@ -64,6 +65,11 @@ def choose_backends(config: Config, device: torch.device, dtype: torch.dtype, se
     if self_test and (problem := self_test_main_grad(device, dtype)):
         raise Refusal(f"{problem} Install another release of torch, or set train.dtype=fp32.")
     attention, fp8 = candidates(asked.attention, needs), fp8_candidates(asked.fp8, device)
+    has_experts = bool(experts_in(config.model.spec))
+    if has_experts and asked.fp8 not in ("off", "emulated") and capability(device)[0] != 9:  # It may trap elsewhere.
+        raise Refusal(
+            f"kernels.fp8={asked.fp8} runs experts only on Hopper GPUs, such as the H100. Set kernels.fp8=off."
+        )
     norm, adam = [choose_norm(asked.norm, device)], [choose_adam(asked.adam, device)]
     backends = Backends(
         first_sound("attention", attention, lambda kernel: self_test_attention(kernel, needs)),
@@ -72,7 +78,7 @@ def choose_backends(config: Config, device: torch.device, dtype: torch.dtype, se
         first_sound("adam", adam, lambda backend: self_test_adam(backend, device)),
         passed_over,
     )
-    if self_test and experts_in(config.model.spec) and (problem := self_test_experts(backends.fp8, device, dtype)):
-        way_out = "train.dtype=fp32" if backends.fp8 == "off" else "kernels.fp8=off, since it needs an H100 or the like"
+    if self_test and has_experts and (problem := self_test_experts(backends.fp8, device, dtype)):
+        way_out = "train.dtype=fp32" if backends.fp8 == "off" else "kernels.fp8=off"
         raise Refusal(f"{problem} Install another release of torch, or set {way_out}.")
     return backends

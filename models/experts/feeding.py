@@ -86,13 +86,14 @@ class ExpertFeeding(Feeding):
         bias = weights[experts.name].get(BIAS)
         picks = self._fused(pick)(logits.detach(), bias, sequences == batch.sequence_count, experts)
         if batch.picks is not None:
-            picks, batch.picks[self._index] = batch.picks.get(self._index, picks), picks
+            given, batch.picks[self._index] = batch.picks.get(self._index), picks
+            picks = picks if given is None else given
         shape = rounds.tile_tokens, rounds.chunk_tokens, rounds.chunks_in_a_tile
         own = self._fused(count_by_chunk)(picks, experts.count, ep.size, *shape)
         batch.loads[self._index] = own[:, : experts.count].sum(0)
         routing = context.routings[self._index] = Routing(picks, self._loads(picks, batch), [])
         gates, sums = self._weigh(logits, routing, everything, batch)
-        for name, total in zip(self._balance.losses, sums.detach(), strict=False):
+        for name, total in zip(self._balance.losses if batch.balance else (), sums.detach(), strict=True):
             batch.add_loss(name, total)
         assumed = self._execution.assumed_counts
         counts = assumed(rounds, ep.rank) if assumed else agree_on_counts(own, rounds, ep)

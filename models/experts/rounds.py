@@ -105,7 +105,7 @@ class Rounds:
         return Counts(
             picks,
             everywhere * lengths * min(top_k, self.ep) // self.ep,
-            everywhere * np.minimum(lengths, load // self.ep),
+            everywhere * np.minimum(lengths, -(-load // self.ep)),
         )
 
     def by_tile(self, counts: Counts, rank: int) -> list[list[Round]]:

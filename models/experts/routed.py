@@ -1,7 +1,7 @@
 """The routed experts of one layer as one step of autograd: the exchange, around each rank's own experts.
 
 The backward pass sends the tokens again, beside their gradient. So a rank keeps only the first matmul's result, and
-only as much of it as its capacity allows. It computes the rest again, and skew costs time but no memory.
+only as much of it as its capacity allows. It computes the rest again, so no skew can exhaust its memory.
 """
 
 from collections.abc import Iterator

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...parallel_state.torch_private import scaled_grouped_mm
+from ..memory import MOST_GROUPS
 from .compiling import compiled, on_any_rows
 from .fp8 import E4M3, LEAST_AMAX, Operand
 from .libraries import capability
@@ -42,7 +43,9 @@ class Groups:
 
     def multiply_fp8(self, x: Tensor, matrices: Operand, backend: str) -> Tensor:
         """Does the same with `matrices` of [groups, out, in] that `cast_matrices` gave. Each row has its own scale."""
-        if backend == "emulated" or not len(x):
+        if not len(x):
+            return x.new_empty(0, matrices.data.shape[1])
+        if backend == "emulated":
             wide = (each.data.float() * each.scale[..., None] for each in (Operand(*_cast_rows(x)), matrices))
             return self.multiply(next(wide), next(wide).mT).to(x.dtype)
         data, scale = on_any_rows(_cast_rows, x, compile=True)
@@ -65,7 +68,13 @@ class Groups:
 
     def _has_kernel(self, x: Tensor, outputs: int) -> bool:
         is_aligned = x.shape[1] % ALIGNMENT == outputs % ALIGNMENT == 0
-        return self._is_grouped and is_aligned and x.dtype == torch.bfloat16 and len(x) > 0 and len(self._sizes) < 1024
+        return (
+            self._is_grouped
+            and is_aligned
+            and x.dtype == torch.bfloat16
+            and len(x) > 0
+            and len(self._sizes) <= MOST_GROUPS
+        )
 
 
 def _widens(x: Tensor) -> bool:

@@ -58,7 +58,7 @@ JOBS = {
     "experts in FP8, pp and tp": (
         4,
         f"{GLM} model.first_k_dense_replace=0 parallel.pp=2 parallel.tp=2 parallel.ep=2 kernels.fp8=auto "
-        "memory.mode=smallest memory.tile_tokens=256",
+        "memory.mode=lean memory.tile_tokens=256 memory.offload_activations=true",
     ),
     "fp32, not compiled": (2, "train.dtype=fp32 train.compile=false parallel.sp=2"),
 }

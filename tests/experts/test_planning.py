@@ -1,10 +1,11 @@
 """The planner on models with experts, against published counts, real ranks and traces."""
 
 import pytest
+import torch
 
 from benchmarks.planner import EXPERTS, SAME_PICKS, planned, predicted_and_measured
 from ithaca.engine.config.load import load_config
-from ithaca.engine.diagnostics.rehearsal import trace
+from ithaca.engine.diagnostics.rehearsal import measure, trace
 from ithaca.engine.plan.flops import size_in_words
 from ithaca.engine.plan.peak import INTERPRETER_BYTES
 from ithaca.engine.plan.resolve import cluster_for
@@ -60,6 +61,13 @@ def test_the_estimate_is_near_a_real_runs_peak(skew):
 def test_the_estimate_is_near_the_trace(keys):
     found = trace(planned("qwen3-30b-a3b-8k", f"model.num_hidden_layers=2 model.vocab_size=8192 {keys}"))
     assert found.estimated_tensor_bytes == pytest.approx(found.tensor_bytes, rel=0.1)
+
+
+def test_a_rank_can_be_played_with_real_tensors(monkeypatch):
+    for name in "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR":
+        monkeypatch.setenv(name, "")
+    keys = "parallel.ep=4 parallel.sp=2 data.seq_len=30 train.dtype=fp32 model.num_experts_per_tok=1"
+    assert measure(planned("tiny-moe", keys, 4, "cpu"), torch.device("cpu")).compute_s > 0
 
 
 @pytest.mark.parametrize("recipe", ["qwen3-30b-a3b-8k", "qwen3-30b-a3b-128k", "qwen3-235b-a22b-8k"])

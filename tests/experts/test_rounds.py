@@ -93,3 +93,8 @@ def test_the_grouped_matmuls_pass_their_self_test(fp8, dtype, plays_gpu):
 def test_the_self_test_sees_a_group_that_is_off_by_one_row(monkeypatch):
     monkeypatch.setattr(grouped, "accumulate", lambda sizes: [0, 36, 38, 38, 188, 188])
     assert "is off by" in self_test_experts("off", CPU, torch.bfloat16, plays_gpu=True)
+
+
+def test_a_rank_without_tokens_unpacks_no_experts_from_fp8():
+    matrices = grouped.cast_matrices(torch.ones(2, 16, 32))._replace(scale=None)
+    assert grouped.Groups([0, 0], CPU).multiply_fp8(torch.ones(0, 32), matrices, "torchao").shape == (0, 16)

@@ -96,7 +96,12 @@ def rank_verify(config, fault):
 )
 def test_verify_compares_under_the_same_picks_and_then_the_picks(tmp_path, dtype, fault, words):
     config = run_config(
-        tmp_path, "run", model=MODEL | GLM, parallel={"ep": 2, "sp": 2}, train={"dtype": dtype}, moe={"aux_loss": 0.1}
+        tmp_path,
+        "run",
+        model=MODEL | GLM,
+        parallel={"ep": 2, "sp": 2},
+        train={"dtype": dtype},
+        moe={"aux_loss": 0.1, "aux_scope": "step" if fault == "loads" else "sequence"},
     )
     with pytest.raises(Failure, match=words) if fault else contextlib.nullcontext():
         assert "OK: the loss" in run_ranks(2, rank_verify, config, fault)[0]
@@ -119,6 +124,7 @@ def test_verify_compares_under_the_same_picks_and_then_the_picks(tmp_path, dtype
         ("tiny-moe", "moe.bias_rate=0.001", "a qwen3_moe has no routing bias"),
         ("tiny-moe", "moe.aux_scope=step moe.aux_loss=0", "moe.aux_scope=step has no effect"),
         ("tiny-moe", "kernels.fp8=auto model.moe_intermediate_size=40", "multiples of 16, and one is 40"),
+        ("tiny-moe", "kernels.fp8=auto model.num_experts=1024", "at most 1,023 of a layer's experts"),
         ("tiny", "model.model_type=glm4_moe moe.bias_rate=0.01 lora.rank=2", "which lora.rank leaves frozen"),
         ("tiny", "model.model_type=glm4_moe model.n_group=3", "n_group=3 must divide n_routed_experts=128"),
         ("tiny", "model.model_type=glm4_moe model.n_group=32", "must hold num_experts_per_tok=8"),
