@@ -72,8 +72,8 @@ TUNING = Entrants(
 # Transformers computes no balance loss by default, so neither side does.
 EP2 = Entrants(
     "ithaca --compile --micro-batch 2 --set parallel.ep=2 --set moe.aux_loss=0",
-    ("hf-ddp --micro-batch 2 --compile",),
-    ("hf-ddp --micro-batch 2", "hf-ddp --micro-batch 2 --experts eager", "hf-fsdp2 --micro-batch 2"),
+    ("hf-ddp --micro-batch 2 --compile", "hf-fsdp2 --micro-batch 2 --compile"),
+    ("hf-ddp --micro-batch 2", "hf-ddp --micro-batch 2 --experts eager"),
 )
 
 
@@ -84,6 +84,7 @@ class Work(NamedTuple):
     corpus: str
     entrants: Entrants
     aim: float
+    compared_steps: int | None = None  # Once rounding has moved a token to another expert, two runs drift apart.
 
     def __str__(self) -> str:
         return f"{self.sequences} × {self.length:,} tokens, {self.corpus}, hidden {self.model['hidden_size']}"
@@ -100,7 +101,7 @@ WORKS = {
     "wide-long": Work(WIDE, 1, 4096, "uniform", LEAN_SP2, 1.2),
     "packed": Work(MODEL, 2, 8192, "skewed", PACKED_SP2, 1.3),  # DDP needs a sequence for each rank.
     "conversations": Work(MODEL, 8, 1024, "conversations", TUNING, 1.3),
-    "experts": Work(EXPERTS, 4, 1024, "uniform", EP2, 1.2),
+    "experts": Work(EXPERTS, 4, 1024, "uniform", EP2, 1.2, compared_steps=3),
 }
 
 
@@ -113,8 +114,8 @@ class Result(NamedTuple):
         ours = next(iter(self.steps.values()))
         return [abs(a["loss"] - b["loss"]) for a, b in zip(ours, self.steps[name], strict=True)]
 
-    def agrees(self, name: str) -> bool:
-        return name in self.steps and all(gap <= SAME_LOSS for gap in self.loss_gaps(name))
+    def agrees(self, name: str, steps: int | None = None) -> bool:
+        return name in self.steps and all(gap <= SAME_LOSS for gap in self.loss_gaps(name)[:steps])
 
 
 def run(work: Work, contenders: list[str], rounds: int, steps_a_round: int) -> Result:
@@ -195,7 +196,7 @@ def main() -> None:
         result = run(work, contenders, args.rounds, args.steps)
         if args.rounds:
             report(work, contenders, result)
-        unsound += [f"`{name}` on {work}" for name in contenders if not result.agrees(name)]
+        unsound += [f"`{name}` on {work}" for name in contenders if not result.agrees(name, work.compared_steps)]
     if unsound:
         sys.exit(f"These failed, or their losses differ by more than {SAME_LOSS:g}: {'; '.join(unsound)}")
 

@@ -35,6 +35,11 @@ DispatchMode, read_scalar = _python_dispatch.TorchDispatchMode, _aten._local_sca
 record_cuda_memory, dump_cuda_memory = torch.cuda.memory._record_memory_history, torch.cuda.memory._dump_snapshot
 
 
+def onednn_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The public matmul gives fp32 to MKL, which leaves AVX-512 unused on AMD's processors."""
+    return cast(Any, torch.ops.mkldnn)._linear_pointwise(left, right.T, None, "none", [], "")
+
+
 def group_named(name: str) -> dist.ProcessGroup:
     return distributed_c10d._resolve_process_group(cast(Any, name))
 

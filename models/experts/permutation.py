@@ -18,6 +18,8 @@ class Permutation:
 
     def spread(self, x: Tensor) -> Tensor:
         """Maps [tokens, width] to [copies, width]."""
+        if x.is_cpu and len(self._tokens):  # In fp32, a CPU's gather can take several times as long.
+            return F.embedding_bag(self._tokens[:, None], x.detach(), mode="sum")
         return x.index_select(0, self._tokens)
 
     def sum(self, copies: Tensor) -> Tensor:

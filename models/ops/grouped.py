@@ -1,13 +1,13 @@
 """Matmuls in which each group of rows has a matrix of its own, without autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...parallel_state.torch_private import scaled_grouped_mm
+from ...parallel_state.torch_private import onednn_matmul, scaled_grouped_mm
 from ..memory import MOST_GROUPS
 from .compiling import compiled, on_any_rows
 from .fp8 import E4M3, LEAST_AMAX, Operand
@@ -16,6 +16,8 @@ from .main_grad import add_product
 from .transfers import copy_to
 
 ALIGNMENT = 8  # The grouped kernel needs both widths to be multiples of it.
+CPU_ROWS, MOST_CPU_ROWS = 64, 1024
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class Groups:
@@ -35,8 +37,8 @@ class Groups:
             return F.grouped_mm(x, matrices, offs=self._ends)
         y = x.new_empty(len(x), matrices.shape[2])
         for rows, matrix, out in zip(x.split(self._sizes), matrices, y.split(self._sizes), strict=True):
-            if _widens(x):
-                out.copy_(rows.float() @ matrix.float())
+            if x.is_cpu:
+                _multiply_on_cpu(rows.float(), matrix.float(), out)
             else:
                 torch.mm(rows, matrix, out=out)
         return y
@@ -61,10 +63,13 @@ class Groups:
             (total.copy_ if first else total.add_)(term)
             return
         for part, grads, rows in zip(total, grad.split(self._sizes), x.split(self._sizes), strict=True):
-            if len(rows):
-                add_product(part, first, *(each.float() if _widens(x) else each for each in (grads.T, rows)))
-            elif first:
+            if first and (x.is_cpu or not len(rows)):
                 part.zero_()
+            if x.is_cpu:
+                for span, matmul in _cpu_blocks(rows):
+                    part += matmul(grads[span].float().T, rows[span].float())
+            elif len(rows):
+                add_product(part, first, grads.T, rows)
 
     def _has_kernel(self, x: Tensor, outputs: int) -> bool:
         is_aligned = x.shape[1] % ALIGNMENT == outputs % ALIGNMENT == 0
@@ -77,9 +82,22 @@ class Groups:
         )
 
 
-def _widens(x: Tensor) -> bool:
-    """In bf16 a CPU builds and keeps a kernel for each number of rows, which soon takes a gigabyte."""
-    return x.is_cpu and x.dtype == torch.bfloat16
+def _multiply_on_cpu(x: Tensor, matrix: Tensor, out: Tensor) -> None:
+    for span, matmul in _cpu_blocks(x):
+        out[span] = matmul(x[span], matrix)
+
+
+def _cpu_blocks(x: Tensor) -> Iterator[tuple[slice, Callable[[Tensor, Tensor], Tensor]]]:
+    """Yields runs of rows, each with its fp32 matmul.
+
+    oneDNN builds and keeps a kernel for each number of rows, which would soon take a gigabyte. So it gets only a few
+    sizes, and the rest goes to MKL. That rules out bf16, for which torch always calls oneDNN.
+    """
+    most = len(x) - len(x) % CPU_ROWS if _HAS_ONEDNN and type(x) is Tensor else 0
+    for start in range(0, most, MOST_CPU_ROWS):
+        yield slice(start, min(start + MOST_CPU_ROWS, most)), onednn_matmul
+    if most < len(x):
+        yield slice(most, None), torch.mm
 
 
 def cast_matrices(matrices: Tensor) -> Operand:

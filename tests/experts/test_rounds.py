@@ -98,3 +98,15 @@ def test_the_self_test_sees_a_group_that_is_off_by_one_row(monkeypatch):
 def test_a_rank_without_tokens_unpacks_no_experts_from_fp8():
     matrices = grouped.cast_matrices(torch.ones(2, 16, 32))._replace(scale=None)
     assert grouped.Groups([0, 0], CPU).multiply_fp8(torch.ones(0, 32), matrices, "torchao").shape == (0, 16)
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_a_cpu_multiplies_long_groups_in_blocks(onednn, monkeypatch):
+    monkeypatch.setattr(grouped, "_HAS_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    sizes = [2100, 0, 64, 63]
+    x, grad, weight = torch.randn(sum(sizes), 20), torch.randn(sum(sizes), 12), torch.randn(4, 12, 20)
+    groups, total = grouped.Groups(sizes, CPU), torch.full_like(weight, torch.nan)
+    groups.add_gradient(total, True, grad, x)
+    parts = list(zip(x.split(sizes), grad.split(sizes), weight, strict=True))
+    torch.testing.assert_close(groups.multiply(x, weight.mT), torch.cat([rows @ matrix.T for rows, _, matrix in parts]))
+    torch.testing.assert_close(total, torch.stack([grads.T @ rows for rows, grads, _ in parts]), atol=1e-3, rtol=0)
