@@ -39,7 +39,7 @@ class ExpertFeeding(Feeding):
             raise Refusal(f"a layer with experts cannot have the norm {layer.ffn_norms.after} after them.")
         super().__init__(layer, execution)
         self._experts, self._index, self._balance, self._execution = cast(Experts, layer.ffn), index, balance, execution
-        self._region = execution.region(before_experts, layer, "row")
+        self._region = execution.region(before_experts, layer, "row" if layer.ends_in_matmul else None)
 
     def __call__(self, x: Tensor, mixed: list[Tensor], weights: Weights, context: Context) -> list[Tensor]:
         stream, normed, logits = self._region([x, *mixed], weights)
@@ -136,8 +136,6 @@ def before_experts(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Op
     """Returns the stream with all but the routed experts in it, their input, and the router's logits."""
     experts, own = cast(Experts, layer.ffn), weights[layer.ffn.name]
     x, normed = before_feeding(tokens, weights, layer, ops)
-    return [
-        x + experts.forward(normed, own, last_ops) if experts.shared_width else x,
-        normed,
-        wide_matmul(normed, own[ROUTER]),
-    ]
+    if experts.shared is not None:
+        x = x + experts.forward(normed, own, last_ops)
+    return [x, normed, wide_matmul(normed, own[ROUTER])]

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from ..ffn.dense import GatedMlp
 from ..ffn.experts import Balance, Experts
 from ..mixture import ExpertCount, Mixture, renamed
 from ..rope import Rope
@@ -49,7 +50,7 @@ class Glm4Moe(Mixture):
             has_bias=True,
             groups=self.n_group,
             top_groups=self.topk_group,
-            shared_width=self.n_shared_experts * self.moe_intermediate_size,
+            shared=GatedMlp(width=self.n_shared_experts * self.moe_intermediate_size, activation=self.hidden_act),
         )
 
     @property

@@ -35,7 +35,7 @@ class Experts(FeedForward):
     has_bias: bool = False  # A bias is added to the scores for picking, and for nothing else.
     groups: int = 1  # A token picks from the `top_groups` whose two best experts score highest.
     top_groups: int = 1
-    shared_width: int = 0
+    shared: GatedMlp | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,24 +51,21 @@ class Experts(FeedForward):
         }
         if self.has_bias:
             params[BIAS] = Param((self.count,), ZEROS, "buffer")
-        return params | (prefixed(SHARED, self._shared.params(hidden_size)) if self.shared_width else {})
+        return params | (prefixed(SHARED, self.shared.params(hidden_size)) if self.shared else {})
 
     def forward(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
         """Returns the shared expert's part, which needs no routing."""
+        assert self.shared is not None
         own = {name: weights[f"{SHARED}.{name}"] for name in ("gate_proj", "up_proj", "down_proj")}
-        return self._shared.forward(x, own, ops)
-
-    @property
-    def _shared(self) -> GatedMlp:
-        return GatedMlp(width=self.shared_width, activation=self.activation)
+        return self.shared.forward(x, own, ops)
 
     @property
     def ends_in_matmul(self) -> bool:
-        return True
+        return self.shared is None or self.shared.ends_in_matmul
 
     @property
     def uses_linears_plainly(self) -> bool:
-        return True
+        return self.shared is None or self.shared.uses_linears_plainly
 
 
 class Balance(NamedTuple):
