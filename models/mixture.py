@@ -14,6 +14,8 @@ ExpertCount = Annotated[int, Field(gt=0, le=MOST_EXPERTS)]
 
 
 class Mixture(Architecture):
+    synonyms = "num_experts", "num_local_experts", "n_routed_experts"
+
     num_experts_per_tok: ExpertCount = 8
     """Families with experts: each token goes through this many. The default is the family's."""
 

@@ -117,6 +117,7 @@ class OpenSettings(Settings, metaclass=_ValidatesOnCall):
     """A section in which some keys name registered classes. It becomes a subclass of those, and so gains their keys."""
 
     registries: ClassVar[dict[str, Registry[Any]]] = {}  # Each is under the key that names its entry.
+    synonyms: ClassVar[tuple[str, ...]] = ()  # These are the registered classes' names for one thing.
 
     @classmethod
     def accepted_fields(cls) -> dict[str, FieldInfo]:
@@ -180,7 +181,8 @@ class OpenSettings(Settings, metaclass=_ValidatesOnCall):
             return named.model_validate(values)
         if foreign := sorted(values.keys() & cls._section().accepted_fields().keys() - cls.model_fields.keys()):
             chosen = " and ".join(f"{key}={name}" for key, name in names.items())
-            raise ValueError(f"{foreign[0]} has no effect with {chosen}; remove it")
+            own = [key for key in cls.synonyms if key in cls.model_fields and foreign[0] in cls.synonyms]
+            raise ValueError(f"{foreign[0]} has no effect with {chosen}; {f'call it {own[0]}' if own else 'remove it'}")
         return handler(values | names)
 
 

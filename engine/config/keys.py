@@ -63,6 +63,9 @@ _OTHER_NAMES = {
     "lora_alpha": "alpha",
     "target_modules": "targets",
     "rope_parameters": "rope_scaling",
+    **dict.fromkeys(("expert_model_parallel_size", "expert_parallel_degree", "ep_size"), "ep"),
+    **dict.fromkeys(("moe_aux_loss_coeff", "output_router_logits"), "aux_loss"),
+    **dict.fromkeys(("top_k", "topk", "moe_router_topk"), "num_experts_per_tok"),
 }
 
 
@@ -246,6 +249,8 @@ def _advice(key: str, section: type[Settings], value: Any) -> str:
         return "write `key: value`, with a space after the colon"
     if key == "parallel.dp":
         return "dp is not set: it is what remains of the ranks after parallel.tp, parallel.sp and the other axes"
+    if "capacity_factor" in name:
+        return "no token is ever dropped, so experts have no capacity to set; remove it"
     name = name.strip().lower().replace("-", "_")
     name = _OTHER_NAMES.get(name, name)
     siblings = [f"{parent}.{each}" if parent else each for each in section.accepted_fields()]

@@ -16,7 +16,8 @@ def parameter_count(spec: ModelSpec) -> int:
 def size_in_words(spec: ModelSpec) -> str:
     """Counts the parameters, and with experts also those that one token uses."""
     active = sum(_used(param, spec, name) for name, param in spec.params.items() if param.role != "buffer")
-    return f"{parameter_count(spec):,} parameters" + f" ({active:,} active)" * bool(experts_in(spec))
+    kinds = dict.fromkeys(f"{x.top_k} of {x.count} experts of width {x.width:,}" for x in experts_in(spec).values())
+    return f"{parameter_count(spec):,} parameters" + f" ({active:,} active: {', '.join(kinds)})" * bool(kinds)
 
 
 def trained_count(config: Config) -> int:

@@ -1,7 +1,7 @@
 """Settings that work, but probably not as their author meant. A plan, a submission and a run all name them."""
 
 from ...models.attention.heads import group_count
-from ...models.ffn.experts import experts_in
+from ...models.ffn.experts import DOWN, experts_in
 from ...models.memory import MemoryOptions
 from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import SHARD_AXES, Layout
@@ -26,6 +26,7 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
     recomputes_all = memory.recompute_layers == model.num_hidden_layers
     asked_groups = config.memory.head_groups
     shards = layout.size(*SHARD_AXES) > 1 or bool(experts_in(model.spec) and layout.expert_shards > 1)
+    experts, frozen, targets = experts_in(model.spec).values(), bool(config.lora.rank), config.lora.targets
     found = {
         f"data.seq_len={data.seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
         "a pretrained model may need model.rope_scaling": data.seq_len > context_length,
@@ -65,10 +66,13 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         "model.router_aux_loss_coef is only written into exports; training uses moe.aux_loss": (
             "router_aux_loss_coef" in model.override
         ),
+        "with model.num_experts_per_tok=1, a normalised weight is always 1, so the loss teaches the routers nothing; "
+        "set model.norm_topk_prob=false": any(each.top_k == 1 and each.normalises for each in experts) and not frozen,
+        "lora.targets names an MLP's linears but no routed expert's, which are experts.gate_up_proj and "
+        "experts.down_proj": bool(experts and frozen and "down_proj" in targets and DOWN not in targets),
         "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
     }
     lines = [f"warning: {text}" for text, applies in found.items() if applies]
-    lines += [
-        f"warning: model.{key} changes nothing in this model" for key in model.idle_keys() if key in model.override
-    ]
+    idle = (key for key in model.idle_keys() if key in model.override and key != "router_aux_loss_coef")
+    lines += [f"warning: model.{key} changes nothing in this model" for key in idle]
     return [*lines, *filter(None, [padding_warning(config, layout)])]

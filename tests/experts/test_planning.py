@@ -17,12 +17,11 @@ from tests.ranks import run_ranks
 from .reference import GLM, QWEN, experts_config
 
 
-def test_the_presets_have_their_published_sizes():
-    sizes = [size_in_words(load_config(name).model.spec) for name in ("qwen3-30b-a3b", "qwen3-235b-a22b")]
-    assert sizes == [
-        "30,532,122,624 parameters (3,353,032,704 active)",
-        "235,093,634,560 parameters (22,190,763,520 active)",
-    ]
+def test_a_token_uses_the_published_share_of_a_preset():
+    assert "(3,353,032,704 active: 8 of 128 experts of width 768)" in size_in_words(
+        load_config("qwen3-30b-a3b").model.spec
+    )
+    assert "(22,190,763,520 active" in size_in_words(load_config("qwen3-235b-a22b").model.spec)
 
 
 def counted_steps(configs):

@@ -11,7 +11,10 @@ from ithaca.engine.diagnostics.verify import verify
 from ithaca.engine.job.job import Job
 from ithaca.engine.plan.estimate import plan_for
 from ithaca.engine.plan.resolve import cluster_for
+from ithaca.engine.plan.warnings import setting_warnings
 from ithaca.models.experts import feeding
+from ithaca.models.memory import MemoryOptions
+from ithaca.parallel_state import Layout
 from ithaca.parallel_state.errors import Failure, Refusal
 from tests.engine.runs import column, rank_train, run_config, stored, write_corpus
 from tests.oracle import MODEL, joined, loud_weights, rank_steps, relative_error, uneven_samples
@@ -120,6 +123,10 @@ def test_verify_compares_under_the_same_picks_and_then_the_picks(tmp_path, dtype
         ("tiny-moe", "parallel.ep=6 parallel.pp=2", "which is 3 "),
         ("tiny-moe", "parallel.ep=6 model.num_experts=4", "exceeds a layer's 4 experts"),
         ("tiny-moe", "model.num_experts=2", "num_experts_per_tok=4 exceeds the 2 experts"),
+        ("tiny-moe", "model.num_local_experts=4", "with model_type=qwen3_moe; call it num_experts"),
+        ("tiny-moe", "parallel.expert_model_parallel_size=2", "did you mean parallel.ep"),
+        ("tiny-moe", "model.moe_aux_loss_coeff=0.1", "did you mean moe.aux_loss"),
+        ("tiny-moe", "moe.capacity_factor=1.25", "no token is ever dropped"),
         ("tiny-moe", "model.mlp_bias=true", "no biases in its experts"),
         ("tiny-moe", "moe.bias_rate=0.001", "a qwen3_moe has no routing bias"),
         ("tiny-moe", "moe.aux_scope=step moe.aux_loss=0", "moe.aux_scope=step has no effect"),
@@ -134,6 +141,19 @@ def test_what_cannot_work_is_refused_by_name(preset, keys, words):
     with pytest.raises(Refusal, match=words):
         config = load_config(preset, keys.split())
         plan_for(config, cluster_for(config, 6, "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("model.num_experts_per_tok=1", "teaches the routers nothing"),
+        ("model.router_aux_loss_coef=0.5", "training uses moe.aux_loss"),
+        ("model.mlp_only_layers=[0] lora.rank=2 lora.targets=[down_proj] model.init=runs/a", "no routed expert's"),
+    ],
+)
+def test_a_likely_slip_gets_one_warning(keys, words):
+    [line] = setting_warnings(load_config("tiny-moe", keys.split()), Layout(), MemoryOptions())
+    assert words in line
 
 
 def test_the_defaults_suit_the_family():
