@@ -5,18 +5,31 @@ Memory is that of the worst routing, which the rounds bound. Traffic and arithme
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 from ...models.experts.rounds import Rounds
 from ...models.ffn.experts import DOWN, GATE_UP, Experts
 from .block import BlockWork
 from .hardware import Hardware
-from .model import LayerCounts
 from .work import Work
 
 LOAD_SPREAD = 0.5  # It is assumed: the deviation of an expert's load in a micro-batch, over the mean load.
 EXCHANGES_FORWARD, EXCHANGES_BACKWARD = 2, 3  # Tokens go and results return. Then gradients and tokens go, and return.
-# These counts follow the ledger's traces: passes over a pick's token and width, a token that is sent, and the logits.
-FORWARD_PASSES, BACKWARD_PASSES, RECOMPUTED_PASSES = (3, 3, 4.5, 7), (5, 9, 6.5, 7), (2, 0, 0, 3)
+
+
+class _Passes(NamedTuple):
+    """How often each kind of tensor is read or written, outside the matmuls."""
+
+    picks: float = 0  # It has a token for each pick.
+    widths: float = 0  # It has an expert's width for each pick.
+    sent: float = 0
+    logits: float = 0
+
+
+# These counts follow the ledger's traces.
+FORWARD = _Passes(picks=3, widths=3, sent=4.5, logits=7)
+BACKWARD = _Passes(picks=5, widths=9, sent=6.5, logits=7)
+RECOMPUTATION = _Passes(picks=2, logits=3)
 
 _rounds = lru_cache(maxsize=4096)(Rounds)
 
@@ -61,23 +74,15 @@ class ExpertWork:
         summed = received or row * plan.round_tokens
         weights = self._own * self._weights * work.value_bytes
         term = weights * (work.device != "cpu" and work.value_bytes < 4 and not work.adapted)
-        converted = (
-            3
-            * weights
-            * (
-                work.packs
-                + (work.config.kernels.fp8 != "off" and work.device != "fake")
-                * (1 + self._recomputed)
-                / work.value_bytes
-            )
-        )
+        fp8_layouts = (work.config.kernels.fp8 != "off" and work.device != "fake") * (1 + self._recomputed)
+        converted = 3 * weights * (work.packs + fp8_layouts / work.value_bytes)
         gate_up = 2 * width * picks * self._recomputed  # Otherwise it is among what is saved.
-        gating = 4 if work.compiled else 7
+        gating = 4 if work.compiled else 7  # So many tensors of an expert's width are live in the activation.
         moments = (
-            received + row * picks + gate_up,
+            received + row * picks + gate_up,  # The gradient is spread over the picks.
             (row + gating * width) * picks + gate_up,
-            (row + width) * picks + gate_up + term,
-            row * picks + gate_up + summed + sent + 2 * term,
+            (row + width) * picks + gate_up + term,  # The down projection learns.
+            row * picks + gate_up + summed + sent + 2 * term,  # The other one learns, while the results return.
         )
         holds_sent = work.device != "fake"  # A fake collective lets go of what it sends at once.
         arriving, returning = 2 * (sent * holds_sent + received), sent + received * holds_sent
@@ -110,7 +115,7 @@ class ExpertWork:
         """Counts the passes over memory outside the matmuls. Each round adds its term to the weights' gradients."""
         work, sent = self._work, self._sent(self._tokens) if self._work.layout.ep > 1 else self._tokens / 4
         sizes = self._picks * self._row, self._picks * self._width * (1 if work.compiled else 3), sent * self._row
-        passes = zip((*sizes, self._logits), FORWARD_PASSES, BACKWARD_PASSES, RECOMPUTED_PASSES, strict=True)
+        passes = zip((*sizes, self._logits), FORWARD, BACKWARD, RECOMPUTATION, strict=True)
         moved = sum(
             size * ((1 + replays) * ahead + back + self._recomputed * again) for size, ahead, back, again in passes
         )
@@ -126,15 +131,9 @@ class ExpertWork:
 
 def expert_works(work: Work) -> list[tuple[ExpertWork, float, float]]:
     """Lists the ways in which layers run experts. Each has its layers, and their mean extra forward passes."""
-    found = []
-    for block, count in work.count():
-        for layers, recomputed in _by_mode(count) if block.experts else ():
-            assert block.experts
-            found.append(
-                (ExpertWork(work, block, block.experts, recomputed), layers, recomputed * work.replays(block) / layers)
-            )
-    return found
-
-
-def _by_mode(count: LayerCounts) -> list[tuple[int, bool]]:
-    return [(layers, recomputed) for layers, recomputed in ((count.whole, False), (count.recomputed, True)) if layers]
+    return [
+        (ExpertWork(work, block, block.experts, recomputed), layers, recomputed * work.replays(block) / layers)
+        for block, count in work.count()
+        for layers, recomputed in ((count.whole, False), (count.recomputed, True))
+        if block.experts and layers
+    ]
