@@ -17,6 +17,7 @@ from ..ffn.experts import Experts
 
 HEADROOM = 1.5  # A rank takes up to this many times an even load at once, and keeps as much for the backward pass.
 MOST_TOKENS = 8192  # Longer rounds make the matmuls no faster.
+LEAST_CHUNKS = 4  # A round that could only be halved would leave room unused, and more would be computed again.
 LEAST_OVERLAPPED_TOKENS = 2048  # A GPU splits a tile of this many in two, to send one half beside the other's work.
 
 
@@ -57,7 +58,7 @@ class Rounds:
 
     @property
     def chunks_in_a_tile(self) -> int:
-        return self.in_a_tile * self.ep
+        return self.in_a_tile * self._chunks_in_a_round
 
     @property
     def chunk_tokens(self) -> int:
@@ -70,7 +71,7 @@ class Rounds:
 
     @property
     def round_tokens(self) -> int:
-        return self.chunk_tokens * self.ep
+        return self.chunk_tokens * self._chunks_in_a_round
 
     def capacity(self, tokens: int) -> int:
         """Returns the most picks that a rank takes on at once, when each rank sends this many tokens."""
@@ -121,6 +122,10 @@ class Rounds:
             tiles.append(rounds)
         return tiles
 
+    @property
+    def _chunks_in_a_round(self) -> int:
+        return max(self.ep, LEAST_CHUNKS) if self.ep > 1 else 1
+
     @cached_property
     def _owned(self) -> list[range]:
         return even_parts(range(self.experts.count), self.ep)
@@ -134,5 +139,5 @@ class Rounds:
     def _runs(self, by_rank: np.ndarray, capacity: int) -> Iterator[range]:
         start = 0
         while start < len(by_rank):
-            busiest = by_rank[start : start + self.ep].cumsum(0).max(1)
+            busiest = by_rank[start : start + self._chunks_in_a_round].cumsum(0).max(1)
             yield range(start, start := start + max(1, int((busiest <= capacity).sum())))
