@@ -138,7 +138,7 @@ def frequencies_on_the_cpu():
 
 
 def tokens_on_the_cpu():
-    return mock.patch.object(MicroBatch, "to", lambda self, device, loss_weight: self)
+    return mock.patch.object(MicroBatch, "to", lambda self, *_: self)
 
 
 def sum_on_the_cpu():
