@@ -16,7 +16,6 @@ from ..parallel_state.manager import ProcessGroupManager
 from .ffn.dense import GatedMlp
 from .ffn.experts import Experts
 from .loss_terms import LossTerm, Tokens
-from .mixers.softmax import SoftmaxAttention
 from .ops.linears import Ops
 from .parameters import LayerWeights
 from .plugins import describe_error
@@ -47,7 +46,7 @@ def check_contracts(spec: ModelSpec, terms: Iterable[LossTerm], device: torch.de
         mixer, ffn = layer.mixer, layer.ffn
         if isinstance(ffn, Experts):  # Ithaca computes those itself.
             layer = replace(layer, ffn=(ffn := GatedMlp(width=ffn.width)))
-        if (type(mixer), type(ffn)) != (SoftmaxAttention, GatedMlp):
+        if not all(type(part).__module__.startswith(f"{__package__}.") for part in (mixer, ffn)):
             weights = _random_weights(layer, spec.hidden_size, device, dtype)
             rule = "`mix` must look neither ahead nor past a token whose position is 0."
             check(mixer, partial(_mixed, mixer, weights[mixer.name], positions), rule)
@@ -67,11 +66,14 @@ def _random_weights(layer: Layer, hidden_size: int, device: torch.device, dtype:
 
 
 def _mixed(mixer: Mixer, weights: Weights, positions: Tensor, x: Tensor) -> Tensor:
-    inputs, heads = mixer.project(x, weights, Ops()), (TOKENS, mixer.num_heads)
+    inputs, shape = (
+        mixer.project(mixer.compress(x, weights, Ops()), weights, Ops()),
+        (TOKENS, mixer.num_heads, mixer.head_dim),
+    )
     if not (isinstance(inputs, list) and all(each.dim() == 3 for each in inputs)):
         raise TypeError("`project` must return a list of tensors of [tokens, heads, width]")
-    mixed = inputs[0] if isinstance(mixer, SoftmaxAttention) else mixer.mix(inputs, weights, positions)
-    mixed = _shaped(mixed, "mix", (*heads, mixer.head_dim)).to(x.dtype)
+    mixed = inputs[0][..., : mixer.head_dim] if mixer.has_kernels else mixer.mix(inputs, weights, positions)
+    mixed = _shaped(mixer.gate(_shaped(mixed, "mix", shape).to(x.dtype), x, weights, Ops()), "gate", shape)
     return _shaped(mixer.output(mixed, weights, Ops()), "output", x.shape)
 
 

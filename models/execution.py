@@ -11,6 +11,7 @@ from torch import Tensor
 from ..parallel_state.manager import Group, ProcessGroupManager
 from .attention.kernels import Kernel
 from .batch import MicroBatch
+from .delta.kernels import Chunked, DeltaKernel
 from .experts.rounds import Counts, Rounds
 from .memory import MemoryOptions
 from .ops.compiling import compiled
@@ -24,6 +25,7 @@ from .tiles import Backward, Region
 class Execution:
     groups: ProcessGroupManager
     kernel: Kernel
+    delta_kernel: DeltaKernel = Chunked()
     dtype: torch.dtype = torch.float32
     memory: MemoryOptions = MemoryOptions()
     ring_mode: str = "p2p"

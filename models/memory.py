@@ -9,6 +9,17 @@ MOST_LOGITS = 2**30  # A tile of the loss has no more, since some kernels index 
 LOSS_BANDS = 4  # The compiled softmax has one shape, so it takes a tile in this many bands, and skips empty ones.
 MOST_GROUPS = 1023  # The grouped matmul takes no more experts.
 MOST_SCORES = 2**26  # A band of the attention that runs on plain matmuls has no more.
+DELTA_CHUNK = 64  # The gated delta rule solves for this many tokens at once.
+
+
+def delta_span(value_heads: int, device_type: str) -> int:
+    """Returns the tokens that the plain gated delta rule holds at a time: for a CPU's cache, or to fill a GPU."""
+    return DELTA_CHUNK * max(4, (2048 if device_type == "cuda" else 32) // value_heads)
+
+
+def convolution_tile(channels: int, device_type: str) -> int:
+    """Returns the tokens that the convolution of a linear attention takes at a time."""
+    return max(DELTA_CHUNK, (2**26 if device_type == "cuda" else 2**18) // channels)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -128,6 +128,8 @@ class LayerWeights(nn.Module):
     def _packed_box(self, name: str) -> Sequence[range]:
         if self.params[name].expert_dim is not None:
             return self.params[name].spans(self._ep.size, self._ep.rank)
+        if self.params[name].tp_dim is None:
+            return self.params[name].spans(1, 0)
         (outputs, inputs), used = self.params[name].shape, self._used[name][self._tp.rank]
         is_column = self.params[name].tp_dim == 0
         return (used, range(inputs)) if is_column else (range(outputs), nf4.whole_blocks(used, inputs))

@@ -47,8 +47,8 @@ class Recomputation:
         call = Call(x, detached(weights), self.context, self.tiles)
         if not mixed:
             mixed, kept = self.mixing.forward(call)
-        # Each tile and each group of heads adds a term, and one term needs no wider sum. `kept` has a tensor a group.
-        dtype = None if len(self.tiles.spans) == 1 and len(kept) <= 1 else torch.float32
+        # Each tile and each group of heads adds a term, and one term needs no wider sum.
+        dtype = None if len(self.tiles.spans) == self.mixing.group_count == 1 else torch.float32
 
         def total_of(weight: Tensor) -> Tensor | None:
             if not weight.requires_grad:

@@ -88,6 +88,11 @@ def row(name: str, inputs: int, outputs: int, bias: bool = False, heads: Any = N
     return params | ({f"{name}.bias": Param((outputs,), ZEROS)} if bias else {})
 
 
+def unsplit(name: str, inputs: int, outputs: int, bias: bool = False) -> dict[str, Param]:
+    """States a narrow linear that every tp rank holds whole, for `Ops.unsplit`."""
+    return {key: param._replace(tp_dim=None) for key, param in column(name, inputs, outputs, bias).items()}
+
+
 def prefixed(prefix: str, params: dict[str, Param]) -> dict[str, Param]:
     return {f"{prefix}.{name}": param for name, param in params.items()}
 
@@ -142,6 +147,7 @@ class Mixer(Sublayer):
     name: str = "self_attn"
     num_heads: int
     head_dim: int  # A head is this wide in what `mix` gives.
+    window: int | None = None  # A token sees no more than this many, itself included.
 
     @property
     def heads(self) -> Heads:
@@ -150,6 +156,10 @@ class Mixer(Sublayer):
     def flops(self, length: int) -> int:
         """Returns what `mix` costs for one document, forward and backward."""
         return 0
+
+    def compress(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
+        """Does, token by token, what all heads share. Its result is the input of `project`."""
+        return x
 
     @abstractmethod
     def project(self, x: Tensor, weights: Weights, ops: Ops) -> list[Tensor]:
@@ -162,9 +172,30 @@ class Mixer(Sublayer):
         """
         raise NotImplementedError(f"{type(self).__name__} needs a `mix` method")
 
+    def head_weights(self, weights: Weights) -> list[Tensor]:
+        """Returns the weights that Ithaca's own kernels need beside `project`'s tensors, each as [heads, ...]."""
+        return []
+
+    def gate(self, mixed: Tensor, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
+        """Changes `mixed`, token by token, by the mixer's input `x`. What it projects never travels with the heads."""
+        return mixed
+
     @abstractmethod
     def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
         """Maps [tokens, this tp rank's heads, head_dim], token by token, to [tokens / tp, hidden]."""
+
+    @property
+    def has_kernels(self) -> bool:
+        """Tells whether Ithaca mixes it, by groups of heads and wherever its documents are placed."""
+        return False
+
+    @property
+    def compresses(self) -> bool:
+        return type(self).compress is not Mixer.compress
+
+    @property
+    def is_gated(self) -> bool:
+        return type(self).gate is not Mixer.gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,6 +278,11 @@ class ModelSpec:
     def table(self) -> Param:
         """States the embedding, and the head likewise."""
         return Param((self.vocab_size, self.hidden_size), role="embedding", tp_dim=0)
+
+    @property
+    def windows(self) -> set[int | None]:
+        """Returns the windows for which a micro-batch needs routes."""
+        return {layer.mixer.window for layer in self.kinds if layer.mixer.has_kernels}
 
     @property
     def losses(self) -> list[str]:

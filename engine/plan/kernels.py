@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models.mixers.softmax import SoftmaxAttention, attentions
+from ...models.mixers.softmax import attentions
 from ...models.spec import Mixer
 from ..config.schema import Config
 from .documents import Documents
@@ -57,7 +57,7 @@ def choose_kernels(config: Config, hardware: Hardware, libraries: frozenset[str]
 
 def _fastest_attention(config: Config, hardware: Hardware, libraries: frozenset[str]) -> str:
     capability, exact = hardware.compute_capability, config.train.deterministic
-    head_size = max((each.head_dim for each in attentions(config.model.spec)), default=config.model.head_size)
+    head_size = max((each.qk_dim for each in attentions(config.model.spec)), default=config.model.head_size)
     if hardware.device == "cpu":
         return "cpu"
     if config.train.dtype != "bf16" or head_size % 8 or (capability or 8) < 8:
@@ -90,10 +90,11 @@ def attention_seconds(
     lengths = documents.lengths
     on_flash2 = np.full(len(lengths), kernel in ("flash2", "torch"))
     if kernel == "cudnn":
-        window = mixer.window if isinstance(mixer, SoftmaxAttention) else None
         # A ring cuts a document into chunks. cuDNN has plans for them only if the document is a whole sample.
         chunks = lengths // (2 * ring) if ring > 1 else lengths
         is_cut_anywhere = ring > 1 and len(lengths) > len(documents.samples)
-        on_flash2 = (chunks < cudnn_shortest(heads_in_a_call)) | (lengths > (window or math.inf)) | is_cut_anywhere
+        on_flash2 = (
+            (chunks < cudnn_shortest(heads_in_a_call)) | (lengths > (mixer.window or math.inf)) | is_cut_anywhere
+        )
     rates = hardware.attention_flops("fp32" if kernel == "matmuls" else dtype, lengths / ring, on_flash2)
     return float((documents.flops(mixer) / rates).sum()) / len(documents.samples)

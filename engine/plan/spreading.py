@@ -10,7 +10,7 @@ import numpy as np
 from ...models.adapters import Adapters
 from ...models.attention.heads import Heads
 from ...models.attention.placement import Costs, Placement
-from ...models.mixers.softmax import SoftmaxAttention, attentions
+from ...models.mixers.softmax import attentions
 from ...models.spec import ModelSpec
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout
@@ -52,12 +52,10 @@ class Spreading:
 def placement_costs(config: Config) -> Costs | None:
     """Returns what a placement by document weighs, or None if the tokens stay in their order."""
     spec, asked = config.model.spec, config.parallel.by_document
-    others = sorted(
-        {type(layer.mixer).__name__ for layer in spec.kinds if not isinstance(layer.mixer, SoftmaxAttention)}
-    )
+    others = sorted({type(layer.mixer).__name__ for layer in spec.kinds if not layer.mixer.has_kernels})
     if others and asked is True:
         raise Refusal(
-            f"parallel.by_document=true needs softmax attention in every layer, but this model has "
+            f"parallel.by_document=true needs one of Ithaca's own mixers in every layer, but this model has "
             f"{', '.join(others)}, which takes the whole micro-batch in order. Set it to auto or false."
         )
     return None if others or not asked else _costs(spec, config.lora.adapters)

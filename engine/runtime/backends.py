@@ -43,7 +43,7 @@ class Backends:
 
 def needs_of(config: Config, device: torch.device, dtype: torch.dtype) -> Needs:
     used = attentions(config.model.spec)
-    head_size = max((each.head_dim for each in used), default=config.model.head_size)
+    head_size = max((each.qk_dim for each in used), default=config.model.head_size)
     return Needs(device, dtype, head_size, any(each.window for each in used), config.train.deterministic)
 
 

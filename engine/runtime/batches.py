@@ -10,7 +10,6 @@ import numpy as np
 
 from ...models.batch import NO_TARGET, MicroBatch
 from ...models.ffn.experts import experts_in
-from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import ProcessGroupManager
 from ..config.schema import Config
@@ -38,7 +37,7 @@ class Batcher:
         self.shape = BatchShape.of(config, groups.layout)
         self._data, self._global_batch, self._groups = config.data, config.train.global_batch, groups
         self._spec, self._token_flops = config.model.spec, token_flops(config.model.spec, config.lora.adapters)
-        self._windows = {attention.window for attention in attentions(self._spec)}
+        self._windows = self._spec.windows
         self._routes = bool(experts_in(self._spec))
         self._costs, self._balances = placement_costs(config), balances(config)
 

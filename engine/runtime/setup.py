@@ -11,6 +11,7 @@ from ...models.contracts import check_contracts
 from ...models.execution import Execution
 from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import SoftmaxAttention
+from ...models.spec import Mixer
 from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.torch_private import cpp_compiler_found, cpu_computes_bf16
@@ -80,7 +81,7 @@ def start_runtime(config: Config, job: Job) -> Runtime:
     mixers = [layer.mixer for layer in config.model.spec.kinds]
     warm_up(
         groups,
-        ring_modes={config.parallel.ring_mode if isinstance(mixer, SoftmaxAttention) else "p2p" for mixer in mixers},
+        ring_modes={_ring_mode(mixer, config.parallel.ring_mode) for mixer in mixers},
         uneven_tp=any(len(mixer.heads.kv) % plan.layout.tp for mixer in mixers),
         tied=config.model.tie_word_embeddings,
         interleaved=config.parallel.pp_interleave > 1,
@@ -88,6 +89,11 @@ def start_runtime(config: Config, job: Job) -> Runtime:
     runtime = Runtime.of(plan, groups)
     _report_passed_over(runtime.backends, job)
     return runtime
+
+
+def _ring_mode(mixer: Mixer, asked: str) -> str:
+    """Returns the mode whose collectives a mixer uses on the ring."""
+    return asked if isinstance(mixer, SoftmaxAttention) else "all_gather" if mixer.has_kernels else "p2p"
 
 
 def _check_compilers(job: Job) -> None:

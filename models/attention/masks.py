@@ -79,6 +79,7 @@ class RingPlan:
     ) -> None:
         """`shares` has each rank's chunks of the stream. By default they are the zigzag of all of it."""
         shares = shares or [ring_share(cu_seqlens[-1], ring_size, each) for each in range(ring_size)]
+        self.cu_seqlens, self.shares, self.rank = cu_seqlens, shares, rank
         self.ring_size, self.longest_share = ring_size, max(sum(map(len, share)) for share in shares)
         self.blocks = [blocks_between(cu_seqlens, window, shares[rank], source) for source in shares]
         self.wanted = [_keys_used(blocks) for blocks in self.blocks]  # This rank reads these of each rank's keys.

@@ -70,7 +70,7 @@ class _Gathered:
 
     def rounds(self) -> Iterator[tuple[int, Tensor]]:
         missing = self._plan.longest_share - len(self._kv)  # The ranks' shares of a placement by document differ.
-        arriving = all_gather(F.pad(self._kv, (0,) * 7 + (missing,)) if missing else self._kv, self._ring)
+        arriving = all_gather(F.pad(self._kv, (0, 0, 0, missing)) if missing else self._kv, self._ring)
         yield self._ring.rank, self._kv
         for source, kv in enumerate(arriving.wait().chunk(self._ring.size)):
             if source != self._ring.rank:
@@ -88,22 +88,23 @@ class _Gathered:
 class RingAttention:
     """Attention for the heads that this rank holds after the exchange."""
 
-    def __init__(self, heads: Heads, kernel: Kernel, ring: Group, mode: str) -> None:
-        self._runs, self._kernel, self._ring = heads.uniform_runs(), kernel, ring
+    def __init__(self, heads: Heads, kernel: Kernel, ring: Group, mode: str, output_size: int | None = None) -> None:
+        """By default a head of the output is as wide as one of Q."""
+        self._runs, self._kernel, self._ring, self._output_size = heads.uniform_runs(), kernel, ring, output_size
         self._transport = {"p2p": _PointToPoint, "all_gather": _Gathered}[mode]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, plan: RingPlan) -> tuple[Tensor, Tensor]:
-        wide = torch.promote_types(q.dtype, torch.float32)
+        wide, shape = torch.promote_types(q.dtype, torch.float32), (*q.shape[:2], self._output_size or q.shape[2])
         if self._has_no_work(q):
-            return q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=wide)
+            return q.new_empty(shape), q.new_empty(q.shape[1], len(q), dtype=wide)
         if self._ring.size == 1:
             return self._forward(q, k, v, plan.blocks[0][0].mask)
-        out = q.new_zeros(q.shape, dtype=wide)
+        out = q.new_zeros(shape, dtype=wide)
         lse = out.new_full((q.shape[1], len(q)), -torch.inf)
-        for source, kv in self._transport(torch.stack([k, v], dim=1), plan, self._ring).rounds():
+        for source, kv in self._transport(_packed(k, v), plan, self._ring).rounds():
             for block in plan.blocks[source]:
                 rows, keys = _as_slice(block.queries), within(block.keys, plan.wanted[source])
-                block_out, block_lse = self._forward(q[rows], kv[keys, 0], kv[keys, 1], block.mask)
+                block_out, block_lse = self._forward(q[rows], *_unpacked(kv[keys], k, v), block.mask)
                 out[rows].lerp_(block_out.to(out.dtype), (block_lse - lse[:, rows]).sigmoid().T[..., None])
                 lse[:, rows] = torch.logaddexp(lse[:, rows], block_lse)
         return out.to(q.dtype), lse
@@ -115,19 +116,19 @@ class RingAttention:
             return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         if self._ring.size == 1:
             return self._backward(grad, q, k, v, out, lse, plan.blocks[0][0].mask)
-        transport = self._transport(torch.stack([k, v], dim=1), plan, self._ring)
+        transport = self._transport(_packed(k, v), plan, self._ring)
         dq = q.new_zeros(q.shape, dtype=torch.promote_types(q.dtype, torch.float32))
         for source, kv in transport.rounds():
             dkv = dq.new_zeros(kv.shape)
             for block in plan.blocks[source]:
                 rows, keys = _as_slice(block.queries), within(block.keys, plan.wanted[source])
                 parts = self._backward(
-                    grad[rows], q[rows], kv[keys, 0], kv[keys, 1], out[rows], lse[:, rows], block.mask
+                    grad[rows], q[rows], *_unpacked(kv[keys], k, v), out[rows], lse[:, rows], block.mask
                 )
-                for total, part in zip((dq[rows], dkv[keys, 0], dkv[keys, 1]), parts, strict=True):
+                for total, part in zip((dq[rows], *_unpacked(dkv[keys], k, v)), parts, strict=True):
                     total += part
             transport.give_back(source, dkv)
-        dk, dv = transport.gradient().to(k.dtype).unbind(1)
+        dk, dv = _unpacked(transport.gradient().to(k.dtype), k, v)
         return dq.to(q.dtype), dk, dv
 
     def _has_no_work(self, q: Tensor) -> bool:
@@ -148,6 +149,17 @@ class RingAttention:
         ]
         dq, dk, dv = (_join(runs, dim=1) for runs in zip(*parts, strict=True))
         return dq, dk, dv
+
+
+def _packed(k: Tensor, v: Tensor) -> Tensor:
+    """Returns one message, with a row for each token. K and V may differ in width."""
+    return torch.cat([k.flatten(1), v.flatten(1)], dim=1)
+
+
+def _unpacked(kv: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns views with heads like those of `k` and `v`."""
+    keys, values = kv.split([k.shape[1:].numel(), v.shape[1:].numel()], dim=1)
+    return keys.unflatten(1, k.shape[1:]), values.unflatten(1, v.shape[1:])
 
 
 def _join(parts: tuple[Tensor, ...], dim: int) -> Tensor:

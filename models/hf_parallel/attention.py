@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
-from ..attention.function import Attention
 from ..attention.heads import Heads
 from ..attention.kernels import Matmuls, Needs
 from ..attention.masks import RingPlan
+from ..attention.softmax import Attention
 from ..self_test import self_tested_kernel
 
 NAME, KEYWORD = "ithaca", "ithaca_documents"

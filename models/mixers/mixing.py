@@ -31,6 +31,8 @@ class Call(NamedTuple):
 
 
 class Mixing:
+    group_count = 1  # It takes the heads in this many groups.
+
     def __init__(self, layer: Layer, weights: LayerWeights, execution: Execution, head_groups: int) -> None:
         groups = execution.groups
         self._mixer, self._for_heads, self._tp = layer.mixer, weights.for_heads, groups.tp
@@ -91,6 +93,14 @@ class Mixing:
         return x
 
 
-def project(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
+def compressed(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
+    """Does what all heads share: the stream's norm, and the mixer's `compress`."""
     normed = layer.normed(tokens[0], layer.mixer_norms.before, weights, ops)
-    return layer.mixer.project(normed, weights[layer.mixer.name], last_ops)
+    return [layer.mixer.compress(normed, weights[layer.mixer.name], ops)]
+
+
+def project(
+    tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops, is_compressed: bool = False
+) -> list[Tensor]:
+    [x] = tokens[:1] if is_compressed else compressed(tokens, weights, layer, ops, last_ops)
+    return layer.mixer.project(x, weights[layer.mixer.name], last_ops)

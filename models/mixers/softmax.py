@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 class SoftmaxAttention(Mixer):
     kv_heads: int
     rope: Rope | None
-    window: int | None = None
     scale: float | None = None  # It multiplies the scores. None is 1 / √head_dim.
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Norm | None = None
     qk_norm_spans_heads: bool = False  # The norms cover the whole projection, and not each head by itself.
+    sinks: bool = False  # Each head has a learned logit that takes a share of the softmax, and has no value.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,7 +51,14 @@ class SoftmaxAttention(Mixer):
             params["k_norm.weight"] = self.qk_norm.param(kv)._replace(tp_dim=0, heads="kv")
         elif self.qk_norm:
             params["q_norm.weight"] = params["k_norm.weight"] = self.qk_norm.param(self.head_dim)
+        if self.sinks:
+            params["sinks"] = Param((self.num_heads,), tp_dim=0, heads="query")
         return params
+
+    @property
+    def qk_dim(self) -> int:
+        """Returns the width of a head of Q and of K, as a kernel gets them."""
+        return self.head_dim
 
     def flops(self, length: int) -> int:
         return 12 * attended_pairs(length, self.window) * self.num_heads * self.head_dim
@@ -61,8 +68,15 @@ class SoftmaxAttention(Mixer):
         projected = ops.column(x, weights["q_proj"], weights["k_proj"], weights["v_proj"])
         return [y.unflatten(1, (-1, self.head_dim)) for y in projected]
 
+    def head_weights(self, weights: Weights) -> list[Tensor]:
+        return [weights["sinks"]] if self.sinks else []
+
     def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
         return ops.row(mixed.flatten(1), weights["o_proj"])
+
+    @property
+    def has_kernels(self) -> bool:
+        return True
 
     @property
     def ends_in_matmul(self) -> bool:

@@ -1,7 +1,5 @@
 """The token-wise work before softmax attention: the projections, the QK norms and the rotation."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import cast
 
 import torch
@@ -14,22 +12,21 @@ from .mixing import project
 from .softmax import SoftmaxAttention
 
 
-@cache
-def queries_keys_values_in(parts: tuple[int, int, int]) -> Callable[..., list[Tensor]]:
-    """Returns a region that gives each as [parts × tokens, heads of a part, head_size], ready for the all-to-all."""
-
-    def region(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
-        return queries_keys_values(tokens, weights, layer, ops, last_ops, parts)
-
-    return region
-
-
 def queries_keys_values(
-    tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops, parts: tuple[int, ...] = (1, 1, 1)
+    tokens: list[Tensor],
+    weights: Weights,
+    layer: Layer,
+    ops: Ops,
+    last_ops: Ops,
+    parts: tuple[int, ...] = (1, 1, 1),
+    is_compressed: bool = False,
 ) -> list[Tensor]:
-    """`tokens` has the stream, then `qk_mean_squares` if `weights` have only some heads, then any rotary tables."""
+    """Returns each as [parts × tokens, heads of a part, width], ready for the all-to-all.
+
+    `tokens` has the stream, then `qk_mean_squares` if `weights` have only some heads, then any rotary tables.
+    """
     mixer, own = cast(SoftmaxAttention, layer.mixer), weights[layer.mixer.name]
-    q, k, v = project(tokens, weights, layer, ops, last_ops)
+    q, k, v = project(tokens, weights, layer, ops, last_ops, is_compressed)
     if mixer.qk_norm is not None and mixer.qk_norm_spans_heads:
         is_given = len(tokens) == (2 if mixer.rope is None else 4)
         squares = tokens[1] if is_given else _mean_squares(q, k, mixer, ops)
@@ -37,15 +34,11 @@ def queries_keys_values(
         k = _normed_by(k, squares[:, 1], own["k_norm"], mixer.qk_norm)
     elif mixer.qk_norm is not None:
         q, k = mixer.qk_norm(q, own["q_norm"], ops), mixer.qk_norm(k, own["k_norm"], ops)
-    if mixer.scale is not None and mixer.scale != mixer.head_dim**-0.5:  # The kernels divide by √head_dim.
-        q = q * (mixer.scale * mixer.head_dim**0.5)
+    if mixer.scale is not None and mixer.scale != mixer.qk_dim**-0.5:  # The kernels divide by that root.
+        q = q * (mixer.scale * mixer.qk_dim**0.5)
     q, k, v = (x.unflatten(1, (count, -1)).transpose(0, 1) for x, count in zip((q, k, v), parts, strict=True))
     q, k = (_copy(x) if mixer.rope is None else rotate(x, tokens[-2], tokens[-1]) for x in (q, k))
     return [x.flatten(0, 1) for x in (q, k, _copy(v))]
-
-
-def normalised(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
-    return [layer.normed(tokens[0], layer.mixer_norms.before, weights, ops)]
 
 
 def qk_mean_squares(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:

@@ -163,6 +163,20 @@ def sum_over_ranks(x: Tensor, size: int, rank: int, name: str) -> Tensor:
     return all_reduce(x.clone(memory_format=torch.contiguous_format), Group(size, rank, name))
 
 
+@torch.library.custom_op("ithaca::gather_tokens", mutates_args=())
+def gather_tokens(x: Tensor, size: int, rank: int, name: str) -> Tensor:
+    return all_gather(x, Group(size, rank, name)).wait()
+
+
+@torch.library.custom_op("ithaca::gather_tokens_backward", mutates_args=())
+def _gather_backward(grad: Tensor, size: int, rank: int, name: str) -> Tensor:
+    return reduce_scatter(grad, Group(size, rank, name)).wait()
+
+
+def _save_group(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.group = inputs[1:]
+
+
 def _save_column(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weights, *settings, ctx.to_main_grad, _ = inputs
     ctx.settings = x.shape[1], *settings
@@ -192,13 +206,17 @@ def _row_gradients(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 column_matmul.register_autograd(_column_gradients, setup_context=_save_column)
 row_matmul.register_autograd(_row_gradients, setup_context=_save_row)
 sum_over_ranks.register_autograd(
-    lambda ctx, grad: (sum_over_ranks(grad, *ctx.group), None, None, None),
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "group", inputs[1:]),
+    lambda ctx, grad: (sum_over_ranks(grad, *ctx.group), None, None, None), setup_context=_save_group
+)
+gather_tokens.register_autograd(
+    lambda ctx, grad: (_gather_backward(grad, *ctx.group), None, None, None), setup_context=_save_group
 )
 
 # The results' shapes, for the compiler and for meta tensors.
 column_matmul.register_fake(lambda x, weights, size, *_: x.new_empty(len(x) * size, sum(map(len, weights))))
 row_matmul.register_fake(lambda x, weight, first_column, size, *_: x.new_empty(len(x) // size, len(weight)))
+gather_tokens.register_fake(lambda x, size, *_: x.new_empty(len(x) * size, *x.shape[1:]))
+_gather_backward.register_fake(lambda grad, size, *_: grad.new_empty(len(grad) // size, *grad.shape[1:]))
 sum_over_ranks.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 

@@ -42,6 +42,10 @@ class Kernel(ABC):
         """Tells why it could not do this work, even if it were installed."""
         return None
 
+    def takes_narrow_values(self, device: torch.device, head_size: int, value_size: int) -> bool:
+        """Tells whether V may be this much narrower than Q and K. If not, the caller pads it."""
+        return False
+
     def for_self_test(self) -> "Kernel":
         """Returns the same kernel, but taking documents that are short enough for a dense reference."""
         return self

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from ithaca.models.attention.function import Attention
 from ithaca.models.attention.heads import Heads
 from ithaca.models.attention.kernels import CpuFlash
 from ithaca.models.attention.masks import RingPlan
+from ithaca.models.attention.softmax import Attention
 from ithaca.models.attention.ulysses import AllToAll
 from ithaca.parallel_state import Layout, ProcessGroupManager
 from ithaca.parallel_state.layout import ring_share
