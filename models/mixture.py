@@ -23,14 +23,17 @@ class Mixture(Architecture):
     def experts(self) -> Experts: ...
 
     def routed(self, count: int, width: int, **others: Any) -> Experts:
-        return Experts(count=count, top_k=self.num_experts_per_tok, width=width, activation=self.hidden_act, **others)
+        fields: Any = {"activation": self.hidden_act} | others
+        return Experts(count=count, top_k=self.num_experts_per_tok, width=width, **fields)
 
     @model_validator(mode="after")
     def _has_enough_experts(self) -> Self:
         if self.num_experts_per_tok > (count := self.experts().count):
             raise ValueError(f"num_experts_per_tok={self.num_experts_per_tok} exceeds the {count} experts; lower it")
         if self.mlp_bias:
-            raise ValueError(f"a {self.model_type} has no biases in its experts; set mlp_bias=false")
+            raise ValueError(
+                f"mlp_bias does not decide the biases of a {self.model_type}'s experts; set mlp_bias=false"
+            )
         return self
 
     # Stored modules that are no part of the model: a tensor by which each is known, and what it is.

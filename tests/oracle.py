@@ -91,6 +91,10 @@ def transformers_model(model):
         fields["query_pre_attn_scalar"] = model.query_pre_attn_scalar or model.head_size
     if model.layer_types is None:
         del fields["layer_types"]
+    if (full := fields.pop("full_attention_layers", None)) is not None:
+        fields["layer_types"] = [
+            f"{'full' if i in full else 'linear'}_attention" for i in range(model.num_hidden_layers)
+        ]
     config = transformers.AutoConfig.for_model(**fields)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
 

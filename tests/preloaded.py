@@ -16,6 +16,8 @@ import tests.oracle
 from ithaca.models.architecture import FAMILIES
 
 for family in FAMILIES.all():  # A config's classes are made at its first use, which is a fifth of a short rank's time.
-    tests.oracle.make_config(model={"model_type": family})
+    tests.oracle.make_config(
+        model={"model_type": family, "num_key_value_heads": None, "head_dim": None, "hidden_size": 64}
+    )
 torch._inductor.codecache.torch_key()  # it hashes all of torch's source
 gc.freeze()  # a collection in a rank would copy every page

@@ -10,7 +10,7 @@ from ...parallel_state.collectives import all_reduce
 from ...parallel_state.errors import Refusal
 from ..batch import MicroBatch
 from ..execution import Context, Execution
-from ..ffn.experts import BIAS, DOWN, GATE_UP, ROUTER, Balance, Experts
+from ..ffn.experts import BIAS, DOWN, GATE_UP, Balance, Experts
 from ..ffn.feeding import Feeding, also_minimise, before_feeding
 from ..mixers.mixing import Call, TileGradients
 from ..ops.compiling import compiled
@@ -123,7 +123,8 @@ class ExpertFeeding(Feeding):
 
     def _routed(self, weights: Weights, picks: Tensor, rounds: dict[Round, Groups]) -> Routed:
         own = weights[self._experts.name]
-        return Routed(self._experts, [own[GATE_UP], own[DOWN]], self._execution, picks, rounds)
+        linears = [own[name]._replace(bias=own.get(f"{name}_bias")) for name in (GATE_UP, DOWN)]
+        return Routed(self._experts, linears, self._execution, picks, rounds)
 
     def _sequences(self, batch: MicroBatch) -> Tensor:
         return batch.sequences.chunk(self._tp.size)[self._tp.rank]
@@ -138,4 +139,5 @@ def before_experts(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Op
     x, normed = before_feeding(tokens, weights, layer, ops)
     if experts.shared is not None:
         x = x + experts.forward(normed, own, last_ops)
-    return [x, normed, wide_matmul(normed, own[ROUTER])]
+    logits = wide_matmul(normed, own[experts.router_name])
+    return [x, normed, logits + own[f"{experts.router_name}.bias"] if experts.linear_biases else logits]

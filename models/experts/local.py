@@ -17,14 +17,10 @@ from ..ops import nf4
 from ..ops.compiling import on_any_rows
 from ..ops.fp8 import Operand
 from ..ops.grouped import Groups, cast_matrices
-from ..ops.linears import ACTIVATIONS, Linear
+from ..ops.linears import Linear
 from ..ops.main_grad import has_main_grad, main_grad_of
+from .activation import add_bias, bias_gradient, gated, gated_backward
 from .permutation import Permutation
-
-ACTIVATION_GRADIENTS = {
-    "silu": torch.ops.aten.silu_backward,
-    "gelu_pytorch_tanh": lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
-}
 
 
 class LocalExperts:
@@ -33,60 +29,53 @@ class LocalExperts:
     def __init__(self, experts: Experts, linears: list[Linear], x: Tensor, execution: Execution) -> None:
         ep = execution.groups.ep
         self._experts, self._own = experts, even_parts(range(experts.count), ep.size)[ep.rank]
-        self._settings = {"compile": execution.compile, "activation": experts.activation}
         self.grads: dict[Tensor, Tensor] = {}  # Weights that have no `MainGrad` get their gradients here.
         self._gate_up, self._down = (
             _ExpertLinear(linear, inputs, x.dtype, execution.fp8, self.grads)
             for linear, inputs in zip(linears, (x.shape[1], experts.width), strict=True)
         )
+        self._compile = execution.compile
+        self._settings = {"compile": execution.compile, "activation": experts.activation, "bias": self._gate_up.bias}
 
     def forward(self, arrived: list[Tensor], groups: Groups) -> tuple[Tensor, Tensor]:
         """`arrived` has the tokens and their `choices`. It returns their results, and what `backward` can use again."""
-        order, gates = self._sort(arrived.pop(), groups)
+        order, gates, *owners = self._sort(arrived.pop(), groups)
         gate_up = self._gate_up.forward(order.spread(arrived.pop()), groups)
-        return order.sum(self._down.forward(on_any_rows(_gated, gate_up, gates, **self._settings), groups)), gate_up
+        y = self._down.forward(on_any_rows(gated, gate_up, gates, *owners, **self._settings), groups)
+        if owners:
+            on_any_rows(add_bias, y, gates, *owners, bias=self._down.bias, compile=self._compile)
+        return order.sum(y), gate_up
 
     def backward(self, arrived: list[Tensor], groups: Groups, gate_up: Tensor | None) -> Iterator[list[Tensor]]:
         """`arrived` starts with the results' gradient. It yields those of the tokens and gates, and then goes on."""
-        order, gates = self._sort(arrived.pop(), groups)
+        order, gates, *owners = self._sort(arrived.pop(), groups)
         x = arrived.pop()
         if gate_up is None:
             gate_up = self._gate_up.forward(order.spread(x), groups)
         grad = order.spread(arrived.pop())
-        gated, grad_gate_up, grad_gates = on_any_rows(
-            _gated_backward, self._down.backward(grad, groups), gate_up, gates, **self._settings
+        weighted, grad_gate_up, grad_gates = on_any_rows(
+            gated_backward, self._down.backward(grad, groups), gate_up, gates, *owners, **self._settings
         )
         del gate_up
-        self._down.learn(grad, gated, groups)
-        del grad, gated
+        if owners:
+            grad_gates += on_any_rows(bias_gradient, grad, *owners, bias=self._down.bias, compile=self._compile)
+        self._down.learn(grad, weighted, groups, gates)
+        del grad, weighted
         yield [order.sum(self._gate_up.backward(grad_gate_up, groups)), order.to_slots(grad_gates)]
         self._gate_up.learn(grad_gate_up, order.spread(x), groups)
 
-    def _sort(self, choices: Tensor, groups: Groups) -> tuple[Permutation, Tensor]:
+    def _sort(self, choices: Tensor, groups: Groups) -> tuple[Permutation, Tensor, *tuple[Tensor, ...]]:
+        """Returns the order of the picks and their weights. Biases also need each pick's expert among this rank's."""
         picks, gates = choices.chunk(2, dim=1)
         picks = picks.to(torch.int16)
         order = Permutation(torch.where(picks < self._own.start, self._experts.count, picks), groups.rows)
-        return order, order.spread_slots(gates)
+        owners = [order.spread_slots(picks).long() - self._own.start] if self._experts.linear_biases else []
+        return order, order.spread_slots(gates), *owners
 
 
 def choices(picks: Tensor, gates: Tensor) -> Tensor:
     """Packs each token's experts and their weights into one message. fp32 holds an expert's number exactly."""
     return torch.cat([picks.float(), gates], dim=1)
-
-
-def _gated(gate_up: Tensor, gates: Tensor, activation: str) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
-    return ACTIVATIONS[activation](gate).mul_(up).mul_(gates[:, None])
-
-
-def _gated_backward(grad: Tensor, gate_up: Tensor, gates: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the result of `_gated`, and the gradients of its two tensors."""
-    gate, up = gate_up.chunk(2, dim=1)
-    activated = ACTIVATIONS[activation](gate)
-    product, scaled = activated * up, (grad * gates[:, None]).to(grad.dtype)
-    grad_gates = (grad * product).sum(1, dtype=torch.float32)
-    grad_gate_up = torch.cat([ACTIVATION_GRADIENTS[activation](scaled * up, gate), activated.mul_(scaled)], dim=1)
-    return product.mul_(gates[:, None]), grad_gate_up, grad_gates
 
 
 class _ExpertLinear:
@@ -95,6 +84,9 @@ class _ExpertLinear:
     def __init__(self, linear: Linear, inputs: int, dtype: torch.dtype, fp8: str, grads: dict[Tensor, Tensor]) -> None:
         self._linear, self._inputs, self._grads = linear, inputs, grads
         self._dtype, self._fp8 = dtype, fp8
+        self.bias = (
+            None if linear.bias is None else linear.bias.detach()
+        )  # The caller adds it, with the work that follows.
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
         a, b, is_plain = self._linear.adapter_a, self._linear.adapter_b, self._fp8 == "off"
@@ -106,8 +98,11 @@ class _ExpertLinear:
         y = groups.multiply(grad, self._weight) if is_plain else groups.multiply_fp8(grad, self._transposed, self._fp8)
         return y if a is None or b is None else y.add_(groups.multiply(groups.multiply(grad, b), a))
 
-    def learn(self, grad: Tensor, x: Tensor, groups: Groups) -> None:
-        """Adds to the gradient of each matrix that learns."""
+    def learn(self, grad: Tensor, x: Tensor, groups: Groups, gates: Tensor | None = None) -> None:
+        """Adds to the gradient of each weight that learns. Any `gates` have multiplied the bias."""
+        if (bias := self._linear.bias) is not None and bias.requires_grad:
+            factors, (total, first) = x.new_ones(len(x)) if gates is None else gates.to(x.dtype), self._total(bias)
+            groups.add_gradient(total[:, None], first, factors[:, None], grad)
         weight, a, b = self._linear.weight, self._linear.adapter_a, self._linear.adapter_b
         if weight.requires_grad:
             groups.add_gradient(*self._total(weight), grad, x)

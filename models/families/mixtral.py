@@ -12,10 +12,10 @@ from ..spec import Layer, Shape
 @register("mixtral")
 class Mixtral(Mixture):
     num_local_experts: ExpertCount = 8
-    """`mixtral`: the experts in a layer. Each is `intermediate_size` wide."""
+    """`mixtral`, `gpt_oss`: the experts in a layer. Each is `intermediate_size` wide."""
     num_experts_per_tok: ExpertCount = 2
     router_aux_loss_coef: float = 0.001
-    """`qwen3_moe`, `mixtral`: carried into exports. Transformers' loss is another, so training uses `moe.aux_loss`."""
+    """Softmax routers: carried into exports. Transformers' loss is another, so training uses `moe.aux_loss`."""
 
     def layer(self, index: int) -> Layer:
         return Layer(mixer=self.attention(index), ffn=self.experts(), norm=self.norm)

@@ -13,17 +13,17 @@ from ..spec import Layer
 @register("qwen3_moe")
 class Qwen3Moe(Mixture):
     num_experts: ExpertCount = 128
-    """`qwen3_moe`: the experts in a layer."""
+    """Qwen's families: the experts in a layer."""
     moe_intermediate_size: Size = 768
-    """`qwen3_moe`, `glm4_moe`: the width of an expert. `intermediate_size` is that of the dense layers."""
+    """Most families with experts: the width of an expert. `intermediate_size` is that of the dense layers."""
     norm_topk_prob: bool = True
-    """`qwen3_moe`, `glm4_moe`: divide the weights of a token's experts by their sum."""
+    """Most families with experts: divide the weights of a token's experts by their sum."""
     decoder_sparse_step: PositiveInt = 1
-    """`qwen3_moe`: one layer in this many has experts."""
+    """`qwen3_moe`, `qwen3_next`: one layer in this many has experts."""
     mlp_only_layers: list[NonNegativeInt] = []
-    """`qwen3_moe`: these layers are dense too, counted from 0."""
+    """`qwen3_moe`, `qwen3_next`: these layers are dense too, counted from 0."""
     router_aux_loss_coef: float = 0.001
-    """`qwen3_moe`, `mixtral`: carried into exports. Transformers' loss is another, so training uses `moe.aux_loss`."""
+    """Softmax routers: carried into exports. Transformers' loss is another, so training uses `moe.aux_loss`."""
 
     def layer(self, index: int) -> Layer:
         is_dense = index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step

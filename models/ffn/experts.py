@@ -17,8 +17,15 @@ if TYPE_CHECKING:
 
 MOST_EXPERTS = 4096
 # These are its weights' names, as Transformers has them in memory.
-ROUTER, BIAS, SHARED = "gate", "gate.e_score_correction_bias", "shared_experts"
+BIAS, SHARED_GATE = "gate.e_score_correction_bias", "shared_expert_gate"
 GATE_UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation, (up + 1) × gate × sigmoid(alpha × gate). The gate's and up's channels alternate."""
+
+    alpha: float
+    limit: float  # The gate is capped at it, and up is kept within ± it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +35,9 @@ class Experts(FeedForward):
     count: int
     top_k: int
     width: int
-    activation: str = "silu"
+    activation: str | ClampedSwiglu = "silu"
+    linear_biases: bool = False  # The router and each expert's two linears have biases that learn.
+    router_name: str = "gate"
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalises: bool = True  # A token's `top_k` scores are divided by their sum.
     scale: float = 1  # It then multiplies them.
@@ -36,6 +45,8 @@ class Experts(FeedForward):
     groups: int = 1  # A token picks from the `top_groups` whose two best experts score highest.
     top_groups: int = 1
     shared: GatedMlp | None = None
+    shared_name: str = "shared_experts"
+    gates_shared: bool = False  # The shared expert's result is scaled by a sigmoid of the token.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,21 +58,27 @@ class Experts(FeedForward):
         params = {
             GATE_UP: linear._replace(shape=(self.count, 2 * self.width, hidden_size)),
             DOWN: linear._replace(shape=(self.count, hidden_size, self.width), init=Init(depth_scaled=True)),
-            f"{ROUTER}.weight": Param((self.count, hidden_size), role="router"),
+            f"{self.router_name}.weight": Param((self.count, hidden_size), role="router"),
         }
         if self.has_bias:
             params[BIAS] = Param((self.count,), ZEROS, "buffer")
-        return params | (prefixed(SHARED, self.shared.params(hidden_size)) if self.shared else {})
+        if self.linear_biases:
+            params |= {f"{name}_bias": Param(params[name].shape[:2], ZEROS, expert_dim=0) for name in (GATE_UP, DOWN)}
+            params[f"{self.router_name}.bias"] = Param((self.count,), ZEROS)
+        if self.gates_shared:
+            params[f"{SHARED_GATE}.weight"] = Param((1, hidden_size), role="router")
+        return params | (prefixed(self.shared_name, self.shared.params(hidden_size)) if self.shared else {})
 
     def forward(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
         """Returns the shared expert's part, which needs no routing."""
         assert self.shared is not None
-        own = {name: weights[f"{SHARED}.{name}"] for name in ("gate_proj", "up_proj", "down_proj")}
-        return self.shared.forward(x, own, ops)
+        own = {name: weights[f"{self.shared_name}.{name}"] for name in ("gate_proj", "up_proj", "down_proj")}
+        y = self.shared.forward(x, own, ops)
+        return y * (x @ weights[SHARED_GATE].T).sigmoid() if self.gates_shared else y
 
     @property
     def ends_in_matmul(self) -> bool:
-        return self.shared is None or self.shared.ends_in_matmul
+        return self.shared is None or (self.shared.ends_in_matmul and not self.gates_shared)
 
     @property
     def uses_linears_plainly(self) -> bool:

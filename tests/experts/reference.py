@@ -43,8 +43,8 @@ def with_adapters(config, weights):
     merged, lora = {}, config.lora
     for name in config.model.parameter_shapes():
         weight, linear = weights[name], name.removesuffix(".weight")
-        if lora.quantize == "nf4" and linear.endswith("_proj"):
-            weight = dequantize_4bit(*quantize_4bit(weight, quant_type="nf4"))
+        if lora.quantize == "nf4" and name in config.model.spec.linears:
+            weight = dequantize_4bit(*quantize_4bit(weight.float().contiguous(), quant_type="nf4")).to(weight.dtype)
         if (a := weights.get(f"{linear}.lora_A.weight")) is not None:
             weight = weight + lora.alpha / lora.rank * weights[f"{linear}.lora_B.weight"] @ a
         merged[name] = weight
