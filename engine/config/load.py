@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from ...models.mixers.gated_delta import gated_deltas
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
 from ..optim.schedules import SCHEDULES, WarmupStableDecay
@@ -103,6 +104,11 @@ def _checked(stack: Stack, name: str) -> Config:
         raise Refusal(
             f"{stack.origin('kernels.adam')}: kernels.adam={config.kernels.adam} has no effect with "
             f"optimizer.name={config.optimizer.name}; remove it"
+        )
+    if (asked := config.kernels.linear_attention) != "auto" and not gated_deltas(config.model.spec):
+        raise Refusal(
+            f"{stack.origin('kernels.linear_attention')}: kernels.linear_attention={asked} has no effect, since this "
+            f"{config.model.model_type} has no linear attention; remove it"
         )
     for name, problem in config.moe.problems(config.model, frozen=bool(config.lora.rank)):
         raise Refusal(f"{stack.origin(f'moe.{name}')}: moe.{name}={getattr(config.moe, name)} {problem}; remove it")

@@ -162,6 +162,8 @@ class KernelsConfig(Settings):
 
     attention: Literal["auto", "flash4", "flash3", "cudnn", "flash2", "torch", "cpu", "matmuls"] = "auto"
     """`auto` is the fastest that is installed and can run the model. `torch` is torch's own flash kernel."""
+    linear_attention: Literal["auto", "fla", "torch"] = "auto"
+    """The gated delta rule. `auto` is flash-linear-attention where it can run. `torch` runs anywhere, slowly."""
     fp8: Literal["off", "auto", "transformer_engine", "torchao", "emulated"] = "off"
     """The blocks' matmuls in FP8. `auto` prefers Transformer Engine. `emulated` rounds alike on any device, slowly."""
     adam: Literal["torch", "apex"] = "torch"
