@@ -69,11 +69,6 @@ def test_a_rank_can_be_played_with_real_tensors(monkeypatch):
     assert measure(planned("tiny-moe", keys, 4, "cpu"), torch.device("cpu")).compute_s > 0
 
 
-@pytest.mark.parametrize("recipe", ["qwen3-30b-a3b-8k", "qwen3-30b-a3b-128k", "qwen3-235b-a22b-8k"])
-def test_the_recipes_fit(recipe):
-    assert planned(recipe, "").fits
-
-
 def test_the_search_chooses_ep_and_allows_for_skew():
     config = load_config("qwen3-30b-a3b", ["data.seq_len=4K", "train.global_batch=512"])
     winner = search(config, cluster_for(config, 8, "h100")).winner

@@ -35,12 +35,14 @@ RECIPES = {
     "qwen3-30b-a3b-8k": (8192, 8),
     "qwen3-30b-a3b-128k": (131072, 16),
     "qwen3-235b-a22b-8k": (8192, 256),
+    "qwen3.5-9b-1m": (1048576, 8),
+    "gpt-oss-20b-128k": (131072, 8),
 }
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_fits_its_h100s_and_wastes_nothing_on_padding(name):
-    assert {preset for preset in preset_names() if preset.endswith("k")} == set(RECIPES)
+    assert {preset for preset in preset_names() if preset.endswith(("k", "-1m"))} == set(RECIPES)
     plan = planned(name, "")
     assert (plan.config.data.seq_len, plan.cluster.ranks) == RECIPES[name]
     assert plan.fits
