@@ -35,6 +35,10 @@ WIDE = MODEL | {
 }
 EXPERTS = MODEL | {"model_type": "qwen3_moe", "vocab_size": 8192, "hidden_size": 384, "head_dim": 48}
 EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192, "norm_topk_prob": True}
+# It is Qwen3.5-9B with an eighth of the width and of the heads, which keep their size, and with one period of layers.
+HYBRID = {"model_type": "qwen3_5_text", "vocab_size": 8192, "hidden_size": 512, "intermediate_size": 1536}
+HYBRID |= {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 TILED_LOSS = "--zero-stage 1 --tiled-loss --loss-tile 512"
 ULYSSES = f"deepspeed-ulysses {TILED_LOSS}"
 MASKED = "--attention by_document"
@@ -75,6 +79,8 @@ EP2 = Entrants(
     ("hf-ddp --micro-batch 2 --compile", "hf-fsdp2 --micro-batch 2 --compile"),
     ("hf-ddp --micro-batch 2", "hf-ddp --micro-batch 2 --experts eager"),
 )
+LINEAR = Entrants("ithaca --compile", ("hf-ddp --compile", "hf-ddp"), ("hf-fsdp2 --compile",))
+LEAN_LINEAR = Entrants("ithaca --compile --set memory.mode=lean", ("hf-ddp --compile --checkpointing",), ())
 
 
 class Work(NamedTuple):
@@ -102,6 +108,8 @@ WORKS = {
     "packed": Work(MODEL, 2, 8192, "skewed", PACKED_SP2, 1.3),  # DDP needs a sequence for each rank.
     "conversations": Work(MODEL, 8, 1024, "conversations", TUNING, 1.3),
     "experts": Work(EXPERTS, 4, 1024, "uniform", EP2, 1.2, compared_steps=3),
+    "hybrid": Work(HYBRID, 2, 8192, "uniform", LINEAR, 1.5),
+    "lean-hybrid": Work(HYBRID, 2, 8192, "uniform", LEAN_LINEAR, 1.5),
 }
 
 

@@ -1,5 +1,6 @@
 """Ithaca's own step, batching included."""
 
+import tempfile
 from argparse import Namespace
 
 import numpy as np
@@ -10,6 +11,7 @@ from ithaca.engine.data import Sample
 from ithaca.engine.job.job import Job
 from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.trainer import Trainer
+from ithaca.models.hf_weights import HfWeights
 
 from ..corpora import Rows
 from .common import CLIP, LR, Step, build_hf_model
@@ -26,10 +28,10 @@ def ithaca(args: Namespace, hf_config: transformers.PretrainedConfig) -> Step:
         "optimizer.clip_grad": CLIP,
     }
     config = load_config("tiny", [f"{key}={value}" for key, value in settings.items()] + args.set)
-    weights = build_hf_model(args, hf_config).state_dict()
-    trainer = Trainer(config, start_runtime(config, Job(args.device)))
-    for name, piece in trainer.weight_pieces().items():
-        piece.data.copy_(weights.pop(name)[piece.slices])
+    with tempfile.TemporaryDirectory() as folder:  # Ithaca stores some weights in another order than Transformers.
+        build_hf_model(args, hf_config).save_pretrained(folder)
+        trainer = Trainer(config, start_runtime(config, Job(args.device)))
+        HfWeights(folder, type(config.model)).read(trainer.weight_pieces(), config.model)
 
     def step(rows: Rows) -> tuple[float, float]:
         samples = samples_of(rows)

@@ -7,8 +7,15 @@ from tests.engine.test_parity import layout
 from tests.experts.reference import BIAS, with_adapters
 from tests.oracle import Step, assert_same, documents, make_config, run_ithaca, transformers_model, uneven_samples
 
+# A linear head's output is normalised, which magnifies rounding wherever q · k nearly cancels. With keys of 8 channels
+# that is common, and Transformers in fp32 is then 2.5e-4 from itself in float64. So keys have their published width.
 QWEN = {"model_type": "qwen3_5_text", "full_attention_interval": 2, "num_hidden_layers": 3, "head_dim": 16}
-QWEN |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
+QWEN |= {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 12,
+}
 _EXPERTS = {
     "num_experts": 8,
     "num_experts_per_tok": 3,

@@ -82,7 +82,7 @@ WIDE_LATENT = WIDE | {"kv_lora_rank": 64, "q_lora_rank": 64, "moe_intermediate_s
         ("tp2 ring2", QWEN, SMALLEST),
         ("tp2 sp2 ep2", NEXT | WIDE_LINEAR, {"lora": {"rank": 4, "quantize": "nf4"}}),
         ("tp2 ring2", DEEPSEEK, {}),
-        ("tp2 sp2", DEEPSEEK | WIDE_LATENT, SMALLEST | {"lora": {"rank": 4, "quantize": "nf4"}}),
+        ("tp2 sp2", DEEPSEEK | WIDE_LATENT, SMALLEST | {"lora": {"rank": 4, "alpha": 2, "quantize": "nf4"}}),
         ("sp2 ep2", GPT_OSS, LEAN),
     ],
     ids=names,
