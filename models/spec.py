@@ -185,6 +185,21 @@ class Mixer(Sublayer):
         """Maps [tokens, this tp rank's heads, head_dim], token by token, to [tokens / tp, hidden]."""
 
     @property
+    def input_widths(self) -> tuple[int, int]:
+        """Tells the planner how wide all of `project`'s tensors are: for a head, and for a KV head."""
+        return self.head_dim, 2 * self.head_dim
+
+    @property
+    def gate_linears(self) -> dict[str, float]:
+        """Tells the planner which linears `gate` applies, and what share of each one's outputs."""
+        return {}
+
+    @property
+    def head_linears(self) -> tuple[str, ...]:
+        """Tells the planner which linears are among `head_weights`, and so are applied by the kernels."""
+        return ()
+
+    @property
     def has_kernels(self) -> bool:
         """Tells whether Ithaca mixes it, by groups of heads and wherever its documents are placed."""
         return False

@@ -31,5 +31,9 @@ class GatedAttention(SoftmaxAttention):
         return mixed * gate.view(mixed.shape).sigmoid()
 
     @property
+    def gate_linears(self) -> dict[str, float]:
+        return {"q_proj": 1 / 2}
+
+    @property
     def uses_linears_plainly(self) -> bool:
         return type(self) is GatedAttention

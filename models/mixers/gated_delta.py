@@ -97,6 +97,15 @@ class GatedDelta(Mixer):
         return ops.row(mixed.flatten(1), weights["out_proj"])
 
     @property
+    def input_widths(self) -> tuple[int, int]:
+        return sum(self.sections) + 2 * self.values_per_key, 0
+
+    @property
+    def gate_linears(self) -> dict[str, float]:
+        share = self.head_dim / (sum(self.sections) + self.head_dim)
+        return {"in_proj_qkvz": share} if self.fused else {"in_proj_z": 1}
+
+    @property
     def has_kernels(self) -> bool:
         return True
 

@@ -88,6 +88,14 @@ class LatentAttention(SoftmaxAttention):
         return [rotary[..., 0::2], rotary[..., 1::2]] if self.interleaved else [rotary]
 
     @property
+    def input_widths(self) -> tuple[int, int]:
+        return self.qk_dim, self.rope.size + self.kv_rank
+
+    @property
+    def head_linears(self) -> tuple[str, ...]:
+        return ("kv_b_proj",)
+
+    @property
     def ends_in_matmul(self) -> bool:
         return type(self) is LatentAttention
 
