@@ -1,7 +1,7 @@
 """The `model` section, under the names that a Hugging Face `config.json` uses. Each family is a subclass of it."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -14,10 +14,11 @@ from . import hf_fields
 from .ffn.dense import GatedMlp
 from .ffn.experts import Balance
 from .hf_fields import FULL, SLIDING
+from .hf_tensors import WeightPart, by_expert
 from .mixers.softmax import SoftmaxAttention
 from .rope import Rope, RopeScaling
 from .settings import ByValue, OpenSettings, Registry, Settings, Size
-from .spec import FeedForward, Layer, Mixer, ModelSpec, Norm, Shape
+from .spec import FeedForward, Layer, Mixer, ModelSpec, Norm, Param, Shape
 
 # What a recipe for a longer context changes in its model.
 ROPE_KEYS, WINDOW_KEYS = ("rope_theta", "rope_scaling", "max_position_embeddings"), ("sliding_window", "layer_types")
@@ -201,6 +202,9 @@ class Architecture(OpenSettings):
     # Transformers' defaults for the family. It reads the biases and the windows only if they are listed here.
     hf_defaults: ClassVar[dict[str, Any]] = {}
     hf_multimodal: ClassVar[str | None] = None  # This `model_type` has the family as its `text_config`.
+    hf_vision: ClassVar[tuple[str, ...]] = ()  # Only that model's images pass through these modules.
+    # Stored modules that are no part of the model: a pattern that matches the start of their names, and what they are.
+    hf_untrained: ClassVar[dict[str, str]] = {}
 
     @classmethod
     def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -217,6 +221,22 @@ class Architecture(OpenSettings):
         values = self.model_dump(mode="json") | explicit
         names = {"architectures": [hf_class(self.model_type)], "model_type": self.model_type}
         return names | {key: values[key] for key in self._hf_keys() if key in values} | hf_fields.write_rope(values)
+
+    def hf_weight(self, name: str, param: Param) -> WeightPart:
+        """Returns a weight as Transformers holds it in memory."""
+        return WeightPart.whole(name, param.shape, param.sections)
+
+    def hf_tensors(self, weight: WeightPart) -> dict[str, WeightPart]:
+        """Returns the tensors that hold such a weight in the family's published files, by their names there."""
+        return by_expert(weight)
+
+    def published_tensors(self, fused: Container[str] = ()) -> dict[str, WeightPart]:
+        """Returns the tensors of the model's files. The weights that `fused` names are as Transformers holds them."""
+        tensors = {}
+        for name, param in self.spec.params.items():
+            weight = self.hf_weight(name, param)
+            tensors |= {name: weight} if name in fused else self.hf_tensors(weight)
+        return tensors
 
     @classmethod
     def _hf_keys(cls) -> dict[str, Any]:

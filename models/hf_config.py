@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
@@ -16,10 +16,18 @@ from .hf_fields import Editable
 from .hub import HubId, locate
 
 MAX_BYTES = 2**22
+_LARGEST_BLOCK = 1024
 _OTHER_NAMES = {"ministral": "mistral"}  # Transformers' name for a Mistral whose layers differ in their window.
 _OUTER_KEYS = ("eos_token_id", "tie_word_embeddings", "quantization_config")  # A multimodal model has these outside.
 
 T = TypeVar("T")
+
+
+class Quantisation(NamedTuple):
+    """How a model's files hold its weights, if those can be unpacked."""
+
+    name: str
+    block: tuple[int, int] | None = None  # Block FP8 has a scale for so many rows and columns. MXFP4 has no choice.
 
 
 def read_hf_config(source: str | Path) -> dict[str, Any]:
@@ -30,6 +38,10 @@ def read_hf_config(source: str | Path) -> dict[str, Any]:
 def is_multimodal(source: str | Path) -> bool:
     """Of a multimodal model, only the language model is read."""
     return _read(source, _text_model) is not None
+
+
+def read_quantisation(source: str | Path) -> Quantisation | None:
+    return _read(source, lambda given: _quantisation(_text_model(given) or given))
 
 
 def _read(source: str | Path, interpret: Callable[[dict[str, Any]], T]) -> T:
@@ -76,11 +88,29 @@ def _text_model(given: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
+def _quantisation(given: dict[str, Any]) -> Quantisation | None:
+    if not (stated := given.get("quantization_config")):
+        return None
+    method = stated.get("quant_method") if isinstance(stated, dict) else None
+    if method == "mxfp4":
+        return Quantisation("MXFP4")
+    unread = f"quant_method={reprlib.repr(method)}"
+    if method == "fp8":
+        match stated.get("weight_block_size", [128, 128]):  # Transformers has this default.
+            case [int(rows), int(columns)] if 0 < min(rows, columns) <= max(rows, columns) <= _LARGEST_BLOCK:
+                return Quantisation("block FP8", (rows, columns))
+            case other:
+                unread = f"weight_block_size={json.dumps(other)[:100]}"
+    raise ValueError(
+        f"its quantization_config has {unread}, and of quantised weights only block FP8 and MXFP4 can be read; "
+        "use a bf16 release of the model"
+    )
+
+
 def _architecture(given: dict[str, Any]) -> Architecture:
     name = _OTHER_NAMES.get(str(given.get("model_type")), given.get("model_type"))
     family = FAMILIES.find(name, "model_type")
-    if given.get("quantization_config"):
-        raise ValueError("it has a quantization_config, so the model is quantised; use a bf16 release of it")
+    _quantisation(given)
     fields = family.from_hf(given)
     heads = given.get("architectures") or []
     known = {each.lower() for each in (*map(hf_class, FAMILIES.all()), *(f"{n}ForCausalLM" for n in _OTHER_NAMES))}

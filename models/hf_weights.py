@@ -13,19 +13,20 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ..parallel_state.errors import Refusal
-from ..parallel_state.layout import overlap, within
+from ..parallel_state.layout import within
 from ..parallel_state.pieces import Piece
 from .architecture import Architecture
-from .ffn.experts import DOWN, GATE_UP
-from .hf_tensors import WeightPart
+from .hf_config import read_quantisation
+from .hf_quantised import BlockFp8, Mxfp4
+from .hf_tensors import Box, WeightPart, blocks_of
 from .hub import WEIGHT_FILES, locate
-from .mixture import Mixture, published_tensors
-from .spec import EMBEDDING, HEAD, ModelSpec
+from .spec import EMBEDDING, HEAD, ModelSpec, Shape
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _MAX_INDEX_BYTES = 64 * 2**20
 _MAPPED_BYTES = 2**28  # A file is mapped anew after this many, or its pages would add up to the whole model.
 _COMPARED_ROWS = 4096
+_UNPACKED_VALUES = 2**22  # So many quantised values are unpacked at a time.
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.")
 _DESCRIBE = "give `model` the sizes and the model_type that these weights were trained with"
@@ -40,9 +41,25 @@ class _Stored:
     shape: tuple[int, ...]
     dtype: str
 
-    def read(self, slices: tuple[slice, ...]) -> torch.Tensor:
+    def read(self, box: Box) -> torch.Tensor:
         with _opened(self.file) as tensors:
-            return tensors.get_slice(self.name)[slices]
+            return tensors.get_slice(self.name)[_slices(box)]
+
+
+@dataclass(frozen=True)
+class _Quantised:
+    """Codes and their scales, which may be in another file. It has the shape of the tensor that they stand for."""
+
+    form: BlockFp8 | Mxfp4
+    codes: _Stored
+    scales: _Stored
+    shape: Shape
+
+    def read(self, box: Box) -> torch.Tensor:
+        return self.form.unpack(box, self.codes.read, self.scales.read)
+
+
+_Tensor = _Stored | _Quantised
 
 
 class HfWeights:
@@ -50,8 +67,8 @@ class HfWeights:
 
     def __init__(self, source: str, family: type[Architecture]) -> None:
         self._source = source
-        self._stored = _list_tensors(locate(source, WEIGHT_FILES, "model.hf"), family)
-        self._parts: dict[ModelSpec, dict[str, list[tuple[_Stored, WeightPart]]]] = {}
+        self._stored = _with_scales(source, _list_tensors(locate(source, WEIGHT_FILES, "model.hf"), family))
+        self._parts: dict[ModelSpec, dict[str, list[tuple[_Tensor, WeightPart]]]] = {}
         self.layers = 1 + max(map(_layer, self._stored), default=-1)  # `config.json` may say otherwise.
         tables = (self._stored[name].shape for name in (EMBEDDING, HEAD) if name in self._stored)
         self.vocab_size = next((shape[0] for shape in tables if shape), None)
@@ -59,15 +76,13 @@ class HfWeights:
     @torch.no_grad()
     def read(self, pieces: dict[str, Piece], model: Architecture) -> None:
         """Fills `pieces`. The whole model is checked, so that all ranks refuse alike."""
-        if (spec := model.spec) not in self._parts:
-            self._parts[spec] = self._match(model)
-        parts, by_file = self._parts[spec], defaultdict(deque)
-        for weight, piece in pieces.items():
-            wanted = piece.ranges
-            for tensor, part in parts[weight]:
-                if all(common := [overlap(own, span) for own, span in zip(wanted, part.box, strict=True)]):
-                    slices = tuple(map(within, common, part.box))[-len(part.shape) :]
-                    by_file[tensor.file].append((piece.data[tuple(map(within, common, wanted))], tensor.name, slices))
+        by_file = defaultdict(deque)
+        for target, tensor, box in self._reads(pieces, model):
+            if isinstance(tensor, _Stored):
+                by_file[tensor.file].append((target, tensor.name, _slices(box)))
+                continue
+            for block in blocks_of(box, _UNPACKED_VALUES):
+                target[tuple(map(within, block, box))].copy_(tensor.read(block))
         for file, reads in by_file.items():
             while reads:
                 with _opened(file) as tensors:
@@ -76,16 +91,31 @@ class HfWeights:
                         target, name, slices = reads.popleft()
                         mapped += target.copy_(tensors.get_slice(name)[slices]).nbytes
 
-    def _match(self, model: Architecture) -> dict[str, list[tuple[_Stored, WeightPart]]]:
+    def _reads(self, pieces: dict[str, Piece], model: Architecture) -> Iterator[tuple[torch.Tensor, _Tensor, Box]]:
+        """Yields views of the pieces, each with the stored tensor and the box of it that it is to equal."""
+        if (spec := model.spec) not in self._parts:
+            self._parts[spec] = self._match(model)
+        parts = self._parts[spec]
+        for weight, piece in pieces.items():
+            wanted = piece.ranges
+            for tensor, part in parts[weight]:
+                for common, box in part.find(wanted):
+                    target = piece.data[tuple(map(within, common, wanted))]
+                    target = target[0] if target.dim() > len(box) else target
+                    yield target.mT if part.is_transposed else target, tensor, box
+
+    def _match(self, model: Architecture) -> dict[str, list[tuple[_Tensor, WeightPart]]]:
         """Returns the tensors of each weight. Files that do not hold exactly this model are refused."""
         # Whether the config may have fewer layers than the files is decided where a run inherits its model.
         layers, source = model.num_hidden_layers, self._source
         stored = {name: tensor for name, tensor in self._stored.items() if _layer(name) < layers}
-        if quantised := next((each for each in stored.values() if each.dtype not in _FLOATS), None):
-            raise Refusal(
-                f"{quantised.file}: {quantised.name} is {quantised.dtype}, so the model is quantised; "
-                "use a bf16 release of it"
-            )
+        for each in stored.values():
+            if isinstance(each, _Stored) and each.dtype not in _FLOATS:
+                raise Refusal(
+                    f"{each.file}: {each.name} is {each.dtype}, so the model is quantised. That is read only as block "
+                    "FP8 or MXFP4, with its scales and a quantization_config in config.json; use the model's files as "
+                    "they were published, or a bf16 release of it"
+                )
         if model.tie_word_embeddings and HEAD in stored:
             head = stored.pop(HEAD)
             if not _equal(head, stored.setdefault(EMBEDDING, head)):
@@ -93,7 +123,9 @@ class HfWeights:
                     f"{source}: {HEAD} differs from {EMBEDDING}, and model.tie_word_embeddings=true would drop it; "
                     "set model.tie_word_embeddings=false"
                 )
-        expected = published_tensors(model, fused=_is_fused(source, stored))
+        # Transformers can save one of a layer's two weights of experts fused, and the other by expert.
+        expected = model.published_tensors(fused=stored)
+        _check_stored_once(source, stored, model)
         _check_experts(source, stored, expected)
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         check_shapes(source, shapes, {name: part.shape for name, part in expected.items()})
@@ -105,7 +137,7 @@ class HfWeights:
 
 def untrained_tensors(source: str, family: type[Architecture]) -> list[str]:
     """Describes the groups of stored tensors that the family leaves out. Of a sharded model it needs only the index."""
-    if not (issubclass(family, Mixture) and family.hf_untrained):
+    if not family.hf_untrained:
         return []
     folder = None
     with suppress(Refusal):
@@ -115,14 +147,41 @@ def untrained_tensors(source: str, family: type[Architecture]) -> list[str]:
     return [f"{prefix}* ({what})" for prefix, what in _untrained(_files_by_tensor(folder), family).items()]
 
 
-def _is_fused(source: str, stored: Collection[str]) -> bool:
-    fused = next((name for name in stored if name.endswith((f".{GATE_UP}", f".{DOWN}"))), None)
-    if fused and (single := next(filter(_EXPERT.match, stored), None)):
-        raise Refusal(
-            f"{source} holds both fused experts ({fused}) and single ones ({single}), so its files come from two "
-            f"saves; {_FETCH_AGAIN}"
-        )
-    return bool(fused)
+def _with_scales(source: str, stored: dict[str, _Stored]) -> dict[str, _Tensor]:
+    """Joins quantised tensors to their scales. Only if there are any does it need `config.json`."""
+    tensors: dict[str, _Tensor] = dict(stored)
+    stated = None
+    if any(each.dtype not in _FLOATS for each in stored.values()):
+        with suppress(Refusal):  # A tensor that is left without its scales is refused by name.
+            stated = read_quantisation(source)
+    if not stated:
+        return tensors
+    form = BlockFp8(*stated.block) if stated.block else Mxfp4()
+    of_codes, of_scales = form.suffixes
+    for name in [name.removesuffix(of_scales) for name in stored if name.endswith(of_scales)]:
+        scales = stored[name + of_scales]
+        if not (codes := stored.get(name + of_codes)) or (of_codes and name in stored):
+            raise Refusal(f"{scales.file}: {scales.name} has no quantised tensor of its own to scale; {_FETCH_AGAIN}")
+        shapes = form.shapes(codes.shape)
+        if not (shapes and shapes[1] == scales.shape and form.holds(codes.dtype, scales.dtype)):
+            size = f" with weight_block_size={list(stated.block)}" if stated.block else ""
+            raise Refusal(
+                f"{codes.file}: {codes.name} is {codes.dtype} {list(codes.shape)} and its scales are {scales.dtype} "
+                f"{list(scales.shape)}, which is not the {stated.name}{size} that config.json states; use the "
+                "config.json that came with these files, or a bf16 release of the model"
+            )
+        del tensors[name + of_codes], tensors[name + of_scales]
+        tensors[name] = _Quantised(form, codes, scales, shapes[0])
+    return tensors
+
+
+def _check_stored_once(source: str, stored: Collection[str], model: Architecture) -> None:
+    for single, part in model.published_tensors().items():
+        if _EXPERT.match(single) and single in stored and part.weight in stored:
+            raise Refusal(
+                f"{source} holds both fused experts ({part.weight}) and single ones ({single}), so its files come "
+                f"from two saves; {_FETCH_AGAIN}"
+            )
 
 
 def _check_experts(source: str, stored: Collection[str], expected: Collection[str]) -> None:
@@ -174,25 +233,25 @@ def _layer(name: str) -> int:
 
 def _untrained(names: Collection[str], family: type[Architecture]) -> dict[str, str]:
     """Returns the prefix of each group of tensors that the family leaves out, and what the group is."""
-    markers = family.hf_untrained if issubclass(family, Mixture) else {}
+    own_names = sorted(_own_name(name) for name in names)
     return {
-        (_own_name(name) or name).removesuffix(marker): what
-        for marker, what in markers.items()
-        for name in sorted(names)
-        if name.endswith(f".{marker}")
+        match[0]: what
+        for pattern, what in family.hf_untrained.items()
+        for match in filter(None, map(re.compile(pattern).match, own_names))
     }
 
 
 def _list_tensors(folder: Path, family: type[Architecture]) -> dict[str, _Stored]:
     """A file that holds only untrained tensors is not opened, so it need not have been fetched."""
     files, stored = _files_by_tensor(folder), {}
-    untrained = tuple(_untrained(files, family))
-    for file in sorted({file for name, file in files.items() if not name.startswith(untrained)}):
+    vision = (f"{outer}{module}." for module in family.hf_vision for outer in ("", "model."))
+    left_out = (*_untrained(files, family), *vision)
+    for file in sorted({file for name, file in files.items() if not _own_name(name).startswith(left_out)}):
         with _opened(file) as tensors:
             for name in tensors.keys():  # noqa: SIM118 (not a dict)
                 if name.endswith("rotary_emb.inv_freq"):  # Old files carry this table, which the config decides.
                     continue
-                if not (full_name := _own_name(name)) or full_name.startswith(untrained):
+                if (full_name := _own_name(name)).startswith(left_out):
                     continue
                 if full_name in stored:
                     raise Refusal(f"{name} is in both {stored[full_name].file} and {file}; {_FETCH_AGAIN}")
@@ -201,10 +260,8 @@ def _list_tensors(folder: Path, family: type[Architecture]) -> dict[str, _Stored
     return stored
 
 
-def _own_name(name: str) -> str | None:
-    """Returns None for a tensor that only a multimodal model's images pass through."""
-    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
-        return None
+def _own_name(name: str) -> str:
+    """Returns the name that a tensor has in a causal language model."""
     name = re.sub(r"^(model\.)?language_model\.", "", name)
     return f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.")) else name  # It had no head.
 
@@ -240,9 +297,13 @@ def _opened(file: Path) -> Iterator[Any]:
         raise Refusal(f"{file} is missing, unreadable or damaged ({error}); {_FETCH_AGAIN}") from None
 
 
-def _equal(first: _Stored, second: _Stored) -> bool:
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop) for span in box)
+
+
+def _equal(first: _Tensor, second: _Tensor) -> bool:
     if first.shape != second.shape or not first.shape:
         return False
-    rows = first.shape[0]
-    blocks = [(slice(start, min(start + _COMPARED_ROWS, rows)),) for start in range(0, rows, _COMPARED_ROWS)]
+    rows, *others = map(range, first.shape)
+    blocks = [(rows[start : start + _COMPARED_ROWS], *others) for start in rows[::_COMPARED_ROWS]]
     return first is second or all(torch.equal(first.read(b).float(), second.read(b).float()) for b in blocks)

@@ -1,14 +1,12 @@
 """What the families that have experts share."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from .architecture import Architecture
 from .ffn.experts import MOST_EXPERTS, Experts
-from .hf_tensors import WeightPart, by_expert
-from .spec import Shape
 
 ExpertCount = Annotated[int, Field(gt=0, le=MOST_EXPERTS)]
 
@@ -35,21 +33,6 @@ class Mixture(Architecture):
                 f"mlp_bias does not decide the biases of a {self.model_type}'s experts; set mlp_bias=false"
             )
         return self
-
-    # Stored modules that are no part of the model: a tensor by which each is known, and what it is.
-    hf_untrained: ClassVar[dict[str, str]] = {}
-
-    def hf_tensors(self, weight: str, shape: Shape) -> dict[str, WeightPart]:
-        """Returns the tensors that hold a weight in the family's published files, by their names there."""
-        return by_expert(weight, shape)
-
-
-def published_tensors(model: Architecture, fused: bool = False) -> dict[str, WeightPart]:
-    """Returns the tensors of a model's files. Those that are `fused` are its weights, as Transformers holds them."""
-    shapes = model.parameter_shapes().items()
-    if fused or not isinstance(model, Mixture):
-        return {weight: WeightPart.whole(weight, shape) for weight, shape in shapes}
-    return {name: part for weight, shape in shapes for name, part in model.hf_tensors(weight, shape).items()}
 
 
 def renamed(given: dict[str, Any], alias: str, name: str) -> dict[str, Any]:

@@ -51,6 +51,7 @@ class Param(NamedTuple):
     heads: Literal["query", "kv"] | None = None  # `tp_dim` runs over these heads of the mixer, which are never cut.
     storage: Literal["trained", "frozen", "nf4"] = "trained"
     expert_dim: Literal[0] | None = None  # It runs over experts, which ep shares out.
+    sections: tuple[int, ...] = ()  # Each head has these runs of rows. Transformers has all heads' first runs first.
 
     @property
     def has_gradient(self) -> bool:

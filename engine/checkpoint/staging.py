@@ -6,11 +6,11 @@ import threading
 
 import torch
 
+from ...models.hf_tensors import blocks_of
 from ...parallel_state.errors import Failure
 from ...parallel_state.layout import within
 from ...parallel_state.pieces import Piece
 from . import chunks
-from .blocks import blocks_of
 from .shards import Box
 
 

@@ -17,6 +17,7 @@ from ..config.difference import check_same_file
 from ..config.schema import Config, ModelConfig
 from ..data import open_samples, open_validation
 from ..evaluation.evaluate import open_tasks
+from ..export.export import check_format
 from ..export.peft import reads_base
 from ..export.tokenizer import write_tokenizer
 from ..export.weights import ExportedWeights
@@ -55,6 +56,7 @@ def check_export(config: Config, format: str, tokenizer: str | None, fetch_weigh
     """Checks an export. A checkpoint of format 1 needs its tokenizer fetched, and one of adapters their base."""
     checkpoint = glance_at(config.run.dir)
     check_same_file(config, checkpoint.config)
+    check_format(format, checkpoint.path)
     check_not_diverging(checkpoint.state, checkpoint.path, config.run.dir)
     with tempfile.TemporaryDirectory() as folder:
         write_tokenizer(checkpoint, Path(folder), say, tokenizer)

@@ -4,18 +4,19 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from ...parallel_state.errors import Failure, Refusal
-from ..checkpoint.files import check_renaming, flush, rename
+from ..checkpoint.files import CorruptCheckpoint, check_renaming, flush, rename
 from ..checkpoint.pins import pinned
-from ..checkpoint.reader import Checkpoint, open_checkpoint
+from ..checkpoint.reader import Checkpoint, glance_at, open_checkpoint
 from ..watch.divergence import check_not_diverging, divergence_warnings
 from ..weights.base import Base, Opener, run_config
+from ..weights.megatron import check_megatron_has
 from .hf import write_hf
 from .megatron import write_megatron
 from .peft import write_peft
@@ -43,6 +44,7 @@ def export(
         _check_free(target, out_dir)
         with ExitStack() as pins:
             open_pinned = partial(_open_pinned, pins=pins, note=note)
+            check_format(format, source)
             checkpoint = open_pinned(str(source))
             check_not_diverging(checkpoint.state, checkpoint.path, source)
             for warning in divergence_warnings(checkpoint.state, checkpoint.path):
@@ -60,6 +62,13 @@ def export(
     except OSError as error:
         raise Failure(f"{out_dir} could not be written: {error.strerror or error}; check its disk") from error
     return checkpoint
+
+
+def check_format(format: str, source: Path) -> None:
+    """Refuses a format that cannot hold the model's family, without the long wait for a checkpoint to be verified."""
+    if format == "megatron":
+        with suppress(CorruptCheckpoint):  # Opening the checkpoint says what is wrong with it.
+            check_megatron_has(run_config(glance_at(source)).model, "Use --format hf.")
 
 
 def _open_pinned(path: str, pins: ExitStack, note: Callable[[str], None]) -> Checkpoint:

@@ -10,7 +10,6 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from ...models.hf_config import to_hf_config
 from ...models.hf_weights import INDEX_FILE, SINGLE_FILE
-from ...models.mixture import published_tensors
 from ...parallel_state.errors import Refusal
 from ..checkpoint.files import write_json
 from ..data.tokenizer_digest import encoding_digest
@@ -40,7 +39,7 @@ def write_hf(
             f"The export lacks the pretrained model's {', '.join(weights.left_out)}, which Ithaca does not train. "
             "Its config.json declares no such tensors."
         )
-    parts = published_tensors(weights.architecture, fused)
+    parts = weights.architecture.published_tensors(fused=weights.shapes if fused else ())
     _write_shards({name: LazyTensor.of(weights, part) for name, part in parts.items()}, folder)
 
 

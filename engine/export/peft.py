@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...models.architecture import Architecture
-from ...models.hf_config import MAX_BYTES, is_multimodal, read_hf_config, to_hf_config
+from ...models.hf_config import MAX_BYTES, is_multimodal, read_hf_config, read_quantisation, to_hf_config
 from ...models.hub import HubId, locate, pinned
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
@@ -88,6 +88,9 @@ def _difference(adapters: ExportedWeights, base: Base, stops: set[int]) -> str |
         return f"The run did not follow the config.json of {source}"
     if is_multimodal(source):
         return f"The run took only the language model of {source}"
+    if quantisation := read_quantisation(source if HubId.parse(source) else folder):
+        # Transformers would compute with the packed weights, and PEFT cannot adapt experts in that form.
+        return f"The run dequantised {source} from {quantisation.name}"
     ours = hf_config(adapters)
     if keys := [key for key in ours if key not in _WITHOUT_EFFECT and ours[key] != theirs.get(key)]:
         return f"The run changed {', '.join(keys)} of {source}"

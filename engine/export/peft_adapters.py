@@ -28,9 +28,11 @@ def peft_tensors(adapters: ExportedWeights) -> dict[str, LazyTensor]:
         module = name.rpartition(".")[0]
         # PEFT wraps the experts' module once for each adapted parameter, and the last one's wrapper is outermost.
         path = wrappers[module] = f"{wrappers[module]}.base_layer" if module in wrappers else module
-        a, b = (WeightPart.whole(matrix, adapters.shapes[matrix]) for matrix in adapter_names(name))
+        a_name, b_name = adapter_names(name)
+        a = WeightPart.whole(a_name, adapters.shapes[a_name])
+        b = WeightPart.whole(b_name, adapters.shapes[b_name], adapters.architecture.spec.linears[name].sections)
         pair = LazyTensor.of(adapters, a), LazyTensor.of(adapters, b)
-        if len(a.shape) == 3:
+        if len(a.shape) == 3:  # PEFT has experts' adapters in this form even if their weights are transposed.
             (experts, rank, inputs), outputs = a.shape, b.shape[1]
             pair = (
                 pair[0]._replace(shape=(experts * rank, inputs)),
@@ -46,6 +48,6 @@ def _adapted(adapters: ExportedWeights) -> list[str]:
 
 def _experts_last(adapters: ExportedWeights, b: WeightPart) -> Iterator[torch.Tensor]:
     """Turns [experts, outputs, rank] into [outputs, rank, experts]."""
-    experts, outputs, rank = b.box
+    [(experts, outputs, rank)] = b.boxes
     for rows, _ in adapters.blocks((outputs, range(len(experts) * len(rank)))):
         yield adapters.read(b.weight, (experts, rows, rank)).permute(1, 2, 0).flatten()

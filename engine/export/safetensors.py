@@ -23,7 +23,9 @@ class LazyTensor(NamedTuple):
 
     @classmethod
     def of(cls, weights: ExportedWeights, part: WeightPart) -> "LazyTensor":
-        blocks = (weights.read(part.weight, box) for box in weights.blocks(part.box))
+        blocks = (weights.read(part.weight, box) for box in part.blocks(weights.block_values))
+        if part.is_transposed:
+            blocks = (block.mT.flatten() for block in blocks)
         return cls(part.shape, weights.dtype_of(part.weight), blocks)
 
     @property

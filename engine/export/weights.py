@@ -9,11 +9,11 @@ import torch
 
 from ...models.adapters import adapter_names
 from ...models.architecture import Architecture
-from ...models.hf_tensors import Box
+from ...models.hf_tensors import Box, blocks_of
 from ...models.ops import nf4
 from ...parallel_state.errors import Refusal
 from ..checkpoint import chunks
-from ..checkpoint.blocks import blocks_of, room_for
+from ..checkpoint.blocks import room_for
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.team import Team
@@ -58,8 +58,12 @@ class ExportedWeights:
         """A routing bias moves in steps that 16 bits would round away, and so would pick other experts."""
         return torch.float32 if name in self._buffers else self.dtype
 
+    @property
+    def block_values(self) -> int:
+        return chunks.CHUNK_BYTES // torch.float32.itemsize
+
     def blocks(self, box: Box) -> Iterator[Box]:
-        return blocks_of(box, chunks.CHUNK_BYTES // torch.float32.itemsize)
+        return blocks_of(box, self.block_values)
 
     def read(self, name: str, box: Box) -> torch.Tensor:
         values = torch.zeros(len(box[0]), device="cpu") if name in self._zeros else self._values(name, box)
@@ -94,11 +98,18 @@ class Frozen(ExportedWeights):
         self._packed = self.architecture.spec.linears if self.config.lora.quantize == "nf4" else {}
 
     def _values(self, name: str, box: Box) -> torch.Tensor:
+        if name not in self._packed:
+            return self._of_base(name, box).float()
+        *rows, columns = box
+        whole = nf4.whole_blocks(columns, self.shapes[name][-1])
+        packed = nf4.quantize(self._of_base(name, (*rows, whole)))
+        return nf4.dequantize(packed, len(columns), self._base_dtype, columns.start - whole.start).float().contiguous()
+
+    def _of_base(self, name: str, box: Box) -> torch.Tensor:
+        """Reads the box in the run's dtype, before any NF4."""
         piece = room_for(box, self.shapes[name], torch.float32 if name in self._buffers else self._base_dtype)
         self._base.fill({name: piece})
-        if name in self._packed:
-            return nf4.dequantize(nf4.quantize(piece.data), len(box[-1]), self._base_dtype).float().contiguous()
-        return piece.data.float()
+        return piece.data
 
 
 class Merged(Frozen):

@@ -4,10 +4,10 @@ from typing import Any
 
 import xxhash
 
-from ...models.hf_tensors import Box
+from ...models.hf_tensors import Box, blocks_of
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
-from ..checkpoint.blocks import blocks_of, room_for
+from ..checkpoint.blocks import room_for
 from ..checkpoint.manifest import step_name
 from ..checkpoint.team import Team
 from .base import Base, base_step

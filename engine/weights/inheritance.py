@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, SerializeAsAny
 
 from ...models.architecture import Architecture
-from ...models.hf_config import is_multimodal, read_hf_config
+from ...models.hf_config import is_multimodal, read_hf_config, read_quantisation
 from ...models.hf_weights import untrained_tensors
 from ...models.hub import unpinned
 from ...models.rope import RopeScaling
@@ -145,25 +145,30 @@ def _record_for(tokenizer: TokenizerSource | None, checkpoint: Checkpoint) -> Mo
 
 def _of_pretrained(config: Config) -> _Taken:
     """`model` was made from the published `config.json`, so where it differs, that is meant."""
-    taken, hf = _Taken(model=config.model), config.model.hf or ""
+    taken, hf, left_out = _Taken(model=config.model), config.model.hf or "", []
     with suppress(Refusal):  # Reading the weights says what is wrong.
         published = Architecture.model_validate(read_hf_config(hf))
         taken.notes += changed_notes(published, config.model)
-        if is_multimodal(hf):
-            taken.notes.append(f"{hf} is multimodal: its vision_tower and multi_modal_projector are left out")
+        if is_multimodal(hf) and (vision := published.hf_vision):
+            taken.notes.append(f"{hf} is multimodal: the tensors of its {' and '.join(vision)} are left out")
+            left_out += [f"{module}.* (for images)" for module in vision]
+        if quantisation := read_quantisation(hf):
+            taken.notes.append(f"{hf} is in {quantisation.name}, which is dequantised as it is read")
         taken.record = ModelRecord(trained_length=1, earlier_contexts=left_behind(published, config.model))
     with suppress(Refusal):
-        if left_out := untrained_tensors(hf, type(config.model)):
-            taken.notes.append(f"{hf} has tensors that Ithaca does not train, and leaves out: {', '.join(left_out)}")
-            taken.record = (taken.record or ModelRecord(trained_length=1)).model_copy(update={"left_out": left_out})
+        if untrained := untrained_tensors(hf, type(config.model)):
+            taken.notes.append(f"{hf} has tensors that Ithaca does not train, and leaves out: {', '.join(untrained)}")
+            left_out += untrained
+    if left_out:
+        taken.record = (taken.record or ModelRecord(trained_length=1)).model_copy(update={"left_out": left_out})
     if config.data.tokenizer and (trained := reachable(hf, "model.hf")):
         taken.drops_named_tokenizer = _choose_tokenizer(config, taken.notes, hf, trained, hf, hf) == "weights"
     return taken
 
 
 def _of_megatron(config: Config, path: str) -> _Taken:
+    check_megatron_has(config.model, f"Give model.init={path} the model that it was trained as.")
     model, stated = config.model, stored_architecture(path)
-    check_megatron_has(model, f"Give model.init={path} the model that it was trained as.")
     if stated.get("rope_scaling"):
         stated["rope_scaling"] = RopeScaling.model_validate(stated["rope_scaling"])
     model_type = stated.get("model_type", model.model_type)

@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,11 +61,14 @@ class Span(NamedTuple):
 def check_megatron_has(model: Architecture, way_out: str) -> None:
     """Megatron's tensors and arguments are mapped for the layers of a few families alone."""
     names = [model.model_type] if model.model_type in WITH_EXPERTS else ["llama", "qwen2", "qwen3"]
-    if not any(model.replace(model_type=name, hidden_act="silu", sublayers=[]).spec == model.spec for name in names):
-        raise Refusal(
-            f"Megatron's format is read and written for {', '.join(_FAMILIES[:-1])} and {_FAMILIES[-1]}, with SwiGLU "
-            f"and their own sublayers, and this {model.model_type} computes something else. {way_out}"
-        )
+    for name in names:
+        with suppress(ValueError):  # Another family's keys need not make a valid model of this one.
+            if model.replace(model_type=name, hidden_act="silu", sublayers=[]).spec == model.spec:
+                return
+    raise Refusal(
+        f"Megatron's format is read and written for {', '.join(_FAMILIES[:-1])} and {_FAMILIES[-1]}, with SwiGLU "
+        f"and their own sublayers, and this {model.model_type} computes something else. {way_out}"
+    )
 
 
 def stacks_layers(model: Architecture) -> bool:

@@ -3,13 +3,12 @@
 import math
 from typing import Any, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import model_validator
 
 from ..mixers.latent import LatentAttention
-from ..mixture import ExpertCount
 from ..settings import Size, register
 from ..spec import Layer
-from .sigmoid_routed import SigmoidRouted
+from .sigmoid_routed import ROUTING, SigmoidRouted
 
 
 @register("deepseek_v3")
@@ -26,12 +25,6 @@ class DeepseekV3(SigmoidRouted):
     """`deepseek_v3`: the width of a head of V."""
     rope_interleave: bool = True
     """`deepseek_v3`: the rotation pairs adjacent channels."""
-    n_routed_experts: ExpertCount = 256
-    moe_intermediate_size: Size = 2048
-    routed_scaling_factor: PositiveFloat = 2.5
-    n_group: PositiveInt = 8
-    topk_group: PositiveInt = 4
-    first_k_dense_replace: NonNegativeInt = 3
 
     def layer(self, index: int) -> Layer:
         scaling, scale = self.rope_scaling, (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
@@ -77,3 +70,7 @@ class DeepseekV3(SigmoidRouted):
         """The published `auto_map` names code from before Transformers had the family. It is never run."""
         fields = super().from_hf(given | {"auto_map": None})
         return fields | {"head_dim": fields["qk_rope_head_dim"]}
+
+    def to_hf(self) -> dict[str, Any]:
+        """Servers that also run DeepSeek-V2 take its routing unless they are told otherwise."""
+        return super().to_hf() | ROUTING

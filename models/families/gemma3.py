@@ -40,7 +40,7 @@ class Gemma3(LocalGlobal):
     def logit_softcap(self) -> float | None:
         return self.final_logit_softcapping
 
-    hf_multimodal = "gemma3"
+    hf_multimodal, hf_vision = "gemma3", ("vision_tower", "multi_modal_projector")
     hf_defaults = {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
     hf_defaults |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
     hf_defaults |= {"rope_theta": 1e6, "sliding_window": 4096, "layer_types": None, "attention_bias": False}

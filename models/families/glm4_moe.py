@@ -1,6 +1,9 @@
 """GLM-4-MoE: DeepSeek's experts, with grouped attention that rotates half of each head."""
 
-from ..settings import register
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from ..mixture import ExpertCount
+from ..settings import Size, register
 from ..spec import Layer
 from .partial_rotary import PartialRotary
 from .sigmoid_routed import SigmoidRouted
@@ -10,6 +13,12 @@ from .sigmoid_routed import SigmoidRouted
 class Glm4Moe(PartialRotary, SigmoidRouted):
     use_qk_norm: bool = False
     """`glm4_moe`: normalise each head of Q and K."""
+    n_routed_experts: ExpertCount = 128
+    moe_intermediate_size: Size = 1408
+    routed_scaling_factor: PositiveFloat = 1.0
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
+    first_k_dense_replace: NonNegativeInt = 1
 
     def layer(self, index: int) -> Layer:
         attention = self.attention(index, output_bias=False, qk_norm=self.norm if self.use_qk_norm else None)

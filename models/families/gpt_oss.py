@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
-from ..ffn.experts import Balance, ClampedSwiglu, Experts
+from ..ffn.experts import DOWN, GATE_UP, Balance, ClampedSwiglu, Experts
+from ..hf_tensors import WeightPart
 from ..mixture import ExpertCount, Mixture, renamed
 from ..settings import register
-from ..spec import Layer
+from ..spec import Layer, Param
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -57,3 +58,11 @@ class GptOss(Mixture):
     def to_hf(self) -> dict[str, Any]:
         config = super().to_hf()  # Transformers wants a window even if no layer has one.
         return config | {"sliding_window": self.sliding_window or config["max_position_embeddings"]}
+
+    def hf_weight(self, name: str, param: Param) -> WeightPart:
+        weight = super().hf_weight(name, param)
+        return weight.transposed() if name.endswith((GATE_UP, DOWN)) else weight
+
+    def hf_tensors(self, weight: WeightPart) -> dict[str, WeightPart]:
+        """Its experts are published fused."""
+        return {weight.weight: weight}

@@ -6,7 +6,7 @@ from ..ffn.experts import Balance, Experts
 from ..hf_tensors import WeightPart, by_expert
 from ..mixture import ExpertCount, Mixture, renamed
 from ..settings import register
-from ..spec import Layer, Shape
+from ..spec import Layer
 
 
 @register("mixtral")
@@ -35,6 +35,6 @@ class Mixtral(Mixture):
     def to_hf(self) -> dict[str, Any]:
         return super().to_hf() | {"sliding_window": self.window(0)}
 
-    def hf_tensors(self, weight: str, shape: Shape) -> dict[str, WeightPart]:
-        tensors = by_expert(weight, shape, linears=("w1", "w3", "w2"))
+    def hf_tensors(self, weight: WeightPart) -> dict[str, WeightPart]:
+        tensors = by_expert(weight, linears=("w1", "w3", "w2"))
         return {name.replace(".mlp.", ".block_sparse_moe."): part for name, part in tensors.items()}

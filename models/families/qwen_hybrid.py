@@ -87,6 +87,7 @@ class _Hybrid(PartialRotary):
             )
         return self
 
+    hf_untrained = {r"mtp\.": "multi-token prediction"}
     hf_defaults = {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "attention_bias": False}
     hf_defaults |= {"vocab_size": 248320, "hidden_size": 2048, "max_position_embeddings": 32768}
 
@@ -124,7 +125,7 @@ def _pattern(kinds: Any, layers: Any) -> dict[str, Any]:
 
 @register("qwen3_5_text")
 class Qwen3_5(_Hybrid):
-    hf_multimodal = "qwen3_5"
+    hf_multimodal, hf_vision = "qwen3_5", ("visual",)
     hf_defaults = _Hybrid.hf_defaults | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32}
     hf_defaults |= {"num_key_value_heads": 4}
 
@@ -157,7 +158,7 @@ class _SparseHybrid(_Hybrid, Mixture):
 class Qwen3_5Moe(_SparseHybrid):
     intermediate_size: Size = 512  # It has no dense layer, so its `config.json` has no such key.
 
-    hf_multimodal = "qwen3_5_moe"
+    hf_multimodal, hf_vision = "qwen3_5_moe", ("visual",)
     hf_defaults = _Hybrid.hf_defaults | {"intermediate_size": 512, "num_hidden_layers": 40}
 
 

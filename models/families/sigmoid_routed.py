@@ -9,23 +9,27 @@ from ..ffn.experts import Balance, Experts
 from ..mixture import ExpertCount, Mixture, renamed
 from ..settings import Size
 
+ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}  # These are DeepSeek's words for its own.
+
 
 class SigmoidRouted(Mixture):
-    n_routed_experts: ExpertCount = 128
+    """Its defaults are DeepSeek-V3's."""
+
+    n_routed_experts: ExpertCount = 256
     """`deepseek_v3`, `glm4_moe`: the routed experts in a layer."""
     n_shared_experts: ExpertCount = 1
     """`deepseek_v3`, `glm4_moe`: every token also goes through one MLP as wide as this many experts."""
-    moe_intermediate_size: Size = 1408
+    moe_intermediate_size: Size = 2048
     """Most families with experts: the width of an expert. `intermediate_size` is that of the dense layers."""
     norm_topk_prob: bool = True
     """Most families with experts: divide the weights of a token's experts by their sum."""
-    routed_scaling_factor: PositiveFloat = 1.0
+    routed_scaling_factor: PositiveFloat = 2.5
     """`deepseek_v3`, `glm4_moe`: multiplies those weights."""
-    n_group: PositiveInt = 1
+    n_group: PositiveInt = 8
     """`deepseek_v3`, `glm4_moe`: the experts form this many groups."""
-    topk_group: PositiveInt = 1
+    topk_group: PositiveInt = 4
     """`deepseek_v3`, `glm4_moe`: a token picks its experts from this many groups."""
-    first_k_dense_replace: NonNegativeInt = 1
+    first_k_dense_replace: NonNegativeInt = 3
     """`deepseek_v3`, `glm4_moe`: this many first layers are dense."""
 
     def ffn(self, index: int) -> GatedMlp | Experts:
@@ -59,14 +63,13 @@ class SigmoidRouted(Mixture):
         return self
 
     default_balance = Balance(aux_loss=0.0001, bias_rate=0.001)
-    hf_untrained = {"eh_proj.weight": "multi-token prediction: enorm, hnorm, eh_proj and a block"}
+    hf_untrained = {r"model\.layers\.\d+\.(?=eh_proj\.)": "multi-token prediction: enorm, hnorm, eh_proj and a block"}
 
     @classmethod
     def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:
         given = renamed(given, "num_local_experts", "n_routed_experts")
-        routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}  # These are DeepSeek's words for its own.
         return super().from_hf(
-            {other: value for other, value in given.items() if (other, value) not in routing.items()}
+            {other: value for other, value in given.items() if (other, value) not in ROUTING.items()}
         )
 
     def to_hf(self) -> dict[str, Any]:

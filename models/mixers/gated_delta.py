@@ -52,8 +52,10 @@ class GatedDelta(Mixer):
         params: dict[str, Param] = {}
         for name, width in widths.items():
             params |= column(f"in_proj_{name}", hidden_size, self.num_heads * width, heads="query")
+        if not self.fused:
+            params["in_proj_qkv.weight"] = params["in_proj_qkv.weight"]._replace(sections=self.sections)
         by_head = Param((self.num_heads * scalar,), tp_dim=0, heads="query")
-        taps = by_head._replace(shape=(self.num_heads * qkv, 1, self.taps), role="matrix")
+        taps = by_head._replace(shape=(self.num_heads * qkv, 1, self.taps), role="matrix", sections=self.sections)
         return params | {
             "conv1d.weight": taps._replace(init=Init(std=(3 * self.taps) ** -0.5)),
             "A_log": by_head._replace(init=_A_LOG),
