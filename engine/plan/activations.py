@@ -3,12 +3,11 @@
 import math
 from functools import cached_property
 
-from ...models.memory import LOSS_BANDS, MOST_LOGITS, MOST_SCORES
+from ...models.memory import LOSS_BANDS, MOST_LOGITS
 from .block import BlockWork, HeadCounts, Linears
 from .experts import ExpertWork
+from .mixers import mixer_cost
 from .work import NF4_BYTES, Work
-
-MULTIPROCESSORS = 132  # An H100 has this many.
 
 
 class _Stream:
@@ -53,10 +52,10 @@ class Activations(_Stream):
         self._block, self._layer, hidden = block, block.layer, work.spec.hidden_size
         self._ungrouped, self._grouped = block.heads(1), work.grouped(block)
         feature = work.tokens * work.value_bytes
-        self._head = feature * block.layer.mixer.head_dim
+        self._mixer = mixer_cost(work, block)
+        self._out = self._mixer.on_tokens(self._ungrouped.projected).out
         self._ffn_in, self._ffn_out = feature * block.ffn_in.features, feature * block.ffn_out.features
         self._weight_bytes = hidden * work.value_bytes  # Each feature of a linear takes this much.
-        self._fused_norm = work.compiled or work.device == "cuda"
         self._low_rank = self._x * work.config.lora.rank / hidden  # It lies between an adapter's matrices.
         # An FP8 copy takes this share of its original. A rehearsal on fake tensors leaves FP8 out.
         self._fp8 = (work.config.kernels.fp8 != "off" and work.device != "fake") / work.value_bytes
@@ -64,62 +63,67 @@ class Activations(_Stream):
         self._experts = (
             [ExpertWork(work, block, block.experts, each) for each in (False, True)] if block.experts else []
         )
-        self._mixed_copy = feature * block.mixer_out.features * self._saves_fp8  # The mixer keeps the original.
+        # The output linear saves a tensor of its own if that is cast or gated. The mixer keeps the original.
+        self._mixed_copy = feature * block.mixer_out.features * (self._saves_fp8 or bool(block.gate.number))
 
     @cached_property
     def saved_whole(self) -> float:
         """Counts what a block saves if it is not recomputed."""
-        heads, overlapped = self._ungrouped, self._work.overlapped(self._block)
-        q, kv = self._on_heads(heads.attended)
-        kv *= overlapped.exchanged.kv / heads.exchanged.kv  # Groups that split a KV head each keep it.
-        exchanged = self._on_tokens(heads.projected)[0] if self._work.layout.sp > 1 and not self._saves_fp8 else 0
+        heads, overlapped, mixer = self._ungrouped, self._work.overlapped(self._block), self._mixer
+        own = mixer.on_heads(heads.attended)
+        kv = own.kv * overlapped.exchanged.kv / heads.exchanged.kv  # Groups that split a KV head each keep it.
+        # The output is saved on the tokens' side too, unless that is the tensor which the mixer keeps.
+        is_saved, is_kept = self._block.gate.number or not self._saves_fp8, mixer.keeps_output
+        exchanged = self._out if is_saved and (self._work.layout.sp > 1 or not is_kept) else 0
         # Each further group casts the normalised stream anew.
         casts = (overlapped.groups - 1) * self._x * self._fp8 * (self._saves_fp8 and self._work.layout.tp == 1)
-        attention = 2 * q + 2 * kv + self._lse(q) + exchanged + casts
-        return self._saved_before(heads.projected) + attention + self._saved_after() + self._routed(0)
+        mixing = own.query + kv + mixer.kept(heads.attended) + mixer.lse(own) + exchanged + casts
+        saved = self._saved_before(heads.projected) + mixing + self._saved_after() + self._routed(0)
+        return saved + self._work.value_bytes * (self._block.mixer_in.copied + self._block.gate.copied)
 
     def saved_recomputed(self, with_attention: bool) -> float:
-        out = self._on_tokens(self._grouped.projected)[0]
-        return self._x + (out + self._lse(out)) * with_attention
+        sizes = self._mixer.on_tokens(self._grouped.projected)
+        return self._x + (sizes.out + self._mixer.lse(sizes)) * with_attention
 
     @cached_property
     def backward_whole(self) -> float:
         """Returns the most that a block needs, beyond its weights, their gradients and what others have saved."""
-        heads = self._ungrouped
-        q, kv = self._on_heads(heads.attended)
-        before = self._saved_before(heads.projected) + self._x
+        heads, mixer = self._ungrouped.attended, self._mixer
+        own, before = mixer.on_heads(heads), self._saved_before(self._ungrouped.projected) + self._x
         below_mlp = self.saved_whole - self._saved_after() - self._routed(0)
-        incoming = q if self._work.layout.sp > 1 else 0
-        in_attention = 3 * q + 2 * kv + self._lse(q) + incoming + self._attention_backward(q, kv)
+        gradient = own.out * (2 if self._work.layout.sp > 1 else 1)
+        in_mixer = own.inputs + mixer.kept(heads) + mixer.lse(own) + gradient + mixer.backward(heads)
         in_experts = self.saved_whole + self._x + self._experts[0].in_backward() if self._experts else 0
-        return max(in_experts, below_mlp + self._after_backward(1), before + self._x + in_attention)
+        return max(in_experts, below_mlp + self._after_backward(1), before + self._x + in_mixer)
 
     @cached_property
     def backward_recomputed(self) -> float:
-        work, heads = self._work, self._grouped
+        work, heads, mixer = self._work, self._grouped, self._mixer
         tiles = work.tiles(work.memory.tile_tokens)
         held = self._x + self.saved_recomputed(with_attention=True)
-        (q, kv), (own_q, own_kv) = self._on_tokens(heads.group), self._on_heads(heads.attended)
+        group, own = mixer.on_tokens(heads.group), mixer.on_heads(heads.attended)
         # A tile of tensors that are gathered over tp is a copy.
-        copied = (tiles > 1 and work.layout.tp > 1) * self._on_tokens(heads.projected)[0] / tiles
+        copied = (tiles > 1 and work.layout.tp > 1) * self._out / tiles
         # Groups that are there for speed take no tiles, and hold the normalised stream and its gradient.
         for_speed = heads.groups > 1 and work.memory.overlap_groups and work.memory.head_groups <= work.sp_overlap
-        shares_norm, own_tiles = for_speed and bool(self._layer.mixer_norms.before), 1 if for_speed else tiles
-        inputs, results = 2 * own_q + 2 * own_kv, own_q + 2 * own_kv
-        projecting = (q + 2 * kv) * (own_tiles > 1) + self._before_forward(heads.group) / own_tiles
-        gone = q * (heads.groups == 1)  # The output's gradient goes when all of it has been sent.
+        compresses = heads.groups > 1 and self._layer.mixer.compresses  # Any groups share what that gives.
+        shares_norm = compresses or (for_speed and bool(self._layer.mixer_norms.before))
+        own_tiles = 1 if for_speed else tiles
+        inputs, results = own.inputs + own.out, own.inputs
+        projecting = group.inputs * (own_tiles > 1) + self._before_forward(heads.group) / own_tiles
+        gone = group.out * (heads.groups == 1)  # The output's gradient goes when all of it has been sent.
+        kernel = inputs + mixer.kept(heads.attended) + mixer.backward(heads.attended)
         if work.layout.sp > 1:
-            kernel = inputs + own_q + self._attention_backward(own_q, own_kv)
-            moments = [moment - gone for moment in (q + own_q + projecting, 2 * inputs, kernel)]
+            moments = [moment - gone for moment in (group.out + own.out + projecting, 2 * inputs, kernel)]
             travelling = 2 * inputs + 2 * results * (heads.groups > 2)
-        else:
-            moments, travelling = [projecting, inputs + self._attention_backward(own_q, own_kv)], results
-        moments.append(2 * kv - gone + self._before_backward(heads.group, shares_norm) / own_tiles)
+        else:  # The gradient that the kernel reads is among what is held.
+            moments, travelling = [projecting, kernel - own.out], results
+        moments.append(group.inputs - group.out - gone + self._before_backward(heads.group, shares_norm) / own_tiles)
         if heads.groups > 1 and work.memory.overlap_groups:
             moments = [moment + travelling for moment in moments]
         if shares_norm:
-            in_norm = self._x + self._norm(self._x) + self._norm_backward() - self._on_tokens(heads.projected)[0]
-            moments = [2 * self._x + max(moments), in_norm]
+            in_norm = mixer.compressed + (self._norm(self._x) + self._norm_backward()) / own_tiles - self._out
+            moments = [2 * mixer.compressed + max(moments), in_norm]
         if self._experts:
             moments.append(copied + (self._saved_after() + self._routed(1)) / tiles + self._experts[1].in_backward())
         return held + max(copied + self._after_backward(tiles), *moments)
@@ -131,22 +135,8 @@ class Activations(_Stream):
         shared = self._input(self._x, self._block.ffn_in) >= self._x
         return self._experts[recomputed].saved() + self._x * (not shared)
 
-    def _on_tokens(self, heads: HeadCounts) -> tuple[float, float]:
-        """Returns the bytes of Q, and of K alone, before the all-to-all."""
-        return heads.query * self._head, heads.kv * self._head
-
-    def _on_heads(self, heads: HeadCounts) -> tuple[float, float]:
-        q, kv = self._on_tokens(heads)
-        return q * self._work.layout.sp, kv * self._work.layout.sp
-
-    def _lse(self, out: float) -> float:
-        return out * self._wide / self._layer.mixer.head_dim
-
     def _norm(self, size: float) -> float:
-        """Fused, a norm saves its input. Otherwise it saves that and the scaled input, both in fp32."""
-        if self._fused_norm:
-            return size * (self._wide if self._layer.norm.unit_offset and not self._work.compiled else 1)
-        return (1 if self._work.adapted else 2) * self._wide * size
+        return self._work.saved_by_norm(size, self._layer.norm)
 
     def _stream_norms(self, *names: str | None) -> float:
         return self._norm(self._x) * sum(map(bool, names))
@@ -163,7 +153,8 @@ class Activations(_Stream):
 
     def _input(self, size: float, linears: Linears) -> float:
         """Counts what linears save of an input that they share. A frozen one needs it only for an adapter."""
-        size = self._kept(size, gathered=linears is self._block.mixer_in or linears is self._block.ffn_in)
+        columns = self._block.mixer_in, self._block.gate, self._block.ffn_in
+        size = self._kept(size, gathered=any(linears is each for each in columns))
         return size * (linears.adapted > 0 or not self._work.adapted) + linears.adapted * self._low_rank
 
     def _dense(self, weights: float, count: int) -> float:
@@ -173,37 +164,41 @@ class Activations(_Stream):
         return weights * self._product / self._work.value_bytes * (not self._work.adapted)
 
     def _saved_before(self, heads: HeadCounts) -> float:
-        q, kv = self._on_tokens(heads)
-        of_heads = self._norm(q + kv) + kv * (self._fused_norm or self._wide == 1)  # A view keeps V alive too.
-        if self._block.qk_norm_spans_heads and not self._work.compiled:  # No fused kernel has this norm.
-            of_heads = (1 + self._wide) * (q + kv) + kv
-        normed = self._input(self._x, self._block.mixer_in)
-        return self._stream_norms(self._layer.mixer_norms.before) + normed + of_heads * self._block.qk_norm
+        block, mixer = self._block, self._mixer
+        normed = self._input(self._x, block.unsplit if block.unsplit.number else block.mixer_in)
+        own = mixer.saved_compressing() + mixer.saved_projecting(heads)
+        return self._stream_norms(self._layer.mixer_norms.before) + normed + own
+
+    def _saved_gating(self) -> float:
+        """A gate normalises the stream anew. A norm that saves its input as it is adds nothing by that."""
+        if not self._block.gate.number:
+            return 0
+        normed = self._stream_norms(self._layer.mixer_norms.before)
+        is_shared = self._wide == 1 or normed == self._x
+        normed += self._input(self._x, self._block.gate) - min(normed, self._x) * is_shared
+        return normed + self._mixer.saved_gating(self._out)
 
     def _saved_after(self) -> float:
         block, layer = self._block, self._layer
         inputs = self._input(self._mixed_copy, block.mixer_out) + self._input(self._x, block.ffn_in)
         inputs += self._input(self._ffn_out, block.ffn_out)
+        inputs += self._saved_gating()
         activated = 0 if self._work.compiled else self._ffn_out
         return self._stream_norms(layer.mixer_norms.after, *layer.ffn_norms) + inputs + self._ffn_in + activated
 
-    def _rotating(self, heads: HeadCounts) -> float:
-        return 0 if self._work.compiled else 2 * self._wide * self._on_tokens(heads)[0]
-
     def _before_forward(self, heads: HeadCounts) -> float:
-        q, kv = self._on_tokens(heads)
-        normed = (q + kv) * self._block.qk_norm
-        return self._x + q + 2 * kv + max(self._gathered, normed + max(self._rotating(heads), q + 2 * kv))
+        projected = self._mixer.on_tokens(heads).inputs
+        return self._x + projected + max(self._gathered, self._mixer.projecting(heads, backward=False))
 
     def _norm_backward(self) -> float:
-        return 2 * self._x if self._fused_norm else 4 * self._wide * self._x
+        return 2 * self._x if self._work.fuses_norms else 4 * self._wide * self._x
 
     def _before_backward(self, heads: HeadCounts, shares_norm: bool) -> float:
-        q, kv = self._on_tokens(heads)
-        projection = q + 2 * kv + self._gathered + self._scattered + self._x + self._casts(q + 2 * kv, 0)
+        projected = self._mixer.on_tokens(heads).inputs
+        projection = projected + self._gathered + self._scattered + self._x + self._casts(projected, 0)
         saved = self._saved_before(heads) - shares_norm * (self._norm(self._x) + self._x)
         norm = 0 if shares_norm else self._norm_backward()
-        return saved + q + 2 * kv + max(projection, norm, q + 2 * kv + self._rotating(heads))
+        return saved + projected + max(projection, norm, self._mixer.projecting(heads, backward=True))
 
     def _after_backward(self, tiles: int) -> float:
         """Follows the feed-forward part backward: its row-parallel linear, its activation, and its column linears."""
@@ -216,27 +211,8 @@ class Activations(_Stream):
         in_gating = (saved + gating) / tiles + self._dense(weights_out, 1)
         norms = self._stream_norms(layer.mixer_norms.after, layer.ffn_norms.before)
         inputs = self._kept(self._mixed_copy, gathered=False) + self._kept(self._x, gathered=True)
+        inputs += self._saved_gating()
         in_columns = (norms + inputs + 2 * self._x + self._ffn_in + self._gathered + self._scattered) / tiles
         in_columns += max(self._dense(weights_in, block.ffn_in.number), self._casts(self._ffn_in / tiles, weights_in))
-        return max(in_row, in_gating, in_columns)
-
-    def _attention_backward(self, q: float, kv: float) -> float:
-        """Returns the gradients of Q, K and V, and what the kernel and the ring need to make them."""
-        work, wide, ring = self._work, self._wide, self._work.layout.ring
-        kernel = q + 2 * kv
-        if work.device == "cuda" and wide > 1:  # Flash attention sums dq in fp32, and makes dk and dv by query head.
-            # Deterministic, it gives each multiprocessor that works on a head a dq of its own.
-            heads = q / self._head / work.layout.sp
-            copies = math.ceil(MULTIPROCESSORS / heads) if work.config.train.deterministic else 1
-            kernel += wide * q * copies + 2 * q * (kv < q)
-        elif work.device == "cuda":
-            kernel += 5 * 4 * min(MOST_SCORES, q / 4 / self._layer.mixer.head_dim * work.config.data.seq_len)
-        if ring == 1:
-            return kernel
-        if work.config.parallel.ring_mode == "p2p":
-            stacked_and_visiting, in_transit, summed_gradients = 2, 3 * (ring > 2), 2 * wide
-            keys = 2 * kv * (stacked_and_visiting + in_transit + summed_gradients)
-        else:
-            own, received_terms = 1 + wide, wide * (work.device != "cuda")
-            keys = 2 * kv * (own + ring * (own + received_terms))
-        return wide * q + keys + kernel  # The kernel takes half of the tokens, beside the last call's results.
+        in_gate = (self._saved_gating() + 2 * self._x + self._mixer.gating_backward(self._out)) / tiles
+        return max(in_row, in_gating, in_columns, in_gate * bool(block.gate.number))

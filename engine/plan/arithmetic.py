@@ -6,11 +6,12 @@ from typing import NamedTuple
 from .block import BlockWork
 from .experts import expert_works
 from .hardware import Hardware
-from .kernels import Kernels, attention_seconds
+from .kernels import Kernels
+from .mixers import mixer_cost
 from .model import LayerCounts
 from .work import Work
 
-RING_COST = 0.05  # A ring slows attention by this: its calls are smaller, and each round waits for the slowest rank.
+MIXING_PARTS = "attention", "linear attention"
 # A matmul of very few tokens takes as long as this many more would, and one of 16 times as many has the full rate.
 IDLE_ROWS = {"cuda": 256, "cpu": 16}
 LAUNCH_S = {"cuda": 4e-4, "cpu": 2e-4}  # The host takes this for one pass of a tile or a group of heads.
@@ -23,6 +24,7 @@ class Passes(NamedTuple):
 
     stream: float = 0
     mixer_in: float = 0
+    gate: float = 0
     mixer_out: float = 0
     ffn_in: float = 0
     ffn_out: float = 0
@@ -33,12 +35,12 @@ class Passes(NamedTuple):
 
 
 # These counts follow the ledger's traces.
-FORWARD = Passes(stream=9, mixer_in=2, ffn_in=1, ffn_out=1)
-BACKWARD = Passes(stream=13, mixer_in=2, ffn_in=2, ffn_out=1)
+FORWARD = Passes(stream=9, mixer_in=2, gate=3, ffn_in=1, ffn_out=1)
+BACKWARD = Passes(stream=13, mixer_in=2, gate=5, ffn_in=2, ffn_out=1)
 RECOMPUTATION = Passes(stream=2, mixer_out=4)  # Its sums and copies come on top of a forward pass.
 TILING = Passes(stream=4, mixer_in=4, mixer_out=2)
 ALL_TO_ALL = Passes(mixer_in=4, mixer_out=4)
-MATMUL_EDGES = Passes(4, 1, 1, 1, 1)  # They are the linears' inputs and outputs.
+MATMUL_EDGES = Passes(4, 1, 1, 1, 1, 1)  # They are the linears' inputs and outputs.
 LOGIT_PASSES = {True: 3, False: 20}  # It depends on whether they are compiled.
 HEAD_STREAM_PASSES = 30
 
@@ -48,6 +50,7 @@ class _Cost(NamedTuple):
 
     matmul_s: float = 0
     attention_s: float = 0
+    linear_attention_s: float = 0
     moved_bytes: float = 0
     launches: float = 0
 
@@ -58,7 +61,7 @@ def arithmetic_seconds(work: Work, hardware: Hardware, kernels: Kernels) -> dict
     by_kind = [
         _Cost(
             _matmul_seconds(work, block, count, hardware, kernels),
-            _attention_seconds(work, block, count, hardware, kernels),
+            *_mixing_seconds(work, block, count, hardware, kernels),
             _moved_bytes(work, block, count) + _conversion_bytes(work, block, count, kernels),
             4 * count.whole
             + count.recomputed * work.tiles(work.memory.tile_tokens) * (3 + 4 * work.grouped(block).groups),
@@ -82,6 +85,7 @@ def arithmetic_seconds(work: Work, hardware: Hardware, kernels: Kernels) -> dict
     seconds = {
         "matmuls": cost.matmul_s,
         "attention": cost.attention_s,
+        "linear attention": cost.linear_attention_s,
         "elementwise": cost.moved_bytes / hardware.memory_bytes_per_s,
     }
     return seconds | {"launches": max(0, cost.launches * LAUNCH_S[work.device] - sum(seconds.values()))}
@@ -104,20 +108,16 @@ def _head(work: Work, hardware: Hardware) -> _Cost:
 
 def _matmul_seconds(work: Work, block: BlockWork, count: LayerCounts, hardware: Hardware, kernels: Kernels) -> float:
     """Adds up all layers of a kind. FP8 is for the blocks' own linears, and not for adapters."""
-    layer, hidden, linears = block.layer, work.spec.hidden_size, block.linear_weights
-    tiles, groups, qkv = (
-        work.tiles(work.memory.tile_tokens),
-        work.grouped(block).groups,
-        hidden * block.mixer_in.features,
-    )
+    layer, linears = block.layer, block.linear_weights
+    tiles, groups = work.tiles(work.memory.tile_tokens), work.grouped(block).groups
+    qkv, compressing = block.mixer_in.weights, block.unsplit.weights / work.layout.tp
     # A frozen weight has no gradient to work out.
     passes, adapters = (2, block.size.trained) if work.adapted else (3, 0)
     # Recomputation skips a last matmul where it can. Without attention's output, it projects Q, K and V once more.
-    skipped = hidden * block.ffn_out.features * layer.ends_in_matmul
+    skipped = block.ffn_out.weights * layer.ends_in_matmul
     projections = (not layer.mixer.ends_in_matmul) + 5 * (block.qk_norm_spans_heads and groups > 1)
-    again = (
-        count.recomputed * (linears - skipped + qkv * projections) + count.bare * qkv + work.replays(block) * linears
-    )
+    again = count.recomputed * (linears - skipped + qkv * projections + compressing)
+    again += count.bare * (qkv + compressing) + work.replays(block) * linears
 
     def seconds(at_once: float, in_tiles: float, dtype: str) -> float:
         flops = _matmul_flops(work, at_once, work.tokens) + _matmul_flops(work, in_tiles, work.tokens, tiles)
@@ -128,19 +128,11 @@ def _matmul_seconds(work: Work, block: BlockWork, count: LayerCounts, hardware: 
     return seconds(*own, "fp8" if kernels.fp8 else work.dtype) + in_adapters
 
 
-def _attention_seconds(work: Work, block: BlockWork, count: LayerCounts, hardware: Hardware, kernels: Kernels) -> float:
-    """A forward pass is a third of the work."""
-    mixer, ring = block.layer.mixer, work.layout.ring
-    kept = count.whole, work.overlapped(block)
-    recomputed = count.recomputed + (count.bare + work.replays(block)) / 3, work.grouped(block)
-    a_sample = sum(
-        layers
-        * attention_seconds(work.documents, mixer, kernels.attention, hardware, work.dtype, heads.attended.query, ring)
-        for layers, heads in (kept, recomputed)
-        if layers
-    )
-    own_share = block.heads(1).attended.query / mixer.num_heads / ring
-    return work.shape.rows * a_sample * own_share * (1 + RING_COST * (ring > 1))
+def _mixing_seconds(
+    work: Work, block: BlockWork, count: LayerCounts, hardware: Hardware, kernels: Kernels
+) -> list[float]:
+    mixer = mixer_cost(work, block)
+    return [mixer.seconds(count, hardware, kernels) if part == mixer.part else 0 for part in MIXING_PARTS]
 
 
 def _moved_bytes(work: Work, block: BlockWork, count: LayerCounts) -> float:

@@ -1,15 +1,13 @@
-"""What one kind of layer puts on a rank, worked out from its `Param`s.
-
-A mixer other than softmax attention is taken to cost what attention with as many heads does, which is coarse.
-"""
+"""What one kind of layer puts on a rank, worked out from its `Param`s and the widths that its mixer states."""
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...models.adapters import Adapters, adapted, adapter_names
+from ...models.adapters import Adapters, adapted, adapter_names, linear_name
 from ...models.attention.heads import Heads, group_count
 from ...models.ffn.experts import Experts
 from ...models.mixers.softmax import SoftmaxAttention
@@ -76,11 +74,14 @@ class Footprint:
 
 
 class Linears(NamedTuple):
-    """The column-parallel or the row-parallel linears of a sublayer, as the busiest tp rank computes with them."""
+    """Some linears of a sublayer, as the busiest tp rank computes with them."""
 
-    number: int
-    adapted: int
-    features: int  # They are counted on the side that tp splits.
+    number: int = 0
+    adapted: int = 0
+    features: float = 0  # They are counted on the side that tp splits, or else they are the outputs.
+    inputs: int = 0  # It is the width of the other side.
+    weights: float = 0
+    copied: float = 0  # These of `weights` are some rows of a linear, and are copied for each use.
 
 
 class BlockWork:
@@ -88,19 +89,30 @@ class BlockWork:
         self.layer, self._sharding, mixer = layer, sharding, layer.mixer
         self.params = adapted(layer.params(hidden), sharding.adapters)
         self.experts = layer.ffn if isinstance(layer.ffn, Experts) else None
-        self.is_attention = isinstance(mixer, SoftmaxAttention)
-        self.qk_norm = isinstance(mixer, SoftmaxAttention) and mixer.qk_norm is not None
+        self.qk_norm = mixer.qk_norm if isinstance(mixer, SoftmaxAttention) else None
         self.qk_norm_spans_heads = isinstance(mixer, SoftmaxAttention) and mixer.qk_norm_spans_heads
         self.value_is_adapted = adapter_names(f"{mixer.name}.v_proj.weight")[0] in self.params
         self._by_tp = mixer.heads.over_ranks(sharding.tp)
-        self.mixer_in, self.mixer_out = self._linears(mixer.name, 0), self._linears(mixer.name, 1)
-        self.ffn_in, self.ffn_out = self._linears(layer.ffn.name, 0), self._linears(layer.ffn.name, 1)
-        self.linears = self.mixer_in, self.mixer_out, self.ffn_in, self.ffn_out
-        self.linear_weights = hidden * sum(each.features for each in self.linears)
+
+        columns = self._names(mixer.name, 0)
+        gating = {name: mixer.gate_linears.get(linear_name(name), 0) for name in columns}
+        in_kernels = {name: linear_name(name) in mixer.head_linears for name in columns}
+        self.mixer_in = self._linears({name: 1 - gating[name] - in_kernels[name] for name in columns})
+        self.gate, expanding = self._linears(gating), self._linears(in_kernels)
+        self.mixer_out = self._linears(self._names(mixer.name, 1))
+        self.ffn_in, self.ffn_out = (self._linears(self._names(layer.ffn.name, dim)) for dim in (0, 1))
+        self.unsplit = self._linears(self._names(mixer.name, None))
+        self.linears = self.mixer_in, self.gate, self.mixer_out, self.ffn_in, self.ffn_out
+        # A token of a tp group meets these on one rank, outside the mixer's kernels.
+        self.linear_weights = sum(each.weights for each in self.linears) + self.unsplit.weights / sharding.tp
+        # What an adapter in the kernels has made of the latent travels with it.
+        (query, kv), rank = mixer.input_widths, sharding.adapters.rank if sharding.adapters else 0
+        self.input_widths = query, kv + expanding.adapted * rank
 
         sizes = [size_of(param, sharding) for param in self.params.values()]
         packs = bool(sharding.adapters and sharding.adapters.nf4 and not sharding.ep)
-        self.size = sum(sizes, Footprint(packed=self.linear_weights * packs))
+        held = sum(each.weights for each in (*self.linears, expanding, self.unsplit))
+        self.size = sum(sizes, Footprint(packed=held * packs))
         self.mean_size = sum((mean_size_of(param, sharding) for param in self.params.values()), Footprint())
         self.largest_state = max(size.state for size in sizes)
         self.replicated = sum(replicated_values(param) for param in self.params.values())
@@ -108,23 +120,38 @@ class BlockWork:
         self.returned = sum(self._fetched(param) for param in self.params.values() if param.storage == "trained")
 
     def heads(self, most_groups: int) -> HeadPlan:
-        heads, sharding = self.layer.mixer.heads, self._sharding
-        return _head_plan(heads, sharding.tp, sharding.sp, most_groups if self.is_attention else 1)
+        mixer, sharding = self.layer.mixer, self._sharding
+        return _head_plan(mixer.heads, sharding.tp, sharding.sp, most_groups if mixer.has_kernels else 1)
 
-    def _linears(self, sublayer: str, tp_dim: int) -> Linears:
-        own = {
-            name: param
+    def _names(self, sublayer: str, tp_dim: int | None) -> dict[str, float]:
+        """Returns a sublayer's linears of one kind, each with a share of 1."""
+        return {
+            name: 1
             for name, param in self.params.items()
             if name.startswith(f"{sublayer}.") and param.role == "linear" and param.tp_dim == tp_dim
         }
-        features = sum(max(map(len, self._used(param))) for param in own.values())
-        return Linears(len(own), sum(adapter_names(name)[0] in self.params for name in own), features)
+
+    def _linears(self, shares: Mapping[str, float]) -> Linears:
+        """Adds up some share of the features of each linear."""
+        total = Linears()
+        for name in filter(shares.get, shares):
+            param, share = self.params[name], shares[name]
+            features, inputs = share * max(map(len, self._used(param))), param.shape[1 - (param.tp_dim or 0)]
+            total = Linears(
+                number=total.number + 1,
+                adapted=total.adapted + (adapter_names(name)[0] in self.params),
+                features=total.features + features,
+                inputs=max(total.inputs, inputs),
+                weights=total.weights + features * inputs,
+                copied=total.copied + features * inputs * (share < 1),
+            )
+        return total
 
     def _used(self, param: Param) -> list[range]:
         """Returns the features that each tp rank computes with."""
         if param.heads:
             return [param.features(share, self.layer.mixer.heads) for share in self._by_tp]
-        return chunks(range(param.shape[param.tp_dim or 0]), self._sharding.tp)
+        return chunks(range(param.shape[param.tp_dim or 0]), self._sharding.tp if param.is_split else 1)
 
     def _fetched(self, param: Param) -> int:
         """Counts the values that all tp ranks compute with but do not store."""
@@ -141,7 +168,7 @@ def size_of(param: Param, sharding: Sharding, rank: int = 0) -> Footprint:
     if not sharding.counts(param) or param.role == "buffer":
         return Footprint()
     values = sharding.shards * math.prod(map(len, param.spans(sharding.ranks, rank, sharding.shards)))
-    if param.storage == "nf4":  # `BlockWork` counts those that tp splits, since it goes by the heads in use.
+    if param.storage == "nf4":  # `BlockWork` counts all but the experts, since it goes by the heads in use.
         return Footprint(packed=math.prod(map(len, param.spans(sharding.ranks, rank))) * bool(sharding.ep))
     if param.storage == "frozen":
         return Footprint(gathered=values)

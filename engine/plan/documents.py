@@ -26,6 +26,11 @@ class Documents:
     def lengths(self) -> np.ndarray:
         return np.concatenate(self.samples)
 
+    @cached_property
+    def mean_longest(self) -> float:
+        """Returns the length of a sample's longest document, as the mean over the samples."""
+        return float(np.mean([sample.max(initial=0) for sample in self.samples]))
+
     def are_whole(self, tokens: int) -> bool:
         """Tells whether each is one of this length."""
         return self._shortest == tokens

@@ -14,7 +14,7 @@ from ..config.schema import Config, MemoryConfig, ParallelConfig
 from .documents import Documents
 from .fit import check_fit
 from .hardware import Hardware
-from .kernels import Kernels, choose_kernels
+from .kernels import Kernels, choose_kernels, takes_narrow_values
 from .memory import RESHARDING, memory_options
 from .peak import Peak, peak
 from .speed import step_seconds, useful_flops
@@ -45,9 +45,10 @@ class Plan:
 
     @cached_property
     def work(self) -> Work:
-        train, device = self.config.train, self.cluster.hardware.device
-        value_bytes = 2 if train.dtype == "bf16" else 4
-        return Work(self.config, self.layout, self.memory, value_bytes, device, train.compile is True, self.documents)
+        config, hardware = self.config, self.cluster.hardware
+        value_bytes, compiled = 2 if config.train.dtype == "bf16" else 4, config.train.compile is True
+        narrow = takes_narrow_values(config, hardware, frozenset())
+        return Work(config, self.layout, self.memory, value_bytes, hardware.device, compiled, self.documents, narrow)
 
     @cached_property
     def kernels(self) -> Kernels:

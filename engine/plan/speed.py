@@ -4,12 +4,13 @@ from typing import Literal
 
 from ...parallel_state.layout import AXES, Layout
 from ..config.schema import Config
-from .arithmetic import arithmetic_seconds
+from .arithmetic import MIXING_PARTS, arithmetic_seconds
 from .documents import Documents
 from .experts import expert_works
 from .flops import token_flops
 from .hardware import Hardware
 from .kernels import Kernels
+from .mixers import mixer_cost
 from .spreading import balances, slowest_data_rank
 from .traffic import FSDP_AXES, tp_collectives
 from .work import Work
@@ -51,7 +52,7 @@ def step_seconds(
         "uneven work": (work.spreading.imbalance - 1) * busy + (_slowest_data_rank(work) - 1) * attention,
         "traffic": traffic.in_memory()
         + traffic.tp()
-        + traffic.sp(attention)
+        + sum(traffic.sp(part, seconds[part]) for part in MIXING_PARTS)
         + traffic.ring(attention)
         + traffic.pp(busy)
         + exchanging,
@@ -104,20 +105,25 @@ class _Traffic:
         calls = (work.layout.tp > 1) * work.shape.micro_batches * tp_collectives(work) / work.layout.pp
         return TP_EXPOSED * self._wire("tp") + calls * work.tiles(work.memory.tile_tokens) * self._latency("tp")
 
-    def sp(self, attention: float) -> float:
-        """Of groups that overlap, only the first's arrival and the last's return are waited for."""
-        work, wire = self._work, self._wire("sp")
+    def sp(self, part: str, mixing: float) -> float:
+        """Of groups that overlap, only the first's arrival and the last's return are waited for.
+
+        It covers the layers whose mixers take the `mixing` seconds of one part of a step.
+        """
+        work = self._work
         if work.layout.sp == 1:
             return 0
-        seconds = 0.0
-        for block, count in work.count():
+        kinds = [(block, count) for block, count in work.count() if mixer_cost(work, block).part == part]
+        passes, seconds = work.shape.micro_batches / work.layout.pp, 0.0
+        wire = passes * sum(mixer_cost(work, block).exchanged(count) for block, count in kinds) / self._rate("sp")
+        for block, count in kinds:
             kept = count.whole, work.overlapped(block).groups, True
             recomputed = count.recomputed, work.grouped(block).groups, work.memory.overlap_groups
             for layers, groups, overlap in kept, recomputed:
                 exposed = 1 / (2 * groups) if overlap and groups > 1 else 1
-                own = wire * exposed + _beyond(wire * (1 - exposed), attention)
-                own += self._layer_passes * 4 * groups * exposed * self._latency("sp")
-                seconds += own * layers / len(work.spec.layers)
+                own = wire * exposed + _beyond(wire * (1 - exposed), mixing)
+                seconds += own * layers / sum(each.total for _, each in kinds)
+                seconds += passes * layers * 4 * groups * exposed * self._latency("sp")
         return seconds
 
     def ring(self, attention: float) -> float:

@@ -10,6 +10,8 @@ import numpy as np
 from ...models.adapters import Adapters
 from ...models.attention.heads import Heads
 from ...models.attention.placement import Costs, Placement
+from ...models.delta.runs import runs_of
+from ...models.mixers.gated_delta import gated_deltas
 from ...models.mixers.softmax import attentions
 from ...models.spec import ModelSpec
 from ...parallel_state.errors import Refusal
@@ -37,6 +39,7 @@ class Spreading:
     held_on_several_routes: Shares = field(default_factory=dict)  # A rank's other tokens take another route.
     ring_keys: dict[int | None, float] = field(default_factory=dict)  # By window, another rank gets this share of keys.
     imbalance: float = 1  # It is the slowest rank's arithmetic over the mean.
+    ring_slots: float = 0  # Each ring rank has room for so many states that linear attention hands over.
 
     @lru_cache(maxsize=4096)  # noqa: B019 (these objects are cached themselves)
     def heads_sent(self, whole: Heads, tp: int, sp: int, groups: int, on_several_routes: bool = False) -> HeadCounts:
@@ -77,9 +80,9 @@ def spreading(config: Config, layout: Layout, shape: BatchShape, documents: Docu
     spec, ring_mode = config.model.spec, config.parallel.ring_mode
     is_one_document = documents.are_whole(shape.tokens)
     if layout.size("ring", "sp") == 1:
-        return _of_one_document(1, ring_mode)
+        return _of_one_document(1, 1, ring_mode)
     if is_one_document and not (layout.ring > 1 and any(each.window for each in attentions(spec))):
-        return _of_one_document(layout.sp, ring_mode)
+        return _of_one_document(layout.sp, layout.ring, ring_mode)
     if at_best:
         return Spreading({}, ring_keys={each.window: 0 for each in attentions(spec)})
     streams = _streams(documents, shape.rows, config.data.seq_len, shape.tokens, PLACED_DOCUMENTS // layout.ring**0.5)
@@ -88,9 +91,13 @@ def spreading(config: Config, layout: Layout, shape: BatchShape, documents: Docu
 
 
 @cache
-def _of_one_document(sp: int, ring_mode: str) -> Spreading:
-    """Point to point, half of a rank's readers want only the first half of its keys."""
-    return Spreading({sp: np.full(sp, 1 / sp)}, ring_keys=defaultdict(lambda: 0.75 if ring_mode == "p2p" else 1))
+def _of_one_document(sp: int, ring: int, ring_mode: str) -> Spreading:
+    """Point to point, half of a rank's readers want only the first half of its keys.
+
+    The ring's first and last ranks hand over one state each, and any between them two.
+    """
+    keys = defaultdict[int | None, float](lambda: 0.75 if ring_mode == "p2p" else 1)
+    return Spreading({sp: np.full(sp, 1 / sp)}, ring_keys=keys, ring_slots=min(ring - 1, 2))
 
 
 @lru_cache(maxsize=1024)
@@ -134,7 +141,13 @@ def _placed(
     ring_keys = {window: float(np.mean([_ring_keys(each, window, ring_mode) for each in placed])) for window in windows}
     work = [costs.token * tokens + spec.mixing_flops(np.diff(each).tolist()) for each in streams]
     imbalance = np.average([each.imbalance(costs) for each in placed], weights=np.array(work, float))
-    return Spreading(held, on_several_routes, ring_keys, float(imbalance))
+    slots = np.mean([_ring_slots(each) for each in placed]) if gated_deltas(spec) else 0
+    return Spreading(held, on_several_routes, ring_keys, float(imbalance), float(slots))
+
+
+def _ring_slots(placement: Placement) -> int:
+    widest = [spreads[-1] for spreads in placement.spreads]
+    return runs_of(placement.cu_seqlens, [each.spans for each in widest], 0).slots if widest[0].over_ring else 0
 
 
 def _ring_keys(placement: Placement, window: int | None, ring_mode: str) -> float:

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from ...models.ffn.experts import experts_in
 from ...models.memory import MemoryOptions
 from ...models.settings import ByValue
-from ...models.spec import ModelSpec
+from ...models.spec import ModelSpec, Norm
 from ...parallel_state.layout import SHARD_AXES, Layout, overlap
 from ..config.schema import Config
 from .block import BlockWork, Footprint, HeadPlan, Sharding
@@ -29,6 +29,7 @@ class Work:
     device: str = "cuda"  # It may be `cpu`, or `fake`, which runs the CPU's code but offloads as a GPU does.
     compiled: bool = False
     sampled: Documents | None = None
+    narrow_values: bool = False  # Whatever is installed, attention takes values that are narrower than its keys.
     at_best: bool = False  # Documents are not placed, and so cost neither traffic nor waiting.
     of_experts: bool = False  # Its weights and shards are then those of the routed experts, and not of the rest.
 
@@ -89,6 +90,17 @@ class Work:
     @property
     def packs(self) -> bool:
         return self.config.lora.quantize == "nf4"
+
+    @property
+    def fuses_norms(self) -> bool:
+        return self.compiled or self.device == "cuda"
+
+    def saved_by_norm(self, size: float, norm: Norm) -> float:
+        """Fused, a norm saves its input. Otherwise it saves that and the scaled input, both in fp32."""
+        wide = size * 4 / self.value_bytes
+        if self.fuses_norms:
+            return wide if norm.unit_offset and not self.compiled else size
+        return wide * (1 if self.adapted else 2)
 
     def count(self, layers: range | None = None) -> tuple[tuple[BlockWork, LayerCounts], ...]:
         """Counts the layers of each kind, among `layers` or among all."""
