@@ -3,16 +3,20 @@
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from ...models.delta import convolution
 from ...models.experts.rounds import Counts, Rounds
 from ...models.ffn.experts import experts_in
+from ...models.memory import convolution_tile
+from ...models.mixers.gated_delta import gated_deltas
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.pieces import Piece
 from ...parallel_state.torch_private import fake_tensors, start_fake_world
@@ -64,7 +68,7 @@ def trace(plan: Plan) -> Trace:
     tracer = Tracer()
     if plan.work.packs:
         import_module("bitsandbytes")  # It goes first, since the tables that it makes must be real.
-    with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
+    with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors(), _in_a_gpus_tiles():
         trainer = Trainer(plan.config, _runtime(uncompiled, groups, Rounds.fullest_counts))
         state = [x for tensors in trainer.optimizer.state.values() for x in tensors.values()]
         tracer.add((trainer.weights | trainer.frozen).values())
@@ -73,7 +77,7 @@ def trace(plan: Plan) -> Trace:
         with tracer:
             trainer.compute_gradients(_batch(trainer, TRACED_MICRO_BATCHES))
             trainer.update(0.0, 1.0)
-    estimate = peak(replace(uncompiled.work, device="fake")).tensor_bytes
+    estimate = peak(replace(uncompiled.work, device="fake", narrow_values=False)).tensor_bytes
     return Trace(groups.rank, tracer.device_peak, tracer.host_peak, estimate)
 
 
@@ -127,9 +131,17 @@ def _fill_with_noise(pieces: dict[str, Piece]) -> None:
         piece.data.normal_(std=0.02)
 
 
+def _in_a_gpus_tiles() -> AbstractContextManager[object]:
+    """A CPU convolves a few hundred tokens at a time, and a trace of a million would take an hour."""
+    return mock.patch.object(convolution, "convolution_tile", lambda channels, _: convolution_tile(channels, "cuda"))
+
+
 @contextmanager
 def _one_rank_of(plan: Plan, device: torch.device) -> Iterator[ProcessGroupManager]:
-    start_fake_world(plan.peak.pp_rank * plan.layout.world_size // plan.layout.pp, plan.layout.world_size)
+    """In linear attention the ring's last rank needs the most, since all its tokens continue a document."""
+    layout, ring_rank = plan.layout, (plan.layout.ring - 1) * bool(gated_deltas(plan.work.spec))
+    rank = plan.peak.pp_rank * layout.world_size // layout.pp + ring_rank * layout.size("sp", "tp")
+    start_fake_world(rank, layout.world_size)
     try:
         yield ProcessGroupManager(plan.layout, device, experts=bool(experts_in(plan.work.spec)))
     finally:

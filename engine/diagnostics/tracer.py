@@ -12,6 +12,7 @@ from ...parallel_state.torch_private import DispatchMode, body_of, read_scalar, 
 
 _ALLOCATING = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_like.default)
 _CONTIGUOUS = torch.ops.aten.contiguous.default  # It counts as a view, and inside an operator's body it arrives whole.
+_KERNELS = "ithaca::gated_delta"  # Their bodies loop over the chunks, which would take hours.
 
 
 class AgreeingPeers(DispatchMode):
@@ -43,7 +44,7 @@ class Tracer(AgreeingPeers):
                 self.host_peak = max(self.host_peak, sum(self._on_host.values()))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "ithaca" and (body := body_of(func)):
+        if func.namespace == "ithaca" and not func.name().startswith(_KERNELS) and (body := body_of(func)):
             with self:  # Otherwise the gathered tokens and joined weights inside would go unseen.
                 return body(*args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ...models.experts.rounds import Rounds
-from ...models.ffn.experts import DOWN, GATE_UP, Experts
+from ...models.ffn.experts import DOWN, GATE_UP, ClampedSwiglu, Experts
 from .block import BlockWork
 from .hardware import Hardware
 from .work import Work
@@ -77,10 +77,13 @@ class ExpertWork:
         fp8_layouts = (work.config.kernels.fp8 != "off" and work.device != "fake") * (1 + self._recomputed)
         converted = 3 * weights * (work.packs + fp8_layouts / work.value_bytes)
         gate_up = 2 * width * picks * self._recomputed  # Otherwise it is among what is saved.
-        gating = 4 if work.compiled else 7  # So many tensors of an expert's width are live in the activation.
+        # So many tensors of an expert's width are live in the activation. Plain code copies them for a bias or a clamp.
+        biased, clamped = self._experts.linear_biases, isinstance(self._experts.activation, ClampedSwiglu)
+        gating = 4 if work.compiled else 7 + 2 * biased + 2 * clamped
         moments = (
             received + row * picks + gate_up,  # The gradient is spread over the picks.
             (row + gating * width) * picks + gate_up,
+            (2 * row + 3 * width) * picks * (biased and not work.compiled),  # Each pick looks up its expert's bias.
             (row + width) * picks + gate_up + term,  # The down projection learns.
             row * picks + gate_up + summed + sent + 2 * term,  # The other one learns, while the results return.
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from ...models.ffn.experts import experts_in
 from ...models.memory import MOST_GROUPS
@@ -14,6 +15,7 @@ from ...parallel_state.layout import SHARD_AXES, Layout, padded_length, shard_bo
 from ..config.schema import Config
 from .flops import document_flops, head_flops
 
+HEAD_KEYS = "num_attention_heads", "linear_num_key_heads"
 FP8_ALIGNMENT = 16  # The grouped matmul pads nothing.
 MOST_CHUNKS = 4_500_000  # At about 220 bytes each, they fill the 1 GiB that a checkpoint's index may have.
 
@@ -36,8 +38,26 @@ class BatchShape:
         return cls(count, rows, padded_length(rows * config.data.seq_len, layout))
 
 
+class FewestHeads(NamedTuple):
+    number: int
+    name: str  # It is the key that sets them, with its value.
+
+
+def fewest_heads(config: Config) -> FewestHeads:
+    """Returns the heads of the mixer that has the fewest, which limit tp and sp."""
+    model = config.model
+    number = min(layer.mixer.num_heads for layer in model.spec.kinds)
+    keys = [key for key in HEAD_KEYS if getattr(model, key, None) == number]
+    return FewestHeads(number, f"model.{keys[0]}={number}" if keys else f"the {number} heads of model.sublayers")
+
+
 def check_fit(config: Config) -> None:
     parallel = config.parallel
+    if parallel.tp > (heads := fewest_heads(config)).number:
+        raise Refusal(
+            f"parallel.tp={parallel.tp} exceeds {heads.name}, and each tp rank needs a head. "
+            "Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
+        )
     _check_tp(config.model.spec, parallel.tp)
     _check_ep(config.model.spec, parallel.ep)
     if config.kernels.fp8 not in ("off", "emulated"):
@@ -51,11 +71,6 @@ def check_fit(config: Config) -> None:
 
 @lru_cache(maxsize=64)
 def _check_tp(spec: ModelSpec, tp: int) -> None:
-    if tp > (heads := min(layer.mixer.num_heads for layer in spec.kinds)):
-        raise Refusal(
-            f"parallel.tp={tp} exceeds model.num_attention_heads={heads}, and each tp rank needs a head. "
-            "Lower parallel.tp, and give the ranks to parallel.sp or parallel.ring."
-        )
     for name, param in spec.params.items():
         if param.tp_dim is not None and not all(param.spans(tp, tp - 1)):
             raise Refusal(

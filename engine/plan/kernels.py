@@ -25,8 +25,8 @@ NAMES = {
     "matmuls": "plain matmuls",
     "transformer_engine": "Transformer Engine",
     "torchao": "torchao",
-    "fla": "flash-linear-attention",
 }
+LINEAR_NAMES = {"fla": "flash-linear-attention", "torch": "plain PyTorch"}
 IN_THE_CONTAINER = frozenset({"flash4", "torchao", "fla"})
 FLA_WIDEST_KEY = 256
 NARROW_VALUES = 192, 128  # FlashAttention 3 and 4 take keys and values of these unequal widths.

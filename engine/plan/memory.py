@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...models.memory import MemoryOptions
-from ...models.mixers.softmax import attentions
+from ...models.mixers.gated_delta import gated_deltas
+from ...models.mixers.softmax import SoftmaxAttention, attentions
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from .fit import stage_layers
@@ -25,15 +26,21 @@ def sp_overlap(config: Config, device_type: str) -> int:
     """Returns in how many groups the heads are exchanged, unless `memory` asks for more.
 
     A second group hides most of the all-to-all. It repeats tp's gathers, which at tp4 cost as much. It may also send
-    K and V again, which is cheap in a node but not around a ring.
+    K and V again, which is cheap in a node but not around a ring. In linear attention it repeats the walk from chunk
+    to chunk, which takes longer than the all-to-all.
     """
     parallel, mixers = config.parallel, attentions(config.model.spec)
     if parallel.sp_overlap != "auto":
         return parallel.sp_overlap
     tokens, ranks = config.data.seq_len // (parallel.ring * parallel.sp), parallel.tp * parallel.sp
     suits = device_type == "cuda" and parallel.sp > 1 and parallel.tp <= 2 and tokens >= LEAST_OVERLAPPED_TOKENS
-    kv_parts = 2 * (ranks if parallel.ring > 1 else parallel.tp)
-    return 2 if suits and all(each.num_heads % (2 * ranks) == each.kv_heads % kv_parts == 0 for each in mixers) else 1
+
+    def divides(mixer: SoftmaxAttention) -> bool:
+        """Keys that are compressed once for all groups need not divide, unless they go around a ring."""
+        kv_parts = 2 * ranks if parallel.ring > 1 else 1 if mixer.compresses else 2 * parallel.tp
+        return mixer.num_heads % (2 * ranks) == mixer.kv_heads % kv_parts == 0
+
+    return 2 if suits and all(map(divides, mixers)) and not gated_deltas(config.model.spec) else 1
 
 
 def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions:

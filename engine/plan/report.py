@@ -3,12 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
+from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import AXES
 from ..config.schema import Config
 from .estimate import Plan
 from .fit import layers_by_rank
 from .flops import checkpoint_bytes, size_in_words, trained_count
-from .kernels import NAMES, cudnn_shortest
+from .kernels import LINEAR_NAMES, NAMES, cudnn_shortest
 from .speed import links
 from .spreading import placement_costs
 
@@ -123,11 +124,16 @@ def verdict(plan: Plan) -> str:
 
 
 def _kernels_text(plan: Plan) -> str:
-    (attention, fp8), work = plan.kernels, plan.work
+    (attention, fp8, linear, narrow_values), work = plan.kernels, plan.work
+    mixers = attentions(work.spec)
     text = f"attention by {NAMES[attention]}" if attention in NAMES else "attention at the hardware file's rate"
-    if attention == "cudnn":
-        heads = min(block.heads(work.head_groups).attended.query for block in work.model.places)
+    if attention == "cudnn" and (blocks := [block for block in work.model.places if block.layer.mixer in mixers]):
+        heads = min(block.heads(work.head_groups).attended.query for block in blocks)
         text += f", and by {NAMES['torch']} for windows and for documents under {cudnn_shortest(heads):,} tokens"
+    if not narrow_values and any(each.head_dim < each.qk_dim for each in mixers):
+        text += ", with the values padded to the keys' width"
+    if linear:
+        text = f"{text}; " * bool(mixers) + f"linear attention by {LINEAR_NAMES[linear]}"
     if fp8:
         return f"{text}; FP8 by {NAMES[fp8]}"
     unfit = f"; {plan.cluster.hardware.name} has no FP8, so a run there would refuse kernels.fp8"

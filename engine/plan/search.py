@@ -13,7 +13,7 @@ from ...parallel_state.layout import TOKEN_AXES, Layout
 from ..config.schema import Config, MemoryConfig, ParallelConfig
 from .documents import Documents
 from .estimate import Cluster, Plan, best, changed, for_hardware, options
-from .fit import check_fit
+from .fit import check_fit, fewest_heads
 from .memory import sp_overlap
 
 SHOWN = 8
@@ -120,7 +120,7 @@ def _frugal(memory: MemoryConfig) -> bool:
 
 def _layouts(config: Config, cluster: Cluster) -> Iterator[tuple[Config, Layout]]:
     """tp stays inside a node, and no rank is left without a head."""
-    ranks, heads = cluster.ranks, min(layer.mixer.num_heads for layer in config.model.spec.kinds)
+    ranks, heads = cluster.ranks, fewest_heads(config).number
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
 
     def sizes(axis: str, left: int, most: int) -> list[int]:

@@ -6,15 +6,16 @@ from ...models.memory import MemoryOptions
 from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import SHARD_AXES, Layout
 from ..config.schema import Config
-from .fit import BatchShape, padding_warning
+from .fit import BatchShape, fewest_heads, padding_warning
 from .memory import RESHARDING
 
 
 def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> list[str]:
     model, data, parallel = config.model, config.data, config.parallel
     overlap = 1 if parallel.sp_overlap == "auto" else parallel.sp_overlap
+    grouped = [layer.mixer for layer in model.spec.kinds if layer.mixer.has_kernels]
     groups, kept_groups = (
-        max((group_count(asked, each.num_heads, layout.tp, layout.sp) for each in attentions(model.spec)), default=1)
+        max((group_count(asked, each.num_heads, layout.tp, layout.sp) for each in grouped), default=1)
         for asked in (memory.head_groups if memory.recompute_layers else overlap, overlap)
     )
     scaling = model.rope_scaling
@@ -24,14 +25,14 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
             context_length, int((scaling.original_max_position_embeddings or context_length) * scaling.factor)
         )
     recomputes_all = memory.recompute_layers == model.num_hidden_layers
-    asked_groups = config.memory.head_groups
+    asked_groups, heads = config.memory.head_groups, fewest_heads(config)
     shards = layout.size(*SHARD_AXES) > 1 or bool(experts_in(model.spec) and layout.expert_shards > 1)
     experts, frozen, targets = experts_in(model.spec).values(), bool(config.lora.rank), config.lora.targets
     found = {
         f"data.seq_len={data.seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
         "a pretrained model may need model.rope_scaling": data.seq_len > context_length,
-        f"tp × sp = {layout.size('tp', 'sp')} exceeds the {model.num_attention_heads} heads, so some ranks idle in "
-        "attention; parallel.ring has no such limit": layout.size("tp", "sp") > model.num_attention_heads,
+        f"tp × sp = {layout.size('tp', 'sp')} exceeds {heads.name}, so some ranks idle in attention; "
+        "parallel.ring has no such limit": layout.size("tp", "sp") > heads.number,
         f"memory.head_groups={asked_groups} is more than a rank has heads; using {groups}": (
             isinstance(asked_groups, int) and asked_groups > groups
         ),
@@ -71,6 +72,9 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         "lora.targets names an MLP's linears but no routed expert's, which are experts.gate_up_proj and "
         "experts.down_proj": bool(experts and frozen and "down_proj" in targets and DOWN not in targets),
         "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
+        "parallel.ring_mode has no effect, since no layer has softmax attention": (
+            parallel.ring > 1 and parallel.ring_mode != "p2p" and not attentions(model.spec)
+        ),
     }
     lines = [f"warning: {text}" for text, applies in found.items() if applies]
     idle = (key for key in model.idle_keys() if key in model.override and key != "router_aux_loss_coef")

@@ -17,6 +17,7 @@ export function showPicture(card, picture) {
   const { axes, totals, ranks_per_node: perNode } = picture;
   const count = axes.tp.places.length, plain = count > MANY;
   const used = Object.keys(axes).filter((name) => axes[name].size > 1);
+  const heads = totals.heads ? "heads" : "linear_heads";
   let axis = used[0] ?? "dp", chosen = 0;
 
   const cells = axes.tp.places.map((_, rank) => {
@@ -24,7 +25,7 @@ export function showPicture(card, picture) {
     const properties = { onmouseenter: () => choose(rank), onclick: () => choose(rank), onfocus: () => choose(rank) };
     if (plain) return el("div.rank", properties);
     return el("div.rank", { ...properties, tabIndex: 0 },
-      `${rank}`, share(held.tokens, totals.tokens), share(held.heads, totals.heads));
+      `${rank}`, share(held.tokens, totals.tokens), share(held[heads], totals[heads]));
   });
   const nodes = Array.from({ length: Math.ceil(count / perNode) }, (_, node) =>
     el("div.node", !plain && el("span", `node ${node}`), el("div", cells.slice(node * perNode, (node + 1) * perNode))));
@@ -56,8 +57,9 @@ export function showPicture(card, picture) {
         el("span.muted", used.map((name) => `${name} ${axes[name].places[rank]}`).join(" · "))),
       holding("Tokens", held.tokens, totals.tokens),
       holding("Tokens in attention", held.attended, totals.tokens),
-      holding("Query heads", held.heads, totals.heads),
-      holding("KV heads", held.kv_heads, totals.kv_heads),
+      totals.heads > 0 && holding("Query heads", held.heads, totals.heads),
+      totals.heads > 0 && holding("KV heads", held.kv_heads, totals.kv_heads),
+      totals.linear_heads > 0 && holding("Linear attention's key heads", held.linear_heads, totals.linear_heads),
       totals.experts > 0 && holding("Experts of a layer", held.experts, totals.experts),
       axes.pp.size > 1 && holding("Layers", held.layers, totals.layers),
       picture.samples.length > 1 && holding("Samples of a step", held.samples, totals.samples));
@@ -79,6 +81,7 @@ function heldBy(picture, rank) {
     attended: picture.attended[ring],
     heads: picture.heads[tp][sp],
     kv_heads: picture.kv_heads[tp][sp],
+    linear_heads: picture.linear_heads[tp][sp],
     experts: picture.experts[ep],
     layers: picture.layers[pp],
     samples: picture.samples[replicas * picture.axes.dp.size + dp],
