@@ -51,7 +51,7 @@ def by_length_and_ranks() -> None:
     print("|---" * (len(lengths) + 2) + "|")
     for sp in (1, 2, 4):
         settings = {"parallel": {"sp": sp}, "memory": {"mode": "lean", "tile_tokens": 128, "loss_tile_tokens": 128}}
-        base, *peaks = (_train(model, length, sp, settings)["peak_memory_bytes"] for length in (512, *lengths))
+        base, *peaks = (train(model, length, sp, settings)["peak_memory_bytes"] for length in (512, *lengths))
         per_token = (peaks[-1] - peaks[0]) / (lengths[-1] - lengths[0]) * sp / 1024
         print(
             f"| sp{sp} | {' | '.join(f'{(peak - base) / MIB:.0f}' for peak in peaks)} | {per_token:.1f} |", flush=True
@@ -62,17 +62,17 @@ def one_step_at_128k() -> None:
     """One sequence of 131,072 tokens with full causal attention, at sp2."""
     shape = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 2}
     model = MODEL | shape | {"vocab_size": 32768, "num_hidden_layers": 1}
-    row = _train(model, 131072, 2, {"parallel": {"sp": 2}, "memory": {"mode": "smallest"}})
+    row = train(model, 131072, 2, {"parallel": {"sp": 2}, "memory": {"mode": "smallest"}})
     print(f"loss {row['loss']:.4f}, {row['step_s']:.0f} s, {row['peak_memory_bytes'] / MIB:.0f} MiB on the worst rank")
 
 
-def _train(model: dict[str, Any], length: int, ranks: int, settings: dict[str, Any]) -> dict[str, Any]:
-    """The metrics of one step of `ithaca train`."""
+def train(model: dict[str, Any], length: int, ranks: int, settings: dict[str, Any], steps: int = 1) -> dict[str, Any]:
+    """The metrics of the last step of `ithaca train`."""
     with tempfile.TemporaryDirectory() as folder:
         config = settings | {
             "model": model,
             "data": {"train": "python-stdlib", "tokenizer": "bytes", "seq_len": length, "document_mask": False},
-            "train": {"steps": 1, "global_batch": 1, "dtype": "fp32", "device": "cpu", "compile": False},
+            "train": {"steps": steps, "global_batch": 1, "dtype": "fp32", "device": "cpu", "compile": False},
             "checkpoint": {"every": 0},
             "run": {"dir": folder},
         }
@@ -80,7 +80,7 @@ def _train(model: dict[str, Any], length: int, ranks: int, settings: dict[str, A
         command = [sys.executable, "-m", "ithaca.tools", "train", f"{folder}/benchmark.yaml", "--nproc", str(ranks)]
         environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
         subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
-        return json.loads(Path(folder, "metrics.jsonl").read_text())
+        return json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
 
 
 if __name__ == "__main__":

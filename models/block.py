@@ -9,9 +9,9 @@ from .ffn.experts import Balance, Experts
 from .ffn.feeding import Feeding
 from .mixers.delta_mixing import DeltaMixing
 from .mixers.gated_delta import GatedDelta
-from .mixers.mixing import Mixing
 from .mixers.softmax import SoftmaxAttention
 from .mixers.softmax_mixing import SoftmaxMixing
+from .mixers.whole_mixing import WholeMixing
 from .parameters import LayerWeights
 from .recompute import Recomputation
 from .segment import Segment
@@ -31,7 +31,7 @@ class Block(nn.Module):
         self._tile_tokens, self._tp = memory.tile_tokens, execution.groups.tp
         self.recomputes, self._keeps_mixed = index < memory.recompute_layers, index < memory.keep_attention_layers
         head_groups = memory.head_groups if self.recomputes else execution.sp_overlap
-        mixing = next((own for kind, own in _MIXINGS.items() if isinstance(layer.mixer, kind)), Mixing)
+        mixing = next((own for kind, own in _MIXINGS.items() if isinstance(layer.mixer, kind)), WholeMixing)
         self._mixing = mixing(layer, self.weights, execution, head_groups)
         has_experts = isinstance(layer.ffn, Experts)
         self._feeding = ExpertFeeding(layer, index, balance, execution) if has_experts else Feeding(layer, execution)

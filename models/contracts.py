@@ -67,13 +67,15 @@ def _random_weights(layer: Layer, hidden_size: int, device: torch.device, dtype:
 
 def _mixed(mixer: Mixer, weights: Weights, positions: Tensor, x: Tensor) -> Tensor:
     inputs, shape = (
-        mixer.project(mixer.compress(x, weights, Ops()), weights, Ops()),
+        mixer.project(mixer.compress_input(x, weights, Ops()), weights, Ops()),
         (TOKENS, mixer.num_heads, mixer.head_dim),
     )
     if not (isinstance(inputs, list) and all(each.dim() == 3 for each in inputs)):
         raise TypeError("`project` must return a list of tensors of [tokens, heads, width]")
     mixed = inputs[0][..., : mixer.head_dim] if mixer.has_kernels else mixer.mix(inputs, weights, positions)
-    mixed = _shaped(mixer.gate(_shaped(mixed, "mix", shape).to(x.dtype), x, weights, Ops()), "gate", shape)
+    mixed = _shaped(
+        mixer.gate_by_input(_shaped(mixed, "mix", shape).to(x.dtype), x, weights, Ops()), "gate_by_input", shape
+    )
     return _shaped(mixer.output(mixed, weights, Ops()), "output", x.shape)
 
 

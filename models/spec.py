@@ -158,7 +158,7 @@ class Mixer(Sublayer):
         """Returns what `mix` costs for one document, forward and backward."""
         return 0
 
-    def compress(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
+    def compress_input(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
         """Does, token by token, what all heads share. Its result is the input of `project`."""
         return x
 
@@ -177,7 +177,7 @@ class Mixer(Sublayer):
         """Returns the weights that Ithaca's own kernels need beside `project`'s tensors, each as [heads, ...]."""
         return []
 
-    def gate(self, mixed: Tensor, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
+    def gate_by_input(self, mixed: Tensor, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
         """Changes `mixed`, token by token, by the mixer's input `x`. What it projects never travels with the heads."""
         return mixed
 
@@ -207,11 +207,11 @@ class Mixer(Sublayer):
 
     @property
     def compresses(self) -> bool:
-        return type(self).compress is not Mixer.compress
+        return type(self).compress_input is not Mixer.compress_input
 
     @property
     def is_gated(self) -> bool:
-        return type(self).gate is not Mixer.gate
+        return type(self).gate_by_input is not Mixer.gate_by_input
 
 
 @dataclass(frozen=True, kw_only=True)

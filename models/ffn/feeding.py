@@ -58,7 +58,9 @@ def before_feeding(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Op
     """Returns the stream with the mixer's output in it, and the input of the feed-forward part."""
     (x, heads), mixer = tokens, layer.mixer
     if mixer.is_gated:
-        heads = mixer.gate(heads, layer.normed(x, layer.mixer_norms.before, weights, ops), weights[mixer.name], ops)
+        heads = mixer.gate_by_input(
+            heads, layer.normed(x, layer.mixer_norms.before, weights, ops), weights[mixer.name], ops
+        )
     x = x + layer.normed(mixer.output(heads, weights[mixer.name], ops), layer.mixer_norms.after, weights, ops)
     return x, layer.normed(x, layer.ffn_norms.before, weights, ops)
 

@@ -26,7 +26,7 @@ class GatedAttention(SoftmaxAttention):
         query = weights["q_proj"].of_each_head(2 * self.head_dim, slice(self.head_dim))
         return super().project(x, weights | {"q_proj": query}, ops)
 
-    def gate(self, mixed: Tensor, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
+    def gate_by_input(self, mixed: Tensor, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
         [gate] = ops.column(x, weights["q_proj"].of_each_head(2 * self.head_dim, slice(self.head_dim, None)))
         return mixed * gate.view(mixed.shape).sigmoid()
 

@@ -86,7 +86,7 @@ class GatedDelta(Mixer):
         rates = (weights[name].view(-1, self.values_per_key) for name in ("A_log", "dt_bias"))
         return [weights["conv1d"].view(-1, sum(self.sections), self.taps), *rates]
 
-    def gate(self, mixed: Tensor, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
+    def gate_by_input(self, mixed: Tensor, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
         width = sum(self.sections)
         if self.fused:
             [z] = ops.column(x, weights["in_proj_qkvz"].of_each_head(width + self.head_dim, slice(width, None)))

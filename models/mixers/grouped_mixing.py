@@ -4,7 +4,7 @@ The backward pass of a recomputed layer is written out, because the order in whi
 group of heads and one tile of tokens are live at a time, and gradients overwrite what they replace.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import cast
@@ -24,7 +24,7 @@ from ..tiles import Backward, Region, Tiles
 from .mixing import Call, Mixing, compressed
 
 
-class GroupedMixing(Mixing, ABC):
+class GroupedMixing(Mixing):
     def __init__(self, layer: Layer, weights: LayerWeights, execution: Execution, head_groups: int) -> None:
         groups, self._mixer = execution.groups, layer.mixer
         heads = layer.mixer.heads.over_ranks(groups.tp.size)[groups.tp.rank]

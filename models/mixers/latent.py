@@ -59,7 +59,7 @@ class LatentAttention(SoftmaxAttention):
     def flops(self, length: int) -> int:
         return 6 * attended_pairs(length, self.window) * self.num_heads * (self.query_dim + self.head_dim)
 
-    def compress(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
+    def compress_input(self, x: Tensor, weights: Weights, ops: Ops) -> Tensor:
         """Returns, side by side, the input of the queries' linear, the rotary key and the latent."""
         if self.q_rank:
             x, kv = ops.unsplit(x, weights["q_a_proj"], weights["kv_a_proj_with_mqa"])

@@ -1,22 +1,15 @@
-"""How ranks run a mixer, from the residual stream to the input of its `output`. This way serves any mixer.
+"""What a block needs of the way in which ranks run its mixer, from the residual stream to the mixed heads."""
 
-All-to-alls over sp and the ring give each rank the whole micro-batch for some heads, and autograd does the rest.
-"""
-
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-from einops import rearrange
 from torch import Tensor
 
-from ...parallel_state.collectives import differentiable
-from ..attention.ulysses import AllToAll
-from ..execution import Context, Execution
+from ..execution import Context
 from ..ops.linears import Ops
-from ..parameters import LayerWeights
 from ..spec import Layer, Weights
-from ..tiles import Backward, Tiles, trained
+from ..tiles import Tiles
 
 TileGradients = Iterator[tuple[slice, list[Tensor]]]
 
@@ -30,73 +23,31 @@ class Call(NamedTuple):
     tiles: Tiles
 
 
-class Mixing:
+class Mixing(ABC):
     group_count = 1  # It takes the heads in this many groups.
 
-    def __init__(self, layer: Layer, weights: LayerWeights, execution: Execution, head_groups: int) -> None:
-        groups = execution.groups
-        self._mixer, self._for_heads, self._tp = layer.mixer, weights.for_heads, groups.tp
-        self._project, self._ring_size = execution.region(project, layer), groups.ring.size
-        self._over_sp = AllToAll(layer.mixer.heads.over_ranks(groups.tp.size)[groups.tp.rank], groups.sp)
-        self._over_ring = AllToAll(self._over_sp.own, groups.ring)
-
+    @abstractmethod
     def __call__(self, x: Tensor, weights: Weights, context: Context) -> list[Tensor]:
         """Returns the mixed heads for this rank's tokens, as a list of one. Autograd keeps what it needs."""
-        return [self._mix(self._project([x], weights), weights, context)]
 
+    @abstractmethod
     def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the same without autograd, and whatever else `backward` wants kept with it."""
-        return [self._mix(call.tiles.forward(self._project, [call.x], call.weights), call.weights, call.context)], []
 
     def take_gradients(self, mixed: list[Tensor], kept: list[Tensor], grads: TileGradients, tiles: Tiles) -> None:
         """Overwrites `mixed` with its gradient, a tile at a time. It may add to `kept`."""
         for span, parts in grads:
             tiles.write(mixed[0], span, parts.pop())
 
+    @abstractmethod
     def backward(self, call: Call, grads: list[Tensor], kept: list[Tensor], grad_x: Tensor, totals: Weights) -> None:
         """Adds to `grad_x`, and to `totals`, which are the weights' gradients. It empties `grads` and `kept`."""
-        x, weights, context, tiles = call
-
-        def mix(inputs: list[Tensor], weights: Weights, backward: Backward) -> list[Tensor]:
-            return backward.of([self._mix(inputs, weights, context)])
-
-        inputs, at_once = tiles.forward(self._project, [x], weights), Tiles(len(x), 0, self._tp.size)
-        [(_, grad_inputs)] = at_once.backward(mix, inputs, len(inputs), weights, [grads.pop()], totals)
-        del inputs
-        tiles.add_backward(self._project, x, weights, grad_inputs, totals, grad_x)
-
-    def _mix(self, inputs: list[Tensor], weights: Weights, context: Context) -> Tensor:
-        whole = differentiable(torch.cat(inputs, dim=2), self._to_heads, self._to_tokens)
-        own = self._for_heads(weights, self._over_ring.own)[self._mixer.name]
-        if self._over_ring.own.query:
-            parts = whole.split([x.shape[2] for x in inputs], dim=2)
-            mixed = self._mixer.mix(list(parts), own, context.batch.all_positions).to(whole.dtype)
-        else:  # A rank without a head still joins the collectives, and every weight must get a gradient.
-            mixed = whole[..., :1].expand(-1, -1, self._mixer.head_dim) + sum(w[:0].sum() for w in trained(own))
-        return differentiable(mixed, self._to_tokens, self._to_heads).contiguous()
-
-    def _to_heads(self, x: Tensor) -> Tensor:
-        for all_to_all in self._over_sp, self._over_ring:
-            [x] = all_to_all.to_heads([x], []).wait()
-        if self._ring_size == 1:
-            return x
-        # Ring rank r holds the r-th chunk from each end of the stream.
-        early, late = rearrange(x, "(rank end token) ... -> end rank token ...", rank=self._ring_size, end=2)
-        return torch.cat([early, late.flip(0)]).flatten(0, 1)
-
-    def _to_tokens(self, x: Tensor) -> Tensor:
-        if self._ring_size > 1:
-            early, late = rearrange(x, "(end rank token) ... -> end rank token ...", rank=self._ring_size, end=2)
-            x = torch.stack([early, late.flip(0)], dim=1).flatten(0, 2)
-        for all_to_all in self._over_ring, self._over_sp:
-            [x] = all_to_all.to_tokens([x], []).wait()
-        return x
 
 
 def compressed(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:
-    """Does what all heads share: the stream's norm, and the mixer's `compress`."""
+    """Does what all heads share: the stream's norm, and the mixer's `compress_input`."""
     normed = layer.normed(tokens[0], layer.mixer_norms.before, weights, ops)
-    return [layer.mixer.compress(normed, weights[layer.mixer.name], ops)]
+    return [layer.mixer.compress_input(normed, weights[layer.mixer.name], ops)]
 
 
 def project(
