@@ -22,3 +22,4 @@ from .spec import Param as Param
 from .spec import Weights as Weights
 from .spec import column as column
 from .spec import row as row
+from .spec import unsplit as unsplit
