@@ -115,7 +115,8 @@ class Activations(_Stream):
         kernel = inputs + mixer.kept(heads.attended) + mixer.backward(heads.attended)
         if work.layout.sp > 1:
             moments = [moment - gone for moment in (group.out + own.out + projecting, 2 * inputs, kernel)]
-            travelling = 2 * inputs + 2 * results * (heads.groups > 2)
+            buffers = 1 if work.device == "fake" else 2  # A fake collective lets go of what it sends at once.
+            travelling = buffers * (inputs + results * (heads.groups > 2))
         else:  # The gradient that the kernel reads is among what is held.
             moments, travelling = [projecting, kernel - own.out], results
         moments.append(group.inputs - group.out - gone + self._before_backward(heads.group, shares_norm) / own_tiles)
@@ -214,5 +215,11 @@ class Activations(_Stream):
         inputs += self._saved_gating()
         in_columns = (norms + inputs + 2 * self._x + self._ffn_in + self._gathered + self._scattered) / tiles
         in_columns += max(self._dense(weights_in, block.ffn_in.number), self._casts(self._ffn_in / tiles, weights_in))
-        in_gate = (self._saved_gating() + 2 * self._x + self._mixer.gating_backward(self._out)) / tiles
-        return max(in_row, in_gating, in_columns, in_gate * bool(block.gate.number))
+        return max(in_row, in_gating, in_columns, self._gate_backward() / tiles)
+
+    def _gate_backward(self) -> float:
+        """What a gate saves outlives the feed-forward part, and may weigh more than that does."""
+        if not self._block.gate.number:
+            return 0
+        in_norm = self._mixed_copy + self._stream_norms(self._layer.ffn_norms.before) + self._norm_backward()
+        return self._saved_gating() + 2 * self._x + max(in_norm, self._mixer.gating_backward(self._out))

@@ -62,14 +62,12 @@ class GatedDeltaCost(MixerCost):
 
     def backward(self, heads: HeadCounts) -> float:
         work, channels, inputs = self._work, heads.query * sum(self._mixer.sections), self.on_heads(heads).inputs
-        widened_gradient = self._channel(heads) * self._value_dim * (work.layout.ring > 1)
+        # On a ring, the widened output has made way for its gradient.
         in_kernel = self._kernel_inputs(heads) + max(self._backward_of(kernel, heads) for kernel in self._kernels)
         tile = min(self._tokens, convolution_tile(int(channels), "cpu" if work.device == "cpu" else "cuda"))
         # By then, what was kept for the kernel is gone.
         in_convolution = 2 * inputs + CONVOLUTION_TENSORS[work.compiled] * 4 * tile * channels - self.kept(heads)
-        return max(in_kernel + widened_gradient * self._keeps_widened, in_convolution)
-
-    _keeps_widened = 0
+        return max(in_kernel, in_convolution)
 
     @property
     def _kernels(self) -> list[str]:
@@ -97,6 +95,10 @@ class GatedDeltaCost(MixerCost):
         """The norm saves its share, and plain code also its result and the activated gate."""
         by_norm = self._work.saved_by_norm(out, self._mixer.norm) - out
         return by_norm + out * (1 if self._work.compiled else 3)
+
+    def gating_backward(self, out: float) -> float:
+        """A plain norm's backward pass has four fp32 tensors, beside the gate's gradient and in place of three."""
+        return super().gating_backward(out) if self._work.fuses_norms else (4 * self._wide + 1 - 3) * out
 
     def projection_calls(self) -> int:
         """The linears of the decay and the step stay out of FP8."""
