@@ -84,7 +84,10 @@ def self_test_attention(kernel: Kernel, needs: Needs) -> str | None:
     if needs.windowed:
         masks["a sliding window"] = Mask(documents, documents, causal=True, window_left=20)
         masks["a ring block at a window's edge"] = Mask((0, 140), (0, 170), causal=False, window_left=9)
-    cases = [_attention(kernel, needs, case, mask, (4, 2)) for case, mask in masks.items()]
+    # Latent attention has a key for every head. Its values are padded for a kernel that does not take them narrow.
+    is_narrow = needs.value_size and kernel.takes_narrow_values(needs.device, needs.head_size, needs.value_size)
+    needs, heads = (needs, (4, 4)) if is_narrow else (needs._replace(value_size=None), (4, 2))
+    cases = [_attention(kernel, needs, case, mask, heads) for case, mask in masks.items()]
     cases.append(_attention(kernel, needs, "a single head", masks["packed documents"], (1, 1)))
     return verdict(kernel.name, chain(*cases), TOLERANCE[needs.dtype])
 
@@ -95,6 +98,8 @@ def _attention(kernel: Kernel, needs: Needs, case: str, mask: Mask, heads: tuple
     queries, keys = mask.cu_seqlens_q[-1], mask.cu_seqlens_k[-1]
     q, grad, others = normal(3, queries, heads[0], needs.head_size)
     k, v = normal(keys, 2, heads[1], needs.head_size).unbind(1)  # The ring hands them over strided.
+    if size := needs.value_size:
+        v, grad, others = v[..., -size:], grad[..., :size].contiguous(), others[..., :size].contiguous()
     leaves = [x.double().requires_grad_() for x in (q, k, v)]
     own_out, own_lse = _dense_attention(*leaves, mask=mask)
     lse = torch.logaddexp(own_lse, own_lse.detach() + normal(heads[0], queries))

@@ -36,7 +36,7 @@ COPY engine engine
 COPY tools tools
 COPY configs configs
 COPY slurm slurm
-RUN pip install --no-cache-dir --constraint constraints.txt ".[wandb,tensorboard,tuning,fp8,flash4]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[wandb,tensorboard,tuning,fp8,flash4,fla]"
 
 # Transformer Engine does not load with the cuBLAS of CUDA 13.0. This comes last, since pip would put that one back.
 RUN if [ -n "$TRANSFORMER_ENGINE" ]; then \

@@ -13,6 +13,7 @@ COLLECTIVES = {
     "engine/runtime/sharding:": "FSDP's collectives",
     "models/attention/ulysses:": "the all-to-all",
     "models/attention/ring:": "the ring's collectives",
+    "models/delta/group:": "the ring's collectives",
     "models/experts/exchange:": "the experts' exchange",
     "models/experts/feeding:_loads": "the experts' exchange",
     "models/": "tp's collectives",
@@ -30,18 +31,24 @@ OTHERS = {
     "models/ops/grouped:add_gradient": "summing gradients",
     "models/ops/grouped:": "FP8's casts",
     "models/experts/permutation:": "the experts' permutations",
-    "models/experts/local:_gated": FUSED,
+    "models/experts/activation:": FUSED,
     "models/experts/feeding:before_experts": FUSED,
     "models/experts/routed:": "the experts' permutations",
     "models/experts/feeding:": "routing",
     "models/ffn/feeding:after_mixing": FUSED,
     "models/execution:_both_ways": FUSED,
     "models/mixers/softmax_inputs:": FUSED,
+    "models/mixers/delta_mixing:_inputs": FUSED,
+    "models/mixers/mixing:compressed": FUSED,
     "models/ops/rotary:": FUSED,
     "models/attention/ulysses:": "the all-to-all's copies",
+    "models/delta/convolution:": "linear attention's convolution and gates",
+    "models/delta/": "linear attention's copies and states",
+    "models/attention/latent:": "expanding the latent, without matmuls",
     "models/attention/": "attention's copies and merges",
     "models/recompute:": RECOMPUTATION,
     "models/mixers/softmax_mixing:": RECOMPUTATION,
+    "models/mixers/grouped_mixing:": RECOMPUTATION,
     "models/tiles:": RECOMPUTATION,
     "models/loss:": HEAD,
     "models/embedding:": HEAD,
@@ -54,8 +61,10 @@ OTHERS = {
 
 def cause_of(launch: Launch) -> str:
     kind = launch.work.kind
-    if kind in ("matmul", "attention"):
-        return "recomputed " * _is_repeated(launch) + {"matmul": "matmuls", "attention": "attention"}[kind]
+    if any(frame.startswith("models/delta/kernels/") for frame in launch.stack):
+        kind = "linear attention"  # A kernel's own matmuls, sums and copies are part of it.
+    if kind in ("matmul", "attention", "linear attention"):
+        return "recomputed " * _is_repeated(launch) + ("matmuls" if kind == "matmul" else kind)
     if kind == "transfer":
         return "copies to and from the host"
     if launch.stack[:1] in [("models/ops/matmuls:column_matmul",), ("models/ops/matmuls:row_matmul",)]:

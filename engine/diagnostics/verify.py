@@ -12,6 +12,7 @@ from torch import Tensor
 from ...models.attention.kernels import choose_kernel
 from ...models.batch import MicroBatch, StepBalance
 from ...models.decoder import Decoder
+from ...models.delta.kernels import Chunked
 from ...models.execution import Execution
 from ...models.ffn.experts import experts_in
 from ...models.memory import MemoryOptions
@@ -183,6 +184,7 @@ def _on_one_rank(
         groups=groups,
         dtype=runtime.execution.dtype,
         kernel=runtime.backends.attention if as_the_run else choose_kernel("auto", needs_of(config, job.device, dtype)),
+        delta_kernel=runtime.execution.delta_kernel if as_the_run else Chunked(),
         fp8=runtime.backends.fp8 if as_the_run else "off",
         memory=MemoryOptions(loss_tile_tokens=runtime.execution.memory.loss_tile_tokens),
     )

@@ -13,7 +13,7 @@ from ..config.schema import Config
 from ..job.job import Job
 from ..job.nccl import configure_nccl, ranks_per_gpu
 from ..job.report import show
-from ..runtime.backends import needs_of
+from ..runtime.backends import delta_needs_of, needs_of
 from ..runtime.setup import DTYPES, be_deterministic, compiler_problem, computes_bf16
 from . import findings, rates, report
 from .facts import Facts, Machine, Verdict, ranks_by_node
@@ -49,8 +49,9 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
     if needs.deterministic:
         be_deterministic()
     with job.long_phase("testing the kernels"):
-        verdicts = judge_kernels(config.kernels, needs)
-    extras = ", a window" * needs.windowed + ", deterministic" * needs.deterministic
+        verdicts = judge_kernels(config.kernels, needs, delta_needs_of(config, job.device, needs.dtype))
+    extras = f", values of {needs.value_size}" * bool(needs.value_size)
+    extras += ", a window" * needs.windowed + ", deterministic" * needs.deterministic
     by_rank = job.from_all(verdicts, list[Verdict])
     show_once("\n" + report.kernels_text(by_rank, f"{dtype}, heads of {needs.head_size}{extras}"))
 

@@ -1,11 +1,13 @@
 """Tells for each value of the `kernels.*` keys why it cannot run here, or how it did in its self-test."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 from ...models.attention.kernels import KERNELS, Kernel, Needs, candidates, choose_kernel, faster_kernel
+from ...models.delta.kernels import DELTA_KERNELS, DeltaKernel, DeltaNeeds, unfit_for
+from ...models.delta.self_test import self_test_linear_attention
 from ...models.ops.fp8 import fp8_candidates
 from ...models.ops.libraries import gpu_problem
 from ...models.ops.norms import choose_norm
@@ -21,7 +23,7 @@ SOUND = "agrees with the reference"
 Trial = tuple[str | None, Callable[[], str | None]]  # It holds a back end's skip reason and its self-test.
 
 
-def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
+def judge_kernels(asked: KernelsConfig, needs: Needs, delta_needs: Sequence[DeltaNeeds] = ()) -> list[Verdict]:
     device, dtype = needs.device, needs.dtype
 
     def skip_reason(key: str, name: str, choose: Callable[..., object]) -> str | None:
@@ -36,6 +38,8 @@ def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
     fp8_names = ["transformer_engine", "torchao"] + ["emulated"] * (asked.fp8 == "emulated")
     attention = {each.key: (_skip_reason(each, needs), partial(self_test_attention, each, needs)) for each in KERNELS}
     trials: dict[str, dict[str, Trial]] = {"attention": attention}
+    if delta_needs:
+        trials["linear_attention"] = {each.key: _delta_trial(each, delta_needs) for each in DELTA_KERNELS}
     for key, names, choose, self_test in (
         ("fp8", fp8_names, fp8_candidates, lambda name: self_test_fp8(name, device, dtype)),
         ("adam", ["torch", "apex"], choose_adam, lambda name: self_test_adam(name, device)),
@@ -45,6 +49,8 @@ def judge_kernels(asked: KernelsConfig, needs: Needs) -> list[Verdict]:
     allowed = {key: [getattr(asked, key)] for key in trials}
     if asked.attention == "auto":
         allowed["attention"] = [kernel.key for kernel in candidates("auto", needs)]
+    if asked.linear_attention == "auto":
+        allowed["linear_attention"] = [kernel.key for kernel in DELTA_KERNELS]
     if asked.fp8 == "auto":
         allowed["fp8"] = fp8_names
         with suppress(Refusal):
@@ -62,6 +68,12 @@ def _skip_reason(kernel: Kernel, needs: Needs) -> str | None:
     if faster and faster.key == kernel.key:
         missing += f". Without it, attention over short documents takes an estimated {SLOWDOWN}"
     return f"{missing}. It installs with `{kernel.install}`"
+
+
+def _delta_trial(kernel: DeltaKernel, needs: Sequence[DeltaNeeds]) -> Trial:
+    if not (reason := unfit_for(kernel, needs)) and (missing := kernel.missing()):
+        reason = f"{missing}. Without it, linear attention is slow. It installs with `{kernel.install}`"
+    return reason, partial(self_test_linear_attention, kernel, needs)
 
 
 def _verdicts(key: str, trials: dict[str, Trial], allowed: list[str]) -> list[Verdict]:

@@ -1,5 +1,6 @@
 """Which library computes what. On a GPU each must first agree with a plain reference, and `auto` tries the next."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -7,7 +8,10 @@ from typing import TypeVar
 import torch
 
 from ...models.attention.kernels import Kernel, Needs, candidates
+from ...models.delta.kernels import DeltaKernel, DeltaNeeds, delta_candidates
+from ...models.delta.self_test import self_test_linear_attention
 from ...models.ffn.experts import experts_in
+from ...models.mixers.gated_delta import gated_deltas
 from ...models.mixers.softmax import attentions
 from ...models.ops.fp8 import fp8_candidates
 from ...models.ops.libraries import capability
@@ -34,20 +38,35 @@ class Backends:
     norm: str = "torch"
     adam: str = "torch"
     passed_over: list[str] = field(default_factory=list)  # It says how each rejected back end disagreed.
+    linear_attention: DeltaKernel | None = None  # It is None for a model without such layers.
 
     def __str__(self) -> str:
         others = {"FP8": self.fp8, "RMSNorm": self.norm, "AdamW": self.adam}
         named = [f"{part}: {library}" for part, library in others.items() if library not in ("off", "torch")]
-        return ", ".join([self.attention.name, *named])
+        linear = [f"linear attention: {self.linear_attention.name}"] if self.linear_attention else []
+        return ", ".join([self.attention.name, *linear, *named])
 
 
 def needs_of(config: Config, device: torch.device, dtype: torch.dtype) -> Needs:
     used = attentions(config.model.spec)
     head_size = max((each.qk_dim for each in used), default=config.model.head_size)
-    return Needs(device, dtype, head_size, any(each.window for each in used), config.train.deterministic)
+    value_size = next((each.head_dim for each in used if each.head_dim < each.qk_dim == head_size), None)
+    return Needs(device, dtype, head_size, any(each.window for each in used), config.train.deterministic, value_size)
 
 
-def choose_backends(config: Config, device: torch.device, dtype: torch.dtype, self_test: bool) -> Backends:
+def delta_needs_of(config: Config, device: torch.device, dtype: torch.dtype, head_groups: int = 1) -> list[DeltaNeeds]:
+    """Returns the distinct needs of the model's linear attentions, with the most heads that a call has."""
+    tp, sp, found = config.parallel.tp, config.parallel.sp, []
+    for each in gated_deltas(config.model.spec):
+        heads = math.ceil(each.num_heads / (tp * sp * head_groups))
+        widths = each.values_per_key, each.key_dim, each.value_dim
+        found.append(DeltaNeeds(device, dtype, heads, *widths, config.parallel.ring > 1, config.train.deterministic))
+    return list(dict.fromkeys(found))
+
+
+def choose_backends(
+    config: Config, device: torch.device, dtype: torch.dtype, self_test: bool, head_groups: int = 1
+) -> Backends:
     asked, needs, passed_over = config.kernels, needs_of(config, device, dtype), []
 
     def first_sound(key: str, options: Sequence[T], test: Callable[[T], str | None]) -> T:
@@ -71,12 +90,17 @@ def choose_backends(config: Config, device: torch.device, dtype: torch.dtype, se
             f"kernels.fp8={asked.fp8} runs experts only on Hopper GPUs, such as the H100. Set kernels.fp8=off."
         )
     norm, adam = [choose_norm(asked.norm, device)], [choose_adam(asked.adam, device)]
+    linear = None
+    if delta_needs := delta_needs_of(config, device, dtype, head_groups):
+        options = delta_candidates(asked.linear_attention, delta_needs)
+        linear = first_sound("linear_attention", options, lambda each: self_test_linear_attention(each, delta_needs))
     backends = Backends(
         first_sound("attention", attention, lambda kernel: self_test_attention(kernel, needs)),
         first_sound("fp8", fp8, lambda backend: self_test_fp8(backend, device, dtype)),
         first_sound("norm", norm, lambda backend: self_test_norm(backend, device, dtype)),
         first_sound("adam", adam, lambda backend: self_test_adam(backend, device)),
         passed_over,
+        linear,
     )
     if self_test and has_experts and (problem := self_test_experts(backends.fp8, device, dtype)):
         way_out = "train.dtype=fp32" if backends.fp8 == "off" else "kernels.fp8=off"

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from ...models.attention.kernels import choose_kernel
 from ...models.contracts import check_contracts
+from ...models.delta.kernels import Chunked
 from ...models.execution import Execution
 from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import SoftmaxAttention
@@ -38,7 +39,8 @@ class Runtime:
     def of(cls, plan: Plan, groups: ProcessGroupManager) -> "Runtime":
         config, device, dtype = plan.config, groups.device, DTYPES[plan.config.train.dtype]
         if plan.work.device == device.type:
-            backends = choose_backends(config, device, dtype, self_test=device.type == "cuda")
+            head_groups = plan.memory.head_groups if plan.memory.recompute_layers else plan.work.sp_overlap
+            backends = choose_backends(config, device, dtype, device.type == "cuda", head_groups)
         else:  # A CPU plays a GPU's rank, without its libraries.
             backends = Backends(choose_kernel("auto", needs_of(config, device, dtype)))
         if device.type == "cuda":
@@ -49,6 +51,7 @@ class Runtime:
             groups=groups,
             dtype=dtype,
             kernel=backends.attention,
+            delta_kernel=backends.linear_attention or Chunked(),
             ring_mode=config.parallel.ring_mode,
             sp_overlap=plan.work.sp_overlap,
             compile=config.train.compile is True,

@@ -11,10 +11,11 @@ from ..plan.fit import layers_by_rank
 from ..plan.flops import size_in_words, trained_count
 from ..plan.report import exchange_text
 from ..plan.warnings import setting_warnings
-from .backends import needs_of
+from .backends import delta_needs_of, needs_of
 from .batches import BatchShape
 from .setup import Runtime
 from .slow_attention import slow_attention_warning
+from .slow_linear_attention import slow_linear_attention_warning
 
 
 def device_name(device: torch.device) -> str:
@@ -79,6 +80,9 @@ def warnings(config: Config, runtime: Runtime) -> list[str]:
     model, layout, groups = config.model, runtime.groups.layout, runtime.plan.work.head_groups
     needs = needs_of(config, runtime.groups.device, runtime.execution.dtype)
     heads_in_a_call = math.ceil(model.num_attention_heads / (layout.size("tp", "sp") * groups))
-    slow = slow_attention_warning(config, runtime.backends.attention, needs, heads_in_a_call)
+    slow = [slow_attention_warning(config, runtime.backends.attention, needs, heads_in_a_call)]
+    if linear := runtime.backends.linear_attention:
+        delta_needs = delta_needs_of(config, needs.device, needs.dtype)
+        slow.append(slow_linear_attention_warning(config.kernels.linear_attention, linear, delta_needs))
     resolved = changed(config, train={"dtype": runtime.dtype})
-    return [*setting_warnings(resolved, layout, runtime.execution.memory), *filter(None, [slow])]
+    return [*setting_warnings(resolved, layout, runtime.execution.memory), *filter(None, slow)]

@@ -56,8 +56,9 @@ class _Expanding(Kernel):
         expanded = (latent[:, 0] @ self._matrix.T).unflatten(1, (heads, -1))
         unrotated, values = expanded.split([self._unrotated, self._value_size], dim=2)
         keys = _padded(torch.cat([rotary.expand(-1, heads, -1), unrotated], dim=2), size)
-        is_taken = self._kernel.takes_narrow_values(q.device, size, self._value_size)
-        return keys, values if is_taken else _padded(values, size)
+        if not self._kernel.takes_narrow_values(q.device, size, self._value_size):
+            return keys, _padded(values, size)
+        return keys, values.contiguous() if self._unrotated % 8 else values  # A head must start at 16 whole bytes.
 
 
 def _padded(x: Tensor, size: int) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..memory import DELTA_CHUNK
 from ..ops.transfers import copy_to
 
 
@@ -23,9 +24,13 @@ class Documents:
         return copy_to(self._device, torch.from_numpy(places + self._first_position))
 
     @cached_property
-    def host_cu_seqlens(self) -> Tensor:
-        return torch.from_numpy(self._bounds)
+    def cu_seqlens(self) -> Tensor:
+        return copy_to(self._device, torch.from_numpy(self._bounds))
 
     @cached_property
-    def cu_seqlens(self) -> Tensor:
-        return copy_to(self._device, self.host_cu_seqlens)
+    def chunks(self) -> Tensor:
+        """Has a row for each chunk of each document: the document's number, and the chunk's in it."""
+        counts = -(-np.diff(self._bounds) // DELTA_CHUNK)
+        owners = np.repeat(np.arange(len(counts)), counts)
+        places = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        return copy_to(self._device, torch.from_numpy(np.stack([owners, places], axis=1)))

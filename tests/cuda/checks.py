@@ -50,7 +50,8 @@ def recompilations(trace):
 
 
 def narrow_kernels(trace):
-    for launch in trace.launches:
+    """Linear attention's state goes from chunk to chunk, so a few heads cannot fill the device."""
+    for launch in (each for each in trace.launches if each.work.kind != "linear attention"):
         blocks, moved = launch.work.blocks, launch.work.bytes
         if blocks and blocks < MULTIPROCESSORS and moved > blocks * MOST_BYTES_A_BLOCK:
             yield f"{launch.operator} in {launch.stack[0]} moves {moved / 1e6:.0f} MB on {blocks} multiprocessors"

@@ -400,6 +400,7 @@ def _patch_inductor():
     from triton.backends.compiler import GPUTarget
 
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
+    driver.utils.get_device_properties = lambda device: {"max_shared_mem": H100.shared_memory_per_block_optin}
     triton.runtime.driver.set_active(driver)
     _triton.has_triton = lambda *args, **kwargs: True  # before Inductor is imported
     torch._C._cuda_getCurrentRawStream = lambda device: MAIN_STREAM

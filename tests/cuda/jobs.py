@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from ithaca.engine.data import Sample
 from ithaca.engine.job.job import Job
+from ithaca.engine.runtime import backends
 from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.sharded_model import ShardedModel
 from ithaca.engine.runtime.trainer import Trainer
@@ -46,7 +47,7 @@ class Documents:
 def trace_rank(config, ranks, rank, micro_batches, document_tokens=None):
     """A step for each of `micro_batches`, cut to that many, with no peers. A pipeline's steps are always whole."""
     installed_for(config.kernels)
-    with world(rank, ranks) as trace, _phases(), _routing():
+    with world(rank, ranks) as trace, _phases(), _routing(), _no_recurrence():
         runtime = start_runtime(config, Job(GPU, local_world_size=min(ranks, config.slurm.ranks_per_node)))
         trainer, trace.backends = Trainer(config, runtime), str(runtime.backends)
         batch = trainer.batcher(Documents(config, document_tokens or config.data.seq_len), 0)
@@ -94,7 +95,12 @@ def _results(processes, folder):
 def _rank_main(program, config, ranks, rank, folder):
     result = Path(folder, str(rank))
     try:
-        with world(rank, ranks, dist.FileStore(f"{folder}/store", ranks)) as trace, _phases(), _routing():
+        with (
+            world(rank, ranks, dist.FileStore(f"{folder}/store", ranks)) as trace,
+            _phases(),
+            _routing(),
+            _no_recurrence(),
+        ):
             job = Job(GPU)
             with contextlib.redirect_stdout(io.StringIO()):
                 program(config, job)
@@ -116,6 +122,11 @@ def _routing():
         return assumed_counts(rounds, ep.rank)
 
     return mock.patch.object(feeding, "agree_on_counts", agree)
+
+
+def _no_recurrence():
+    """That self-test goes token by token, which takes each rank many seconds here. test_fla.py runs it once."""
+    return mock.patch.object(backends, "self_test_linear_attention", return_value=None)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
+from . import fla_kernels
 from .device import DeviceError
 from .fake_h100 import DEVICE, values_of
 from .operators import attention_work, touched_bytes
@@ -18,7 +19,8 @@ _installed = []
 
 
 def installed_for(kernels):
-    """FlashAttention 4, as its install line gives it, and what the config names."""
+    """FlashAttention 4, as its install line gives it, flash-linear-attention, and what the config names."""
+    fla_kernels.install()
     modules = {"flash_attn.cute.interface": SimpleNamespace(_flash_attn_fwd=_forward4, _flash_attn_bwd=_backward4)}
     if kernels.attention == "flash3":
         modules["flash_attn_interface"] = SimpleNamespace(
@@ -40,25 +42,25 @@ def installed_for(kernels):
     _installed.extend(modules)
 
 
-def _attend(kernel, flops, q, reads, writes, *, cu_seqlens_q, cu_seqlens_k, causal, window_size_left, **_):
+def _attend(kernel, flops, q, v, reads, writes, *, cu_seqlens_q, cu_seqlens_k, causal, window_size_left, **_):
     if not all(x.is_cuda for x in (*reads, cu_seqlens_q, cu_seqlens_k)):
         raise DeviceError(f"{kernel} got a tensor on the CPU")
     bounds = values_of(cu_seqlens_q), values_of(cu_seqlens_k)
-    work = attention_work(kernel, flops, q, [*reads, *writes], bounds, causal, window_size_left)
+    work = attention_work(kernel, flops, q, v, [*reads, *writes], bounds, causal, window_size_left)
     DEVICE.launch(kernel, work, [*reads, cu_seqlens_q], writes)
     return writes
 
 
 def _forward(kernel, q, k, v, **problem):
-    results = q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
-    return _attend(kernel, 4, q, [q, k, v], results, **problem)
+    results = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    return _attend(kernel, 4, q, v, [q, k, v], results, **problem)
 
 
 def _backward(kernel, grad, q, k, v, out, lse, *gradients, **problem):
     if not lse.is_contiguous():
         raise DeviceError(f"{kernel} got a log-sum-exp that is not contiguous")
     gradients = gradients or [x.new_empty(x.shape) for x in (q, k, v)]
-    return _attend(kernel, 8, q, [grad, q, k, v, out, lse], gradients, **problem)
+    return _attend(kernel, 8, q, v, [grad, q, k, v, out, lse], gradients, **problem)
 
 
 # Ithaca looks for these keywords in each release.

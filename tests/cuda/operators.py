@@ -77,11 +77,12 @@ def work_of(func, args, kwargs, reads, writes, values_of):
     if name in ATTENTION:
         kernel, flops = ATTENTION[name]
         q, k, window = given["query"], given["key"], given.get("window_size_left")
+        causal = given.get("is_causal", False)
         if kernel == "cudnn":
             q, bounds = q[0].transpose(0, 1), [(0, q.shape[2]), (0, k.shape[2])]
         else:
             bounds = [values_of(given[side]) for side in ("cum_seq_q", "cum_seq_k")]
-        return attention_work(kernel, flops, q, reads + writes, bounds, given.get("is_causal", False), window)
+        return attention_work(kernel, flops, q, given["value"], reads + writes, bounds, causal, window)
     if name in SPARSE:
         others = [x for x in reads[1:] if x is not given.get("source")]
         passes = 3 if name == "index_add_" else 2
@@ -106,10 +107,12 @@ def grouped_work(left, right, ends, moved):
     return Work("matmul", moved, 2 * left.numel() * right.shape[-1], unit)
 
 
-def attention_work(kernel, flops_a_feature, q, tensors, bounds, causal, left):
+def attention_work(kernel, flops_a_feature, q, v, tensors, bounds, causal, left):
     """Counted as MFU counts it: 4 FLOPs a pair and feature forward, and 8 backward."""
     if any(x.dim() > 2 and x.numel() and x.shape[-1] == q.shape[-1] and x.stride(-1) != 1 for x in tensors):
         raise DeviceError(f"{kernel} needs a last stride of 1")
+    if v.shape[-1] != q.shape[-1] and kernel not in ("flash3", "flash4"):
+        raise DeviceError(f"{kernel} needs values as wide as the keys")
     if q.dtype != torch.bfloat16 or bounds[0][-1] != len(q):
         raise DeviceError(f"{kernel} got {len(q)} queries in {q.dtype}, with bounds up to {bounds[0][-1]}")
     pairs = longest = 0
@@ -119,5 +122,5 @@ def attention_work(kernel, flops_a_feature, q, tensors, bounds, causal, left):
         hidden = 0 if left is None or left < 0 else (aligned - left).clamp(min=0)
         seen = (aligned + 1 if causal else torch.full_like(aligned, keys)) - hidden
         pairs, longest = pairs + int(seen.clamp(min=0).sum()), max(longest, keys)
-    flops = flops_a_feature * pairs * q.shape[1] * q.shape[2]
+    flops = flops_a_feature * pairs * q.shape[1] * (q.shape[2] + v.shape[-1]) // 2
     return Work("attention", touched_bytes(tensors), flops, kernel, keys=longest)

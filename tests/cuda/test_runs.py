@@ -25,6 +25,12 @@ GEMMA = "model.model_type=gemma3_text model.sliding_window=300 model.sliding_win
 DEEP = "model.num_hidden_layers=4"
 MIXTRAL = "model.model_type=mixtral model.num_local_experts=4"
 GLM = "model.model_type=glm4_moe model.n_routed_experts=6 model.num_experts_per_tok=2 model.moe_intermediate_size=128"
+HYBRID = "model.model_type=qwen3_5_text model.full_attention_interval=2 model.linear_num_key_heads=4"
+HYBRID += " model.linear_num_value_heads=8"
+NEXT = f"{HYBRID} model.model_type=qwen3_next model.num_experts=4 model.num_experts_per_tok=2"
+DEEPSEEK = "model.model_type=deepseek_v3 model.head_dim=null model.num_key_value_heads=null model.q_lora_rank=96"
+DEEPSEEK += " model.kv_lora_rank=64 model.first_k_dense_replace=2"
+GPT_OSS = "model.model_type=gpt_oss model.head_dim=64 model.num_local_experts=4 model.num_experts_per_tok=2"
 JOBS = {
     "one rank": (1, ""),
     "dp": (2, "memory.reshard=true kernels.attention=flash2 run.share_gpus=true"),
@@ -59,6 +65,20 @@ JOBS = {
         4,
         f"{GLM} model.first_k_dense_replace=0 parallel.pp=2 parallel.tp=2 parallel.ep=2 kernels.fp8=auto "
         "memory.mode=lean memory.tile_tokens=256 memory.offload_activations=true",
+    ),
+    "a hybrid, sp and ring": (4, f"{HYBRID} parallel.sp=2 parallel.ring=2 data.seq_len=4K"),
+    "a hybrid with experts in FP8, tp in head groups": (
+        2,
+        f"{NEXT} parallel.tp=2 parallel.ep=2 kernels.fp8=auto memory.mode=lean memory.head_groups=2",
+    ),
+    "a hybrid on plain kernels": (2, f"{HYBRID} parallel.ring=2 train.deterministic=true train.compile=false"),
+    "DeepSeek in FP8, tp and ring": (
+        4,
+        f"{DEEPSEEK} parallel.tp=2 parallel.ring=2 kernels.fp8=auto memory.recompute_layers=1 memory.head_groups=2",
+    ),
+    "gpt-oss, sp, ring and ep": (
+        4,
+        f"{GPT_OSS} parallel.sp=2 parallel.ring=2 parallel.ep=2 data.seq_len=4K memory.recompute_layers=1",
     ),
     "fp32, not compiled": (2, "train.dtype=fp32 train.compile=false parallel.sp=2"),
 }

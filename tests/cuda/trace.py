@@ -10,7 +10,7 @@ MULTIPROCESSORS = 132
 class Work(NamedTuple):
     """One launch's demands on the device."""
 
-    kind: str = "other"  # or matmul, attention, collective, transfer
+    kind: str = "other"  # or matmul, attention, linear attention, collective, transfer
     bytes: float = 0  # of device memory, read and written; a transfer's cross the bus
     flops: float = 0
     unit: str = ""  # what sets the rate: a matmul's dtype, an attention kernel, a transfer's direction

@@ -131,6 +131,9 @@ class Matmuls(_DenseKernel):
     def __init__(self, most_scores: int = MOST_SCORES) -> None:
         self._most_scores = most_scores
 
+    def takes_narrow_values(self, device: torch.device, head_size: int, value_size: int) -> bool:
+        return True
+
     def _band_rows(self, q: Tensor, keys: int, mask: Mask) -> int:
         return max(1, self._most_scores // (q.shape[1] * mask.longest[1]))
 

@@ -12,6 +12,8 @@ from ...ops.libraries import capability, interface_problem
 from ..masks import Mask
 from .interface import Gradients, Kernel, Needs, fused_unfit
 
+DEEPSEEK_WIDTHS = 192, 128  # These are the unequal widths of keys and values that the libraries are tuned for.
+
 
 class CudaFlash(Kernel):
     """The FlashAttention 2 that comes with torch."""
@@ -79,6 +81,9 @@ class Flash3(Kernel):
             return f"it cannot do train.deterministic=true at a head size of {needs.head_size}"
         return fused_unfit(needs, (8, 0), 256)
 
+    def takes_narrow_values(self, device: torch.device, head_size: int, value_size: int) -> bool:
+        return capability(device)[0] == 9 and (head_size, value_size) == DEEPSEEK_WIDTHS
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         return self._call("_flash_attn_forward", q=q, k=k, v=v, **_problem(q, mask))[:2]
 
@@ -124,8 +129,12 @@ class Flash4(Kernel):
         generation = capability(needs.device)[0]
         if needs.deterministic and generation == 12:
             return "it cannot do train.deterministic=true on this GPU"
-        any_width = generation == 9 or (generation in (10, 11) and needs.head_size == 256)
+        is_special = needs.head_size == 256 or (needs.head_size, needs.value_size) == DEEPSEEK_WIDTHS
+        any_width = generation == 9 or (generation in (10, 11) and is_special)
         return fused_unfit(needs, (9, 0), 256 if any_width else 128)
+
+    def takes_narrow_values(self, device: torch.device, head_size: int, value_size: int) -> bool:
+        return capability(device)[0] in (9, 10, 11) and (head_size, value_size) == DEEPSEEK_WIDTHS
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         problem = _problem(q, mask, unlimited=None)

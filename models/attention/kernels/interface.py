@@ -26,6 +26,7 @@ class Needs(NamedTuple):
     head_size: int
     windowed: bool = False
     deterministic: bool = False
+    value_size: int | None = None  # Latent attention has values that are narrower than its keys.
 
 
 class Kernel(ABC):

@@ -7,6 +7,7 @@ the output is Sᵀq.
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..documents import Documents
@@ -22,11 +23,34 @@ class DeltaInputs(NamedTuple):
     beta: Tensor  # It has that shape and dtype too.
 
 
+class DeltaNeeds(NamedTuple):
+    """What one kind of linear layer asks of its kernel."""
+
+    device: torch.device
+    dtype: torch.dtype
+    key_heads: int  # It counts those of one call.
+    values_per_key: int
+    key_dim: int
+    value_dim: int
+    in_pieces: bool = False  # A ring cuts its documents.
+    deterministic: bool = False
+
+
 class DeltaKernel(ABC):
     """Autograd differentiates its results. A state is [value heads, key_dim, value_dim] in fp32."""
 
     key: str  # It is the value of `kernels.linear_attention` that asks for this kernel.
     name: str
+    install: str | None = None  # It is a shell command, or None if torch is all that the kernel needs.
+    tuning_tokens = 0  # It tunes itself in its first call, which should have so many tokens.
+
+    def missing(self) -> str | None:
+        """Tells why its library cannot be used on this machine."""
+        return None
+
+    def unfit(self, needs: DeltaNeeds) -> str | None:
+        """Tells why it could not do this work, even if it were installed."""
+        return None
 
     @abstractmethod
     def documents(self, inputs: DeltaInputs, documents: Documents) -> Tensor:
