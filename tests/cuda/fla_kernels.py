@@ -1,4 +1,4 @@
-"""flash-linear-attention on the fake H100. Its own Python runs, and each of its Triton kernels is noted, not launched."""
+"""flash-linear-attention on the fake H100. Its own Python runs, and its Triton kernels are noted, not launched."""
 
 import math
 

@@ -3,20 +3,22 @@
 import importlib
 import os
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from ithaca.models.delta.kernels import DeltaNeeds, Fla
+from ithaca.models.delta.kernels import DeltaNeeds, Fla, delta_candidates
 from ithaca.models.delta.self_test import self_test_linear_attention
 from ithaca.models.self_test import TOLERANCE
 
+from .fake_h100 import H100, world
 from .test_released_libraries import in_own_process
 
 
 def teach_bf16():
-    """The interpreter holds bf16 as its bits, and would multiply those. It also casts by cutting, where a GPU rounds."""
+    """The interpreter holds bf16 as its bits, and would multiply those. It also truncates where a GPU rounds."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -38,6 +40,7 @@ def teach_bf16():
     builder = InterpreterBuilder
     plain_cast, plain_binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
     builder.cast_impl, builder.binary_op = cast, binary
+    builder.create_fneg = lambda self, x: cast(self, TensorHandle(-wide(x).data, wide(x).dtype), x.dtype)
     builder.create_dot = lambda self, a, b, *rest: dot(self, wide(a), wide(b), *rest)
 
 
@@ -73,3 +76,28 @@ def check_interpreted(needs, tolerance):
 def test_the_interpreted_kernels_pass_the_self_test(dtype, heads_and_widths, tolerance):
     needs = DeltaNeeds(torch.device("cpu"), dtype, *heads_and_widths, in_pieces=True)
     assert in_own_process(check_interpreted, needs, tolerance) is None
+
+
+def self_test_while_compiling():
+    """Returns the verdict, the host's waits inside the library, and each kernel's binary."""
+    from triton.runtime.jit import JITFunction
+
+    from . import fla_kernels
+
+    def compile_and_note(kernel, *args, grid, warmup, **keywords):
+        binary = fla_kernels.compile_and_launch(kernel, *args, grid=grid, warmup=True, **keywords)
+        is_for_h100 = ".target sm_90" in binary.asm["ptx"] and bool(binary.asm["cubin"])
+        fits[binary.name, binary.hash] = is_for_h100 and binary.metadata.shared <= H100.shared_memory_per_block_optin
+        fla_kernels.note(kernel, *args, grid=grid, warmup=warmup, **keywords)
+
+    fits, needs = {}, DeltaNeeds(torch.device("cuda", 0), torch.bfloat16, 2, 2, 128, 128, in_pieces=True)
+    fla_kernels.install()
+    with world(0, 1) as trace, mock.patch.object(JITFunction, "run", compile_and_note):
+        verdict = self_test_linear_attention(delta_candidates("fla", [needs])[0], [needs])
+    assert {name for name, _ in fits} == fla_kernels.WRITES.keys()
+    waits = [sync for sync in trace.host_syncs if any("delta/kernels/" in frame for frame in sync.stack)]
+    return verdict, waits, [name for (name, _), fit in fits.items() if not fit]
+
+
+def test_the_kernels_compile_for_an_h100_and_never_make_the_host_wait(on_h100):
+    assert on_h100(self_test_while_compiling) == (None, [], [])

@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from ithaca.models.attention.kernels import Flash2, Flash3, Flash4, Needs
+from ithaca.models.attention.kernels.flash import DEEPSEEK_WIDTHS
 from ithaca.models.attention.masks import Mask
 from ithaca.models.ops import fp8
 from ithaca.models.ops.linears import Linear, Ops
@@ -99,6 +100,8 @@ def check_flash3(source):
     library = importlib.import_module("flash_attn_interface")
     library.flash_attn_3_cuda = library.flash_attn_3_gpu = extension
     assert_passes_the_self_test(Flash3(), library._flash_attn_forward, library._flash_attn_backward)
+    with mock.patch.object(Flash3, "takes_narrow_values", return_value=True):
+        assert self_test_attention(Flash3(), Needs(CPU, torch.bfloat16, 24, value_size=16)) is None
 
 
 def test_flash2():
@@ -113,7 +116,7 @@ def documents(*bounds):
     return Mask(bounds, bounds, causal=True, window_left=None)
 
 
-def check_flash4(gpu, masks, head_size):
+def check_flash4(gpu, masks, head_size, value_size=None):
     os.environ.update(FLASH_ATTENTION_ARCH=f"sm_{gpu}", CUTE_DSL_ARCH=f"sm_{gpu}a", FLASH_ATTENTION_NUM_SMS="132")
     assert Flash4().missing() is None
     assert Flash2().missing() == "it is not installed"  # although the folder flash_attn is there
@@ -123,7 +126,7 @@ def check_flash4(gpu, masks, head_size):
     )
     with fake_tensors():
         for mask in masks:
-            assert_shapes_fit(Flash4(), mask, "cuda", head_size)
+            assert_shapes_fit(Flash4(), mask, "cuda", head_size, value_size)
     library = importlib.import_module("flash_attn.cute.interface")
     return [len(function.compile_cache.cache) for function in (library._flash_attn_fwd, library._flash_attn_bwd)]
 
@@ -140,6 +143,11 @@ def test_flash4_compiles(gpu, masks, head_size):
     """Nothing of it is replaced: on fake tensors it checks the arguments and builds the GPU's code for both passes."""
     built = in_own_process(check_flash4, gpu, [MASKS[mask] for mask in masks], head_size)
     assert built == [len(masks)] * 2
+
+
+@pytest.mark.parametrize("gpu", [90, 100])
+def test_flash4_compiles_for_deepseeks_widths(gpu):
+    assert in_own_process(check_flash4, gpu, [MASKS["documents"]], *DEEPSEEK_WIDTHS) == [1, 1]
 
 
 def test_flash4_compiles_once_for_any_packing():

@@ -56,13 +56,19 @@ def test_a_kernel_equals_dense_attention(kernel, mask):
     torch.testing.assert_close(*kernel_and_dense(kernel, MASKS[mask]), atol=1e-5, rtol=1e-5)
 
 
-def assert_shapes_fit(kernel, mask, device="meta", head_size=16):
+def assert_shapes_fit(kernel, mask, device="meta", head_size=16, value_size=None):
     queries, keys = mask.cu_seqlens_q[-1], mask.cu_seqlens_k[-1]
     q = torch.empty(queries, 6, head_size, dtype=torch.bfloat16, device=device)
     k, v = q.new_empty(keys, 2, 2, head_size).unbind(1)
+    if value_size:  # Latent attention has these.
+        k, v = q.new_empty(keys, 6, head_size), q.new_empty(keys, 6, 2 * value_size).split(value_size, dim=2)[1]
     out, lse = kernel.forward(q, k, v, mask)
-    assert (out.shape, lse.shape, lse.dtype) == (q.shape, (6, queries), torch.float32)
-    assert [x.shape for x in kernel.backward(q, q, k, v, out, lse, mask)] == [q.shape, k.shape, v.shape]
+    assert (out.shape, lse.shape, lse.dtype) == ((queries, 6, v.shape[2]), (6, queries), torch.float32)
+    assert [x.shape for x in kernel.backward(torch.empty_like(out), q, k, v, out, lse, mask)] == [
+        q.shape,
+        k.shape,
+        v.shape,
+    ]
 
 
 @pytest.mark.parametrize("kernel", [CudaFlash(), cudnn.Cudnn(shortest=7)], ids=["torch", "cudnn"])
@@ -138,6 +144,7 @@ def pretend_gpu(monkeypatch, capability):
         ((9, 0), {"dtype": torch.float32}, ""),
         ((10, 0), {}, "flash4 cudnn flash2 torch"),
         ((10, 0), {"head_size": 192}, "flash2 torch"),
+        ((10, 0), {"head_size": 192, "value_size": 128}, "flash4 flash2 torch"),
         ((12, 0), {"deterministic": True}, "flash2 torch"),
         ((8, 0), {}, "flash2 torch cudnn flash3"),
         ((7, 5), {}, ""),
