@@ -13,7 +13,7 @@ from .trace import Work
 
 # What each kernel writes. It reads its other tensors.
 WRITES = {
-    "chunk_gate_cumsum_fwd_scalar_kernel": ["o"],
+    "chunk_local_cumsum_scalar_kernel": ["o"],
     "chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk": ["A", "Ai"],
     "chunk_gated_delta_rule_fwd_kernel_inter_solve": ["A", "w", "u"],
     "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": ["h", "v_new", "ht"],
@@ -22,7 +22,6 @@ WRITES = {
     "chunk_bwd_kernel_dv_local": ["dv"],
     "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": ["dh", "dh0", "dv2"],
     "chunk_gated_delta_rule_bwd_kernel_wy_dqkg": ["dq", "dk", "dv2", "db", "dg"],
-    "chunk_gate_cumsum_bwd_scalar_kernel": ["dg"],
 }
 # Each pass's FLOPs for a token and an element of the state, as MFU counts them, go to its last large kernel.
 FLOPS = {"chunk_fwd_kernel_o": 6, "chunk_gated_delta_rule_bwd_kernel_wy_dqkg": 12}
