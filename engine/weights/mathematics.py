@@ -38,12 +38,17 @@ def check_same_shapes(model: ModelConfig, trained: Architecture, name: str, way_
             if may_grow and model.grow_vocab and "optimizer" not in model.init_keep:
                 continue
             way_out = "To add tokens, start a new stage with model.grow_vocab=mean and without the optimizer's state."
-        raise refusal(key)
+        # A family may take the width of its heads from keys of its own.
+        raise refusal((key == "head_dim" and _reshaping_key(trained, model)) or key)
     if _tensors(model) != _tensors(trained):
-        for key, value in mathematics(model).items():
-            if key in trained.family_keys and _reshapes(trained, key, value):
-                raise refusal(key)
+        if key := _reshaping_key(trained, model):
+            raise refusal(key)
         raise Refusal(f"`model` has other tensors than {name} was trained with. {way_out}")
+
+
+def _reshaping_key(trained: Architecture, model: Architecture) -> str | None:
+    shared = {key: value for key, value in mathematics(model).items() if key in trained.family_keys}
+    return next((key for key, value in shared.items() if _reshapes(trained, key, value)), None)
 
 
 def _reshapes(model: Architecture, key: str, value: Any) -> bool:

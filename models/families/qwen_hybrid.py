@@ -130,7 +130,7 @@ class Qwen3_5(_Hybrid):
     hf_defaults |= {"num_key_value_heads": 4}
 
 
-class _SparseHybrid(_Hybrid, Mixture):
+class _SparseHybrid(_Hybrid, Mixture):  # pyright: ignore[reportIncompatibleVariableOverride]
     num_experts: ExpertCount = 256
     """Qwen's families: the experts in a layer."""
     moe_intermediate_size: Size = 512
