@@ -26,6 +26,17 @@ WIDE = "model.hidden_size=768 model.intermediate_size=3072 model.vocab_size=1638
 LONG = "model.num_hidden_layers=2 data.seq_len=128K memory.tile_tokens=4K"
 EXPERTS = "model.model_type=qwen3_moe model.num_experts=32 model.num_experts_per_tok=4 model.moe_intermediate_size=192"
 SAME_PICKS = "model.initializer_range=0 optimizer.divergence_steps=0"  # All scores tie, so all tokens pick alike.
+HYBRID = (
+    "model.model_type=qwen3_5_text model.full_attention_interval=4 model.linear_num_key_heads=4 "
+    "model.linear_num_value_heads=8 model.linear_key_head_dim=32 model.linear_value_head_dim=32"
+)
+LATENT = (
+    "model.model_type=deepseek_v3 model.num_key_value_heads=8 model.first_k_dense_replace=4 model.q_lora_rank=48 "
+    "model.kv_lora_rank=32 model.qk_nope_head_dim=32 model.qk_rope_head_dim=16 model.v_head_dim=32"
+)
+SINKS = "model.model_type=gpt_oss model.num_local_experts=8 model.intermediate_size=192 model.layer_types=" + (
+    f"[{','.join(4 * ['sliding_attention'])}]"
+)
 RUNS = [
     (1, "memory.mode=fastest"),
     (1, f"memory.mode=lean {LONG}"),
@@ -50,10 +61,18 @@ RUNS = [
     (4, f"memory.mode=lean {EXPERTS} parallel.sp=4 parallel.ep=4 {LONG}"),
     (4, f"memory.mode=lean {EXPERTS} parallel.sp=4 parallel.ep=4 {LONG} {SAME_PICKS}"),
     (4, f"memory.mode=lean {WIDE} {EXPERTS} parallel.ep=2 train.global_batch=8"),
+    (1, f"memory.mode=fastest {HYBRID}"),
+    (2, f"memory.mode=lean {HYBRID} parallel.sp=2 {LONG}"),
+    (2, f"memory.mode=lean {HYBRID} parallel.ring=2 {LONG}"),
+    (2, f"memory.mode=fastest {LATENT} parallel.tp=2 data.seq_len=32K"),
+    (2, f"memory.mode=lean {LATENT} parallel.ring=2 {LONG}"),
+    (2, f"memory.mode=fastest {SINKS} parallel.sp=2 parallel.ep=2 data.seq_len=32K {SAME_PICKS}"),
 ]
+WORDS = {"wide": WIDE, "long": LONG, "experts": EXPERTS, "same picks": SAME_PICKS}
+WORDS |= {"hybrid": HYBRID, "latent": LATENT, "sinks": SINKS}
 REHEARSALS = [
     ("qwen2.5-72b-128k", "parallel.tp=8 parallel.sp=8 train.global_batch=1 memory.mode=lean"),
-    *((name, "") for name in preset_names() if name.endswith(("-8k", "-128k", "7b-lora", "7b-qlora"))),
+    *((name, "") for name in preset_names() if name.endswith(("-8k", "-128k", "-1m", "7b-lora", "7b-qlora"))),
 ]
 SEARCHES = [("qwen3-4b", "256K", 4), ("qwen2.5-72b", "128K", 64), ("llama3.1-8b", "1M", 8)]
 
@@ -80,7 +99,7 @@ def on_a_cpu() -> None:
     for ranks, overrides in RUNS:
         predicted, measured = predicted_and_measured(ranks, overrides)
         figures = f"{predicted / MIB:,.0f} | {measured / MIB:,.0f} | {predicted / measured - 1:+.1%}"
-        for text, word in (WIDE, "wide"), (LONG, "long"), (EXPERTS, "experts"), (SAME_PICKS, "same picks"):
+        for word, text in WORDS.items():
             overrides = overrides.replace(text, word)
         print(f"| {ranks} | {overrides} | {figures} |", flush=True)
 

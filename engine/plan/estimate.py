@@ -135,9 +135,12 @@ def one_rank_bytes(config: Config) -> int:
 
 
 def best(plans: list[Plan], asked: MemoryConfig) -> Plan:
-    """The choice sees neither the data nor what is installed. Those can differ between ranks, and after a resume."""
+    """The choice sees neither the data nor what is installed. Those can differ between ranks, and after a resume.
+
+    It takes flash-linear-attention for granted, since a GPU's run without it is slow whatever is chosen.
+    """
     cluster, documents = plans[0].cluster, plans[0].documents
-    bare = replace(cluster, libraries=frozenset())
+    bare = replace(cluster, libraries=frozenset({"fla"}))
     chosen = _fastest_that_fits([replace(plan, cluster=bare, documents=None) for plan in plans], asked)
     return replace(chosen, cluster=cluster, documents=documents)
 
