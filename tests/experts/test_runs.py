@@ -127,7 +127,7 @@ def test_verify_compares_under_the_same_picks_and_then_the_picks(tmp_path, dtype
         ("tiny-moe", "parallel.expert_model_parallel_size=2", "did you mean parallel.ep"),
         ("tiny-moe", "model.moe_aux_loss_coeff=0.1", "did you mean moe.aux_loss"),
         ("tiny-moe", "moe.capacity_factor=1.25", "no token is ever dropped"),
-        ("tiny-moe", "model.mlp_bias=true", "no biases in its experts"),
+        ("tiny-moe", "model.mlp_bias=true", "mlp_bias does not decide the biases of a qwen3_moe's experts"),
         ("tiny-moe", "moe.bias_rate=0.001", "a qwen3_moe has no routing bias"),
         ("tiny-moe", "moe.aux_scope=step moe.aux_loss=0", "moe.aux_scope=step has no effect"),
         ("tiny-moe", "kernels.fp8=auto model.moe_intermediate_size=40", "multiples of 16, and one is 40"),

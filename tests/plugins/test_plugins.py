@@ -192,7 +192,7 @@ def refuses_each():
     for keys, words in BAD_KEYS.items():
         with pytest.raises(Refusal, match=words):
             load_config(EXAMPLE / "conv.yaml", keys.split(" "))
-    with pytest.raises(Refusal, match="by_document=true needs softmax attention in every layer"):
+    with pytest.raises(Refusal, match="by_document=true needs one of Ithaca's own mixers in every layer"):
         placement_costs(example("parallel.by_document=true"))
     assert not example("loss.focal=false").loss_terms
     assert example("loss.focal.gamma=5 loss.focal=true").loss.terms["focal"].gamma == 5
