@@ -11,7 +11,6 @@ from .mixers import mixer_cost
 from .model import LayerCounts
 from .work import Work
 
-MIXING_PARTS = "attention", "linear attention"
 # A matmul of very few tokens takes as long as this many more would, and one of 16 times as many has the full rate.
 IDLE_ROWS = {"cuda": 256, "cpu": 16}
 LAUNCH_S = {"cuda": 4e-4, "cpu": 2e-4}  # The host takes this for one pass of a tile or a group of heads.
@@ -58,16 +57,7 @@ class _Cost(NamedTuple):
 def arithmetic_seconds(work: Work, hardware: Hardware, kernels: Kernels) -> dict[str, float]:
     """Times the busiest rank of a pipeline, with padding and recomputation."""
     pp, layers = work.layout.pp, len(work.spec.layers)
-    by_kind = [
-        _Cost(
-            _matmul_seconds(work, block, count, hardware, kernels),
-            *_mixing_seconds(work, block, count, hardware, kernels),
-            _moved_bytes(work, block, count) + _conversion_bytes(work, block, count, kernels),
-            4 * count.whole
-            + count.recomputed * work.tiles(work.memory.tile_tokens) * (3 + 4 * work.grouped(block).groups),
-        )
-        for block, count in work.count()
-    ]
+    by_kind = [_blocks(work, block, count, hardware, kernels) for block, count in work.count()]
     by_kind += [
         _Cost(
             matmul_s=layers * each.matmul_seconds(hardware, bool(kernels.fp8), again),
@@ -89,6 +79,19 @@ def arithmetic_seconds(work: Work, hardware: Hardware, kernels: Kernels) -> dict
         "elementwise": cost.moved_bytes / hardware.memory_bytes_per_s,
     }
     return seconds | {"launches": max(0, cost.launches * LAUNCH_S[work.device] - sum(seconds.values()))}
+
+
+def _blocks(work: Work, block: BlockWork, count: LayerCounts, hardware: Hardware, kernels: Kernels) -> _Cost:
+    """Adds up all layers of a kind, without their routed experts."""
+    mixer, tiles = mixer_cost(work, block), work.tiles(work.memory.tile_tokens)
+    mixing = {mixer.part: mixer.seconds(count, hardware, kernels)}
+    return _Cost(
+        matmul_s=_matmul_seconds(work, block, count, hardware, kernels),
+        attention_s=mixing.get("attention", 0),
+        linear_attention_s=mixing.get("linear attention", 0),
+        moved_bytes=_moved_bytes(work, block, count) + _conversion_bytes(work, block, count, kernels),
+        launches=4 * count.whole + count.recomputed * tiles * (3 + 4 * work.grouped(block).groups),
+    )
 
 
 def _matmul_flops(work: Work, weights: float, tokens: float, tiles: int = 1) -> float:
@@ -126,13 +129,6 @@ def _matmul_seconds(work: Work, block: BlockWork, count: LayerCounts, hardware: 
     own = count.whole * passes * linears, count.recomputed * passes * linears + again
     in_adapters = seconds(count.whole * 3 * adapters, count.recomputed * 4 * adapters, work.dtype)
     return seconds(*own, "fp8" if kernels.fp8 else work.dtype) + in_adapters
-
-
-def _mixing_seconds(
-    work: Work, block: BlockWork, count: LayerCounts, hardware: Hardware, kernels: Kernels
-) -> list[float]:
-    mixer = mixer_cost(work, block)
-    return [mixer.seconds(count, hardware, kernels) if part == mixer.part else 0 for part in MIXING_PARTS]
 
 
 def _moved_bytes(work: Work, block: BlockWork, count: LayerCounts) -> float:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from ...parallel_state.layout import AXES, Layout
 from ..config.schema import Config
-from .arithmetic import MIXING_PARTS, arithmetic_seconds
+from .arithmetic import arithmetic_seconds
 from .documents import Documents
 from .experts import expert_works
 from .flops import token_flops
@@ -52,7 +52,7 @@ def step_seconds(
         "uneven work": (work.spreading.imbalance - 1) * busy + (_slowest_data_rank(work) - 1) * attention,
         "traffic": traffic.in_memory()
         + traffic.tp()
-        + sum(traffic.sp(part, seconds[part]) for part in MIXING_PARTS)
+        + sum(traffic.sp(part, seconds[part]) for part in ("attention", "linear attention"))
         + traffic.ring(attention)
         + traffic.pp(busy)
         + exchanging,

@@ -46,11 +46,11 @@ class MixerCost(ABC):
 
     @property
     def compressed(self) -> float:
-        """Returns the result of `compress`, which is the input of the projections."""
+        """Returns the result of `compress_input`, which is the input of the projections."""
         return self._work.stream_bytes
 
     def saved_compressing(self) -> float:
-        """Counts what `compress` and the projections save of that."""
+        """Counts what `compress_input` and the projections save of that."""
         return 0
 
     def saved_projecting(self, heads: HeadCounts) -> float:
