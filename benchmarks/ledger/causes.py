@@ -38,7 +38,7 @@ OTHERS = {
     "models/ffn/feeding:after_mixing": FUSED,
     "models/execution:_both_ways": FUSED,
     "models/mixers/softmax_inputs:": FUSED,
-    "models/mixers/delta_mixing:_inputs": FUSED,
+    "models/mixers/grouped_mixing:region": FUSED,
     "models/mixers/mixing:compressed": FUSED,
     "models/ops/rotary:": FUSED,
     "models/attention/ulysses:": "the all-to-all's copies",

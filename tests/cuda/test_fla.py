@@ -1,7 +1,6 @@
 """flash-linear-attention's own kernels behind our adapter: run by Triton's interpreter, and compiled for an H100."""
 
 import importlib
-import os
 import warnings
 from unittest import mock
 
@@ -46,7 +45,6 @@ def teach_bf16():
 
 def interpreted():
     """Returns the adapter, in a process where the library's kernels run on the CPU."""
-    os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
 
     from .fla_kernels import take_first_configurations
@@ -71,10 +69,11 @@ def check_interpreted(needs, tolerance):
 @pytest.mark.parametrize(
     ("dtype", "heads_and_widths", "tolerance"),
     [(torch.float32, (2, 2, 32, 16), 1e-5), (torch.bfloat16, (1, 2, 128, 128), TOLERANCE[torch.bfloat16] / 2)],
-    ids=["fp32", "bf16 at Qwen's widths"],
+    ids=["documents and pieces in fp32", "documents in bf16 at Qwen's widths"],
 )
-def test_the_interpreted_kernels_pass_the_self_test(dtype, heads_and_widths, tolerance):
-    needs = DeltaNeeds(torch.device("cpu"), dtype, *heads_and_widths, in_pieces=True)
+def test_the_interpreted_kernels_pass_the_self_test(monkeypatch, dtype, heads_and_widths, tolerance):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # Triton reads it when it is imported.
+    needs = DeltaNeeds(torch.device("cpu"), dtype, *heads_and_widths, in_pieces=dtype == torch.float32)
     assert in_own_process(check_interpreted, needs, tolerance) is None
 
 
@@ -90,7 +89,7 @@ def self_test_while_compiling():
         fits[binary.name, binary.hash] = is_for_h100 and binary.metadata.shared <= H100.shared_memory_per_block_optin
         fla_kernels.note(kernel, *args, grid=grid, warmup=warmup, **keywords)
 
-    fits, needs = {}, DeltaNeeds(torch.device("cuda", 0), torch.bfloat16, 2, 2, 128, 128, in_pieces=True)
+    fits, needs = {}, DeltaNeeds(torch.device("cuda", 0), torch.bfloat16, 2, 2, 128, 128)
     fla_kernels.install()
     with world(0, 1) as trace, mock.patch.object(JITFunction, "run", compile_and_note):
         verdict = self_test_linear_attention(delta_candidates("fla", [needs])[0], [needs])

@@ -145,9 +145,9 @@ def test_flash4_compiles(gpu, masks, head_size):
     assert built == [len(masks)] * 2
 
 
-@pytest.mark.parametrize("gpu", [90, 100])
-def test_flash4_compiles_for_deepseeks_widths(gpu):
-    assert in_own_process(check_flash4, gpu, [MASKS["documents"]], *DEEPSEEK_WIDTHS) == [1, 1]
+def test_flash4_compiles_for_deepseeks_widths():
+    """For Blackwell, its compiler asks the driver about the GPU at these widths."""
+    assert in_own_process(check_flash4, 90, [MASKS["documents"]], *DEEPSEEK_WIDTHS) == [1, 1]
 
 
 def test_flash4_compiles_once_for_any_packing():
