@@ -47,7 +47,7 @@ class Recomputation:
         call = Call(x, detached(weights), self.context, self.tiles)
         if not mixed:
             mixed, kept = self.mixing.forward(call)
-        # Each tile and each group of heads adds a term, and one term needs no wider sum.
+        # Each tile and each group of heads adds a term. Without them there are at most two, which need no wider sum.
         dtype = None if len(self.tiles.spans) == self.mixing.group_count == 1 else torch.float32
 
         def total_of(weight: Tensor) -> Tensor | None:

@@ -148,7 +148,7 @@ class Mixer(Sublayer):
     name: str = "self_attn"
     num_heads: int
     head_dim: int  # A head is this wide in what `mix` gives.
-    window: int | None = None  # A token sees no more than this many, itself included.
+    window: int | None = None  # Softmax attention sees this many tokens, the query's own included.
 
     @property
     def heads(self) -> Heads:
@@ -192,7 +192,7 @@ class Mixer(Sublayer):
 
     @property
     def gate_linears(self) -> dict[str, float]:
-        """Tells the planner which linears `gate` applies, and what share of each one's outputs."""
+        """Tells the planner which linears `gate_by_input` applies, and what share of their outputs."""
         return {}
 
     @property

@@ -87,11 +87,14 @@ def allow_compiled_variants(count: int) -> None:
     config.recompile_limit = max(config.recompile_limit, count)
 
 
-def allow_any_length(x: torch.Tensor) -> None:
-    """Code that is compiled for this tensor will serve any size of its first dimension, from 2 up."""
+def allow_any_length(x: torch.Tensor, usual: int | None = None) -> None:
+    """Code that is compiled for this tensor will serve any size of its first dimension, from 2 up.
+
+    It is tuned for the `usual` size, or else for this one.
+    """
     from torch._dynamo import mark_dynamic
 
-    mark_dynamic(x, 0)
+    mark_dynamic(x, 0, hint_override=usual)
 
 
 def compile_through_autograd() -> None:

@@ -55,7 +55,7 @@ def needs_of(config: Config, device: torch.device, dtype: torch.dtype) -> Needs:
 
 
 def delta_needs_of(config: Config, device: torch.device, dtype: torch.dtype, head_groups: int = 1) -> list[DeltaNeeds]:
-    """Returns the distinct needs of the model's linear attentions, with the most heads that a call has."""
+    """Returns the distinct needs of the model's linear attentions, with the heads of a usual call."""
     tp, sp, found = config.parallel.tp, config.parallel.sp, []
     for each in gated_deltas(config.model.spec):
         heads = math.ceil(each.num_heads / (tp * sp * head_groups))

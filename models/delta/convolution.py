@@ -47,7 +47,14 @@ class _Convolved(torch.autograd.Function):
         grad_taps = torch.zeros_like(ctx.settings["taps"])
         for rows, earlier in reversed(_tiles(x, before)):
             tensors = x[rows], positions[rows], grad_x[rows], *(each[rows].contiguous() for each in grads)
-            grad_before, term = on_any_rows(_backward, *tensors, before=earlier, later=grad_before, **ctx.settings)
+            grad_before, term = on_any_rows(
+                _backward,
+                *tensors,
+                usual_rows=rows.stop - rows.start,
+                before=earlier,
+                later=grad_before,
+                **ctx.settings,
+            )
             grad_taps += term
         return grad_x, grad_before.to(before.dtype), grad_taps.movedim(0, 2), None, None, None
 

@@ -123,7 +123,10 @@ def _last(x: Tensor, rows: int) -> Tensor:
 
 
 def _gather(own: list[Tensor], blank: Tensor, slots: int, ring: Group, anchor: Tensor) -> list[Tensor]:
-    """Returns the slots of all the ranks. Through `anchor`, a rank that fills none still joins the backward pass."""
+    """Returns the slots of all the ranks. Through `anchor`, a rank that fills none still joins the backward pass.
+
+    Autograd runs newer nodes first, so all ranks take their gathers back in the same order.
+    """
     if not slots:
         return []
     sent = torch.stack([*own, *[blank + anchor[:0].sum().to(blank.dtype)] * (slots - len(own))])

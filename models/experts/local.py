@@ -84,9 +84,8 @@ class _ExpertLinear:
     def __init__(self, linear: Linear, inputs: int, dtype: torch.dtype, fp8: str, grads: dict[Tensor, Tensor]) -> None:
         self._linear, self._inputs, self._grads = linear, inputs, grads
         self._dtype, self._fp8 = dtype, fp8
-        self.bias = (
-            None if linear.bias is None else linear.bias.detach()
-        )  # The caller adds it, with the work that follows.
+        # The caller adds the bias, together with the work that follows.
+        self.bias = None if linear.bias is None else linear.bias.detach()
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
         a, b, is_plain = self._linear.adapter_a, self._linear.adapter_b, self._fp8 == "off"
@@ -101,8 +100,7 @@ class _ExpertLinear:
     def learn(self, grad: Tensor, x: Tensor, groups: Groups, gates: Tensor | None = None) -> None:
         """Adds to the gradient of each weight that learns. Any `gates` have multiplied the bias."""
         if (bias := self._linear.bias) is not None and bias.requires_grad:
-            factors, (total, first) = x.new_ones(len(x)) if gates is None else gates.to(x.dtype), self._total(bias)
-            groups.add_gradient(total[:, None], first, factors[:, None], grad)
+            groups.add_sums(*self._total(bias), grad, gates)
         weight, a, b = self._linear.weight, self._linear.adapter_a, self._linear.adapter_b
         if weight.requires_grad:
             groups.add_gradient(*self._total(weight), grad, x)

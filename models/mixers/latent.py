@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ...parallel_state.errors import Refusal
 from ..rope import Rope
 from ..spec import Norm, Param, Weights, column, row, unsplit
 from .softmax import SoftmaxAttention, attended_pairs
@@ -31,6 +32,11 @@ class LatentAttention(SoftmaxAttention):
     kv_rank: int
     q_rank: int | None  # Without one, queries come straight from the stream.
     interleaved: bool = True  # The rotation pairs adjacent channels.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sinks or self.qk_norm or self.kv_heads != 1:
+            raise Refusal("a LatentAttention has no sinks, no qk_norm and no kv_heads of its own. Remove them.")
 
     @property
     def query_dim(self) -> int:

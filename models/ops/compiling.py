@@ -28,13 +28,18 @@ def compiled(function: Callable[P, R], collectives: bool = False) -> Callable[P,
     return torch.compile(function, fullgraph=True, dynamic=False, options={"reorder_for_peak_memory": not collectives})
 
 
-def on_any_rows(function: Callable[..., R], *tensors: torch.Tensor, compile: bool, **settings: object) -> R:
-    """Calls a function that takes each row by itself, where the number of rows depends on the data."""
+def on_any_rows(
+    function: Callable[..., R], *tensors: torch.Tensor, compile: bool, usual_rows: int | None = None, **settings: object
+) -> R:
+    """Calls a function that takes each row by itself, where the number of rows depends on the data.
+
+    One that also sums over the rows needs `usual_rows`, or its launch would suit the first call, however short.
+    """
     if not compile or len(tensors[0]) < 2:
         return function(*tensors, **settings)
     tensors = tuple(x.detach() for x in tensors)
     for x in tensors:
-        allow_any_length(x)
+        allow_any_length(x, usual_rows)
     return compiled(function)(*tensors, **settings)
 
 

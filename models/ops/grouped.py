@@ -71,6 +71,13 @@ class Groups:
             elif len(rows):
                 add_product(part, first, grads.T, rows)
 
+    def add_sums(self, total: Tensor, first: bool, x: Tensor, factors: Tensor | None) -> None:
+        """Does the same for a bias of [groups, out]: it sums each group's rows of `x`, times any `factors`."""
+        columns = x.new_ones(len(x), ALIGNMENT)  # The grouped kernel takes nothing narrower.
+        sums = total.new_empty(len(total), ALIGNMENT, total.shape[1])
+        self.add_gradient(sums, True, columns if factors is None else columns.mul_(factors[:, None]), x)
+        (total.copy_ if first else total.add_)(sums[:, 0])
+
     def _has_kernel(self, x: Tensor, outputs: int) -> bool:
         is_aligned = x.shape[1] % ALIGNMENT == outputs % ALIGNMENT == 0
         return (
