@@ -9,6 +9,7 @@ MOST_LOGITS = 2**30  # A tile of the loss has no more, since some kernels index 
 LOSS_BANDS = 4  # The compiled softmax has one shape, so it takes a tile in this many bands, and skips empty ones.
 MOST_GROUPS = 1023  # The grouped matmul takes no more experts.
 MOST_SCORES = 2**26  # A band of the attention that runs on plain matmuls has no more.
+CONVOLVED_VALUES = {"cuda": 2**26, "cpu": 2**18}  # A tile of a convolution fills a GPU, or suits a CPU's cache.
 DELTA_CHUNK = 64  # The gated delta rule solves for this many tokens at once.
 
 
@@ -17,9 +18,9 @@ def delta_span(value_heads: int, device_type: str) -> int:
     return DELTA_CHUNK * max(4, (2048 if device_type == "cuda" else 32) // value_heads)
 
 
-def convolution_tile(channels: int, device_type: str) -> int:
-    """Returns the tokens that the convolution of a linear attention takes at a time."""
-    return max(DELTA_CHUNK, (2**26 if device_type == "cuda" else 2**18) // channels)
+def convolution_tile(channels: int, tile_values: int) -> int:
+    """Returns the tokens that the convolution of a linear attention takes at a time. They outnumber its taps."""
+    return max(DELTA_CHUNK, tile_values // channels)
 
 
 @dataclass(frozen=True, kw_only=True)

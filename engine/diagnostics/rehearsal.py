@@ -3,19 +3,16 @@
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
-from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from ...models.delta import convolution
 from ...models.experts.rounds import Counts, Rounds
 from ...models.ffn.experts import experts_in
-from ...models.memory import convolution_tile
 from ...models.mixers.gated_delta import gated_deltas
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.pieces import Piece
@@ -68,7 +65,7 @@ def trace(plan: Plan) -> Trace:
     tracer = Tracer()
     if plan.work.packs:
         import_module("bitsandbytes")  # It goes first, since the tables that it makes must be real.
-    with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors(), _in_a_gpus_tiles():
+    with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
         trainer = Trainer(plan.config, _runtime(uncompiled, groups, Rounds.fullest_counts))
         state = [x for tensors in trainer.optimizer.state.values() for x in tensors.values()]
         tracer.add((trainer.weights | trainer.frozen).values())
@@ -129,11 +126,6 @@ def _runtime(plan: Plan, groups: ProcessGroupManager, counts: Callable[[Rounds, 
 def _fill_with_noise(pieces: dict[str, Piece]) -> None:
     for piece in pieces.values():
         piece.data.normal_(std=0.02)
-
-
-def _in_a_gpus_tiles() -> AbstractContextManager[object]:
-    """A CPU convolves a few hundred tokens at a time, and a trace of a million would take an hour."""
-    return mock.patch.object(convolution, "convolution_tile", lambda channels, _: convolution_tile(channels, "cuda"))
 
 
 @contextmanager

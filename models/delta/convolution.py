@@ -3,7 +3,7 @@
 It keeps only what it was given, and works in tiles, so its fp32 intermediates stay small at any length.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,26 +16,34 @@ from .kernels import DeltaInputs
 EPS = 1e-6  # It is added to the squared length of each query and key.
 
 
+class Convolving(NamedTuple):
+    """How the convolution is run."""
+
+    compile: bool
+    tile_values: int  # A tile has about this many.
+
+
 def kernel_inputs(
-    qkv: Tensor, ba: Tensor, before: Tensor, positions: Tensor, weights: list[Tensor], key_dim: int, compile: bool
+    qkv: Tensor, ba: Tensor, before: Tensor, positions: Tensor, weights: list[Tensor], key_dim: int, how: Convolving
 ) -> DeltaInputs:
     """`before` has the rows of `qkv` that precede these tokens, one fewer than the convolution has taps."""
     taps, a_log, dt_bias = weights
     b, a = ba.to(taps.dtype).chunk(2, dim=2)
     g, beta = -a_log.exp() * F.softplus(a + dt_bias), b.sigmoid()
-    q, k, v = _Convolved.apply(qkv, before, taps, positions, key_dim, compile)  # pyright: ignore[reportGeneralTypeIssues]
+    q, k, v = _Convolved.apply(qkv, before, taps, positions, key_dim, how)  # pyright: ignore[reportGeneralTypeIssues]
     return DeltaInputs(q, k, v.view(len(v), g.shape[1:].numel(), -1), g.flatten(1), beta.flatten(1))
 
 
 class _Convolved(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, before: Tensor, taps: Tensor, positions: Tensor, key_dim: int, compile: bool
+        ctx: Any, x: Tensor, before: Tensor, taps: Tensor, positions: Tensor, key_dim: int, how: Convolving
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, before, taps, positions)
-        ctx.settings = {"compile": compile, "key_dim": key_dim, "taps": taps.detach().movedim(2, 0).contiguous()}
+        ctx.settings = {"compile": how.compile, "key_dim": key_dim, "taps": taps.detach().movedim(2, 0).contiguous()}
+        ctx.tile_tokens = convolution_tile(x.shape[1:].numel(), how.tile_values)
         results = [x.new_empty(*x.shape[:2], width) for width in (key_dim, key_dim, x.shape[2] - 2 * key_dim)]
-        for rows, earlier in _tiles(x, before):
+        for rows, earlier in _tiles(x, before, ctx.tile_tokens):
             tensors = x[rows], positions[rows], *(each[rows] for each in results)
             on_any_rows(_forward, *tensors, before=earlier, **ctx.settings)
         return tuple(results)
@@ -45,12 +53,12 @@ class _Convolved(torch.autograd.Function):
         x, before, taps, positions = ctx.saved_tensors
         grad_x, grad_before = x.new_empty(x.shape), torch.zeros_like(before, dtype=taps.dtype)
         grad_taps = torch.zeros_like(ctx.settings["taps"])
-        for rows, earlier in reversed(_tiles(x, before)):
+        for rows, earlier in reversed(_tiles(x, before, ctx.tile_tokens)):
             tensors = x[rows], positions[rows], grad_x[rows], *(each[rows].contiguous() for each in grads)
             grad_before, term = on_any_rows(
                 _backward,
                 *tensors,
-                usual_rows=rows.stop - rows.start,
+                usual_rows=ctx.tile_tokens,
                 before=earlier,
                 later=grad_before,
                 **ctx.settings,
@@ -59,9 +67,9 @@ class _Convolved(torch.autograd.Function):
         return grad_x, grad_before.to(before.dtype), grad_taps.movedim(0, 2), None, None, None
 
 
-def _tiles(x: Tensor, before: Tensor) -> list[tuple[slice, Tensor]]:
+def _tiles(x: Tensor, before: Tensor, size: int) -> list[tuple[slice, Tensor]]:
     """Returns each tile's rows, and the values that precede them."""
-    size, x = max(len(before), convolution_tile(x.shape[1:].numel(), x.device.type)), x.detach()
+    x = x.detach()
     earlier = [before.detach(), *(x[start - len(before) : start] for start in range(size, len(x), size))]
     return [(slice(i * size, (i + 1) * size), each) for i, each in enumerate(earlier)]
 

@@ -20,7 +20,7 @@ from ..attention.heads import Heads
 from ..attention.masks import RingPlan
 from ..attention.placement import Route
 from ..mixers.gated_delta import GatedDelta
-from .convolution import kernel_inputs
+from .convolution import Convolving, kernel_inputs
 from .documents import Documents
 from .kernels import DeltaInputs, DeltaKernel
 from .runs import Run, Runs, runs_of
@@ -34,10 +34,10 @@ class DeltaGroup(HeadGroup):
     query_like = 2
 
     def __init__(
-        self, heads: Heads, mixer: GatedDelta, kernel: DeltaKernel, sp: Group, ring: Group, compile: bool
+        self, heads: Heads, mixer: GatedDelta, kernel: DeltaKernel, sp: Group, ring: Group, convolving: Convolving
     ) -> None:
         super().__init__(heads, sp, ring)
-        self._mixer, self._kernel, self._compile = mixer, kernel, compile
+        self._mixer, self._kernel, self._convolving = mixer, kernel, convolving
 
     def forward(self, route: Route, inputs: list[Tensor], weights: list[Tensor], keeps: bool) -> list[Tensor]:
         wide = torch.promote_types(inputs[0].dtype, torch.float32)
@@ -71,7 +71,7 @@ class DeltaGroup(HeadGroup):
         for run, own, x, scalars in zip(runs, documents, qkvs, bas, strict=True):
             before = [_last(all_ends[each.slot], min(reach, len(each.tokens))) for each in run.earlier[-reach:]]
             before = _last(torch.cat([x.detach()[:0], *before]), reach)
-            inputs = kernel_inputs(x, scalars, before, own.positions, weights, mixer.key_dim, self._compile)
+            inputs = kernel_inputs(x, scalars, before, own.positions, weights, mixer.key_dim, self._convolving)
             if run.earlier or run.hands_over:
                 out, last = self._from_any_state(inputs, widens=bool(run.earlier))
                 maps += [last] * run.hands_over

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from ..attention.head_group import HeadGroup
 from ..attention.heads import Heads
+from ..delta.convolution import Convolving
 from ..delta.group import DeltaGroup
 from ..execution import Execution
+from ..memory import CONVOLVED_VALUES
 from ..ops.linears import Ops
 from ..spec import Layer, Weights
 from .gated_delta import GatedDelta
@@ -18,7 +20,8 @@ from .mixing import project
 class DeltaMixing(GroupedMixing):
     def _group(self, heads: Heads, execution: Execution) -> HeadGroup:
         mixer, groups = cast(GatedDelta, self._mixer), execution.groups
-        return DeltaGroup(heads, mixer, execution.delta_kernel, groups.sp, groups.ring, execution.compile)
+        convolving = Convolving(execution.compile, CONVOLVED_VALUES["cuda" if execution.plays_gpu else "cpu"])
+        return DeltaGroup(heads, mixer, execution.delta_kernel, groups.sp, groups.ring, convolving)
 
     @staticmethod
     def _inputs(

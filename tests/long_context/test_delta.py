@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ithaca.models.attention.function import mix_in_groups
 from ithaca.models.attention.placement import Costs, Placement
-from ithaca.models.delta import convolution
+from ithaca.models.delta.convolution import Convolving
 from ithaca.models.delta.group import DeltaGroup
 from ithaca.models.delta.kernels import Chunked
 from ithaca.models.delta.runs import runs_of
@@ -49,9 +49,8 @@ def token_by_token(qkv, ba, taps, a_log, dt_bias):
 
 
 def on_a_rank(layout, dtype, documents=DOCUMENTS):
-    convolution.convolution_tile = lambda channels, device_type: 71
     groups, results = ProcessGroupManager(layout, torch.device("cpu")), []
-    group = DeltaGroup(MIXER.heads, MIXER, Chunked(), groups.sp, groups.ring, compile=False)
+    group = DeltaGroup(MIXER.heads, MIXER, Chunked(), groups.sp, groups.ring, Convolving(False, tile_values=71 * 22))
     for lengths in documents:
         cu_seqlens, rank = [0, *accumulate(lengths)], (groups.ring.rank, groups.sp.rank)
         for placement in Placement.in_order(cu_seqlens, layout), Placement.by_document(cu_seqlens, layout, QUADRATIC):

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, cast
 
-from ....models.memory import DELTA_CHUNK, convolution_tile, delta_span
+from ....models.memory import CONVOLVED_VALUES, DELTA_CHUNK, convolution_tile, delta_span
 from ....models.mixers.gated_delta import GatedDelta
 from ..block import HeadCounts, HeadPlan
 from ..hardware import Hardware
@@ -64,7 +64,9 @@ class GatedDeltaCost(MixerCost):
         work, channels, inputs = self._work, heads.query * sum(self._mixer.sections), self.on_heads(heads).inputs
         # On a ring, the widened output has made way for its gradient.
         in_kernel = self._kernel_inputs(heads) + max(self._backward_of(kernel, heads) for kernel in self._kernels)
-        tile = min(self._tokens, convolution_tile(int(channels), "cpu" if work.device == "cpu" else "cuda"))
+        tile = min(
+            self._tokens, convolution_tile(int(channels), CONVOLVED_VALUES["cpu" if work.device == "cpu" else "cuda"])
+        )
         # By then, what was kept for the kernel is gone.
         in_convolution = 2 * inputs + CONVOLUTION_TENSORS[work.compiled] * 4 * tile * channels - self.kept(heads)
         return max(in_kernel, in_convolution)
