@@ -15,6 +15,7 @@ from ithaca.models.delta.kernels import Chunked, DeltaNeeds, Fla, fla
 from ithaca.models.delta.self_test import self_test_linear_attention
 from ithaca.models.self_test import self_test_attention
 from ithaca.parallel_state.errors import Refusal
+from tests.long_context.reference import DEEPSEEK, assert_matches
 from tests.models.attention.test_kernels import pretend_gpu
 
 CPU = torch.device("cpu")
@@ -77,6 +78,10 @@ def test_attention_is_tested_on_the_narrow_values_that_it_claims_to_take():
     needs = Needs(CPU, torch.bfloat16, 24, value_size=16)
     assert self_test_attention(Matmuls(), needs) is None
     assert "is off by" in self_test_attention(IgnoresStrides(), needs)
+
+
+def test_latent_attention_matches_transformers_with_values_that_are_not_padded():
+    assert_matches("ring2", DEEPSEEK | {"qk_nope_head_dim": 8}, kernels={"attention": "matmuls"})
 
 
 def test_the_chunks_of_documents():
