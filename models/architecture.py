@@ -73,7 +73,7 @@ class Architecture(OpenSettings):
     rope_scaling: RopeScaling | None = None
     """Context extension."""
     sliding_window: int | None = Field(default=None, gt=0)
-    """A token sees this many tokens, itself included."""
+    """A token sees this many tokens, itself included. In `gpt_oss` the default is 128."""
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     """Which layers use the window, one entry a layer. Default: all, or the family's pattern, if there is a window."""
     tie_word_embeddings: bool = False

@@ -73,9 +73,10 @@ class Registry(Generic[S]):
     def find(self, name: Any, key: str) -> type[S]:
         if not isinstance(name, str) or name.lower() not in self.all():
             known = f"one of {', '.join(sorted(self.all()))}" if self.all() else f"a registered {self.kind}"
-            raise ValueError(
-                f"{key}={str(name)[:100]!r} is not {known}; if a plugin has it, install that, or give it with --plugin"
-            )
+            way_out = "if a plugin has it, install that, or give it with --plugin"
+            if isinstance(name, str) and (text_model := f"{name.lower()}_text") in self.all():
+                way_out = f"its language model is {text_model}"
+            raise ValueError(f"{key}={str(name)[:100]!r} is not {known}; {way_out}")
         return self._classes[name.lower()]
 
     def name_of(self, cls: type) -> str | None:

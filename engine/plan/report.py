@@ -9,7 +9,7 @@ from ..config.schema import Config
 from .estimate import Plan
 from .fit import layers_by_rank
 from .flops import checkpoint_bytes, size_in_words, trained_count
-from .kernels import LINEAR_NAMES, NAMES, cudnn_shortest
+from .kernels import LINEAR_NAMES, NAMES, cudnn_shortest, possible_linear_kernels
 from .speed import links
 from .spreading import placement_costs
 
@@ -134,6 +134,8 @@ def _kernels_text(plan: Plan) -> str:
         text += ", with the values padded to the keys' width"
     if linear:
         text = f"{text}; " * bool(mixers) + f"linear attention by {LINEAR_NAMES[linear]}"
+        if linear != possible_linear_kernels(plan.config, work.device)[0]:
+            text += " (slow: kernels.linear_attention=fla plans with flash-linear-attention)"
     if fp8:
         return f"{text}; FP8 by {NAMES[fp8]}"
     unfit = f"; {plan.cluster.hardware.name} has no FP8, so a run there would refuse kernels.fp8"

@@ -3,7 +3,9 @@
 from ...models.attention.heads import group_count
 from ...models.ffn.experts import DOWN, experts_in
 from ...models.memory import MemoryOptions
+from ...models.mixers.gated_delta import gated_deltas
 from ...models.mixers.softmax import attentions
+from ...models.mixture import Mixture
 from ...parallel_state.layout import SHARD_AXES, Layout
 from ..config.schema import Config
 from .fit import BatchShape, fewest_heads, padding_warning
@@ -71,6 +73,12 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
         "set model.norm_topk_prob=false": any(each.top_k == 1 and each.normalises for each in experts) and not frozen,
         "lora.targets names an MLP's linears but no routed expert's, which are experts.gate_up_proj and "
         "experts.down_proj": bool(experts and frozen and "down_proj" in targets and DOWN not in targets),
+        f"all {model.num_hidden_layers} layers of this {model.model_type} are dense, so it has no experts; lower "
+        "model.first_k_dense_replace or model.decoder_sparse_step, or add layers": (
+            isinstance(model, Mixture) and not experts
+        ),
+        "no layer has softmax attention, and Transformers cannot generate with such a hybrid; lower "
+        "model.full_attention_interval, or add layers": bool(gated_deltas(model.spec)) and not attentions(model.spec),
         "parallel.ring_mode has no effect with parallel.ring=1": parallel.ring == 1 and parallel.ring_mode != "p2p",
         "parallel.ring_mode has no effect, since no layer has softmax attention": (
             parallel.ring > 1 and parallel.ring_mode != "p2p" and not attentions(model.spec)

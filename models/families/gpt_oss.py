@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from ..ffn.experts import DOWN, GATE_UP, Balance, ClampedSwiglu, Experts
 from ..hf_tensors import WeightPart
@@ -17,6 +17,7 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 class GptOss(Mixture):
     hidden_act: Literal["silu"] = "silu"  # pyright: ignore[reportIncompatibleVariableOverride]
     attention_bias: bool = True
+    sliding_window: int | None = Field(default=128, gt=0)
     num_local_experts: ExpertCount = 128
     """`mixtral`, `gpt_oss`: the experts in a layer. Each is `intermediate_size` wide."""
     num_experts_per_tok: ExpertCount = 4
