@@ -18,7 +18,8 @@ ACTIVATION_GRADIENTS = {
 
 
 def gated(gate_up: Tensor, gates: Tensor, *owners: Tensor, activation: Activation, bias: Tensor | None) -> Tensor:
-    activated, up = _factors(*_halves(gate_up, owners, activation, bias), activation)
+    gate, up = _halves(gate_up, owners, activation, bias)
+    activated, up = _factors(gate, up, activation)
     return activated.mul_(up).mul_(gates[:, None])
 
 
