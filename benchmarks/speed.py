@@ -79,8 +79,8 @@ EP2 = Entrants(
     ("hf-ddp --micro-batch 2 --compile", "hf-fsdp2 --micro-batch 2 --compile"),
     ("hf-ddp --micro-batch 2", "hf-ddp --micro-batch 2 --experts eager"),
 )
-LINEAR = Entrants("ithaca --compile", ("hf-ddp --compile", "hf-ddp"), ("hf-fsdp2 --compile",))
-LEAN_LINEAR = Entrants("ithaca --compile --set memory.mode=lean", ("hf-ddp --compile --checkpointing",), ())
+# Transformers takes 5 GiB a rank here, so one such peer is all that fits beside the others.
+LINEAR = Entrants("ithaca --compile", ("hf-ddp --compile",), ())
 
 
 class Work(NamedTuple):
@@ -109,7 +109,6 @@ WORKS = {
     "conversations": Work(MODEL, 8, 1024, "conversations", TUNING, 1.3),
     "experts": Work(EXPERTS, 4, 1024, "uniform", EP2, 1.2, compared_steps=3),
     "hybrid": Work(HYBRID, 2, 8192, "uniform", LINEAR, 1.5),
-    "lean-hybrid": Work(HYBRID, 2, 8192, "uniform", LEAN_LINEAR, 1.5),
 }
 
 

@@ -1,5 +1,6 @@
 """What all contenders share, so that their losses can be compared."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
@@ -89,6 +90,9 @@ def build_hf_model(args: Namespace, config: transformers.PretrainedConfig) -> tr
 
 
 def compile_blocks_and_loss(model: transformers.PreTrainedModel) -> None:
+    code = sys.modules[type(model).__module__]
+    if rule := getattr(code, "torch_chunk_gated_delta_rule", None):  # Unrolled, it was still compiling after 9 minutes.
+        code.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
     for layer in model.model.layers:
         layer.compile()
     model.loss_function = torch.compile(model.loss_function)

@@ -1,6 +1,5 @@
 """Ithaca's own step, batching included."""
 
-import tempfile
 from argparse import Namespace
 
 import numpy as np
@@ -11,7 +10,7 @@ from ithaca.engine.data import Sample
 from ithaca.engine.job.job import Job
 from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.trainer import Trainer
-from ithaca.models.hf_weights import HfWeights
+from ithaca.parallel_state.layout import within
 
 from ..corpora import Rows
 from .common import CLIP, LR, Step, build_hf_model
@@ -28,10 +27,13 @@ def ithaca(args: Namespace, hf_config: transformers.PretrainedConfig) -> Step:
         "optimizer.clip_grad": CLIP,
     }
     config = load_config("tiny", [f"{key}={value}" for key, value in settings.items()] + args.set)
-    with tempfile.TemporaryDirectory() as folder:  # Ithaca stores some weights in another order than Transformers.
-        build_hf_model(args, hf_config).save_pretrained(folder)
-        trainer = Trainer(config, start_runtime(config, Job(args.device)))
-        HfWeights(folder, type(config.model)).read(trainer.weight_pieces(), config.model)
+    weights = build_hf_model(args, hf_config).state_dict()
+    trainer = Trainer(config, start_runtime(config, Job(args.device)))
+    for name, piece in trainer.weight_pieces().items():
+        part, tensor = config.model.hf_weight(name, trainer.params[name]), weights.pop(name)
+        for own, theirs in part.find(piece.ranges):  # Ithaca stores some weights in another order.
+            values = tensor[tuple(slice(span.start, span.stop) for span in theirs)]
+            piece.data[tuple(map(within, own, piece.ranges))] = values.mT if part.is_transposed else values
 
     def step(rows: Rows) -> tuple[float, float]:
         samples = samples_of(rows)
