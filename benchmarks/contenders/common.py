@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -90,7 +90,7 @@ def build_hf_model(args: Namespace, config: transformers.PretrainedConfig) -> tr
 
 
 def compile_blocks_and_loss(model: transformers.PreTrainedModel) -> None:
-    code = sys.modules[type(model).__module__]
+    code: Any = sys.modules[type(model).__module__]
     if rule := getattr(code, "torch_chunk_gated_delta_rule", None):  # Unrolled, it was still compiling after 9 minutes.
         code.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
     for layer in model.model.layers:
