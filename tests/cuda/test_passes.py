@@ -42,7 +42,7 @@ def part_of(launch):
         return None
     if "silu" in launch.operator:
         return "SwiGLU"
-    before_attention = any(frame.startswith("models/mixers/softmax_inputs:") for frame in launch.stack)
+    before_attention = "models/mixers/grouped_mixing:region" in launch.stack
     is_norm_or_sum = "rms_norm" in launch.operator or launch.operator.startswith(("aten::add", "aten::sum"))
     return "rotary" if before_attention and not is_norm_or_sum else "norms and residual sums"
 
