@@ -152,13 +152,23 @@ def export(
     format: Annotated[str, _option("FORMAT", "hf, hf-fused (experts in one tensor), megatron or peft.")] = "hf",
     dtype: Annotated[str | None, _option("D", "The weights' type. Default: the run's; fp32 if adapters merge.")] = None,
     tokenizer: Annotated[str | None, _option("NAME|none", "The run's tokenizer, if its checkpoint lacks it.")] = None,
+    average: Annotated[int, _option("N", "Write the mean of the last N checkpoints.", min=1)] = 1,
     _: Plugins = None,
 ) -> None:
     """Write weights for Transformers, Megatron or PEFT."""
     from ..engine.export.export import export
 
-    checkpoint = export(source, out_dir, format, dtype, say, tokenizer)
-    show(f"Exported step {checkpoint.step} from {checkpoint.path} to {out_dir}")
+    show(f"Exported {export(source, out_dir, format, dtype, say, tokenizer, average)} to {out_dir}")
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], _path("RUN...", "Runs' folders, or folders that hold runs.")], _: Plugins = None
+) -> None:
+    """Show runs side by side, with the keys in which they differ."""
+    from .compare import compare
+
+    compare(runs)
 
 
 @app.command()

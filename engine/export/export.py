@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,13 +18,25 @@ from ..checkpoint.reader import Checkpoint, glance_at, open_checkpoint
 from ..watch.divergence import check_not_diverging, divergence_warnings
 from ..weights.base import Base, Opener, run_config
 from ..weights.megatron import check_megatron_has
+from .average import last_checkpoints, open_earlier
 from .hf import write_hf
 from .megatron import write_megatron
 from .peft import write_peft
 from .tokenizer import write_tokenizer
-from .weights import DTYPES, ExportedWeights, Merged, run_dtype
+from .weights import DTYPES, ExportedWeights, JoinedAdapters, Merged, run_dtype
 
 _FORMATS = ("hf", "hf-fused", "megatron", "peft")
+
+
+class Exported(NamedTuple):
+    path: Path  # This and the step are those of the newest checkpoint that went in.
+    step: int
+    earlier_steps: list[int]
+
+    def __str__(self) -> str:
+        if not self.earlier_steps:
+            return f"step {self.step} from {self.path}"
+        return f"the mean of steps {', '.join(map(str, self.earlier_steps))} and {self.step} from {self.path.parent}"
 
 
 def export(
@@ -33,8 +46,11 @@ def export(
     dtype: str | None,
     note: Callable[[str], None],
     tokenizer: str | None = None,
-) -> Checkpoint:
-    """`out_dir` appears whole or not at all. Returns the checkpoint that was exported."""
+    average: int = 1,
+) -> Exported:
+    """Writes the mean of the last `average` checkpoints up to `source`. `out_dir` appears whole or not at all."""
+    if average < 1:
+        raise Refusal(f"--average {average} is no number of checkpoints; give 2 or more, or leave it out")
     if (format := format.lower()) not in _FORMATS:
         raise Refusal(f"--format {format} is unknown; use hf, hf-fused, megatron or peft")
     if dtype is not None and dtype.lower() not in DTYPES:
@@ -45,11 +61,14 @@ def export(
         with ExitStack() as pins:
             open_pinned = partial(_open_pinned, pins=pins, note=note)
             check_format(format, source)
+            for path in last_checkpoints(source, average) if average > 1 else ():
+                pins.enter_context(pinned(path, "an export"))  # The run may save while its newest is verified.
             checkpoint = open_pinned(str(source))
             check_not_diverging(checkpoint.state, checkpoint.path, source)
             for warning in divergence_warnings(checkpoint.state, checkpoint.path):
                 note(warning)
-            weights = _weights(checkpoint, format, DTYPES[dtype.lower()] if dtype else None, open_pinned)
+            earlier = open_earlier(checkpoint, average, open_pinned, note) if average > 1 else []
+            weights = _weights(checkpoint, earlier, format, DTYPES[dtype.lower()] if dtype else None, open_pinned)
             with _whole_or_absent(target, out_dir) as folder:
                 token_ids = write_tokenizer(checkpoint, folder, note, tokenizer)
                 if format in ("hf", "hf-fused"):
@@ -61,7 +80,7 @@ def export(
                     write_peft(weights, base, folder, target, token_ids, note)
     except OSError as error:
         raise Failure(f"{out_dir} could not be written: {error.strerror or error}; check its disk") from error
-    return checkpoint
+    return Exported(checkpoint.path, checkpoint.step, [each.step for each in earlier])
 
 
 def check_format(format: str, source: Path) -> None:
@@ -104,11 +123,15 @@ def _check_free(target: Path, as_given: Path) -> None:
         raise Refusal(f"{as_given} is a mount point or the working directory, which must stay; name a folder in it")
 
 
-def _weights(checkpoint: Checkpoint, format: str, dtype: torch.dtype | None, open_base: Opener) -> ExportedWeights:
+def _weights(
+    checkpoint: Checkpoint, earlier: list[Checkpoint], format: str, dtype: torch.dtype | None, open_base: Opener
+) -> ExportedWeights:
     config = run_config(checkpoint)
     if format == "peft" and not config.lora.rank:
         raise Refusal(f"--format peft is for adapters, and {checkpoint.path} has lora.rank=0; use hf or megatron")
-    if format == "peft" or not config.lora.rank:
-        return ExportedWeights(checkpoint, dtype or run_dtype(checkpoint))
+    if format == "peft":
+        return JoinedAdapters(checkpoint, dtype or run_dtype(checkpoint), earlier)
+    if not config.lora.rank:
+        return ExportedWeights(checkpoint, dtype or run_dtype(checkpoint), earlier)
     # An update is often smaller than the step from a weight to its neighbour in bf16, which would round it away.
-    return Merged(checkpoint, dtype or torch.float32, Base.of(config, open_base, adapters=checkpoint))
+    return Merged(checkpoint, dtype or torch.float32, Base.of(config, open_base, adapters=checkpoint), earlier)

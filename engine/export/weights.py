@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self, TypeVar
 
 import torch
@@ -28,10 +28,10 @@ T = TypeVar("T")
 
 
 class ExportedWeights:
-    """What was trained: the whole model, or its adapters."""
+    """What was trained: the whole model, or its adapters. With `earlier` checkpoints, it is the mean of them all."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-        self.checkpoint, self.dtype = checkpoint, dtype
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, earlier: Sequence[Checkpoint] = ()) -> None:
+        self.checkpoint, self.dtype, self._averaged = checkpoint, dtype, (*earlier, checkpoint)
         self.config = config = run_config(checkpoint)
         # It is as the run computed it, which for `dynamic` RoPE depends on the run's length.
         fields = config.model.model_dump(include=set(config.model.family_keys))
@@ -68,10 +68,7 @@ class ExportedWeights:
     def read(self, name: str, box: Box) -> torch.Tensor:
         values = torch.zeros(len(box[0]), device="cpu") if name in self._zeros else self._values(name, box)
         if not (largest := values.abs().max()).isfinite():
-            raise Refusal(
-                f"{name} in {self.checkpoint.path} holds {largest}, so the model computes nothing; "
-                "export an earlier one of those that `ithaca checkpoints RUN_DIR` lists"
-            )
+            raise _not_finite(name, self.checkpoint, largest)
         if largest > torch.finfo(self.dtype_of(name)).max:
             kind, wider = ("fp16", "bf16") if self.dtype == torch.float16 else ("bf16", "fp32")
             raise Refusal(f"{name} has a value of {largest:.6g}, which is beyond {kind}; use --dtype {wider}")
@@ -79,19 +76,42 @@ class ExportedWeights:
 
     def _values(self, name: str, box: Box) -> torch.Tensor:
         """Reads the box in fp32."""
-        return self._trained(name, box)
+        if len(self._averaged) == 1:
+            return _trained(self.checkpoint, name, box)
+        total = torch.zeros([len(span) for span in box], dtype=torch.float64, device="cpu")
+        for checkpoint in self._averaged:
+            total += _trained(checkpoint, name, box)
+        return total.div_(len(self._averaged)).float()
 
-    def _trained(self, name: str, box: Box) -> torch.Tensor:
-        key = f"weights/{name}"
-        self.checkpoint.load({key: (piece := room_for(box, self.checkpoint.shapes[key]))})
-        return piece.data
+
+class JoinedAdapters(ExportedWeights):
+    """The mean of several adapters' updates, as one adapter. The mean of A times the mean of B would not be that.
+
+    Joined along the rank, they multiply to the sum of the updates, and `alpha` over the higher rank makes it the mean.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, earlier: Sequence[Checkpoint]) -> None:
+        super().__init__(checkpoint, dtype, earlier)
+        self._rank = self.config.lora.rank
+        self.config.lora = self.config.lora.model_copy(update={"rank": self._rank * len(self._averaged)})
+        self.shapes = self.config.trained_shapes()
+
+    def _values(self, name: str, box: Box) -> torch.Tensor:
+        axis, parts = len(box) - (2 if ".lora_A." in name else 1), []
+        for number, checkpoint in enumerate(self._averaged):
+            first = number * self._rank
+            if own := range(max(0, box[axis].start - first), min(self._rank, box[axis].stop - first)):
+                parts.append(_trained(checkpoint, name, (*box[:axis], own, *box[axis + 1 :])))
+        return torch.cat(parts, axis)
 
 
 class Frozen(ExportedWeights):
     """The base of a checkpoint's adapters, as the run held it."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, base: Base) -> None:
-        super().__init__(checkpoint, dtype)
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, base: Base, earlier: Sequence[Checkpoint] = ()
+    ) -> None:
+        super().__init__(checkpoint, dtype, earlier)
         identify_base(base, checkpoint, Team())
         self.shapes = self.architecture.parameter_shapes()
         self._base, self._base_dtype = base, run_dtype(checkpoint)
@@ -121,9 +141,26 @@ class Merged(Frozen):
         if f"weights/{a_name}" not in self.checkpoint.shapes:
             return values
         *experts, rows, columns = box
-        a = self._trained(a_name, (*experts, range(lora.rank), columns))
-        b = self._trained(b_name, (*experts, rows, range(lora.rank)))
-        return (values.baddbmm_ if experts else values.addmm_)(b, a, alpha=lora.alpha / lora.rank)
+        for checkpoint in self._averaged:  # It is the updates that are averaged, and not their factors.
+            a = _trained(checkpoint, a_name, (*experts, range(lora.rank), columns))
+            b = _trained(checkpoint, b_name, (*experts, rows, range(lora.rank)))
+            (values.baddbmm_ if experts else values.addmm_)(b, a, alpha=lora.alpha / lora.rank / len(self._averaged))
+        return values
+
+
+def _trained(checkpoint: Checkpoint, name: str, box: Box) -> torch.Tensor:
+    key = f"weights/{name}"
+    checkpoint.load({key: (piece := room_for(box, checkpoint.shapes[key]))})
+    if not (extremes := torch.stack(piece.data.aminmax())).isfinite().all():
+        raise _not_finite(name, checkpoint, extremes.abs().max())
+    return piece.data
+
+
+def _not_finite(name: str, checkpoint: Checkpoint, value: torch.Tensor) -> Refusal:
+    return Refusal(
+        f"{name} in {checkpoint.path} holds {value}, so the model computes nothing; "
+        "export an earlier one of those that `ithaca checkpoints RUN_DIR` lists"
+    )
 
 
 def run_dtype(checkpoint: Checkpoint) -> torch.dtype:

@@ -81,7 +81,7 @@ class Display:
         if metrics.get("mfu") is not None:
             speed.append(f"MFU {metrics['mfu']:.0%}")
         load = [f"expert load {metrics['experts/load']:.1f}×"] if "experts/load" in metrics else []
-        rest = [*load, *speed, f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB", f"{_duration(left_s)} left"]
+        rest = [*load, *speed, f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB", f"{duration(left_s)} left"]
         if self._console:
             self._draw(self._console, step, count, "  ".join([loss, *rest]))
         else:
@@ -121,7 +121,7 @@ class Display:
         self._bar.update(self._bar.task_ids[0], description=count, completed=step, figures=figures)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours // 24}d {hours % 24}h" if hours >= 24 else f"{hours}:{minutes:02}:{seconds:02}"

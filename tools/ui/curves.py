@@ -15,7 +15,7 @@ import pyarrow.json
 
 from ...engine.watch.metrics_file import check_encoding, parse_row
 
-KEYS = ("loss", "grad_norm", "tokens_per_s", "mfu", "peak_memory_bytes", "valid_loss")
+KEYS = ("loss", "grad_norm", "tokens_per_s", "mfu", "peak_memory_bytes", "valid_loss", "tokens", "step_s")
 KEYS += ("experts/load", "experts/worst_rank_share", "experts/dead")
 FLAGS = ("restart", "skipped")
 BUCKETS = 600  # A chart is about so many pixels wide.
@@ -33,14 +33,14 @@ pa.array([0]).to_numpy()  # The first call imports pandas, if it is installed: b
 
 class Curves:
     def __init__(self) -> None:
-        self._curves: ByKey = {}
+        self.by_key: ByKey = {}
         self._end, self._last_bytes, self._lock = 0, b"", threading.Lock()
 
     def update(self, file: BinaryIO) -> None:
         fd = file.fileno()
         with self._lock:
             if os.pread(fd, len(self._last_bytes), self._end - len(self._last_bytes)) != self._last_bytes:
-                self._curves, self._end = {}, 0  # A resume has cut the file back, and it may have grown again.
+                self.by_key, self._end = {}, 0  # A resume has cut the file back, and it may have grown again.
             check_encoding(file)
             end = max(self._end, _end_of_rows(fd))
             last_bytes = os.pread(fd, min(end, 4096), max(0, end - 4096))
@@ -49,13 +49,13 @@ class Curves:
             if end > self._end:
                 with ThreadPoolExecutor(THREADS) as pool:
                     parts = pool.map(lambda cut: _parse(os.pread(fd, cut[1] - cut[0], cut[0])), pairwise(cuts))
-                    self._curves = _joined([self._curves, *parts])
+                    self.by_key = _joined([self.by_key, *parts])
             self._end, self._last_bytes = end, last_bytes
 
     def thinned(self, first: float, last: float) -> dict[str, list[list[float]]]:
         """Returns each curve's steps and values, from just before `first` to just after `last`."""
         found = {}
-        for key, (steps, values) in self._curves.items():
+        for key, (steps, values) in self.by_key.items():
             start, stop = max(0, int(np.searchsorted(steps, first)) - 1), np.searchsorted(steps, last, "right") + 1
             kept = start + _extremes(values[start:stop])
             found[key] = [steps[kept].tolist(), [float(f"{value:.7g}") for value in values[kept].tolist()]]

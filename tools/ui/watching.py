@@ -60,7 +60,7 @@ class Watching:
 
 
 def _summary(name: str, run: RunState) -> dict[str, Any]:
-    numbers = {key: as_number(run.last_row.get(key)) for key in (*KEYS, "tokens", "step_s")}
+    numbers = {key: as_number(run.last_row.get(key)) for key in KEYS}
     return {
         "name": name,
         "state": run.state,
