@@ -24,16 +24,12 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     if (folder / "config.yaml").is_file() and not (folder / MANIFEST).exists():  # It is a run, which may have moved.
         source, overrides = str(folder / "config.yaml"), [f"run.dir={json.dumps(str(folder))}", *overrides]
     config = inherit(load_config(source, overrides)).config
-    if step > config.train.steps:
-        say(f"warning: the run ends before step {step}, at train.steps={config.train.steps}.")
     own = glance_at(config.run.dir) if has_saved(config.run.dir) else None
     start = Start(ResumeSource.find(config, own, glance_at))
-    data, batch = start.samples(), config.train.global_batch
-    if step <= start.done_steps:
-        indices = _recorded(config.run.dir, config.data.seq_len, step)
-    else:
-        end = data.first + (step - start.done_steps) * batch
-        indices = range(end - batch, end)
+    if step > start.timetable.steps:
+        say(f"warning: the run ends before step {step}, at train.steps={start.timetable.steps}.")
+    data, is_past = start.samples(), step <= start.done_steps
+    indices = _recorded(config.run.dir, config.data.seq_len, step) if is_past else start.timetable.samples_of(step)
     for i in indices:
         show(f"sample {data.number(i)}")
         for span in data.documents(i):

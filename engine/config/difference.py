@@ -12,6 +12,7 @@ from .schema import Config
 # The loader derives the first two from where a key was written. The others only start a job, and a checkpoint of
 # format 1 may hold secrets in them.
 _PASSED_OVER = {"model.override", "model.inherit", "slurm.environment", "slurm.environment_file", "slurm.directives"}
+_ONCE_IN_STEPS = ("train.tokens", "optimizer.warmup_tokens")  # A checkpoint of format 1 has only their twins.
 # A requeued job may differ in these, since they say where and how it runs.
 _PLACEMENT = ("parallel.", "memory.", "kernels.", "slurm.", "run.", "data.balance", "checkpoint.background")
 _PLACEMENT += ("train.micro_batch", "train.dtype", "train.device", "train.compile", "train.deterministic")
@@ -29,7 +30,7 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
         if (
             key in _PASSED_OVER
             or (key == "lora.targets" and not new.get("rank"))
-            or (name not in old and after == _default(key))
+            or (name not in old and (after == _default(key) or key in _ONCE_IN_STEPS))
         ):
             continue
         if isinstance(before, dict) and isinstance(after, dict):

@@ -54,6 +54,7 @@ _PATHS = {
 _OTHER_NAMES = {
     "learning_rate": "lr",
     "batch_size": "global_batch",
+    "rampup_batch_size": "batch_schedule",
     "max_steps": "steps",
     "max_grad_norm": "clip_grad",
     "num_layers": "num_hidden_layers",
@@ -158,6 +159,8 @@ def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
     if get_origin(annotation) in _LISTS and not isinstance(value, bool | float):  # One item needs no brackets.
         return [] if value is None else [typed(value, accepts.items[0], key, origin)]
     if isinstance(value, Mapping):
+        if key == "train.batch_schedule":  # Its keys are numbers too.
+            value = {typed(name, int, key, origin): entry for name, entry in value.items()}
         if accepts.entry is not None:
             return {str(name): typed(entry, accepts.entry, f"{key}.{name}", origin) for name, entry in value.items()}
         if not accepts.section:

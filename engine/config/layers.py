@@ -22,7 +22,7 @@ from ...parallel_state.textfiles import read_text
 from .keys import at_line, shown, typed_section
 from .own_folder import in_its_own_folder
 from .revisions import keep_commits
-from .schema import IN_TOKENS, Config, ModelConfig, OptimizerConfig
+from .schema import TWINS, Config, ModelConfig, OptimizerConfig
 from .yaml_reader import MAX_DEPTH, Plain, read_yaml
 
 MAX_BYTES = 2**23
@@ -220,14 +220,13 @@ def _parse_override(override: str, origin: str) -> dict[str, Any]:
 
 def _drop_replaced(earlier: dict[str, Any], layer: ConfigLayer) -> None:
     """Takes out of `earlier` what `layer` replaces under another name."""
-    for (section, tokens), twin in IN_TOKENS.items():
-        if twin in layer.values.get(section, {}):
-            if layer.get(section, tokens) is not None:
-                raise Refusal(
-                    f"{layer.origins[f'{section}.{tokens}']}: {section}.{tokens}={shown(layer.get(section, tokens))} "
-                    f"and {section}.{twin}={shown(layer.get(section, twin))} set the same thing; keep one"
-                )
-            earlier.get(section, {}).pop(tokens, None)  # The reverse needs nothing: the schema lets tokens win.
+    for section, twins in TWINS:
+        given = [name for name in reversed(twins) if layer.get(section, name) is not None]
+        if len(given) > 1:
+            one, other = (f"{section}.{name}={shown(layer.get(section, name))}" for name in given[:2])
+            raise Refusal(f"{layer.origins[f'{section}.{given[0]}']}: {one} and {other} set the same thing; keep one")
+        for name in twins[1:] if given else ():  # The first gives way by itself.
+            earlier.get(section, {}).pop(name, None)
 
     for name, section in ("model", ModelConfig), ("optimizer", OptimizerConfig):
         old, new = earlier.get(name, {}), layer.values.get(name, {})

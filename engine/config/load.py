@@ -17,7 +17,7 @@ from .keys import local_paths, needs_quotes, shown
 from .layers import Stack, find, preset_names
 from .messages import explain
 from .precedence import precedence
-from .schema import Config
+from .schema import TWINS, Config
 
 __all__ = ["config_from_dict", "dump_config", "load_config", "preset_names"]
 
@@ -65,6 +65,9 @@ def config_from_dict(data: dict[str, Any]) -> Config:
 def dump_config(config: Config) -> str:
     """Returns YAML that loads to the same run with no other file and no network."""
     values = config.model_dump(mode="json")
+    for section, (derived, *others) in TWINS:
+        if any(values[section].get(name) is not None for name in others):
+            del values[section][derived]
     for key in "train", "valid":
         # A plugin's key may be null and have another default.
         given = [
@@ -100,7 +103,7 @@ def _checked(stack: Stack, name: str) -> Config:
             f"{stack.origin('model.init')}: model.init=pretrained takes the weights of model.hf, which is not set; "
             "set it to a Hugging Face folder or hub id"
         )
-    if config.kernels.adam != "torch" and config.optimizer.name != "adamw":
+    if config.kernels.adam != "torch" and not config.optimizer.uses_adamw:
         raise Refusal(
             f"{stack.origin('kernels.adam')}: kernels.adam={config.kernels.adam} has no effect with "
             f"optimizer.name={config.optimizer.name}; remove it"
@@ -112,6 +115,8 @@ def _checked(stack: Stack, name: str) -> Config:
         )
     for name, problem in config.moe.problems(config.model, frozen=bool(config.lora.rank)):
         raise Refusal(f"{stack.origin(f'moe.{name}')}: moe.{name}={getattr(config.moe, name)} {problem}; remove it")
+    for name, problem in config.optimizer.problems(config.model.spec, config.lora.adapters, config.data.seq_len):
+        raise Refusal(f"{stack.origin(f'optimizer.{name}') or stack.origin('optimizer.name')}: {problem}")
     _reset_idle_keys(config, stack)
     return config
 

@@ -18,6 +18,7 @@ _EXPECTED = {
     "string": "text",
     "list": "a list",
     "tuple": "a list",
+    "dict": "`key: value` pairs",
     "enum": "{expected}",
     "model": "a section of keys",
     "literal": "{expected}",

@@ -23,3 +23,4 @@ def _with_suffix(units: dict[str, int]) -> BeforeValidator:
 # As people speak: a 128K context and a 4M batch are powers of two, a 15T-token budget is a power of ten.
 Length = Annotated[int, _with_suffix({"K": 2**10, "M": 2**20}), Field(gt=0, le=2**30)]
 Count = Annotated[int, _with_suffix({"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}), Field(ge=0, lt=2**63)]
+PositiveCount = Annotated[Count, Field(gt=0)]

@@ -22,7 +22,7 @@ class OptimizerConfig(OpenSettings, Optimizer, Schedule):
     """After the warm-up: `constant`, `linear`, `cosine`, `wsd`, which holds the peak and then falls, or a plugin's."""
     warmup_steps: Count = 100
     """Step t of the warm-up uses `lr × t / warmup_steps`."""
-    warmup_tokens: Count | None = Field(default=None, exclude=True)
+    warmup_tokens: Count | None = None
     """The warm-up in tokens instead of `warmup_steps`, rounded up to whole steps."""
     min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """The last step's rate as a share of `lr`, for the schedules that fall."""
@@ -35,9 +35,9 @@ class OptimizerConfig(OpenSettings, Optimizer, Schedule):
     divergence_steps: Count = 100
     """A runaway loss stops the run after this many steps, and a dead gradient after a tenth of them. 0 is never."""
 
-    def rate(self, step: int, total_steps: int) -> float:
-        """Returns the rate of `step`, counted from 1. It peaks on the warm-up's last step."""
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
-        height = self.height(step, self.warmup_steps, total_steps)
+    def rate(self, done: int, total: int, warmup: int) -> float:
+        """Returns the rate of the step that ends at `done`. The three have one unit, which is steps or tokens."""
+        if done <= warmup:
+            return self.lr * done / warmup
+        height = self.height(done, warmup, total)
         return self.lr if height == 1 else self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * height)

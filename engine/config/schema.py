@@ -1,6 +1,6 @@
 """The config's sections. Their docstrings are the reference in `docs/config.md`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -27,13 +27,14 @@ from ...parallel_state.layout import Layout
 from .data import DataConfig
 from .loss import LossConfig
 from .moe import MoeConfig
-from .numbers import Count, Length
+from .numbers import Count, Length, PositiveCount
 from .optimizer import OptimizerConfig
 from .sets import with_sorted_sets
 from .slurm import SlurmConfig
+from .timetable import Timetable
+from .train import TrainConfig, sequences_in
 
 Layers = NonNegativeInt | Literal["all"]
-PositiveCount = Annotated[Count, Field(gt=0)]
 MINUTES = 25.0  # With the step under way and the write, saving this often puts about half an hour at risk.
 
 
@@ -97,33 +98,6 @@ class ParallelConfig(Settings):
 
     def layout(self, world_size: int) -> Layout:
         return Layout.for_world(world_size, **self.model_dump(include={"tp", "sp", "ring", "pp", "ep", "replicas"}))
-
-
-class TrainConfig(Settings):
-    """The budget, the batch and the arithmetic."""
-
-    steps: PositiveCount = 1000
-    """Optimizer steps."""
-    tokens: PositiveCount | None = Field(default=None, exclude=True)
-    """The budget in tokens instead of `steps`, rounded up to whole steps. `20B` is 20 × 10⁹."""
-    global_batch: int = Field(default=8, gt=0, le=2**20)
-    """Sequences in a step, on all ranks together."""
-    global_batch_tokens: Length | None = Field(default=None, exclude=True)
-    """The batch in tokens instead of `global_batch`: a multiple of `data.seq_len`. `4M` is 4,194,304."""
-    micro_batch: PositiveInt = 1
-    """Sequences in one forward pass."""
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    """Decides the random weights and the order of the data."""
-    dtype: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 where the device computes it natively. Master weights and their state are fp32."""
-    device: Literal["auto", "cuda", "cpu"] = "auto"
-    """`auto` is a GPU if torch sees one."""
-    compile: bool | Literal["auto"] = "auto"
-    """`torch.compile` for each block and the loss. `auto` compiles on a GPU."""
-    deterministic: bool = False
-    """Use only kernels that give the same bits each time. It costs speed on a GPU and nothing on a CPU."""
-    z_loss: NonNegativeFloat = 0.0
-    """Adds this times the mean squared log-sum-exp of the logits to what is minimised."""
 
 
 class MemoryConfig(Settings):
@@ -292,6 +266,8 @@ class LogConfig(Settings):
 
     every: PositiveInt = 10
     """Steps between plain lines, when the output is not a terminal."""
+    layers_every: Count = 0
+    """Steps between statistics by layer and training losses by source. Then a skipped step has them too. 0 is off."""
     tensorboard: bool = False
     """Write events under `run.dir`."""
     wandb: Annotated[
@@ -300,12 +276,12 @@ class LogConfig(Settings):
     """`true`, or the settings below."""
 
 
-# A key in tokens, and the key in steps or sequences that it replaces.
-IN_TOKENS = {
-    ("train", "tokens"): "steps",
-    ("train", "global_batch_tokens"): "global_batch",
-    ("optimizer", "warmup_tokens"): "warmup_steps",
-}
+# Keys that set the same thing. The first, in steps or sequences, follows from any of the others.
+TWINS = [
+    ("train", ("steps", "tokens")),
+    ("train", ("global_batch", "global_batch_tokens", "batch_schedule")),
+    ("optimizer", ("warmup_steps", "warmup_tokens")),
+]
 
 
 class TokenizerSource(NamedTuple):
@@ -349,6 +325,9 @@ class Config(Settings):
     @property
     def step_tokens(self) -> int:
         return self.train.global_batch * self.data.seq_len
+
+    def timetable(self, past: Sequence[Sequence[int]] = ()) -> Timetable:
+        return Timetable(self.train, self.optimizer, self.data.seq_len, past)
 
     @property
     def last_step(self) -> int:
@@ -395,16 +374,11 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _count_in_steps(self) -> Self:
-        if tokens := self.train.global_batch_tokens:
-            length = self.data.seq_len
-            if tokens % length:
-                raise ValueError(
-                    f"train.global_batch_tokens={tokens} is not a multiple of data.seq_len={length}; "
-                    f"the nearest is {max(1, round(tokens / length)) * length}"
-                )
-            self.train.global_batch = tokens // length
-        if self.train.tokens:
-            self.train.steps = -(-self.train.tokens // self.step_tokens)
-        if self.optimizer.warmup_tokens is not None:
-            self.optimizer.warmup_steps = -(-self.optimizer.warmup_tokens // self.step_tokens)
+        """With a ramp, `train.global_batch` is its largest batch, for which the plan is made."""
+        train, length = self.train, self.data.seq_len
+        if train.global_batch_tokens:
+            train.global_batch = sequences_in(train.global_batch_tokens, length, "global_batch_tokens")
+        timetable = self.timetable()
+        train.global_batch = max(size for _, size in timetable.phases)
+        train.steps, self.optimizer.warmup_steps = timetable.steps, timetable.warmup_steps
         return self

@@ -162,7 +162,7 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
                 "with a folder or glob."
             )
     if data.megatron_order:
-        state.megatron_samples = state.megatron_samples or config.train.steps * config.train.global_batch
+        state.megatron_samples = state.megatron_samples or config.timetable().samples_after(config.train.steps)
         blend = MegatronBlend(data, seed, corpora, state.megatron_samples)
         start, (stream,), notes = take_over(data, seed, state, [blend], [None], new_stage)
         return Samples(sources, start, {stream: blend}, data.skip_samples, notes)

@@ -16,7 +16,7 @@ def cut_to_fit(config: Config, layout: Layout, capacity: int) -> tuple[Config, l
     """Cuts the batch to what shows accumulation, and the depth, experts and length to what one rank holds."""
     small, stages = config.model_copy(deep=True), layout.pp * config.parallel.pp_interleave
     enough = layout.size("replicas", "dp") * BatchShape.of(config, layout).rows * max(2, layout.pp)
-    small.train.global_batch = min(config.train.global_batch, enough)
+    small.train.global_batch, small.train.batch_schedule = min(config.train.global_batch, enough), None
     model, kinds = small.model, config.model.layer_types
     if kinds and one_rank_bytes(small) > capacity:  # Both types come first, so that a cut keeps them.
         model.layer_types = kinds = (sorted(set(kinds)) + kinds)[: len(kinds)]

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from ..config.schema import EvalConfig, TrainConfig
+from ..config.schema import EvalConfig
+from ..config.train import TrainConfig
 from ..data.validation import ValidationSamples
 from .loss import Selection, measure_loss
 from .scorer import Scorer

@@ -21,8 +21,12 @@ class AdamW(Optimizer):
     def state_shapes(self, param: Param) -> dict[str, Shape]:
         return {"exp_avg": param.shape, "exp_avg_sq": param.shape}
 
+    @property
+    def uses_adamw(self) -> bool:
+        return type(self).update is Optimizer.update  # A subclass may have a rule of its own.
+
     def update_all(self, shards: list[Shard], step: Step) -> None:
-        if type(self).update is not Optimizer.update:  # A subclass has a rule of its own.
+        if not self.uses_adamw:
             return super().update_all(shards, step)
         from .fused_adamw import KERNELS  # Checking a config needs no torch.
 

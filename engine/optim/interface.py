@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import NonNegativeFloat
 
+from ...models.adapters import Adapters
 from ...models.settings import Registry, Settings
-from ...models.spec import Param, Shape
+from ...models.spec import ModelSpec, Param, Shape
 from ...parallel_state.errors import Refusal
 
 if TYPE_CHECKING:
@@ -70,6 +71,15 @@ class Optimizer(Settings):
             result: object = self.update(shard, step)
             if result is not None and result is not shard.weight:
                 raise Refusal("an optimizer's `update` must change `shard.weight` in place, and not return a new one.")
+
+    @property
+    def uses_adamw(self) -> bool:
+        """Tells whether `kernels.adam` has any effect."""
+        return False
+
+    def problems(self, spec: ModelSpec, adapters: Adapters | None, seq_len: int) -> Iterator[tuple[str, str]]:
+        """Yields each key that cannot work with this model, and a message."""
+        yield from ()
 
     def decay_of(self, param: Param) -> float:
         return 0 if param.role == "vector" else self.weight_decay

@@ -1,4 +1,4 @@
-"""How the learning rate falls. It is a function of the step alone, so that a resume has nothing to rebuild."""
+"""How the learning rate falls. It is a function of how much is done, so that a resume has nothing to rebuild."""
 
 import math
 from abc import abstractmethod

@@ -100,6 +100,17 @@ class Plan:
         return self.config.step_tokens / self.step_s
 
     @property
+    def run_s(self) -> float:
+        """Returns the time of all steps, each at its own batch size."""
+
+        def step_s(batch: int) -> float:
+            keys = {"global_batch": batch, "micro_batch": self.work.shape.rows, "batch_schedule": None}
+            is_planned = batch == self.config.train.global_batch
+            return (self if is_planned else replace(self, config=changed(self.config, train=keys))).step_s
+
+        return sum(len(steps) * step_s(batch) for steps, batch in self.config.timetable().phases)
+
+    @property
     def mfu(self) -> float:
         peak_flops = self.cluster.ranks * self.cluster.hardware.peak_flops(self.config.train.dtype)
         return useful_flops(self.config, self.documents) / self.step_s / peak_flops

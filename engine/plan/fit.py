@@ -29,9 +29,11 @@ class BatchShape:
     tokens: int  # A micro-batch has this many, padding included, before it is split along the sequence.
 
     @classmethod
-    def of(cls, config: Config, layout: Layout) -> "BatchShape":
-        most_rows = -(-config.train.global_batch // layout.size("replicas", "dp"))
-        count = max(-(-most_rows // config.train.micro_batch), layout.pp)  # A pipeline must be filled.
+    def of(cls, config: Config, layout: Layout, batch: int | None = None) -> "BatchShape":
+        """A ramp's smaller `batch` gets no more rows than the largest, for which the memory was planned."""
+        most_rows = -(-(batch or config.train.global_batch) // layout.size("replicas", "dp"))
+        micro_batch = cls.of(config, layout).rows if batch else config.train.micro_batch
+        count = max(-(-most_rows // micro_batch), layout.pp)  # A pipeline must be filled.
         if config.parallel.pp_interleave > 1:
             count += -count % layout.pp
         rows = -(-most_rows // count)
@@ -127,11 +129,16 @@ def check_storable(config: Config, layout: Layout) -> None:
 
 
 def padding_warning(config: Config, layout: Layout) -> str | None:
-    shape = BatchShape.of(config, layout)
-    micro_batches = layout.size("replicas", "dp") * shape.micro_batches
-    padding = 1 - config.step_tokens / (micro_batches * shape.tokens)
-    advice = f"a larger train.global_batch, or one that divides by the {micro_batches} micro-batches of a step"
-    return f"warning: {padding:.0%} of the work is padding; {advice}, would use it" if padding > 0.1 else None
+    phases = config.timetable().phases
+    for steps, batch in phases:
+        shape = BatchShape.of(config, layout, batch)
+        micro_batches = layout.size("replicas", "dp") * shape.micro_batches
+        if (padding := 1 - batch * config.data.seq_len / (micro_batches * shape.tokens)) > 0.1:
+            when = f" in steps {steps[0]:,} to {steps[-1]:,}" * (len(phases) > 1)
+            larger = "batch in train.batch_schedule" if config.train.batch_schedule else "train.global_batch"
+            advice = f"a larger {larger}, or one that divides by the {micro_batches} micro-batches of a step"
+            return f"warning: {padding:.0%} of the work{when} is padding; {advice}, would use it"
+    return None
 
 
 def check_installed(config: Config) -> None:

@@ -77,7 +77,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "step_s": plan.step_s,
         "tokens_per_s": plan.tokens_per_s,
         "mfu": plan.mfu,
-        "days": config.train.steps * plan.step_s / 86400,
+        "days": plan.run_s / 86400,
     }
 
 
@@ -87,6 +87,7 @@ def as_text(plan: Plan) -> str:
     sent = [f"{axis} {size_text(way['bytes'])} ({way['link']})" for axis, way in data["traffic"].items()]
     times = [f"{part} {time / plan.step_s:.0%}" for part, time in plan.seconds.items() if time >= 0.005 * plan.step_s]
     lora, packed = config.lora, ", its linears in NF4" * plan.work.packs
+    at_most = ", the ramp's largest" * bool(config.train.batch_schedule)
     rows = {
         "model": f"{config.model.model_type}, {size_in_words(config.model.spec)}, {config.train.dtype}, "
         + ("compiled" if config.train.compile else "not compiled"),
@@ -95,7 +96,7 @@ def as_text(plan: Plan) -> str:
         "layout": f"{plan.layout} on {cluster.ranks:,} × {cluster.hardware.name}, {cluster.ranks_per_node} in a node"
         + exchange_text(plan),
         "stages": layers_by_rank(config) * (plan.layout.pp > 1),
-        "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step; a rank runs "
+        "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step{at_most}; a rank runs "
         f"{shape.micro_batches} × {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",
         "documents": plan.work.documents.origin,
         "kernels": _kernels_text(plan),

@@ -30,20 +30,21 @@ class StepBatch:
     micro_batches: list[MicroBatch]
     flops: int  # It counts this data-parallel rank's samples, without padding.
     sample_indices: list[list[int]]  # Each micro-batch has a list. Its rows of padding come last, and have no index.
+    shape: BatchShape
 
 
 class Batcher:
-    def __init__(self, config: Config, groups: ProcessGroupManager) -> None:
-        self.shape = BatchShape.of(config, groups.layout)
-        self._data, self._global_batch, self._groups = config.data, config.train.global_batch, groups
+    def __init__(self, config: Config, groups: ProcessGroupManager, batch: int | None = None) -> None:
+        """A ramp has a batcher for each `batch` size."""
+        self.shape = BatchShape.of(config, groups.layout, batch)
+        self._data, self._global_batch, self._groups = config.data, batch or config.train.global_batch, groups
         self._spec, self._token_flops = config.model.spec, token_flops(config.model.spec, config.lora.adapters)
-        self._windows = self._spec.windows
         self._routes = bool(experts_in(self._spec))
         self._costs, self._balances = placement_costs(config), balances(config)
 
     def __call__(self, samples: SampleSource, first: int, count: int | None = None) -> StepBatch:
         """Builds the step whose samples start at index `first`. It may have fewer than `train.global_batch`."""
-        groups, rows = self._groups, self.shape.rows
+        groups, rows, windows = self._groups, self.shape.rows, self._spec.windows
         step = range(first, first + (self._global_batch if count is None else count))
         own = self.deal(samples, step)[groups.index("replicas", "dp")]
         indices = [own[i * rows : (i + 1) * rows] for i in range(self.shape.micro_batches)]
@@ -53,12 +54,10 @@ class Batcher:
             length, real = self._data.seq_len, [*map(sum, attended), *[0] * (rows - len(attended))]
             spans = [range(row * length, row * length + count) for row, count in enumerate(real)]
             micro_batches.append(
-                MicroBatch(
-                    tokens, targets, cu_seqlens, self._windows, groups, self._costs, spans if self._routes else None
-                )
+                MicroBatch(tokens, targets, cu_seqlens, windows, groups, self._costs, spans if self._routes else None)
             )
             lengths += chain(*attended)
-        return StepBatch(micro_batches, self._flops(lengths), indices)
+        return StepBatch(micro_batches, self._flops(lengths), indices, self.shape)
 
     def deal(self, samples: SampleSource, step: range) -> list[list[int]]:
         """Returns each data-parallel rank's samples. All ranks work out the same answer, without talking.

@@ -6,6 +6,7 @@ import torch
 
 from ...models.ffn.experts import experts_in
 from ..config.schema import Config
+from ..config.timetable import Timetable
 from ..plan.estimate import changed
 from ..plan.fit import layers_by_rank
 from ..plan.flops import size_in_words, trained_count
@@ -22,7 +23,7 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def summary(config: Config, runtime: Runtime) -> dict[str, str]:
+def summary(config: Config, runtime: Runtime, timetable: Timetable) -> dict[str, str]:
     model, layout, execution = config.model, runtime.groups.layout, runtime.execution
     shape, steps = BatchShape.of(config, layout), config.train.steps
     own_tokens = shape.tokens // layout.size("ring", "sp", "tp")
@@ -37,12 +38,19 @@ def summary(config: Config, runtime: Runtime) -> dict[str, str]:
         + exchange_text(runtime.plan)
         + stages,
         **({"balance": _balance(config)} if experts_in(model.spec) else {}),
-        "batch": f"{config.train.global_batch} × {config.data.seq_len:,} tokens a step, "
-        f"{steps:,} steps, {steps * config.step_tokens:,} tokens",
+        "batch": f"{_batches(timetable, config.data.seq_len)}, "
+        f"{steps:,} steps, {timetable.tokens_after(steps):,} tokens",
         "a rank": f"{shape.micro_batches} × {own_tokens:,} tokens a step, as micro-batches",
         "kernels": f"{runtime.dtype}, {'compiled' if execution.compile else 'not compiled'}, {runtime.backends}",
         "memory": f"{mode}: {', '.join(_memory(runtime))}",
     }
+
+
+def _batches(timetable: Timetable, seq_len: int) -> str:
+    (_, first), *later = timetable.phases
+    changes = [f"{batch} from step {steps[0]:,}" for steps, batch in later]
+    shown = changes if len(changes) < 5 else [*changes[:2], "...", changes[-1]]
+    return f"{first} × {seq_len:,} tokens a step" + f" ({', '.join(shown)})" * bool(shown)
 
 
 def _balance(config: Config) -> str:

@@ -64,7 +64,7 @@ class Trainer(ShardedModel):
         balance = StepBalance(token_weight, self.balancer.last_loads)
         micro_batches = [micro.to(device, loss_weight, balance) for micro in batch.micro_batches]
         with backward_in_this_thread(), self.sharding.step(len(micro_batches)):
-            self._passes.run(micro_batches)
+            self._passes.run(micro_batches, batch.shape)
         self.gradients.complete()
 
         zero = torch.zeros((), dtype=torch.float64, device=device)

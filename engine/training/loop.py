@@ -40,14 +40,14 @@ def steps(run: RunState) -> Generator[Metrics, None, None]:
 def _take_step(run: RunState, step: int) -> Metrics:
     if step < run.last_step:  # The last save holds nothing up.
         run.store.look_ahead(step, run.trainer.state_pieces)
-    batch, anchors = run.next_batch()
+    batch, anchors = run.next_batch(step)
     totals = run.trainer.compute_gradients(batch, run.report)
     reported = Report(*totals.highest)
     if not reported.fault:
         totals = run.hook_gradients(step, totals)
     if reported.fault or run.hooks.agreed.failed:  # Some rank's gradients may be wrong, so this step does not count.
         save_and_raise_fault(run, step - 1)
-    lr = run.config.optimizer.rate(step, run.config.train.steps)
+    lr = run.timetable.rate(step)
     observe_loss(run, step, totals, lr)
     run.accept(step, anchors)
     if skip_reason := run.guard.skip_reason(totals.loss, totals.grad_norm):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
@@ -12,6 +12,8 @@ from ..checkpoint.team import Team
 from ..config.difference import changed_line, differences
 from ..config.optimizer import OptimizerConfig
 from ..config.schema import Config
+from ..config.timetable import Timetable
+from ..config.train import TrainConfig
 from ..data import Samples, open_samples, open_validation
 from ..evaluation.validation import Validation
 from ..optim.schedules import SCHEDULES
@@ -26,17 +28,18 @@ from .run_folder import check_start
 
 JUMP = 1.1  # A rate that changes by a larger factor at a resume is shown.
 # With another value of one of these, the same weights have another loss.
-_LOSS_KEYS = ("model.", "data.train", "data.chat", "data.document_mask", "train.global_batch")
+_LOSS_KEYS = ("model.", "data.train", "data.chat", "data.document_mask", "train.global_batch", "train.batch_schedule")
 
 
 class SavedState(BaseModel):
-    """What a checkpoint stores beside its tensors, step and config. The schedule follows from the last two."""
+    """What a checkpoint stores beside its tensors, step and config."""
 
     dtype: str
     updates: NonNegativeInt  # The optimizer's count lacks the skipped steps, and may include earlier stages.
     recent_norms: list[float]
     skipped_in_a_row: NonNegativeInt
     data: dict[str, Any]
+    batches: list[tuple[PositiveInt, PositiveInt]] = []  # They are `Timetable.marks_until` this step.
     model: dict[str, Any] | None = None  # It is a `ModelRecord`.
     monitor: LossMonitor | None = None
     expert_loads: dict[str, list[NonNegativeInt]] = {}  # By layer, they are those of the last update.
@@ -60,6 +63,10 @@ class Start:
         self.source, self._config, self._checkpoint = source, source.config, source.checkpoint
         self.resumed = source.checkpoint if source.resumes else None  # It is the run's own checkpoint.
         self.done_steps = self.resumed.step if self.resumed else 0
+        config, past = self._config, _batches_until(self.resumed) if self.resumed else []
+        self.timetable = config.timetable(past)
+        # After another batch size, the same tokens are other steps.
+        config.train.steps, config.optimizer.warmup_steps = self.timetable.steps, self.timetable.warmup_steps
 
     def samples(self) -> Samples:
         """Opens the training data where it stood. The checks that an evaluation does without are made here too."""
@@ -70,9 +77,7 @@ class Start:
             _check_optimizer(config.optimizer.name, self._checkpoint)
         earlier = self._carried("data")
         samples = open_samples(config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumed)
-        if self.resumed:
-            _check_budgets(config, self.resumed, samples.first * config.data.seq_len)
-        elif samples.sources.has_conversations or config.lora.rank:
+        if not self.resumed and (samples.sources.has_conversations or config.lora.rank):
             check_init_is_chosen(config.model, "tune")
         return samples
 
@@ -118,13 +123,16 @@ class Start:
     def notes(self, samples: Samples, validation: Validation) -> list[str]:
         """Returns what the run says of its data, its config and its schedule before the first step."""
         steps, warm_up = self._config.train.steps, self._config.optimizer.warmup_steps
-        planned = samples.first + (steps - self.done_steps) * self._config.train.global_batch
+        planned = self.timetable.samples_after(steps)
         notes = [*dict.fromkeys([*samples.describe(planned), *validation.describe()]), *self.changes()]
         if warm_up > steps:
             notes.append(
                 f"warning: the warm-up of {warm_up:,} steps is longer than the run's {steps:,}, so the rate reaches "
                 f"only {steps / warm_up:.1%} of optimizer.lr and never decays; lower optimizer.warmup_steps"
             )
+        last_start = self.timetable.tokens_after(steps - 1)
+        if late := [start for start in self._config.train.batch_schedule or () if start > last_start]:
+            notes.append(f"warning: the run ends before train.batch_schedule's entry at {late[0]:,} tokens")
         return notes
 
     def changes(self) -> list[str]:
@@ -134,7 +142,7 @@ class Start:
         warnings = divergence_warnings(checkpoint.state, checkpoint.path)
         if not self.resumed:
             return warnings
-        if jump := _rate_jump(self._config, checkpoint):
+        if jump := _rate_jump(self._config, self.timetable, checkpoint):
             warnings.append(jump)
         return [
             changed_line(key, old, new)
@@ -160,40 +168,27 @@ def _check_optimizer(name: str, checkpoint: Checkpoint) -> None:
         )
 
 
-def _check_budgets(config: Config, checkpoint: Checkpoint, tokens_done: int) -> None:
-    """Tokens were turned into steps as if every step had had this batch size."""
-    if tokens_done == checkpoint.step * config.step_tokens:
-        return
-
-    def step_at(tokens: int) -> int:
-        if tokens <= tokens_done:
-            return -(-tokens * checkpoint.step // tokens_done)
-        return checkpoint.step - (tokens_done - tokens) // config.step_tokens
-
-    budgets = {"train.steps": config.train.tokens, "optimizer.warmup_steps": config.optimizer.warmup_tokens}
-    if in_steps := [f"{key}={step_at(tokens)}" for key, tokens in budgets.items() if tokens]:
-        last_batch = checkpoint.config["train"].get("global_batch", 0)
-        had_one_size = tokens_done == checkpoint.step * last_batch * config.data.seq_len
-        advice = "Set the batch size back, or give" if had_one_size else "Give"
-        raise Refusal(
-            f"train.tokens and optimizer.warmup_tokens hold for one batch size, but {checkpoint.path} took "
-            f"{tokens_done:,} tokens in {checkpoint.step:,} steps, and a step now has {config.step_tokens:,}. "
-            f"{advice} the same amounts in steps: {' '.join(in_steps)}"
-        )
+def _batches_until(checkpoint: Checkpoint) -> list[tuple[int, int]]:
+    """A checkpoint of format 1 knows only the sum of its batches."""
+    state = SavedState.of(checkpoint)
+    return state.batches or [(checkpoint.step, samples) for samples in [state.data.get("consumed")] if samples]
 
 
-def _rate_jump(config: Config, checkpoint: Checkpoint) -> str | None:
+def _rate_jump(config: Config, timetable: Timetable, checkpoint: Checkpoint) -> str | None:
     """Returns a warning, if the rate leaves the schedule that the checkpoint was on."""
     stored, step = checkpoint.config, checkpoint.step
     try:
-        old, old_steps = OptimizerConfig.model_validate(stored["optimizer"]), int(stored["train"]["steps"])
+        old, train = OptimizerConfig.model_validate(stored["optimizer"]), TrainConfig.model_validate(stored["train"])
+        earlier = Timetable(train, old, config.data.seq_len, SavedState.of(checkpoint).batches)
     except (ValueError, LookupError, TypeError):
         return None
     if step >= config.last_step:
         return None
-    end = max(old_steps, old.warmup_steps)  # A warm-up that was cut short goes on.
-    last, planned = (old.rate(min(each, end), old_steps) for each in (step, step + 1))
-    new = config.optimizer.rate(step + 1, config.train.steps)
+    old_steps, new = earlier.steps, timetable.rate(step + 1)
+    end = max(old_steps, earlier.warmup_steps)  # A warm-up that was cut short goes on.
+    last, planned = (
+        earlier.rate(min(each, end)) for each in (step, earlier.step_reaching(timetable.tokens_after(step + 1)))
+    )
     if min(last, planned) / JUMP <= new <= max(last, planned) * JUMP:
         return None
     line = f"warning: the learning rate jumps from {last:.3g} at step {step} to {new:.3g} at step {step + 1}"
@@ -201,7 +196,10 @@ def _rate_jump(config: Config, checkpoint: Checkpoint) -> str | None:
     if keys := [key for key in shaping if getattr(old, key) != getattr(config.optimizer, key, None)]:
         line += f", with another optimizer.{' and optimizer.'.join(keys)}"
         return line + f", and {config.train.steps} steps for {old_steps}" * (old_steps != config.train.steps)
+    spans = f"{config.train.steps} steps and not {old_steps}"
+    if len(timetable.phases) > 1:
+        spans = f"{timetable.tokens_after(timetable.steps):,} tokens and not {earlier.tokens_after(old_steps):,}"
     return (
-        f"{line}, since the schedule now spans {config.train.steps} steps and not {old_steps}. "
+        f"{line}, since the schedule now spans {spans}. "
         f"To go on at the last rate, give optimizer.schedule=constant optimizer.lr={last:.3g} optimizer.warmup_steps=0."
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from ..data.samples import Anchors
 from ..evaluation.scorer import Interrupted, Scorer
 from ..job.job import Job
 from ..plan.fit import check_storable
-from ..runtime.batches import StepBatch
+from ..runtime.batches import Batcher, StepBatch
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
 from ..runtime.summary import device_name, summary, warnings
@@ -70,7 +70,7 @@ class RunState:
         self.store = stack.enter_context(CheckpointStore(config.checkpoint, run_dir, self.note, job.backstop, job.tick))
         own = self.store.resume_point()
         self._start = start = Start(ResumeSource.find(config, own, self.store.open))
-        self.done_steps, self.last_step = start.done_steps, config.last_step
+        self.done_steps, self.last_step, self.timetable = start.done_steps, config.last_step, start.timetable
         self._samples, self.validation, self._model = start.open(team, job.world_size, self.note)
         if own:
             keep_beginnings(config, own.config)
@@ -82,28 +82,37 @@ class RunState:
         if job.rank == 0:
             write_config(config, replace=False)
             self._display.summary(
-                summary(config, self._runtime) | {"weights": start.source.describe(), "run": config.run.dir}
+                summary(config, self._runtime, self.timetable)
+                | {"weights": start.source.describe(), "run": config.run.dir}
             )
         notes = start.notes(self._samples, self.validation)
         for line in [*inherited, *notes, *warnings(config, self._runtime)]:
             self.note(line)
         self._peak_flops = peak_flops(device_name(job.device), self._runtime.dtype)
         self.steps = range(self.done_steps + 1, self.last_step + 1)
+        self._batcher = cache(partial(Batcher, config, self._runtime.groups))
         self._batches, self._anchors = stack.enter_context(prefetch(self._read_batches(), 2)), {}
         self.stopwatch = Stopwatch()
 
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
-        """The first step may compile, so the watchdog allows it longer."""
-        patience = self.job.long_phase("the first step") if step == self.steps[0] else nullcontext()
+        """The first step of each batch size may compile, so the watchdog allows it longer."""
+        is_first = step == self.steps[0] or self.batch_size(step) != self.batch_size(step - 1)
+        patience = self.job.long_phase("the first step") if is_first else nullcontext()
         with patience, self.profiler.step(step, self.stopwatch):
             yield
 
-    def next_batch(self) -> tuple[StepBatch, Anchors]:
+    def batch_size(self, step: int) -> int:
+        return len(self.timetable.samples_of(step))
+
+    def next_batch(self, step: int) -> tuple[StepBatch, Anchors]:
         """Returns the batch, and the data's anchors after it. A rank that cannot read pads until all have heard."""
+        if step > 1 and self.batch_size(step) < self.batch_size(step - 1):  # Its loss and its norm are noisier.
+            self.monitor = self.monitor.for_other_data()
+            self.guard.recent_norms.clear()
         with self.stopwatch.phase("data"), self._deferring_faults():
             return next(self._batches)
-        return self.trainer.batcher(self._samples, 0, count=0), {}
+        return self._batcher(self.batch_size(step))(self._samples, 0, count=0), {}
 
     def hook_gradients(self, step: int, totals: Totals) -> Totals:
         """A hook may change the gradients, so their norm is then taken again."""
@@ -155,12 +164,12 @@ class RunState:
             "loss": totals.loss,
             "grad_norm": totals.grad_norm,
             "lr": lr,
-            "tokens": self._consumed(step) * config.data.seq_len,
+            "tokens": self.timetable.tokens_after(step),
             "targets": totals.targets,
             "step_s": step_s,
             "data_s": report.data_s,
             "save_s": report.save_s,
-            "tokens_per_s": config.step_tokens / step_s,
+            "tokens_per_s": self.batch_size(step) * config.data.seq_len / step_s,
             "tflops": flops / 1e12,
             "peak_memory_bytes": int(report.peak_memory_bytes),
         }
@@ -181,7 +190,8 @@ class RunState:
             skipped_in_a_row=self.guard.skipped_in_a_row,
             monitor=self.monitor,
             expert_loads=self.trainer.balancer.state(),
-            data=self._samples.state(self._consumed(step), self._anchors),
+            data=self._samples.state(self.timetable.samples_after(step), self._anchors),
+            batches=[*self.timetable.marks_until(step)],
             model=self._model.model_dump(mode="json"),
             **self._base_record,
         )
@@ -228,15 +238,10 @@ class RunState:
         if not config.lora.rank and (has_sound_checkpoint or saved_step >= config.train.steps):
             unpin(config.model.init, config.run.dir)
 
-    def _consumed(self, step: int) -> int:
-        """Returns the samples up to `step`, counted on from the checkpoint, since the batch size may have changed."""
-        return self._samples.first + (step - self.done_steps) * self.config.train.global_batch
-
     def _read_batches(self) -> Iterator[tuple[StepBatch, Anchors]]:
         """The anchors of packed sources need the data too, so they are taken here: a save must work when it is gone."""
-        for step in self.steps:
-            batch = self.trainer.batcher(self._samples, self._consumed(step - 1))
-            yield batch, self._samples.anchors(self._consumed(step))
+        for indices in map(self.timetable.samples_of, self.steps):
+            yield self._batcher(len(indices))(self._samples, indices.start), self._samples.anchors(indices.stop)
 
     def _take_over_folder(self) -> None:
         config, start = self.config, self._start

@@ -35,6 +35,10 @@ def run_config(folder, name, **sections):
         "memory": {"mode": "fastest"},
         "run": {"dir": str(folder / name)},
     }
+    for section, keys in sections.items():  # None takes a default of these tests away.
+        for key in [key for key in defaults.get(section, {}) if keys.get(key, 0) is None]:
+            del defaults[section][key]
+            sections[section] = {name: value for name, value in sections[section].items() if name != key}
     return config_from_dict({key: defaults.get(key, {}) | sections.get(key, {}) for key in defaults | sections})
 
 

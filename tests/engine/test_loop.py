@@ -255,20 +255,6 @@ def test_the_batch_may_grow_at_a_resume(folder, capsys):
     assert "[[4,8]]" in capsys.readouterr().out
 
 
-def test_a_budget_in_tokens_is_not_miscounted_after_the_batch_has_changed(tmp_path):
-    run(tmp_path, "run", run={"stop_at_step": 2})
-    config = run_config(tmp_path, "run", train={"global_batch": 8})
-    config.train.tokens, config.optimizer.warmup_tokens = 9 * 128, 128
-    with pytest.raises(
-        Refusal, match=r"train.steps=6 optimizer.warmup_steps=1$"
-    ) as refusal:  # 2 × 128 + 4 × 256 tokens
-        run_ranks(1, rank_train, config)
-    assert "back" in str(refusal.value)
-    run(tmp_path, "run", train={"global_batch": 8}, run={"stop_at_step": 3})
-    with pytest.raises(Refusal, match=r"Give the same amounts in steps: train.steps=6 optimizer.warmup_steps=1$"):
-        run_ranks(1, rank_train, config)
-
-
 def test_the_chunks_of_a_checkpoint_are_counted_before_it_exists(tmp_path):
     thin = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4, "intermediate_size": 4}
     settings = {"model": thin, "parallel": {"tp": 2}, "train": {"steps": 1}}

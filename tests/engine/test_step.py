@@ -213,8 +213,8 @@ def test_overlap_changes_no_bit(parallel):
 )
 def test_schedules(schedule, rates):
     config = OptimizerConfig(lr=1, schedule=schedule, warmup_steps=2, min_lr_ratio=0.2, decay_share=1 / 3)
-    assert [config.rate(step, 6) for step in range(1, 7)] == pytest.approx(rates)
-    assert config.replace(warmup_steps=10).rate(6, 6) == pytest.approx(0.6)
+    assert [config.rate(step, 6, 2) for step in range(1, 7)] == pytest.approx(rates)
+    assert config.rate(6, 6, 10) == pytest.approx(0.6)
 
 
 def test_the_guard_skips_spikes_and_stops_after_several():

@@ -106,7 +106,6 @@ def test_a_resume_or_a_stage_is_checked_against_its_checkpoint_before_the_queue(
         "data.seq_len=16": "data.seq_len is 16, but the checkpoint's position",
         "run.stop_at_step=4 optimizer.lr=0.5": "would train nothing",
         "checkpoint.rollback_to=5": "has no such checkpoint",
-        "train.global_batch=8 train.tokens=10K": "hold for one batch size",
         "run.dir=next model.init=run model.intermediate_size=8": "A new stage keeps the model's shape",
     }.items():
         assert expected in submit(*same, *change.split(), config="run/config.yaml", exit_code=2).err
