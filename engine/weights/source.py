@@ -19,6 +19,7 @@ from .base import Base, Opener, check_init_exists, holds_adapters, stored_model
 from .base_identity import identify_base
 from .mathematics import check_same_shapes
 from .megatron import is_megatron_checkpoint
+from .optimizer_state import load_optimizer_state
 
 _SET_BACK = "Set it back to resume, or choose another run.dir."
 _EARLIER = "Name an earlier checkpoint, or go back to one with checkpoint.rollback_to; `ithaca checkpoints` lists them."
@@ -82,6 +83,10 @@ class ResumeSource:
         if self.config.lora.rank:
             model.fill_frozen(self._fill_from_base)
         self.fill_weights(model.weight_pieces())
+
+    def load_optimizer_state(self, pieces: dict[str, Piece]) -> None:
+        assert self.checkpoint
+        load_optimizer_state(self.checkpoint, pieces)
 
     def fill_weights(self, pieces: dict[str, Piece]) -> None:
         """Fills the weights that learn."""
