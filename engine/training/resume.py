@@ -94,9 +94,8 @@ class Start:
 
     def restore(self, trainer: Trainer) -> None:
         self.source.load_weights(trainer)
-        if self._checkpoint and (state := self._carried("optimizer")):
-            pieces = trainer.state_pieces()
-            self._checkpoint.load({key: piece for key, piece in pieces.items() if not key.startswith("weights/")})
+        if state := self._carried("optimizer"):
+            self.source.load_optimizer_state(trainer.optimizer.pieces())
             trainer.optimizer.updates = state.updates
             trainer.balancer.restore(state.expert_loads)
 
