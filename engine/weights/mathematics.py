@@ -35,9 +35,9 @@ def check_same_shapes(model: ModelConfig, trained: Architecture, name: str, way_
         if _resolved(trained, key) == _resolved(model, key):
             continue
         if key == "vocab_size" and model.vocab_size > trained.vocab_size:
-            if may_grow and model.grow_vocab and "optimizer" not in model.init_keep:
+            if may_grow and model.grow_vocab:
                 continue
-            way_out = "To add tokens, start a new stage with model.grow_vocab=mean and without the optimizer's state."
+            way_out = "To add tokens, start a new stage with model.grow_vocab=mean."
         # A family may take the width of its heads from keys of its own.
         raise refusal((key == "head_dim" and _reshaping_key(trained, model)) or key)
     if _tensors(model) != _tensors(trained):
