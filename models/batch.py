@@ -11,8 +11,10 @@ import torch
 from ..parallel_state.manager import ProcessGroupManager
 from .attention.placement import Costs, Placement
 from .ops.transfers import copy_to
+from .probe import Probe
 
 NO_TARGET = -100
+PADDING = -1  # It is the source of a token that is in no sample.
 
 
 class StepBalance(NamedTuple):
@@ -37,11 +39,13 @@ class MicroBatch:
         groups: ProcessGroupManager,
         costs: Costs | None = None,
         sequences: Sequence[range] | None = None,
+        sources: Sequence[tuple[range, int]] | None = None,
     ) -> None:
         """`cu_seqlens` runs from 0 to the stream's length, which must be a `padded_length`.
 
         With `costs`, the tokens are placed by document. `places` tells where in the stream this rank's came from.
-        Routers need the `sequences`: where each sample lies in the stream, without its padding.
+        Routers need the `sequences`: where each sample lies in the stream, without its padding. A probe needs the
+        `sources`: the same, each with the number of its source.
         """
         self._positions = positions = np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
         layout, rank = groups.layout, (groups.ring.rank, groups.sp.rank)
@@ -60,6 +64,8 @@ class MicroBatch:
         self.targets_by_part: list[int] = (own[1] != NO_TARGET).reshape(layout.tp, -1).sum(1).tolist()
         self.target_count = sum(self.targets_by_part)
         self.routes = {window: placement.routes(*rank, window) for window in windows}
+        self._sources, self._spreads, self._tp = sources, placement.of(*rank), groups.tp
+        self.probe: Probe | None = None
         self._rows = torch.from_numpy(np.ascontiguousarray(own, dtype=np.int64))
         self.loss_weight = torch.ones(())
         self.sums: dict[str, torch.Tensor] = {}  # The forward pass adds up each loss here, over this rank's targets.
@@ -68,11 +74,17 @@ class MicroBatch:
         # If this is a dict, each layer leaves its tokens' experts in it, and uses those that it finds there instead.
         self.picks: dict[int, torch.Tensor] | None = None
 
-    def to(self, device: torch.device, loss_weight: torch.Tensor, balance: StepBalance | None = None) -> "MicroBatch":
+    def to(
+        self,
+        device: torch.device,
+        loss_weight: torch.Tensor,
+        balance: StepBalance | None = None,
+        probe: Probe | None = None,
+    ) -> "MicroBatch":
         """`loss_weight` is what each target counts for: one over the step's targets on all ranks."""
         moved = copy.copy(self)
         moved._rows, moved.loss_weight, moved.sums = copy_to(device, self._rows), loss_weight, {}
-        moved.balance, moved.loads = balance, {}
+        moved.balance, moved.loads, moved.probe = balance, {}, probe
         return moved
 
     def add_loss(self, name: str, total: torch.Tensor) -> None:
@@ -81,7 +93,36 @@ class MicroBatch:
     @cached_property
     def all_positions(self) -> torch.Tensor:
         """Returns the positions of the whole stream, and not of this rank's tokens alone."""
-        return copy_to(self._rows.device, torch.from_numpy(self._positions))
+        return self._on_device(self._positions)
+
+    @property
+    def thorough_probe(self) -> Probe | None:
+        return self.probe if self.probe and self.probe.thorough else None
+
+    @cached_property
+    def padding_by_route(self) -> list[torch.Tensor]:
+        """Tells which of each route's tokens are padding, in the order in which attention has them."""
+        by_route = ([self._source_by_place[span.start : span.stop] for span in each.spans] for each in self._spreads)
+        return [self._on_device(np.concatenate([np.empty(0), *parts]) == PADDING) for parts in by_route]
+
+    @cached_property
+    def padding_in_stream(self) -> torch.Tensor:
+        """Tells the same of the tokens that this tp rank holds between sublayers."""
+        return self._on_device(self._source_by_place[self.places.reshape(self._tp.size, -1)[self._tp.rank]] == PADDING)
+
+    @property
+    def sources(self) -> torch.Tensor:
+        return self._on_device(self._source_by_place[self.places])
+
+    @cached_property
+    def _source_by_place(self) -> np.ndarray:
+        by_place = np.full(len(self._positions), 0 if self._sources is None else PADDING)
+        for span, source in self._sources or ():
+            by_place[span.start : span.stop] = source
+        return by_place
+
+    def _on_device(self, values: np.ndarray) -> torch.Tensor:
+        return copy_to(self._rows.device, torch.from_numpy(values))
 
     @property
     def tokens(self) -> torch.Tensor:

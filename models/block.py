@@ -26,7 +26,7 @@ class Block(nn.Module):
         self, spec: ModelSpec, index: int, adapters: Adapters | None, balance: Balance, execution: Execution
     ) -> None:
         super().__init__()
-        layer, memory = spec.layers[index], execution.memory
+        self.index, layer, memory = index, spec.layers[index], execution.memory
         self.weights = LayerWeights(layer, spec.hidden_size, adapters, execution.groups, execution.dtype)
         self._tile_tokens, self._tp = memory.tile_tokens, execution.groups.tp
         self.recomputes, self._keeps_mixed = index < memory.recompute_layers, index < memory.keep_attention_layers
@@ -37,7 +37,7 @@ class Block(nn.Module):
         self._feeding = ExpertFeeding(layer, index, balance, execution) if has_experts else Feeding(layer, execution)
 
     def forward(self, x: Tensor, context: Context, segment: Segment) -> Tensor:
-        weights = self.weights.local()
+        weights, context = self.weights.local(), context._replace(layer=self.index)
         if self.recomputes:
             tiles = Tiles(len(x), self._tile_tokens, self._tp.size)
             outputs = Recomputation(self._mixing, self._feeding, context, segment, tiles, self._keeps_mixed)(x, weights)

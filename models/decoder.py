@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .adapters import Adapters, adapted
-from .batch import MicroBatch
+from .batch import NO_TARGET, MicroBatch
 from .block import Block
 from .embedding import VocabParallelEmbedding
 from .execution import Context, Execution
@@ -44,9 +44,16 @@ class VocabParallelHead(nn.Module):
 
     def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch, output: Output) -> Tensor | Scores:
         targets = Targets(batch.targets, batch.positions, batch.loss_weight, batch.targets_by_part)
+        probe = batch.thorough_probe if self._tp.rank == 0 else None
         if output == "scores":
-            return self._loss.scores(x, norm, self.weight, targets)
-        loss = self._loss(x, norm, self.weight, targets)
+            scores = self._loss.scores(x, norm, self.weight, targets)
+            if probe:
+                probe.see_losses(scores.losses, batch.sources, batch.targets != NO_TARGET)
+            return scores
+        losses = torch.zeros_like(batch.targets, dtype=torch.float32) if probe else None
+        loss = self._loss(x, norm, self.weight, targets._replace(losses=losses))
+        if probe and losses is not None:
+            probe.see_losses(losses, batch.sources, batch.targets != NO_TARGET)
         if self._tp.rank == 0:  # The others have the same sums.
             for name, total in zip(self._names, loss.sums, strict=True):
                 batch.add_loss(name, total)
@@ -97,6 +104,8 @@ class Decoder(nn.Module):
         """
         if self.embed_tokens:
             x = self.embed_tokens(torch.empty(0, device=batch.tokens.device, requires_grad=True), batch.tokens)
+            if probe := batch.thorough_probe:
+                probe.see_stream(0, cast(Tensor, x), batch.padding_in_stream)
         stream, x = cast(Tensor, x), None
         tables = {rope: rotary.tables(batch.positions) for rope, rotary in self._rotary.items()}
         context = Context(batch, tables, routings={})
@@ -104,6 +113,8 @@ class Decoder(nn.Module):
             segment = Segment([partial(_replay, block, context) for block in blocks[:-1]], self._offloader)
             for block in blocks:
                 stream = block(stream, context, segment)
+                if probe := batch.thorough_probe:
+                    probe.see_stream(1 + cast(Block, block).index, stream, batch.padding_in_stream)
             if self._offloader and not cast(Block, blocks[-1]).recomputes:
                 self._offloader.flush(stream)
         if self._offloader:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..parallel_state.manager import Group, ProcessGroupManager
 from .attention.kernels import Kernel
+from .attention.placement import Route
 from .batch import MicroBatch
 from .delta.kernels import Chunked, DeltaKernel
 from .experts.rounds import Counts, Rounds
@@ -72,3 +73,8 @@ class Context(NamedTuple):
     batch: MicroBatch
     rotary: dict[Rope, tuple[Tensor, Tensor]]
     routings: dict[int, Any]  # A layer with experts leaves its routing here, for when it is recomputed.
+    layer: int = 0  # Each block puts its own number here.
+
+    def routes(self, window: int | None) -> list[Route]:
+        batch, routes = self.batch, self.batch.routes[window]
+        return batch.probe.watching(self.layer, routes, batch.padding_by_route) if batch.probe else routes

@@ -32,6 +32,7 @@ class Targets(NamedTuple):
     positions: Tensor
     weight: Tensor  # Each target counts for this much.
     counts: Sequence[int] | None = None  # Each tp rank's tokens have this many targets, if the host knows.
+    losses: Tensor | None = None  # If it is given, each target's cross-entropy is left here.
 
 
 class Loss(NamedTuple):
@@ -130,6 +131,8 @@ class HeadLoss:
             rows = self._softmax(logits, buffer, ids)
             losses, slopes = self._losses(rows, hidden, ids, targets.positions[tile.places])
             sums += torch.where(counted, losses, 0).sum(1, dtype=torch.float64)
+            if targets.losses is not None:
+                targets.losses.index_copy_(0, tile.places, losses[0].float())
             factors = (counted * targets.weight * _into_gradient(logits, rows, slopes))[:, None]
             if cap_slope is not None:
                 logits *= cap_slope

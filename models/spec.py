@@ -52,6 +52,7 @@ class Param(NamedTuple):
     storage: Literal["trained", "frozen", "nf4"] = "trained"
     expert_dim: Literal[0] | None = None  # It runs over experts, which ep shares out.
     sections: tuple[int, ...] = ()  # Each head has these runs of rows. Transformers has all heads' first runs first.
+    matrices: int = 1  # Its rows, or an expert's, are so many matrices, which Hugging Face's files hold apart.
 
     @property
     def has_gradient(self) -> bool:
@@ -112,6 +113,13 @@ class Norm:
         if self.unit_offset:  # In bf16 the sum would round a small weight away.
             return ops.norm(x.float(), 1 + weight.float(), self.eps).to(x.dtype)
         return ops.norm(x, weight, self.eps)
+
+
+class LogitRows(NamedTuple):
+    """How a linear's rows are scaled so that a head's logits shrink by some factor."""
+
+    heads: int  # So many neighbouring query heads are scaled alike, since they share a key.
+    sections: tuple[tuple[int, float], ...]  # A head has these runs of rows. Each takes this power of the factor.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,6 +192,11 @@ class Mixer(Sublayer):
     @abstractmethod
     def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
         """Maps [tokens, this tp rank's heads, head_dim], token by token, to [tokens / tp, hidden]."""
+
+    @property
+    def logit_rows(self) -> dict[str, LogitRows]:
+        """Tells QK-clip which linears make the attention's logits, unless a norm would undo their scaling."""
+        return {}
 
     @property
     def input_widths(self) -> tuple[int, int]:

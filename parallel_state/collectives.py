@@ -89,8 +89,23 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
     return x
 
 
+def all_reduce_max(x: Tensor, group: Group) -> Tensor:
+    """Returns the largest values over the ranks. A NaN counts as infinite, since a backend's maximum may drop it."""
+    x = x.nan_to_num(torch.inf, torch.inf, -torch.inf)
+    if group.size > 1:
+        dist.all_reduce(x, dist.ReduceOp.MAX, group.process_group)
+    return x
+
+
+def broadcast(x: Tensor, source: int, group: Group) -> Pending[Tensor]:
+    """Overwrites `x` with that of the group's rank `source`."""
+    if group.size == 1 or not x.numel():
+        return ready(x)
+    return Pending(lambda: x, [dist.broadcast(x, group=group.process_group, group_src=source, async_op=True)])
+
+
 def start_all_reduce(x: Tensor, group: Group) -> Pending[Tensor]:
-    """Does the same beside other work."""
+    """Sums over the ranks, in place, beside other work."""
     works = [dist.all_reduce(x, group=group.process_group, async_op=True)] if group.size > 1 else []
     return Pending(lambda: x, works)
 

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from .layout import SHARD_AXES, Layout
+from .layout import SHARD_AXES, TOKEN_AXES, Layout
 from .torch_private import group_named, set_group_timeout
 
 
@@ -61,6 +62,13 @@ class ProcessGroupManager:
         self.layout, self.device, self.rank = Layout(), device, 0
         self.world = self.pp = self.replicas = self.shard = self.tp = self.dp = self.ring = self.sp = Group()
         return self
+
+    @cached_property
+    def holders(self) -> Group:
+        """Returns the ranks among which one copy of a plain weight is split. All ranks must first ask together."""
+        if self.tp.size == 1 or self.shard.size == 1:
+            return self.shard if self.tp.size == 1 else self.tp
+        return self.new_group(*TOKEN_AXES)
 
     def new_group(self, *axes: str) -> Group:
         """Returns the ranks that differ from this one only along `axes`. All ranks must ask together."""

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from .collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
 from .manager import Group, ProcessGroupManager
 
 Collective = Callable[[Tensor, Group], object]  # It takes a tensor with a row for each rank.
@@ -22,7 +22,13 @@ LARGE_BYTES = (2**20, 2**26)  # NCCL picks its algorithm by the size of the mess
 
 
 def warm_up(
-    groups: ProcessGroupManager, *, ring_modes: set[str], uneven_tp: bool, tied: bool, interleaved: bool
+    groups: ProcessGroupManager,
+    *,
+    ring_modes: set[str],
+    uneven_tp: bool,
+    tied: bool,
+    interleaved: bool,
+    whole_matrices: bool = False,
 ) -> None:
     """All ranks call it together. The options leave out what this run never does, since a connection costs memory."""
     device, gathers = groups.device, [_all_gather, _reduce_scatter]
@@ -38,6 +44,8 @@ def warm_up(
         (groups.replicas, [all_reduce]),
         (groups.pp, [_all_to_all] * tied),
     ]
+    if whole_matrices:  # The optimizer brings each matrix to one rank.
+        uses += [(groups.holders, [_all_to_all]), (groups.expert_shard, [_all_to_all]), (groups.replicas, [_broadcast])]
     for group, collectives in uses:
         _run(group, collectives, device, large=device.type == "cuda")
     if groups.pp.size > 1:
@@ -63,6 +71,10 @@ def _reduce_scatter(rows: Tensor, group: Group) -> None:
 
 def _all_to_all(rows: Tensor, group: Group) -> None:
     all_to_all(rows, [1] * group.size, [1] * group.size, group).wait()
+
+
+def _broadcast(rows: Tensor, group: Group) -> None:
+    broadcast(rows, 0, group).wait()
 
 
 def _send_between_stages(pp: Group, interleaved: bool, device: torch.device) -> None:

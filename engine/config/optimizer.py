@@ -3,7 +3,7 @@
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from ...models.settings import OpenSettings
-from ..optim import adamw  # noqa: F401 (it registers itself)
+from ..optim import adamw, galore, muon  # noqa: F401 (they register themselves)
 from ..optim.interface import OPTIMIZERS, Optimizer
 from ..optim.schedules import SCHEDULES, Schedule
 from .numbers import Count
@@ -15,7 +15,7 @@ class OptimizerConfig(OpenSettings, Optimizer, Schedule):
     registries = {"name": OPTIMIZERS, "schedule": SCHEDULES}
 
     name: str = "adamw"
-    """`adamw`, or a plugin's."""
+    """`adamw`, `muon`, `galore`, or a plugin's."""
     lr: NonNegativeFloat = 3e-4
     """The peak learning rate."""
     schedule: str = "cosine"
@@ -23,7 +23,7 @@ class OptimizerConfig(OpenSettings, Optimizer, Schedule):
     warmup_steps: Count = 100
     """Step t of the warm-up uses `lr × t / warmup_steps`."""
     warmup_tokens: Count | None = None
-    """The warm-up in tokens instead of `warmup_steps`, rounded up to whole steps."""
+    """The warm-up in tokens instead of `warmup_steps`, which one batch size rounds up to whole steps."""
     min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """The last step's rate as a share of `lr`, for the schedules that fall."""
     spike_factor: float | None = Field(default=None, gt=1)

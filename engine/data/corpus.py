@@ -25,6 +25,8 @@ class Sample:
     """Holds the offsets in `1..seq_len` at which a new document begins, as int64, ascending and distinct."""
     learned: np.ndarray | None = None
     """Holds a bool for each token: whether it may be a target. Prompts and padding may not. None allows all."""
+    source: str = ""
+    """Names the entry of `data.train` or `data.valid` that it is from."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Cut:
                 place = slice(filled, filled := filled + stop - start)
                 tokens[place], learned[place] = shard.read(start, stop, self.corpus.vocabulary)
         ends = np.cumsum(np.concatenate(lengths))
-        return Sample(tokens, ends[ends <= self.seq_len], None if learned.all() else learned)
+        return Sample(tokens, ends[ends <= self.seq_len], None if learned.all() else learned, self.corpus.source)
 
     def spans(self) -> list[DocumentSpan]:
         spans = []

@@ -67,7 +67,7 @@ def trace(plan: Plan) -> Trace:
         import_module("bitsandbytes")  # It goes first, since the tables that it makes must be real.
     with _one_rank_of(plan, torch.device("cpu")) as groups, fake_tensors():
         trainer = Trainer(plan.config, _runtime(uncompiled, groups, Rounds.fullest_counts))
-        state = [x for tensors in trainer.optimizer.state.values() for x in tensors.values()]
+        state = [piece.data for piece in trainer.optimizer.pieces().values()]
         tracer.add((trainer.weights | trainer.frozen).values())
         tracer.add(held for stage in trainer.stages for held in [*stage.parameters(), *stage.buffers()])
         tracer.add(state, on_host=plan.memory.offload_optimizer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ...parallel_state.manager import ProcessGroupManager
@@ -18,6 +19,7 @@ def update_errors(
 ) -> dict[str, float]:
     """Returns each update's relative error on rank 0, which has the whole gradients. All ranks call it."""
     before, device = on_rank_0(trainer.weight_pieces()), trainer.groups.device
+    trainer.optimizer.dtype = torch.float32  # In bf16, another order of one sum would hide a fault.
     _run(trainer.optimizer, trainer.gradients.shards())
     errors = {}
     for name, found in on_rank_0(trainer.weight_pieces()).items():

@@ -14,9 +14,9 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 @register("adamw")
 class AdamW(Optimizer):
     betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """`adamw`: the decay of the two moments."""
+    """The decay of AdamW's two moments."""
     eps: PositiveFloat = 1e-8
-    """`adamw`: added to the root of the second moment."""
+    """Added to the root of AdamW's second moment."""
 
     def state_shapes(self, param: Param) -> dict[str, Shape]:
         return {"exp_avg": param.shape, "exp_avg_sq": param.shape}
@@ -33,6 +33,6 @@ class AdamW(Optimizer):
         by_decay: dict[float, list[Shard]] = {}
         for shard in shards:
             if shard.grad.numel():
-                by_decay.setdefault(self.decay_of(shard.param), []).append(shard)
+                by_decay.setdefault(shard.decay, []).append(shard)
         for decay, group in by_decay.items():
             KERNELS[step.backend](group, step, self.betas, self.eps, decay)

@@ -6,12 +6,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 
-from ...models.adapters import Adapters
+from ...models.adapters import Adapters, adapted
 from ...models.settings import Registry, Settings
 from ...models.spec import ModelSpec, Param, Shape
 from ...parallel_state.errors import Refusal
+from .groups import MOST_GROUPS, ParameterGroup, group_of, idle_groups
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +28,8 @@ class Shard(NamedTuple):
     state: dict[str, Tensor]
     slices: tuple[slice, ...]  # It lies here in the whole weight.
     sum_over_ranks: Callable[[Tensor], Tensor]  # All ranks that hold a part of the weight must call it.
+    lr_scale: float = 1  # The rate of its `Step` includes it, unless a `MatrixOptimizer` takes the weight.
+    decay: float = 0
 
     def whole(self, part: Tensor) -> Tensor:
         """Returns the whole of a tensor that is laid out like the weight."""
@@ -47,6 +50,8 @@ class Optimizer(Settings):
     """Decoupled from the gradient. Norms, biases and other vectors do not decay."""
     clip_grad: NonNegativeFloat | None = 1.0
     """The largest global gradient norm. 0 or null turns clipping off."""
+    groups: list[ParameterGroup] = Field(default=[], max_length=MOST_GROUPS)
+    """Weights with their own rate or decay: `[{match: "*embed*", lr_scale: 2, weight_decay: 0}]`."""
 
     @abstractmethod
     def state_shapes(self, param: Param) -> dict[str, Shape]:
@@ -67,7 +72,7 @@ class Optimizer(Settings):
         """An optimizer that fuses its work replaces this, and then clips and decays by itself."""
         for shard in shards:
             shard.grad.div_(step.grad_divisor)
-            shard.weight.mul_(1 - step.lr * self.decay_of(shard.param))
+            shard.weight.mul_(1 - step.lr * shard.decay)
             result: object = self.update(shard, step)
             if result is not None and result is not shard.weight:
                 raise Refusal("an optimizer's `update` must change `shard.weight` in place, and not return a new one.")
@@ -79,10 +84,20 @@ class Optimizer(Settings):
 
     def problems(self, spec: ModelSpec, adapters: Adapters | None, seq_len: int) -> Iterator[tuple[str, str]]:
         """Yields each key that cannot work with this model, and a message."""
-        yield from ()
+        if self.groups:
+            names = [name for name, param in adapted(spec.params, adapters).items() if param.has_gradient]
+            yield from (("groups", message) for message in idle_groups(self.groups, names))
 
-    def decay_of(self, param: Param) -> float:
-        return 0 if param.role == "vector" else self.weight_decay
+    def scale_and_decay(self, name: str, param: Param) -> tuple[float, float]:
+        """Returns what multiplies a weight's rate, and its weight decay."""
+        decay = 0 if param.role == "vector" else self.weight_decay
+        if not (group := group_of(name, self.groups)):
+            return 1, decay
+        return group.lr_scale, decay if group.weight_decay is None else group.weight_decay
+
+    def logit_limit(self, spec: ModelSpec, adapters: Adapters | None) -> float:
+        """Returns the limit of QK-clip, or 0 if there is none."""
+        return 0
 
 
 OPTIMIZERS = Registry("optimizer", Optimizer)

@@ -31,6 +31,7 @@ class StepBatch:
     flops: int  # It counts this data-parallel rank's samples, without padding.
     sample_indices: list[list[int]]  # Each micro-batch has a list. Its rows of padding come last, and have no index.
     shape: BatchShape
+    by_layer: bool = False  # The step is to measure the statistics by layer.
 
 
 class Batcher:
@@ -39,6 +40,8 @@ class Batcher:
         self.shape = BatchShape.of(config, groups.layout, batch)
         self._data, self._global_batch, self._groups = config.data, batch or config.train.global_batch, groups
         self._spec, self._token_flops = config.model.spec, token_flops(config.model.spec, config.lora.adapters)
+        self.source_names = [*dict.fromkeys(entry.entry_name() for entry in config.data.train)]
+        self._source_numbers = {name: number for number, name in enumerate(self.source_names)}
         self._routes = bool(experts_in(self._spec))
         self._costs, self._balances = placement_costs(config), balances(config)
 
@@ -50,11 +53,14 @@ class Batcher:
         indices = [own[i * rows : (i + 1) * rows] for i in range(self.shape.micro_batches)]
         micro_batches, lengths = [], []
         for in_rows in indices:
-            tokens, targets, cu_seqlens, attended = self._stream([samples[i] for i in in_rows])
+            own_samples = [samples[i] for i in in_rows]
+            tokens, targets, cu_seqlens, attended = self._stream(own_samples)
             length, real = self._data.seq_len, [*map(sum, attended), *[0] * (rows - len(attended))]
             spans = [range(row * length, row * length + count) for row, count in enumerate(real)]
+            numbers = (self._source_numbers.get(sample.source, 0) for sample in own_samples)
+            sequences, sources = spans if self._routes else None, list(zip(spans, numbers, strict=False))
             micro_batches.append(
-                MicroBatch(tokens, targets, cu_seqlens, windows, groups, self._costs, spans if self._routes else None)
+                MicroBatch(tokens, targets, cu_seqlens, windows, groups, self._costs, sequences, sources)
             )
             lengths += chain(*attended)
         return StepBatch(micro_batches, self._flops(lengths), indices, self.shape)

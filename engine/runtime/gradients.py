@@ -29,13 +29,15 @@ class Gradients:
             sizes = [len(own) * (rank == pp.size - 1 - pp.rank) for rank in range(pp.size)]
             own += all_to_all(own, sizes, sizes, pp).wait()
 
-    def squared_norm(self) -> Tensor:
-        """Returns this rank's share, in float64, such that every element counts once in the sum over all ranks."""
-        groups, shards = self._groups, self.shards()
-        copies = set(self._on_every_tp_rank if groups.tp.rank else ())
-        if self._tied_across_stages and groups.pp.rank:
+    def counted(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns those of this rank's shards that it counts, so that a sum over all ranks has every element once."""
+        copies = set(self._on_every_tp_rank if self._groups.tp.rank else ())
+        if self._tied_across_stages and self._groups.pp.rank:
             copies.add(EMBEDDING)
-        counted = [] if groups.replicas.rank else [shard for name, shard in shards.items() if name not in copies]
+        return {} if self._groups.replicas.rank else {name: x for name, x in shards.items() if name not in copies}
+
+    def squared_norm(self) -> Tensor:
+        """Returns this rank's share, in float64."""
         # By rows first: in one fp32 sum over millions of elements, the small ones get lost.
-        rows = [torch.linalg.vector_norm(shard, dim=-1).view(-1) for shard in counted]
-        return torch.cat([*rows, torch.zeros(1, device=groups.device)]).double().square().sum()
+        rows = [torch.linalg.vector_norm(shard, dim=-1).view(-1) for shard in self.counted(self.shards()).values()]
+        return torch.cat([*rows, torch.zeros(1, device=self._groups.device)]).double().square().sum()

@@ -12,6 +12,7 @@ from ...models.decoder import Decoder
 from ...models.execution import Execution
 from ...models.loss import Scores
 from ...models.parameters import piece_of
+from ...models.probe import Probe
 from ...parallel_state.pieces import Piece
 from ..config.schema import Config
 from ..plan.fit import stage_layers
@@ -77,17 +78,17 @@ class ShardedModel:
             fill_packed(stage, self.dtype, fill)
 
     @torch.no_grad()
-    def score(self, batch: StepBatch) -> list[Scores]:
+    def score(self, batch: StepBatch, probe: Probe | None = None) -> list[Scores]:
         """Runs each micro-batch forward. Only some ranks give scores, so that each token is on one rank."""
         try:
-            scores = list(self._forward(batch))
+            scores = list(self._forward(batch, probe))
         finally:
             self.sharding.release()
         return scores if self.groups.tp.rank == 0 else []
 
-    def _forward(self, batch: StepBatch) -> Iterator[Scores]:
+    def _forward(self, batch: StepBatch, probe: Probe | None) -> Iterator[Scores]:
         device, pp = self.groups.device, self.groups.pp
-        micro_batches = [micro.to(device, micro.loss_weight) for micro in batch.micro_batches]
+        micro_batches = [micro.to(device, micro.loss_weight, probe=probe) for micro in batch.micro_batches]
         # Interleaved stages make a ring of blocking sends, which moves as long as one rank has nothing to send.
         at_once = max(1, pp.size - 1)
         for first in range(0, len(micro_batches), at_once):

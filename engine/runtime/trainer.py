@@ -10,16 +10,20 @@ from torch import Tensor
 from ...models.batch import StepBalance
 from ...models.ops.compiling import backward_in_this_thread
 from ...models.ops.transfers import copy_to
-from ...parallel_state.collectives import all_gather, all_reduce
+from ...models.probe import Probe
+from ...parallel_state.collectives import all_gather, all_reduce, all_reduce_max
 from ...parallel_state.pieces import Piece
 from ..config.schema import Config
 from ..optim.sharded import ShardedOptimizer
+from ..optim.state import Changes, squared_norm
 from .balancer import Balancer
 from .batches import StepBatch
 from .gradients import Gradients
 from .passes import Accumulation, Pipeline
+from .qk_clip import QkClip
 from .setup import Runtime
 from .sharded_model import ShardedModel
+from .statistics import norms, probed
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,19 @@ class Trainer(ShardedModel):
         memory, spec = runtime.execution.memory, config.model.spec
         self.gradients = Gradients(self.sharding, self.params, self.groups, spec.tied and not config.lora.rank)
         self.optimizer = ShardedOptimizer(
-            config.optimizer, self.weights, self.params, self.groups, memory.offload_optimizer, runtime.backends.adam
+            config.optimizer,
+            self.weights,
+            self.params,
+            self.groups,
+            offload=memory.offload_optimizer,
+            backend=runtime.backends.adam,
+            dtype=self.dtype,
+            on_gpu=runtime.execution.plays_gpu,
         )
+        limit = config.optimizer.logit_limit(spec, config.lora.adapters)
+        self._qk_clip = QkClip(spec, limit, self.pieces(self.weights)) if limit else None
+        self._probe: Probe | None = None
+        self._changes: Changes | None = None
         self._terms = [*dict.fromkeys([*config.loss_terms, *(f"loss/{name}" for name in spec.losses)])]
         self.balancer = Balancer(spec, config.balance, self.biases, self.groups)
         self._passes = (
@@ -62,7 +77,9 @@ class Trainer(ShardedModel):
         counts = all_reduce(copy_to(device, torch.tensor([*on_host.values()])), groups.world)
         loss_weight, token_weight = 1 / counts.clamp(min=1)
         balance = StepBalance(token_weight, self.balancer.last_loads)
-        micro_batches = [micro.to(device, loss_weight, balance) for micro in batch.micro_batches]
+        self._probe = self._new_probe(thorough=batch.by_layer) if batch.by_layer or self._qk_clip else None
+        self._changes = {} if batch.by_layer else None
+        micro_batches = [micro.to(device, loss_weight, balance, self._probe) for micro in batch.micro_batches]
         with backward_in_this_thread(), self.sharding.step(len(micro_batches)):
             self._passes.run(micro_batches, batch.shape)
         self.gradients.complete()
@@ -100,8 +117,30 @@ class Trainer(ShardedModel):
         return dict(zip(names, summed.sum(0).tolist(), strict=True)), reports.amax(0).tolist()
 
     def update(self, lr: float, grad_norm: float) -> None:
-        self.optimizer.step(self.gradients.shards(), lr, grad_norm)
+        self.optimizer.step(self.gradients.shards(), lr, grad_norm, self._changes)
+        if self._qk_clip and self._probe:
+            self._qk_clip(all_reduce_max(self._probe.largest_lse, self.groups.world))
         self.balancer.update()
+
+    def layer_statistics(self, batch: StepBatch) -> dict[str, float]:
+        """All ranks call it before the update. A step that did not measure its forward passes runs them again."""
+        figures = {}
+        for statistic, shards in ("grad_norm", self.gradients.shards()), ("weight_norm", self.weights):
+            figures |= self._norms(statistic, {name: squared_norm(shard) for name, shard in shards.items()})
+        if not (probe := self._probe) or not probe.thorough:
+            self.score(batch, probe := self._new_probe(thorough=True))
+        return figures | probed(probe, self.config.model.spec, self.batcher.source_names, self.groups.world)
+
+    def update_statistics(self) -> dict[str, float]:
+        """All ranks call it after the update."""
+        return {} if self._changes is None else self._norms("update_norm", self._changes)
+
+    def _norms(self, statistic: str, squares: dict[str, Tensor]) -> dict[str, float]:
+        names = [name for name, param in self.params.items() if param.has_gradient]
+        return norms(statistic, self.gradients.counted(squares), names, self.groups)
+
+    def _new_probe(self, thorough: bool) -> Probe:
+        return Probe(self.config.model.spec, self.groups.device, thorough, len(self.batcher.source_names))
 
     def gradient_pieces(self) -> dict[str, Piece]:
         return self.pieces(self.gradients.shards())

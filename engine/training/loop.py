@@ -4,6 +4,7 @@ from collections.abc import Generator
 
 from ..config.schema import Config
 from ..job.job import Job
+from ..runtime.statistics import first_not_finite
 from ..watch.metrics_file import Metrics
 from .endings import finish, observe_loss, save_and_raise_fault, stop_if_diverged
 from .hooks import Hooks
@@ -50,10 +51,13 @@ def _take_step(run: RunState, step: int) -> Metrics:
     lr = run.timetable.rate(step)
     observe_loss(run, step, totals, lr)
     run.accept(step, anchors)
-    if skip_reason := run.guard.skip_reason(totals.loss, totals.grad_norm):
-        run.note(f"step {step} skipped: {skip_reason}")
+    skip_reason = run.guard.skip_reason(totals.loss, totals.grad_norm)
+    by_layer = run.layer_statistics(batch) if batch.by_layer or skip_reason else {}
+    if skip_reason:
+        run.note("; ".join(filter(None, [f"step {step} skipped: {skip_reason}", first_not_finite(by_layer)])))
     else:
         run.trainer.update(lr, totals.grad_norm)
+        by_layer |= run.trainer.update_statistics()
     run.hooks.ask(stop=bool(reported.stop), save=bool(reported.save_overdue))
     valid = run.validate(step) if run.validation.due(step) else {}
-    return run.metrics(step, totals, lr, bool(skip_reason)) | valid
+    return run.metrics(step, totals, lr, bool(skip_reason)) | valid | by_layer

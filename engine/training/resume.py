@@ -16,6 +16,7 @@ from ..config.timetable import Timetable
 from ..config.train import TrainConfig
 from ..data import Samples, open_samples, open_validation
 from ..evaluation.validation import Validation
+from ..optim.galore import GaLore
 from ..optim.schedules import SCHEDULES
 from ..runtime.trainer import Trainer
 from ..watch.divergence import LossMonitor, check_not_diverging, divergence_warnings
@@ -74,7 +75,7 @@ class Start:
         if self._checkpoint and not self.resumed:
             check_not_diverging(self._checkpoint.state, self._checkpoint.path, config.model.init)
         if self._checkpoint and self._carried("optimizer"):
-            _check_optimizer(config.optimizer.name, self._checkpoint)
+            _check_optimizer(config.optimizer, self._checkpoint)
         earlier = self._carried("data")
         samples = open_samples(config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumed)
         if not self.resumed and (samples.sources.has_conversations or config.lora.rank):
@@ -159,12 +160,16 @@ class Start:
         return SavedState.of(self._checkpoint) if self._checkpoint and carried else None
 
 
-def _check_optimizer(name: str, checkpoint: Checkpoint) -> None:
-    if name != (stored := checkpoint.config.get("optimizer", {}).get("name", "adamw")):
+def _check_optimizer(optimizer: OptimizerConfig, checkpoint: Checkpoint) -> None:
+    stored = {"name": "adamw"} | checkpoint.config.get("optimizer", {})
+    way_out = "Set it back, or start a new stage from its weights alone, with model.init and another run.dir."
+    if optimizer.name != stored["name"]:
         raise Refusal(
-            f"optimizer.name is {name}, but {checkpoint.path} has the state of {stored}. Set it back, or start a new "
-            "stage from its weights alone, with model.init and another run.dir."
+            f"optimizer.name is {optimizer.name}, but {checkpoint.path} has the state of {stored['name']}. {way_out}"
         )
+    if isinstance(optimizer, GaLore) and optimizer.rank != stored.get("rank"):
+        had = f"{checkpoint.path} has the state of rank {stored.get('rank')}"
+        raise Refusal(f"optimizer.rank is {optimizer.rank}, but {had}. {way_out}")
 
 
 def _batches_until(checkpoint: Checkpoint) -> list[tuple[int, int]]:

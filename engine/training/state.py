@@ -110,9 +110,16 @@ class RunState:
         if step > 1 and self.batch_size(step) < self.batch_size(step - 1):  # Its loss and its norm are noisier.
             self.monitor = self.monitor.for_other_data()
             self.guard.recent_norms.clear()
+        every = self.config.log.layers_every
         with self.stopwatch.phase("data"), self._deferring_faults():
-            return next(self._batches)
+            batch, anchors = next(self._batches)
+            return replace(batch, by_layer=bool(every) and step % every == 0), anchors
         return self._batcher(self.batch_size(step))(self._samples, 0, count=0), {}
+
+    def layer_statistics(self, batch: StepBatch) -> Metrics:
+        """A step that runs its forward passes again, without gradients, may compile."""
+        with nullcontext() if batch.by_layer else self.job.long_phase("measuring a skipped step"):
+            return self.trainer.layer_statistics(batch)
 
     def hook_gradients(self, step: int, totals: Totals) -> Totals:
         """A hook may change the gradients, so their norm is then taken again."""

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,8 @@ class Route(NamedTuple):
     ranks: range
     counts: list[int]
     plan: RingPlan
+    # Softmax attention gives it the heads that this rank has attended with, and their log-sum-exp as [heads, tokens].
+    see_lse: Callable[[range, Any], None] | None = None
 
     @property
     def stays(self) -> bool:

@@ -31,7 +31,10 @@ class Attention(HeadGroup):
 
     def forward(self, route: Route, inputs: list[Tensor], weights: list[Tensor], keeps: bool) -> list[Tensor]:
         q, k, v = inputs
-        return [*self._on(route, weights, []).forward(q, k, v, route.plan), *inputs, *weights]
+        out, lse = self._on(route, weights, []).forward(q, k, v, route.plan)
+        if route.see_lse:
+            route.see_lse(self._own_heads(route).query, lse)
+        return [out, lse, *inputs, *weights]
 
     def backward(
         self, route: Route, grad: Tensor, out: Tensor | None, kept: list[Tensor], totals: list[Tensor]

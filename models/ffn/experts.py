@@ -55,8 +55,9 @@ class Experts(FeedForward):
 
     def params(self, hidden_size: int) -> dict[str, Param]:
         linear = Param((), role="linear", expert_dim=0)
+        matrices = 1 if isinstance(self.activation, ClampedSwiglu) else 2
         params = {
-            GATE_UP: linear._replace(shape=(self.count, 2 * self.width, hidden_size)),
+            GATE_UP: linear._replace(shape=(self.count, 2 * self.width, hidden_size), matrices=matrices),
             DOWN: linear._replace(shape=(self.count, hidden_size, self.width), init=Init(depth_scaled=True)),
             f"{self.router_name}.weight": Param((self.count, hidden_size), role="router"),
         }

@@ -68,12 +68,12 @@ class GroupedMixing(Mixing):
             inputs = self._projections[group](tokens, self._for_heads(weights, group.heads))
             return list(map(by_token, inputs, group.parts))
 
-        routes = context.batch.routes[self._mixer.window]
+        routes = context.routes(self._mixer.window)
         return [mix_in_groups(self._groups, project, routes, lambda group: self._head_weights(weights, group))]
 
     def forward(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
         call = self._with_own_tiles(call)
-        tokens, routes = self._tokens(call), call.context.batch.routes[self._mixer.window]
+        tokens, routes = self._tokens(call), call.context.routes(self._mixer.window)
         outputs, kept = Outputs(self._groups, routes), []
 
         def mix(group: HeadGroup, route: Route, inputs: list[Tensor]) -> tuple[list[Tensor], int]:

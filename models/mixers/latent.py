@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...parallel_state.errors import Refusal
 from ..rope import Rope
-from ..spec import Norm, Param, Weights, column, row, unsplit
+from ..spec import LogitRows, Norm, Param, Weights, column, row, unsplit
 from .softmax import SoftmaxAttention, attended_pairs
 
 if TYPE_CHECKING:
@@ -92,6 +92,16 @@ class LatentAttention(SoftmaxAttention):
     def _pairs(self, rotary: Tensor) -> list[Tensor]:
         """Puts the channels in the order that `rotate` pairs. Q and K change alike, so no score does."""
         return [rotary[..., 0::2], rotary[..., 1::2]] if self.interleaved else [rotary]
+
+    @property
+    def logit_rows(self) -> dict[str, LogitRows]:
+        """All heads share the rotary key, so a query's rotary rows take the whole factor."""
+        if type(self).project is not LatentAttention.project:
+            return {}
+        return {
+            "q_b_proj" if self.q_rank else "q_proj": LogitRows(1, ((self.unrotated_dim, 0.5), (self.rope.size, 1))),
+            "kv_b_proj": LogitRows(1, ((self.unrotated_dim, 0.5), (self.head_dim, 0))),
+        }
 
     @property
     def input_widths(self) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ...parallel_state.errors import Refusal
 from ..attention.heads import Heads
 from ..rope import Rope
-from ..spec import Mixer, ModelSpec, Norm, Param, Weights, column, row
+from ..spec import LogitRows, Mixer, ModelSpec, Norm, Param, Weights, column, row
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,6 +73,12 @@ class SoftmaxAttention(Mixer):
 
     def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
         return ops.row(mixed.flatten(1), weights["o_proj"])
+
+    @property
+    def logit_rows(self) -> dict[str, LogitRows]:
+        if self.qk_norm or type(self).project is not SoftmaxAttention.project:
+            return {}
+        return dict.fromkeys(("q_proj", "k_proj"), LogitRows(self.num_heads // self.kv_heads, ((self.head_dim, 0.5),)))
 
     @property
     def has_kernels(self) -> bool:
