@@ -81,7 +81,10 @@ def test_experts_that_are_cut_over_ranks():
     assert_agree("tp2 dp3", model=MIXTRAL | {"num_local_experts": 2})
 
 
-@pytest.mark.parametrize("model", [DEEPSEEK, GPT_OSS, QWEN_MOE], ids=lambda model: model["model_type"])
+# The gradient jumps at gpt-oss's clamp. At the published limit no value is near enough for rounding to decide.
+@pytest.mark.parametrize(
+    "model", [DEEPSEEK, GPT_OSS | {"swiglu_limit": 7}, QWEN_MOE], ids=lambda model: model["model_type"]
+)
 def test_the_other_kinds_of_layer(model):
     assert_agree("tp2 dp2", 2, model=model, optimizers={"muon": OPTIMIZERS["muon"]})
 
