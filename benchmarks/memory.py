@@ -9,6 +9,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ithaca.engine.config.load import config_from_dict
+from ithaca.engine.plan.estimate import plan_for
+from ithaca.engine.plan.flops import checkpoint_bytes, trained_count
+from ithaca.engine.plan.resolve import cluster_for
+
 from .measure import measure
 
 MODEL = {
@@ -66,16 +71,34 @@ def one_step_at_128k() -> None:
     print(f"loss {row['loss']:.4f}, {row['step_s']:.0f} s, {row['peak_memory_bytes'] / MIB:.0f} MiB on the worst rank")
 
 
+def by_optimizer() -> None:
+    """A model of 96M parameters on short samples, over three steps, of which the first chooses GaLore's directions."""
+    model = MODEL | {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8}
+    print("| Optimizer | Ranks | State, MiB in all | Peak, MiB a rank | The plan's |\n|---|---|---|---|---|")
+    for ranks in 1, 2:
+        for optimizer in {"name": "adamw"}, {"name": "muon"}, {"name": "galore"}, {"name": "galore", "rank": 64}:
+            settings = {"optimizer": optimizer, "memory": {"mode": "lean"}, "parallel": {"sp": ranks}}
+            config = config_from_dict(run_settings(model, 128, settings, steps=3))
+            state = checkpoint_bytes(config) - 4 * trained_count(config)
+            peak = train(model, 128, ranks, settings, steps=3)["peak_memory_bytes"]
+            planned = plan_for(config, cluster_for(config, ranks, "cpu")).peak.bytes
+            figures = " | ".join(f"{size / MIB:,.0f}" for size in (state, peak, planned))
+            print(f"| {', rank '.join(map(str, optimizer.values()))} | {ranks} | {figures} |", flush=True)
+
+
+def run_settings(model: dict[str, Any], length: int, settings: dict[str, Any], steps: int) -> dict[str, Any]:
+    return settings | {
+        "model": model,
+        "data": {"train": "python-stdlib", "tokenizer": "bytes", "seq_len": length, "document_mask": False},
+        "train": {"steps": steps, "global_batch": 1, "dtype": "fp32", "device": "cpu", "compile": False},
+        "checkpoint": {"every": 0},
+    }
+
+
 def train(model: dict[str, Any], length: int, ranks: int, settings: dict[str, Any], steps: int = 1) -> dict[str, Any]:
     """The metrics of the last step of `ithaca train`."""
     with tempfile.TemporaryDirectory() as folder:
-        config = settings | {
-            "model": model,
-            "data": {"train": "python-stdlib", "tokenizer": "bytes", "seq_len": length, "document_mask": False},
-            "train": {"steps": steps, "global_batch": 1, "dtype": "fp32", "device": "cpu", "compile": False},
-            "checkpoint": {"every": 0},
-            "run": {"dir": folder},
-        }
+        config = run_settings(model, length, settings, steps) | {"run": {"dir": folder}}
         Path(folder, "benchmark.yaml").write_text(json.dumps(config))
         command = [sys.executable, "-m", "ithaca.tools", "train", f"{folder}/benchmark.yaml", "--nproc", str(ranks)]
         environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
@@ -84,7 +107,12 @@ def train(model: dict[str, Any], length: int, ranks: int, settings: dict[str, An
 
 
 if __name__ == "__main__":
-    parts = {"deepspeed": beside_deepspeed, "scaling": by_length_and_ranks, "128k": one_step_at_128k}
+    parts = {
+        "deepspeed": beside_deepspeed,
+        "scaling": by_length_and_ranks,
+        "128k": one_step_at_128k,
+        "optimizers": by_optimizer,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -41,6 +41,8 @@ OTHERS = {
     "models/mixers/grouped_mixing:region": FUSED,
     "models/mixers/mixing:compressed": FUSED,
     "models/ops/rotary:": FUSED,
+    "models/probe:": "QK-clip",
+    "engine/runtime/qk_clip:": "QK-clip",
     "models/attention/ulysses:": "the all-to-all's copies",
     "models/delta/convolution:": "linear attention's convolution and gates",
     "models/delta/": "linear attention's copies and states",
@@ -63,6 +65,8 @@ def cause_of(launch: Launch) -> str:
     kind = launch.work.kind
     if any(frame.startswith("models/delta/kernels/") for frame in launch.stack):
         kind = "linear attention"  # A kernel's own matmuls, sums and copies are part of it.
+    if any(frame.startswith("engine/optim/owners:") for frame in launch.stack) and kind != "transfer":
+        return {"matmul": "the optimizer's matmuls", "collective": "the optimizer's exchange"}.get(kind, UPDATE)
     if kind in ("matmul", "attention", "linear attention"):
         return "recomputed " * _is_repeated(launch) + ("matmuls" if kind == "matmul" else kind)
     if kind == "transfer":

@@ -60,6 +60,10 @@ class Optimizer(Settings):
         Anything else is whole on each rank, and must be kept equal on all.
         """
 
+    def sharded_state(self, param: Param) -> dict[str, Shape]:
+        """Returns the state that lies with a weight's shards. A `MatrixOptimizer` has more with a matrix's owner."""
+        return self.state_shapes(param)
+
     def update(self, shard: Shard, step: Step) -> None:
         """Changes the weight and its state in place. The gradient is clipped, and the weight has decayed."""
         raise NotImplementedError

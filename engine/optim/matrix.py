@@ -47,6 +47,7 @@ class MatrixOptimizer(AdamW):
     """It takes the blocks' matrices, and leaves embeddings, routers, convolutions and vectors to AdamW."""
 
     in_fp32: ClassVar[bool]  # If not, matrices travel and are worked on in the run's dtype.
+    shard_keys: ClassVar[tuple[str, ...]] = ()  # This state has the shape of the weight, and is sharded with it.
 
     def takes(self, param: Param) -> bool:
         return param.role in ("linear", "matrix") and len(param.shape) == 2 + (param.expert_dim is not None)
@@ -58,8 +59,7 @@ class MatrixOptimizer(AdamW):
         return self.sharded_state(param) | {key: (count, *shape) for key, shape in whole.items()}
 
     def sharded_state(self, param: Param) -> dict[str, Shape]:
-        """Returns the state that has the weight's shape, and is sharded with it."""
-        return {}
+        return dict.fromkeys(self.shard_keys, param.shape) if self.takes(param) else super().state_shapes(param)
 
     def owners_state(self, matrices: Matrices) -> dict[str, Shape]:
         """Returns the state of one matrix that only its owner holds."""

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat
 
 from ...models.adapters import Adapters
 from ...models.settings import register
-from ...models.spec import ModelSpec, Param, Shape
+from ...models.spec import ModelSpec
 from .adamw import Beta
 from .interface import Step
 from .matrix import Matrices, MatrixOptimizer
@@ -26,7 +26,7 @@ QK_CLIP = 100
 
 @register("muon")
 class Muon(MatrixOptimizer):
-    in_fp32 = False
+    in_fp32, shard_keys = False, ("momentum",)
 
     momentum: Beta = 0.95
     """`muon`: the decay of the momentum."""
@@ -36,9 +36,6 @@ class Muon(MatrixOptimizer):
     """`muon`: Newton-Schulz iterations."""
     qk_clip: NonNegativeFloat | Literal["auto"] = "auto"
     """`muon`: shrink Q and K where a head's log-sum-exp passes this. `auto` is 100 without QK norms. 0 is off."""
-
-    def sharded_state(self, param: Param) -> dict[str, Shape]:
-        return {"momentum": param.shape}
 
     def on_shard(self, grad: Tensor, state: dict[str, Tensor]) -> Tensor:
         momentum = state["momentum"].lerp_(grad, 1 - self.momentum)

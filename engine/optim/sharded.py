@@ -31,14 +31,13 @@ class ShardedOptimizer:
         """`dtype` is the run's. With `on_gpu`, work is cut as suits one, which a CPU that rehearses one does too."""
         self._optimizer, self._weights, self._params, self._groups = optimizer, weights, params, groups
         self._offload, self._backend, self.dtype, self.updates = offload, backend, dtype, 0
-        self._shapes = {name: optimizer.state_shapes(params[name]) for name in weights}
+        self._shapes = {name: optimizer.sharded_state(params[name]) for name in weights}
         self._slices = {name: piece_of(weight, params[name], groups).slices for name, weight in weights.items()}
         self._rates = {name: optimizer.scale_and_decay(name, params[name]) for name in weights}
         self._whole: dict[str, Param] = {}
         self._matrices: MatrixUpdates | None = None
         if isinstance(optimizer, MatrixOptimizer):
             self._whole = {name: params[name] for name in weights if optimizer.takes(params[name])}
-            self._shapes |= {name: optimizer.sharded_state(param) for name, param in self._whole.items()}
             self._matrices = MatrixUpdates(optimizer, self._whole, groups, offload, on_gpu)
         self.state = {
             name: {key: self._zeros(name, shape) for key, shape in shapes.items()}

@@ -115,6 +115,7 @@ class BlockWork:
         self.size = sum(sizes, Footprint(packed=held * packs))
         self.mean_size = sum((mean_size_of(param, sharding) for param in self.params.values()), Footprint())
         self.largest_state = max(size.state for size in sizes)
+        self.largest_shard = max(size.trained for size in sizes) / sharding.shards
         self.replicated = sum(replicated_values(param) for param in self.params.values())
         self.fetched = sum(map(self._fetched, self.params.values()))
         self.returned = sum(self._fetched(param) for param in self.params.values() if param.storage == "trained")
@@ -172,7 +173,7 @@ def size_of(param: Param, sharding: Sharding, rank: int = 0) -> Footprint:
         return Footprint(packed=math.prod(map(len, param.spans(sharding.ranks, rank))) * bool(sharding.ep))
     if param.storage == "frozen":
         return Footprint(gathered=values)
-    shapes = sharding.optimizer.settings.state_shapes(param).values()
+    shapes = sharding.optimizer.settings.sharded_state(param).values()
     state = [values / sharding.shards if shape == param.shape else math.prod(shape) for shape in shapes]
     bundled = values * (values / sharding.shards < LEAST_MESSAGE)
     gap = -(values // sharding.shards) % ALIGNMENT

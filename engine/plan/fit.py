@@ -13,6 +13,7 @@ from ...models.spec import ModelSpec, Param
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import SHARD_AXES, Layout, padded_length, shard_box
 from ..config.schema import Config
+from ..optim.matrix import expert_count
 from .flops import document_flops, head_flops
 
 HEAD_KEYS = "num_attention_heads", "linear_num_key_heads"
@@ -112,8 +113,10 @@ def chunk_count(config: Config, layout: Layout) -> int:
             return 1
         parts = {tuple(param.spans(ranks, rank)) for rank in range(ranks)}
         boxes = sum(-(-math.prod(map(len, part)) // math.prod(map(len, shard_box(part, shards, 0)))) for part in parts)
-        state = config.optimizer.state_shapes(param).values()
-        return boxes + sum(boxes if shape == param.shape else 1 for shape in state)
+        state = config.optimizer.state_shapes(param).items()
+        shared = config.optimizer.sharded_state(param)  # The rest is with the owners of a weight's matrices.
+        owners = min(expert_count(param), layout.world_size // layout.pp)
+        return boxes + sum(boxes if shape == param.shape else 1 if key in shared else owners for key, shape in state)
 
     return sum(map(count, config.trained_params().values()))
 

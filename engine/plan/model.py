@@ -28,6 +28,7 @@ class LayerCounts(NamedTuple):
 class ModelWork:
     def __init__(self, spec: ModelSpec, sharding: Sharding) -> None:
         kinds = {layer: BlockWork(layer, spec.hidden_size, sharding) for layer in spec.kinds}
+        self.sharding = sharding
         self.places = {kinds[layer]: places for layer, places in spec.kinds.items()}
         self.blocks = [kinds[layer] for layer in spec.layers]
         table, norm = adapted({name: spec.params[name] for name in (EMBEDDING, FINAL_NORM)}, sharding.adapters).values()

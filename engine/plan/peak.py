@@ -130,10 +130,17 @@ class _Rank:
             yield self._phase("the embedding's backward pass", in_flight + ends.lookup(), moment)
             last = self._phase("reducing the embedding's gradient", in_flight, Moment(range(top + 1), leaving=TABLE))
             yield last._replace(gradients=last.gradients + 4 * self._table.trained / work.shards * (not self._several))
-        own_table = self._table if self._first or self._last else NOTHING
-        visiting = 4 * max(own_table.state, *(each.largest_state for each in blocks))
         gradients, _, frozen = map(sum, zip(*(pool.in_the_optimizer() for pool in self._pools), strict=True))
-        yield Phase("the optimizer", gradients, 0, visiting * work.memory.offload_optimizer + self._standing, frozen)
+        yield Phase("the optimizer", gradients, 0, self._optimizer_buffers(blocks) + self._standing, frozen)
+
+    def _optimizer_buffers(self, blocks: list[BlockWork]) -> float:
+        """Offloaded state visits the device, and a weight whose update is measured is copied, each one at a time."""
+        work, table = self._work, self._table if self._first or self._last else NOTHING
+        offloads, matrices = work.memory.offload_optimizer, [pool.matrices(self._rank) for pool in work.pools]
+        visiting = max(table.state, *(each.largest_state for each in blocks)) * offloads
+        copied = max(table.trained / work.shards, *(each.largest_shard for each in blocks))
+        in_batches = (work.matrix_bytes * each.buffers + 4 * each.visiting_state * offloads for each in matrices)
+        return max(4 * (visiting + copied * bool(work.config.log.layers_every)), *in_batches)
 
     def _suspects(self, layers: range) -> set[int]:
         """Lists the layers whose backward pass can be the peak: a stage's ends, and the last of each kind and mode."""

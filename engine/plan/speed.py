@@ -20,12 +20,14 @@ HOP_SHARE = 0.1  # A gather passes through every rank of its group, and each add
 TP_EXPOSED = 0.4  # The rest of tp's traffic travels beside slices of its matmuls.
 FORWARD_SHARE = 1 / 3  # The forward pass is this much of the arithmetic.
 UPDATE_BYTES = 20  # A master weight is read and written, and so is its gradient, after one more read for the norm.
+# Without a fused kernel, a matrix's shard takes these bytes more, and is read or written this often on its way.
+MATRIX_BYTES, MATRIX_COPIES = 28, 12
 
 
 def links(layout: Layout, ranks_per_node: int) -> dict[str, Literal["node", "network"]]:
     """Tells whether each axis stays inside a node or crosses the network."""
     spans = {axis: layout.size(*AXES[i:]) for i, axis in enumerate(AXES)}
-    spans |= dict.fromkeys(FSDP_AXES, spans.pop("dp")) | {"ep": layout.ep}
+    spans |= dict.fromkeys([*FSDP_AXES, "optimizer"], spans.pop("dp")) | {"ep": layout.ep}
     one_node = layout.world_size <= ranks_per_node
     return {axis: "node" if one_node or ranks_per_node % span == 0 else "network" for axis, span in spans.items()}
 
@@ -59,7 +61,7 @@ def step_seconds(
         "skewed routing": skew,
         "sharding": traffic.sharding(busy),
         "offloading": _offloading(work, hardware, busy),
-        "optimizer": updated / memory_rate,
+        "optimizer": updated / memory_rate + sum(traffic.on_matrices(pool) for pool in work.pools),
         "pipeline bubble": busy * (work.layout.pp - 1) / (count * work.config.parallel.pp_interleave),
     }
 
@@ -152,6 +154,19 @@ class _Traffic:
 
     def pp(self, busy: float) -> float:
         return _beyond(self._wire("pp"), busy)
+
+    def on_matrices(self, pool: Work) -> float:
+        """Returns the time of Muon or GaLore besides their passes over the state. Most of their traffic is hidden."""
+        work, own, hardware = self._work, pool.matrices(0), self._hardware
+        if not own.held:
+            return 0
+        busy, a_value = (
+            own.flops / hardware.matmul_flops(work.matrix_dtype),
+            work.matrix_bytes / self._rate("optimizer"),
+        )
+        broadcast = own.held * (work.layout.replicas > 1) * work.matrix_bytes / self._rate("replicas")
+        copies = own.held * (MATRIX_BYTES + MATRIX_COPIES * work.matrix_bytes) / hardware.memory_bytes_per_s
+        return busy + copies + own.exposed * a_value + _beyond((own.sent - own.exposed) * a_value, busy) + broadcast
 
     def sharding(self, busy: float) -> float:
         """A layer's collectives hide behind its neighbour's work. The embedding's have no neighbour."""

@@ -28,6 +28,9 @@ def traffic(work: Work) -> dict[str, float]:
         whole = pool.model.mean_size(range(len(spec.layers))) + ends
         totals[axis] = (1 - 1 / pool.shards) * _fsdp(pool, whole, ends)
         totals["replicas"] += 2 * (1 - 1 / layout.replicas) * 4 * (whole.trained / pool.shards + whole.gaps)
+    if matrices := [each for pool in work.pools for rank in range(layout.pp) if (each := pool.matrices(rank)).held]:
+        totals["optimizer"] = work.matrix_bytes * sum(each.sent for each in matrices)
+        totals["replicas"] += work.matrix_bytes * sum(each.held for each in matrices) * (1 - 1 / layout.replicas)
     if experts := expert_works(work):
         totals["ep"] = batches * sum(n * each.sent_bytes(1 + again, 1) for each, n, again in experts)
     return {axis: total / layout.pp for axis, total in totals.items()}

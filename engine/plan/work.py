@@ -10,9 +10,11 @@ from ...models.settings import ByValue
 from ...models.spec import ModelSpec, Norm
 from ...parallel_state.layout import SHARD_AXES, Layout, overlap
 from ..config.schema import Config
+from ..optim.matrix import MatrixOptimizer
 from .block import BlockWork, Footprint, HeadPlan, Sharding
 from .documents import Documents
 from .fit import BatchShape, stage_layers
+from .matrices import MatrixWork, matrix_work
 from .memory import sp_overlap
 from .model import LayerCounts, ModelWork, model_work
 from .spreading import Spreading, spreading
@@ -113,7 +115,23 @@ class Work:
         tables = (first or last) if self.spec.tied else first + last
         among = self.last(len(self.spec.layers) if last_layers is None else last_layers)
         layers = tuple(overlap(stage, among) for stage in self.stages[pp_rank :: self.layout.pp])
-        return _footprint(self.model, layers, tables * bool(among), last and bool(among))
+        held = _footprint(self.model, layers, tables * bool(among), last and bool(among))
+        if last_layers is None and (owned := self.matrices(pp_rank)).state:
+            return held + Footprint(state=owned.state, pinned_state_bytes=owned.pinned_state_bytes)
+        return held
+
+    def matrices(self, pp_rank: int) -> MatrixWork:
+        return matrix_work(self.model, self.layout, tuple(self.stages[pp_rank :: self.layout.pp]), self.device != "cpu")
+
+    @property
+    def matrix_dtype(self) -> str:
+        """Returns the dtype in which whole matrices travel and are worked on."""
+        optimizer = self.config.optimizer
+        return "fp32" if isinstance(optimizer, MatrixOptimizer) and optimizer.in_fp32 else self.dtype
+
+    @property
+    def matrix_bytes(self) -> int:
+        return 2 if self.matrix_dtype == "bf16" else 4
 
     def last(self, count: int) -> range:
         return range(len(self.spec.layers) - count, len(self.spec.layers))

@@ -14,7 +14,8 @@ NO_KERNEL = {
 }
 SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 OVERWRITING = {"copy_", "_foreach_copy_", "zero_", "fill_", "normal_"}
-MATMULS = {"mm": 0, "addmm": 1, "addmm_": 1, "bmm": 0, "_scaled_mm": 0}  # where the left operand stands
+# The left operand stands here.
+MATMULS = {"mm": 0, "addmm": 1, "addmm_": 1, "bmm": 0, "baddbmm": 1, "baddbmm_": 1, "_scaled_mm": 0}
 # These touch as many elements of their first argument as they give or take, however large it is.
 SPARSE = {"gather": "result", "embedding": "result", "index": "result", "index_select": "result", "scatter_": "src"}
 SPARSE |= {"index_copy_": "source", "index_add_": "source"}

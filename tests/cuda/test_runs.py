@@ -80,6 +80,8 @@ JOBS = {
         4,
         f"{GPT_OSS} parallel.sp=2 parallel.ring=2 parallel.ep=2 data.seq_len=4K memory.recompute_layers=1",
     ),
+    "Muon with QK-clip, replicas and tp": (8, "optimizer.name=muon parallel.replicas=2 parallel.tp=2"),
+    "Muon on experts, offloaded": (4, f"optimizer.name=muon {MIXTRAL} parallel.ep=2 memory.offload_optimizer=true"),
     "fp32, not compiled": (2, "train.dtype=fp32 train.compile=false parallel.sp=2"),
 }
 
@@ -108,6 +110,13 @@ def test_a_job_trains_validates_and_saves(on_h100, tmp_path, job):
         assert ("step 1" in trace.graphs.values()) == config.train.compile
     assert open_checkpoint(tmp_path).step == 3
     assert on_h100(unfit_kernels, set().union(*(trace.kernels for trace in traces))) == []
+
+
+def test_only_the_steps_that_choose_a_basis_or_measure_the_layers_wait_more_than_once(on_h100, tmp_path):
+    keys = "optimizer.name=galore log.layers_every=3 parallel.sp=2 memory.recompute_layers=1 eval.every=0"
+    traces = on_h100(run, job_config(tmp_path, f"{SHORT} {keys}"), 2)
+    found = violations(traces)
+    assert found.keys() == {"host_syncs"} and not any("step 2" in line for line in found["host_syncs"])
 
 
 def run_with_plugins(folder):

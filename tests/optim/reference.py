@@ -4,6 +4,9 @@ from fnmatch import fnmatch
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
+
+from tests.long_context.reference import hf_model
 
 
 def matrices_of(config, name, x):
@@ -68,3 +71,33 @@ def reference_weights(config, first, steps):
             for optimizer in optimizers:
                 optimizer.step()
         yield {name: x.clone() for name, x in weights.items()}
+
+
+class AttentionLogits(TorchFunctionMode):
+    """Collects what Transformers' eager attention gives to its softmax: [heads, queries, keys], layer after layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.softmax and args[0].dim() == 4:
+            self.seen.append(args[0][0].detach())
+        return function(*args, **kwargs or {})
+
+
+def logits_by_document(config, weights, samples):
+    model, found = hf_model(config.model), []
+    model.load_state_dict(weights)
+    for sample in samples:
+        for inputs in attended_documents(config, sample):
+            with AttentionLogits() as logits:
+                model(inputs[None], use_cache=False)
+            found.append(logits.seen)
+    return found
+
+
+def attended_documents(config, sample):
+    """Each document's inputs, with its last token, which has no target."""
+    starts = [start for start in sample.document_starts.tolist() if start < config.data.seq_len]
+    return torch.from_numpy(sample.tokens[:-1]).tensor_split(starts)
