@@ -113,11 +113,12 @@ def test_every_kind_of_layer_and_optimizer_has_one_ranks_figures(name, ep, secti
 
 
 def rows(run_dir):
-    return [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
+    lines = Path(run_dir, "metrics.jsonl").read_text().splitlines()
+    return [{key: math.nan if x is None else x for key, x in json.loads(line).items()} for line in lines]
 
 
 def by_place(row, statistic):
-    return {key.split("/")[2]: float(x) for key, x in row.items() if key.startswith(f"layers/{statistic}/")}
+    return {key.split("/")[2]: x for key, x in row.items() if key.startswith(f"layers/{statistic}/")}
 
 
 def test_they_come_when_asked_for_and_change_no_bit(tmp_path):
@@ -180,4 +181,4 @@ def test_a_planted_fault_is_found_from_the_statistics_alone(tmp_path):
     row = planted("backward", train_with_a_fault_in_the_backward_pass)[0]
     assert row["skipped"] and not not_finite(row, "activation_max")
     assert not_finite(row, "grad_norm") == ["embedding", "0", "1", "2"]
-    assert first_not_finite({key: float(x) for key, x in row.items() if "/" in key}).endswith("in layer 2")
+    assert first_not_finite(row).endswith("in layer 2")

@@ -19,8 +19,6 @@ def clipped(name, model, **sections):
     optimizer, train = {"name": "muon", "lr": 0, "qk_clip": LIMIT}, {"steps": 1, "global_batch": 7}
     config = make_config(model=model, optimizer=optimizer, train=train, parallel=parallel, **sections)
     weights, samples = loud_weights(config), uneven_samples(config)
-    if "q_lora_rank" in model:  # Its heads are narrow, and would all stay under the limit.
-        weights |= {name: 2 * x for name, x in weights.items() if "q_b_proj" in name}
     return config, weights, samples, run_ithaca(ranks, config, weights, samples)[0].weights
 
 
