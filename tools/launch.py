@@ -40,14 +40,13 @@ def launch(
     nproc: int | None,
     on_error: OnError = lambda message: None,
     arguments: tuple[object, ...] = (),
-) -> None:
+) -> bool:
     """Calls `main`, a `module:function` of `(config, job, *arguments)`, on each rank, and waits for all to return.
 
     Local ranks' first error is raised as a `Failure`. Under torchrun or srun one process shows it, and all exit.
-    Before that, rank 0's supervisor gives it to `on_error`.
+    Before that, rank 0's supervisor gives it to `on_error`. The result tells whether the job was asked to stop.
     """
     ranks = checked_world_size(config, nproc)
     if place := Placement.from_environment(os.environ):
-        run_joined(main, config, place, on_error, arguments)
-    else:
-        run_local(main, config, ranks, on_error, arguments)
+        return run_joined(main, config, place, on_error, arguments)
+    return run_local(main, config, ranks, on_error, arguments)

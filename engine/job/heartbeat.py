@@ -14,6 +14,18 @@ STACK_SIGNAL = signal.SIGUSR2
 START_UP = "start-up"
 
 
+def hold_signals(*numbers: int) -> None:
+    """Keeps these pending until they are unblocked. A mask alone would leave them to numpy's threads, and be fatal."""
+
+    def hold(number: int, _: object) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+        signal.raise_signal(number)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    for number in numbers:
+        signal.signal(number, hold)
+
+
 class Heartbeat:
     """Reports progress to the supervisor at the other end of `wire`, if there is one."""
 

@@ -39,7 +39,8 @@ class StoreAddress:
 class Meeting:
     """Connects one supervisor. Its sockets stay open until `held` is closed. The caller blocks the stop signals."""
 
-    def __init__(self, run: RunConfig, eval_dir: str | None, place: Placement, held: ExitStack) -> None:
+    def __init__(self, run: RunConfig, eval_dir: str | None, place: Placement, held: ExitStack, news: str = "") -> None:
+        self.news = news  # Once they have met, all have rank 0's.
         self.coordinator: Coordinator | None = None
         self.uplink: Wire | None = None
         self.store_fd: int | None = None  # Rank 0's store takes over this listening socket.
@@ -74,7 +75,7 @@ class Meeting:
         # On rank 0's own node its name may stand for loopback, so another node's view of it comes first.
         host = min((greeting["address"] for greeting in coordinator.greetings), key=is_loopback, default=LOOPBACK)
         self.store_fd, port = store.fileno(), store.getsockname()[1]
-        coordinator.tell_all({"kind": "start", "host": host, "port": port})
+        coordinator.tell_all({"kind": "start", "host": host, "port": port, "news": self.news})
         return StoreAddress(host, port, signature(secret, "store"))
 
     def attend(self) -> StoreAddress:
@@ -86,6 +87,7 @@ class Meeting:
             if "verdict" in said:
                 raise (Refusal if said["verdict"]["exit_code"] == Refusal.exit_code else Failure)("")
             if "start" in said:
+                self.news = said["start"]["news"]
                 return StoreAddress(said["start"]["host"], said["start"]["port"], signature(secret, "store"))
             if self.uplink.closed:
                 break

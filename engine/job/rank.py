@@ -50,7 +50,7 @@ def main(orders_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoRet
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
-    wire.send({"kind": "ended", "fault": fault and asdict(fault)})
+    wire.send({"kind": "ended", "fault": fault and asdict(fault), "stop_requested": heartbeat.stop_requested})
     os._exit(fault.exit_code if fault else 0)  # An ordinary exit would wait for threads that are stuck in collectives.
 
 

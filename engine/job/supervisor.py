@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from ...parallel_state.errors import Failure, Refusal
-from ..config.schema import Config
+from ..config.schema import Config, RunConfig
 from .coordinator import Coordinator
 from .heartbeat import STOP_SIGNALS, CtrlC
 from .meeting import Meeting
@@ -28,22 +28,28 @@ INTERRUPTED = Fault("interrupted by a second Ctrl-C.", 130, Blame.INTERRUPT)
 OnError = Callable[[str], None]
 
 
-def run_local(main: str, config: Config, nproc: int, on_error: OnError, arguments: tuple[object, ...]) -> None:
-    """Runs the whole job on this machine."""
+def run_local(main: str, config: Config, nproc: int, on_error: OnError, arguments: tuple[object, ...]) -> bool:
+    """Runs the whole job on this machine. Returns whether it was asked to stop."""
     _allow_many_files()
     places = [Placement(rank=n, world_size=nproc, local_rank=n, local_world_size=nproc) for n in range(nproc)]
     with tempfile.TemporaryFile() as store:  # It has no name, so even SIGKILL leaves nothing behind.
-        fault = Supervisor([Orders(main, config, place, arguments, store.fileno()) for place in places]).run()
+        supervisor = Supervisor([Orders(main, config, place, arguments, store.fileno()) for place in places])
+        fault = supervisor.run()
     if fault:
         on_error(fault.message)
         error = (Refusal if fault.exit_code == Refusal.exit_code else Failure)(fault.message)
         error.exit_code = fault.exit_code
         raise error
+    return supervisor.stopping
 
 
-def run_joined(main: str, config: Config, place: Placement, on_error: OnError, arguments: tuple[object, ...]) -> None:
-    """Runs one rank of a job that torchrun or srun started. If it fails, every rank exits with the same code."""
+def run_joined(main: str, config: Config, place: Placement, on_error: OnError, arguments: tuple[object, ...]) -> bool:
+    """Runs one rank of a job that torchrun or srun started. If it fails, every rank exits with the same code.
+
+    Returns whether this rank was asked to stop, or on rank 0 whether any was.
+    """
     _allow_many_files()
+    stopping = False
     with ExitStack() as held:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # They wait until there is a rank to get them.
         held.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
@@ -54,7 +60,8 @@ def run_joined(main: str, config: Config, place: Placement, on_error: OnError, a
             fault = Fault(str(failure), failure.exit_code)
         else:
             orders = Orders(main, config, place, arguments, meeting.store_fd, store)
-            fault = Supervisor([orders], meeting.coordinator, meeting.uplink).run()
+            supervisor = Supervisor([orders], meeting.coordinator, meeting.uplink)
+            fault, stopping = supervisor.run(), supervisor.stopping
         if fault and fault.exit_code == Refusal.exit_code:
             tell_keeper(Status.REFUSED)
         if fault and fault.message:
@@ -65,6 +72,18 @@ def run_joined(main: str, config: Config, place: Placement, on_error: OnError, a
             meeting.coordinator.tell_all({"kind": "verdict", "exit_code": fault.exit_code if fault else 0})
     if fault:
         raise SystemExit(fault.exit_code)
+    return stopping
+
+
+def agreed(answer: str, run: RunConfig) -> str:
+    """Returns rank 0's `answer` to all supervisors of a job, which may each see another state of the run's folder."""
+    if not (place := Placement.from_environment(os.environ)):
+        return answer
+    _allow_many_files()
+    with ExitStack() as held:
+        meeting = Meeting(run, None, place, held, answer)
+        meeting.host() if place.rank == 0 else meeting.attend()
+        return meeting.news
 
 
 def _allow_many_files() -> None:
@@ -86,7 +105,7 @@ class Supervisor:
         self._ranks: list[RankProcess] = []
         self._uplink_silence_s, self._most_silence_s = 0.0, max(run.timeout_s, LEAST_SILENCE_S)
         self._ctrl_c = CtrlC(self._place.rank)
-        self._stopping = self._interrupted = self._asked_for_stacks = False
+        self.stopping = self._interrupted = self._asked_for_stacks = False
         # Workers must not outlive torchrun. Ranks that were started by hand may well outlive their shell.
         self._parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
@@ -95,11 +114,12 @@ class Supervisor:
             handlers = {signal.SIGTSTP: self._suspend} | dict.fromkeys(STOP_SIGNALS, self._request_stop)
             for number, handler in handlers.items():
                 cleanup.callback(signal.signal, number, signal.signal(number, handler))
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            cleanup.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             cleanup.callback(self._end_ranks)
             for orders in self._orders:
                 self._ranks.append(RankProcess(orders))
-                if self._stopping:
+                if self.stopping:
                     self._ranks[-1].signal(signal.SIGTERM)
             return self._watch()
 
@@ -125,6 +145,7 @@ class Supervisor:
             pass_on(INTERRUPTED.event(self._place.rank))
         events = [event for rank in self._ranks for event in rank.events(with_status)]
         for event in events + (self._coordinator.events() if self._coordinator else []):
+            self.stopping |= event.get("stop_requested", False)  # A signal may have reached a rank alone.
             pass_on(event)
 
     def _judge(self, seconds: float, with_status: bool) -> tuple[bool, Fault | None]:
@@ -167,7 +188,7 @@ class Supervisor:
             rank.close()
 
     def _request_stop(self, number: int, _: object) -> None:
-        self._stopping = True
+        self.stopping = True
         for rank in self._ranks:
             rank.signal(number)
         if number == signal.SIGINT and self._ctrl_c.is_second():
