@@ -1,5 +1,6 @@
 from .config.load import config_from_dict as config_from_dict
 from .config.load import load_config as load_config
+from .config.load import load_recipe as load_recipe
 from .config.schema import Config as Config
 from .job.job import Job as Job
 from .optim.interface import Optimizer as Optimizer

@@ -8,6 +8,8 @@ from ..engine.checkpoint.files import CorruptCheckpoint
 from ..engine.checkpoint.folder import MILESTONE, CheckpointFolder, find_checkpoints, folder_of
 from ..engine.checkpoint.manifest import Contents
 from ..engine.checkpoint.pins import pins_of
+from ..engine.config.stages import naming
+from ..engine.config.stored import stage_folders
 from ..engine.job.report import show
 from ..engine.watch.divergence import stored_monitor, was_diverging
 from ..parallel_state.errors import Failure
@@ -16,7 +18,22 @@ _ROW = "{:<13} {:<23} {:>10} {:>6}  {}"
 
 
 def checkpoints(run_dir: Path, verify: bool) -> None:
-    run_dir = run_dir.expanduser()
+    run_dir, failures = run_dir.expanduser(), []
+    if not (stages := stage_folders(run_dir)):
+        return _list(run_dir, verify)
+    for stage in stages:
+        show(f"stage {stage.name}" + " has not started" * (not stage.exists()))
+        try:
+            with naming(stage.name):
+                if stage.exists():
+                    _list(stage, verify)
+        except Failure as failure:
+            failures.append(str(failure))
+    if failures:
+        raise Failure("\n".join(failures))
+
+
+def _list(run_dir: Path, verify: bool) -> None:
     folder = folder_of(run_dir)
     is_run = any(os.path.isdir(run_dir / name) for name in ("checkpoints", ".lock"))
     try:

@@ -139,10 +139,9 @@ def keep(
 @app.command()
 def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None, _: Plugins = None) -> None:
     """Compare this layout's loss and gradients with one rank's."""
-    from ..engine.config.load import load_config
-    from .launch import launch
+    from .verify import verify
 
-    launch("ithaca.engine.diagnostics.verify:verify", load_config(config, overrides or []), nproc)
+    verify(config, overrides or [], nproc)
 
 
 @app.command()
@@ -157,7 +156,9 @@ def export(
 ) -> None:
     """Write weights for Transformers, Megatron or PEFT."""
     from ..engine.export.export import export
+    from .stages import newest_stage
 
+    source = newest_stage(source)
     show(f"Exported {export(source, out_dir, format, dtype, say, tokenizer, average)} to {out_dir}")
 
 

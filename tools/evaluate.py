@@ -8,6 +8,7 @@ from ..engine.config.load import load_config
 from ..engine.config.schema import Config, ParallelConfig
 from ..parallel_state.errors import Refusal
 from .launch import launch, world_size
+from .stages import one_stage
 
 
 def evaluate(source: str, overrides: list[str], nproc: int | None) -> None:
@@ -16,6 +17,7 @@ def evaluate(source: str, overrides: list[str], nproc: int | None) -> None:
 
 def resolved(source: str, overrides: list[str], ranks: int) -> Config:
     """Loads the config. The weights are those of a typed `model.init`, else of a named folder, else of the run."""
+    source, overrides = one_stage(source, overrides)
     folder, typed = Path(source).expanduser(), {override.partition("=")[0].strip() for override in overrides}
     if not (folder / "config.yaml").is_file():
         if folder.parent.name == "checkpoints" and (saved := sorted(folder.parent.glob("step-*"))):

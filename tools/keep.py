@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..engine.cluster.keeper import SIGNALS, Keeper
-from ..engine.config.load import load_config
+from ..engine.config.load import load_config_or_recipe
+from ..engine.config.recipe import Recipe
 from ..parallel_state.errors import Refusal
 
 
@@ -22,6 +23,9 @@ def keep(arguments: list[str], parse: Callable[[str, list[str]], dict[str, Any]]
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait until the keeper has its handlers.
     split = arguments.index("--")
     given = parse("train", arguments[:split])
-    config = load_config(given["config"], given["overrides"] or [])
-    keeper = Keeper(job, config.run.dir, config.slurm.max_restarts, saves=config.checkpoint.every > 0)
+    config, recipe = load_config_or_recipe(given["config"], given["overrides"] or []), None
+    if isinstance(config, Recipe):
+        config, recipe = config.stages[config.chosen[-1]], config
+    run_dir = recipe.dir if recipe else config.run.dir
+    keeper = Keeper(job, run_dir, config.slurm.max_restarts, config.checkpoint.every > 0, recipe)
     sys.exit(keeper.run(arguments[split + 1 :]))

@@ -1,12 +1,17 @@
 """`ithaca plan` estimates a job's memory and speed, and searches for layouts."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from ..engine.config.load import load_config
+from ..engine.config.load import load_config_or_recipe
+from ..engine.config.recipe import Recipe
 from ..engine.config.schema import Config
-from ..engine.job.report import show
+from ..engine.config.stages import naming
+from ..engine.job.report import say, show
 from ..engine.plan import report
 from ..engine.plan.estimate import Plan, changed, plan_for
 from ..engine.plan.resolve import cluster_for
@@ -27,7 +32,38 @@ def plan(
     as_json: bool = False,
     rehearse: bool = False,
 ) -> None:
-    loaded = load_config(config, overrides)
+    loaded = load_config_or_recipe(config, overrides)
+    plan_one = partial(_plan, ranks=ranks, hardware=hardware, search=search, as_json=as_json, rehearse=rehearse)
+    data = _plan_stages(loaded, plan_one, as_json) if isinstance(loaded, Recipe) else plan_one(loaded)
+    if as_json:
+        show(json.dumps(data))
+
+
+def _plan_stages(recipe: Recipe, plan_one: Callable[[Config], dict[str, Any]], as_json: bool) -> dict[str, Any]:
+    from ..engine.weights.mathematics import check_same_shapes  # It needs torch, as nothing else of a plan does.
+
+    for (earlier, before), (name, config) in pairwise(recipe.stages.items()):
+        with naming(name):
+            check_same_shapes(config.model, before.model, f"the stage {earlier}", "Set it back.", may_grow=True)
+    for note in recipe.notes:
+        say(note)
+    stages = []
+    for name in recipe.chosen:
+        if not as_json:
+            show("\n" * bool(stages) + recipe.title(name))
+        with naming(name):
+            stages.append({"name": name} | plan_one(recipe.stages[name]))
+    days, too_large = sum(each["days"] for each in stages), [each["name"] for each in stages if not each["fits"]]
+    if not as_json and len(stages) > 1:
+        verdict = f"These do not fit: {', '.join(too_large)}." if too_large else "Each fits."
+        show(f"\nThe {len(stages)} stages take an estimated {days:,.2f} days. {verdict}")
+    return {"fits": not too_large, "days": days, "stages": stages}
+
+
+def _plan(
+    loaded: Config, ranks: int | None, hardware: str | None, search: bool, as_json: bool, rehearse: bool
+) -> dict[str, Any]:
+    """Shows the plan as text, unless `as_json`, and returns it as data."""
     machine = hardware or ("h100" if loaded.slurm.hardware == "auto" else loaded.slurm.hardware)
     cluster = cluster_for(loaded, loaded.slurm.ranks if ranks is None else ranks, machine)
     documents = sample_documents(loaded)
@@ -44,10 +80,9 @@ def plan(
         show("\n".join(line for _, lines in parts for line in lines))
     if rehearse:
         parts.append(_rehearsal(chosen))
-    if as_json:
-        show(json.dumps({key: value for data, _ in parts for key, value in data.items()}))
-    elif rehearse:
+    if rehearse and not as_json:
         show("\n".join(parts[-1][1]))
+    return {key: value for data, _ in parts for key, value in data.items()}
 
 
 def _ranking(findings: Findings, config: Config) -> Section:

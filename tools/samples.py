@@ -9,21 +9,26 @@ from ..engine.checkpoint import glance_at
 from ..engine.checkpoint.folder import has_saved
 from ..engine.checkpoint.manifest import MANIFEST
 from ..engine.config.load import load_config
+from ..engine.config.stored import stage_folders
 from ..engine.job.report import say, show
 from ..engine.training.resume import Start
 from ..engine.watch.metrics_file import NAME, parse_row
 from ..engine.weights.inheritance import inherit
 from ..engine.weights.source import ResumeSource
 from ..parallel_state.errors import Refusal
+from .stages import one_stage
 
 
 def samples(source: str, overrides: list[str], step: int) -> None:
     if step < 1:
         raise Refusal(f"--step {step}: steps are counted from 1.")
+    source, overrides = one_stage(source, overrides)
     folder = Path(source).expanduser()
     if (folder / "config.yaml").is_file() and not (folder / MANIFEST).exists():  # It is a run, which may have moved.
         source, overrides = str(folder / "config.yaml"), [f"run.dir={json.dumps(str(folder))}", *overrides]
     config = inherit(load_config(source, overrides)).config
+    if stage_folders(Path(config.run.dir).parent):
+        say(f"These are the samples of the stage {Path(config.run.dir).name}. run.stage names another.")
     own = glance_at(config.run.dir) if has_saved(config.run.dir) else None
     start = Start(ResumeSource.find(config, own, glance_at))
     if step > start.timetable.steps:

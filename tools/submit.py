@@ -1,28 +1,35 @@
 """`ithaca submit` checks and queues a job. Standard output gets only the job's id, or with --dry-run the script."""
 
 import hashlib
+import json
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ..engine.checkpoint import pins
+from ..engine.checkpoint import Checkpoint, pins
 from ..engine.checkpoint.folder import has_saved
 from ..engine.checkpoint.team import Team
 from ..engine.cluster import inputs, preflight
-from ..engine.cluster.commands import sbatch
+from ..engine.cluster.commands import cancel, sbatch
 from ..engine.cluster.script import ON_ALL_RANKS, Request, render
+from ..engine.cluster.stages import check_finished_stages
 from ..engine.config.environment import Environment
-from ..engine.config.load import dump_config, load_config
+from ..engine.config.load import dump_config, dump_recipe, load_config, load_config_or_recipe
+from ..engine.config.recipe import Recipe
 from ..engine.config.revisions import commits_in
 from ..engine.config.schema import Config
+from ..engine.config.stages import naming
 from ..engine.evaluation.weights import for_its_weights
 from ..engine.job.report import say, show
 from ..engine.plan.estimate import changed
 from ..engine.plan.fit import check_installed
+from ..engine.training.recipe_folder import stage_under_way, write_recipe
 from ..engine.watch.loggers import check_loggers
 from ..engine.weights.commits import with_commits
 from ..engine.weights.inheritance import inherit
@@ -31,6 +38,7 @@ from ..parallel_state.errors import Refusal
 from ..parallel_state.paths import local_path
 from ..parallel_state.textfiles import replace_file
 from . import evaluate
+from .stages import one_stage
 
 ON_DEVICES = (*ON_ALL_RANKS, "plan")
 VERBS = (*ON_DEVICES, "export", "checkpoints")
@@ -44,16 +52,17 @@ def submit(
     verb, options = _split(run)
     if after is not None and not re.fullmatch(r"[0-9]{1,10}([:,][0-9]{1,10})*", after):
         raise Refusal(f"--after {after!r} is not a job's id. Give the number that `ithaca submit` printed, or 12,13.")
+    if verb in ("eval", "export", "checkpoints"):
+        source, overrides = one_stage(source, overrides, when_finished=bool(after))
     if verb == "eval":  # The first reading gives the number of ranks, on which the layout depends.
         config = evaluate.resolved(source, overrides, evaluate.resolved(source, overrides, ranks=1).slurm.ranks)
     else:
-        config = load_config(source, overrides)
-    if verb in ON_DEVICES:
-        if config.run.share_gpus:
-            raise Refusal("run.share_gpus=true, but `ithaca submit` asks for one GPU a rank. Set it to false.")
-        preflight.check_layout(config)
-    gpus = verb in ON_DEVICES and preflight.uses_gpus(config.train.device, config.slurm.hardware)
-    config, offline = _check_model(config, verb, dry_run, after, force) if verb in LOAD_A_MODEL else (config, False)
+        config = (load_config_or_recipe if verb == "train" else load_config)(source, overrides)
+    if isinstance(config, Recipe):
+        return _submit_stages(config, dry_run, after, force)
+    gpus, offline = verb in ON_DEVICES and _check_devices(config), False
+    if verb in LOAD_A_MODEL:
+        config, offline, _ = _check_model(config, verb, dry_run, after, force)
     environment = Environment.of(config.slurm, config.run.dir)
     folder, frozen = Path(os.path.abspath(config.run.dir), "slurm"), dump_config(environment.named_in(config))
     frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
@@ -83,36 +92,107 @@ def submit(
     if dry_run:
         show(script, end="")
         return
-    script_file = _named_by_content(folder, verb, script, ".sbatch")
     environment.write()
     _write(frozen_file, frozen)
-    _write(script_file, script)
-    job = _pin_and_submit(script_file, needed, holder)
-    say(f"Submitted {script_file}\nIts log is {folder / job}.log")
-    show(job)
+    show(_pin_and_submit(_named_by_content(folder, verb, script, ".sbatch"), script, needed, holder))
 
 
-def _check_model(given: Config, verb: str, dry_run: bool, after: str | None, force: bool) -> tuple[Config, bool]:
-    """Returns the config to freeze, and whether all of the job's inputs are there now.
+def _submit_stages(given: Recipe, dry_run: bool, after: str | None, force: bool) -> None:
+    """Stages in a row that ask Slurm for the same share a job. Each other job waits for the one before."""
+    first = stage_under_way(given)
+    check_finished_stages(given, first, say)
+    names, gpus = given.chosen_from(first), {}
+    for name in names:
+        with naming(name):
+            gpus[name] = _check_devices(given.stages[name])
+    recipe, planned, offline = replace(given, stages=dict(given.stages)), None, True
+    for name in names:
+        say(recipe.title(name))
+        with naming(name):
+            config, is_ready, planned = _check_model(given.stages[name], "train", dry_run, after, force, planned)
+        recipe.stages[name], offline = config, offline and is_ready
+    last = next(name for name in names if not given.stages[name]._hands_over)  # run.stop_at_step may come early.
+    asks = groupby(names[: names.index(last) + 1], lambda name: (given.stages[name].slurm, gpus[name]))
+    groups, environments = [list(group) for _, group in asks], {}
+    for name, config in recipe.stages.items():
+        own = Environment.of(config.slurm, recipe.dir)
+        environments[name] = next((each for each in environments.values() if each.variables == own.variables), own)
+        recipe.stages[name] = environments[name].named_in(config)
+    folder, frozen = Path(os.path.abspath(recipe.dir), "slurm"), dump_recipe(recipe)
+    frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
+
+    def script_for(group: list[str], after: str | None) -> str:
+        configs = [recipe.stages[name] for name in group]
+        request = Request(
+            verb="train",
+            arguments=[str(frozen_file), f"run.stage={json.dumps(group)}"],
+            run_dir=folder.parent,
+            gpus=gpus[group[0]],
+            after=after,
+            offline=offline,
+            paths=[path for config in configs for path in _paths(config, "train", {})],
+            pins=[],
+            plugins=named_plugins(),
+        )
+        slurm = max((config.slurm for config in configs), key=lambda slurm: slurm.warning_s)
+        return render(request, slurm, environments[group[0]])
+
+    scripts = [script_for(group, "THE_JOB_BEFORE" if group != groups[0] else after) for group in groups]
+    if dry_run:
+        return show("\n".join(scripts), end="")
+    for environment in environments.values():
+        environment.write()
+    _write(frozen_file, frozen)
+    write_recipe(recipe)
+    jobs, start = [], recipe.stages[first]
+    with ExitStack() as undo:  # Part of a recipe is not what was asked for.
+        for group in groups:
+            script = script_for(group, jobs[-1] if jobs else after)
+            needed = [] if jobs else _needed_checkpoints(start, "train")
+            file = _named_by_content(folder, "train", script, ".sbatch")
+            with naming(group[0]):
+                jobs.append(_pin_and_submit(file, script, needed, start.run.dir))
+            undo.callback(cancel, jobs[-1])
+            say(f"Job {jobs[-1]} trains {', '.join(group)}")
+        undo.pop_all()
+    show(jobs[-1])
+
+
+def _check_devices(config: Config) -> bool:
+    """Checks the layout, and returns whether the job needs GPUs."""
+    if config.run.share_gpus:
+        raise Refusal("run.share_gpus=true, but `ithaca submit` asks for one GPU a rank. Set it to false.")
+    preflight.check_layout(config)
+    return preflight.uses_gpus(config.train.device, config.slurm.hardware)
+
+
+def _check_model(
+    given: Config, verb: str, dry_run: bool, after: str | None, force: bool, earlier: Checkpoint | None = None
+) -> tuple[Config, bool, Checkpoint | None]:
+    """Returns the config to freeze, whether all of the job's inputs are there now, and its planned last checkpoint.
 
     The checks see what the weights bring, but that is not frozen: the job takes it from the weights that it finds.
+    A recipe's later stage starts from `earlier`, which is only planned.
     """
     if not given.slurm.container:  # A container has packages of its own.
         check_installed(given)
         if verb == "train":
             check_loggers(given.log)
-    config, is_ready = given, False
+    config, is_ready, planned = given, False, None
     with _unless_mended(after):
         weights = "init" if verb == "verify" else None
-        config, notes = for_its_weights(given, Team()) if verb == "eval" else inherit(given, weights=weights)
+        config, notes = for_its_weights(given, Team()) if verb == "eval" else inherit(given, None, weights, earlier)
         for note in notes:
             say(note)
     # The plan is of a training step, which needs far more memory than an evaluation.
     choices = preflight.resolve_choices(config, force) if verb != "eval" else {}
     with _unless_mended(after):
-        inputs.check_inputs(changed(config, **choices), verb, fetch_weights=not dry_run)
+        if earlier:
+            planned = inputs.foresee(changed(config, **choices), earlier, config.slurm.ranks, say)
+        else:
+            planned = inputs.check_inputs(changed(config, **choices), verb, fetch_weights=not dry_run)
         is_ready = True
-    return with_commits(changed(given, **choices), commits_in(config.model_dump())), is_ready
+    return with_commits(changed(given, **choices), commits_in(config.model_dump())), is_ready, planned
 
 
 @contextmanager
@@ -133,17 +213,20 @@ def _needed_checkpoints(config: Config, verb: str) -> list[str]:
     return [path for path in (config.model.init, weights) if path]
 
 
-def _pin_and_submit(script: Path, checkpoints: list[str], holder: str | Path) -> str:
+def _pin_and_submit(script_file: Path, script: str, checkpoints: list[str], holder: str | Path) -> str:
     """Returns the job's id. If sbatch refuses, the new pins are removed, and those of earlier submissions stay."""
+    _write(script_file, script)
     new = [path for path in checkpoints if (file := pins.lasting_file(path, holder)) and not file.exists()]
     for warning in filter(None, (pins.pin(path, holder) for path in new)):
         say(f"warning: {warning}")
     try:
-        return sbatch(str(script))
+        job = sbatch(str(script_file))
     except Refusal:
         for path in new:
             pins.unpin(path, holder)
         raise
+    say(f"Submitted {script_file}\nIts log is {script_file.parent / job}.log")
+    return job
 
 
 def _split(run: str) -> tuple[str, list[str]]:

@@ -1,16 +1,59 @@
-"""`ithaca train` checks a config and launches its ranks."""
+"""`ithaca train` checks a config and launches its ranks. Each stage of a recipe gets new ones."""
 
+import os
 import signal
 from functools import partial
 
 from ..engine.checkpoint.holder import note_error
-from ..engine.config.load import load_config
+from ..engine.config.load import load_config_or_recipe
+from ..engine.config.recipe import Recipe
+from ..engine.config.stages import naming
+from ..engine.job.heartbeat import STOP_SIGNALS, hold_signals
+from ..engine.job.placement import Placement
+from ..engine.job.report import show
+from ..engine.job.status import Status, tell_keeper
+from ..engine.job.supervisor import agreed
+from ..engine.training.recipe_folder import is_finished, stage_under_way
 from ..engine.watch.loggers import check_loggers
-from .launch import launch
+from .launch import checked_world_size, launch, world_size
 
 
 def train(source: str, overrides: list[str], nproc: int | None) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Slurm's warning waits until `launch` can pass it on.
-    config = load_config(source, overrides)
+    hold_signals(signal.SIGUSR1)  # Slurm's warning waits until `launch` can pass it on.
+    config = load_config_or_recipe(source, overrides)
+    if isinstance(config, Recipe):
+        return _train_stages(config, nproc)
     check_loggers(config.log)
     launch("ithaca.engine.cluster.health:check_and_train", config, nproc, partial(note_error, config.run.dir))
+
+
+def _train_stages(recipe: Recipe, nproc: int | None) -> None:
+    world_size(nproc)  # A wrong --nproc is no stage's fault.
+    hold_signals(*STOP_SIGNALS)  # One may come between two stages.
+    meeting_place = recipe.stages[recipe.chosen[0]].run.model_copy(update={"dir": recipe.dir})
+    names = recipe.chosen_from(agreed(stage_under_way(recipe), meeting_place))
+    for name in names:
+        with naming(name):
+            checked_world_size(recipe.stages[name], nproc)
+            check_loggers(recipe.stages[name].log)
+    for name, following in zip(names, [*names[1:], None], strict=True):
+        config, arguments = recipe.stages[name], (recipe, name, name == names[0])
+        on_error = partial(note_error, config.run.dir)
+        if launch("ithaca.engine.cluster.stages:train_stage", config, nproc, on_error, arguments):
+            signal.raise_signal(signal.SIGUSR1)  # If rank 0 has not heard of it, the next stage's ranks will.
+        if not following:
+            return
+        stops = not config._hands_over or bool(signal.sigpending() & set(STOP_SIGNALS))
+        if agreed("stop" if stops else "go on", meeting_place) == "stop":
+            return _say_where_it_stopped(recipe, name, following)
+
+
+def _say_where_it_stopped(recipe: Recipe, name: str, following: str) -> None:
+    place, config = Placement.from_environment(os.environ), recipe.stages[name]
+    if place and place.rank:
+        return
+    if config._hands_over:
+        tell_keeper(Status.PAUSED)
+    if is_finished(config):
+        again = "Run the same command" if config._hands_over else "Train again without that run.stop_at_step"
+        show(f"Stopped before the stage {following}. {again} to go on.")

@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import torch
 
 from ...models.hub import WEIGHT_FILES, locate
 from ...parallel_state.errors import Refusal
-from ..checkpoint import glance_at
+from ..checkpoint import Checkpoint, glance_at
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.folder import CheckpointFolder, has_saved
 from ..checkpoint.team import Team
@@ -22,22 +24,30 @@ from ..export.peft import reads_base
 from ..export.tokenizer import write_tokenizer
 from ..export.weights import ExportedWeights
 from ..job.report import say
+from ..plan.estimate import changed
 from ..training.resume import Start
 from ..training.run_folder import nothing_to_do
 from ..watch.divergence import check_not_diverging
 from ..weights.base import Base, check_init_exists, holds_adapters
 from ..weights.base_identity import probe_base
 from ..weights.source import ResumeSource
+from .planned import PlannedCheckpoint
 
 
-def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
-    """Prints the job's notes on its data and weights, and fetches what it needs from the hub into the cache."""
-    source, has_weights = None, has_saved(config.run.dir) and verb != "verify"
+def check_inputs(config: Config, verb: str, fetch_weights: bool) -> Checkpoint | None:
+    """Prints the job's notes on its data and weights, and fetches what it needs from the hub into the cache.
+
+    For training, it returns the checkpoint that the run will end with.
+    """
+    source, planned, has_weights = None, None, has_saved(config.run.dir) and verb != "verify"
     if verb != "eval":
         try:
             source = _find_source(config, resumes=verb == "train")
         finally:  # A job that waits for its checkpoint still has its data checked.
-            _open_data(source or ResumeSource(config), trains=verb == "train")
+            if verb == "train":
+                planned = _open_data(source or ResumeSource(config), config.slurm.ranks, say)
+            else:
+                open_validation(config, open_samples(config).sources)
     else:
         open_tasks(config, Team(), say)
         if weights := config.eval.weights:
@@ -50,6 +60,18 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> None:
             model = (source.base if source else Base.of(config, glance_at)).model
         if _find_weights(model, fetch_weights) and source and source.adapters:
             probe_base(source.base, source.adapters)
+    return planned
+
+
+def foresee(config: Config, earlier: Checkpoint | None, ranks: int, note: Callable[[str], None]) -> Checkpoint:
+    """Checks a stage's start, and returns the checkpoint that it will end with. `earlier` is that of the one before."""
+    if not earlier:
+        return _open_data(_find_source(config, resumes=True) or ResumeSource(config), ranks, note)
+    # The folder in model.init does not exist yet, so any path that does stands in for it.
+    source = ResumeSource.find(changed(config, model={"init": os.devnull}), None, lambda _: earlier)
+    if not holds_adapters(earlier):
+        source.base.fill({})  # It reads nothing, and refuses tokens that cannot be added.
+    return _open_data(replace(source, config=config), ranks, note)
 
 
 def check_export(config: Config, format: str, tokenizer: str | None, fetch_weights: bool) -> None:
@@ -67,16 +89,14 @@ def check_export(config: Config, format: str, tokenizer: str | None, fetch_weigh
                 _find_weights(base.model, fetch_weights)
 
 
-def _open_data(source: ResumeSource, trains: bool) -> None:
+def _open_data(source: ResumeSource, ranks: int, note: Callable[[str], None]) -> Checkpoint:
     config, start = source.config, Start(source)
-    if not trains:
-        open_validation(config, open_samples(config).sources)
-        return
-    samples, validation, _ = start.open(Team(), config.slurm.ranks, say)
+    samples, validation, record = start.open(Team(), ranks, note)
     if start.done_steps >= config.last_step:
-        say(f"warning: {nothing_to_do(config, start.done_steps)}")
+        note(f"warning: {nothing_to_do(config, start.done_steps)}")
     for line in start.notes(samples, validation):
-        say(line)
+        note(line)
+    return PlannedCheckpoint(config, samples, start.timetable.samples_after(config.train.steps), record)
 
 
 def _find_source(config: Config, resumes: bool) -> ResumeSource | None:

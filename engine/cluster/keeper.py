@@ -18,8 +18,10 @@ from typing import TypeVar
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
 from ..checkpoint.folder import CheckpointFolder
+from ..config.recipe import Recipe
 from ..job.report import say
 from ..job.status import FOLDER_VARIABLE, Status, read_statuses
+from ..training.recipe_folder import stage_under_way
 from . import commands
 from .commands import JobRecord
 from .policy import Decision, Ending, History, decide
@@ -31,7 +33,8 @@ T = TypeVar("T")
 
 
 class Keeper:
-    def __init__(self, job: str, run_dir: str, max_restarts: int, saves: bool) -> None:
+    def __init__(self, job: str, run_dir: str, max_restarts: int, saves: bool, recipe: Recipe | None = None) -> None:
+        self._recipe = recipe
         self._job, self._run_dir, self._max_restarts, self._saves = job, run_dir, max_restarts, saves
         folder = Path(run_dir, "slurm").absolute()
         self._status_folder, self._history_file = folder / f"{job}.words", folder / f"{job}.json"
@@ -43,17 +46,20 @@ class Keeper:
             signal.signal(number, self._note_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         start = int(os.environ.get("SLURM_RESTART_COUNT") or 0) + 1
-        history, before = self._read_history() if start > 1 else History(), self._newest_checkpoint()
+        history, before = self._read_history() if start > 1 else History(), self._newest_checkpoints()
         self._say(f"start {start} on {os.environ.get('SLURM_JOB_NODELIST')}")
         exit_code = self._wait(self._start(command))
         statuses = read_statuses(self._status_folder)
         # A finished run must not fail, and take its chained jobs with it, because the controller is away.
         finished = Status.FINISHED in statuses and not exit_code
         record = _FINISHED if finished else _patiently(JobRecord.of, self._job)
-        saved = self._newest_checkpoint() not in (before, None)
+        saved = any(now not in (old, None) for old, now in zip(before, self._newest_checkpoints(), strict=True))
         ending = Ending(exit_code, statuses, saved, record.out_of_time, record.nodes)
         shutil.rmtree(self._status_folder, ignore_errors=True)
-        decision = decide(ending, history, self._max_restarts, self._saves)
+        # Only a recipe's last stage can do without checkpoints. Until that has begun, a requeue loses nothing.
+        recipe = self._recipe
+        saves = self._saves or bool(recipe and (saved or stage_under_way(recipe) != recipe.chosen[-1]))
+        decision = decide(ending, history, self._max_restarts, saves)
         self._act(decision, record, History(0, has_saved=True) if saved else history)
         return decision.exit_code
 
@@ -106,9 +112,9 @@ class Keeper:
         self._say(f"{', '.join(sorted(unfit))} stays in: without it, partition {record.partition} has too few nodes")
         return set()
 
-    def _newest_checkpoint(self) -> int | None:
-        with suppress(OSError):
-            return max(CheckpointFolder(Path(self._run_dir, "checkpoints")).steps(), default=None)
+    def _newest_checkpoints(self) -> list[int | None]:
+        runs = [config.run.dir for config in self._recipe.stages.values()] if self._recipe else [self._run_dir]
+        return list(map(_newest_checkpoint, runs))
 
     def _read_history(self) -> History:
         with suppress(OSError, ValueError, TypeError):
@@ -129,6 +135,11 @@ class Keeper:
 
     def _say(self, text: str) -> None:
         say(f"ithaca: job {self._job}, {time.strftime('%Y-%m-%d %H:%M:%S')}: {text}")
+
+
+def _newest_checkpoint(run_dir: str) -> int | None:
+    with suppress(OSError):
+        return max(CheckpointFolder(Path(run_dir, "checkpoints")).steps(), default=None)
 
 
 def _patiently(ask: Callable[..., T], *arguments: str) -> T:

@@ -60,11 +60,11 @@ class Environment(NamedTuple):
         return config.model_copy(update={"slurm": config.slurm.model_copy(update=keys)})
 
 
-def store_environment(config: Config) -> Config:
+def store_environment(config: Config, run_dir: str | None = None) -> Config:
     """Moves the variables into their private file, before a config is written that may be submitted later."""
     if not config.slurm.environment:
         return config
-    environment = Environment.of(config.slurm, config.run.dir)
+    environment = Environment.of(config.slurm, run_dir or config.run.dir)
     environment.write()
     return environment.named_in(config)
 

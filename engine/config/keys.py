@@ -258,7 +258,7 @@ def _advice(key: str, section: type[Settings], value: Any) -> str:
     name = _OTHER_NAMES.get(name, name)
     siblings = [f"{parent}.{each}" if parent else each for each in section.accepted_fields()]
     if not parent:
-        siblings.append("extends")
+        siblings += ["extends", "stages"]
 
     def likeness(other: str) -> float:
         last = other.rpartition(".")[2]

@@ -37,13 +37,16 @@ class ConfigLayer:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # Each dotted key has its file and line, or its override.
     is_published: bool = False  # The layer is a `config.json`, or a preset's copy of one.
-    is_command_line: bool = False
+    is_explicit: bool = False  # The layer is the command line, or a stage.
+    stages: list[tuple[Any, str]] = field(default_factory=list)  # These are its `stages` as given, with their origins.
 
     @property
     def describes_model(self) -> bool:
         return self.get("model", "hidden_size") is not None
 
     def add(self, data: Mapping[Any, Any], origin: str) -> "ConfigLayer":
+        self.stages += [(data[name], at_line(origin, name)) for name in data if name == "stages"]
+        data = {name: value for name, value in data.items() if name != "stages"}
         # A section whose keys are all commented out is null.
         given = {name: value for name, value in data.items() if value is not None or name not in Config.model_fields}
         values = typed_section(given, Config, "", origin)
@@ -129,10 +132,11 @@ class Stack:
 
     def add_overrides(self, overrides: Sequence[str]) -> None:
         """They are one layer, so that `model.hf` among them keeps the others in whatever order they come."""
-        layer = ConfigLayer(is_command_line=True)
+        layer = ConfigLayer(is_explicit=True)
         for override in overrides:
             # The value of slurm.environment may be a secret, also under a misspelt key.
-            public = re.sub(r"(?is)^([\w.\s-]*env[\w.-]*|\s*slurm(?=\s*=)|.*--export)[^\w.-].*", r"\1=...", override)
+            private = r"[\w.\s-]*env[\w.-]*|\s*slurm(?=\s*=)|\s*stages[\w.-]*(?=\s*=.*env)|.*--export"
+            public = re.sub(rf"(?is)^({private})[^\w.-].*", r"\1=...", override)
             origin = f"override {shown(public)}"
             layer.add(_parse_override(override, origin), origin)
         self.layers.append(layer)
@@ -149,6 +153,10 @@ class Stack:
     def setter(self, key: str) -> int:
         """Returns the number of the last layer that gives `key`, or -1."""
         return max((number for number, layer in enumerate(self.layers) if key in layer.origins), default=-1)
+
+    def value(self, section: str, name: str) -> Any:
+        """Returns what the last layer that gives a key gives it, or None."""
+        return self.layers[self.setter(f"{section}.{name}")].get(section, name)
 
     def origin(self, key: str) -> str | None:
         return self.layers[number].origins[key] if (number := self.setter(key)) >= 0 else None

@@ -17,9 +17,12 @@ from .keys import local_paths, needs_quotes, shown
 from .layers import Stack, find, preset_names
 from .messages import explain
 from .precedence import precedence
-from .schema import TWINS, Config
+from .recipe import Recipe
+from .schema import TWINS, Config, RunConfig
+from .stages import Stages, naming
+from .stored import stage_folders
 
-__all__ = ["config_from_dict", "dump_config", "load_config", "preset_names"]
+__all__ = ["config_from_dict", "dump_config", "load_config", "load_recipe", "preset_names"]
 
 # A key, the values of it that leave other keys without effect, and those keys.
 _SWITCHES: list[tuple[str, Callable[[Any], bool], tuple[str, ...]]] = [
@@ -38,32 +41,65 @@ _HEADER = """\
 # A resolved config: every key, with its value in this run. Train from it as it is, or from an edited copy.
 # To take the architecture from another `model.hf`, give that as an override, or delete the architecture's keys.
 """
+_RECIPE_HEADER = """\
+# A resolved recipe: each stage has every key, and takes none from the stage before. Train from it as it is, or edit it.
+"""
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Loads a YAML file or a preset, and applies overrides such as `optimizer.lr=3e-4`."""
+    """Loads a YAML file or a preset, and applies overrides such as `optimizer.lr=3e-4`.
+
+    Of a recipe, it loads the stage that `run.stage` names.
+    """
+    return _one_run(load_config_or_recipe(source, overrides), str(source))
+
+
+def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Loads a config that has `stages`. The result's `stages` maps their names to their configs, in order."""
+    if not isinstance(recipe := load_config_or_recipe(source, overrides), Recipe):
+        raise Refusal(f"{source} has no stages; load it with load_config")
+    return recipe
+
+
+def load_config_or_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Config | Recipe:
     path = find(str(source), Path())
     stack = Stack()
     stack.add_data({"run": {"dir": f"runs/{path.stem}"}}, "the default", Path())
     stack.add_file(path)
     stack.add_overrides([overrides] if isinstance(overrides, str) else overrides)
-    config = _checked(stack, str(source))
-    if stack.setter("run.dir") == 0:  # It is the default, which other files of this name share.
-        config.run.named_after = os.path.relpath(path.resolve()) if path == Path(source).expanduser() else path.stem
-    elif stack.setter("run.dir") > stack.setter("run.named_after"):
-        config.run.named_after = None
-    return config
+    loaded = _with_stages(stack, str(source))
+    for run in [config.run for config in (loaded.stages.values() if isinstance(loaded, Recipe) else [loaded])]:
+        if stack.setter("run.dir") == 0:  # It is the default, which other files of this name share.
+            run.named_after = os.path.relpath(path.resolve()) if path == Path(source).expanduser() else path.stem
+        elif stack.setter("run.dir") > stack.setter("run.named_after"):
+            run.named_after = None
+    return loaded
 
 
 def config_from_dict(data: dict[str, Any]) -> Config:
     """Returns the config in a dict shaped like the YAML, with the same checks. `data` is left unchanged."""
     stack = Stack()
     stack.add_data(data, "the config", Path())
-    return _checked(stack, "the config")
+    return _one_run(_with_stages(stack, "the config"), "the config")
 
 
 def dump_config(config: Config) -> str:
     """Returns YAML that loads to the same run with no other file and no network."""
+    return _HEADER + _as_yaml(_values(config))
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """Returns YAML that loads to the same stages with no other file and no network."""
+    stages = [{"name": name, "resolved": True} | _values(config) for name, config in recipe.stages.items()]
+    run = {"dir": recipe.dir, "named_after": stages[0]["run"]["named_after"]}
+    for stage in stages:
+        stage["run"] = {key: value for key, value in stage["run"].items() if key not in run}
+    for stage in stages[1:]:
+        del stage["model"]["init"]
+    return _RECIPE_HEADER + _as_yaml({"run": run, "stages": stages})
+
+
+def _values(config: Config) -> dict[str, Any]:
     values = config.model_dump(mode="json")
     for section, (derived, *others) in TWINS:
         if any(values[section].get(name) is not None for name in others):
@@ -77,7 +113,11 @@ def dump_config(config: Config) -> str:
         values["data"][key] = [source["path"] if source.keys() == {"path"} else source for source in given]
     if scaling := config.model.rope_scaling:
         values["model"]["rope_scaling"] = scaling.model_dump(exclude_none=True)
-    return _HEADER + yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
+    return values
+
+
+def _as_yaml(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -89,7 +129,43 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
+def _one_run(loaded: Config | Recipe, name: str) -> Config:
+    if not isinstance(loaded, Recipe):
+        return loaded
+    if len(loaded.chosen) > 1:
+        raise Refusal(
+            f"{name} has the stages {', '.join(loaded.chosen)}, and this takes one run. Name one, as in "
+            f"run.stage={loaded.chosen[-1]}. `ithaca train`, `submit` and `plan` take them all, as does load_recipe."
+        )
+    return loaded.stages[loaded.chosen[0]]
+
+
+def _with_stages(stack: Stack, source: str) -> Config | Recipe:
+    stages, chosen = Stages(stack), stack.value("run", "stage") or []
+    if not stages.by_name:
+        if chosen:
+            raise Refusal(f"{stack.origin('run.stage')}: run.stage has no effect, since {source} has no stages")
+        return _checked(stack, source)
+    folder = stack.value("run", "dir") if stack.origin("run.dir") else RunConfig().dir
+    if not (isinstance(folder, str) and isinstance(chosen, list)):
+        raise Refusal(f"{source}: run.dir takes a folder, and run.stage the names of stages")
+    recipe = Recipe(folder)
+    for name in stages.by_name:
+        with naming(name):
+            config = _checked(stages.stack(name, folder, recipe.stages), source)
+            config.run.stage = []
+            has_warmup = any(stages.own(name, "optimizer", f"warmup_{unit}") for unit in ("steps", "tokens"))
+            recipe.add(name, config, stages.own(name, "model", "init_keep") is not None, has_warmup)
+        recipe.notes += stages.replaced_keys(name)
+    recipe.choose(chosen, stack.origin("run.stage"))
+    return recipe
+
+
 def _checked(stack: Stack, name: str) -> Config:
+    for layer in stack.layers:  # A recipe's folder stands for its last stage, even if that has yet to start.
+        for section, key in ("model", "init"), ("eval", "weights"):
+            if isinstance(path := layer.get(section, key), str) and (stages := stage_folders(Path(path))):
+                layer.values[section][key] = str(stages[-1])
     values = stack.merged()
     for key, path in local_paths(values):
         local_path(path, f"{stack.origin(key)}: {key}")

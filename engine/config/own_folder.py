@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .stored import CONFIG, MANIFEST, newest_first, stored_config, value_at
+from .stored import CONFIG, MANIFEST, newest_first, stage_folders, stored_config, value_at
 
 
 def in_its_own_folder(data: Any, file: Path) -> Any:
@@ -15,7 +15,8 @@ def in_its_own_folder(data: Any, file: Path) -> Any:
     if not (isinstance(run, Mapping) and isinstance(written := run.get("dir"), str)):
         return data
     with suppress(OSError, ValueError):
-        if (folder := _folder_for(file, written)) and os.path.realpath(folder) != os.path.realpath(written):
+        folder = _recipe_folder(file, written) if data.get("stages") else _folder_for(file, written)
+        if folder and os.path.realpath(folder) != os.path.realpath(written):
             return {**data, "run": {**run, "dir": str(folder)}}
     return data
 
@@ -37,6 +38,14 @@ def _folder_for(file: Path, written: str) -> Path | None:
     if saved := newest_first(folder):
         return folder if written in map(_stored_dir, saved) else None
     return folder if (folder / "metrics.jsonl").exists() and Path(written, CONFIG).exists() else None
+
+
+def _recipe_folder(file: Path, written: str) -> Path | None:
+    folder = _up(file.parent, int(file.parent.name == "slurm"))
+    if not file.name.startswith("config"):
+        return None
+    saved = ((stage.name, path) for stage in stage_folders(folder) for path in newest_first(stage))
+    return folder if any(_stored_dir(path) == os.path.join(written, name) for name, path in saved) else None
 
 
 def _up(folder: Path, levels: int) -> Path:

@@ -14,7 +14,7 @@ def precedence(stack: Stack) -> dict[str, list[str]]:
         is_beside_choice = 0 <= choice <= number and not layer.describes_model
         if name == "tokenizer" and _last(stack, "model", "init")[1].get("model", "init") == "pretrained":
             is_beside_choice = number >= _last(stack, "model", "hf")[0] and not layer.describes_model
-        if layer.is_command_line or is_beside_choice:
+        if layer.is_explicit or is_beside_choice:
             override.append(name)
         elif name in CONTEXT_KEYS and (number < 0 or layer.is_published or name in _listed(layer, "inherit")):
             inherit.append(name)

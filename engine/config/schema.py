@@ -238,6 +238,8 @@ class RunConfig(Settings):
     """Default: `runs/` and the config's name. Training into a folder that has checkpoints resumes."""
     named_after: str | None = None
     """Set by Ithaca: the config that gave the default `dir` its name. Another of that name cannot take the folder."""
+    stage: list[str] = Field(default=[], exclude=True)
+    """Of a recipe's [stages](stages.md), take only this one, or these in a row."""
     timeout_s: float = Field(default=600, gt=0, le=10**7)
     """The job ends if a rank makes no progress for this long."""
     long_timeout_s: float = Field(default=1800, gt=0, le=10**7)
@@ -312,6 +314,7 @@ class Config(Settings):
     # `inherit` finds these anew at each start, so no file holds them.
     _stored_tokenizer: str | None = None
     _inherited_record: dict[str, Any] | None = None
+    _hands_over: bool = False  # It is a stage of a recipe, and the next one starts when it ends.
 
     @property
     def tokenizer(self) -> TokenizerSource | None:

@@ -1,6 +1,7 @@
-"""What the loader needs to know of checkpoints: their names, and the configs that they were saved with."""
+"""What the loader needs to know of checkpoints: their names, their configs, and the stages that they are of."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,8 +10,10 @@ from typing import Any
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
+from .yaml_reader import read_yaml
 
-MANIFEST, CONFIG = "manifest.json", "config.yaml"
+MANIFEST, CONFIG, STATE = "manifest.json", "config.yaml", "state.json"
+STAGE_NAME = re.compile(r"\w[\w-]{0,63}", re.ASCII)
 MAX_MANIFEST_BYTES = 64 * 2**20
 
 
@@ -38,6 +41,27 @@ def stored_config(checkpoint: Path) -> Any:
         if (checkpoint / MANIFEST).is_file():
             return json.loads(read_text(checkpoint / MANIFEST, MAX_MANIFEST_BYTES))["config"]
     return None
+
+
+def stored_batches(checkpoint: Path) -> list[tuple[int, int]]:
+    """Reads the `past` of a checkpoint's `Timetable`. Resuming from it reports any corruption."""
+    with suppress(OSError, Refusal, ValueError, LookupError, TypeError, RecursionError):
+        marks = json.loads(read_text(checkpoint / STATE, MAX_MANIFEST_BYTES))["batches"]
+        return [(int(step), int(samples)) for step, samples in marks]
+    return []
+
+
+def final_checkpoint(run_dir: str, steps: int) -> str:
+    return os.path.join(run_dir, "checkpoints", f"step-{steps:06d}")
+
+
+def stage_folders(folder: Path) -> list[Path]:
+    """Returns the folders of a recipe's stages in their order, whether they exist or not. Other folders have none."""
+    with suppress(OSError, Refusal, LookupError, TypeError, ValueError):
+        if (folder / CONFIG).is_file() and "\nstages:" in (text := read_text(folder / CONFIG, MAX_MANIFEST_BYTES)):
+            stages = read_yaml(text, CONFIG)["stages"]
+            return [folder / each["name"] for each in stages if each["resolved"] and STAGE_NAME.fullmatch(each["name"])]
+    return []
 
 
 def value_at(values: Any, key: str) -> Any:

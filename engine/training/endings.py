@@ -59,8 +59,10 @@ def finish(run: RunState, step: int) -> None:
     with run.job.long_phase("saving"):
         save_and_raise_fault(run, step)
     run.note(_last_line(run, step))
-    if run.job.rank == 0:
-        tell_keeper(Status.FINISHED if step >= run.last_step else Status.PAUSED)
+    if run.job.rank == 0 and step < run.last_step:
+        tell_keeper(Status.PAUSED)
+    elif run.job.rank == 0 and not run.config._hands_over:  # A job is done only with its last stage.
+        tell_keeper(Status.FINISHED)
 
 
 def _last_line(run: RunState, step: int) -> str:

@@ -14,11 +14,17 @@ from ..config.difference import changed_keys, check_same_file
 from ..config.environment import store_environment
 from ..config.load import dump_config, load_config
 from ..config.schema import Config
+from ..config.stored import stage_folders
 from ..watch.metrics_file import NAME as METRICS
 
 
 def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> None:
     """`stored` and `step` are the config and step of the checkpoint that it resumes; without one, None and 0."""
+    if stage_folders(Path(config.run.dir)):
+        raise Refusal(
+            f"run.dir={config.run.dir} holds the stages of a recipe, and this config has none. Choose another "
+            f"run.dir, or go on with the recipe: ithaca train {Path(config.run.dir, CONFIG)}"
+        )
     if earlier := stored or _trained_config(Path(config.run.dir)):
         check_same_file(config, earlier)
     if not stored:
@@ -79,6 +85,9 @@ def _check_same_weights(config: Config, stored: dict[str, Any]) -> None:
         return
     key = "hf" if old.get("init") == new.init == "pretrained" else "init"
     before, after = unpinned(str(old.get(key))), unpinned(str(getattr(new, key)))
+    old_dir = stored.get("run", {}).get("dir", config.run.dir)
+    if key == "init" and os.path.relpath(before, old_dir) == os.path.relpath(after, config.run.dir):
+        return  # The run was copied together with the one before it, as the stages of a recipe are.
     if os.path.exists(before) and os.path.exists(after):
         differs = not (lies_in(before, after) or lies_in(after, before))
     elif key == "hf":  # A hub id and a folder may be the same model, and a folder may have moved.

@@ -18,11 +18,12 @@ from ..checkpoint.folder import find_checkpoints, folder_of
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
 from ..config.difference import changed_line
+from ..config.revisions import commits_in
 from ..config.schema import Config, ModelConfig, TokenizerSource
 from ..data.boundaries import as_setting
 from ..data.tokenizer import Tokenizer, keeps_encoding, reachable
 from .base import stored_model
-from .commits import pin_revisions
+from .commits import pin_revisions, with_commits
 from .mathematics import changed_notes, check_same_shapes, continued, kept_notes, left_behind, mathematics
 from .megatron import WITH_EXPERTS, check_megatron_has, is_megatron_checkpoint
 from .megatron_architecture import stored_architecture
@@ -44,17 +45,21 @@ class _Taken(BaseModel):
     tokenizer: str | None = None  # It is the weights' own, if that is used in place of the config's.
     drops_named_tokenizer: bool = False
     boundaries: dict[str, str] = {}
+    commits: dict[str, str] = {}  # A recipe's stages are loaded before the checkpoints that they start from exist.
     notes: list[str] = []
 
 
-def inherit(config: Config, team: Team | None = None, weights: str | None = None) -> Inherited:
+def inherit(
+    config: Config, team: Team | None = None, weights: str | None = None, planned: Checkpoint | None = None
+) -> Inherited:
     """Returns the config as it holds for `weights`: a run, a checkpoint, or `init` for `model.init`.
 
-    By default they are the ones that training goes on from. Those that do not exist yet change nothing.
+    By default they are the ones that training goes on from. Those that do not exist yet change nothing, unless
+    they are `planned` by an earlier stage of a recipe.
     """
     team = team or Team()
-    taken = _Taken.model_validate(team.lead(lambda: _find(config, weights).model_dump(mode="json")))
-    config = config.model_copy(deep=True)
+    taken = _Taken.model_validate(team.lead(lambda: _find(config, weights, planned).model_dump(mode="json")))
+    config = with_commits(config, taken.commits)
     config.model = config.model.replace(**mathematics(taken.model))
     data, record = config.data, taken.record
     config.model.inherit = []  # The values are resolved now, and one that is edited in `config.yaml` must count.
@@ -70,7 +75,9 @@ def inherit(config: Config, team: Team | None = None, weights: str | None = None
     return Inherited(pin_revisions(config, team), taken.notes)
 
 
-def _find(config: Config, weights: str | None) -> _Taken:
+def _find(config: Config, weights: str | None, planned: Checkpoint | None) -> _Taken:
+    if planned:
+        return _of_checkpoint(config, planned, is_resume=False, trains=True)
     model, own = config.model, None if weights else _resumed(config.run.dir, config.checkpoint.rollback_to)
     path = own or (model.init if weights in (None, "init") else weights)
     if path == "pretrained":
@@ -115,6 +122,7 @@ def _of_checkpoint(config: Config, checkpoint: Checkpoint, is_resume: bool, trai
     model = continued(config.model, stored, record, seq_len, last["seq_len"], trains)
     record.earlier_contexts += left_behind(stored, model)
     taken = _Taken(model=model, record=record, notes=kept_notes(config.model, model, name))
+    taken.commits = commits_in(checkpoint.config)
     if not is_resume:  # A resume shows every difference by itself.
         taken.notes += changed_notes(stored, model)
         taken.notes += [

@@ -11,9 +11,10 @@ from huggingface_hub import snapshot_download
 
 from ithaca.engine.checkpoint import glance_at
 from ithaca.engine.checkpoint.team import Team
-from ithaca.engine.config.load import load_config
+from ithaca.engine.config.load import load_config, load_recipe
 from ithaca.engine.export.export import export
 from ithaca.engine.weights.commits import pin_revisions
+from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools import cli
 from tests.engine.runs import column, rank_train
@@ -126,3 +127,11 @@ def test_the_hub_is_not_asked_about_a_model_whose_files_are_not_read(hub):
     config = load_config("llama3.2-1b", ["data.tokenizer=bytes"])
     config.model.hf = "org/model"
     assert pin_revisions(config, Team()) == config and not hub.requests
+
+
+def test_a_recipes_later_stage_keeps_the_commit_although_the_cache_moves_on_meanwhile(hub):
+    first, stages = hub.refs["main"], load_recipe("tiny", [*KEYS, "stages=[{name: a}, {name: b}]"]).stages
+    run_ranks(1, rank_start, hub.endpoint, ["cache"], "run.dir=runs/tiny/a")
+    hub.commit(files_of("second"))
+    snapshot_download("org/model", allow_patterns="config.json")
+    assert inherit(stages["b"]).config.model.hf == f"org/model@{first}"

@@ -84,7 +84,13 @@ class Control:
         with self._alone(path := self._folder.run(name)):
             self._folder.check_writable((path / STOP).parent)
             run = self._fresh_state(path)
-            if run.job and run.held and run.job.id == run.last_job and not run.job.waits:
+            # A recipe's job holds the folder of one of its stages.
+            stages = [self._states.of(each) for each in self._folder.entries(path) if (each / holder.FOLDER).is_dir()]
+            if (
+                run.job
+                and any(each.held and each.last_job == run.job.id for each in (run, *stages))
+                and not run.job.waits
+            ):
                 commands.save_and_end(run.job.id)
             elif run.job:  # It has nothing to save.
                 commands.cancel(run.job.id)
@@ -117,6 +123,8 @@ class Control:
 
     def _own_config(self, run: RunState, overrides: list[str]) -> Config:
         """A resolved config loads with no other file. Another user's could make the job run anything."""
+        if run.config.get("stages"):
+            raise Refusal(f"The page does not resume a recipe's stages. Train or submit {run.config_path} instead.")
         model = run.config.get("model")
         resolved = "extends" not in run.config and isinstance(model, dict) and spells_out(model)
         if not (resolved and run.config_path.stat().st_uid == os.getuid()):

@@ -96,6 +96,10 @@ def checked_overrides(text: str, folder: RunsFolder, fields: Container[str] = ()
     overrides, stack = _words(text), Stack()
     stack.add_overrides(overrides)
     layer = stack.layers[0]
+    if layer.stages:
+        raise Refusal(
+            "stages cannot be set from the page. Download the YAML, add them, and start it by the command line."
+        )
     for key, info in all_keys():
         if key in layer.origins and key in fields:
             raise Refusal(f"{key} follows from the field {_FIELDS[key]}. Set it there.")

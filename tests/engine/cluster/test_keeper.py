@@ -7,6 +7,7 @@ import pytest
 
 from ithaca.engine.cluster import commands, keeper
 from ithaca.engine.cluster.commands import JobRecord
+from ithaca.engine.config.load import load_recipe
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.tools.keep import keep
 
@@ -16,7 +17,7 @@ RUNNING = JobRecord("RUNNING", "None", True, "gpu", 2)
 class Slurm:
     def __init__(self, folder, monkeypatch):
         self.records, self.calls, self.nodes, self.monkeypatch = [RUNNING], [], "a b c d", monkeypatch
-        self.folder = str(folder)
+        self.folder, self.settings = str(folder), {"max_restarts": 2, "saves": True}
         monkeypatch.setattr(JobRecord, "of", self.record)
         monkeypatch.setattr(commands, "requeue", lambda job: self.calls.append("requeue"))
         monkeypatch.setattr(commands, "exclude", lambda job, nodes: self.calls.append(nodes))
@@ -34,7 +35,7 @@ class Slurm:
         self.monkeypatch.setenv("SLURM_RESTART_COUNT", str(restart_count))
         self.calls.clear()
         command = ["bash", "-c", f'cd "$ITHACA_KEEPER"; {script}']
-        return keeper.Keeper("7", self.folder, max_restarts=2, saves=True).run(command), self.calls
+        return keeper.Keeper("7", self.folder, **self.settings).run(command), self.calls
 
 
 @pytest.fixture
@@ -96,3 +97,13 @@ def test_keep_needs_a_command_and_a_job(monkeypatch):
         keep(["tiny", "srun", "--"], None)
     with pytest.raises(Refusal, match="SLURM_JOB_ID is not set"):
         keep(["tiny", "--", "srun"], None)
+
+
+def test_a_recipe_counts_any_stages_checkpoint_and_is_requeued_until_a_last_stage_without_any_has_begun(slurm):
+    stages = "stages=[{name: a, train.steps: 4}, {name: b, checkpoint.every: 0}]"
+    recipe = load_recipe("tiny", [f"run.dir={slurm.folder}", stages])
+    slurm.settings = {"max_restarts": 1, "saves": False, "recipe": recipe}
+    save = "mkdir -p ../../a/checkpoints/step-00000{}; "
+    pause = "touch paused.a"
+    scripts = [pause, "exit 1", f"{save.format(2)}exit 1", save.format(4) + pause, pause]
+    assert [bool(slurm.start(script, count)[1]) for count, script in enumerate(scripts)] == [True] * 4 + [False]

@@ -1,0 +1,109 @@
+"""Checks a whole recipe before one of its stages trains: those that are finished, and those still to come."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...parallel_state.errors import Refusal
+from ..checkpoint.folder import has_saved
+from ..checkpoint.team import Team
+from ..config.difference import changed_keys, changed_line, check_same_file
+from ..config.recipe import Recipe
+from ..config.schema import Config
+from ..config.stages import naming
+from ..config.stored import newest_first, stored_config, value_at
+from ..job.job import Job
+from ..job.nccl import ranks_per_gpu
+from ..job.report import show
+from ..job.status import is_kept
+from ..plan.estimate import Cluster, plan_for
+from ..plan.fit import check_storable
+from ..plan.report import verdict
+from ..runtime.setup import _cluster
+from ..training.loop import train
+from ..training.recipe_folder import is_finished, newest_saved, write_recipe
+from ..watch.metrics_file import NAME as METRICS
+from ..weights.inheritance import inherit
+from .health import check_health
+from .inputs import foresee
+
+# A finished stage would have ended with the same weights whatever these are.
+_WATCHING = ("checkpoint.every", "checkpoint.keep", "checkpoint.milestone", "log.", "eval.", "profile.")
+
+
+def train_stage(config: Config, job: Job, recipe: Recipe, name: str, is_first: bool) -> None:
+    """The ranks of `ithaca train` run this for each stage. Those of a command's first stage check the recipe."""
+    with job.long_phase("starting"):
+        if is_kept():
+            check_health(job)
+        if is_first:
+            cluster = _cluster(job, ranks_per_gpu(job, config.run.share_gpus))
+            Team(job.host_group).lead(lambda: _check_and_store(recipe, name, cluster))
+    if job.rank == 0:
+        show(recipe.title(name))
+    with naming(name):
+        train(config, job)
+
+
+def _check_and_store(recipe: Recipe, first: str, cluster: Cluster) -> None:
+    check_finished_stages(recipe, first, show)
+    earlier = None
+    for name in recipe.chosen_from(first):
+        with naming(name):
+            config, notes = inherit(recipe.stages[name], planned=earlier)
+            plan = plan_for(config, cluster)
+            check_storable(config, plan.layout)
+            earlier = foresee(config, earlier, cluster.ranks, notes.append)
+        if name != first:  # The first is about to print its own.
+            for note in notes + [f"warning: {verdict(plan)}"] * (not plan.fits):
+                if note.startswith("warning: "):
+                    show(note.replace("warning: ", f"warning: stage {name}: ", 1))
+    write_recipe(recipe)
+
+
+def check_finished_stages(recipe: Recipe, first: str, note: Callable[[str], None]) -> None:
+    """Refuses a folder that does not hold what the recipe says of the stages before `first`."""
+    if has_saved(recipe.dir) or os.path.exists(Path(recipe.dir, METRICS)):
+        raise Refusal(
+            f"run.dir={recipe.dir} holds a run without stages. Choose another run.dir; to go on from that run, give "
+            f"model.init={recipe.dir} too."
+        )
+    for line in recipe.notes:
+        note(line)
+    names, configs = list(recipe.stages), list(recipe.stages.values())
+    newest, start = newest_saved(recipe), names.index(first)
+    if start > newest and not is_finished(configs[start - 1]):
+        raise Refusal(f"stage {first} starts from {names[start - 1]}, which is not finished. Leave out run.stage.")
+    for index, (name, config) in enumerate(recipe.stages.items()):
+        is_past = index < max(newest, start)
+        if stored := next(filter(None, map(stored_config, newest_first(Path(config.run.dir)))), None):
+            with naming(name):
+                _check_unchanged(name, config, stored, is_past, follows=index > 0)
+        elif is_past:
+            note(f"stage {name} has no checkpoint left, so its keys are not compared with what it trained with")
+
+
+def _check_unchanged(name: str, config: Config, stored: dict[str, Any], is_past: bool, follows: bool) -> None:
+    check_same_file(config, stored)
+    init = str(value_at(stored, "model.init"))
+    # The recipe's folder may have moved, so only the stage and the step count.
+    if follows and Path(init).parts[-3:] != Path(config.model.init).parts[-3:]:
+        raise Refusal(
+            f"it began with {init}, and would now begin with {config.model.init}. Set the stages before it back, or "
+            "give it and those after it new names, so that they start again."
+        )
+    if not is_past:
+        return
+    # The stage's own weights would hide an edit of `model`, so it inherits from its first ones while they are there.
+    is_gone = config.model.init_is_a_path and not os.path.exists(config.model.init)
+    config = inherit(config, weights=None if is_gone else "init").config
+    passed_over = ("data.valid", *["model.init"] * follows)
+    if keys := [key for key in changed_keys(config, stored) if not (key.startswith(_WATCHING) or key in passed_over)]:
+        values = config.model_dump(mode="json")
+        changes = "".join(f"\n  {changed_line(key, value_at(stored, key), value_at(values, key))}" for key in keys)
+        raise Refusal(
+            f"it is finished, so these would have no effect:{changes}\nSet them back. To change a later stage alone, "
+            f"write the key there, or give stages.NAME.{keys[0]}=...; to train {name} again, give it and the stages "
+            "after it new names."
+        )

@@ -1,0 +1,45 @@
+"""How far a recipe has come, by the checkpoints in its folder. It needs no torch."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ...parallel_state.errors import Refusal
+from ...parallel_state.textfiles import replace_file
+from ..checkpoint.folder import folder_of, has_saved
+from ..config.environment import store_environment
+from ..config.load import dump_recipe
+from ..config.recipe import Recipe
+from ..config.schema import Config
+from ..config.stored import CONFIG
+
+
+def is_finished(config: Config) -> bool:
+    with suppress(OSError, Refusal):  # Opening the run says what is wrong.
+        folder, rollback_to = folder_of(Path(config.run.dir)), config.checkpoint.rollback_to
+        goes_back = rollback_to and folder.rollback_target(rollback_to)[1]
+        return not goes_back and max(folder.steps(), default=0) >= config.train.steps
+    return False
+
+
+def newest_saved(recipe: Recipe) -> int:
+    """Returns the index of the last stage that has a checkpoint, or 0."""
+    return max((index for index, config in enumerate(recipe.stages.values()) if has_saved(config.run.dir)), default=0)
+
+
+def stage_under_way(recipe: Recipe) -> str:
+    """Returns the chosen stage at which a start begins. If all are finished, it is the last."""
+    names, index = list(recipe.stages), newest_saved(recipe)
+    config = recipe.stages[names[index]]
+    index += is_finished(config) and config.run.stop_at_step != config.train.steps
+    return names[min(max(index, names.index(recipe.chosen[0])), names.index(recipe.chosen[-1]))]
+
+
+def write_recipe(recipe: Recipe) -> None:
+    path = Path(recipe.dir, CONFIG)
+    stages = {name: store_environment(config, recipe.dir) for name, config in recipe.stages.items()}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, dump_recipe(replace(recipe, stages=stages)))
+    except OSError as error:
+        raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None
