@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, NamedTuple
 
@@ -121,7 +122,7 @@ class Contents:
         self.tick()
         shape = self.manifest.tensors[key]
         try:
-            chunks = _CHUNKS.validate_json(self._index.get(key, b""))
+            chunks = _CHUNKS.validate_json(self._index_line(key))
         except ValidationError:
             chunks = None
         if chunks is None or not all(
@@ -157,9 +158,24 @@ class Contents:
                 raise CorruptCheckpoint(f"{self.path / METADATA} disagrees with {INDEX} about {key[:120]}")
 
     @cached_property
-    def _index(self) -> dict[str, bytes]:
-        # A large job has millions of chunks, so a line is parsed only while it is needed.
-        return dict(zip(self.manifest.tensors, self._read(INDEX).splitlines(), strict=False))
+    def _index(self) -> dict[str, tuple[int, int, str]]:
+        """Returns each line's start, length and checksum.
+
+        A large job has millions of chunks, and a mean has many checkpoints open, so a line is held only while needed.
+        """
+        lines = self._read(INDEX).splitlines(keepends=True)
+        places = zip(accumulate(map(len, lines), initial=0), map(len, lines), map(checksum, lines), strict=False)
+        return dict(zip(self.manifest.tensors, places, strict=False))
+
+    def _index_line(self, key: str) -> bytes:
+        if key not in self._index:
+            return b""
+        start, length, expected = self._index[key]
+        with reading(self.path / INDEX) as file:
+            file.seek(start)
+            if checksum(line := file.read(length)) != expected:
+                raise CorruptCheckpoint(f"{self.path / INDEX} does not match its checksum")
+        return line
 
     def _read(self, name: str) -> bytes:
         content = read_whole(self.path / name, MAX_BYTES.get(name, _MAX_TOKENIZER_BYTES))
