@@ -38,6 +38,8 @@ def check_same_shapes(model: ModelConfig, trained: Architecture, name: str, way_
             if may_grow and model.grow_vocab:
                 continue
             way_out = "To add tokens, start a new stage with model.grow_vocab=mean."
+        elif key == "vocab_size":  # An earlier stage may have added tokens, which its recipe's base does not know.
+            way_out = f"A model cannot lose tokens: set model.vocab_size={trained.vocab_size}."
         # A family may take the width of its heads from keys of its own.
         raise refusal((key == "head_dim" and _reshaping_key(trained, model)) or key)
     if _tensors(model) != _tensors(trained):

@@ -61,6 +61,8 @@ def test_a_stage_adds_tokens_to_a_run(tmp_path):
     run(tmp_path, "second", model=grown, **step)
     old, new = (stored(tmp_path / name)[0]["weights/model.embed_tokens.weight"] for name in ("first", "second"))
     torch.testing.assert_close(new, torch.cat([old, old.mean(0).expand(500 - len(old), -1)]))
+    with pytest.raises(Refusal, match=r"cannot lose tokens: set model\.vocab_size=500"):
+        run(tmp_path, "later", model={"init": str(tmp_path / "second")}, **step)
     run(tmp_path, "tuned", model={"init": grown["init"]}, lora={"rank": 2}, **step)
     with pytest.raises(Refusal, match="frozen base cannot gain tokens"):
         run(tmp_path, "third", model=grown | {"init": str(tmp_path / "tuned")}, lora={"rank": 2}, **step)
