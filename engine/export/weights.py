@@ -141,11 +141,14 @@ class Merged(Frozen):
         if f"weights/{a_name}" not in self.checkpoint.shapes:
             return values
         *experts, rows, columns = box
+        update = torch.zeros_like(
+            values
+        )  # Added to the base one by one, each would be rounded to the base's precision.
         for checkpoint in self._averaged:  # It is the updates that are averaged, and not their factors.
             a = _trained(checkpoint, a_name, (*experts, range(lora.rank), columns))
             b = _trained(checkpoint, b_name, (*experts, rows, range(lora.rank)))
-            (values.baddbmm_ if experts else values.addmm_)(b, a, alpha=lora.alpha / lora.rank / len(self._averaged))
-        return values
+            (update.baddbmm_ if experts else update.addmm_)(b, a, alpha=lora.alpha / lora.rank / len(self._averaged))
+        return values.add_(update)
 
 
 def _trained(checkpoint: Checkpoint, name: str, box: Box) -> torch.Tensor:
