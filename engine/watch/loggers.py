@@ -2,6 +2,7 @@
 
 import importlib.util
 import queue
+import re
 import secrets
 import threading
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..config.schema import Config, LogConfig
+from .breakdown import LAYERS, not_finite, split_key
 from .metrics_file import Metrics, last_rows
 
 PATIENCE_S = 120
@@ -19,15 +21,34 @@ MAX_WAITING_ROWS = 100_000
 WANDB_BUFFER_S = 120  # A job that is killed takes the rows that wandb had not yet written with it.
 
 
+def _tagged(row: Metrics) -> Metrics:
+    """Hundreds of charts by layer would bury the loss, so they get a section of their own.
+
+    A value that is not finite is only a gap in one of those charts, so one more chart counts them.
+    """
+    tagged = {name if name.startswith(LAYERS) else f"train/{name}": value for name, value in row.items()}
+    return tagged | ({"train/not_finite": len(not_finite(row))} if any(map(split_key, row)) else {})
+
+
+def _joint_charts(row: Metrics) -> dict[str, list[object]]:
+    """Returns a chart of TensorBoard's "Custom Scalars" for each statistic, with a line for each layer or source."""
+    prefixes = {pair[0]: key.removesuffix(pair[1]) for key in row if (pair := split_key(key))}
+    return {name: ["Multiline", [f"(train/)?{re.escape(prefix)}"]] for name, prefix in prefixes.items()}
+
+
 def log_to_tensorboard(run_dir: str, done_steps: int, rows: Iterable[Metrics]) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
     # `purge_step` hides what an earlier start wrote from that step on.
     with SummaryWriter(str(Path(run_dir, "tensorboard")), purge_step=done_steps + 1) as writer:
+        charts = {}
         for row in rows:
-            for name, value in row.items():
-                if name != "step" and isinstance(value, int | float):
-                    writer.add_scalar(f"train/{name}", value, row["step"])
+            if (joint := _joint_charts(row)).keys() - charts.keys():
+                charts |= joint
+                writer.add_custom_scalars({"by layer and source": charts})
+            for tag, value in _tagged(row).items():
+                if tag != "train/step" and isinstance(value, int | float):
+                    writer.add_scalar(tag, value, row["step"])
             writer.flush()
 
 
@@ -57,7 +78,7 @@ def log_to_wandb(config: Config, done_steps: int, rows: Iterable[Metrics]) -> No
     run.define_metric("*", step_metric="train/step")
     received = run.summary.get("train/step", 0) if run.resumed else 0
     for row in chain((row for row in lost if row["step"] > received), rows):
-        run.log({f"train/{name}": value for name, value in row.items()})
+        run.log(_tagged(row))
     run.finish()
     unfinished.unlink()
 

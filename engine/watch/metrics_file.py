@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...parallel_state.errors import Refusal
+from .breakdown import not_finite
 
 Metrics = dict[str, Any]
 NAME = "metrics.jsonl"
+MAX_ROW_BYTES = 2**18  # Readers take a longer line for no row. The statistics of 100 layers take up to 45 KB.
 
 
 class MetricsFile:
@@ -30,6 +32,8 @@ class MetricsFile:
 
     def append(self, metrics: Metrics) -> None:
         """After an OSError the row is held, and goes out with the next one."""
+        if kinds := not_finite(metrics):  # Both become null, but an infinity shows where the NaNs began.
+            metrics = metrics | {"not_finite": kinds}
         self._unwritten += json.dumps(finite(metrics), allow_nan=False).encode() + b"\n"
         self._write(sync=False)
 
@@ -69,7 +73,7 @@ def last_rows(folder: Path, step: int, seconds: float) -> list[Metrics]:
             if seconds <= 0:
                 break
             if row["step"] <= step:
-                rows.append(row)
+                rows.append(with_not_finite(row))
                 seconds -= row["step_s"]
     return rows[::-1]
 
@@ -80,6 +84,13 @@ def finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def with_not_finite(row: Metrics) -> Metrics:
+    """Puts back the values that a stored row's `not_finite` spells out."""
+    if isinstance(kinds := row.pop("not_finite", None), dict):
+        row |= {key: float(kind) for key, kind in kinds.items() if kind in ("nan", "inf", "-inf")}
+    return row
 
 
 def parse_row(line: bytes) -> Metrics | None:

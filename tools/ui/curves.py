@@ -4,6 +4,7 @@ import json
 import os
 import re
 import threading
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from ...engine.watch.metrics_file import check_encoding, parse_row
+from ...engine.watch.metrics_file import MAX_ROW_BYTES, check_encoding, parse_row
 
 KEYS = ("loss", "grad_norm", "tokens_per_s", "mfu", "peak_memory_bytes", "valid_loss", "tokens", "step_s")
 KEYS += ("experts/load", "experts/worst_rank_share", "experts/dead")
@@ -21,9 +22,8 @@ FLAGS = ("restart", "skipped")
 BUCKETS = 600  # A chart is about so many pixels wide.
 MAX_SOURCES = 64
 BLOCK_BYTES = 2**22
-LINE_BYTES = 2**16  # A longer line is no row.
 THREADS = min(8, len(os.sched_getaffinity(0)))
-_SOURCE = re.compile(rb'"valid_loss/(?:[^"\\\n]|\\.)*"')
+_BY_SOURCE = (b'"valid_loss/', b'"train_loss/')
 
 Curve = tuple[np.ndarray, np.ndarray]  # It holds steps, and their finite values.
 ByKey = dict[str, Curve]
@@ -31,33 +31,53 @@ ByKey = dict[str, Curve]
 pa.array([0]).to_numpy()  # The first call imports pandas, if it is installed: better now than when a run is opened.
 
 
-class Curves:
+class Follower(ABC):
+    """Follows a `metrics.jsonl` as it grows."""
+
     def __init__(self) -> None:
-        self.by_key: ByKey = {}
+        self._clear()
         self._end, self._last_bytes, self._lock = 0, b"", threading.Lock()
 
     def update(self, file: BinaryIO) -> None:
         fd = file.fileno()
         with self._lock:
             if os.pread(fd, len(self._last_bytes), self._end - len(self._last_bytes)) != self._last_bytes:
-                self.by_key, self._end = {}, 0  # A resume has cut the file back, and it may have grown again.
+                self._clear()  # A resume has cut the file back, and it may have grown again.
+                self._end = 0
             check_encoding(file)
             end = max(self._end, _end_of_rows(fd))
             last_bytes = os.pread(fd, min(end, 4096), max(0, end - 4096))
-            inner = range(self._end + BLOCK_BYTES, end - LINE_BYTES, BLOCK_BYTES)
-            cuts = [self._end, *(at + os.pread(fd, LINE_BYTES, at).find(b"\n") + 1 for at in inner), end]
+            inner = range(self._end + BLOCK_BYTES, end - MAX_ROW_BYTES, BLOCK_BYTES)
+            cuts = [self._end, *(at + os.pread(fd, MAX_ROW_BYTES, at).find(b"\n") + 1 for at in inner), end]
             if end > self._end:
-                with ThreadPoolExecutor(THREADS) as pool:
-                    parts = pool.map(lambda cut: _parse(os.pread(fd, cut[1] - cut[0], cut[0])), pairwise(cuts))
-                    self.by_key = _joined([self.by_key, *parts])
+                self._add(fd, cuts)
             self._end, self._last_bytes = end, last_bytes
+
+    @abstractmethod
+    def _clear(self) -> None: ...
+
+    @abstractmethod
+    def _add(self, fd: int, cuts: list[int]) -> None:
+        """Takes in the new rows, which lie in blocks between the `cuts`."""
+
+
+class Curves(Follower):
+    def _clear(self) -> None:
+        self.by_key: ByKey = {}
+
+    def _add(self, fd: int, cuts: list[int]) -> None:
+        with ThreadPoolExecutor(THREADS) as pool:
+            parts = pool.map(lambda cut: _parse(os.pread(fd, cut[1] - cut[0], cut[0])), pairwise(cuts))
+            self.by_key = _joined([self.by_key, *parts])
 
     def thinned(self, first: float, last: float) -> dict[str, list[list[float]]]:
         """Returns each curve's steps and values, from just before `first` to just after `last`."""
-        found = {}
+        found, skipped = {}, self.by_key.get("skipped", (np.zeros(0),))[0]
+        skipped = skipped[(first <= skipped) & (skipped <= last)]
+        skipped = skipped[_extremes(np.ones(len(skipped)))]
         for key, (steps, values) in self.by_key.items():
             start, stop = max(0, int(np.searchsorted(steps, first)) - 1), np.searchsorted(steps, last, "right") + 1
-            kept = start + _extremes(values[start:stop])
+            kept = np.union1d(start + _extremes(values[start:stop]), np.searchsorted(steps[:-1], skipped))
             found[key] = [steps[kept].tolist(), [float(f"{value:.7g}") for value in values[kept].tolist()]]
         return found
 
@@ -74,19 +94,19 @@ def _extremes(values: np.ndarray) -> np.ndarray:
 
 def _end_of_rows(fd: int) -> int:
     """A last line that is half-written waits for its other half."""
-    start = max(0, os.fstat(fd).st_size - LINE_BYTES)
-    tail = os.pread(fd, LINE_BYTES, start)
+    start = max(0, os.fstat(fd).st_size - MAX_ROW_BYTES)
+    tail = os.pread(fd, MAX_ROW_BYTES, start)
     lines = tail.rfind(b"\n") + 1
     return start + (len(tail) if parse_row(tail[lines:]) else lines)
 
 
 def _parse(lines: bytes) -> ByKey:
     """Arrow is fast but takes all or nothing, so a block with a bad line is halved until Python can do the rest."""
-    keys = [*KEYS, *_sources(lines)]
+    keys = [*KEYS, *(key for prefix in _BY_SOURCE for key in _sources(lines, prefix))]
     if lines.startswith(b"{"):
         with suppress(pa.ArrowException):
             return _curves_of(_with_arrow(lines, keys))
-    if len(lines) > LINE_BYTES and (middle := lines.find(b"\n", len(lines) // 2, -1) + 1):
+    if len(lines) > MAX_ROW_BYTES and (middle := lines.find(b"\n", len(lines) // 2, -1) + 1):
         return _joined([_parse(lines[:middle]), _parse(lines[middle:])])
     rows = [row for line in lines.splitlines() if (row := parse_row(line))]
     return _curves_of({key: np.array([as_number(row.get(key)) for row in rows]) for key in ("step", *keys, *FLAGS)})
@@ -113,16 +133,19 @@ def _curves_of(columns: dict[str, np.ndarray]) -> ByKey:
     return curves
 
 
-def _sources(lines: bytes) -> list[str]:
-    """Finds the keys `valid_loss/<source>`. They change only with a restart, so a sample of the lines is enough."""
-    found, at = set(), lines.find(b"/")
+def _sources(lines: bytes, prefix: bytes) -> list[str]:
+    """Finds the keys of a loss by source. They seldom change, so a sample of the lines that have any is enough."""
+    pattern, found = re.compile(prefix + rb'(?:[^"\\\n]|\\.)*"'), set()
+    at = lines.find(prefix) if b"/" in lines else -1  # One byte is far quicker to look for.
     while at >= 0:
-        start, end = lines.rfind(b"\n", 0, at) + 1, lines.find(b"\n", at) % (len(lines) + 1)
-        for key in _SOURCE.findall(lines, start, min(end, start + LINE_BYTES)):
-            with suppress(ValueError):
-                found.add(json.loads(key).encode().decode())
-        at = lines.find(b"/", max(end, start + len(lines) // 64))
-    return sorted(found)[:MAX_SOURCES]
+        end = lines.find(b"\n", at) % (len(lines) + 1)
+        found.update(pattern.findall(lines, at, min(end, at + MAX_ROW_BYTES)))
+        at = lines.find(prefix, max(end, at + len(lines) // 256))
+    keys = []
+    for key in sorted(found)[:MAX_SOURCES]:
+        with suppress(ValueError):
+            keys.append(json.loads(key).encode().decode())
+    return list(dict.fromkeys(keys))
 
 
 def _joined(parts: list[ByKey]) -> ByKey:

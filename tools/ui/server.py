@@ -52,7 +52,7 @@ def make_app(runs_dir: Path, token: str) -> Gate:
     folder = RunsFolder(runs_dir)
     states = States(folder)
     planner, watching, control = Planner(folder), Watching(folder, states), Control(folder, states)
-    reading = [planner.options, watching.runs, watching.run, watching.curves]
+    reading = [planner.options, watching.runs, watching.run, watching.curves, watching.layers]
     acting = [planner.plan, planner.search, control.launch, control.stop, control.resume]
     files = {path.name: path for path in _PAGE.iterdir() if path.suffix in (".js", ".css")}
     files["plotly.js"] = Path(str(resources.files("plotly") / "package_data/plotly.min.js"))

@@ -14,8 +14,8 @@ from ...engine.checkpoint.lock import LEASE_S
 from ...engine.checkpoint.manifest import step_of
 from ...engine.cluster.commands import QueuedJob, own_jobs
 from ...engine.config.yaml_reader import read_yaml
+from ...engine.watch.metrics_file import MAX_ROW_BYTES, parse_row
 from ...engine.watch.metrics_file import NAME as METRICS
-from ...engine.watch.metrics_file import parse_row
 from ...parallel_state.errors import Failure
 from .folder import LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder, Tail
 
@@ -71,7 +71,7 @@ class RunState:
         self.held = time.time() < self._lock.changed_at + LEASE_S if alive is None else alive
         # This is the record of the run's living process on this machine: the one that the page started, or rank 0.
         self.process = self.launch if launched_is_alive else self.lock if alive else None
-        metrics = self._read(METRICS)
+        metrics = self._read(METRICS, MAX_ROW_BYTES)
         self.last_row = next(filter(None, map(parse_row, reversed(metrics.content.splitlines()))), {})
         self.step: int = self.last_row.get("step", 0)
 

@@ -12,9 +12,11 @@ from ...engine.watch.metrics_file import NAME as METRICS
 from ...parallel_state.errors import Failure
 from .curves import KEYS, Curves, as_number
 from .folder import RunsFolder
+from .layers import Layers
 from .states import RunState, States
 
 KEPT_RUNS = 10  # Their curves stay in memory. The page shows up to 8.
+KEPT_HEAT_MAPS = 2  # Only the current run has one.
 SHOWN_CHECKPOINTS = 50
 SHOWN_LINES = 200
 
@@ -23,6 +25,7 @@ class Watching:
     def __init__(self, folder: RunsFolder, states: States) -> None:
         self._folder, self._states = folder, states
         self._curves_of = lru_cache(KEPT_RUNS)(lambda run: Curves())
+        self._layers_of = lru_cache(KEPT_HEAT_MAPS)(lambda run: Layers())
 
     def runs(self) -> dict[str, Any]:
         runs = [_summary(name, self._states.of(path)) for name, path in self._folder.runs().items()]
@@ -49,6 +52,14 @@ class Watching:
             curves.update(file)
             return curves.thinned(first, last)
         return {}
+
+    def layers(self, name: str, statistic: str, first: float = -math.inf, last: float = math.inf) -> dict[str, Any]:
+        path = self._folder.run(name)
+        layers = self._layers_of(path)
+        with suppress(OSError), self._folder.reading(path / METRICS) as file:
+            layers.update(file)
+            return layers.heat_map(statistic, first, last)
+        return {"statistics": []}
 
     def _checkpoint(self, step: int, path: Path) -> dict[str, Any]:
         if not (changed_at := self._folder.changed_at(path / MANIFEST)):

@@ -1,4 +1,6 @@
 import json
+import math
+import random
 import shutil
 import subprocess
 import sys
@@ -7,6 +9,7 @@ from contextlib import contextmanager
 from starlette.testclient import TestClient
 
 from ithaca.engine.config.load import dump_config, load_config
+from ithaca.engine.watch.metrics_file import MetricsFile
 from ithaca.tools.ui.server import make_app
 
 TOKEN = "the-token"
@@ -58,6 +61,29 @@ def make_run(path, done=0, steps=10, saved=None):
     if saved := done if saved is None else saved:
         (path / f"checkpoints/step-{saved:06d}").mkdir(parents=True)
     return path
+
+
+def by_layer(step, layers=100):
+    """A step's statistics, in which layer 61's gradient is eight times the others'."""
+    rng, places = random.Random(step), ["embedding", *map(str, range(layers)), "head"]
+    row = {f"layers/grad_norm/{at}": rng.uniform(1, 1.2) * step**-0.3 * (8 if at == "61" else 1) for at in places}
+    row |= {f"layers/update_norm/{at}": rng.uniform(1, 1.2) / 1000 for at in places}
+    row |= {f"layers/activation_max/{at}": rng.uniform(1, 1.2) * (at + 1) for at in range(layers)}
+    return row | {"train_loss/web": 2 + 9 / step**0.5, "train_loss/code": 1 + 9 / step**0.5}
+
+
+def overflowed(step):
+    """A skipped step, in which layer 37 overflowed."""
+    row = {key: value for key, value in by_layer(step).items() if "update_norm" not in key}
+    row |= {key: math.nan for key in row if "grad_norm" in key} | {"train_loss/code": math.nan}
+    row |= {f"layers/activation_max/{at}": math.nan if at > 37 else math.inf for at in range(37, 100)}
+    return row | {"loss": math.nan, "skipped": True}
+
+
+def write_rows(run, rows):
+    file = MetricsFile(run, 10**9)
+    for step, row in sorted(rows.items()):
+        file.append({"step": step, "loss": 2 + 1 / step} | row)
 
 
 def find_browser():

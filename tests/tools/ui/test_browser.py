@@ -11,7 +11,17 @@ import pytest
 
 from ithaca.engine.checkpoint import holder
 from ithaca.engine.config.load import load_config
-from tests.tools.ui.helpers import BROWSER_FLAGS, SMALL, find_browser, lines, make_run, server
+from tests.tools.ui.helpers import (
+    BROWSER_FLAGS,
+    SMALL,
+    by_layer,
+    find_browser,
+    lines,
+    make_run,
+    overflowed,
+    server,
+    write_rows,
+)
 
 playwright = pytest.importorskip("playwright.sync_api", reason="the browser's tests need playwright")
 expect = playwright.expect
@@ -146,3 +156,41 @@ def test_markup_in_names_and_logs_is_shown_as_text(page, tmp_path):
         page.locator("#chart-loss .point").nth(2).hover(force=True)
         expect(page.locator("#chart-loss .hoverlayer")).to_contain_text(f"{MARKUP}, validation")
         assert page.locator("img").count() == 0 and page.title() == "Ithaca"
+
+
+def test_a_bad_layer_and_an_overflow_show_in_the_heat_map(page, tmp_path):
+    def point_at(column, row):
+        page.locator("#layer-map").scroll_into_view_if_needed()
+        box = page.locator("#layer-map .hm image").first.bounding_box()
+        columns, rows = page.evaluate("({ z } = document.getElementById('layer-map').data[0], [z[0].length, z.length])")
+        x, y = box["x"] + box["width"] * (column + 0.5) / columns, box["y"] + box["height"] * (1 - (row + 0.5) / rows)
+        page.mouse.move(x, y, steps=3)
+
+    make_run(tmp_path / "plain", 5)
+    rows = {step: by_layer(step) | {f"train_loss/{MARKUP}": 2.0} for step in range(10, 101, 10)}
+    write_rows(make_run(tmp_path / "deep"), rows | {55: overflowed(55)})
+    hover, ticks = page.locator("#layer-map .hoverlayer"), page.locator("#layer-map g.xtick")
+    with server(tmp_path) as (_, address):
+        page.goto(f"{address}#runs/deep")
+        expect(page.locator("#layer-fault")).to_contain_text("step 55: grad_norm at embedding, 0-99, head")
+        expect(page.locator("#chart-train_loss .scatterlayer .js-line")).to_have_count(3)
+        expect(page.locator("#layer-map .point")).to_have_count(1)
+        levels = page.evaluate("document.getElementById('layer-map').data[0].z.map((row) => row[0])")
+        assert levels.index(max(levels)) == 62  # The embedding comes before layer 0.
+        point_at(0, 62)
+        expect(hover).to_have_text(f"{rows[10]['layers/grad_norm/61']:.4g}layer 61step 10")
+        page.get_by_label("Statistic").select_option("activation_max")
+        expect(page.locator("#layer-map g.ytick").first).to_have_text("0")
+        point_at(5, 37)
+        expect(hover).to_have_text("inflayer 37step 55, skipped")
+        point_at(1, 50)
+        page.mouse.down()
+        point_at(3, 50)
+        page.mouse.up()
+        expect(ticks).to_have_text(["20", "30", "40"])
+        page.get_by_role("button", name="All steps").click()
+        expect(ticks.first).to_have_text("10")
+        page.get_by_label("Statistic").select_option("train_loss")
+        expect(page.locator("#layer-map g.ytick", has_text=MARKUP)).to_have_count(1)
+        page.goto(f"{address}#runs/plain")
+        expect(page.locator("#layers")).to_be_hidden()

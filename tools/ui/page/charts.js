@@ -1,6 +1,7 @@
 // The curves of the current run and of those overlaid on it. Zooming asks the server for those steps in more detail.
 import { address, get } from "./api.js";
-import { $, el, fill, setText, swatch, tone } from "./parts.js";
+import { showLayers } from "./layers.js";
+import { $, asText, css, el, fill, setText, swatch, tone } from "./parts.js";
 
 const CHARTS = [
   { key: "loss", title: "Loss", digits: ".4f", logarithmic: true },
@@ -8,6 +9,7 @@ const CHARTS = [
   { key: "tokens_per_s", title: "Tokens/s", digits: ",.0f", ticks: "~s", fromZero: true },
   { key: "mfu", title: "MFU", digits: ".1%", ticks: "~%", fromZero: true, none: "Only on GPUs whose peak is known" },
   { key: "peak_memory_bytes", title: "Peak memory, GiB", digits: ".2f", unit: 2 ** 30, fromZero: true },
+  { key: "train_loss", title: "Training loss by source", digits: ".4f", logarithmic: true, bySource: true },
   { key: "valid_loss", title: "Validation loss by source", digits: ".4f", logarithmic: true, bySource: true },
   { key: "experts/load", title: "Busiest expert over the mean", digits: ".2f", fromZero: true, optional: true },
   { key: "experts/worst_rank_share", title: "Busiest ep rank's share", digits: ".1%", ticks: "~%", optional: true },
@@ -18,19 +20,15 @@ const MARKS = [
   { key: "restart", sign: "▼", symbol: "triangle-down", colour: "--warn", height: 0.975 },
   { key: "skipped", sign: "✕", symbol: "x-thin", colour: "--bad", height: 0.92 },
 ];
-const SOURCE = "valid_loss/", DASHES = ["solid", "dot", "dash", "dashdot"];
+const DASHES = ["solid", "dot", "dash", "dashdot"];
 const SETTINGS = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false };
 let runs = [], fetched = new Map(), zoom = null, drawn, plotly, dragging = false, rounds = 0;
-
-const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
-// Plotly reads tags and entities in every label, and `%{…}` in some.
-const asText = (name) => name.replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 
 for (const chart of CHARTS) {
   Object.assign(chart, { plot: el("div.plot", { id: `chart-${chart.key}` }), note: el("div.none") });
   $("#charts").append((chart.figure = el("figure", el("figcaption", chart.title), chart.plot, chart.note)));
 }
-$("#charts").onpointerdown = () => (dragging = true);  // drawing anew would end the drag
+$("#charts").onpointerdown = $("#layer-map").onpointerdown = () => (dragging = true);  // drawing anew would end the drag
 for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => (dragging = false));
 $("#log-scale").onchange = () => showCharts(runs);
 $("#unzoom").onclick = () => zoomTo(null);
@@ -51,6 +49,7 @@ export async function showCharts(next) {
   const all = JSON.stringify([entries.map(({ version }) => version), steps, $("#log-scale").checked, css("--text")]);
   if (all !== drawn) draw(entries, { ...entries[0].curves, checkpoint: steps.length ? [steps] : null });
   drawn = all;
+  await showLayers(runs[0], zoom, SETTINGS, { redraw: () => showCharts(runs), zoomTo, isDragging: () => dragging });
 }
 
 async function curvesOf({ name, step, changed_at }) {
@@ -106,9 +105,10 @@ function tracesOf(chart, { name, curves }, index, overlaid) {
   });
   const colour = css(`--c${index}`);
   if (chart.bySource) {
-    return Object.keys(curves).filter((key) => key.startsWith(SOURCE)).map((key, source) => overlaid
-      ? trace(key, `${name}: ${key.slice(SOURCE.length)}`, colour, DASHES[source % DASHES.length])
-      : trace(key, key.slice(SOURCE.length), css(`--c${source % 8}`)));
+    const prefix = `${chart.key}/`;
+    return Object.keys(curves).filter((key) => key.startsWith(prefix)).map((key, source) => overlaid
+      ? trace(key, `${name}: ${key.slice(prefix.length)}`, colour, DASHES[source % DASHES.length])
+      : trace(key, key.slice(prefix.length), css(`--c${source % 8}`)));
   }
   const traces = curves[chart.key] ? [trace(chart.key, name, colour)] : [];
   if (chart.key === "loss" && curves.valid_loss) {

@@ -25,6 +25,10 @@ export function setText(node, text) {
   node.hidden = !text;
 }
 
+export const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+// Plotly reads tags and entities in every label, and `%{…}` in some.
+export const asText = (name) => name.replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`);
+
 export const tone = (index) => `var(--c${index % 8})`;
 export const swatch = (colour) => el("i.swatch", { "--tone": colour });
 export const percent = (share) => `${100 * share}%`;
