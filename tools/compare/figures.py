@@ -26,8 +26,8 @@ class _Tokens(NamedTuple):
         if "tokens" not in curves:
             return None
         steps, ends = curves["tokens"]
-        # A stage may count on from an earlier one, so the first row need not begin at 0.
-        start = max(0, 2 * ends[0] - ends[1]) if len(ends) > 1 else 0
+        # A run that was resumed from a copied checkpoint lacks its first rows.
+        start = max(0, 2 * ends[0] - ends[1]) if steps[0] > 1 and len(ends) > 1 else 0
         return cls(steps, np.concatenate([[start], ends]))
 
     def reaches(self, tokens: float) -> bool:

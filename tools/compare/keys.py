@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ...engine.config.yaml_reader import Plain
 from .columns import ABSENT, Rows
 
 # These only name or place a run, or are derived from where a key was written.
-_NOISE = {"run.dir", "run.named_after", "checkpoint.dir", "eval.dir", "log.wandb.name", "slurm.name"}
+_NOISE = {"run.dir", "run.named_after", "run.stage", "checkpoint.dir", "eval.dir", "log.wandb.name", "slurm.name"}
 _NOISE |= {"model.override", "model.inherit"}
 _NOISE |= {"slurm.environment", "slurm.environment_file", "slurm.directives"}  # Format 1 may hold secrets in these.
 _SOURCES = ("data.train", "data.valid")
@@ -59,7 +58,7 @@ def _typed(value: Any) -> Any:
     """`1e-3` and `0.001` are one value."""
     if isinstance(value, list):
         return [_typed(item) for item in value]
-    if isinstance(value, Plain):
+    if isinstance(value, str) and not value.lstrip().startswith(("[", "{", '"')):
         with suppress(ValueError):
             return json.loads(value.lower(), parse_constant=str)
     return value

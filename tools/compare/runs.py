@@ -50,14 +50,22 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
         return
     inner = []
     with suppress(OSError):
-        for path in sorted(folder.iterdir()) if depth else ():
-            if not path.name.startswith(".") and not (path.name in _SIGNS_OF_A_RUN and _has_no_metrics(path)):
+        for path in _in_order(folder) if depth else ():
+            if not path.name.startswith(".") and (path.name not in _SIGNS_OF_A_RUN or os.path.exists(path / METRICS)):
                 inner += _runs_in(path, depth - 1)
     yield from inner or [folder] * any(os.path.exists(folder / sign) for sign in _SIGNS_OF_A_RUN)
 
 
-def _has_no_metrics(path: Path) -> bool:
-    return not os.path.exists(path / METRICS)
+def _in_order(folder: Path) -> list[Path]:
+    """A recipe's stages come as its config lists them, and anything else by name."""
+    paths, stages = sorted(folder.iterdir()), []
+    with suppress(Refusal, LookupError, TypeError):
+        stages = [stage["name"] for stage in _parsed(folder / CONFIG)["stages"]]
+    return sorted(paths, key=lambda path: stages.index(path.name) if path.name in stages else len(stages))
+
+
+def _parsed(path: Path) -> Any:
+    return read_yaml(read_text(path, MAX_CONFIG_BYTES), str(path))
 
 
 def _name(folder: Path, folders: list[Path]) -> str:
@@ -71,7 +79,7 @@ def _name(folder: Path, folders: list[Path]) -> str:
 def _config(folder: Path) -> dict[str, Any]:
     problem = f"{folder / CONFIG} is not a config"
     try:
-        if isinstance(config := read_yaml(read_text(folder / CONFIG, MAX_CONFIG_BYTES), str(folder / CONFIG)), dict):
+        if isinstance(config := _parsed(folder / CONFIG), dict):
             return config
     except Refusal as error:
         problem = str(error)
@@ -84,10 +92,15 @@ def _config(folder: Path) -> dict[str, Any]:
 
 
 def _curves(folder: Path) -> ByKey:
-    curves = Curves()
+    curves, path = Curves(), folder / METRICS
     try:
-        with suppress(FileNotFoundError), open(folder / METRICS, "rb") as file:
+        with suppress(FileNotFoundError), open(path, "rb") as file:
             curves.update(file)
+            if not curves.by_key and file.read(1):
+                say(f"warning: {path} has no row that can be read. It takes one JSON object a line.")
     except OSError as error:
-        say(f"warning: {folder / METRICS} cannot be read: {error.strerror}")
+        say(f"warning: {path} cannot be read: {error.strerror}")
+    steps = curves.by_key.get("tokens", [[]])[0]
+    if len(steps) and (missing := steps[-1] - steps[0] + 1 - len(steps)) > 0:
+        say(f"warning: {path} lacks {missing:,} of the steps from {steps[0]:,} to {steps[-1]:,}")
     return curves.by_key
