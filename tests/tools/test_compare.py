@@ -151,4 +151,4 @@ def test_it_needs_neither_torch_nor_plugins_and_shows_control_characters_as_text
     result, errors, imported = ithaca("compare", ".")
     assert (result.returncode, errors) == (0, []) and "torch" not in imported
     assert r"b\x1b[2J\n" in result.stdout and r"[red]lion\x1b]0;" in result.stdout and "\x1b" not in result.stdout
-    assert re.search(r"optimizer\.momentum +- +0\.9", result.stdout)
+    assert re.search(r"optimizer\.momentum +0\.9 +-", result.stdout)
