@@ -20,7 +20,7 @@ from ..job.status import is_kept
 from ..plan.estimate import Cluster, plan_for
 from ..plan.fit import check_storable
 from ..plan.report import verdict
-from ..runtime.setup import _cluster
+from ..runtime.setup import cluster_of
 from ..training.loop import train
 from ..training.recipe_folder import is_finished, newest_saved, write_recipe
 from ..watch.metrics_file import NAME as METRICS
@@ -38,7 +38,7 @@ def train_stage(config: Config, job: Job, recipe: Recipe, name: str, is_first: b
         if is_kept():
             check_health(job)
         if is_first:
-            cluster = _cluster(job, ranks_per_gpu(job, config.run.share_gpus))
+            cluster = cluster_of(job, ranks_per_gpu(job, config.run.share_gpus))
             Team(job.host_group).lead(lambda: _check_and_store(recipe, name, cluster))
     if job.rank == 0:
         show(recipe.title(name))

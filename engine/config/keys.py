@@ -264,7 +264,8 @@ def _advice(key: str, section: type[Settings], value: Any) -> str:
         last = other.rpartition(".")[2]
         return difflib.SequenceMatcher(None, name, last).ratio() + 0.15 * (other in siblings) + 0.1 * (name == last)
 
-    nearest = max(siblings + known, key=likeness)
+    # An entry of a list has keys of its own, and no key elsewhere can stand for one of them.
+    nearest = max(siblings + known * (not parent or siblings[0] in known), key=likeness)
     if likeness(nearest) < 0.65:
         return f"the keys here are {', '.join(each.rpartition('.')[2] for each in siblings)}"
     if nearest in siblings and isinstance(value, Mapping) and len(value) == 1:

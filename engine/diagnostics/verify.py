@@ -85,7 +85,7 @@ def verify(config: Config, job: Job) -> None:
         resume_source = ResumeSource.find(config, None, lambda path: open_together(Path(path), team, say))
         resume_source.check_base(team)
         small, cuts = cut_to_fit(config, runtime.groups.layout, runtime.plan.usable_bytes)
-        for label, text in summary(config, runtime).items():
+        for label, text in summary(config, runtime, config.timetable()).items():
             say(f"{label:>8}  {text}")
         for line in inherited:
             say(line)

@@ -55,11 +55,11 @@ def evaluate(config: Config, job: Job) -> None:
                 "data": selection and ("validation" if _validates(config.data) else "training"),
             }
             if job.rank == 0:
-                rows = summary(config, runtime)
+                rows = summary(config, runtime, config.timetable())
                 display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
             doubts = weights_warnings(source, config.run.dir, config.data.valid_share if selection else 0)
             for line in [*inherited, *warnings(config, runtime), *doubts]:
-                if "train.global_batch" not in line:  # Batches are of another size here.
+                if "is padding" not in line:  # Batches are of another size here.
                     note(line)
             results = team.each(lambda: Results(folder, about, note) if job.rank == 0 else None)
         scorer = Scorer(model, job, note)

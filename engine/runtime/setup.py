@@ -75,7 +75,7 @@ def start_runtime(config: Config, job: Job) -> Runtime:
     """Builds the process groups and resolves the config. All ranks call it together."""
     # A caller that made its own `Job` has not done this.
     configure_nccl(job, deterministic=config.train.deterministic, share_gpus=config.run.share_gpus)
-    plan = plan_for(config, _cluster(job, ranks_per_gpu(job, config.run.share_gpus)))
+    plan = plan_for(config, cluster_of(job, ranks_per_gpu(job, config.run.share_gpus)))
     if plan.config.train.compile:
         _check_compilers(job)
     if config.train.deterministic:
@@ -140,7 +140,7 @@ def _report_passed_over(backends: Backends, job: Job) -> None:
         say(f"warning: {len(ranks)} of {job.world_size} ranks pass over a kernel. {first}")
 
 
-def _cluster(job: Job, gpu_sharers: int) -> Cluster:
+def cluster_of(job: Job, gpu_sharers: int) -> Cluster:
     """Takes each machine to be as poor as the poorest. Typical rates do, as they only rank the memory options."""
     device, on_gpu = job.device, job.device.type == "cuda"
     own = [
