@@ -58,7 +58,9 @@ def test_it_follows_a_run_that_goes_on_and_is_cut_back(api, run):
     assert list(cells) == [(2, 2), (3, 3)]
     os.truncate(run / "metrics.jsonl", size)
     write_rows(run, {3: {"layers/grad_norm/head": 7.0}})
-    assert heat_map(api, "grad_norm")[1][3, 3] == {"embedding": None, "0": None, "1": None, "head": 7}
+    shown, cells = heat_map(api, "grad_norm")
+    assert shown["steps"] == [[2, 2], [3, 3]]
+    assert cells[3, 3] == {"embedding": None, "0": None, "1": None, "head": 7}
 
 
 def test_a_row_of_a_very_deep_model_is_still_the_last_row(api, run):
