@@ -46,7 +46,7 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
         for index, item in enumerate(value):
             yield from _flattened(item, f"{key}[{index}]")
-    elif value != []:
+    else:
         yield key, _typed(value)
 
 

@@ -92,7 +92,8 @@ class RunsFolder:
             if _is_text(path.name) and os.path.isdir(path) and not os.path.islink(path):
                 if _is_run(path):
                     yield path
-                elif depth > 1 and not path.name.startswith("."):
+                # A submitted recipe has its job's files, and the folders in it have the metrics.
+                if depth > 1 and not path.name.startswith(".") and not os.path.lexists(path / METRICS):
                     yield from self._runs_in(path, depth - 1)
 
 

@@ -134,3 +134,9 @@ def test_a_submission_that_crashes_leaves_the_name_free(api, monkeypatch):
     monkeypatch.setattr("ithaca.tools.ui.control.ITHACA", ["false"])
     api.post("launch", 500, choices=TINY | {"data": "python-stdlib"}, name="run", where="slurm")
     assert not (api.root / "run").exists()
+
+
+def test_the_stages_of_a_submitted_recipe_are_listed(api):
+    (api.root / "recipe/slurm").mkdir(parents=True)
+    make_run(make_run(api.root / "recipe/long", 3) / "copy")
+    assert [run["name"] for run in api.get("runs")["runs"]] == ["recipe", "recipe/long"]
