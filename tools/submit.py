@@ -26,6 +26,7 @@ from ..engine.config.revisions import commits_in
 from ..engine.config.schema import Config
 from ..engine.config.stages import naming
 from ..engine.evaluation.weights import for_its_weights
+from ..engine.export.average import last_checkpoints
 from ..engine.job.report import say, show
 from ..engine.plan.estimate import changed
 from ..engine.plan.fit import check_installed
@@ -73,8 +74,11 @@ def submit(
     if verb == "export" and has_saved(config.run.dir):
         with _unless_mended(after):
             inputs.check_export(config, asked["format"].lower(), asked["tokenizer"], fetch_weights=not dry_run)
+            last_checkpoints(Path(config.run.dir), asked["average"] or 1)
     elif verb == "export" and not after:
         say(f"warning: {config.run.dir} has no checkpoint yet. To wait for its job, give --after JOB.")
+    if verb == "export" and after and (asked["average"] or 1) > config.checkpoint.keep:
+        say(f"warning: --average {asked['average']} may find too few checkpoints, as checkpoint.keep is lower.")
     # A stage releases its pin once it has saved. Any other job holds one in the name of its config, until it ends.
     needed, holder = _needed_checkpoints(config, verb), config.run.dir if verb == "train" else frozen_file
     request = Request(

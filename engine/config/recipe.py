@@ -21,8 +21,7 @@ class Recipe:
     def add(self, name: str, config: Config, says_what_to_keep: bool, has_own_warmup: bool) -> None:
         """Appends a stage, and gives it the defaults that depend on the one before."""
         if config.train.tokens and (saved := newest_first(Path(config.run.dir))):
-            timetable = config.timetable(stored_batches(saved[0]))  # Another batch size has moved its last step.
-            config.train.steps, config.optimizer.warmup_steps = timetable.steps, timetable.warmup_steps
+            config.follow(stored_batches(saved[0]))
         if self.stages:
             earlier, before = [*self.stages.items()][-1]
             if not before.checkpoint.every:

@@ -332,6 +332,12 @@ class Config(Settings):
     def timetable(self, past: Sequence[Sequence[int]] = ()) -> Timetable:
         return Timetable(self.train, self.optimizer, self.data.seq_len, past)
 
+    def follow(self, past: Sequence[Sequence[int]]) -> Timetable:
+        """Counts the steps anew for a run that has had these batches: after other sizes, its tokens are other steps."""
+        timetable = self.timetable(past)
+        self.train.steps, self.optimizer.warmup_steps = timetable.steps, timetable.warmup_steps
+        return timetable
+
     @property
     def last_step(self) -> int:
         """Returns the step at which this start is to end."""
@@ -381,7 +387,5 @@ class Config(Settings):
         train, length = self.train, self.data.seq_len
         if train.global_batch_tokens:
             train.global_batch = sequences_in(train.global_batch_tokens, length, "global_batch_tokens")
-        timetable = self.timetable()
-        train.global_batch = max(size for _, size in timetable.phases)
-        train.steps, self.optimizer.warmup_steps = timetable.steps, timetable.warmup_steps
+        train.global_batch = max(size for _, size in self.follow(past=()).phases)
         return self

@@ -42,6 +42,10 @@ class Timetable:
     def samples_of(self, step: int) -> range:
         return range(self.samples_after(step - 1), self.samples_after(step))
 
+    def steps_left(self, step: int) -> float:
+        """Returns the samples that are left after `step`, in batches of its size."""
+        return (self.samples_after(self.steps) - self.samples_after(step)) / len(self.samples_of(step))
+
     def step_reaching(self, tokens: int) -> int:
         """Returns the first step after which that many tokens are done."""
         samples = -(-tokens // self._seq_len)

@@ -36,6 +36,4 @@ class Vocabulary(NamedTuple):
             keys += ["lora.rank=0"]
         elif trained:
             keys += [f"model.init={trained}"]
-        if "optimizer" in model.init_keep:
-            keys += [f"model.init_keep=[{'data' * ('data' in model.init_keep)}]"]
         return f"add embeddings{' in another run.dir' * bool(trained)} with {' '.join(keys)}"

@@ -64,10 +64,7 @@ class Start:
         self.source, self._config, self._checkpoint = source, source.config, source.checkpoint
         self.resumed = source.checkpoint if source.resumes else None  # It is the run's own checkpoint.
         self.done_steps = self.resumed.step if self.resumed else 0
-        config, past = self._config, _batches_until(self.resumed) if self.resumed else []
-        self.timetable = config.timetable(past)
-        # After another batch size, the same tokens are other steps.
-        config.train.steps, config.optimizer.warmup_steps = self.timetable.steps, self.timetable.warmup_steps
+        self.timetable = self._config.follow(_batches_until(self.resumed) if self.resumed else ())
 
     def samples(self) -> Samples:
         """Opens the training data where it stood. The checks that an evaluation does without are made here too."""

@@ -256,7 +256,7 @@ class RunState:
             pin_for_earlier_adapters(Path(config.run.dir))
         self.store.make_room(self.monitor.sound_step)
         write_config(config, replace=True)
-        self._watcher = self._stack.enter_context(Watcher(config, self.done_steps))
+        self._watcher = self._stack.enter_context(Watcher(config, self.done_steps, self.timetable))
         if not config.checkpoint.every:
             unpin(config.model.init, config.run.dir)
         else:

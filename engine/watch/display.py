@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ...parallel_state.escapes import escaped
+from ..config.timetable import Timetable
 from .metrics_file import Metrics
 
 RECENT_STEPS = 50
@@ -44,8 +45,8 @@ class _Stdout(io.TextIOBase):
 
 
 class Display:
-    def __init__(self, total_steps: int, done_steps: int, every: int) -> None:
-        self._total_steps, self._done_steps, self._every = total_steps, done_steps, every
+    def __init__(self, total_steps: int, done_steps: int, every: int, timetable: Timetable | None = None) -> None:
+        self._total_steps, self._done_steps, self._every, self._timetable = total_steps, done_steps, every, timetable
         self._out = _Stdout()
         on_terminal = self._out.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
         self._console = Console(file=cast(IO[str], self._out), force_terminal=True) if on_terminal else None
@@ -75,7 +76,8 @@ class Display:
         if step == self._done_steps + 2:  # The first step compiles and warms up, and says little of the rest.
             self._recent_s.clear()
         self._recent_s.append(metrics["step_s"])
-        left_s = (self._total_steps - step) * sum(self._recent_s) / len(self._recent_s)
+        steps_left = self._timetable.steps_left(step) if self._timetable else self._total_steps - step
+        left_s = steps_left * sum(self._recent_s) / len(self._recent_s)
         count, loss = f"step {step}/{self._total_steps}", f"loss {metrics['loss']:.4f}"
         speed = [f"{metrics['tokens_per_s']:,.0f} tok/s"]
         if metrics.get("mfu") is not None:

@@ -8,6 +8,7 @@ from typing import Self
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
+from ..config.timetable import Timetable
 from . import loggers
 from .display import Display
 from .metrics_file import Metrics, MetricsFile
@@ -18,14 +19,14 @@ LOGGERS_CLOSE_S = 60
 class Watcher:
     """Make it only once the run's folder is locked, since it cuts `metrics.jsonl` back to `done_steps`."""
 
-    def __init__(self, config: Config, done_steps: int) -> None:
+    def __init__(self, config: Config, done_steps: int, timetable: Timetable | None = None) -> None:
         loggers.check_loggers(config.log)
         try:
             self._file = MetricsFile(Path(config.run.dir), done_steps)
         except OSError as error:
             advice = "Make room there, or choose another run.dir."
             raise Refusal(f"cannot write the metrics in run.dir={config.run.dir}: {error}. {advice}") from None
-        self._display = Display(config.train.steps, done_steps, config.log.every)
+        self._display = Display(config.train.steps, done_steps, config.log.every, timetable)
         known = {
             "tensorboard": partial(loggers.log_to_tensorboard, config.run.dir, done_steps),
             "wandb": partial(loggers.log_to_wandb, config, done_steps),  # It uploads the whole config.

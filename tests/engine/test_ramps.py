@@ -98,7 +98,7 @@ def test_the_timetable_is_that_of_stepping_through(ramp, first, budget, warmup, 
     else:
         rates = pytest.approx([cosine(min(done, budget), warmup, budget) for done in accumulate(batches)])
     for timetable in whole, Timetable(train, optimizer, 3, whole.marks_until(data.draw(st.sampled_from(steps)))):
-        assert timetable.steps == len(batches)
+        assert timetable.steps == len(batches) and timetable.steps_left(1) == sum(batches[1:]) / batches[0]
         assert [3 * len(timetable.samples_of(step)) for step in steps] == batches
         assert [3 * batch for span, batch in timetable.phases for _ in span] == batches
         assert [timetable.rate(step) for step in steps] == rates
