@@ -96,8 +96,8 @@ class MicroBatch:
         return self._on_device(self._positions)
 
     @property
-    def thorough_probe(self) -> Probe | None:
-        return self.probe if self.probe and self.probe.thorough else None
+    def layer_probe(self) -> Probe | None:
+        return self.probe if self.probe and self.probe.by_layer else None
 
     @cached_property
     def padding_by_route(self) -> list[torch.Tensor]:

@@ -44,7 +44,7 @@ class VocabParallelHead(nn.Module):
 
     def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch, output: Output) -> Tensor | Scores:
         targets = Targets(batch.targets, batch.positions, batch.loss_weight, batch.targets_by_part)
-        probe = batch.thorough_probe if self._tp.rank == 0 else None
+        probe = batch.layer_probe if self._tp.rank == 0 else None
         if output == "scores":
             scores = self._loss.scores(x, norm, self.weight, targets)
             if probe:
@@ -104,7 +104,7 @@ class Decoder(nn.Module):
         """
         if self.embed_tokens:
             x = self.embed_tokens(torch.empty(0, device=batch.tokens.device, requires_grad=True), batch.tokens)
-            if probe := batch.thorough_probe:
+            if probe := batch.layer_probe:
                 probe.see_stream(0, cast(Tensor, x), batch.padding_in_stream)
         stream, x = cast(Tensor, x), None
         tables = {rope: rotary.tables(batch.positions) for rope, rotary in self._rotary.items()}
@@ -113,7 +113,7 @@ class Decoder(nn.Module):
             segment = Segment([partial(_replay, block, context) for block in blocks[:-1]], self._offloader)
             for block in blocks:
                 stream = block(stream, context, segment)
-                if probe := batch.thorough_probe:
+                if probe := batch.layer_probe:
                     probe.see_stream(1 + cast(Block, block).index, stream, batch.padding_in_stream)
             if self._offloader and not cast(Block, blocks[-1]).recomputes:
                 self._offloader.flush(stream)

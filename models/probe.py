@@ -10,10 +10,10 @@ from .spec import ModelSpec
 
 
 class Probe:
-    """It always finds each head's largest log-sum-exp. A `thorough` one also measures the stream and the losses."""
+    """It always finds each head's largest log-sum-exp. With `by_layer`, it also measures the stream and the losses."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device, thorough: bool, sources: int) -> None:
-        self.thorough, layers = thorough, len(spec.layers)
+    def __init__(self, spec: ModelSpec, device: torch.device, by_layer: bool, sources: int) -> None:
+        self.by_layer, layers = by_layer, len(spec.layers)
         heads = max(layer.mixer.num_heads for layer in spec.kinds)
         self.largest_lse = torch.full((layers, heads), -torch.inf, dtype=torch.float32, device=device)
         # The stream is measured after the embedding, and then after each layer.

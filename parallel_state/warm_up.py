@@ -28,7 +28,7 @@ def warm_up(
     uneven_tp: bool,
     tied: bool,
     interleaved: bool,
-    whole_matrices: bool = False,
+    matrix_owners: Sequence[Group] = (),
 ) -> None:
     """All ranks call it together. The options leave out what this run never does, since a connection costs memory."""
     device, gathers = groups.device, [_all_gather, _reduce_scatter]
@@ -44,8 +44,8 @@ def warm_up(
         (groups.replicas, [all_reduce]),
         (groups.pp, [_all_to_all] * tied),
     ]
-    if whole_matrices:  # The optimizer brings each matrix to one rank.
-        uses += [(groups.holders, [_all_to_all]), (groups.expert_shard, [_all_to_all]), (groups.replicas, [_broadcast])]
+    if matrix_owners:  # The optimizer brings each matrix to one rank of these groups.
+        uses += [*((group, [_all_to_all]) for group in matrix_owners), (groups.replicas, [_broadcast])]
     for group, collectives in uses:
         _run(group, collectives, device, large=device.type == "cuda")
     if groups.pp.size > 1:

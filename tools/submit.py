@@ -74,10 +74,10 @@ def submit(
     if verb == "export" and has_saved(config.run.dir):
         with _unless_mended(after):
             inputs.check_export(config, asked["format"].lower(), asked["tokenizer"], fetch_weights=not dry_run)
-            last_checkpoints(Path(config.run.dir), asked["average"] or 1)
+            last_checkpoints(Path(config.run.dir), asked["average"])
     elif verb == "export" and not after:
         say(f"warning: {config.run.dir} has no checkpoint yet. To wait for its job, give --after JOB.")
-    if verb == "export" and after and (asked["average"] or 1) > config.checkpoint.keep:
+    if verb == "export" and after and asked["average"] > config.checkpoint.keep:
         say(f"warning: --average {asked['average']} may find too few checkpoints, as checkpoint.keep is lower.")
     # A stage releases its pin once it has saved. Any other job holds one in the name of its config, until it ends.
     needed, holder = _needed_checkpoints(config, verb), config.run.dir if verb == "train" else frozen_file
@@ -147,7 +147,6 @@ def _submit_stages(given: Recipe, dry_run: bool, after: str | None, force: bool)
     for environment in environments.values():
         environment.write()
     _write(frozen_file, frozen)
-    write_recipe(recipe)
     jobs, start = [], recipe.stages[first]
     with ExitStack() as undo:  # Part of a recipe is not what was asked for.
         for group in groups:
@@ -158,6 +157,7 @@ def _submit_stages(given: Recipe, dry_run: bool, after: str | None, force: bool)
                 jobs.append(_pin_and_submit(file, script, needed, start.run.dir))
             undo.callback(cancel, jobs[-1])
             say(f"Job {jobs[-1]} trains {', '.join(group)}")
+        write_recipe(recipe)
         undo.pop_all()
     show(jobs[-1])
 

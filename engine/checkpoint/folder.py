@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
-from ..config.stored import by_step, newest_first
+from ..config.stored import by_step, newest_first, rollback_marker
 from .files import CorruptCheckpoint, check_renaming, explained, flush, free_name, rename, write_whole
 from .manifest import INDEX, MANIFEST, Contents, step_name, step_of
 from .pins import clear_lapsed, pins_of
@@ -89,7 +89,7 @@ class CheckpointFolder:
         return target
 
     def rollback_marker(self, step: int) -> Path:
-        return self.path / f"rolled-back-to-{step_name(step)}"
+        return self.path / rollback_marker(step)
 
     def rollback_target(self, name: str) -> tuple[int, Path | None]:
         """Returns the step that `checkpoint.rollback_to` names, and its checkpoint unless that rollback is done."""

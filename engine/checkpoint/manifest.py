@@ -98,6 +98,7 @@ class Contents:
     path: Path
     manifest: Manifest
     tick: Callable[[], None] = lambda: None  # It tells the watchdog of progress while files are read.
+    holds_index: bool = True  # If not, each line is read when it is needed, which thousands of ranks must not do.
 
     @classmethod
     def of(cls, path: Path, tick: Callable[[], None] = lambda: None) -> "Contents":
@@ -158,19 +159,21 @@ class Contents:
                 raise CorruptCheckpoint(f"{self.path / METADATA} disagrees with {INDEX} about {key[:120]}")
 
     @cached_property
-    def _index(self) -> dict[str, tuple[int, int, str]]:
-        """Returns each line's start, length and checksum.
+    def _index(self) -> dict[str, bytes]:
+        # A large job has millions of chunks, so a line is parsed only while it is needed.
+        return dict(zip(self.manifest.tensors, self._read(INDEX).splitlines(keepends=True), strict=False))
 
-        A large job has millions of chunks, and a mean has many checkpoints open, so a line is held only while needed.
-        """
+    @cached_property
+    def _places(self) -> dict[str, tuple[int, int, str]]:
+        """Returns each line's start, length and checksum."""
         lines = self._read(INDEX).splitlines(keepends=True)
         places = zip(accumulate(map(len, lines), initial=0), map(len, lines), map(checksum, lines), strict=False)
         return dict(zip(self.manifest.tensors, places, strict=False))
 
     def _index_line(self, key: str) -> bytes:
-        if key not in self._index:
-            return b""
-        start, length, expected = self._index[key]
+        if self.holds_index:
+            return self._index.get(key, b"")
+        start, length, expected = self._places.get(key, (0, 0, checksum(b"")))
         with reading(self.path / INDEX) as file:
             file.seek(start)
             if checksum(line := file.read(length)) != expected:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,6 +27,10 @@ class Checkpoint:
         self.state: dict[str, Any] = contents.state()
         self.config: dict[str, Any] = contents.manifest.config
         self.shapes: dict[str, tuple[int, ...]] = contents.manifest.tensors
+
+    def without_index(self) -> "Checkpoint":
+        """Returns one that does not hold its index in memory, for a reader that has many open."""
+        return Checkpoint(replace(self._contents, holds_index=False))
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._contents.tokenizer_files()

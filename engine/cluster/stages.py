@@ -12,7 +12,7 @@ from ..config.difference import changed_keys, changed_line, check_same_file
 from ..config.recipe import Recipe
 from ..config.schema import Config
 from ..config.stages import naming
-from ..config.stored import newest_first, stored_config, value_at
+from ..config.stored import newest_first, step_of, stored_config, value_at
 from ..job.job import Job
 from ..job.nccl import ranks_per_gpu
 from ..job.report import show
@@ -21,8 +21,10 @@ from ..plan.estimate import Cluster, plan_for
 from ..plan.fit import check_storable
 from ..plan.report import verdict
 from ..runtime.setup import cluster_of
-from ..training.loop import train
+from ..training.hooks import Hooks
+from ..training.loop import steps
 from ..training.recipe_folder import is_finished, newest_saved, write_recipe
+from ..training.state import open_run
 from ..watch.metrics_file import NAME as METRICS
 from ..weights.inheritance import inherit
 from .health import check_health
@@ -34,19 +36,26 @@ _WATCHING = ("checkpoint.every", "checkpoint.keep", "checkpoint.milestone", "log
 
 def train_stage(config: Config, job: Job, recipe: Recipe, name: str, is_first: bool) -> None:
     """The ranks of `ithaca train` run this for each stage. Those of a command's first stage check the recipe."""
+    team = Team(job.host_group)
     with job.long_phase("starting"):
         if is_kept():
             check_health(job)
         if is_first:
             cluster = cluster_of(job, ranks_per_gpu(job, config.run.share_gpus))
-            Team(job.host_group).lead(lambda: _check_and_store(recipe, name, cluster))
+            team.lead(lambda: _check_recipe(recipe, name, cluster))
     if job.rank == 0:
         show(recipe.title(name))
     with naming(name):
-        train(config, job)
+        if not is_first:
+            team.lead(lambda: _check_starts_at_an_end(config))
+        with open_run(config, job, Hooks()) as run:
+            if is_first:  # Only a start that holds its stage's lock may say what the recipe is.
+                team.lead(lambda: write_recipe(recipe))
+            for _ in steps(run):
+                pass
 
 
-def _check_and_store(recipe: Recipe, first: str, cluster: Cluster) -> None:
+def _check_recipe(recipe: Recipe, first: str, cluster: Cluster) -> None:
     check_finished_stages(recipe, first, show)
     earlier = None
     for name in recipe.chosen_from(first):
@@ -59,7 +68,13 @@ def _check_and_store(recipe: Recipe, first: str, cluster: Cluster) -> None:
             for note in notes + [f"warning: {verdict(plan)}"] * (not plan.fits):
                 if note.startswith("warning: "):
                     show(note.replace("warning: ", f"warning: stage {name}: ", 1))
-    write_recipe(recipe)
+
+
+def _check_starts_at_an_end(config: Config) -> None:
+    """The stage before may have gone on from an older checkpoint than expected, and so have ended at another step."""
+    start = Path(config.model.init)
+    if (last := value_at(stored_config(start), "train.steps")) not in (None, step_of(start)):
+        raise Refusal(f"the stage before has ended at step {last}, and not with {start}. Run the same command again.")
 
 
 def check_finished_stages(recipe: Recipe, first: str, note: Callable[[str], None]) -> None:

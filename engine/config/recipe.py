@@ -8,7 +8,7 @@ from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
 from .keys import shown
 from .schema import Config
-from .stored import newest_first, stored_batches
+from .stored import resumed_from, stored_batches
 
 
 @dataclass
@@ -20,8 +20,8 @@ class Recipe:
 
     def add(self, name: str, config: Config, says_what_to_keep: bool, has_own_warmup: bool) -> None:
         """Appends a stage, and gives it the defaults that depend on the one before."""
-        if config.train.tokens and (saved := newest_first(Path(config.run.dir))):
-            config.follow(stored_batches(saved[0]))
+        if config.train.tokens and (saved := resumed_from(Path(config.run.dir), config.checkpoint.rollback_to)):
+            config.follow(stored_batches(saved))
         if self.stages:
             earlier, before = [*self.stages.items()][-1]
             if not before.checkpoint.every:

@@ -269,7 +269,7 @@ class LogConfig(Settings):
     every: PositiveInt = 10
     """Steps between plain lines, when the output is not a terminal."""
     layers_every: Count = 0
-    """Steps between statistics by layer and training losses by source. Then a skipped step has them too. 0 is off."""
+    """Steps between statistics by layer and training losses by source. With 0, only a skipped step has them."""
     tensorboard: bool = False
     """Write events under `run.dir`."""
     wandb: Annotated[

@@ -35,6 +35,20 @@ def newest_first(run_dir: Path) -> list[Path]:
     return []
 
 
+def rollback_marker(step: int) -> str:
+    """Names the file, among a run's checkpoints, that says that a rollback is done."""
+    return f"rolled-back-to-step-{step:06d}"
+
+
+def resumed_from(run_dir: Path, rollback_to: str | None) -> Path | None:
+    """Returns the checkpoint that a start will resume from, unless that is corrupt."""
+    saved = newest_first(run_dir)
+    if saved and rollback_to and (number := re.fullmatch(r"(?:step-)?([0-9]{1,19})", Path(rollback_to).name)):
+        is_done = (saved[0].parent / rollback_marker(int(number[1]))).exists()
+        saved = [path for path in saved if is_done or step_of(path) == int(number[1])]
+    return next(iter(saved), None)
+
+
 def stored_config(checkpoint: Path) -> Any:
     """Reads the manifest's config, since `config.yaml` may be edited. Reading the weights reports any corruption."""
     with suppress(OSError, Refusal, ValueError, LookupError, TypeError, RecursionError):

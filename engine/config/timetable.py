@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .optimizer import OptimizerConfig
 from .train import TrainConfig
@@ -23,6 +24,8 @@ class Timetable:
         """`past` is a checkpoint's `marks_until`. The config's batch sizes hold from there on."""
         self._optimizer, self._seq_len, self._budget = optimizer, seq_len, train.tokens
         self._marks = [Mark(0, 0), *(Mark(*mark) for mark in past)]
+        # A run of format 1 that has changed its batch stays on the curve in steps with which it began.
+        self.counts_steps = False
         sizes = train.batch_sizes(seq_len)
         for size, next_from in zip(sizes.values(), [*sizes][1:], strict=False):
             self._extend(size, steps=-((self._marks[-1].samples * seq_len - next_from) // (size * seq_len)))
@@ -64,7 +67,7 @@ class Timetable:
     def rate(self, step: int) -> float:
         """With one batch size, a step is the unit, and amounts in tokens are rounded up to whole steps."""
         optimizer = self._optimizer
-        if self._marks[1].step >= self.steps:
+        if self.counts_steps or self._marks[1].step >= self.steps:
             return optimizer.rate(step, self.steps, self.warmup_steps)
         total = self._budget or self.tokens_after(self.steps)
         warmup = optimizer.warmup_tokens or self.tokens_after(self.warmup_steps)
@@ -80,3 +83,14 @@ class Timetable:
             *earlier, last = self._marks
             goes_on = earlier and last.samples - earlier[-1].samples == size * (last.step - earlier[-1].step)
             self._marks = [*earlier, *[last] * (not goes_on), Mark(last.step + steps, last.samples + steps * size)]
+
+
+def planned_steps(values: Any, step: int, tokens: int) -> int | None:
+    """Returns the last step of a resolved config that has only been parsed, whose run has come so far."""
+    with suppress(LookupError, TypeError, ValueError, ArithmeticError):
+        if "steps" in values["train"]:
+            return int(values["train"]["steps"])
+        train, seq_len = TrainConfig.model_validate(values["train"]), int(values["data"]["seq_len"])
+        past = [(step, tokens // seq_len)] if step and tokens >= seq_len else []
+        return Timetable(train, OptimizerConfig.model_construct(), seq_len, past).steps if train.tokens else None
+    return None

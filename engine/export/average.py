@@ -33,7 +33,7 @@ def last_checkpoints(source: Path, count: int) -> list[Path]:
 
 def open_earlier(newest: Checkpoint, count: int, open_one: Opener, note: Callable[[str], None]) -> list[Checkpoint]:
     """Opens the other checkpoints of the mean. None is passed over, since the mean would then be another."""
-    earlier = [open_one(str(path)) for path in last_checkpoints(newest.path, count)[:-1]]
+    earlier = [open_one(str(path)).without_index() for path in last_checkpoints(newest.path, count)[:-1]]
     for each in (newest, *reversed(earlier)):
         if was_diverging(each.state):
             raise Refusal(

@@ -141,9 +141,8 @@ class Merged(Frozen):
         if f"weights/{a_name}" not in self.checkpoint.shapes:
             return values
         *experts, rows, columns = box
-        update = torch.zeros_like(
-            values
-        )  # Added to the base one by one, each would be rounded to the base's precision.
+        # Added to the base one by one, each would be rounded to the base's precision.
+        update = torch.zeros_like(values)
         for checkpoint in self._averaged:  # It is the updates that are averaged, and not their factors.
             a = _trained(checkpoint, a_name, (*experts, range(lora.rank), columns))
             b = _trained(checkpoint, b_name, (*experts, rows, range(lora.rank)))

@@ -99,7 +99,7 @@ class Optimizer(Settings):
             return 1, decay
         return group.lr_scale, decay if group.weight_decay is None else group.weight_decay
 
-    def logit_limit(self, spec: ModelSpec, adapters: Adapters | None) -> float:
+    def logit_limit(self, spec: ModelSpec, adapters: Adapters | None, from_scratch: bool = True) -> float:
         """Returns the limit of QK-clip, or 0 if there is none."""
         return 0
 

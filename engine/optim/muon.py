@@ -35,7 +35,7 @@ class Muon(MatrixOptimizer):
     ns_steps: int = Field(default=5, ge=1, le=99)
     """`muon`: Newton-Schulz iterations."""
     qk_clip: NonNegativeFloat | Literal["auto"] = "auto"
-    """`muon`: shrink Q and K where a head's log-sum-exp passes this. `auto` is 100 without QK norms. 0 is off."""
+    """`muon`: the limit of QK-clip; 0 is off. `auto` is 100 from scratch, unless the model has QK norms."""
 
     def on_shard(self, grad: Tensor, state: dict[str, Tensor]) -> Tensor:
         momentum = state["momentum"].lerp_(grad, 1 - self.momentum)
@@ -63,10 +63,11 @@ class Muon(MatrixOptimizer):
     def working_values(self, matrices: Matrices) -> float:
         return 2 * (matrices.values + matrices.number * matrices.short**2)
 
-    def logit_limit(self, spec: ModelSpec, adapters: Adapters | None) -> float:
+    def logit_limit(self, spec: ModelSpec, adapters: Adapters | None, from_scratch: bool = True) -> float:
+        """A model that was trained without a clip may rely on far larger logits."""
         if adapters or not any(layer.mixer.logit_rows for layer in spec.kinds):
             return 0
-        return QK_CLIP if self.qk_clip == "auto" else self.qk_clip
+        return QK_CLIP * from_scratch if self.qk_clip == "auto" else self.qk_clip
 
     def problems(self, spec: ModelSpec, adapters: Adapters | None, seq_len: int) -> Iterator[tuple[str, str]]:
         yield from super().problems(spec, adapters, seq_len)

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
+from ...models.hf_tensors import Box
 from ...models.spec import Param
 from ...parallel_state.collectives import Pending, all_to_all, broadcast
 from ...parallel_state.layout import overlap, within
@@ -23,11 +24,10 @@ from .dealing import batch_size, deal
 from .matrix import Matrices, MatrixOptimizer
 
 T = TypeVar("T")
-Box = tuple[range, ...]  # It has experts, rows and columns. A plain weight is one expert.
 
 
-class Run(NamedTuple):
-    """Some neighbouring experts of a weight, or all of a plain one."""
+class Stack(NamedTuple):
+    """Some neighbouring experts of a weight, or all of a plain one, which counts as one expert."""
 
     name: str
     experts: range
@@ -35,12 +35,12 @@ class Run(NamedTuple):
 
 class Batch(NamedTuple):
     matrices: Matrices
-    runs: list[Run]
-    among_own: range  # The runs lie here among those of this shape that their owner has.
+    stacks: list[Stack]
+    among_own: range  # The stacks lie here among those of this shape that their owner has.
 
 
-class Part(NamedTuple):
-    """What this rank holds of a run."""
+class LocalPart(NamedTuple):
+    """What this rank holds of a stack."""
 
     name: str
     experts: slice  # It lies here in the rank's shard.
@@ -49,7 +49,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class _Round:
-    parts: list[Part]  # They are this rank's, in the order of their owners.
+    parts: list[LocalPart]  # They are this rank's, in the order of their owners.
     part_sizes: list[int]  # They add those up by owner.
     batch: Batch | None  # This rank owns it.
     places: list[tuple[slice, ...]]  # The parts that arrive go here in the batch. Without any, they come in order.
@@ -68,14 +68,14 @@ class Owners:
         optimizer: MatrixOptimizer,
         on_gpu: bool,
     ) -> None:
-        """`box_of` tells what a rank of the `group` holds of a weight."""
+        """`box_of` tells what a rank of the `group` holds of a weight: its experts, rows and columns."""
         self._params, self._box_of, self._group, self._replicas = params, cache(box_of), group, replicas
-        by_shape: dict[Matrices, list[Run]] = defaultdict(list)
+        by_shape: dict[Matrices, list[Stack]] = defaultdict(list)
         held = {param: self._experts_of(param) for param in set(params.values())}
         for name, param in params.items():
             if held[param]:
-                by_shape[Matrices.of(param)].append(Run(name, held[param]))
-        starts = {key: [0, *accumulate(len(run.experts) for run in runs)] for key, runs in by_shape.items()}
+                by_shape[Matrices.of(param)].append(Stack(name, held[param]))
+        starts = {key: [0, *accumulate(len(stack.experts) for stack in stacks)] for key, stacks in by_shape.items()}
         dealt = deal({key: each[-1] for key, each in starts.items()}, replicas.size * group.size, optimizer)
 
         def batch(matrices: Matrices, span: range, own: range) -> Batch:
@@ -102,9 +102,9 @@ class Owners:
     def run(
         self,
         like: Tensor,
-        read: Callable[[Part], Tensor],
+        read: Callable[[LocalPart], Tensor],
         work: Callable[[Batch, Tensor], Tensor],
-        write: Callable[[Part, Tensor], None],
+        write: Callable[[LocalPart, Tensor], None],
     ) -> None:
         """Each part is read once and written once. `work` maps [matrices, rows, columns], typed as `like`."""
         group, replica = self._group, self._replicas.rank
@@ -149,8 +149,8 @@ class Owners:
     def _round(self, by_owner: tuple[Batch | None, ...]) -> _Round:
         rank, parts = self._group.rank, []
         for batch in by_owner:
-            held = ((run, self._box_of(self._params[run.name], rank)) for run in (batch.runs if batch else ()))
-            parts.append([part for run, box in held if (part := _part_of(run, box)).size])
+            held = ((stack, self._box_of(self._params[stack.name], rank)) for stack in (batch.stacks if batch else ()))
+            parts.append([part for stack, box in held if (part := _part_of(stack, box)).size])
         own = by_owner[rank]
         boxes = [list(self._in_batch(own, holder)) if own else [] for holder in range(self._group.size)]
         arriving = [box for each in boxes for box in each]
@@ -165,10 +165,10 @@ class Owners:
 
     def _in_batch(self, batch: Batch, holder: int) -> Iterator[Box]:
         """Yields where a rank's parts lie in a batch."""
-        firsts = accumulate((len(run.experts) for run in batch.runs), initial=0)
-        for run, first in zip(batch.runs, firsts, strict=False):
-            experts, *others = self._box_of(self._params[run.name], holder)
-            span = within(overlap(experts, run.experts), run.experts)
+        firsts = accumulate((len(stack.experts) for stack in batch.stacks), initial=0)
+        for stack, first in zip(batch.stacks, firsts, strict=False):
+            experts, *others = self._box_of(self._params[stack.name], holder)
+            span = within(overlap(experts, stack.experts), stack.experts)
             if _size(box := (range(first + span.start, first + span.stop), *others)):
                 yield box
 
@@ -200,19 +200,19 @@ def _one_ahead(items: Iterator[T]) -> Iterator[T]:
     yield from waiting
 
 
-def _cut(runs: list[Run], starts: list[int], span: range) -> Iterator[Run]:
-    """Yields what a span covers of runs that are laid end to end."""
+def _cut(stacks: list[Stack], starts: list[int], span: range) -> Iterator[Stack]:
+    """Yields what a span covers of stacks that are laid end to end."""
     for index in range(bisect_right(starts, span.start) - 1, bisect_right(starts, span.stop - 1)):
-        name, experts = runs[index]
-        yield Run(name, experts[max(span.start - starts[index], 0) : span.stop - starts[index]])
+        name, experts = stacks[index]
+        yield Stack(name, experts[max(span.start - starts[index], 0) : span.stop - starts[index]])
 
 
-def _part_of(run: Run, held: Box) -> Part:
-    experts = overlap(run.experts, held[0])
-    return Part(run.name, within(experts, held[0]), _size((experts, *held[1:])))
+def _part_of(stack: Stack, held: Box) -> LocalPart:
+    experts = overlap(stack.experts, held[0])
+    return LocalPart(stack.name, within(experts, held[0]), _size((experts, *held[1:])))
 
 
-def _split(packed: Tensor, each: _Round) -> Iterator[tuple[Part, Tensor]]:
+def _split(packed: Tensor, each: _Round) -> Iterator[tuple[LocalPart, Tensor]]:
     return zip(each.parts, packed.split([part.size for part in each.parts]), strict=True)
 
 

@@ -1,5 +1,6 @@
 """Runs any optimizer on a rank's shards, and holds its state."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -27,6 +28,7 @@ class ShardedOptimizer:
         backend: str = "torch",
         dtype: torch.dtype = torch.float32,
         on_gpu: bool = False,
+        beat: Callable[[], None] = lambda: None,
     ) -> None:
         """`dtype` is the run's. With `on_gpu`, work is cut as suits one, which a CPU that rehearses one does too."""
         self._optimizer, self._weights, self._params, self._groups = optimizer, weights, params, groups
@@ -38,7 +40,7 @@ class ShardedOptimizer:
         self._matrices: MatrixUpdates | None = None
         if isinstance(optimizer, MatrixOptimizer):
             self._whole = {name: params[name] for name in weights if optimizer.takes(params[name])}
-            self._matrices = MatrixUpdates(optimizer, self._whole, groups, offload, on_gpu)
+            self._matrices = MatrixUpdates(optimizer, self._whole, groups, offload, on_gpu, beat)
         self.state = {
             name: {key: self._zeros(name, shape) for key, shape in shapes.items()}
             for name, shapes in self._shapes.items()

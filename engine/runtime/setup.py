@@ -22,7 +22,7 @@ from ..job.job import Job
 from ..job.nccl import configure_nccl, ranks_per_gpu
 from ..job.report import say
 from ..job.status import Status, node_name, tell_keeper
-from ..optim.matrix import MatrixOptimizer
+from ..optim.on_matrices import owner_groups
 from ..plan.estimate import Cluster, Plan, plan_for
 from ..plan.hardware import GIB, host_memory_bytes, load_hardware
 from .backends import Backends, choose_backends, needs_of
@@ -89,7 +89,7 @@ def start_runtime(config: Config, job: Job) -> Runtime:
         uneven_tp=any(len(mixer.heads.kv) % plan.layout.tp for mixer in mixers),
         tied=config.model.tie_word_embeddings,
         interleaved=config.parallel.pp_interleave > 1,
-        whole_matrices=isinstance(config.optimizer, MatrixOptimizer),
+        matrix_owners=owner_groups(config.optimizer, config.trained_params().values(), groups),
     )
     runtime = Runtime.of(plan, groups)
     _report_passed_over(runtime.backends, job)

@@ -13,7 +13,7 @@ from ...parallel_state.collectives import all_reduce, all_reduce_max
 from ...parallel_state.manager import Group, ProcessGroupManager
 
 
-def place_of(name: str) -> str:
+def layer_of(name: str) -> str:
     """Returns the layer of a weight. The final norm goes with the head, and a tied head with the embedding."""
     return name.split(".")[2] if name.startswith("model.layers.") else "embedding" if name == EMBEDDING else "head"
 
@@ -22,9 +22,9 @@ def norms(
     statistic: str, squares: dict[str, Tensor], names: Sequence[str], groups: ProcessGroupManager
 ) -> dict[str, float]:
     """Takes the squared norms of the shards that this rank counts, of the weights that have these `names`."""
-    by_place = {place: [torch.zeros((), dtype=torch.float64, device=groups.device)] for place in map(place_of, names)}
+    by_place = {place: [torch.zeros((), dtype=torch.float64, device=groups.device)] for place in map(layer_of, names)}
     for name, square in squares.items():
-        by_place[place_of(name)].append(square)
+        by_place[layer_of(name)].append(square)
     own = torch.stack([torch.stack(each).sum() for each in by_place.values()])
     totals = all_reduce(own, groups.world).sqrt().tolist()
     return {f"layers/{statistic}/{place}": norm for place, norm in zip(by_place, totals, strict=True)}

@@ -37,6 +37,7 @@ class Totals:
     targets: int
     flops: float  # Padding and recomputation are not counted.
     highest: list[float]  # It has the highest of each value that the ranks reported.
+    clipped_heads: int = 0  # So many are over the limit of QK-clip.
 
 
 class Trainer(ShardedModel):
@@ -53,9 +54,9 @@ class Trainer(ShardedModel):
             backend=runtime.backends.adam,
             dtype=self.dtype,
             on_gpu=runtime.execution.plays_gpu,
+            beat=beat,
         )
-        limit = config.optimizer.logit_limit(spec, config.lora.adapters)
-        self._qk_clip = QkClip(spec, limit, self.pieces(self.weights)) if limit else None
+        self.set_origin(from_scratch=config.model.init == "random")
         self._probe: Probe | None = None
         self._changes: Changes | None = None
         self._terms = [*dict.fromkeys([*config.loss_terms, *(f"loss/{name}" for name in spec.losses)])]
@@ -65,6 +66,13 @@ class Trainer(ShardedModel):
             if self.groups.pp.size > 1
             else Accumulation(self.stages[0])
         )
+
+    def set_origin(self, from_scratch: bool) -> None:
+        """Tells whether this optimizer has trained the weights since they were random, over all stages."""
+        config, spec, self.from_scratch = self.config, self.config.model.spec, from_scratch
+        self.logit_limit = config.optimizer.logit_limit(spec, config.lora.adapters, from_scratch)
+        moving = {n: x for n, x in self.weights.items() if config.optimizer.scale_and_decay(n, self.params[n])[0]}
+        self._qk_clip = QkClip(spec, self.logit_limit, self.pieces(moving)) if self.logit_limit else None
 
     def compute_gradients(self, batch: StepBatch, report: Callable[[], Sequence[float]] = tuple) -> Totals:
         """Runs all passes of a step. But for experts' counts, the host waits once, and `report` rides along."""
@@ -77,7 +85,7 @@ class Trainer(ShardedModel):
         counts = all_reduce(copy_to(device, torch.tensor([*on_host.values()])), groups.world)
         loss_weight, token_weight = 1 / counts.clamp(min=1)
         balance = StepBalance(token_weight, self.balancer.last_loads)
-        self._probe = self._new_probe(thorough=batch.by_layer) if batch.by_layer or self._qk_clip else None
+        self._probe = self._new_probe(by_layer=batch.by_layer) if batch.by_layer or self._qk_clip else None
         self._changes = {} if batch.by_layer else None
         micro_batches = [micro.to(device, loss_weight, balance, self._probe) for micro in batch.micro_batches]
         with backward_in_this_thread(), self.sharding.step(len(micro_batches)):
@@ -89,6 +97,9 @@ class Trainer(ShardedModel):
             name: sum((micro.sums[name] for micro in micro_batches if name in micro.sums), zero)
             for name in ("loss", *self._terms, *self.balancer.losses)
         } | {"squared_norm": self.gradients.squared_norm()}
+        if self._qk_clip and self._probe:
+            self._probe.largest_lse = all_reduce_max(self._probe.largest_lse, groups.world)
+            on_device["clipped_heads"] = zero + (self._probe.largest_lse > self.logit_limit).sum() * (groups.rank == 0)
         on_host["flops"] = batch.flops * (groups.index("pp", "ring", "sp", "tp") == 0)
         self.balancer.count(micro_batches)
         total, highest = self._over_ranks(on_device, on_host, report())
@@ -102,6 +113,7 @@ class Trainer(ShardedModel):
             targets=int(total["targets"]),
             flops=total["flops"],
             highest=highest,
+            clipped_heads=int(total.get("clipped_heads", 0)),
         )
 
     def _over_ranks(
@@ -119,7 +131,7 @@ class Trainer(ShardedModel):
     def update(self, lr: float, grad_norm: float) -> None:
         self.optimizer.step(self.gradients.shards(), lr, grad_norm, self._changes)
         if self._qk_clip and self._probe:
-            self._qk_clip(all_reduce_max(self._probe.largest_lse, self.groups.world))
+            self._qk_clip(self._probe.largest_lse)
         self.balancer.update()
 
     def layer_statistics(self, batch: StepBatch) -> dict[str, float]:
@@ -127,8 +139,8 @@ class Trainer(ShardedModel):
         figures = {}
         for statistic, shards in ("grad_norm", self.gradients.shards()), ("weight_norm", self.weights):
             figures |= self._norms(statistic, {name: squared_norm(shard) for name, shard in shards.items()})
-        if not (probe := self._probe) or not probe.thorough:
-            self.score(batch, probe := self._new_probe(thorough=True))
+        if not (probe := self._probe) or not probe.by_layer:
+            self.score(batch, probe := self._new_probe(by_layer=True))
         return figures | probed(probe, self.config.model.spec, self.batcher.source_names, self.groups.world)
 
     def update_statistics(self) -> dict[str, float]:
@@ -139,8 +151,8 @@ class Trainer(ShardedModel):
         names = [name for name, param in self.params.items() if param.has_gradient]
         return norms(statistic, self.gradients.counted(squares), names, self.groups)
 
-    def _new_probe(self, thorough: bool) -> Probe:
-        return Probe(self.config.model.spec, self.groups.device, thorough, len(self.batcher.source_names))
+    def _new_probe(self, by_layer: bool) -> Probe:
+        return Probe(self.config.model.spec, self.groups.device, by_layer, len(self.batcher.source_names))
 
     def gradient_pieces(self) -> dict[str, Piece]:
         return self.pieces(self.gradients.shards())

@@ -49,6 +49,7 @@ def _take_step(run: RunState, step: int) -> Metrics:
     if reported.fault or run.hooks.agreed.failed:  # Some rank's gradients may be wrong, so this step does not count.
         save_and_raise_fault(run, step - 1)
     lr = run.timetable.rate(step)
+    run.allow_for_smaller_batch(step)
     observe_loss(run, step, totals, lr)
     run.accept(step, anchors)
     skip_reason = run.guard.skip_reason(totals.loss, totals.grad_norm)

@@ -12,6 +12,7 @@ from ..checkpoint.team import Team
 from ..config.difference import changed_line, differences
 from ..config.optimizer import OptimizerConfig
 from ..config.schema import Config
+from ..config.stored import value_at
 from ..config.timetable import Timetable
 from ..config.train import TrainConfig
 from ..data import Samples, open_samples, open_validation
@@ -37,6 +38,7 @@ class SavedState(BaseModel):
 
     dtype: str
     updates: NonNegativeInt  # The optimizer's count lacks the skipped steps, and may include earlier stages.
+    from_scratch: bool = False  # That count began with random weights.
     recent_norms: list[float]
     skipped_in_a_row: NonNegativeInt
     data: dict[str, Any]
@@ -65,6 +67,9 @@ class Start:
         self.resumed = source.checkpoint if source.resumes else None  # It is the run's own checkpoint.
         self.done_steps = self.resumed.step if self.resumed else 0
         self.timetable = self._config.follow(_batches_until(self.resumed) if self.resumed else ())
+        train, optimizer = self._config.train, self._config.optimizer
+        in_tokens = train.tokens or train.batch_schedule or optimizer.warmup_tokens
+        self.timetable.counts_steps = bool(self.resumed and not in_tokens and _had_unknown_batches(self.resumed))
 
     def samples(self) -> Samples:
         """Opens the training data where it stood. The checks that an evaluation does without are made here too."""
@@ -95,6 +100,7 @@ class Start:
         if state := self._carried("optimizer"):
             self.source.load_optimizer_state(trainer.optimizer.pieces())
             trainer.optimizer.updates = state.updates
+            trainer.set_origin(state.from_scratch)
             trainer.balancer.restore(state.expert_loads)
 
     def guard(self) -> Guard:
@@ -175,6 +181,11 @@ def _batches_until(checkpoint: Checkpoint) -> list[tuple[int, int]]:
     return state.batches or [(checkpoint.step, samples) for samples in [state.data.get("consumed")] if samples]
 
 
+def _had_unknown_batches(checkpoint: Checkpoint) -> bool:
+    state, batch = SavedState.of(checkpoint), value_at(checkpoint.config, "train.global_batch")
+    return not state.batches and state.data.get("consumed") != checkpoint.step * (batch or 0)
+
+
 def _rate_jump(config: Config, timetable: Timetable, checkpoint: Checkpoint) -> str | None:
     """Returns a warning, if the rate leaves the schedule that the checkpoint was on."""
     stored, step = checkpoint.config, checkpoint.step
@@ -187,9 +198,9 @@ def _rate_jump(config: Config, timetable: Timetable, checkpoint: Checkpoint) -> 
         return None
     old_steps, new = earlier.steps, timetable.rate(step + 1)
     end = max(old_steps, earlier.warmup_steps)  # A warm-up that was cut short goes on.
-    last, planned = (
-        earlier.rate(min(each, end)) for each in (step, earlier.step_reaching(timetable.tokens_after(step + 1)))
-    )
+    by_tokens = earlier.step_reaching(timetable.tokens_after(step + 1))
+    following = step + 1 if _had_unknown_batches(checkpoint) else by_tokens
+    last, planned = (earlier.rate(min(each, end)) for each in (step, following))
     if min(last, planned) / JUMP <= new <= max(last, planned) * JUMP:
         return None
     line = f"warning: the learning rate jumps from {last:.3g} at step {step} to {new:.3g} at step {step + 1}"

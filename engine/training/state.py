@@ -86,6 +86,8 @@ class RunState:
                 | {"weights": start.source.describe(), "run": config.run.dir}
             )
         notes = start.notes(self._samples, self.validation)
+        if limit := self.trainer.logit_limit:
+            notes.append(f"QK-clip holds each head's log-sum-exp to {limit:g}")
         for line in [*inherited, *notes, *warnings(config, self._runtime)]:
             self.note(line)
         self._peak_flops = peak_flops(device_name(job.device), self._runtime.dtype)
@@ -105,11 +107,14 @@ class RunState:
     def batch_size(self, step: int) -> int:
         return len(self.timetable.samples_of(step))
 
-    def next_batch(self, step: int) -> tuple[StepBatch, Anchors]:
-        """Returns the batch, and the data's anchors after it. A rank that cannot read pads until all have heard."""
-        if step > 1 and self.batch_size(step) < self.batch_size(step - 1):  # Its loss and its norm are noisier.
+    def allow_for_smaller_batch(self, step: int) -> None:
+        """Its loss and its norm are noisier, so the guards measure their levels anew."""
+        if step > 1 and self.batch_size(step) < self.batch_size(step - 1):
             self.monitor = self.monitor.for_other_data()
             self.guard.recent_norms.clear()
+
+    def next_batch(self, step: int) -> tuple[StepBatch, Anchors]:
+        """Returns the batch, and the data's anchors after it. A rank that cannot read pads until all have heard."""
         every = self.config.log.layers_every
         with self.stopwatch.phase("data"), self._deferring_faults():
             batch, anchors = next(self._batches)
@@ -182,6 +187,7 @@ class RunState:
         }
         optional = {"mfu": self._peak_flops and flops / self._peak_flops, "skipped": skipped}
         optional |= {"restart": step == self.done_steps + 1 > 1, "valid_s": phases["valid"]}
+        optional |= {"clipped_heads": totals.clipped_heads * (not skipped)}
         return metrics | totals.terms | totals.routing | {key: value for key, value in optional.items() if value}
 
     def record(self, metrics: Metrics) -> None:
@@ -193,12 +199,13 @@ class RunState:
         saved = SavedState(
             dtype=self._runtime.dtype,
             updates=self.trainer.optimizer.updates,
+            from_scratch=self.trainer.from_scratch,
             recent_norms=list(self.guard.recent_norms),
             skipped_in_a_row=self.guard.skipped_in_a_row,
             monitor=self.monitor,
             expert_loads=self.trainer.balancer.state(),
             data=self._samples.state(self.timetable.samples_after(step), self._anchors),
-            batches=[*self.timetable.marks_until(step)],
+            batches=[] if self.timetable.counts_steps else [*self.timetable.marks_until(step)],
             model=self._model.model_dump(mode="json"),
             **self._base_record,
         )

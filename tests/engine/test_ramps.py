@@ -10,16 +10,19 @@ from hypothesis import strategies as st
 
 from ithaca.engine.config.load import config_from_dict, dump_config, load_config
 from ithaca.engine.config.optimizer import OptimizerConfig
-from ithaca.engine.config.timetable import Timetable
+from ithaca.engine.config.timetable import Timetable, planned_steps
 from ithaca.engine.config.train import TrainConfig
+from ithaca.engine.config.yaml_reader import read_yaml
 from ithaca.engine.plan.estimate import Cluster, plan_for
 from ithaca.engine.plan.fit import BatchShape, padding_warning
 from ithaca.engine.plan.hardware import load_hardware
+from ithaca.engine.training.resume import SavedState
 from ithaca.parallel_state import Refusal
 from ithaca.parallel_state.layout import Layout
 from ithaca.tools.samples import samples
-from tests.engine.runs import column, run, stored
+from tests.engine.runs import column, rank_train, run, run_config, stored
 from tests.oracle import LOSS_TOLERANCE
+from tests.ranks import run_ranks
 
 # Three steps of four samples, and then three of eight.
 RAMP = {
@@ -76,6 +79,28 @@ def test_a_batch_changed_by_hand_keeps_the_budget_and_the_curve(folder):
     assert "Finished 6 steps" in run(folder, "by_hand", **with_batch(8))
     assert column(folder / "by_hand", "tokens") == TOKENS
     assert column(folder / "by_hand", "lr")[3:] == column(folder / "ramp", "lr")[3:]
+
+
+def rank_train_as_format_1(config):
+    """Its checkpoints do not say which batches the run has had."""
+    save = SavedState.model_dump
+    SavedState.model_dump = lambda state: {key: value for key, value in save(state).items() if key != "batches"}
+    rank_train(config)
+
+
+def test_an_earlier_run_whose_batch_has_changed_stays_on_its_curve(tmp_path):
+    for batch, stop in (4, 2), (16, 5):
+        config = run_config(tmp_path, "run", train={"global_batch": batch}, run={"stop_at_step": stop})
+        run_ranks(1, rank_train_as_format_1, config)
+    for stop in 7, None:
+        assert "warning" not in run(tmp_path, "run", train={"global_batch": 16}, run={"stop_at_step": stop})
+    assert column(tmp_path / "run", "lr")[5:] == pytest.approx([1e-3 * cosine(step, 4, 9) for step in range(6, 10)])
+
+
+def test_the_page_and_compare_find_the_last_step_of_a_budget_in_tokens(folder):
+    values = read_yaml((folder / "ramp/config.yaml").read_text(), "config.yaml")
+    assert "steps" not in values["train"]
+    assert [planned_steps(values, *so_far) for so_far in [(0, 0), (4, 640), (4, 384)]] == [6, 6, 7]
 
 
 @settings(max_examples=60)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.engine.runs import column, run
 from tests.engine.test_parity import layout
 from tests.long_context.reference import DEEPSEEK, loud_weights
 from tests.oracle import make_config, relative_error, run_ithaca, uneven_samples
@@ -44,3 +45,16 @@ def test_logits_shrink_by_the_limit_over_the_largest_log_sum_exp(model):
     for name, memory in ("tp3 dp2", "fastest"), ("pp2 sp2 ring2", "smallest"):
         found = clipped(name, model, memory={"mode": memory})[-1]
         assert max(relative_error(found[name], weight) for name, weight in last.items()) < 1e-6
+
+
+def test_by_default_it_leaves_weights_alone_that_muon_has_not_trained_from_scratch(tmp_path):
+    def clips(name, optimizer="muon", **model):
+        model |= {"model_type": "llama", "initializer_range": 2}  # Its logits are in the hundreds.
+        said = run(tmp_path, name, model=model, optimizer={"name": optimizer}, train={"steps": 1})
+        assert ("QK-clip holds" in said) == bool(heads := column(tmp_path / name, "clipped_heads")[0])
+        return heads
+
+    assert not clips("adamw", "adamw") and clips("scratch") == 16
+    assert not clips("tuned", init=str(tmp_path / "adamw"))
+    assert not clips("tuned_on", init=str(tmp_path / "tuned"), init_keep=["optimizer"])
+    assert clips("next", init=str(tmp_path / "scratch"), init_keep=["optimizer"])

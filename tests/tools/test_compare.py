@@ -118,7 +118,9 @@ def test_a_key_that_an_earlier_release_lacked_counts_only_away_from_its_default(
 def test_folders_of_runs_and_runs_of_one_name(table):
     for name in ("first/base", "first/long", "second/base"):
         make_run(name)
-    Path("first/config.yaml").write_text("stages: [{name: long}, {name: base}]")
+    Path("first/config.yaml").write_text(
+        "run: {}\nstages: [{name: long, resolved: true}, {name: base, resolved: true}]"
+    )
     Path("notes").mkdir()
     assert table("first", "second/base/metrics.jsonl", "notes", "first/long")[""] == [
         "long",

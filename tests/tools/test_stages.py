@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from ithaca.engine.cluster.stages import _check_starts_at_an_end
 from ithaca.engine.config.load import load_config, load_recipe
 from ithaca.engine.training.recipe_folder import write_recipe
+from ithaca.parallel_state import Refusal
 from ithaca.tools import cli
 from ithaca.tools.evaluate import resolved
 from tests.engine.runs import column, rank_train, stored
@@ -133,6 +135,20 @@ def test_the_same_command_goes_on_where_it_stopped_and_equals_three_by_hand(begu
     assert "Stage 1" not in output and "resumed from run/long/checkpoints/step-000003" in output
     by_hand()
     assert_as_by_hand()
+
+
+def test_after_a_rollback_with_another_batch_the_next_stage_starts_from_the_true_end():
+    keys = ["run.dir=run", "stages.base.train.tokens=512", "checkpoint.keep=9"]
+    stopped = load_recipe("small.yaml", [*keys, "stages.base.run.stop_at_step=6"])
+    run_ranks(1, rank_train, stopped.stages["base"])
+    keys += ["stages.base.checkpoint.rollback_to=2", "stages.base.train.global_batch=1"]
+    for _ in "before", "after":
+        recipe = load_recipe("small.yaml", keys)
+        assert recipe.stages["long"].model.init == "run/base/checkpoints/step-000014"  # 2 × 64 + 12 × 32 tokens
+        run_ranks(1, rank_train, recipe.stages["base"])
+    recipe.stages["long"].model.init = "run/base/checkpoints/step-000010"
+    with pytest.raises(Refusal, match="the stage before has ended at step 14"):
+        _check_starts_at_an_end(recipe.stages["long"])
 
 
 def test_a_signal_between_two_stages_stops_the_command_in_good_order_although_it_has_other_threads(begun):

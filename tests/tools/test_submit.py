@@ -232,6 +232,7 @@ def test_an_export_of_format_1_is_refused_without_its_tokenizer(submit, monkeypa
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     shutil.copytree(Path(__file__).parents[1] / "engine/format_1_text", ".", dirs_exist_ok=True)
     submit("--run=export", config="text/config.yaml")
+    assert "needs 2 checkpoints" in submit("--run=export --average 2", config="text/config.yaml", exit_code=2).err
     Path("model").rename("elsewhere")
     assert "needs the run's tokenizer" in submit("--run=export", config="text/config.yaml", exit_code=2).err
     submit("--run=export --tokenizer elsewhere", config="text/config.yaml")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...engine.config.stored import value_at
+from ...engine.config.timetable import planned_steps
 from ...engine.watch.display import duration
 from ..ui.curves import ByKey
 from .columns import ABSENT, Rows
@@ -81,8 +81,9 @@ def _last_step(curves: ByKey) -> int:
 def _progress(run: Run) -> str:
     if not run.curves:
         return "no metrics"
-    done, planned = _last_step(run.curves), str(value_at(run.config, "train.steps"))
-    return f"{done:,} of {int(planned):,}" if planned.isdecimal() and int(planned) != done else f"{done:,}"
+    done, tokens = _last_step(run.curves), int(run.curves["tokens"][1][-1]) if "tokens" in run.curves else 0
+    planned = planned_steps(run.config, done, tokens)
+    return f"{done:,} of {planned:,}" if planned not in (None, done) else f"{done:,}"
 
 
 def _final_loss(curves: ByKey) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...engine.config.stored import CONFIG, newest_first, stored_config
+from ...engine.config.stored import CONFIG, newest_first, stage_folders, stored_config
 from ...engine.config.yaml_reader import read_yaml
 from ...engine.job.report import say
 from ...engine.watch.metrics_file import NAME as METRICS
@@ -58,10 +58,8 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
 
 def _in_order(folder: Path) -> list[Path]:
     """A recipe's stages come as its config lists them, and anything else by name."""
-    paths, stages = sorted(folder.iterdir()), []
-    with suppress(Refusal, LookupError, TypeError):
-        stages = [stage["name"] for stage in _parsed(folder / CONFIG)["stages"]]
-    return sorted(paths, key=lambda path: stages.index(path.name) if path.name in stages else len(stages))
+    paths, stages = sorted(folder.iterdir()), stage_folders(folder)
+    return sorted(paths, key=lambda path: stages.index(path) if path in stages else len(stages))
 
 
 def _parsed(path: Path) -> Any:

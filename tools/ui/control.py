@@ -21,7 +21,7 @@ from ...engine.config.data import FILES
 from ...engine.config.environment import store_environment
 from ...engine.config.load import dump_config, load_config
 from ...engine.config.schema import Config
-from ...engine.config.stored import newest_first, stored_batches
+from ...engine.config.stored import resumed_from, stored_batches
 from ...engine.data.files import STDLIB, find_files
 from ...engine.plan import report
 from ...engine.plan.estimate import changed, plan_for
@@ -76,7 +76,7 @@ class Control:
             config = self._own_config(run, checked_overrides(overrides, self._folder))
             if (config.run.stop_at_step or float("inf")) <= run.saved_step:
                 config = changed(config, run={"stop_at_step": None})
-            for checkpoint in newest_first(path)[:1]:
+            if checkpoint := resumed_from(path, config.checkpoint.rollback_to):
                 config.follow(stored_batches(checkpoint))
             if run.saved_step >= config.train.steps and not config.checkpoint.rollback_to:
                 raise Refusal(f"The run is at step {run.saved_step:,}. To go on, give a higher train.steps.")

@@ -13,6 +13,7 @@ from ...engine.checkpoint import holder
 from ...engine.checkpoint.lock import LEASE_S
 from ...engine.checkpoint.manifest import step_of
 from ...engine.cluster.commands import QueuedJob, own_jobs
+from ...engine.config.timetable import planned_steps
 from ...engine.config.yaml_reader import read_yaml
 from ...engine.watch.metrics_file import MAX_ROW_BYTES, parse_row
 from ...engine.watch.metrics_file import NAME as METRICS
@@ -79,7 +80,8 @@ class RunState:
         written = filter(folder.changed_at, [path / "config.yaml", path / LAUNCH_CONFIG])
         self.config_path = next(written, None) or self._newest_in_slurm("config-*.yaml")
         self.config = _settings(folder.tail(self.config_path, MAX_CONFIG_BYTES).text)
-        self.steps, self.saves = self._count("train", "steps"), self._count("checkpoint", "every") != 0
+        self.steps = planned_steps(self.config, self.step, self.last_row.get("tokens", 0))
+        self.saves = self._count("checkpoint", "every") != 0
 
         scripts = filter(_is_script, folder.entries(self._slurm))
         self._begun_at = max([self._launch.changed_at, *map(folder.changed_at, scripts)])
