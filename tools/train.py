@@ -3,11 +3,13 @@
 import os
 import signal
 from functools import partial
+from pathlib import Path
 
 from ..engine.checkpoint.holder import note_error
 from ..engine.config.load import load_config_or_recipe
 from ..engine.config.recipe import Recipe
 from ..engine.config.stages import naming
+from ..engine.config.stored import CONFIG, is_a_stage
 from ..engine.job.heartbeat import STOP_SIGNALS, hold_signals
 from ..engine.job.placement import Placement
 from ..engine.job.report import show
@@ -24,6 +26,12 @@ def train(source: str, overrides: list[str], nproc: int | None) -> None:
     if isinstance(config, Recipe):
         return _train_stages(config, nproc)
     check_loggers(config.log)
+    place, run_dir = Placement.from_environment(os.environ), Path(config.run.dir)
+    if is_a_stage(run_dir) and not (place and place.rank):
+        show(
+            f"warning: {run_dir} is a stage of a recipe, which will not know of a change made here. "
+            f"To go on with the recipe, train its file or {run_dir.parent / CONFIG}, with stages.{run_dir.name}.KEY=..."
+        )
     launch("ithaca.engine.cluster.health:check_and_train", config, nproc, partial(note_error, config.run.dir))
 
 

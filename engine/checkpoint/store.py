@@ -17,6 +17,7 @@ import torch.distributed as dist
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..config.schema import CheckpointConfig
+from ..config.stored import is_a_stage
 from .files import CorruptCheckpoint, explained, flush
 from .folder import MILESTONE, CheckpointFolder
 from .lock import RunLock
@@ -147,8 +148,15 @@ class CheckpointStore:
             return "No checkpoint is known to be sound. To start afresh, add your remedy and choose another run.dir."
         marker = self._folder.rollback_marker(step_of(path) or 0)
         first = f"delete {marker} and " * self._team.lead(marker.exists)
-        command = ["ithaca", "train", str(self._run_dir / CONFIG), f"checkpoint.rollback_to={path.name}"]
-        return f"The last sound checkpoint is {path}. To go back, {first}add your remedy to: {shlex.join(command)}"
+        folder, stage, remedy = self._run_dir, "", "your remedy"
+        if is_a_stage(folder):
+            folder, stage, remedy = (
+                folder.parent,
+                f"stages.{folder.name}.",
+                f"your remedy, as stages.{folder.name}.KEY=...,",
+            )
+        command = ["ithaca", "train", str(folder / CONFIG), f"{stage}checkpoint.rollback_to={path.name}"]
+        return f"The last sound checkpoint is {path}. To go back, {first}add {remedy} to: {shlex.join(command)}"
 
     def poll(self) -> None:
         """Raises the error of a save that has failed, or of a lost lock. A rank may call it alone."""

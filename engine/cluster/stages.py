@@ -95,7 +95,7 @@ def check_finished_stages(recipe: Recipe, first: str, note: Callable[[str], None
         if stored := next(filter(None, map(stored_config, newest_first(Path(config.run.dir)))), None):
             with naming(name):
                 _check_unchanged(name, config, stored, is_past, follows=index > 0)
-        elif is_past:
+        elif is_past and os.path.exists(config.run.dir):
             note(f"stage {name} has no checkpoint left, so its keys are not compared with what it trained with")
 
 
@@ -114,6 +114,13 @@ def _check_unchanged(name: str, config: Config, stored: dict[str, Any], is_past:
     is_gone = config.model.init_is_a_path and not os.path.exists(config.model.init)
     config = inherit(config, weights=None if is_gone else "init").config
     passed_over = ("data.valid", *["model.init"] * follows)
+    if (saved := step_of(newest_first(Path(config.run.dir))[0]) or 0) == config.train.steps:
+        passed_over += ("train.steps", "train.tokens")  # A stage may be ended early, where it has saved.
+    elif saved > config.train.steps:
+        raise Refusal(
+            f"it has saved step {saved:,}, and its budget now ends at step {config.train.steps:,}. To end it there and "
+            f"go on with the next, give stages.{name}.train.steps={saved}."
+        )
     if keys := [key for key in changed_keys(config, stored) if not (key.startswith(_WATCHING) or key in passed_over)]:
         values = config.model_dump(mode="json")
         changes = "".join(f"\n  {changed_line(key, value_at(stored, key), value_at(values, key))}" for key in keys)

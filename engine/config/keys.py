@@ -55,6 +55,7 @@ _OTHER_NAMES = {
     "learning_rate": "lr",
     "batch_size": "global_batch",
     "rampup_batch_size": "batch_schedule",
+    "stage": "stages",
     "max_steps": "steps",
     "max_grad_norm": "clip_grad",
     "num_layers": "num_hidden_layers",
@@ -160,6 +161,8 @@ def typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
         return [] if value is None else [typed(value, accepts.items[0], key, origin)]
     if isinstance(value, Mapping):
         if key == "train.batch_schedule":  # Its keys are numbers too.
+            if joined := [name for name in value if ":" in str(name)]:
+                raise Refusal(f"{origin}: {key} has {shown(joined[0])}; write it with a space after the colon")
             value = {typed(name, int, key, origin): entry for name, entry in value.items()}
         if accepts.entry is not None:
             return {str(name): typed(entry, accepts.entry, f"{key}.{name}", origin) for name, entry in value.items()}

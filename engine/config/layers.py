@@ -29,6 +29,7 @@ MAX_BYTES = 2**23
 MAX_FILES = 256
 MAX_EXTENDS_DEPTH = 32
 
+_SECTION_HINTS = {"model": "for a preset write `extends: NAME`, or set model.hf", "optimizer": "set optimizer.name"}
 _PRESETS = Path(str(resources.files("ithaca.configs")))
 
 
@@ -52,7 +53,7 @@ class ConfigLayer:
         values = typed_section(given, Config, "", origin)
         for name, section in values.items():
             if not isinstance(section, dict):
-                hint = "for a preset write `extends: NAME`, or set model.hf" if name == "model" else "indent its keys"
+                hint = _SECTION_HINTS.get(name, "indent its keys")
                 raise Refusal(f"{at_line(origin, name)}: {name} is a section of keys, not {shown(section)}; {hint}")
         self._record(values, "", origin)
         _merge(self.values, values)

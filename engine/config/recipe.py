@@ -8,7 +8,7 @@ from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
 from .keys import shown
 from .schema import Config
-from .stored import resumed_from, stored_batches
+from .stored import newest_first, resumed_from, stored_batches
 
 
 @dataclass
@@ -38,9 +38,9 @@ class Recipe:
                     )
             last_rate, warmup = before.timetable().rate(before.train.steps), config.optimizer.warmup_steps
             goes_on = "optimizer" in config.model.init_keep and config.optimizer.lr <= last_rate
-            if warmup and goes_on and not has_own_warmup:
+            if warmup and goes_on and not has_own_warmup and not newest_first(Path(config.run.dir)):
                 self.notes.append(
-                    f"warning: stage {name} warms up again, for {warmup:,} steps, although {earlier} ends at a rate "
+                    f"warning: stage {name} warms up again, until its step {warmup:,}, although {earlier} ends at a rate "
                     f"of {last_rate:.3g}. To start at its peak, give it optimizer.warmup_steps=0."
                 )
         self.stages[name] = config
@@ -51,7 +51,8 @@ class Recipe:
         first = known.index(self.chosen[0]) if self.chosen[0] in known else len(known)
         if self.chosen != known[first : first + len(self.chosen)]:
             raise Refusal(
-                f"{origin}: run.stage={shown(names)} must be one of the stages, or several in a row: {', '.join(known)}"
+                f"{origin}: run.stage={shown(names)} must be one of the stages, or several in a row: "
+                f"[{', '.join(known)}]"
             )
         for name in self.chosen[:-1]:
             config = self.stages[name]

@@ -78,6 +78,10 @@ def stage_folders(folder: Path) -> list[Path]:
     return []
 
 
+def is_a_stage(run_dir: Path) -> bool:
+    return run_dir in stage_folders(run_dir.parent)
+
+
 def value_at(values: Any, key: str) -> Any:
     """Returns the value of a dotted key in a config that has not been checked, or None."""
     for name in key.split("."):

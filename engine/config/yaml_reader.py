@@ -34,6 +34,8 @@ def read_yaml(text: str, origin: str) -> Any:
         began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         content = "" if private else "".join(text.split("\n")[line : line + 1])
         hint = f"; the line reads {content[:80]!r}" if content else ""
+        if "alias" in str(error.context):
+            hint += "; put quotes around text that begins with *"
         if "\xa0" in text:
             hint += "; the text has no-break spaces, as from a web page: replace them with plain ones"
         raise Refusal(f"{origin}, line {line + 1}: not valid YAML: {error.problem}{began}{hint}") from error

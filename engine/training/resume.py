@@ -129,9 +129,10 @@ class Start:
         planned = self.timetable.samples_after(steps)
         notes = [*dict.fromkeys([*samples.describe(planned), *validation.describe()]), *self.changes()]
         if warm_up > steps:
+            unit = "tokens" if self._config.optimizer.warmup_tokens else "steps"
             notes.append(
                 f"warning: the warm-up of {warm_up:,} steps is longer than the run's {steps:,}, so the rate reaches "
-                f"only {steps / warm_up:.1%} of optimizer.lr and never decays; lower optimizer.warmup_steps"
+                f"only {steps / warm_up:.1%} of optimizer.lr and never decays; lower optimizer.warmup_{unit}"
             )
         last_start = self.timetable.tokens_after(steps - 1)
         if late := [start for start in self._config.train.batch_schedule or () if start > last_start]:
@@ -199,19 +200,20 @@ def _rate_jump(config: Config, timetable: Timetable, checkpoint: Checkpoint) -> 
     old_steps, new = earlier.steps, timetable.rate(step + 1)
     end = max(old_steps, earlier.warmup_steps)  # A warm-up that was cut short goes on.
     by_tokens = earlier.step_reaching(timetable.tokens_after(step + 1))
-    following = step + 1 if _had_unknown_batches(checkpoint) else by_tokens
-    last, planned = (earlier.rate(min(each, end)) for each in (step, following))
-    if min(last, planned) / JUMP <= new <= max(last, planned) * JUMP:
+    following = [step + 1] if _had_unknown_batches(checkpoint) else [step + 1, by_tokens]
+    last, *planned = (earlier.rate(min(each, end)) for each in (step, *following))
+    if min(last, *planned) / JUMP <= new <= max(last, *planned) * JUMP:
         return None
     line = f"warning: the learning rate jumps from {last:.3g} at step {step} to {new:.3g} at step {step + 1}"
-    shaping = ("lr", "schedule", "warmup_steps", "min_lr_ratio", *SCHEDULES.all()[old.schedule].model_fields)
+    warmup = "warmup_tokens" if old.warmup_tokens else "warmup_steps"
+    shaping = ("lr", "schedule", warmup, "min_lr_ratio", *SCHEDULES.all()[old.schedule].model_fields)
     if keys := [key for key in shaping if getattr(old, key) != getattr(config.optimizer, key, None)]:
         line += f", with another optimizer.{' and optimizer.'.join(keys)}"
         return line + f", and {config.train.steps} steps for {old_steps}" * (old_steps != config.train.steps)
-    spans = f"{config.train.steps} steps and not {old_steps}"
-    if len(timetable.phases) > 1:
-        spans = f"{timetable.tokens_after(timetable.steps):,} tokens and not {earlier.tokens_after(old_steps):,}"
+    total, old_total = timetable.tokens_after(timetable.steps), earlier.tokens_after(old_steps)
+    if len(timetable.phases) > 1 and not (timetable.counts_steps or config.train.tokens):
+        return f"{line}, since its steps are now {total:,} tokens. To keep the curve, give train.tokens={old_total}."
     return (
-        f"{line}, since the schedule now spans {spans}. "
+        f"{line}, since the schedule now spans {config.train.steps} steps and not {old_steps}. "
         f"To go on at the last rate, give optimizer.schedule=constant optimizer.lr={last:.3g} optimizer.warmup_steps=0."
     )

@@ -33,7 +33,7 @@ def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> Non
     if step < config.last_step:
         return
     if keys := changed_keys(config, stored):
-        limit = _limit(config.train.steps, step)
+        limit = _limit(config, step)
         ways_out = f"Raise {limit} to go on with the change, or choose another run.dir for a new run."
         if "checkpoint.rollback_to" in keys:
             ways_out += " `ithaca export` and `ithaca eval` take any checkpoint's folder, without a rollback."
@@ -44,12 +44,12 @@ def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> Non
 
 
 def nothing_to_do(config: Config, step: int) -> str:
-    ways_out = f"Raise {_limit(config.train.steps, step)} to go on, or choose another run.dir."
+    ways_out = f"Raise {_limit(config, step)} to go on, or choose another run.dir."
     return f"Nothing to do: {config.run.dir} is at step {step}. {ways_out}"
 
 
-def _limit(train_steps: int, step: int) -> str:
-    return "train.steps" if step >= train_steps else "run.stop_at_step"
+def _limit(config: Config, step: int) -> str:
+    return "run.stop_at_step" if step < config.train.steps else "train.tokens" if config.train.tokens else "train.steps"
 
 
 def keep_beginnings(config: Config, stored: dict[str, Any]) -> None:

@@ -81,6 +81,12 @@ def test_a_batch_changed_by_hand_keeps_the_budget_and_the_curve(folder):
     assert column(folder / "by_hand", "lr")[3:] == column(folder / "ramp", "lr")[3:]
 
 
+def test_with_a_budget_in_steps_the_jump_comes_with_the_budget_that_avoids_it(tmp_path):
+    run(tmp_path, "run", run={"stop_at_step": 6})
+    said = run(tmp_path, "run", train={"global_batch": 1}, run={"stop_at_step": 7})
+    assert "jumps" in said and "give train.tokens=1152." in said
+
+
 def rank_train_as_format_1(config):
     """Its checkpoints do not say which batches the run has had."""
     save = SavedState.model_dump

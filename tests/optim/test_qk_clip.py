@@ -51,7 +51,8 @@ def test_by_default_it_leaves_weights_alone_that_muon_has_not_trained_from_scrat
     def clips(name, optimizer="muon", **model):
         model |= {"model_type": "llama", "initializer_range": 2}  # Its logits are in the hundreds.
         said = run(tmp_path, name, model=model, optimizer={"name": optimizer}, train={"steps": 1})
-        assert ("QK-clip holds" in said) == bool(heads := column(tmp_path / name, "clipped_heads")[0])
+        [heads] = column(tmp_path / name, "clipped_heads")
+        assert ("QK-clip holds" in said) == bool(heads)
         return heads
 
     assert not clips("adamw", "adamw") and clips("scratch") == 16

@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from ithaca.engine.checkpoint import CheckpointStore
 from ithaca.engine.cluster.stages import _check_starts_at_an_end
 from ithaca.engine.config.load import load_config, load_recipe
+from ithaca.engine.config.schema import CheckpointConfig
 from ithaca.engine.training.recipe_folder import write_recipe
 from ithaca.parallel_state import Refusal
 from ithaca.tools import cli
@@ -227,6 +229,23 @@ def test_stages_that_ask_for_other_nodes_get_a_job_that_waits_for_the_one_before
 )
 def test_what_does_not_go_with_the_folder_is_refused(ithaca, begun, overrides, message):
     assert message in ithaca("submit", "small.yaml", "run.dir=run", *overrides, exit_code=2).err
+
+
+def test_a_stage_can_be_ended_where_it_has_saved(ithaca, begun):
+    def submit(steps, **options):
+        return ithaca("submit", "small.yaml", "run.dir=run", f"stages.long.train.steps={steps}", "--dry-run", **options)
+
+    assert 'run.stage=["cool"]' in submit(3).out
+    assert "give stages.long.train.steps=3" in submit(2, exit_code=2).err
+
+
+def test_the_way_back_from_a_bad_stage_stays_in_the_recipe(begun):
+    assert "ithaca train run/config.yaml stages.long.checkpoint.rollback_to=step-000002" in run_ranks(1, way_back)[0]
+
+
+def way_back():
+    with CheckpointStore(CheckpointConfig(), Path("run/long"), print) as store:
+        return store.way_back(sound_step=2)
 
 
 def test_an_edit_of_a_finished_stages_model_is_not_hidden_by_its_weights(ithaca, begun):

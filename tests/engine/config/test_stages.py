@@ -83,7 +83,7 @@ def test_an_optimizers_state_that_cannot_go_on_is_left_behind_with_a_note(change
 
 def test_an_inherited_warm_up_after_a_stage_that_ends_at_the_peak_gets_a_warning():
     Path("r.yaml").write_text("extends: tiny\noptimizer: {schedule: constant}\nstages: [{name: a}, {name: b}]")
-    assert "warning: stage b warms up again, for 20 steps" in load_recipe("r.yaml").notes[0]
+    assert "warning: stage b warms up again, until its step 20" in load_recipe("r.yaml").notes[0]
     for meant in "stages.b.optimizer.warmup_steps=20", "optimizer.schedule=cosine":
         assert not load_recipe("r.yaml", [meant]).notes
 
@@ -112,7 +112,7 @@ def test_overrides_and_later_files_hold_for_every_stage_unless_they_name_one():
         ("stages.long.checkpoint.every=0", "stage cool: .* the stage long, whose checkpoint.every=0"),
         ("checkpoint.rollback_to=step-000002", "give stages.NAME.checkpoint.rollback_to="),
         ("model.init_keep=[]", "model.init_keep holds for one stage alone"),
-        ("run.stage=[base, cool]", "several in a row: base, long, cool"),
+        ("run.stage=[base, cool]", "several in a row: [base, long, cool]"),
         ("run.stage=cold", "must be one of the stages"),
         ("stages=base", "stages takes a list"),
         ("stages=[base]", "stage 1 needs a name"),
