@@ -18,7 +18,7 @@ SETTINGS = (
     "optimizer.schedule=cosine data.valid_share=0.02 eval.samples=all checkpoint.every=0"
 )
 STEP_TOKENS, FIRST_RATE = 32 * 128, 4e-3
-STEPS = {"adamw": [1000], "muon": [1000, 600, 400], "galore": [1000]}
+STEPS = {"adamw": [1000], "muon": [600, 400], "galore": [1000]}
 
 
 def held_out_loss(folder: Path, name: str, steps: int, lr: float, seed: int = 0) -> float:

@@ -95,8 +95,8 @@ def check_finished_stages(recipe: Recipe, first: str, note: Callable[[str], None
         if stored := next(filter(None, map(stored_config, newest_first(Path(config.run.dir)))), None):
             with naming(name):
                 _check_unchanged(name, config, stored, is_past, follows=index > 0)
-        elif is_past and os.path.exists(config.run.dir):
-            note(f"stage {name} has no checkpoint left, so its keys are not compared with what it trained with")
+        elif is_past:
+            note(f"stage {name} has no checkpoint, so its keys are not compared with any that it trained with")
 
 
 def _check_unchanged(name: str, config: Config, stored: dict[str, Any], is_past: bool, follows: bool) -> None:

@@ -40,8 +40,8 @@ class Recipe:
             goes_on = "optimizer" in config.model.init_keep and config.optimizer.lr <= last_rate
             if warmup and goes_on and not has_own_warmup and not newest_first(Path(config.run.dir)):
                 self.notes.append(
-                    f"warning: stage {name} warms up again, until its step {warmup:,}, although {earlier} ends at a rate "
-                    f"of {last_rate:.3g}. To start at its peak, give it optimizer.warmup_steps=0."
+                    f"warning: stage {name} warms up again, until its step {warmup:,}, although {earlier} ends at "
+                    f"a rate of {last_rate:.3g}. To start at its peak, give it optimizer.warmup_steps=0."
                 )
         self.stages[name] = config
 

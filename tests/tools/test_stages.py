@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -244,7 +245,7 @@ def test_the_way_back_from_a_bad_stage_stays_in_the_recipe(begun):
 
 
 def way_back():
-    with CheckpointStore(CheckpointConfig(), Path("run/long"), print) as store:
+    with CheckpointStore(CheckpointConfig(), Path("run/long"), print, timedelta(minutes=1)) as store:
         return store.way_back(sound_step=2)
 
 
@@ -258,7 +259,7 @@ def test_a_copy_goes_on_with_other_later_stages_and_without_the_first_ones_check
     changes = ["checkpoint.every=3", "run.stop_at_step=null", "stages.long.optimizer.lr=0.5"]
     assert '["long", "cool"]' in ithaca("submit", "copy/config.yaml", *changes, "--dry-run").out
     shutil.rmtree("copy/base")
-    assert "base has no checkpoint left" in ithaca("submit", "copy/config.yaml", *changes, "--dry-run").err
+    assert "base has no checkpoint, so" in ithaca("submit", "copy/config.yaml", *changes, "--dry-run").err
 
 
 def test_the_verbs_that_read_a_run_take_the_newest_stage_or_a_named_one(ithaca, begun):
