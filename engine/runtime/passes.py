@@ -69,7 +69,7 @@ class Pipeline:
         rows = shape.tokens // groups.layout.size("ring", "sp", "tp")
         stream = torch.empty(rows, self._hidden, dtype=self._dtype, device="meta", requires_grad=True)
         objective = torch.empty((), device="meta", requires_grad=True)
-        stages = [
+        stages: list[Any] = [
             PipelineStage(
                 model,
                 stage_index=i * pp.size + pp.rank,
