@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 SETTINGS = (
-    "tiny data.seq_len=128 train.global_batch=32 train.micro_batch=32 train.device=cpu train.dtype=bf16 "
+    "tiny data.seq_len=128 train.global_batch=32 train.micro_batch=32 train.device=cpu train.dtype=fp32 "
     "optimizer.schedule=cosine data.valid_share=0.02 eval.samples=all checkpoint.every=0"
 )
 STEP_TOKENS, FIRST_RATE = 32 * 128, 4e-3

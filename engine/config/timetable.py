@@ -92,5 +92,5 @@ def planned_steps(values: Any, step: int, tokens: int) -> int | None:
             return int(values["train"]["steps"])
         train, seq_len = TrainConfig.model_validate(values["train"]), int(values["data"]["seq_len"])
         past = [(step, tokens // seq_len)] if step and tokens >= seq_len else []
-        return Timetable(train, OptimizerConfig.model_construct(), seq_len, past).steps if train.tokens else None
+        return Timetable(train, OptimizerConfig.model_validate({}), seq_len, past).steps if train.tokens else None
     return None

@@ -22,7 +22,9 @@ ALONE = ProcessGroupManager.alone(torch.device("cpu"))
 def batcher_of(config, ranks, rank=0):
     """One data-parallel rank's, without its process."""
     layout = config.parallel.layout(ranks)
-    return Batcher(config, SimpleNamespace(layout=layout, index=lambda *_: rank, ring=ALONE.ring, sp=ALONE.sp))
+    return Batcher(
+        config, SimpleNamespace(layout=layout, index=lambda *_: rank, ring=ALONE.ring, sp=ALONE.sp, tp=ALONE.tp)
+    )
 
 
 def test_prompts_and_padding_are_no_targets_and_padding_is_no_work():

@@ -26,7 +26,7 @@ def widths(config):
     layout, found = config.parallel.layout(config.parallel.sp * config.parallel.ring), [set() for _ in STARTS]
     for ring, sp in np.ndindex(layout.ring, layout.sp):
         groups = SimpleNamespace(
-            layout=layout, index=lambda *_: 0, ring=Group(layout.ring, ring), sp=Group(layout.sp, sp)
+            layout=layout, index=lambda *_: 0, ring=Group(layout.ring, ring), sp=Group(layout.sp, sp), tp=Group()
         )
         for seen, batch in zip(found, Batcher(config, groups)(skewed(config), 0).micro_batches, strict=True):
             routes = next(iter(batch.routes.values()))

@@ -76,7 +76,7 @@ def train_with_slow_data(config):
     """Rank 1's delay begins when the batch is asked for, so that reading ahead cannot hide it."""
     read, ask, asked = Batcher.__call__, RunState.next_batch, threading.Event()
     Batcher.__call__ = lambda *args: (asked.wait(), time.sleep(DELAY_S * dist.get_rank()), read(*args))[2]
-    RunState.next_batch = lambda run: (asked.set(), ask(run))[1]
+    RunState.next_batch = lambda *args: (asked.set(), ask(*args))[1]
     return rank_train(config)
 
 

@@ -106,7 +106,7 @@ def operators_of_the_passes(config):
     batch = trainer.batcher([make_sample(config, np.random.default_rng(0), [100])], 0)
     trainer.compute_gradients(batch)
     with LargestTensor() as seen, trainer.sharding.step(len(batch.micro_batches)):
-        trainer._passes.run(batch.micro_batches)
+        trainer._passes.run(batch.micro_batches, batch.shape)
     return seen.operators, seen.elements
 
 

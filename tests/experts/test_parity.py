@@ -1,5 +1,7 @@
 """On every layout, models with experts give Transformers' loss and gradients, and the plain reference's balance."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -104,5 +106,10 @@ def test_without_balancing_the_gradients_are_transformers_own():
 
 
 def test_a_step_without_targets_still_balances():
-    steps = assert_experts_match("sp2 ep2", QWEN, rows_with(range(5, 33), range(1, 33), []), train={"global_batch": 1})
+    def samples(config):
+        """Documents of one token would leave Q and K a gradient of exactly 0, to which no error is relative."""
+        few, none, many = rows_with(range(5, 33), [9, 32], [])(config)
+        return [few, replace(none, learned=np.arange(33) == 32), many]
+
+    steps = assert_experts_match("sp2 ep2", QWEN, samples, train={"global_batch": 1})
     assert steps[1].loss == 0 < steps[1].grad_norm

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ithaca.models.attention.kernels import CudaFlash, Matmuls
+from ithaca.models.ops.compiling import backward_in_this_thread
 from tests.engine.runs import column, stored, write_corpus
 from tests.gpu.jobs import MODEL, TUNED, run, verified
 from tests.models.attention.test_kernels import MASKS, kernel_and_dense
@@ -80,10 +81,12 @@ def passes_without_synchronising(config):
     trainer = start_trainer(config, loud_weights(config))
     totals = trainer.compute_gradients(trainer.batcher(uneven_samples(config), 0))
     weight, batch = torch.ones((), device="cuda"), trainer.batcher(uneven_samples(config), 0)
+    micro_batches = [micro.to(weight.device, weight) for micro in batch.micro_batches]
     torch.cuda.set_sync_debug_mode("error")
-    sums = trainer._passes.run([micro.to(weight.device, weight) for micro in batch.micro_batches])
+    with backward_in_this_thread(), trainer.sharding.step(len(micro_batches)):
+        trainer._passes.run(micro_batches, batch.shape)
     torch.cuda.set_sync_debug_mode("default")
-    return sum(sums)[0].item() / totals.targets, totals.loss
+    return sum(micro.sums["loss"] for micro in micro_batches).item() / totals.targets, totals.loss
 
 
 @pytest.mark.parametrize("mode", ["fastest", "smallest"])

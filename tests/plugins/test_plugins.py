@@ -184,7 +184,7 @@ BAD_KEYS = {
     "optimizer.name=whitened kernels.adam=apex": "kernels.adam=apex has no effect",
     "model.sublayers={type:\tsparse_mlp,layers:\t[2]}": "names layer 2",
     "lora.rank=2 lora.targets=in_proj": "not one of gate_proj, value_proj, out_proj",
-    "optimizer.name=os.system": "not one of adamw, whitened",
+    "optimizer.name=os.system": "not one of adamw, galore, muon, whitened",
 }
 
 

@@ -112,7 +112,7 @@ def test_overrides_and_later_files_hold_for_every_stage_unless_they_name_one():
         ("stages.long.checkpoint.every=0", "stage cool: .* the stage long, whose checkpoint.every=0"),
         ("checkpoint.rollback_to=step-000002", "give stages.NAME.checkpoint.rollback_to="),
         ("model.init_keep=[]", "model.init_keep holds for one stage alone"),
-        ("run.stage=[base, cool]", "several in a row: [base, long, cool]"),
+        ("run.stage=[base, cool]", r"several in a row: \[base, long, cool\]"),
         ("run.stage=cold", "must be one of the stages"),
         ("stages=base", "stages takes a list"),
         ("stages=[base]", "stage 1 needs a name"),

@@ -131,6 +131,7 @@ def test_a_plan_gives_each_sharer_its_part_less_a_context_of_its_own(tmp_path):
 def test_sharing_is_no_change_to_a_resumed_run():
     stored = load_config("tiny").model_dump(mode="json")
     config = load_config("tiny", [SHARE, "log.every=3"])
-    saved = SimpleNamespace(config=stored, path="saved", step=1, state={})
+    state = {"dtype": "fp32", "updates": 1, "recent_norms": [], "skipped_in_a_row": 0, "data": {}}
+    saved = SimpleNamespace(config=stored, path="saved", step=1, state=state)
     (change,) = Start(ResumeSource(config, saved, resumes=True)).changes()
     assert change.startswith("changed: log.every")

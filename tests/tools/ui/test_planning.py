@@ -7,6 +7,7 @@ import pytest
 from ithaca.engine.config.load import load_config
 from ithaca.models.batch import MicroBatch
 from ithaca.parallel_state.layout import Layout
+from ithaca.parallel_state.manager import Group
 from ithaca.tools.plan import plan
 from tests.tools.ui.helpers import TINY
 
@@ -73,9 +74,7 @@ def test_the_picture_shows_what_the_ranks_would_hold(api):
         groups = [[rank for rank in range(48) if shown["groups"][rank] == n] for n in range(48 // shown["size"])]
         assert groups == (layout.ep_groups() if axis == "ep" else layout.groups(axis))
     for ring, sp in np.ndindex(2, 3):
-        groups = SimpleNamespace(
-            layout=layout, ring=SimpleNamespace(size=2, rank=ring), sp=SimpleNamespace(size=3, rank=sp)
-        )
+        groups = SimpleNamespace(layout=layout, ring=Group(2, ring), sp=Group(3, sp), tp=Group())
         held = MicroBatch(np.arange(48), np.arange(48), [0, 48], [], groups).tokens.tolist()
         assert [token for span in picture["tokens"][ring][sp] for token in range(*span)] == held
     assert picture["heads"] == [[[[0, 2]], [[2, 3]], [[3, 4]]], [[[4, 6]], [[6, 7]], [[7, 8]]]]
