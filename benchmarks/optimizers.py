@@ -55,8 +55,8 @@ def plot(sweeps: dict[str, dict[int, dict[float, float]]], best: dict[str, dict[
     left, right = figure.subplots(1, 2)
     for colour, (name, by_steps) in zip(("C0", "C1", "C2"), sweeps.items(), strict=True):
         millions, losses = [steps * STEP_TOKENS / 1e6 for steps in by_steps], np.array([*best[name].values()])
-        left.plot(millions, losses.mean(1), "-", color=colour)
-        left.plot(np.repeat(millions, losses.shape[1]), losses.ravel(), "o", color=colour, markersize=4, label=name)
+        left.plot(millions, losses.mean(1), "-", color=colour, label=name)
+        left.plot(np.repeat(millions, losses.shape[1]), losses.ravel(), "o", color=colour, markersize=4)
         for (steps, by_rate), style in zip(by_steps.items(), ("-", "--", ":"), strict=False):
             label = f"{name}, {steps * STEP_TOKENS / 1e6:.1f}M"
             right.plot([*by_rate], [*by_rate.values()], "o" + style, color=colour, markersize=3, label=label)
@@ -65,7 +65,10 @@ def plot(sweeps: dict[str, dict[int, dict[float, float]]], best: dict[str, dict[
         xlabel="millions of tokens in the run", ylabel="held-out loss", title="At the best rate, a dot for each seed"
     )
     right.set(xlabel="optimizer.lr", xscale="log", title="Tuning the rate")
-    left.legend()
+    rates = sorted({lr for by_steps in sweeps.values() for by_rate in by_steps.values() for lr in by_rate})
+    right.set_xticks(rates, [f"{lr:g}" for lr in rates])
+    right.minorticks_off()
+    left.legend(loc="upper center")
     right.legend(fontsize=8)
     figure.savefig(path, dpi=110)
 
