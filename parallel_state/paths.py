@@ -11,10 +11,10 @@ from .errors import Refusal
 _ADDRESS = re.compile(r"\s*([a-z0-9]+::)*[a-z][a-z0-9+._-]*://", re.IGNORECASE)
 
 
-def local_path(text: str, name: str) -> str:
+def local_path(text: str, name: str, takes: str = "a local path") -> str:
     """Expands `~`. An address is refused, since it would be taken for a folder such as `./s3:/bucket`."""
     if _ADDRESS.match(text):
-        raise Refusal(f"{name} takes a local path, and {without_password(text)} is an address. {_way_out(text)}")
+        raise Refusal(f"{name} takes {takes}, and {without_password(text)} is an address. {_way_out(text)}")
     path = os.path.expanduser(text)
     if path.startswith("~") and not os.path.exists(path):
         home = path.partition("/")[0]
@@ -23,8 +23,8 @@ def local_path(text: str, name: str) -> str:
 
 
 def without_password(text: str) -> str:
-    """Hides the password of an address that a message will show."""
-    return re.sub(r"(://[^/@:\s]*):[^/\s]*@", r"\1:...@", text)
+    """Hides the password and the query of an address that a message will show."""
+    return re.sub(r"(://[^/@:\s]*):\S*@", r"\1:...@", re.sub(r"(://[^?]*\?).*=.*", r"\1...", text))
 
 
 def path_parser(name: str) -> Callable[[str], Path]:

@@ -1,10 +1,15 @@
 import contextlib
 import multiprocessing.forkserver
 import os
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ithaca.engine.storage.s3 import _client
+from tests.s3_server import forget_credentials, s3_server
+
+forget_credentials()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each rank that compiles starts Pythons to probe the CPU
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -33,3 +38,22 @@ def fork_server(pytestconfig, compile_cache):
 
     with contextlib.chdir(pytestconfig.rootpath):
         multiprocessing.forkserver.ensure_running()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch):
+    """The address of a new, empty bucket. This process and those that it starts have the made-up keys for it."""
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value)
+    s3.client().create_bucket(Bucket=(name := f"b-{uuid.uuid4().hex[:12]}"))
+    s3.requests()
+    _client.cache_clear()  # a client keeps the environment that it was made in
+    yield f"s3://{name}"
+    _client.cache_clear()
+    s3.misbehave(0)

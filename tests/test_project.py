@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = ["parallel_state", "models", "engine", "tools"]
 # Each of the engine's packages imports only earlier ones.
 PACKAGES = [
-    *["optim", "config", "job", "watch", "checkpoint", "data", "prepare", "plan", "runtime", "weights"],
+    *["storage", "optim", "config", "job", "watch", "checkpoint", "data", "prepare", "plan", "runtime", "weights"],
     *["evaluation", "export", "training", "diagnostics", "cluster", "doctor"],
 ]
 

@@ -10,7 +10,7 @@ from ..config.schema import Config
 from ..config.slurm import SlurmConfig, seconds_of
 from ..job.report import say
 from ..plan.estimate import changed
-from ..plan.fit import check_fit, check_storable
+from ..plan.fit import check_fit
 from ..plan.flops import checkpoint_bytes
 from ..plan.hardware import load_hardware
 from ..plan.memory import memory_options
@@ -68,7 +68,6 @@ def find_hardware(slurm: SlurmConfig, device: str) -> str | None:
 def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
     """Returns the keys to freeze, by section: the plan's choices for `auto`, where the hardware is known."""
     slurm, layout = config.slurm, config.parallel.layout(config.slurm.ranks)
-    check_storable(config, layout)
     known = find_hardware(slurm, config.train.device)
     hardware = known or ASSUMED_GPU
     plan = resolve(config, slurm.ranks, hardware, _node_memory_gib(slurm.partition))

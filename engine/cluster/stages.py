@@ -18,7 +18,6 @@ from ..job.nccl import ranks_per_gpu
 from ..job.report import show
 from ..job.status import is_kept
 from ..plan.estimate import Cluster, plan_for
-from ..plan.fit import check_storable
 from ..plan.report import verdict
 from ..runtime.setup import cluster_of
 from ..training.hooks import Hooks
@@ -62,7 +61,6 @@ def _check_recipe(recipe: Recipe, first: str, cluster: Cluster) -> None:
         with naming(name):
             config, notes = inherit(recipe.stages[name], planned=earlier)
             plan = plan_for(config, cluster)
-            check_storable(config, plan.layout)
             earlier = foresee(config, earlier, cluster.ranks, notes.append)
         if name != first:  # The first is about to print its own.
             for note in notes + [f"warning: {verdict(plan)}"] * (not plan.fits):

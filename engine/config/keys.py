@@ -43,6 +43,7 @@ _PATHS = {
     "data.chat.template": (),
     "eval.weights": ("init",),
     "eval.dir": (),
+    "checkpoint.dir": (),
     "checkpoint.rollback_to": (),
     "run.dir": (),
     "slurm.hardware": ("auto", "h100", "h200", "a100", "a100-40gb", "rtx4090", "cpu"),
@@ -50,6 +51,7 @@ _PATHS = {
     "slurm.mounts": (),
     "slurm.environment_file": (),
 }
+BUCKET_KEYS = {"model.init", "eval.weights", "data.train", "data.valid", "checkpoint.dir", "checkpoint.rollback_to"}
 # What other trainers call a key.
 _OTHER_NAMES = {
     "learning_rate": "lr",
@@ -118,14 +120,14 @@ def all_keys(section: type[Settings] = Config, prefix: str = "") -> Iterator[tup
             yield from all_keys(inner, f"{prefix}{name}.")
 
 
-def local_paths(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+def paths_among(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """Yields each path among a config's values, with its key. An image is left out, since it may be an address."""
     if isinstance(value, dict):
         for name, inner in value.items():
-            yield from local_paths(inner, f"{key}.{name}" if key else name)
+            yield from paths_among(inner, f"{key}.{name}" if key else name)
     elif isinstance(value, list):
         for item in value:
-            yield from local_paths(item, key)
+            yield from paths_among(item, key)
     elif isinstance(value, str) and key in _PATHS and key != "slurm.container":
         yield key.removesuffix(".path"), value
 
@@ -203,7 +205,7 @@ def _path(text: str, key: str, origin: str, optional: bool) -> str | None:
         raise Refusal(f"{origin}: {key}={shown(text)} is not a path; give one in UTF-8, or remove the key")
     if optional and isinstance(text, Plain) and text.lower() == "none":
         return None
-    if key not in _PATHS:  # It is a plugin's, which `local_paths` does not know.
+    if key not in _PATHS:  # It is a plugin's, which `paths_among` does not know.
         return local_path(str(text), f"{origin}: {key}")
     if text.lower() in _PATHS[key] and not os.path.exists(text):
         return text.lower()

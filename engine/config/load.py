@@ -12,8 +12,9 @@ from ...models.mixers.gated_delta import gated_deltas
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
 from ..optim.schedules import SCHEDULES, WarmupStableDecay
+from ..storage.locations import checked_location
 from .data import Source
-from .keys import local_paths, needs_quotes, shown
+from .keys import BUCKET_KEYS, needs_quotes, paths_among, shown
 from .layers import Stack, find, preset_names
 from .messages import explain
 from .precedence import precedence
@@ -167,8 +168,8 @@ def _checked(stack: Stack, name: str) -> Config:
             if isinstance(path := layer.get(section, key), str) and (stages := stage_folders(Path(path))):
                 layer.values[section][key] = str(stages[-1])
     values = stack.merged()
-    for key, path in local_paths(values):
-        local_path(path, f"{stack.origin(key)}: {key}")
+    for key, path in paths_among(values):
+        (checked_location if key in BUCKET_KEYS else local_path)(path, f"{stack.origin(key)}: {key}")
     values.get("model", {}).update(precedence(stack))
     try:
         config = Config.model_validate(values)

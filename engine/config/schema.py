@@ -215,6 +215,8 @@ class ProfileConfig(Settings):
 class CheckpointConfig(Settings):
     """When to save, and what to keep."""
 
+    dir: str | None = None
+    """A folder or `s3://BUCKET/PATH` for this run's checkpoints alone. Default: `checkpoints` in `run.dir`."""
     every: Count = 500
     """Steps between checkpoints. There is always one at the end; 0 turns all saving off."""
     every_minutes: Annotated[NonNegativeFloat | None, BeforeValidator(lambda m: MINUTES if m is None else m)] = MINUTES

@@ -1,6 +1,5 @@
 """Whether a model can be laid out as the config asks. It needs no torch, so it runs before any rank starts."""
 
-import math
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.util import find_spec
@@ -9,16 +8,14 @@ from typing import NamedTuple
 
 from ...models.ffn.experts import experts_in
 from ...models.memory import MOST_GROUPS
-from ...models.spec import ModelSpec, Param
+from ...models.spec import ModelSpec
 from ...parallel_state.errors import Refusal
-from ...parallel_state.layout import SHARD_AXES, Layout, padded_length, shard_box
+from ...parallel_state.layout import Layout, padded_length
 from ..config.schema import Config
-from ..optim.matrix import expert_count
 from .flops import document_flops, head_flops
 
 HEAD_KEYS = "num_attention_heads", "linear_num_key_heads"
 FP8_ALIGNMENT = 16  # The grouped matmul pads nothing.
-MOST_CHUNKS = 4_500_000  # At about 220 bytes each, they fill the 1 GiB that a checkpoint's index may have.
 
 
 @dataclass(frozen=True)
@@ -100,35 +97,6 @@ def _check_fp8_experts(config: Config) -> None:
             )
         if experts.count > MOST_GROUPS * config.parallel.ep:
             raise Refusal(f"{asked} takes at most {MOST_GROUPS:,} of a layer's experts on a rank. Raise parallel.ep.")
-
-
-def chunk_count(config: Config, layout: Layout) -> int:
-    """Counts a checkpoint's chunks, if no rank's box is large enough to be cut. A rank with no rows writes none."""
-    dense_shards = layout.size(*SHARD_AXES)
-
-    @cache
-    def count(param: Param) -> int:
-        ranks, shards = (layout.tp, dense_shards) if param.expert_dim is None else (layout.ep, layout.expert_shards)
-        if not param.has_gradient:
-            return 1
-        parts = {tuple(param.spans(ranks, rank)) for rank in range(ranks)}
-        boxes = sum(-(-math.prod(map(len, part)) // math.prod(map(len, shard_box(part, shards, 0)))) for part in parts)
-        state = config.optimizer.state_shapes(param).items()
-        shared = config.optimizer.sharded_state(param)  # The rest is with the owners of a weight's matrices.
-        owners = min(expert_count(param), layout.world_size // layout.pp)
-        return boxes + sum(boxes if shape == param.shape else 1 if key in shared else owners for key, shape in state)
-
-    return sum(map(count, config.trained_params().values()))
-
-
-def check_storable(config: Config, layout: Layout) -> None:
-    """Refuses a layout whose first save would fail, hours into the run."""
-    shards, count = layout.size("dp", "ring", "sp"), chunk_count(config, layout)
-    if config.checkpoint.every and count > MOST_CHUNKS:
-        raise Refusal(
-            f"with the weights split over {shards * layout.tp:,} ranks, a checkpoint would have about {count:,} "
-            f"chunks, over the limit of {MOST_CHUNKS:,}. Raise parallel.replicas or parallel.pp."
-        )
 
 
 def padding_warning(config: Config, layout: Layout) -> str | None:

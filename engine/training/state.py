@@ -19,7 +19,6 @@ from ..data import prefetch
 from ..data.samples import Anchors
 from ..evaluation.scorer import Interrupted, Scorer
 from ..job.job import Job
-from ..plan.fit import check_storable
 from ..runtime.batches import Batcher, StepBatch
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
@@ -64,7 +63,6 @@ class RunState:
         self.hooks, self.has_gradients = hooks, False
         self._fault: Exception | None = None
         self._runtime = start_runtime(config, job)
-        check_storable(config, self._runtime.groups.layout)
         stack.enter_context(explained_out_of_memory(config, self._runtime))
         run_dir = Path(config.run.dir)
         self.store = stack.enter_context(CheckpointStore(config.checkpoint, run_dir, self.note, job.backstop, job.tick))

@@ -1,6 +1,5 @@
 """Whole runs: what they record, how they guard the weights, and how they resume."""
 
-import json
 import math
 import os
 import shutil
@@ -14,7 +13,6 @@ import torch.distributed as dist
 from benchmarks.kills import survive
 from ithaca.engine.config.load import load_config
 from ithaca.engine.data import write_indexed
-from ithaca.engine.plan.fit import chunk_count
 from ithaca.engine.plan.flops import document_flops
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.weights.inheritance import inherit
@@ -253,15 +251,6 @@ def test_the_batch_may_grow_at_a_resume(folder, capsys):
     assert column(folder / "h", "tokens") == [128, 256, 512, 768]
     samples(str(folder / "h"), [], step=2)
     assert "[[4,8]]" in capsys.readouterr().out
-
-
-def test_the_chunks_of_a_checkpoint_are_counted_before_it_exists(tmp_path):
-    thin = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4, "intermediate_size": 4}
-    settings = {"model": thin, "parallel": {"tp": 2}, "train": {"steps": 1}}
-    run(tmp_path, "run", 6, **settings)
-    index = (tmp_path / "run/checkpoints/step-000001/index.jsonl").read_text().splitlines()
-    config = run_config(tmp_path, "run", **settings)
-    assert chunk_count(config, config.parallel.layout(6)) == sum(len(json.loads(line)) for line in index)
 
 
 def test_padding_does_not_count_as_work(tmp_path):

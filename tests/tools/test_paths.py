@@ -42,7 +42,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("override", KEYS)
 def test_a_key_refuses_an_address_and_expands_the_home_folder(override, tmp_path):
     key, image = override.partition("=")[0], "slurm.container=docker://registry/image"
-    with pytest.raises(Refusal, match=f"{key} takes a local path, and nosuch://bucket/x is an address. Give a path"):
+    with pytest.raises(Refusal, match=f"{key} takes a local path.*, and nosuch://bucket/x is an address. Give a path"):
         load_config("tiny", [image, override.replace("@", "nosuch://bucket/x")])
     assert f"{tmp_path}/home/x" in dump_config(load_config("tiny", [image, override.replace("@", "~/x")]))
 

@@ -1,0 +1,69 @@
+"""A location is a local path or an address in a bucket. What both cannot do alike is done here."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from ...parallel_state.errors import Refusal
+from ...parallel_state.paths import local_path
+from .bucket_path import BucketPath
+
+Location = Path | BucketPath
+
+
+def in_bucket(text: str | Location) -> bool:
+    return bool(re.match(r"\s*s3://", str(text), re.IGNORECASE))
+
+
+def locate(text: str | Location) -> Location:
+    """Use it in place of `Path(text)`, which would make `s3://` into `s3:/`."""
+    return BucketPath.parse(str(text)) if in_bucket(text) else Path(str(text)).expanduser()
+
+
+def checked_location(text: str, name: str) -> Location:
+    """Parses what a user gave for the key or argument `name`."""
+    if not in_bucket(text):
+        return Path(local_path(text, name, "a local path or s3://BUCKET/PATH"))
+    try:
+        return BucketPath.parse(text)
+    except Refusal as error:
+        raise Refusal(f"{name}: {error}") from None
+
+
+def location_parser(name: str) -> Callable[[str], Location]:
+    return lambda text: checked_location(str(text), name)
+
+
+def lies_in(path: str | Location, folder: str | Location) -> bool:
+    return f"{locate(path).resolve()}/".startswith(f"{locate(folder).resolve()}".removesuffix("/") + "/")
+
+
+def read_range(path: Location, start: int, length: int) -> bytes:
+    """Returns fewer bytes where the file ends sooner."""
+    if isinstance(path, BucketPath):
+        return path.read_range(start, length)
+    with path.open("rb", buffering=1024) as file:
+        file.seek(start)
+        return file.read(length)
+
+
+def file_sizes(folder: Location) -> dict[str, int]:
+    """Returns the size of each regular file at any depth, by its path from the folder. A bucket needs one listing."""
+    if isinstance(folder, BucketPath):
+        return {name: status.st_size for name, status in folder.files()}
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    paths = (Path(inner, name) for inner, _, names in os.walk(folder, onerror=refuse) for name in names)
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+
+
+def remove_tree(folder: Location) -> None:
+    if isinstance(folder, BucketPath):
+        folder.remove_tree()
+    elif os.path.lexists(folder):
+        shutil.rmtree(folder)
