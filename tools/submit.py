@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,7 @@ from ..engine.evaluation.weights import for_its_weights
 from ..engine.export.average import last_checkpoints
 from ..engine.job.report import say, show
 from ..engine.plan.estimate import changed
-from ..engine.plan.fit import check_installed
 from ..engine.training.recipe_folder import stage_under_way, write_recipe
-from ..engine.watch.loggers import check_loggers
 from ..engine.weights.commits import with_commits
 from ..engine.weights.inheritance import inherit
 from ..models.plugins import named_plugins
@@ -45,6 +44,7 @@ ON_DEVICES = (*ON_ALL_RANKS, "plan")
 VERBS = (*ON_DEVICES, "export", "checkpoints")
 LOAD_A_MODEL = ("train", "verify", "eval")
 Parse = Callable[[str, list[str], bool], dict[str, Any]]  # It is `cli._parse`.
+Choose = Callable[[Config], dict[str, dict[str, Any]]]  # It plans a config, and returns the keys to freeze.
 
 
 def submit(
@@ -59,11 +59,12 @@ def submit(
         config = evaluate.resolved(source, overrides, evaluate.resolved(source, overrides, ranks=1).slurm.ranks)
     else:
         config = (load_config_or_recipe if verb == "train" else load_config)(source, overrides)
+    choose = partial(preflight.resolve_choices, force=force)
     if isinstance(config, Recipe):
-        return _submit_stages(config, dry_run, after, force)
-    gpus, offline = verb in ON_DEVICES and _check_devices(config), False
+        return _submit_stages(config, dry_run, after, choose)
+    gpus, offline = verb in ON_DEVICES and preflight.check_devices(config), False
     if verb in LOAD_A_MODEL:
-        config, offline, _ = _check_model(config, verb, dry_run, after, force)
+        config, offline, _ = check_model(config, verb, dry_run, after, choose)
     environment = Environment.of(config.slurm, config.run.dir)
     folder, frozen = Path(os.path.abspath(config.run.dir), "slurm"), dump_config(environment.named_in(config))
     frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
@@ -101,19 +102,19 @@ def submit(
     show(_pin_and_submit(_named_by_content(folder, verb, script, ".sbatch"), script, needed, holder))
 
 
-def _submit_stages(given: Recipe, dry_run: bool, after: str | None, force: bool) -> None:
+def _submit_stages(given: Recipe, dry_run: bool, after: str | None, choose: Choose) -> None:
     """Stages in a row that ask Slurm for the same share a job. Each other job waits for the one before."""
     first = stage_under_way(given)
     check_finished_stages(given, first, say)
     names, gpus = given.chosen_from(first), {}
     for name in names:
         with naming(name):
-            gpus[name] = _check_devices(given.stages[name])
+            gpus[name] = preflight.check_devices(given.stages[name])
     recipe, planned, offline = replace(given, stages=dict(given.stages)), None, True
     for name in names:
         say(recipe.title(name))
         with naming(name):
-            config, is_ready, planned = _check_model(given.stages[name], "train", dry_run, after, force, planned)
+            config, is_ready, planned = check_model(given.stages[name], "train", dry_run, after, choose, planned)
         recipe.stages[name], offline = config, offline and is_ready
     last = next(name for name in names if not given.stages[name]._hands_over)  # run.stop_at_step may come early.
     asks = groupby(names[: names.index(last) + 1], lambda name: (given.stages[name].slurm, gpus[name]))
@@ -162,26 +163,15 @@ def _submit_stages(given: Recipe, dry_run: bool, after: str | None, force: bool)
     show(jobs[-1])
 
 
-def _check_devices(config: Config) -> bool:
-    """Checks the layout, and returns whether the job needs GPUs."""
-    if config.run.share_gpus:
-        raise Refusal("run.share_gpus=true, but `ithaca submit` asks for one GPU a rank. Set it to false.")
-    preflight.check_layout(config)
-    return preflight.uses_gpus(config.train.device, config.slurm.hardware)
-
-
-def _check_model(
-    given: Config, verb: str, dry_run: bool, after: str | None, force: bool, earlier: Checkpoint | None = None
+def check_model(
+    given: Config, verb: str, dry_run: bool, after: str | None, choose: Choose, earlier: Checkpoint | None = None
 ) -> tuple[Config, bool, Checkpoint | None]:
     """Returns the config to freeze, whether all of the job's inputs are there now, and its planned last checkpoint.
 
     The checks see what the weights bring, but that is not frozen: the job takes it from the weights that it finds.
     A recipe's later stage starts from `earlier`, which is only planned.
     """
-    if not given.slurm.container:  # A container has packages of its own.
-        check_installed(given)
-        if verb == "train":
-            check_loggers(given.log)
+    preflight.check_packages(given, trains=verb == "train")
     config, is_ready, planned = given, False, None
     with _unless_mended(after):
         weights = "init" if verb == "verify" else None
@@ -189,7 +179,7 @@ def _check_model(
         for note in notes:
             say(note)
     # The plan is of a training step, which needs far more memory than an evaluation.
-    choices = preflight.resolve_choices(config, force) if verb != "eval" else {}
+    choices = choose(config) if verb != "eval" else {}
     with _unless_mended(after):
         if earlier:
             planned = inputs.foresee(changed(config, **choices), earlier, config.slurm.ranks, say)
@@ -261,14 +251,11 @@ def _arguments(config: Config, verb: str, options: list[str], frozen_file: str, 
 
 
 def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
-    """Returns what the job reads and writes. A name that is no path here is the hub's, or a word such as `bytes`."""
-    model, data = config.model, config.data
-    names = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template
-    read = [name for name in names if name and os.path.exists(os.path.expanduser(name))]
+    """Returns what the job reads and writes."""
     written = config.eval.dir if verb == "eval" else asked.get("output")
     if verb == "export":
         written = os.path.dirname(os.path.abspath(asked["out_dir"]))
-    return [*read, *(source.path for source in (*data.train, *data.valid)), *([str(written)] if written else [])]
+    return [*preflight.paths_of(config), *([str(written)] if written else [])]
 
 
 def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:

@@ -1,21 +1,24 @@
 """A job's layout and plan are checked on the login node, so that it does not queue for hours only to be refused."""
 
 import math
+import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.schema import Config
 from ..config.slurm import SlurmConfig, seconds_of
 from ..job.report import say
-from ..plan.estimate import changed
-from ..plan.fit import check_fit
+from ..plan.estimate import Plan, changed
+from ..plan.fit import check_fit, check_installed
 from ..plan.flops import checkpoint_bytes
 from ..plan.hardware import load_hardware
 from ..plan.memory import memory_options
 from ..plan.resolve import resolve
 from ..plan.warnings import setting_warnings
+from ..watch.loggers import check_loggers
 from .commands import partition_nodes
 
 # These find each GPU's name among a node's resources and features. A MIG slice counts as none of them.
@@ -31,7 +34,21 @@ _GUESSES = {
     None: f"Slurm does not say which GPUs the nodes have, so this plan assumes {ASSUMED_GPU}.",
     "a100-40gb": "Slurm does not say that all A100s have 80 GB (slurm.hardware=a100), so this plan assumes 40 GB.",
 }
-ASSUMED_DISK_BYTES_PER_S = 1e9  # All ranks share it.
+ASSUMED_DISK_BYTES_PER_S = (
+    1e9  # Unless the hardware file has a rate, a warning allows for this, for all ranks together.
+)
+
+
+def check_devices(config: Config) -> bool:
+    """Checks the layout, and returns whether the job needs GPUs."""
+    check_own_gpus(config)
+    check_layout(config)
+    return uses_gpus(config.train.device, config.slurm.hardware)
+
+
+def check_own_gpus(config: Config) -> None:
+    if config.run.share_gpus:
+        raise Refusal("run.share_gpus=true, but `ithaca submit` asks for one GPU a rank. Set it to false.")
 
 
 def check_layout(config: Config) -> None:
@@ -42,6 +59,21 @@ def check_layout(config: Config) -> None:
         ranks = f"slurm.nodes={slurm.nodes} × slurm.ranks_per_node={slurm.ranks_per_node}"
         raise Refusal(f"{error}\nThe job's ranks are {ranks}.") from None
     check_fit(config)
+
+
+def check_packages(config: Config, trains: bool) -> None:
+    if not config.slurm.container:  # A container has packages of its own.
+        check_installed(config)
+        if trains:
+            check_loggers(config.log)
+
+
+def paths_of(config: Config) -> list[str]:
+    """Returns what the job reads. A name that is no path here is the hub's, or a word such as `bytes`."""
+    model, data = config.model, config.data
+    names = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template
+    read = [name for name in names if name and os.path.exists(os.path.expanduser(name))]
+    return [*read, *(source.path for source in (*data.train, *data.valid))]
 
 
 def uses_gpus(device: str, hardware: str) -> bool:
@@ -70,9 +102,9 @@ def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
     slurm, layout = config.slurm, config.parallel.layout(config.slurm.ranks)
     known = find_hardware(slurm, config.train.device)
     hardware = known or ASSUMED_GPU
-    plan = resolve(config, slurm.ranks, hardware, _node_memory_gib(slurm.partition))
-    device, planned = load_hardware(hardware).device, plan.config
-    say(plan.report)
+    resolved = resolve(config, slurm.ranks, hardware, _node_memory_gib(slurm.partition))
+    device, planned = load_hardware(hardware).device, resolved.config
+    say(resolved.report)
     choices: dict[str, dict[str, Any]] = {}
     if known:  # A node whose GPUs are gone then fails, and does not train on its CPUs.
         choices["train"] = {"device": device, "dtype": planned.train.dtype, "compile": planned.train.compile}
@@ -83,13 +115,31 @@ def resolve_choices(config: Config, force: bool) -> dict[str, dict[str, Any]]:
     memory = memory_options(planned, planned.memory.mode, device)
     for line in setting_warnings(changed(config, **choices), layout, memory):
         say(line)
-    if not (plan.fits or force):
+    if not force:
+        check_memory(resolved.plan)
+    return choices | {"slurm": {"save_s": check_time_to_save(resolved.plan, force).save_s}}
+
+
+def check_memory(plan: Plan) -> None:
+    if not plan.fits:
         raise Refusal(
-            f"the plan does not fit on {slurm.ranks} ranks of {hardware}. "
+            f"the plan does not fit on {plan.cluster.ranks} ranks of {plan.cluster.hardware.name}. "
             "Change the layout or the nodes, correct slurm.hardware, or submit with --force."
         )
-    writing_s = checkpoint_bytes(config) / ASSUMED_DISK_BYTES_PER_S
-    return choices | {"slurm": {"save_s": _with_time_to_save(slurm, plan.step_s, writing_s, force).save_s}}
+
+
+def check_time_to_save(plan: Plan, force: bool = False) -> SlurmConfig:
+    """Returns the `slurm` section, with a warning that comes early enough if each sample is one document."""
+    step_s = (replace(plan, documents=None) if plan.documents else plan).step_s
+    writing_s = checkpoint_bytes(plan.config) / ASSUMED_DISK_BYTES_PER_S
+    return _with_time_to_save(plan.config.slurm, step_s, writing_s, force)
+
+
+def saves_in_time(plan: Plan) -> bool:
+    with suppress(Refusal):
+        check_time_to_save(plan)
+        return True
+    return False
 
 
 def _node_memory_gib(partition: str | None) -> float | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
-from .estimate import Cluster, changed, plan_for
+from .estimate import Cluster, Plan, changed, plan_for
 from .hardware import load_hardware
 from .kernels import IN_THE_CONTAINER, installed_libraries
 from .report import as_text
@@ -18,7 +18,7 @@ class ResolvedConfig:
     config: Config
     fits: bool
     report: str
-    step_s: float  # It is for the worst case, in which each sample is one document.
+    plan: Plan  # It is for the worst case, in which each sample is one document.
 
 
 def resolve(config: Config, ranks: int, hardware: str, node_gib: float | None = None) -> ResolvedConfig:
@@ -29,7 +29,7 @@ def resolve(config: Config, ranks: int, hardware: str, node_gib: float | None = 
         resolved = changed(resolved, train={"dtype": config.train.dtype})
     if not plan.fits:
         report += " `ithaca plan --search` finds a layout that does."
-    return ResolvedConfig(resolved.model_copy(deep=True), plan.fits, report, plan.step_s)
+    return ResolvedConfig(resolved.model_copy(deep=True), plan.fits, report, plan)
 
 
 def cluster_for(config: Config, ranks: int, hardware: str, node_gib: float | None = None) -> Cluster:

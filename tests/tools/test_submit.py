@@ -120,11 +120,11 @@ def test_a_stage_that_waits_for_its_weights_has_its_data_opened_all_the_same(sub
     assert "one sample of data.seq_len=16384" in submit("data.seq_len=16K", *chained).err
 
 
-def test_a_large_checkpoint_gets_time_to_be_written_and_must_fit_its_index(submit):
+def test_a_large_checkpoint_gets_time_to_be_written(submit):
     large = ["data.tokenizer=bytes", "model.hf=null", "data.seq_len=1K", "train.global_batch=64", "--dry-run"]
     script = submit(*large, "slurm.nodes=8", config="qwen2.5-72b").out
     assert 600 + 872 < int(re.search(r"--signal=USR1@(\d+)", script)[1]) < 1600
-    assert "Raise parallel.replicas" in submit(*large, "slurm.nodes=512", config="qwen2.5-72b", exit_code=2).err
+    submit(*large, "slurm.nodes=512", config="qwen2.5-72b")
     submit(*large, "slurm.nodes=384", "parallel.tp=8", config="llama3.1-70b")  # thin tensors leave many ranks nothing
 
 

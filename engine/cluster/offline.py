@@ -1,0 +1,74 @@
+"""The checks of `ithaca submit` that need no Slurm, torch, data or weights. A plan makes them, on any machine."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ...parallel_state.errors import Refusal
+from ..config import start_checks
+from ..config.environment import Environment
+from ..config.schema import Config
+from ..config.stored import newest_first
+from ..data.megatron_order import check_megatron_order
+from ..data.samples import _check_entries as check_entries
+from .preflight import check_packages, paths_of
+from .script import Request, render
+
+
+def check_start(config: Config, ranks: int) -> None:
+    """Makes the checks of a start that follow from the config. What `submit` finds by opening files comes on top."""
+    data = config.data
+    start_checks.check_init_lies_outside(config.model, config.run.dir)
+    if data.train:  # A job is often planned before it has data.
+        check_entries(data)
+    if data.megatron_order:
+        check_megatron_order(data, config.train.seed)
+    if not newest_first(Path(config.run.dir)):  # For a resume, these two depend on its checkpoint.
+        if config.lora.rank:
+            start_checks.check_init_is_chosen(config.model, "tune")
+        start_checks.check_profile(config.profile, config.train.steps, 0, ranks, note=lambda _: None)
+    start_checks.check_validation_has_no_weights(data)
+
+
+def check_script(config: Config) -> None:
+    """Renders the batch script, which refuses what Slurm or a container could not be told."""
+    run_dir, slurm = Path(os.path.abspath(config.run.dir)), config.slurm
+    environment = Environment({}, None) if _lacks_environment_file(config) else Environment.of(slurm, config.run.dir)
+    request = Request(
+        verb="train",
+        arguments=[],
+        run_dir=run_dir,
+        gpus=True,
+        after=None,
+        offline=False,
+        paths=paths_of(config),
+        pins=[],
+        plugins=[],
+    )
+    render(request, slurm, environment)
+
+
+def not_checked(config: Config) -> list[str]:
+    """Lists what `submit` also checks, on the machine from which the job is submitted."""
+    model, slurm = config.model, config.slurm
+    found = {
+        "the data and its tokenizer" if config.data.train else "the data (data.train is not set)": True,
+        f"the weights of model.init={model.init}": model.init != "random",
+        "what run.dir holds": True,
+        f"slurm.environment_file={slurm.environment_file}, which is not here": _lacks_environment_file(config),
+        "the installed packages (one that the config needs is missing here)": not _has_packages(config),
+        "the nodes' GPUs and memory" if slurm.hardware == "auto" else "the nodes' memory": True,
+    }
+    return [what for what, applies in found.items() if applies]
+
+
+def _lacks_environment_file(config: Config) -> bool:
+    file = config.slurm.environment_file
+    return bool(file) and not os.path.exists(os.path.expanduser(file))
+
+
+def _has_packages(config: Config) -> bool:
+    with suppress(Refusal):
+        check_packages(config, trains=True)
+        return True
+    return False
