@@ -1,20 +1,21 @@
 """Keeps a checksum for each block of a `.bin` and its `.idx`, so that they can be checked as they are read."""
 
-import io
 import struct
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 import numpy as np
 import xxhash
 
 from ...parallel_state.errors import Refusal
+from .listing import Listing
+from .stored_files import BLOCK, StoredFile, stored_file
 from .streams import open_raw
 
 CHECKSUMS = ".checksums"
-BLOCK = 2**16  # A block has this many bytes.
 MAGIC = b"ITHSUM\x00\x01"
 HEADER = struct.Struct("<8sQQQ")  # It holds the magic, the sizes of the .bin and .idx, and a checksum of all checksums.
 
@@ -25,12 +26,18 @@ def blocks_in(size: int) -> int:
 
 def checksums_of(tokens: IO[bytes], index: IO[bytes]) -> bytes:
     """Reads both files whole, and returns the content of `PREFIX.checksums`."""
-    sums, sizes = array("Q"), []
     for file in tokens, index:
         file.seek(0)
-        while chunk := file.read(16 * BLOCK):
+    return checksums_of_chunks(*(iter(partial(file.read, 16 * BLOCK), b"") for file in (tokens, index)))
+
+
+def checksums_of_chunks(tokens: Iterable[bytes | memoryview], index: Iterable[bytes | memoryview]) -> bytes:
+    """Every chunk of a file but the last must be whole blocks."""
+    sums, sizes = array("Q"), [0, 0]
+    for number, chunks in enumerate((tokens, index)):
+        for chunk in chunks:
             sums.extend(_hashes(memoryview(chunk)))
-        sizes.append(file.tell())
+            sizes[number] += len(chunk)
     plain = np.asarray(sums, "<u8")
     total = xxhash.xxh3_64_intdigest(plain.tobytes())
     # The total is mixed in, so that files that are replaced under a run fail even if their checksums come along.
@@ -48,33 +55,38 @@ class Checksums:
 
     prefix: str
     total: int
-    held: bytes | None = None
-    """Holds the checksums if they were computed at start-up. Otherwise they are read from the file as needed."""
+    file: StoredFile | None = None
+    """Stored checksums are read from it as they are needed."""
+    held: bytes = b""
+    """Holds the checksums instead, if they were computed at start-up."""
+
+    def __post_init__(self) -> None:
+        if self.file:  # Its time does not matter, since other checksums would not match.
+            self.file.may_be_touched = True
 
     @classmethod
-    def computed(cls, prefix: str) -> "Checksums":
-        content = compute_checksums(prefix)
-        return cls(prefix, HEADER.unpack_from(content)[-1], content)
+    def computed(cls, prefix: str, content: bytes) -> "Checksums":
+        return cls(prefix, HEADER.unpack_from(content)[-1], held=content)
 
     @classmethod
-    def stored(cls, prefix: str, sizes: tuple[int, int]) -> "Checksums":
-        with open_raw(prefix + CHECKSUMS) as file:
-            magic, *described, total = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
-            size = file.seek(0, 2)
+    def stored(cls, prefix: str, sizes: tuple[int, int], listing: Listing) -> "Checksums":
+        if not (stamp := listing.stamp(prefix + CHECKSUMS)):
+            raise Refusal(f"{prefix}{CHECKSUMS} is a broken link, or no file. Copy it again, or delete it.")
+        file, size = stored_file(prefix + CHECKSUMS, stamp), stamp.size
+        magic, *described, total = HEADER.unpack(bytes(file.read(0, min(HEADER.size, size))).ljust(HEADER.size))
         if (magic, *described, size) != (MAGIC, *sizes, HEADER.size + 8 * sum(map(blocks_in, sizes))):
             raise Refusal(
                 f"{prefix}{CHECKSUMS} is damaged, or is for other files than {prefix}.bin and .idx. Copy all three "
                 "again. If the data was replaced on purpose, delete it."
             )
-        return cls(prefix, total)
+        return cls(prefix, total, file)
 
     def check(self, path: str, content: memoryview, offset: int, first_block: int) -> None:
         """`content` is whole blocks of the file `path`, from byte `offset`."""
         start = HEADER.size + 8 * (first_block + offset // BLOCK)
-        size = 8 * blocks_in(len(content))
-        with io.BytesIO(self.held) if self.held else open_raw(self.prefix + CHECKSUMS) as file:
-            file.seek(start)
-            expected = np.frombuffer(file.read(size).ljust(size), "<u8") ^ np.uint64(self.total)
+        stop = start + 8 * blocks_in(len(content))
+        stored = self.file.read(start, stop) if self.file else self.held[start:stop]
+        expected = np.frombuffer(stored, "<u8") ^ np.uint64(self.total)
         if not len(wrong := np.flatnonzero(expected != np.fromiter(_hashes(content), "<u8"))):
             return
         where = f"in the {BLOCK:,} bytes from byte {offset + int(wrong[0]) * BLOCK:,}"

@@ -80,7 +80,7 @@ class StartUpReader:
             ]
         self._to_compute -= size
         for shard in bare:
-            shard.checksums = Checksums.computed(shard.prefix)
+            shard.check_with(Checksums.computed(shard.prefix, shard.compute_checksums()))
         return []
 
 
