@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
@@ -68,7 +69,7 @@ class ChatTokenizer:
         if not source:
             raise Refusal("Conversations need a tokenizer. Set data.tokenizer: `bytes`, a folder or a hub id.")
         chosen = reading or data
-        (self._source, self._key), self._ends = source, (chosen.bos, chosen.eos)
+        (self._source, self._key), self.ends = source, (chosen.bos, chosen.eos)
         self.settings, self.longest = data.chat, data.seq_len + 1
         self.tokenizer = load_tokenizer(self._source, self._key)
         """Transformers' tokenizer gives the template and the special tokens' names. Its ids are not used."""
@@ -78,23 +79,23 @@ class ChatTokenizer:
         """This is set once a conversation has gone through the template."""
         self.unwritten: set[str] = set()
         """Names what the template has left out, as it will at inference."""
+        self.needs = 0
+        """This is the least `longest` that all records since it was last reset would have fitted."""
+
+    @property
+    def source(self) -> str:
+        return self._source
 
     @cached_property
     def template(self) -> str | dict[str, str]:
         """Finds the chat template. Some tokenizers have several, by name."""
-        named, key = self.settings.template, "data.chat.template"
-        if not named and self.settings._inherited_template:
-            return self.settings._inherited_template
-        if named == "plain" or (not named and self._source == "bytes"):
-            return PLAIN
-        if named and os.path.isfile(path := Path(named).expanduser()) and path.suffix.lower() != ".json":
-            return read_text(path, MAX_TEMPLATE_BYTES)
-        if template := (load_tokenizer(named, key) if named else self.tokenizer).chat_template:
-            return template
-        raise Refusal(
-            f"{f'{key}={named}' if named else f'{self._key}={self._source}'} has no chat template. "
-            f"Set {key} to `plain`, to a .jinja file, or to the folder or hub id of a chat model with this vocabulary."
-        )
+        if self.settings.template:
+            return named_template(self.settings.template, "data.chat.template")
+        return _required(self.settings._inherited_template or self.own_template, f"{self._key}={self._source}")
+
+    @property
+    def own_template(self) -> str | dict[str, str] | None:
+        return PLAIN if self._source == "bytes" else self.tokenizer.chat_template
 
     def template_for(self, tools: bool) -> str:
         if isinstance(template := self.template, str):
@@ -115,6 +116,17 @@ class ChatTokenizer:
         except BadRecord:  # Prompts with completions need no template that works.
             return None
 
+    def probe_ids(self) -> list[int] | None:
+        """Encodes a short conversation, which shows the special tokens that the template writes."""
+        try:
+            return self._encoder.encode(self._probe(2)).ids
+        except BadRecord:
+            return None
+
+    def largest_id(self) -> int:
+        """This counts the tokens that only `tokenizer_config.json` adds."""
+        return max(self._encoder.backend.get_vocab().values())
+
     def unlearnable_end(self, base: ModelConfig) -> str | None:
         """Returns a fault if the frozen head of a base model may never have seen the token that ends an answer."""
         is_chosen = self.settings.template or self.settings._inherited_template
@@ -131,7 +143,7 @@ class ChatTokenizer:
         )
 
     def may_fit(self, text: str) -> bool:
-        if len(text) > MAX_TOKEN_CHARACTERS * self.longest:
+        if not self._fits(-(-len(text) // MAX_TOKEN_CHARACTERS)):
             return False
         try:
             text.encode()
@@ -144,11 +156,15 @@ class ChatTokenizer:
         refuse_tags(record)
         return self._encode_plain(record) if isinstance(record, Completion) else self._encode_chat(record)
 
+    def _fits(self, tokens: int) -> bool:
+        self.needs = max(self.needs, tokens)
+        return tokens <= self.longest
+
     def _encode_plain(self, record: Completion) -> list[Encoded] | None:
         """Encodes it as a document of raw text. A BOS or EOS that the record spells itself is not repeated."""
         if not self.may_fit(text := record.prompt + record.completion):
             return None
-        self.boundaries = self.boundaries or choose_boundaries(tokenizer_named(self._source, self._key), *self._ends)
+        self.boundaries = self.boundaries or choose_boundaries(tokenizer_named(self._source, self._key), *self.ends)
         (bos, eos), found = self.boundaries, self._encoder.encode(text)
         ids, prompt = found.ids, self._encoder.encode(record.prompt).ids
         learned = np.arange(len(ids)) >= shared_length(prompt, ids)
@@ -156,7 +172,7 @@ class ChatTokenizer:
         before = [] if bos is None or ids[:1] == [bos] else [bos]
         after = [] if ids[-1:] == [eos] else [eos]
         ids, learned = before + ids + after, np.pad(learned, (len(before), len(after)), constant_values=(False, True))
-        return [Encoded(ids, learned)] if len(ids) <= self.longest else None
+        return [Encoded(ids, learned)] if self._fits(len(ids)) else None
 
     def _encode_chat(self, chat: Chat) -> list[Encoded] | None:
         end, self.has_turns = self._checked_end, True
@@ -171,7 +187,7 @@ class ChatTokenizer:
                 text = render(chat, False)[0]
             except BadRecord:
                 raise error from None
-        if not self.may_fit(text) or len(whole := self._encoder.encode(text)) > self.longest:
+        if not self.may_fit(text) or not self._fits(len(whole := self._encoder.encode(text))):
             return None
 
         template = self.template_for(bool(chat.tools))
@@ -179,7 +195,7 @@ class ChatTokenizer:
         answers, documents = Answers(chat, render, has_prompt, self._turns.overhang, needs_reasoning), []
         for document in answers.documents():
             found = whole if document.text == text else self._encoder.encode(document.text)
-            if len(found) > self.longest:
+            if not self._fits(len(found)):
                 return None
             documents.append(Encoded(found.ids, self._encoder.learned(document.text, found, document.answers, end)))
         self.unwritten |= answers.unwritten | {f"`{name}`" for name in chat.variables if name not in template}
@@ -301,6 +317,29 @@ class ChatTokenizer:
                 "Mend the record, or set data.chat.template"
             ) from None
         return texts[0], marks[0] if marks else []
+
+
+def named_template(named: str, key: str) -> str | dict[str, str]:
+    if named == "plain":
+        return PLAIN
+    if os.path.isfile(path := Path(named).expanduser()) and path.suffix.lower() != ".json":
+        return read_text(path, MAX_TEMPLATE_BYTES)
+    return _required(load_tokenizer(named, key).chat_template, f"{key}={named}")
+
+
+def _required(template: str | dict[str, str] | None, name: str) -> str | dict[str, str]:
+    if not template:
+        raise Refusal(
+            f"{name} has no chat template. Set data.chat.template to `plain`, to a .jinja file, or to the folder or "
+            "hub id of a chat model with this vocabulary."
+        )
+    return template
+
+
+def settings_digest(tokenizer: Tokenizer) -> str:
+    """Digests the files that name a tokenizer's special tokens."""
+    settings = [tokenizer.settings(name) for name in ("tokenizer_config.json", "special_tokens_map.json")]
+    return xxhash.xxh3_128_hexdigest(json.dumps(settings, sort_keys=True).encode())
 
 
 @lru_cache(maxsize=8)

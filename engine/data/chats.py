@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -12,8 +12,9 @@ from ...parallel_state.errors import Refusal
 from .chat_fields import PREFERENCES, parse_record
 from .chat_format_1 import Format1Tokenizer, parse_format_1
 from .chat_formats import BadRecord, is_conversation
+from .chat_options import advice_to_prepare
 from .chat_template import ChatTokenizer, Encoded
-from .records import Broken, Place, is_record_file, records_in
+from .records import Broken, Place, Scan, is_record_file, records_in
 from .shards import MemoryShard
 from .vocabulary import Vocabulary
 
@@ -35,9 +36,57 @@ class Conversations(MemoryShard):
         return super().read(start, stop, vocabulary)[0], self.learned[start:stop]
 
 
+@dataclass
+class LeftOut:
+    count: int = 0
+    first: str = ""
+
+    def add(self, place: Place, fault: BadRecord | None = None) -> None:
+        self.count += 1
+        self.first = self.first or (f"{place}: {fault}" if fault else str(place))
+
+
+@dataclass(kw_only=True)
+class Census:
+    """Counts what became of a source's records."""
+
+    records: int = 0
+    documents: int = 0
+    split: int = 0
+    """Counts the records that make several documents."""
+    overlong: LeftOut = field(default_factory=LeftOut)
+    answerless: LeftOut = field(default_factory=LeftOut)
+    broken: LeftOut = field(default_factory=LeftOut)
+    unwritten: set[str] = field(default_factory=set)
+
+    def notes(self, source: str, seq_len: int) -> list[str]:
+        """Returns lines for the start of the run, or refuses a source of which nothing is left."""
+        reasons = f"over-long for data.seq_len={seq_len}", "answerless", "broken"
+        notes = [
+            f"{source}: left out {them.count:,} of {self.records:,} records as {reason} (the first is {them.first})."
+            for reason, them in zip(reasons, (self.overlong, self.answerless, self.broken), strict=True)
+            if them.count
+        ]
+        if not self.documents:
+            way_out = "Raise data.seq_len." if self.overlong.count else "Name a source whose records have answers."
+            raise Refusal(" ".join([f"{source} has no conversation to learn from.", *notes, way_out]))
+        if self.split:
+            notes.append(
+                f"{source}: {self.split:,} conversations make several documents each, because the chat template drops "
+                "the reasoning or the context of earlier answers. Each answer is learned once."
+            )
+        if self.unwritten:
+            notes.append(f"{source}: the chat template has no place for {', '.join(sorted(self.unwritten))}.")
+        return notes
+
+
 def holds_conversations(files: list[str]) -> bool:
+    return are_conversations(records_in(files))
+
+
+def are_conversations(found: Scan) -> bool:
     """The first record that is a conversation or a text decides. Preference data counts, so that it can be refused."""
-    records = (record for _, record in records_in(files) if not isinstance(record, Broken))
+    records = (record for _, record in found if not isinstance(record, Broken))
     for record in islice(records, INSPECTED_RECORDS):
         if is_conversation(record):
             return True
@@ -49,55 +98,39 @@ def holds_conversations(files: list[str]) -> bool:
 
 
 def read_conversations(source: str, files: list[str], tokenizer: ChatTokenizer) -> Conversations:
-    settings, differs = tokenizer.settings, None
+    settings, seq_len, census, differs = tokenizer.settings, tokenizer.longest - 1, Census(), None
     today = tokenizer.today if isinstance(tokenizer, Format1Tokenizer) else None
     tokens, learned, bounds = array("I"), bytearray(), array("q", [0])
     origins: list[tuple[str, int]] = []
-    overlong, answerless, broken, total, split = [], [], [], 0, 0
-    limit = f"data.seq_len={tokenizer.longest - 1}"
     for place, record in records_in(files):
-        total += 1
+        census.records += 1
         try:
-            documents = _documents(place, record, tokenizer)
+            documents = documents_of(place, record, tokenizer)
         except BadRecord as error:
             if settings.broken == "refuse":
                 raise Refusal(f"{place}: {error}. data.chat.broken=skip leaves such records out.") from None
-            broken.append(place if broken else f"{place}: {error}")
+            census.broken.add(place, error)
             continue
         if documents is None:
             if settings.overlong == "refuse":
-                raise Refusal(f"{place} is too long for {limit}. Raise that, or set data.chat.overlong=skip.")
-            overlong.append(place)
+                raise too_long(str(place), seq_len)
+            census.overlong.add(place)
             continue
         if not documents:
-            answerless.append(place)
+            census.answerless.add(place)
         if today and not differs and not _is_read_as(documents, place, record, today):
             differs = place
-        split += len(documents) > 1
+        census.split += len(documents) > 1
         for document in documents:
             tokens.extend(document.ids)
             learned += b"\0" + document.learned[1:].tobytes()
             bounds.append(len(tokens))
             origins.append((place.path, place.row or place.line))
         if len(tokens) > MAX_TOKENS:
-            raise Refusal(f"{source} has over {MAX_TOKENS:,} tokens, and each rank holds them all. Use fewer.")
+            raise too_many(source, tokenizer)
 
-    left_out = {f"over-long for {limit}": overlong, "answerless": answerless, "broken": broken}
-    notes = [
-        f"{source}: left out {len(places):,} of {total:,} records as {reason} (the first is {places[0]})."
-        for reason, places in left_out.items()
-        if places
-    ]
-    if not origins:
-        way_out = "Raise data.seq_len." if overlong else "Name a source whose records have answers."
-        raise Refusal(" ".join([f"{source} has no conversation to learn from.", *notes, way_out]))
-    if split:
-        notes.append(
-            f"{source}: {split:,} conversations make several documents each, because the chat template drops the "
-            "reasoning or the context of earlier answers. Each answer is learned once."
-        )
-    if tokenizer.unwritten:
-        notes.append(f"{source}: the chat template has no place for {', '.join(sorted(tokenizer.unwritten))}.")
+    census.documents, census.unwritten = len(origins), tokenizer.unwritten
+    notes = census.notes(source, seq_len)
     if differs:
         notes.append(
             f"warning: {source} is read as when the run began. A new run would learn other tokens from it, or refuse "
@@ -109,7 +142,18 @@ def read_conversations(source: str, files: list[str], tokenizer: ChatTokenizer) 
     return Conversations(source, ids, edges, learned=np.frombuffer(learned, bool), origins=origins, notes=notes)
 
 
-def _documents(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTokenizer) -> list[Encoded] | None:
+def too_long(place: str, seq_len: int) -> Refusal:
+    return Refusal(f"{place} is too long for data.seq_len={seq_len}. Raise that, or set data.chat.overlong=skip.")
+
+
+def too_many(source: str, tokenizer: ChatTokenizer) -> Refusal:
+    return Refusal(
+        f"{source} has over {MAX_TOKENS:,} tokens, and each rank would tokenise and hold them all. "
+        + advice_to_prepare(source, tokenizer)
+    )
+
+
+def documents_of(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTokenizer) -> list[Encoded] | None:
     """Returns the record's documents that have something to learn, or None if it is too long."""
     if isinstance(record, Broken):
         raise BadRecord(f"{record.fault}. Mend or remove the record")
@@ -120,7 +164,7 @@ def _documents(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTok
 
 def _is_read_as(documents: list[Encoded], place: Place, record: dict[str, Any] | Broken, by: ChatTokenizer) -> bool:
     try:
-        others = _documents(place, record, by) or []
+        others = documents_of(place, record, by) or []
     except (BadRecord, Refusal):
         return False
     return [(d.ids, d.learned[1:].tolist()) for d in documents] == [(d.ids, d.learned[1:].tolist()) for d in others]

@@ -7,13 +7,14 @@ import reprlib
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from .checksums import CHECKSUMS
 
 RECORD = ".prepared.json"
+CONVERSATIONS = ".conversations"
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
 TOKENIZER_COPY = re.compile(r"\.tokenizer-[0-9a-f]{16}(/|$)")  # The folder is named by its content.
 
@@ -31,10 +32,29 @@ class UsedTokenizer(BaseModel, frozen=True):
     """Names the copy of the tokenizer's files that lies beside the record."""
 
 
+class TableHeader(BaseModel, frozen=True):
+    """Says where the header of `PREFIX.conversations` lies. It ends the file."""
+
+    offset: NonNegativeInt
+    size: int = Field(ge=0, le=2**30)
+    checksum: int
+
+
+class StoredConversations(BaseModel, frozen=True):
+    header: TableHeader
+    checksum: int
+    """This is the total of `PREFIX.checksums`, which cover the mask."""
+    settings: str
+    """Digests the chat template and the options that go with it."""
+    has_completions: bool
+    """Only plain prompts with completions have the BOS and EOS that `UsedTokenizer` names."""
+
+
 class Prepared(BaseModel):
     """This is the content of `PREFIX.prepared.json`."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """Conversations have format 2, so that a release that knows no masks refuses them."""
     tokenizer: UsedTokenizer
     job: str
     """Digests the settings and all inputs' names and sizes. The shards of one set share it."""
@@ -49,6 +69,7 @@ class Prepared(BaseModel):
     """Entry `k` counts the documents of `2**k` to `2**(k+1) - 1` tokens."""
     tokens: list[int] = [0] * 32
     """Entry `k` counts the tokens in those documents."""
+    conversations: StoredConversations | None = None
 
 
 def shard_name(name: str, index: int, count: int) -> str:

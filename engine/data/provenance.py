@@ -12,10 +12,11 @@ from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
 from ..config.data import FILES, DataConfig
 from ..config.schema import TokenizerSource
+from ..storage.locations import locate
 from .boundaries import AUTO, choose_bos, choose_boundaries, describe, name_of
 from .files import find_files, prefixes_in
 from .indexed import IndexedShard
-from .prepared import Prepared, UsedTokenizer, read_record
+from .prepared import CONVERSATIONS, RECORD, Prepared, UsedTokenizer, read_record
 from .shards import document_at
 from .tokenizer import Tokenizer, keeps_encoding, open_tokenizer, reachable
 from .vocabulary import Vocabulary
@@ -39,7 +40,8 @@ class Provenance:
         self._fault: Refusal | None = None
 
     @cached_property
-    def _own(self) -> Tokenizer | None:
+    def own(self) -> Tokenizer | None:
+        """Opens the config's tokenizer, if it is in reach."""
         try:
             return open_tokenizer(self._source)
         except Refusal as refusal:  # A model need not come with a tokenizer, nor the hub be in reach.
@@ -48,9 +50,9 @@ class Provenance:
 
     def tokenizer(self) -> Tokenizer:
         """Returns the config's tokenizer, or raises the reason why there is none."""
-        if not self._own:
+        if not self.own:
             raise self._fault or AssertionError
-        return self._own
+        return self.own
 
     def tokenizer_of(self, prefix: str, used: UsedTokenizer) -> TokenizerSource | None:
         """Finds the tokenizer that prepared these files: the copy beside them, or else what has the recorded name."""
@@ -65,10 +67,16 @@ class Provenance:
     ) -> tuple[list[Ends], list[str]]:
         """Returns the boundary tokens that the files have, and lines for the start of the run."""
         notes, found = [], {}
+        # A chat template writes its own special tokens.
+        with_boundaries = {
+            r.tokenizer for r in records.values() if not r.conversations or r.conversations.has_completions
+        }
         for used, prefix in {record.tokenizer: prefix for prefix, record in records.items()}.items():
             notes += self._compare_tokenizers(source, used, prefix)
-            recorded = None if self._own else self.tokenizer_of(prefix, used)
-            found[Ends(used.bos, used.eos)] = self._named(recorded.name) if recorded else self._own
+            if used not in with_boundaries:
+                continue
+            recorded = None if self.own else self.tokenizer_of(prefix, used)
+            found[Ends(used.bos, used.eos)] = self._named(recorded.name) if recorded else self.own
         for prefix, record in records.items():
             if record.largest_id >= vocabulary.model.vocab_size:
                 raise Refusal(
@@ -77,10 +85,11 @@ class Provenance:
                     f"or {vocabulary.advice(record.tokenizer.size)}."
                 )
         if foreign := [shard for shard in shards if shard.prefix not in records]:
+            _refuse_conversations(foreign)
             if self._source:
                 notes.append(f"{source}: its tokenizer is not checked, since `ithaca prepare` did not record one")
-            if self._own:
-                found[self._inspect(foreign, self._own)] = self._own
+            if self.own:
+                found[self._inspect(foreign, self.own)] = self.own
             else:
                 self._check_keys(source, Ends(None, None), None)
         for ends, tokenizer in found.items():
@@ -90,8 +99,8 @@ class Provenance:
 
     def _compare_tokenizers(self, source: str, used: UsedTokenizer, prefix: str) -> list[str]:
         named, doubt = self._source, ""
-        if named and self._own:
-            if not self._prepared_with(self._own, used):
+        if named and self.own:
+            if not self._prepared_with(self.own, used):
                 recorded = self.tokenizer_of(prefix, used)
                 other = f", or set data.tokenizer={recorded.name} if the model is for it" if recorded else ""
                 raise Refusal(
@@ -101,7 +110,7 @@ class Provenance:
             doubt = "" if used.encoding or used.name == "bytes" else _label(named)
             # What has that name may have changed since, so this is only a warning.
             likely = self._named(used.name) if doubt and os.path.exists(used.name) else None
-            if likely and self._prepared_with(likely, used) and not keeps_encoding(likely, self._own):
+            if likely and self._prepared_with(likely, used) and not keeps_encoding(likely, self.own):
                 return [
                     f"warning: {prefix} was prepared with {used.name}, which splits some text otherwise than {doubt}. "
                     "For a new run, prepare it again with that."
@@ -175,6 +184,15 @@ class Provenance:
                         f"{name_of(tokenizer, wanted or 0)}. For a new run, prepare the data again"
                         + ("." if token == AUTO else f" with {_option(key, token)}.")
                     )
+
+
+def _refuse_conversations(without_record: Sequence[IndexedShard]) -> None:
+    for shard in without_record:
+        if shard.tokens(0, 1)[0] < 0 and locate(shard.prefix + CONVERSATIONS).is_file():
+            raise Refusal(
+                f"{shard.path} holds prepared conversations, but {shard.prefix}{RECORD} is missing. Copy that too, or "
+                "run `ithaca prepare` again with --overwrite."
+            )
 
 
 def _expected(tokenizer: Tokenizer, key: str, token: str) -> int | None:

@@ -14,9 +14,9 @@ from ...parallel_state.errors import Refusal
 from ..config.data import DataConfig, Source
 from ..config.schema import Config, TokenizerSource
 from .boundaries import Boundaries, Reading, describe
-from .chat_format_1 import Format1Tokenizer
-from .chat_template import ChatTokenizer
-from .chats import Conversations, holds_conversations, read_conversations
+from .chat_sources import ChatSources, OpenedChats
+from .chat_table import UsedChat
+from .chats import holds_conversations
 from .checksums import CHECKSUMS
 from .corpus import Corpus, Kind
 from .documents import Kinds, data_files
@@ -56,6 +56,7 @@ class Content:
     ends: Sequence[Ends | Boundaries | None]
     records: dict[str, Prepared] = field(default_factory=dict)
     version: Version | None = None
+    chat: UsedChat | None = None
 
 
 class Sources:
@@ -69,6 +70,7 @@ class Sources:
     ) -> None:
         self._data, self._tokenizer, self._vocabulary = data, tokenizer, vocabulary
         self._provenance, self._reader = Provenance(data, tokenizer), StartUpReader()
+        self.chats = ChatSources(data, tokenizer, vocabulary, self._provenance)
         self._trains, known = bool(earlier), earlier.sources if earlier else []
         self._known = {old.path.partition(" (min_tokens=")[0]: old for old in known}
         self._earlier_readings = list(dict.fromkeys(old.reading for old in known))
@@ -88,6 +90,11 @@ class Sources:
     @property
     def has_conversations_of_format_1(self) -> bool:
         return any(content.kind == "conversations" and content.reading.format_1 for content in self._used.values())
+
+    @property
+    def prepared_chats(self) -> list[UsedChat]:
+        """Says how each source of prepared conversations that is trained on was made."""
+        return [content.chat for content in self._used.values() if content.chat]
 
     @property
     def document_ends(self) -> list[Ends]:
@@ -244,6 +251,8 @@ class Sources:
     def _open_indexed(self, path: str, files: list[str], reading: Reading) -> Content:
         prefixes = prefixes_in(files)
         records = checked_records(path, prefixes)
+        if any(record.conversations for record in records.values()):
+            return self._open_chats(path, [*map(IndexedShard, prefixes)], records, reading)
         shards = [shard for shard in map(IndexedShard, prefixes) if shard.size]
         uncovered = self._reader.cover(path, shards)
         ends, notes = self._provenance.check(path, shards, records, self._vocabulary)
@@ -263,18 +272,30 @@ class Sources:
         return Content("text", shards, _fingerprint(shards, self._vocabulary), reading, notes, [boundaries])
 
     def _read_chats(self, path: str, files: list[str], reading: Reading) -> Content:
-        if not self._data.document_mask:
-            raise Refusal(
-                f"{path} holds conversations, which are packed and must not see each other, but "
-                "data.document_mask is false. Set it to true."
-            )
-        tokenizer = (Format1Tokenizer if reading.format_1 else ChatTokenizer)(self._data, self._tokenizer, reading)
-        chats = read_conversations(path, files, tokenizer)
-        notes = chats.notes + self._boundary_notes(path, tokenizer.boundaries, "the chat template")
-        if self._vocabulary.has_adapters and (fault := tokenizer.unlearnable_end(self._vocabulary.model)):
-            notes.append(self._refuse_or_warn(fault, reading.format_1))
-        fingerprint = _fingerprint([chats], self._vocabulary)
-        return Content("conversations", [chats], fingerprint, reading, notes, [tokenizer.boundaries])
+        chats = self.chats.raw(path, files, reading)
+        notes = self._boundary_notes(path, chats.boundaries, "the chat template")
+        return self._chat_content(chats, reading, notes, [chats.boundaries])
+
+    def _open_chats(
+        self, path: str, shards: list[IndexedShard], records: dict[str, Prepared], reading: Reading
+    ) -> Content:
+        filled = [shard for shard in shards if shard.size]
+        self._reader.cover(path, filled)
+        ends, notes = self._provenance.check(path, filled, records, self._vocabulary)
+        chats = self.chats.stored(path, shards, records)
+        notes += [] if ends else self._boundary_notes(path, None, "the chat template")
+        content = self._chat_content(chats, reading.model_copy(update={"format_1": False}), notes, ends)
+        version = Version.of(filled) if chats.whole.size > WHOLE_TOKENS else None
+        return replace(content, records=records, version=version, chat=chats.used)
+
+    def _chat_content(
+        self, chats: OpenedChats, reading: Reading, notes: list[str], ends: Sequence[Ends | Boundaries | None]
+    ) -> Content:
+        notes = chats.notes + notes
+        if chats.unlearnable_end:
+            notes.append(self._refuse_or_warn(chats.unlearnable_end, reading.format_1))
+        fingerprint = _fingerprint([chats.whole], self._vocabulary)
+        return Content("conversations", chats.shards, fingerprint, reading, notes, ends)
 
     def _boundary_notes(self, name: str, boundaries: Boundaries | None, writer: str) -> list[str]:
         if boundaries:
@@ -316,11 +337,15 @@ def _fingerprint(shards: Sequence[Shard], vocabulary: Vocabulary) -> str:
         else:
             gaps, last = 1 + PROBES * shard.size // size, max(shard.size - PROBE_TOKENS, 0)
             starts, length = [last * probe // gaps for probe in range(gaps + 1)], PROBE_TOKENS
+        masks = []
         for start in starts:
             stop = min(start + length, shard.size)
             _, bounds = shard.bounds(start, stop)
-            digest.update(shard.read(start, stop, vocabulary)[0].astype("<u4").tobytes())
+            ids, learned = shard.read(start, stop, vocabulary)
+            digest.update(ids.astype("<u4").tobytes())
             digest.update(bounds.astype("<i8").tobytes())
-        if isinstance(shard, Conversations):
-            digest.update(shard.learned.tobytes())
+            if isinstance(learned, np.ndarray):
+                masks.append(learned)
+        for mask in masks:
+            digest.update(mask.tobytes())
     return digest.hexdigest()

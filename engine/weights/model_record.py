@@ -21,7 +21,8 @@ from ..data.chats import holds_conversations
 from ..data.files import STDLIB, find_files, prefixes_in
 from ..data.prepared import UsedTokenizer, read_record
 from ..data.provenance import Ends, Provenance, is_prepared_with
-from ..data.tokenizer import open_tokenizer, tokenizer_files, tokenizer_named
+from ..data.sources import Sources
+from ..data.tokenizer import open_tokenizer, reachable, tokenizer_files, tokenizer_named
 from .base import run_config
 
 
@@ -112,8 +113,19 @@ def _extended(record: ModelRecord, config: Config, samples: Samples) -> ModelRec
     if ends := sources.document_ends:
         record.documents = ends[0]
     if sources.has_conversations:
-        record.chat = ChatFormat.of(config.data, config.tokenizer, sources.has_conversations_of_format_1) or record.chat
+        record.chat = _chat_format(config, sources) or record.chat
     return record
+
+
+def _chat_format(config: Config, sources: Sources) -> ChatFormat | None:
+    """Prepared conversations bring their template. Prompts with completions bring one only if the run has none."""
+    format_1, used = sources.has_conversations_of_format_1, sources.chats.prepared
+    if not used and (not sources.prepared_chats or (config.tokenizer and reachable(*config.tokenizer))):
+        return ChatFormat.of(config.data, config.tokenizer, format_1)
+    if (used := used or sources.prepared_chats[0]).template is None:
+        return None
+    variables = {name: value for name, value in used.variables.items() if name in str(used.template)}
+    return ChatFormat(template=used.template, variables=variables, end_of_turn=used.end_of_turn, format_1=format_1)
 
 
 def stored_record(checkpoint: Checkpoint, named: str | None = None) -> ModelRecord:

@@ -1,0 +1,171 @@
+"""Opens a run's conversations, raw or prepared, and checks that all follow `data.chat` and have one chat template."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...parallel_state.errors import Refusal
+from ..config.data import DataConfig
+from ..config.schema import TokenizerSource
+from .boundaries import Boundaries, Reading
+from .chat_format_1 import Format1Tokenizer
+from .chat_prepared import PreparedConversations, StoredShard, census_of
+from .chat_size import check_size
+from .chat_table import Table, UsedChat
+from .chat_template import ChatTokenizer, named_template, settings_digest
+from .chats import Conversations, read_conversations
+from .checksums import CHECKSUMS
+from .indexed import IndexedShard
+from .prepared import RECORD, Prepared
+from .provenance import Provenance
+from .vocabulary import Vocabulary
+
+AGAIN = "prepare it again"
+
+
+class OpenedChats(NamedTuple):
+    shards: Sequence[Conversations | PreparedConversations]
+    whole: Conversations | PreparedConversations
+    """It joins the shards, so that the fingerprint is that of the raw files however they were sharded."""
+    notes: list[str]
+    unlearnable_end: str | None
+    boundaries: Boundaries | None = None
+    used: UsedChat | None = None
+    """Says how they were prepared, unless they are raw."""
+
+
+class _Rendering(NamedTuple):
+    source: str
+    template: str | dict[str, str] | None
+    variables: dict[str, Any]
+
+
+class ChatSources:
+    """What `data.chat` leaves open of the template and its variables is taken from prepared data."""
+
+    def __init__(
+        self, data: DataConfig, tokenizer: TokenizerSource | None, vocabulary: Vocabulary, provenance: Provenance
+    ) -> None:
+        self._data, self._tokenizer, self._vocabulary, self._provenance = data, tokenizer, vocabulary, provenance
+        self._first: _Rendering | None = None
+        self._checked: list[UsedChat] = []
+        self.prepared: UsedChat | None = None
+        """Says how the run's prepared conversations went through the template, if any did."""
+
+    def raw(self, source: str, files: list[str], reading: Reading) -> OpenedChats:
+        self._check_document_mask(source)
+        tokenizer = (Format1Tokenizer if reading.format_1 else ChatTokenizer)(self._data, self._tokenizer, reading)
+        check_size(source, files, tokenizer)
+        chats = read_conversations(source, files, tokenizer)
+        if tokenizer.has_turns:
+            self._check_alike(_Rendering(source, tokenizer.template, self._data.chat.variables))
+        fault = tokenizer.unlearnable_end(self._vocabulary.model) if self._vocabulary.has_adapters else None
+        return OpenedChats([chats], chats, chats.notes, fault, tokenizer.boundaries)
+
+    def stored(self, source: str, shards: Sequence[IndexedShard], records: dict[str, Prepared]) -> OpenedChats:
+        """`shards` includes the empty ones, whose tables count records too."""
+        self._check_document_mask(source)
+        seq_len = self._data.seq_len
+        stored: list[StoredShard] = []
+        for shard in shards:
+            table = _table_of(source, shard, records.get(shard.prefix), seq_len)
+            stored.append(StoredShard(shard, table, stored[-1] if stored else None))
+        with_turns = [shard.table.header.chat for shard in stored if shard.table.header.has_turns]
+        for used in with_turns:
+            if used not in self._checked:
+                self._check_settings(source, used)
+                self._check_special_tokens(source, used)
+                self._check_alike(_Rendering(source, used.template, used.variables))
+                self._checked.append(used)
+        notes, fault = census_of(source, stored, self._data.chat, seq_len).notes(source, seq_len), None
+        if with_turns:
+            self.prepared = used = with_turns[0]
+            notes.append(f"{source}: it was prepared with {_template_name(used)}{_with_variables(used.variables)}")
+            if self._vocabulary.has_adapters and not used.named and (tokenizer := self._tokenizer_with(used)):
+                fault = tokenizer.unlearnable_end(self._vocabulary.model)
+        parts = [part for part in (PreparedConversations([shard]) for shard in stored) if part.size]
+        return OpenedChats(parts, PreparedConversations(stored), notes, fault, used=stored[0].table.header.chat)
+
+    def _check_document_mask(self, source: str) -> None:
+        if not self._data.document_mask:
+            raise Refusal(
+                f"{source} holds conversations, which are packed and must not see each other, but "
+                "data.document_mask is false. Set it to true."
+            )
+
+    def _check_settings(self, source: str, used: UsedChat) -> None:
+        chat, prepared = self._data.chat, f"{source} was prepared with"
+        if chat.template and named_template(chat.template, "data.chat.template") != used.template:
+            raise Refusal(
+                f"data.chat.template is {chat.template}, but {prepared} another, {_template_name(used)}. Remove the "
+                f"key, or {AGAIN} with --chat-template {chat.template}."
+            )
+        if not chat.template and chat._inherited_template not in (None, used.template):
+            raise Refusal(
+                f"The weights were tuned with another chat template than {prepared}, {_template_name(used)}. To "
+                f"change to that, name it in data.chat.template. Otherwise {AGAIN} with theirs as --chat-template."
+            )
+        for name, value in chat.variables.items():
+            if repr(used.variables.get(name)) != repr(value):  # A template tells true from 1.
+                had = f"{name}={used.variables[name]!r}" if name in used.variables else "no such variable"
+                raise Refusal(
+                    f"data.chat.variables has {name}={value!r}, but {prepared} {had}. Change the key, or {AGAIN} "
+                    "with that --chat-variable."
+                )
+        if chat.reasoning != used.reasoning:
+            raise Refusal(
+                f"data.chat.reasoning is {chat.reasoning}, but {prepared} {used.reasoning}. Set "
+                f"data.chat.reasoning={used.reasoning}, or {AGAIN} with --chat-reasoning {chat.reasoning}."
+            )
+
+    def _check_special_tokens(self, source: str, used: UsedChat) -> None:
+        """Tokenizers with one vocabulary may name another EOS, so that an export would not write what was learned."""
+        own = self._provenance.own
+        if not own or settings_digest(own) == used.tokenizer_settings:
+            return
+        if (tokenizer := self._tokenizer_with(used)) and self._tokenizer and tokenizer.probe_ids() != used.probe:
+            raise Refusal(
+                f"{self._tokenizer.name} has other special tokens than the tokenizer that {source} was prepared "
+                f"with, so the chat template gives other tokens. Set data.tokenizer to that one, or {AGAIN} with "
+                f"--tokenizer {self._tokenizer.name}."
+            )
+
+    def _check_alike(self, rendering: _Rendering) -> None:
+        """A checkpoint and an export have one template, so all of a run's conversations must."""
+        first = self._first = self._first or rendering
+        for key in ("template", "variables"):
+            if getattr(first, key) != getattr(rendering, key):
+                raise Refusal(
+                    f"{first.source} and {rendering.source} differ in data.chat.{key}, and a model has one way to "
+                    f"write a conversation. Set data.chat.{key} to what was prepared, and prepare all sources alike."
+                )
+
+    def _tokenizer_with(self, used: UsedChat) -> ChatTokenizer | None:
+        """Returns the run's tokenizer, if it is in reach, with the prepared data's template."""
+        if not self._provenance.own or used.template is None:
+            return None
+        chat = self._data.chat.model_copy(update={"variables": used.variables})
+        tokenizer = ChatTokenizer(self._data.model_copy(update={"chat": chat}), self._tokenizer)
+        tokenizer.template, tokenizer.has_turns = used.template, True
+        return tokenizer
+
+
+def _table_of(source: str, shard: IndexedShard, record: Prepared | None, seq_len: int) -> Table:
+    if not (record and (stored := record.conversations)):
+        raise Refusal(
+            f"{source} has prepared conversations beside {shard.path}, which is text or lacks its {RECORD}. "
+            "Restore that file, or make each kind a source of its own."
+        )
+    if shard.size and not (shard.checksums and shard.checksums.total == stored.checksum):
+        raise Refusal(
+            f"{shard.path} does not have the checksums that `ithaca prepare` recorded, so its mask cannot be trusted. "
+            f"Copy it again with {shard.prefix}{CHECKSUMS}, or {AGAIN} with --overwrite."
+        )
+    return Table(shard.prefix, stored.header, seq_len)
+
+
+def _template_name(used: UsedChat) -> str:
+    return f"the chat template {used.named}" if used.named else "its tokenizer's own chat template"
+
+
+def _with_variables(variables: dict[str, Any]) -> str:
+    return "".join(f", {name}={value!r}" for name, value in variables.items())
