@@ -24,7 +24,12 @@ def prepare(
     ],
     tokenizer: Annotated[str, typer.Option(metavar="NAME_OR_DIR", help="A Hugging Face hub id or folder, or `bytes`.")],
     output: Annotated[str, typer.Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")],
-    field: Annotated[str, typer.Option(metavar="NAME", help="The field of a record that holds its text.")] = "text",
+    field: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Take this field of each record as text. Default: its conversation, or `text`."
+        ),
+    ] = None,
     separator: Annotated[
         str | None,
         typer.Option(metavar="TEXT", help=r"Split plain text files into documents here, as in '\n\n'."),
@@ -42,6 +47,18 @@ def prepare(
         str | None,
         typer.Option(metavar="TOKEN", help="End each document with this. Default: the tokenizer's end of text."),
     ] = None,
+    chat_template: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A .jinja file, a folder, a hub id or `plain`. Default: the tokenizer's."),
+    ] = None,
+    chat_variables: Annotated[
+        list[str] | None,
+        typer.Option("--chat-variable", metavar="NAME=VALUE", help="Pass this to the chat template. It may repeat."),
+    ] = None,
+    chat_reasoning: Annotated[
+        str | None,
+        typer.Option(metavar="HOW", help="For reasoning that the template drops: learn (the default), or as_rendered."),
+    ] = None,
     subset: Annotated[str | None, typer.Option(metavar="NAME", help="Of a data set on the hub.")] = None,
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Of a data set on the hub. Default: train.")] = None,
     shard: Annotated[
@@ -53,10 +70,14 @@ def prepare(
     skip_broken: Annotated[bool, typer.Option("--skip-broken", help="Count broken records, and go on.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier output.")] = False,
 ) -> None:
-    """Tokenise text into Megatron .bin and .idx files."""
+    """Tokenise text or conversations into Megatron .bin and .idx files."""
+    from ..engine.data.chat_options import parse_variable
     from ..engine.prepare import conversion
 
+    if chat_reasoning not in (None, "learn", "as_rendered"):
+        raise Refusal(f"--chat-reasoning {chat_reasoning!r} must be learn or as_rendered.")
     parsed = {"separator": separator and _parse_separator(separator), "shard": _parse_shard(shard), "inputs": inputs}
+    parsed["chat_variables"] = dict(map(parse_variable, chat_variables or []))
     options = conversion.Options(**context.params | parsed)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers are processes already.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Exiting removes unfinished files.

@@ -22,7 +22,9 @@ OPTIONS = {
 
 def in_options(message: str) -> str:
     """Rewords advice that names a run's keys for a user of `ithaca prepare`."""
-    return re.sub("|".join(map(re.escape, OPTIONS)), lambda key: OPTIONS[key[0]], message)
+    return re.sub(
+        rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, OPTIONS))})(?![\w-])", lambda key: OPTIONS[key[0]], message
+    )
 
 
 def parse_variable(text: str) -> tuple[str, bool | int | str]:

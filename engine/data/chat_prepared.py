@@ -12,7 +12,7 @@ import numpy as np
 
 from ...parallel_state.errors import Refusal
 from ..config.data import ChatConfig
-from .chat_table import BLOCK_ROWS, COUNTS, Table, selected
+from .chat_table import BLOCK_ROWS, COUNTS, ChatTable, InputPart, selected
 from .chats import Census, LeftOut, too_long
 from .indexed import IndexedShard
 from .records import Place
@@ -25,20 +25,25 @@ def with_mask(ids: np.ndarray, learned: np.ndarray) -> np.ndarray:
 
 
 class StoredShard:
-    """Pairs a shard's tokens with its table. `before` is the shard before it in the source."""
+    """Pairs a shard's tokens with its table, at one length. `before` is the shard before it in the source."""
 
-    def __init__(self, tokens: IndexedShard, table: Table, before: "StoredShard | None") -> None:
-        self.tokens, self.table, inputs = tokens, table, table.header.inputs
+    def __init__(self, tokens: IndexedShard, table: ChatTable, seq_len: int, before: "StoredShard | None") -> None:
+        self.tokens, self.table, self.seq_len, self.tallies = tokens, table, seq_len, table.tallies(seq_len)
+        inputs, reached = table.header.inputs, before._reached if before else None
         self._paths, self._lines_before = [part.path for part in inputs], 0
-        # Lines are counted from the start of a part, and the first part may go on from the shard before.
-        self._last: tuple[str, int] | None = before._last if before else None
+        # A shard counts lines from the start of its own part of a file, so those of earlier shards are added here.
         if inputs and inputs[0].start:
-            if self._last and self._last[0] == inputs[0].path:
-                self._lines_before = self._last[1]
+            if reached and (reached.path, reached.stop) == (inputs[0].path, inputs[0].start):
+                self._lines_before = reached.lines
             else:
                 self._paths[0] += f" (from byte {inputs[0].start:,})"
+        self._reached: InputPart | None = reached
         if inputs:
-            self._last = self._paths[-1], inputs[-1].lines + self._lines_before * (len(inputs) == 1)
+            lines = inputs[-1].lines + self._lines_before * (len(inputs) == 1)
+            self._reached = InputPart(path=self._paths[-1], start=0, stop=inputs[-1].stop, lines=lines)
+
+    def rows(self, block: int) -> np.ndarray:
+        return self.table.rows(block, self.tallies[block : block + 1])
 
     def place(self, row: np.ndarray | np.void) -> Place:
         number, line = int(row["input"]), int(row["line"])
@@ -48,9 +53,9 @@ class StoredShard:
 
     def first(self, count: str) -> str:
         """Names the first record that adds to one of `COUNTS`, with its fault if that is known."""
-        number = int(np.flatnonzero(self.table.tallies[count])[0])
-        rows = self.table.block(number)
-        at = int(np.argmax(selected(rows, self.table.seq_len)[count]))
+        number = int(np.flatnonzero(self.tallies[count])[0])
+        rows = self.rows(number)
+        at = int(np.argmax(selected(rows, self.seq_len)[count]))
         fault = self.table.header.faults.get(number * BLOCK_ROWS + at) if count == "broken" else None
         return f"{self.place(rows[at])}" + (f": {fault}" if fault else "")
 
@@ -66,20 +71,20 @@ class _Block(NamedTuple):
     """Says where each begins in the `.bin`."""
 
 
-@lru_cache(1024)
-def _fitting(table: Table, number: int) -> _Block:
-    rows = table.block(number)
-    kept, lengths = np.flatnonzero(selected(rows, table.seq_len)["documents"]), rows["length"].astype(np.int64)
-    starts = table.tallies["start"][number] + np.cumsum(lengths) - lengths
+@lru_cache(1024)  # This bounds the memory for all sources together.
+def _fitting(shard: StoredShard, number: int) -> _Block:
+    rows = shard.rows(number)
+    kept, lengths = np.flatnonzero(selected(rows, shard.seq_len)["documents"]), rows["length"].astype(np.int64)
+    starts = shard.tallies["start"][number] + np.cumsum(lengths) - lengths
     return _Block(kept, np.r_[0, np.cumsum(lengths[kept])], starts[kept])
 
 
 class PreparedConversations(BoundedShard):
-    """Lays end to end the documents of some shards that fit. It keeps an entry for each block, and not for each."""
+    """Lays end to end the documents of some shards that fit. It keeps an entry for each block of them."""
 
     def __init__(self, stored: Sequence[StoredShard]) -> None:
         self.path, self.origins, self._stored = stored[0].tokens.path, _Origins(self), stored
-        tallies = [shard.table.tallies for shard in stored]
+        tallies = [shard.tallies for shard in stored]
         self._first_blocks = np.cumsum([0, *map(len, tallies)])
         self._first_tokens, self._first_documents = (
             np.cumsum(np.concatenate([[0], *(each[count] for each in tallies)])) for count in ("tokens", "documents")
@@ -119,8 +124,8 @@ class PreparedConversations(BoundedShard):
             raise IndexError(document)
         index = int(np.searchsorted(self._first_documents, document, "right")) - 1
         shard, number = self._block_at(index)
-        row = _fitting(shard.table, number).rows[document - self._first_documents[index]]
-        place = shard.place(shard.table.block(number)[row])
+        row = _fitting(shard, number).rows[document - self._first_documents[index]]
+        place = shard.place(shard.rows(number)[row])
         return place.path, place.row or place.line
 
     def _touched(self, start: int, stop: int) -> Iterator[tuple[int, StoredShard, _Block, slice]]:
@@ -129,7 +134,7 @@ class PreparedConversations(BoundedShard):
         for index in range(np.searchsorted(firsts, start, "right") - 1, np.searchsorted(firsts, stop)):
             if firsts[index] < firsts[index + 1]:
                 shard, number = self._block_at(index)
-                block = _fitting(shard.table, number)
+                block = _fitting(shard, number)
                 first = int(np.searchsorted(block.edges[1:], start - firsts[index], "right"))
                 yield index, shard, block, slice(first, int(np.searchsorted(block.edges[:-1], stop - firsts[index])))
 
@@ -151,10 +156,10 @@ class _Origins(Sequence[tuple[str, int]]):
 
 def census_of(source: str, stored: Sequence[StoredShard], settings: ChatConfig, seq_len: int) -> Census:
     """Counts what this length leaves out, and refuses what `settings` would refuse of the raw files."""
-    totals = {count: sum(int(shard.table.tallies[count].sum()) for shard in stored) for count in COUNTS}
+    totals = {count: sum(int(shard.tallies[count].sum()) for shard in stored) for count in COUNTS}
 
     def left_out(count: str) -> LeftOut:
-        firsts = (shard.first(count) for shard in stored if shard.table.tallies[count].any())
+        firsts = (shard.first(count) for shard in stored if shard.tallies[count].any())
         return LeftOut(totals[count], next(firsts, ""))
 
     overlong, broken = left_out("overlong"), left_out("broken")

@@ -95,9 +95,8 @@ def _streams_exceed(files: Iterable[str], limit: float, tokenizer: ChatTokenizer
                 if sum(terms) > limit and len(terms) >= PROBES and _least(terms) > limit:
                     return True
                 # Each record is taken with a chance of one in `stride`, and stands for that many.
-                stride = int(
-                    np.clip(chats.MAX_TOKENS / STREAM_PROBES / max(counted / len(terms), 1), 1, LONGEST_STRIDE)
-                )
+                mean = max(counted / len(terms), 1)
+                stride = int(np.clip(chats.MAX_TOKENS / STREAM_PROBES / mean, 1, LONGEST_STRIDE))
                 gap = int(random.geometric(1 / stride))
     return False
 

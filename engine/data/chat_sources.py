@@ -10,11 +10,11 @@ from .boundaries import Boundaries, Reading
 from .chat_format_1 import Format1Tokenizer
 from .chat_prepared import PreparedConversations, StoredShard, census_of
 from .chat_size import check_size
-from .chat_table import Table, UsedChat
+from .chat_table import ChatTable, UsedChat
 from .chat_template import ChatTokenizer, named_template, settings_digest
 from .chats import Conversations, read_conversations
-from .checksums import CHECKSUMS
 from .indexed import IndexedShard
+from .listing import Listing
 from .prepared import RECORD, Prepared
 from .provenance import Provenance
 from .vocabulary import Vocabulary
@@ -61,15 +61,23 @@ class ChatSources:
         fault = tokenizer.unlearnable_end(self._vocabulary.model) if self._vocabulary.has_adapters else None
         return OpenedChats([chats], chats, chats.notes, fault, tokenizer.boundaries)
 
-    def stored(self, source: str, shards: Sequence[IndexedShard], records: dict[str, Prepared]) -> OpenedChats:
+    def stored(
+        self, source: str, shards: Sequence[IndexedShard], records: dict[str, Prepared], listing: Listing | None = None
+    ) -> OpenedChats:
         """`shards` includes the empty ones, whose tables count records too."""
         self._check_document_mask(source)
         seq_len = self._data.seq_len
         stored: list[StoredShard] = []
+        with_turns: list[UsedChat] = []
         for shard in shards:
-            table = _table_of(source, shard, records.get(shard.prefix), seq_len)
-            stored.append(StoredShard(shard, table, stored[-1] if stored else None))
-        with_turns = [shard.table.header.chat for shard in stored if shard.table.header.has_turns]
+            if not ((record := records.get(shard.prefix)) and record.conversations):
+                raise Refusal(
+                    f"{source} has prepared conversations beside {shard.path}, which is text or lacks its {RECORD}. "
+                    "Restore that file, or make each kind a source of its own."
+                )
+            table = ChatTable(shard, record.conversations, listing)
+            stored.append(StoredShard(shard, table, seq_len, stored[-1] if stored else None))
+            with_turns += [table.header.chat] * record.conversations.has_turns
         for used in with_turns:
             if used not in self._checked:
                 self._check_settings(source, used)
@@ -147,20 +155,6 @@ class ChatSources:
         tokenizer = ChatTokenizer(self._data.model_copy(update={"chat": chat}), self._tokenizer)
         tokenizer.template, tokenizer.has_turns = used.template, True
         return tokenizer
-
-
-def _table_of(source: str, shard: IndexedShard, record: Prepared | None, seq_len: int) -> Table:
-    if not (record and (stored := record.conversations)):
-        raise Refusal(
-            f"{source} has prepared conversations beside {shard.path}, which is text or lacks its {RECORD}. "
-            "Restore that file, or make each kind a source of its own."
-        )
-    if shard.size and not (shard.checksums and shard.checksums.total == stored.checksum):
-        raise Refusal(
-            f"{shard.path} does not have the checksums that `ithaca prepare` recorded, so its mask cannot be trusted. "
-            f"Copy it again with {shard.prefix}{CHECKSUMS}, or {AGAIN} with --overwrite."
-        )
-    return Table(shard.prefix, stored.header, seq_len)
 
 
 def _template_name(used: UsedChat) -> str:

@@ -6,7 +6,6 @@ lengths, and last a header in JSON. Checksums lead from `PREFIX.prepared.json` t
 
 from collections.abc import Iterator
 from enum import IntEnum
-from functools import cached_property, lru_cache
 from typing import IO, Any, Literal
 
 import numpy as np
@@ -14,8 +13,11 @@ import xxhash
 from pydantic import BaseModel, ValidationError
 
 from ...parallel_state.errors import Refusal
-from ..storage.locations import locate, read_range
-from .prepared import CONVERSATIONS, TableHeader
+from .checksums import CHECKSUMS
+from .indexed import IndexedShard
+from .listing import Listing
+from .prepared import CONVERSATIONS, StoredConversations, TableHeader
+from .stored_files import stored_file
 
 BLOCK_ROWS = 1024
 BLOCKS_READ_AT_ONCE = 128
@@ -55,10 +57,11 @@ class UsedChat(BaseModel, frozen=True):
 
 
 class InputPart(BaseModel):
-    """Names a file whose records, from byte `start`, went into this shard."""
+    """Names a file whose records that begin in bytes `[start, stop)` went into this shard."""
 
     path: str
     start: int
+    stop: int
     lines: int = 0
     """Counts the part's lines, if the next shard goes on in the same file."""
 
@@ -67,7 +70,6 @@ class Header(BaseModel):
     chat: UsedChat
     inputs: list[InputPart] = []
     rows: int = 0
-    has_turns: bool = False
     unwritten: dict[str, int] = {}
     """Maps what the template leaves out to the least `needs` of a record that has it."""
     faults: dict[int, str] = {}
@@ -126,56 +128,56 @@ def finish_table(file: IO[bytes], header: Header) -> TableHeader:
     return TableHeader(offset=offset, size=len(content), checksum=xxhash.xxh3_64_intdigest(content))
 
 
-class Table:
-    """Reads one shard's table, for one `data.seq_len`. All that is read must match its checksum."""
+class ChatTable:
+    """Reads a shard's table, on a disk or in a bucket. All that is read must match its checksum."""
 
-    def __init__(self, prefix: str, place: TableHeader, seq_len: int) -> None:
-        self.path, self.seq_len = prefix + CONVERSATIONS, seq_len
+    def __init__(self, shard: IndexedShard, stored: StoredConversations, listing: Listing | None = None) -> None:
+        self.path, place = shard.prefix + CONVERSATIONS, stored.header
+        if shard.size and not (shard.checksums and shard.checksums.total == stored.checksum):
+            raise Refusal(
+                f"{shard.path} does not have the checksums that `ithaca prepare` recorded, so its mask cannot be "
+                f"trusted. Copy it again with {shard.prefix}{CHECKSUMS}, or prepare it again with --overwrite."
+            )
+        if not (stamp := (listing or Listing()).stamp(self.path)):
+            raise self._damaged("is missing")
+        if stamp.size != place.end:
+            raise self._damaged(f"has {stamp.size:,} bytes, but `ithaca prepare` wrote {place.end:,}")
+        self._file = stored_file(self.path, stamp)
+        self._file.may_be_touched = True
         try:
             self.header = Header.model_validate_json(self._checked(place.offset, place.size, place.checksum))
         except ValidationError:
             raise Refusal(f"{self.path} is from a later Ithaca. Use that, or prepare the data again.") from None
 
-    @cached_property
-    def tallies(self) -> np.ndarray:
-        """Holds a `TALLY` for each block of rows."""
+    def tallies(self, seq_len: int) -> np.ndarray:
+        """Returns a `TALLY` for each block of rows."""
         stored, blocks = self.header.tallies, -(-self.header.rows // BLOCK_ROWS)
-        length = self.seq_len if self.seq_len in stored else next(iter(stored))
+        length = seq_len if seq_len in stored else next(iter(stored))
         offset = self.header.rows * ROW.itemsize + list(stored).index(length) * blocks * TALLY.itemsize
         known = np.frombuffer(self._checked(offset, blocks * TALLY.itemsize, stored[length]), TALLY)
-        return known if length == self.seq_len or not blocks else np.concatenate([*self._tallied_anew(known)])
+        return known if length == seq_len or not blocks else np.concatenate([*self._tallied_anew(known, seq_len)])
 
-    @lru_cache(1024)  # noqa: B019  The bound holds for all tables together, and they last as long as the run.
-    def block(self, number: int) -> np.ndarray:
-        return self._rows(number, self.tallies[number : number + 1])
-
-    def _tallied_anew(self, known: np.ndarray) -> Iterator[np.ndarray]:
-        for first in range(0, len(known), BLOCKS_READ_AT_ONCE):
-            some = known[first : first + BLOCKS_READ_AT_ONCE]
-            yield _tally(self._rows(first, some), self.seq_len, some)
-
-    def _rows(self, first_block: int, tallies: np.ndarray) -> np.ndarray:
+    def rows(self, first_block: int, tallies: np.ndarray) -> np.ndarray:
+        """Returns the rows of the blocks that have these tallies."""
         first = first_block * BLOCK_ROWS
-        count = min(len(tallies) * BLOCK_ROWS, self.header.rows - first)
-        rows = np.frombuffer(self._read(first * ROW.itemsize, count * ROW.itemsize), ROW)
+        end = min(first + len(tallies) * BLOCK_ROWS, self.header.rows)
+        rows = np.frombuffer(bytes(self._file.read(first * ROW.itemsize, end * ROW.itemsize)), ROW)
         if _block_checksums(rows) != tallies["checksum"].tolist():
             raise self._damaged("does not match its checksum")
         return rows
 
-    def _checked(self, offset: int, size: int, checksum: int) -> bytes:
-        if xxhash.xxh3_64_intdigest(content := self._read(offset, size)) != checksum:
-            raise self._damaged("does not match its checksum")
-        return content
+    def verify_whole(self) -> None:
+        for seq_len in *self.header.tallies, 0:  # A length that has no tallies takes reading every row.
+            self.tallies(seq_len)
 
-    def _read(self, offset: int, size: int) -> bytes:
-        try:
-            content = read_range(locate(self.path), offset, size) if size else b""
-        except FileNotFoundError:
-            raise self._damaged("is missing") from None
-        except OSError as error:
-            raise Refusal(f"Cannot read {self.path}: {error.strerror}. Check the file and its permissions.") from None
-        if len(content) < size:
-            raise self._damaged("is cut short")
+    def _tallied_anew(self, known: np.ndarray, seq_len: int) -> Iterator[np.ndarray]:
+        for first in range(0, len(known), BLOCKS_READ_AT_ONCE):
+            some = known[first : first + BLOCKS_READ_AT_ONCE]
+            yield _tally(self.rows(first, some), seq_len, some)
+
+    def _checked(self, offset: int, size: int, checksum: int) -> bytes:
+        if xxhash.xxh3_64_intdigest(content := bytes(self._file.read(offset, offset + size))) != checksum:
+            raise self._damaged("does not match its checksum")
         return content
 
     def _damaged(self, fault: str) -> Refusal:

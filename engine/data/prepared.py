@@ -39,6 +39,10 @@ class TableHeader(BaseModel, frozen=True):
     size: int = Field(ge=0, le=2**30)
     checksum: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
 
 class StoredConversations(BaseModel, frozen=True):
     header: TableHeader
@@ -46,6 +50,10 @@ class StoredConversations(BaseModel, frozen=True):
     """This is the total of `PREFIX.checksums`, which cover the mask."""
     settings: str
     """Digests the chat template and the options that go with it."""
+    learned: int
+    """Counts the tokens that are learned."""
+    has_turns: bool
+    """Tells whether any record went through the chat template."""
     has_completions: bool
     """Only plain prompts with completions have the BOS and EOS that `UsedTokenizer` names."""
 

@@ -1,1 +1,1 @@
-"""`ithaca prepare` turns text and records into Megatron's token files. Nothing here imports torch."""
+"""`ithaca prepare` turns text and conversations into Megatron's token files. Text needs no torch."""

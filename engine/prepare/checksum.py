@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
-from ..data.checksums import CHECKSUMS, compute_checksums
+from ..data.chat_table import ChatTable
+from ..data.checksums import CHECKSUMS, Checksums
 from ..data.files import find_files, prefixes_in
 from ..data.indexed import IndexedShard
+from ..data.prepared import read_record
 from .output import write_unless_there
 
 
@@ -27,7 +29,15 @@ def checksum(sources: list[str]) -> Iterator[str]:
     for shard in shards:
         if shard.checksums:
             shard.verify_whole()
+            _verify_table(shard)
             yield f"{shard.prefix}: matches its checksums"
         else:
-            write_unless_there(Path(shard.prefix + CHECKSUMS), compute_checksums(shard.prefix))
+            shard.check_with(Checksums.computed(shard.prefix, content := shard.compute_checksums()))
+            _verify_table(shard)
+            write_unless_there(Path(shard.prefix + CHECKSUMS), content)
             yield f"{shard.prefix}: wrote {shard.prefix}{CHECKSUMS}"
+
+
+def _verify_table(shard: IndexedShard) -> None:
+    if (record := read_record(shard.prefix)) and record.conversations:
+        ChatTable(shard, record.conversations).verify_whole()

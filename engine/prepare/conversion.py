@@ -2,8 +2,9 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import IO
 
@@ -18,42 +19,24 @@ from ..data.documents import Kinds, TextChunk, holds_records, plain_texts, recor
 from ..data.files import not_for_training
 from ..data.indexed import IndexedWriter
 from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_files, shard_name
-from ..data.streams import open_local, open_raw, unpacked
+from ..data.records import is_record_file
+from ..data.streams import open_local, unpacked
 from ..data.text import Passage, batches, cut, tokenise
 from ..data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_files, tokenizer_named
 from ..job.report import say
+from .conversations import ChatWriter, inputs_are_conversations
 from .hub_datasets import pinned_tokenizer
-from .inputs import Input, find_inputs, shard_of
-from .output import check_name, copy_name, finished, keep_copy, staged
-from .report import count, progress_bar, summary
+from .inputs import Input, InputReader, find_inputs, shard_of
+from .options import Options
+from .output import check_name, copy_name, finished, is_intact, keep_copy, staged
+from .report import count, progress_bar, skip_broken, summary
 from .workers import worker_pool
 
-SHOWN_FAULTS = 10
 WAYS_OUT = {  # The advice for a broken record is chosen by these words in its fault.
-    "'messages'": "Conversations need no preparing: name the file in data.train. Otherwise choose a --field",
+    "'messages'": "Give conversations by themselves, in a file named .jsonl, .json or .parquet, and without --field",
     "has no field": "Choose one with --field",
     "another encoding": "Save it as UTF-8",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """Holds the command's options. `tools/prepare.py` has their help."""
-
-    inputs: list[str]
-    tokenizer: str
-    output: str
-    field: str = "text"
-    separator: str | None = None
-    bos: bool | None = None
-    bos_token: str | None = None
-    eos: str | None = None
-    subset: str | None = None
-    split: str | None = None
-    shard: tuple[int, int] | None = None
-    workers: int | None = None
-    skip_broken: bool = False
-    overwrite: bool = False
 
 
 def prepare(options: Options) -> str:
@@ -64,30 +47,48 @@ def prepare(options: Options) -> str:
     shards_of = name if options.shard else None
     inputs = find_inputs(options.inputs, options.subset, options.split, shards_of)
     options = replace(options, tokenizer=pinned_tokenizer(options.tokenizer, shards_of))
-    _check_options(options, inputs)
+    if options.chat_template not in (None, "plain"):
+        options = replace(options, chat_template=pinned_tokenizer(options.chat_template, shards_of))
+    if are_chats := not options.field and inputs_are_conversations(inputs):
+        inputs = _chat_inputs(options, inputs)
+    else:
+        _check_text_options(options, inputs)
     tokenizer = tokenizer_named(options.tokenizer, "--tokenizer")
     files = {} if isinstance(tokenizer, ByteTokenizer) else tokenizer_files(options.tokenizer, "--tokenizer")
-    used = _used(tokenizer, _boundaries(tokenizer, options), copy_name(name, files))
+    boundaries = _chat_boundaries(tokenizer, options) if are_chats else _boundaries(tokenizer, options)
+    chats = ChatWriter(options, tokenizer, boundaries) if are_chats else None
+    used = _used(tokenizer, boundaries or Boundaries(None, 0), copy_name(name, files))
     mine = shard_of(inputs, index, shards)
-    settings = [used.digest, used.eos, used.bos, options.field, options.separator]
+    settings = [
+        used.digest,
+        used.eos,
+        used.bos,
+        chats.settings if chats else options.field or "text",
+        options.separator,
+    ]
     job = _digest([settings, [(os.path.basename(file.path), file.size) for file in inputs]])
     record = Prepared(tokenizer=used, job=job, stamp=_digest([file.changed for file in mine]))
 
     earlier = finished(prefix)
     is_forced = options.overwrite and not options.shard  # A Slurm array that is submitted again keeps its work.
-    if earlier and _is_same(earlier, record) and not is_forced and (options.skip_broken or not earlier.broken):
+    is_kept = earlier and _is_same(earlier, record) and not is_forced and (options.skip_broken or not earlier.broken)
+    if earlier and is_kept and (not options.overwrite or is_intact(prefix, earlier)):
         say(f"{prefix} is already finished, so it is skipped.")
         record = earlier
     else:
         if not options.overwrite:
+            _check_same_kind(name, chats)
             _check_same_boundaries(name, tokenizer, used)
         _check_free(prefix, earlier, options)
-        _write(prefix, mine, tokenizer, record, options)
+        if chats:
+            chats.write(prefix, mine, record)
+        else:
+            _write(prefix, mine, tokenizer, record, options)
     if record.tokenizer.folder == used.folder:
         keep_copy(name, files)
     if options.separator and 0 < sum(record.documents) <= len(mine):
         say(f"warning: --separator {options.separator!r} split no file. Check it, and its quotes in the shell.")
-    report = f"{summary(prefix, [record])}\nThe {describe(tokenizer, used.bos, used.eos)}."
+    report = "\n".join([summary(prefix, [record]), *_closing_lines(name, tokenizer, record, options)])
     if shards > 1:
         if not sum(record.documents):
             say(f"warning: shard {index} is empty. Only Parquet and uncompressed JSON Lines are split within a file.")
@@ -103,14 +104,47 @@ def _is_same(earlier: Prepared, new: Prepared) -> bool:
     return same_encoding and (earlier.job, earlier.stamp) == (new.job, new.stamp)
 
 
-def _check_options(options: Options, inputs: list[Input]) -> None:
+def _closing_lines(name: str, tokenizer: Tokenizer, record: Prepared, options: Options) -> Iterator[str]:
+    ends = describe(tokenizer, record.tokenizer.bos, record.tokenizer.eos)
+    if not (stored := record.conversations):
+        yield f"The {ends}."
+        return
+    if stored.has_completions:
+        yield f"Of plain prompts with completions, the {ends}."
+    elif (idle := options.for_boundaries()) and stored.has_turns:
+        say(f"warning: {idle[0]} changed nothing, since the chat template writes the special tokens.")
+    if (idle := options.for_templates()) and stored.has_completions and not stored.has_turns:
+        say(f"warning: {idle[0]} changed no token, since plain prompts with completions go through no template.")
+    keys = [f"data.train={name}", *["data.chat.broken=skip"] * bool(record.broken)]
+    keys += ["data.chat.reasoning=as_rendered"] * (options.chat_reasoning == "as_rendered")
+    yield f"Train on these conversations with {shlex.join(keys)}"
+
+
+def _chat_inputs(options: Options, inputs: list[Input]) -> list[Input]:
+    """Returns the files that training would read of these."""
+    if options.separator:
+        raise Refusal("--separator splits plain text files, but the inputs hold conversations. Drop it.")
+    if fault := _held_out(inputs):
+        raise Refusal(fault)
+    if others := [file.path for file in inputs if not is_record_file(file.path)]:
+        say(f"warning: left out {len(others):,} files that hold no records by their names (the first is {others[0]}).")
+    return [file for file in inputs if is_record_file(file.path)]
+
+
+def _held_out(inputs: list[Input]) -> str | None:
+    return not_for_training([file.path for file in inputs if file.opener is open_local])  # On the hub, --split chooses.
+
+
+def _check_text_options(options: Options, inputs: list[Input]) -> None:
+    if given := options.for_templates():
+        why = "--field names a text" if options.field else f"{inputs[0].path} holds none in .jsonl, .json or .parquet"
+        raise Refusal(f"{given[0]} is for conversations, but {why}. Drop one, or check the inputs.")
     kinds = Kinds.of((file.path, file.opener) for file in inputs)
     if options.separator and kinds.records and not (kinds.text or kinds.other_text):
         raise Refusal("--separator splits plain text files, but all inputs hold records. Drop it.")
-    if options.field != "text" and not kinds.records:
+    if options.field not in (None, "text") and not kinds.records:
         raise Refusal(f"--field is for records, but {inputs[0].path} is plain text by its name. Name it .jsonl.")
-    local = [file.path for file in inputs if file.opener is open_local]  # On the hub, --split has chosen.
-    if fault := not_for_training(local) or kinds.stray:
+    if fault := _held_out(inputs) or kinds.stray:
         raise Refusal(fault)
 
 
@@ -125,6 +159,16 @@ def _boundaries(tokenizer: Tokenizer, options: Options) -> Boundaries:
     return choose_boundaries(tokenizer, NONE, options.eos or AUTO, "--")._replace(bos=tokenizer.declared("bos"))
 
 
+def _chat_boundaries(tokenizer: Tokenizer, options: Options) -> Boundaries | None:
+    """Only plain prompts with completions need them, so a tokenizer that settles none is refused at the first such."""
+    try:
+        return _boundaries(tokenizer, options)
+    except Refusal:
+        if options.for_boundaries():
+            raise
+        return None
+
+
 def _used(tokenizer: Tokenizer, boundaries: Boundaries, folder: str | None) -> UsedTokenizer:
     bos, eos = boundaries
     size = max(tokenizer.size, eos + 1, (bos or 0) + 1)
@@ -132,10 +176,27 @@ def _used(tokenizer: Tokenizer, boundaries: Boundaries, folder: str | None) -> U
     return UsedTokenizer(name=tokenizer.name, size=size, eos=eos, bos=bos, folder=folder, **digests)
 
 
+def _first_prefix(name: str) -> str:
+    return next((file[:-4] for file in shard_files(name) if file.endswith(".idx")), name)
+
+
+def _check_same_kind(name: str, chats: ChatWriter | None) -> None:
+    """Training would refuse shards that differ in this, but only after all of them were prepared."""
+    other = finished(prefix := _first_prefix(name))
+    if not other or (other.conversations and other.conversations.settings) == (chats and chats.settings):
+        return
+    held, way_on = "text", "give --field"
+    if other.conversations:
+        held, way_on = "conversations" + " with other chat settings" * bool(chats), "give the options that it had"
+    raise Refusal(
+        f"{prefix}.bin exists, and holds {held}. To go on as it began, {way_on}. Otherwise replace all of it with "
+        "--overwrite, or change --output."
+    )
+
+
 def _check_same_boundaries(name: str, tokenizer: Tokenizer, used: UsedTokenizer) -> None:
     """Training would refuse shards that differ in BOS or EOS, but only after all of them were prepared."""
-    prefix = next((file[:-4] for file in shard_files(name) if file.endswith(".idx")), name)
-    other = finished(prefix)
+    other = finished(prefix := _first_prefix(name))
     if not other or other.tokenizer.digest != used.digest:
         return
     if (bos := other.tokenizer.bos, eos := other.tokenizer.eos) != (used.bos, used.eos):
@@ -167,7 +228,7 @@ def _write(prefix: str, inputs: list[Input], tokenizer: Tokenizer, record: Prepa
     with (
         staged(prefix) as (record_file, checksums_file, tokens_file, index_file),
         worker_pool(work, options.workers or len(os.sched_getaffinity(0))) as in_order,
-        progress_bar(sum(len(file.part) for file in inputs)) as show,
+        progress_bar(reader.total) as show,
     ):
         dtype = np.dtype(np.uint16 if used.size < 65500 else np.int32)  # Megatron chooses alike.
         writer = IndexedWriter(tokens_file, index_file, dtype)
@@ -186,25 +247,17 @@ def _write(prefix: str, inputs: list[Input], tokenizer: Tokenizer, record: Prepa
         record_file.write(record.model_dump_json().encode() + b"\n")
 
 
-class _Reader:
+class _Reader(InputReader):
     """Reads the inputs in order, and counts in `record` what it skips."""
 
     def __init__(self, inputs: list[Input], tokenizer: Tokenizer, record: Prepared, options: Options) -> None:
-        self._inputs, self._tokenizer, self._record, self._options = inputs, tokenizer, record, options
-        self._bytes_before, self._open = 0, None
+        super().__init__(inputs)
+        self._tokenizer, self._record, self._options = tokenizer, record, options
 
     def passages(self) -> Iterator[Passage]:
-        for file in self._inputs:
-            with open_raw(file.path, file.opener) as raw:
-                self._open = raw, file.part
+        for file in self.inputs:
+            with self.opened(file) as raw:
                 yield from cut(file.path, self._texts(file, raw), self._tokenizer)
-            self._bytes_before, self._open = self._bytes_before + len(file.part), None
-
-    def done(self) -> int:
-        if not self._open:
-            return self._bytes_before
-        raw, part = self._open
-        return self._bytes_before + min(max(raw.tell() - part.start, 0), len(part))
 
     def _texts(self, file: Input, raw: IO[bytes]) -> Iterator[TextChunk]:
         if not holds_records(file.path, raw):
@@ -212,7 +265,7 @@ class _Reader:
                 say(f"warning: {file.path} is read as plain text, but starts like JSON. For records, name it .jsonl.")
             yield from plain_texts(file.path, raw, file.part, self._options.separator)
             return
-        for text, last in record_texts(file.path, raw, file.part, self._options.field, self._on_broken):
+        for text, last in record_texts(file.path, raw, file.part, self._options.field or "text", self._on_broken):
             self._record.empty += not text
             yield text, last
 
@@ -220,6 +273,4 @@ class _Reader:
         if not self._options.skip_broken:
             way_out = next((advice for cause, advice in WAYS_OUT.items() if cause in fault), "Mend the record")
             raise Refusal(f"{fault}. {way_out}, or leave such records out with --skip-broken.")
-        self._record.broken += 1
-        if self._record.broken <= SHOWN_FAULTS:
-            say(f"skipped {fault}" + "\nFurther ones are only counted." * (self._record.broken == SHOWN_FAULTS))
+        skip_broken(self._record, lambda: fault)

@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import IO
 
@@ -11,7 +12,7 @@ from ...parallel_state.errors import Refusal
 from ..data.checksums import CHECKSUMS
 from ..data.documents import data_files
 from ..data.files import files_of
-from ..data.prepared import RECORD
+from ..data.prepared import CONVERSATIONS, RECORD
 from ..data.records import is_record_file
 from ..data.streams import open_local, open_raw, suffix_of
 from . import hub_datasets as hub
@@ -26,6 +27,27 @@ class Input:
     changed: int
     opener: Callable[[str], IO[bytes]]
     part: range
+
+
+class InputReader:
+    """Opens the inputs in turn, and knows how far they have been read."""
+
+    def __init__(self, inputs: list[Input]) -> None:
+        self.inputs, self.total = inputs, sum(len(file.part) for file in inputs)
+        self._bytes_before, self._open = 0, None
+
+    @contextmanager
+    def opened(self, file: Input) -> Iterator[IO[bytes]]:
+        with open_raw(file.path, file.opener) as raw:
+            self._open = raw, file.part
+            yield raw
+        self._bytes_before, self._open = self._bytes_before + len(file.part), None
+
+    def done(self) -> int:
+        if not self._open:
+            return self._bytes_before
+        raw, part = self._open
+        return self._bytes_before + min(max(raw.tell() - part.start, 0), len(part))
 
 
 def find_inputs(entries: list[str], subset: str | None, split: str | None, shards_of: str | None = None) -> list[Input]:
@@ -61,7 +83,9 @@ def _is_dataset(entry: str) -> bool:
 
 def _local_files(entry: str, matches: list[str]) -> list[str]:
     # The output may lie among the inputs.
-    files = [file for file in files_of(matches) if not file.endswith((".bin", ".idx", RECORD, CHECKSUMS))]
+    files = [
+        file for file in files_of(matches) if not file.endswith((".bin", ".idx", RECORD, CHECKSUMS, CONVERSATIONS))
+    ]
     if not files:
         raise Refusal(f"{entry} holds no files to tokenise. Name text, JSON Lines, JSON or Parquet files.")
     return data_files(files)

@@ -12,9 +12,10 @@ import xxhash
 
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
+from ..data.chat_table import ChatTable
 from ..data.checksums import CHECKSUMS
-from ..data.indexed import HEADER
-from ..data.prepared import RECORD, Prepared, read_record, shard_files
+from ..data.indexed import HEADER, IndexedShard
+from ..data.prepared import CONVERSATIONS, RECORD, Prepared, read_record, shard_files
 
 SUFFIXES = (RECORD, CHECKSUMS, ".bin", ".idx")
 
@@ -37,9 +38,26 @@ def finished(prefix: str) -> Prepared | None:
     """Returns the record, if the files are all there and as long as it says."""
     try:
         record, sizes = read_record(prefix), (os.path.getsize(f"{prefix}.bin"), os.path.getsize(f"{prefix}.idx"))
+        if (
+            record
+            and record.conversations
+            and os.path.getsize(prefix + CONVERSATIONS) != record.conversations.header.end
+        ):
+            return None
     except (OSError, Refusal):
         return None
     return record if record and sizes == (record.bin_bytes, HEADER.size + 20 * sum(record.documents) + 8) else None
+
+
+def is_intact(prefix: str, record: Prepared) -> bool:
+    """Reads finished files whole, and compares them with their checksums."""
+    try:
+        (shard := IndexedShard(prefix)).verify_whole()
+        if record.conversations:
+            ChatTable(shard, record.conversations).verify_whole()
+    except Refusal:
+        return False
+    return True
 
 
 def copy_name(name: str, files: dict[str, bytes]) -> str | None:
@@ -65,10 +83,10 @@ def write_unless_there(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def staged(prefix: str) -> Iterator[list[IO[bytes]]]:
-    """Yields a file for each of `SUFFIXES`. If the block succeeds they take their names; otherwise they go."""
+def staged(prefix: str, suffixes: tuple[str, ...] = SUFFIXES) -> Iterator[list[IO[bytes]]]:
+    """Yields a file for each suffix. If the block succeeds they take their names; otherwise they go."""
     folder = Path(prefix).parent
-    partials = [folder / f".{Path(prefix).name}{suffix}.partial" for suffix in SUFFIXES]
+    partials = [folder / f".{Path(prefix).name}{suffix}.partial" for suffix in suffixes]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = _claim(folder / f".{Path(prefix).name}.lock", prefix)
@@ -82,7 +100,8 @@ def staged(prefix: str) -> Iterator[list[IO[bytes]]]:
                 file.flush()
                 os.fsync(file.fileno())
         Path(f"{prefix}.idx").unlink(missing_ok=True)  # The old index must never describe the new tokens.
-        for partial, suffix in zip(partials, SUFFIXES, strict=True):
+        Path(prefix + CONVERSATIONS).unlink(missing_ok=True)
+        for partial, suffix in zip(partials, suffixes, strict=True):
             partial.replace(prefix + suffix)
     except OSError as error:
         raise Failure(f"Cannot write {prefix}.bin: {error.strerror}. Mend that, and run the command again.") from None

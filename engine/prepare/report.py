@@ -12,6 +12,7 @@ from ..data.prepared import Prepared
 from ..job.report import say
 
 LOG_EVERY_S = 60
+SHOWN_FAULTS = 10
 
 
 @contextmanager
@@ -39,6 +40,13 @@ def progress_bar(total: int) -> Iterator[Callable[[int, int], None]]:
         yield show
 
 
+def skip_broken(record: Prepared, fault: Callable[[], str]) -> None:
+    """Only the first faults are worked out, since a line's number may take reading the file up to it."""
+    record.broken += 1
+    if record.broken <= SHOWN_FAULTS:
+        say(f"skipped {fault()}" + "\nFurther ones are only counted." * (record.broken == SHOWN_FAULTS))
+
+
 def count(record: Prepared, lengths: np.ndarray) -> None:
     classes = np.frexp(lengths)[1] - 1
     record.documents = (np.bincount(classes, minlength=32) + record.documents).tolist()
@@ -58,6 +66,9 @@ def summary(name: str, records: list[Prepared]) -> str:
         for k in range(used[0], used[-1] + 1):
             lines.append(f"{2**k:>13,}{documents[k]:>16,}{tokens[k]:>20,}{tokens[k:].sum() / tokens.sum():>22.1%}")
     empty, broken = sum(record.empty for record in records), sum(record.broken for record in records)
+    chats = [record.conversations for record in records if record.conversations]
+    if chats and tokens.sum():
+        lines.append(f"Learned: {sum(stored.learned for stored in chats) / tokens.sum():.1%} of the tokens")
     if empty or broken:
-        lines.append(f"Skipped: {broken:,} broken records, {empty:,} empty texts")
+        lines.append(f"Skipped: {broken:,} broken records, {empty:,} {'without an answer' if chats else 'empty texts'}")
     return "\n".join(lines)

@@ -14,25 +14,28 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from ...parallel_state.errors import Failure
-from ..data.text import Passage, Tokens
 
 AHEAD = 4  # Each worker has this many batches queued, so that a long one does not leave the others idle.
 TRIM_EVERY = 32  # The heap is trimmed after this many batches.
 
-Work = Callable[[list[Passage]], Tokens]
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
 
-_work: Work  # Only workers set it.
+_work: Callable[[Any], Any]  # Only workers set it.
 _batches = itertools.count(1)  # It counts the batches that this process has handled.
 
 
 @contextmanager
-def worker_pool(work: Work, workers: int) -> Iterator[Callable[[Iterable[list[Passage]]], Iterator[Tokens]]]:
+def worker_pool(
+    work: Callable[[Batch], Result], workers: int
+) -> Iterator[Callable[[Iterable[Batch]], Iterator[Result]]]:
     """The workers are forked, so that they share the tokenizer's memory."""
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
 
-    def in_order(batches: Iterable[list[Passage]]) -> Iterator[Tokens]:
+    def in_order(batches: Iterable[Batch]) -> Iterator[Result]:
         pending = deque()
         for batch in batches:
             pending.append(pool.submit(_run, batch))
@@ -53,7 +56,7 @@ def worker_pool(work: Work, workers: int) -> Iterator[Callable[[Iterable[list[Pa
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(work: Work) -> None:
+def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -68,7 +71,7 @@ def _leave_with_parent() -> None:
         os._exit(1)
 
 
-def _run(batch: list[Passage]) -> Tokens:
+def _run(batch: object) -> Any:
     _trim_heap()
     return _work(batch)
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
-from ithaca.engine.data import open_for_evaluation, open_samples, open_validation, sources, write_indexed
+from ithaca.engine.data import chat_sources, open_for_evaluation, open_samples, open_validation, write_indexed
 from ithaca.engine.data.boundaries import FORMAT_1, choose_boundaries
 from ithaca.engine.data.chat_format_1 import Format1Tokenizer
 from ithaca.engine.data.chat_template import ChatTokenizer
@@ -164,8 +164,8 @@ def test_conversations_of_format_1_are_read_by_its_rules(ids, monkeypatch):
     write_records(
         "chats.jsonl", {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]}
     )
-    state, asked, read = format_1_position("chats.jsonl", bos="auto", eos="auto"), [], sources.read_conversations
-    monkeypatch.setattr(sources, "read_conversations", lambda *a: asked.append(type(a[-1])) or read(*a))
+    state, asked, read = format_1_position("chats.jsonl", bos="auto", eos="auto"), [], chat_sources.read_conversations
+    monkeypatch.setattr(chat_sources, "read_conversations", lambda *a: asked.append(type(a[-1])) or read(*a))
     assert opened(
         "chats.jsonl", opened("chats.jsonl", state, **SETTINGS).state(2), **SETTINGS
     ).sources.has_conversations

@@ -280,7 +280,7 @@ def test_a_broken_record_is_named_and_skipped_only_on_request(prepare, tokenizer
         ("a.jsonl --output=out/", "is a folder"),
         ("a.jsonl --output=out/c.bin", "without its ending"),
         ("pointer.txt", "git lfs pull"),
-        ("chat.jsonl", "name the file in data.train"),
+        ("chat.jsonl", "no conversation has anything to learn"),
         ("a.jsonl --output=a.jsonl/c", "Cannot write in a.jsonl"),
     ],
 )
