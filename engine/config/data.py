@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from ...models.settings import OpenSettings, Registry, Settings, register
+from ..storage.locations import in_bucket
 from .numbers import Length
 from .sets import with_sorted_sets
 
@@ -28,7 +29,7 @@ class Source(OpenSettings):
     type: str = FILES
     """`files`, or the name of a plugin's data source, which may have more keys."""
     path: str = ""
-    """A Megatron prefix, a file of text or conversations, a folder or a glob."""
+    """A Megatron prefix, a file of text or conversations, a folder or a glob. Token files may be in `s3://`."""
     weight: NonNegativeFloat | None = None
     """This source's share of the samples. Without weights, every token is equally likely."""
     min_tokens: Length | None = None
@@ -123,6 +124,9 @@ class DataConfig(Settings):
     chat: ChatConfig = Field(default_factory=ChatConfig)
     """For sources that hold conversations."""
     _inherited: frozenset[str] = frozenset()  # which of `bos` and `eos` were taken from the weights' record
+
+    def reads_a_bucket(self) -> bool:
+        return any(in_bucket(entry.data_name()) for entry in (*self.train, *self.valid))
 
     def is_explicit(self, key: str) -> bool:
         """Tells whether the user chose `bos` or `eos`."""

@@ -4,14 +4,16 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Literal
 
 import numpy as np
 
+from ..storage.locations import in_bucket
+from .background import concurrently, reading_threads
 from .boundaries import Reading
 from .integrity import Version
-from .shards import Found, LongDocuments, ShardSlice
+from .shards import Found, LongDocuments, Shard, ShardSlice
 from .vocabulary import Vocabulary
 
 Kind = Literal["tokens", "text", "conversations", "plugin"]
@@ -59,6 +61,8 @@ class Corpus:
         self.parts = [part for part in self.parts if part.size]
         self._starts = [0, *accumulate(part.size for part in self.parts)]
         self.size, self.documents = self._starts[-1], sum(part.documents for part in self.parts)
+        self.threads = reading_threads(in_bucket(self.source))
+        """This many of its parts are best read at once."""
 
     def find(self, start: int, stop: int) -> Iterator[Found]:
         index = bisect_right(self._starts, start) - 1
@@ -106,13 +110,18 @@ class Cut:
 
     def sample(self) -> Sample:
         tokens, learned = np.zeros(self.seq_len + 1, np.int64), np.zeros(self.seq_len + 1, bool)
-        lengths, filled = [], 0
+        lengths, reads, filled = [], [], 0
         for shard, _, _, _, starts, stops in self._found():
             lengths.append(stops - starts)
             gaps = starts[1:] != stops[:-1]  # Adjacent documents are read in one go.
             for start, stop in zip(starts[np.r_[True, gaps]].tolist(), stops[np.r_[gaps, True]].tolist(), strict=True):
-                place = slice(filled, filled := filled + stop - start)
-                tokens[place], learned[place] = shard.read(start, stop, self.corpus.vocabulary)
+                reads.append((shard, start, stop, slice(filled, filled := filled + stop - start)))
+
+        def fill(read: tuple[Shard, int, int, slice]) -> None:
+            shard, start, stop, place = read
+            tokens[place], learned[place] = shard.read(start, stop, self.corpus.vocabulary)
+
+        concurrently(fill, reads, self.corpus.threads)
         ends = np.cumsum(np.concatenate(lengths))
         return Sample(tokens, ends[ends <= self.seq_len], None if learned.all() else learned, self.corpus.source)
 
@@ -125,4 +134,5 @@ class Cut:
         return spans
 
     def _found(self) -> Iterator[Found]:
-        return (found for start, stop in self.pieces for found in self.corpus.find(start, stop))
+        corpus = self.corpus
+        return chain.from_iterable(concurrently(lambda piece: [*corpus.find(*piece)], self.pieces, corpus.threads))

@@ -105,8 +105,14 @@ class Walk:
 
     def _find_round_starts(self, epoch: int) -> list[int]:
         """Counts the windows taken before each round, and in the whole epoch."""
+        order = self.order
+        if order.unit_tokens % order.seq_len == 0:  # All units but the last then have equally many windows.
+            each = order.unit_tokens // order.seq_len
+            last = order.permutation(order.units, epoch).index(order.units - 1)
+            units = np.r_[np.arange(0, order.units, self._round_units), order.units]
+            return (units * each - (units > last) * (order.units * each - order.windows)).tolist()
         sizes = [np.zeros(1, np.int64)]
-        for first in range(0, -(-self.order.units // self._round_units), ROUNDS):  # Chunks keep the memory small.
+        for first in range(0, -(-order.units // self._round_units), ROUNDS):  # Chunks keep the memory small.
             counts, _ = self._windows_of_rounds(epoch, first, first + ROUNDS)
             sizes.append(np.add.reduceat(counts, np.arange(0, len(counts), self._round_units)))
         return np.cumsum(np.concatenate(sizes)).tolist()

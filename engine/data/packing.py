@@ -7,13 +7,17 @@ anchor: a group, counted over all epochs, and the position of its first sample. 
 
 import threading
 from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from ...parallel_state.errors import Refusal
+from .background import concurrently
 from .corpus import Corpus, Cut
+from .division import Division
 from .order import Order
 
 # A group has at least this many samples, for little padding, and this many units, for a good shuffle.
@@ -65,26 +69,40 @@ class Packed:
         return len(self.edges) - 1
 
 
+class GroupSize(NamedTuple):
+    samples: int
+    tokens: int
+
+
 class Packs:
     """Finds a source's packed samples by position. It is safe to call from any thread."""
 
-    def __init__(self, corpus: Corpus, order: Order, anchor: Anchor = (0, 0)) -> None:
-        self.corpus, self._order, self._near = corpus, order, anchor
+    def __init__(
+        self, corpus: Corpus, order: Order, anchor: Anchor = (0, 0), tick: Callable[[], None] = lambda: None
+    ) -> None:
+        self.corpus, self._order, self._near, self._tick = corpus, order, anchor, tick
         self.groups, self._lock = Groups(order), threading.Lock()
+        self.shared_sizes: dict[int, GroupSize] = {}
+        """Holds the sizes of groups that some rank has packed at start-up."""
         self._packed = lru_cache(min(2 + KEPT_TOKENS * self.groups.count // order.size, 16))(self._pack)
-        self._count = lru_cache(4096)(lambda group: len(self._packed(group)))
+        self.size_of = lru_cache(4096)(self._size_of)
 
     @cached_property
     def per_epoch(self) -> int:
         """Counts the samples in an epoch: exactly for a source of one group, and otherwise by scaling up the first."""
-        packed = self._packed(0)
-        if self.groups.count == 1 or not len(packed):
-            return len(packed) or max(self._order.windows, 1)
-        return max(1, round(len(packed) * self._order.size / np.diff(packed.pieces).sum()))
+        samples, tokens = self.size_of(0)
+        if self.groups.count == 1 or not samples:
+            return samples or max(self._order.windows, 1)
+        return max(1, round(samples * self._order.size / np.int64(tokens)))
+
+    def first_groups(self) -> list[int]:
+        """Lists the groups whose sizes every rank needs at a start: the first, and the one under way."""
+        return sorted({0, self._near[0] * (self.groups.count > 1)})
 
     def cut(self, position: int) -> Cut:
         group, first = self.anchor(position)
-        packed, index = self._packed(group * (self.groups.count > 1)), position - first
+        with self._lock:  # Otherwise each thread that reads a sample of the group would pack it.
+            packed, index = self._packed(group * (self.groups.count > 1)), position - first
         if self._order.shuffle:
             epoch, number = divmod(group, self.groups.count)
             index = self._order.permutation(len(packed), epoch, number)[index]
@@ -117,24 +135,44 @@ class Packs:
 
     def describe(self, position: int, share: float) -> list[str]:
         """Returns start-up lines. The epochs are estimated from the last anchor, so that nothing more is packed."""
-        (group, first), packed = self._near, self._packed(0)
+        (group, first), (samples, tokens) = self._near, self.size_of(0)
         epochs = group / self.groups.count + (position - first) / self.per_epoch
-        padding = 1 - np.diff(packed.pieces).sum() / max(len(packed) * (self._order.seq_len + 1), 1)
+        padding = 1 - tokens / max(samples * (self._order.seq_len + 1), 1)
         about = "about " * (self.groups.count > 1)
         line = f"{self.corpus.source}: packed into {about}{self.per_epoch:,} samples, with {padding:.1%} padding"
         return [*self.corpus.describe(share, epochs), line]
 
+    def _count(self, group: int) -> int:
+        return self.size_of(group).samples
+
+    def _size_of(self, group: int) -> GroupSize:
+        if group in self.shared_sizes:
+            return self.shared_sizes[group]
+        packed = self._packed(group)
+        self._tick()  # Passing over a long range of samples packs many groups.
+        return GroupSize(len(packed), int(np.diff(packed.pieces).sum()))
+
     def _pack(self, group: int) -> Packed:
-        seq_len = self._order.seq_len
-        pieces = np.concatenate(
-            [_pieces(self.corpus.bounds(*span), *span, seq_len) for span in self.groups.ranges(group)]
-        )
+        corpus, seq_len = self.corpus, self._order.seq_len
+
+        def pieces_in(span: tuple[int, int]) -> np.ndarray:
+            return _pieces(corpus.bounds(*span), *span, seq_len)
+
+        pieces = np.concatenate(concurrently(pieces_in, self.groups.ranges(group), corpus.threads))
         bins = best_fit(np.diff(pieces)[:, 0], seq_len + 1)
         # Samples, and the pieces inside each, come in the order of the source.
         _, firsts, members = np.unique(bins, return_index=True, return_inverse=True)
         leaders = firsts[members]
         edges = np.r_[0, np.cumsum(np.unique(leaders, return_counts=True)[1])]
         return Packed(pieces[np.argsort(leaders, kind="stable")], edges)
+
+
+def share_sizes(wanted: Sequence[tuple[Packs, Iterable[int]]], division: Division) -> None:
+    """One rank packs each of these groups, and all learn its size. All ranks call it together."""
+    groups = [(packs, group) for packs, numbers in wanted for group in numbers]
+    sizes = division.map(lambda each: each[0].size_of(each[1])[:], groups, threads=1)  # Packing holds the GIL.
+    for (packs, group), size in zip(groups, sizes, strict=True):
+        packs.shared_sizes[group] = GroupSize(*size)
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -24,6 +24,12 @@ class Permutation:
             pass
         return index
 
+    def index(self, value: int) -> int:
+        """Returns the index at which this value stands."""
+        while (value := self._decrypt(value)) >= self._size:
+            pass
+        return value
+
     def between(self, start: int, stop: int) -> np.ndarray:
         values = self._encrypt(np.arange(start, min(stop, self._size), dtype=np.uint64))
         outside = np.flatnonzero(values >= self._size)
@@ -38,8 +44,20 @@ class Permutation:
         high_bits = self._bits - low_bits
         high, low = value >> low_bits, value & (2**low_bits - 1)
         for key in self._keys:
-            mixed = (low ^ key) * 0x9E3779B97F4A7C15 & MASK
-            mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 & MASK
-            high, low = low, high ^ mixed >> (64 - high_bits)
+            high, low = low, high ^ _mixed(low, key, high_bits)
             high_bits, low_bits = low_bits, high_bits
         return high << low_bits | low
+
+    def _decrypt(self, value: int) -> int:
+        low_bits = self._bits // 2
+        high_bits = self._bits - low_bits
+        high, low = value >> low_bits, value & (2**low_bits - 1)
+        for key in reversed(self._keys):
+            high_bits, low_bits = low_bits, high_bits
+            high, low = low ^ _mixed(high, key, high_bits), high
+        return high << low_bits | low
+
+
+def _mixed(half: Any, key: int, bits: int) -> Any:
+    mixed = (half ^ key) * 0x9E3779B97F4A7C15 & MASK
+    return ((mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 & MASK) >> (64 - bits)

@@ -14,6 +14,7 @@ from ...parallel_state.errors import Refusal
 from ..storage.bucket_path import BucketPath
 from ..storage.locations import in_bucket
 from ..storage.page_cache import PageCache
+from .background import concurrently
 from .listing import Stamp, refusing
 
 BLOCK = 2**16  # A checksum covers this many bytes.
@@ -172,5 +173,5 @@ def entries(table: Table, numbers: np.ndarray) -> np.ndarray:
         return table[numbers]
     distinct, places = np.unique(numbers, return_inverse=True)
     clusters = np.split(distinct, np.flatnonzero(np.diff(distinct) > PAGE // 8) + 1)
-    found = [table[int(each[0]) : int(each[-1]) + 1][each - each[0]] for each in clusters]
+    found = concurrently(lambda each: table[int(each[0]) : int(each[-1]) + 1][each - each[0]], clusters)
     return np.concatenate(found)[places].reshape(np.shape(numbers))

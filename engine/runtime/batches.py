@@ -14,6 +14,7 @@ from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import ProcessGroupManager
 from ..config.schema import Config
 from ..data import Sample
+from ..data.background import concurrently, reading_threads
 from ..plan.fit import BatchShape
 from ..plan.flops import token_flops
 from ..plan.spreading import PADDING_TOKENS, balances, placement_costs
@@ -44,6 +45,7 @@ class Batcher:
         self._source_numbers = {name: number for number, name in enumerate(self.source_names)}
         self._routes = bool(experts_in(self._spec))
         self._costs, self._balances = placement_costs(config), balances(config)
+        self._threads = reading_threads(config.data.reads_a_bucket())
 
     def __call__(self, samples: SampleSource, first: int, count: int | None = None) -> StepBatch:
         """Builds the step whose samples start at index `first`. It may have fewer than `train.global_batch`."""
@@ -52,8 +54,9 @@ class Batcher:
         own = self.deal(samples, step)[groups.index("replicas", "dp")]
         indices = [own[i * rows : (i + 1) * rows] for i in range(self.shape.micro_batches)]
         micro_batches, lengths = [], []
+        read = dict(zip(own, concurrently(samples.__getitem__, own, self._threads), strict=True))
         for in_rows in indices:
-            own_samples = [samples[i] for i in in_rows]
+            own_samples = [read.pop(i) for i in in_rows]
             tokens, targets, cu_seqlens, attended = self._stream(own_samples)
             length, real = self._data.seq_len, [*map(sum, attended), *[0] * (rows - len(attended))]
             spans = [range(row * length, row * length + count) for row, count in enumerate(real)]
@@ -75,7 +78,7 @@ class Batcher:
         if not (self._balances and 1 < ranks < len(step)):
             return [list(part) for part in even_parts(step, ranks)]
         lengths = getattr(samples, "lengths", lambda i: self._documents(samples[i]))
-        costs = {i: self._cost(lengths(i)) for i in step}
+        costs = dict(zip(step, map(self._cost, concurrently(lengths, step, self._threads)), strict=True))
         dealt: list[list[int]] = [[] for _ in range(ranks)]
         loads = [(0, rank) for rank in range(ranks)]
         for i in sorted(step, key=lambda i: -costs[i]):

@@ -88,3 +88,16 @@ def test_unweighted_sources_end_their_epochs_together(sizes, epoch):
     for turns, counts in check_blend(mixer, epoch * sum(sizes), sum(sizes)):
         assert all(abs(c * sum(sizes) - turns * s) <= 2 * sum(sizes) for c, s in zip(counts, sizes, strict=True))
     assert counts == [(epoch + 1) * size for size in sizes]
+
+
+@pytest.mark.parametrize("size", [2**21, 2**21 + 1, 3_000_017, 2**27 - 5])
+@pytest.mark.parametrize("seq_len", [1, 16, 64])
+def test_rounds_of_equal_units_start_where_counting_every_unit_says(size, seq_len):
+    walk = Walk(order := Order(size, seq_len, True, 3, 0))
+    for epoch in range(3):
+        units = order.permutation(order.units, epoch).between(0, order.units)
+        heads = [np.minimum(edge * order.unit_tokens // seq_len, order.windows) for edge in (units, units + 1)]
+        before, each = np.r_[0, np.cumsum(heads[1] - heads[0])], -(-order.units // 32)
+        for first in range(0, order.units + each, each):
+            taken = walk.beyond(epoch, first * order.unit_tokens) - epoch * order.windows
+            assert taken == before[min(first, order.units)]
