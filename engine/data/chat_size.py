@@ -13,7 +13,8 @@ from .chat_template import ChatTokenizer
 from .records import Broken, Place, holds_lines, is_record_file, scan
 from .streams import open_raw
 
-PROBES, PROBE_BYTES, PROBE_ROWS = 64, 2**14, 8
+PROBES = 64, 256, 1024  # The next number of places is tried only if the last leaves a doubt.
+PROBE_BYTES, PROBE_ROWS = 2**14, 8
 # A source is sampled only if its files have a byte for this many of the tokens that it may have.
 MOST_TOKENS_A_BYTE = 16
 # A source that fits must never be refused, so only this share of an estimate counts, less this many standard errors.
@@ -27,14 +28,18 @@ def check_size(source: str, files: list[str], tokenizer: ChatTokenizer) -> None:
     if sum(sizes.values()) * MOST_TOKENS_A_BYTE < chats.MAX_TOKENS:
         return
     seekable = {file: size for file, size in sizes.items() if size and _has_random_access(file)}
-    least = _least(_probed(seekable, tokenizer)) / PROBES * sum(seekable.values())
+    least = 0.0
+    for probes in PROBES:
+        terms = [density * sum(seekable.values()) / probes for density in _probed(seekable, probes, tokenizer)]
+        if not (least := _least(terms)) <= chats.MAX_TOKENS < TRUSTED_SHARE * sum(terms):
+            break
     if least > chats.MAX_TOKENS or _streams_exceed(sizes.keys() - seekable, chats.MAX_TOKENS - least, tokenizer):
         raise chats.too_many(source, tokenizer)
 
 
 def _least(terms: list[float]) -> float:
-    """Returns a lower bound for the expected sum of these random terms."""
-    error = float(np.std(terms)) * len(terms) ** 0.5 if terms else 0
+    """Returns a lower bound for the expected sum of these random terms, of which neighbours are most alike."""
+    error = float(np.sum(np.diff(terms) ** 2.0) / 2) ** 0.5
     return max(min(TRUSTED_SHARE * sum(terms), sum(terms) - STANDARD_ERRORS * error), 0)
 
 
@@ -43,10 +48,10 @@ def _has_random_access(file: str) -> bool:
         return raw.read(4) == b"PAR1" or holds_lines(file, raw)
 
 
-def _probed(sizes: dict[str, int], tokenizer: ChatTokenizer) -> list[float]:
+def _probed(sizes: dict[str, int], probes: int, tokenizer: ChatTokenizer) -> list[float]:
     """Returns the tokens a stored byte at places that are spread over the files. All ranks choose the same."""
     files, ends, densities = list(sizes), np.cumsum([0, *sizes.values()]), []
-    places = (np.arange(PROBES) + np.random.default_rng(0).random(PROBES)) / PROBES * ends[-1]
+    places = (np.arange(probes) + np.random.default_rng(0).random(probes)) / probes * ends[-1]
     for index, inside in groupby(places if files else [], lambda place: np.searchsorted(ends, place, "right") - 1):
         file, offsets = files[index], [int(place - ends[index]) for place in inside]
         with open_raw(file) as raw:
@@ -92,7 +97,7 @@ def _streams_exceed(files: Iterable[str], limit: float, tokenizer: ChatTokenizer
                     continue
                 counted += (tokens := _tokens(place, record, tokenizer))
                 terms.append(stride * tokens)
-                if sum(terms) > limit and len(terms) >= PROBES and _least(terms) > limit:
+                if sum(terms) > limit and len(terms) >= PROBES[0] and _least(terms) > limit:
                     return True
                 # Each record is taken with a chance of one in `stride`, and stands for that many.
                 mean = max(counted / len(terms), 1)

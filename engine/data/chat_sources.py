@@ -29,8 +29,6 @@ class OpenedChats(NamedTuple):
     notes: list[str]
     unlearnable_end: str | None
     boundaries: Boundaries | None = None
-    used: UsedChat | None = None
-    """Says how they were prepared, unless they are raw."""
 
 
 class _Rendering(NamedTuple):
@@ -49,7 +47,7 @@ class ChatSources:
         self._first: _Rendering | None = None
         self._checked: list[UsedChat] = []
         self.prepared: UsedChat | None = None
-        """Says how the run's prepared conversations went through the template, if any did."""
+        """Holds the chat template that the run's prepared conversations bring, if they bring one."""
 
     def raw(self, source: str, files: list[str], reading: Reading) -> OpenedChats:
         self._check_document_mask(source)
@@ -68,7 +66,7 @@ class ChatSources:
         self._check_document_mask(source)
         seq_len = self._data.seq_len
         stored: list[StoredShard] = []
-        with_turns: list[UsedChat] = []
+        with_template: list[UsedChat] = []
         for shard in shards:
             if not ((record := records.get(shard.prefix)) and record.conversations):
                 raise Refusal(
@@ -77,21 +75,24 @@ class ChatSources:
                 )
             table = ChatTable(shard, record.conversations, listing)
             stored.append(StoredShard(shard, table, seq_len, stored[-1] if stored else None))
-            with_turns += [table.header.chat] * record.conversations.has_turns
-        for used in with_turns:
+            used = table.header.chat
+            # Prompts with completions go through no template, but one that was chosen for them goes to the export.
+            if record.conversations.has_turns or (used.template and (used.named or used.variables)):
+                with_template.append(used)
+        for used in with_template:
             if used not in self._checked:
                 self._check_settings(source, used)
                 self._check_special_tokens(source, used)
                 self._check_alike(_Rendering(source, used.template, used.variables))
                 self._checked.append(used)
         notes, fault = census_of(source, stored, self._data.chat, seq_len).notes(source, seq_len), None
-        if with_turns:
-            self.prepared = used = with_turns[0]
+        if with_template:
+            self.prepared = used = with_template[0]
             notes.append(f"{source}: it was prepared with {_template_name(used)}{_with_variables(used.variables)}")
             if self._vocabulary.has_adapters and not used.named and (tokenizer := self._tokenizer_with(used)):
                 fault = tokenizer.unlearnable_end(self._vocabulary.model)
         parts = [part for part in (PreparedConversations([shard]) for shard in stored) if part.size]
-        return OpenedChats(parts, PreparedConversations(stored), notes, fault, used=stored[0].table.header.chat)
+        return OpenedChats(parts, PreparedConversations(stored), notes, fault)
 
     def _check_document_mask(self, source: str) -> None:
         if not self._data.document_mask:

@@ -15,7 +15,6 @@ from ..config.data import DataConfig, Source
 from ..config.schema import Config, TokenizerSource
 from .boundaries import Boundaries, Reading, describe
 from .chat_sources import ChatSources, OpenedChats
-from .chat_table import UsedChat
 from .chats import holds_conversations
 from .checksums import CHECKSUMS
 from .corpus import Corpus, Kind
@@ -26,7 +25,7 @@ from .integrity import StartUpReader, Version
 from .megatron_order import split_points
 from .plugin import DataSource, Encode, PluginShard
 from .position import Position
-from .prepared import RECORD, Prepared, UsedTokenizer, checked_records
+from .prepared import CONVERSATIONS, RECORD, Prepared, UsedTokenizer, checked_records
 from .provenance import Ends, Provenance
 from .shards import LongDocuments, MemoryShard, Shard, ShardSlice, held_out_from
 from .streams import open_local
@@ -56,7 +55,6 @@ class Content:
     ends: Sequence[Ends | Boundaries | None]
     records: dict[str, Prepared] = field(default_factory=dict)
     version: Version | None = None
-    chat: UsedChat | None = None
 
 
 class Sources:
@@ -90,11 +88,6 @@ class Sources:
     @property
     def has_conversations_of_format_1(self) -> bool:
         return any(content.kind == "conversations" and content.reading.format_1 for content in self._used.values())
-
-    @property
-    def prepared_chats(self) -> list[UsedChat]:
-        """Says how each source of prepared conversations that is trained on was made."""
-        return [content.chat for content in self._used.values() if content.chat]
 
     @property
     def document_ends(self) -> list[Ends]:
@@ -251,16 +244,17 @@ class Sources:
     def _open_indexed(self, path: str, files: list[str], reading: Reading) -> Content:
         prefixes = prefixes_in(files)
         records = checked_records(path, prefixes)
+        unused = [file for file in files if not file.endswith((*INDEXED, RECORD, CHECKSUMS, CONVERSATIONS))]
+        ignored = [f"{path}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}"] if unused else []
         if any(record.conversations for record in records.values()):
-            return self._open_chats(path, [*map(IndexedShard, prefixes)], records, reading)
+            content = self._open_chats(path, [*map(IndexedShard, prefixes)], records, reading)
+            return replace(content, notes=content.notes + ignored)
         shards = [shard for shard in map(IndexedShard, prefixes) if shard.size]
         uncovered = self._reader.cover(path, shards)
         ends, notes = self._provenance.check(path, shards, records, self._vocabulary)
-        if unused := [file for file in files if not file.endswith((*INDEXED, RECORD, CHECKSUMS))]:
-            notes.append(f"{path}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}")
         version = Version.of(shards) if sum(shard.size for shard in shards) > WHOLE_TOKENS else None
         fingerprint = _fingerprint(shards, self._vocabulary)
-        return Content("tokens", shards, fingerprint, reading, notes + uncovered, ends, records, version)
+        return Content("tokens", shards, fingerprint, reading, notes + ignored + uncovered, ends, records, version)
 
     def _read_texts(self, path: str, files: list[str], reading: Reading) -> Content:
         tokenizer, format_1 = self._provenance.tokenizer(), reading.format_1
@@ -286,7 +280,7 @@ class Sources:
         notes += [] if ends else self._boundary_notes(path, None, "the chat template")
         content = self._chat_content(chats, reading.model_copy(update={"format_1": False}), notes, ends)
         version = Version.of(filled) if chats.whole.size > WHOLE_TOKENS else None
-        return replace(content, records=records, version=version, chat=chats.used)
+        return replace(content, records=records, version=version)
 
     def _chat_content(
         self, chats: OpenedChats, reading: Reading, notes: list[str], ends: Sequence[Ends | Boundaries | None]

@@ -118,14 +118,12 @@ def _extended(record: ModelRecord, config: Config, samples: Samples) -> ModelRec
 
 
 def _chat_format(config: Config, sources: Sources) -> ChatFormat | None:
-    """Prepared conversations bring their template. Prompts with completions bring one only if the run has none."""
-    format_1, used = sources.has_conversations_of_format_1, sources.chats.prepared
-    if not used and (not sources.prepared_chats or (config.tokenizer and reachable(*config.tokenizer))):
-        return ChatFormat.of(config.data, config.tokenizer, format_1)
-    if (used := used or sources.prepared_chats[0]).template is None:
-        return None
-    variables = {name: value for name, value in used.variables.items() if name in str(used.template)}
-    return ChatFormat(template=used.template, variables=variables, end_of_turn=used.end_of_turn, format_1=format_1)
+    format_1 = sources.has_conversations_of_format_1
+    if (used := sources.chats.prepared) and used.template:
+        variables = {name: value for name, value in used.variables.items() if name in str(used.template)}
+        return ChatFormat(template=used.template, variables=variables, end_of_turn=used.end_of_turn, format_1=format_1)
+    found = (source for source in (config.tokenizer, sources.prepared_tokenizer()) if source and reachable(*source))
+    return ChatFormat.of(config.data, source, format_1) if (source := next(found, None)) else None
 
 
 def stored_record(checkpoint: Checkpoint, named: str | None = None) -> ModelRecord:

@@ -9,11 +9,13 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from ithaca.engine.prepare import hub_datasets as hub
+from tests.engine.data.helpers import opened
 from tests.engine.data.test_records import as_parquet
 
 from .conftest import TEXTS, jsonl
@@ -28,6 +30,7 @@ configs:
   data_files: el/*
 ---
 """
+CHATS = "".join(json.dumps({"instruction": "?", "output": "!" * n}) + "\n" for n in range(1, 9)).encode()
 REPOSITORIES = {
     "org/web": {
         "README.md": CARD.encode(),
@@ -37,6 +40,7 @@ REPOSITORIES = {
         "el/0.parquet": as_parquet([{"text": text} for text in TEXTS[70:80]]),
     },
     "org/bare": {"train.jsonl.gz": gzip.compress(jsonl(TEXTS[:9])), "test.jsonl.gz": gzip.compress(jsonl(TEXTS[9:]))},
+    "org/chat": {"train.jsonl": CHATS},
     "org/flaky": {"train.jsonl": jsonl(TEXTS)},
 }
 CLIENT = """
@@ -138,6 +142,19 @@ def test_data_sets_by_name(tokenizer, environment):
     assert written("en-00000-of-00002", "en-00001-of-00002", "test") == expected(tokenizer, TEXTS[:70])
     assert written("bare") == expected(tokenizer, TEXTS[:9])
     assert not any(name.startswith(("x", ".x")) for name in os.listdir())
+
+
+@pytest.mark.slow
+def test_conversations_by_name(tokenizer, environment):
+    runs = [f"org/chat --tokenizer=bytes --output=chat --shard={index}/2" for index in range(2)]
+    log = subprocess.run(
+        [sys.executable, "-c", CLIENT, json.dumps(runs)], env=environment, capture_output=True, text=True
+    )
+    assert log.stdout.count("exit=0") == 2 and "reached for" not in log.stdout, log.stderr
+    Path("chat.jsonl").write_bytes(CHATS)
+    raw, made = (opened(source, tokenizer="bytes", seq_len=512) for source in ("chat.jsonl", "chat"))
+    assert made[0].tokens.tolist() == raw[0].tokens.tolist() and made[0].learned.tolist() == raw[0].learned.tolist()
+    assert [span.document for span in made.documents(0)] == [*range(1, 9)]
 
 
 def test_a_commit_between_two_shards_changes_nothing(monkeypatch, tmp_path):
