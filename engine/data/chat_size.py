@@ -1,8 +1,10 @@
 """Refuses raw conversations that are too many to hold, from a sample of them and before all are tokenised."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from functools import partial
+from itertools import groupby, islice
 from typing import IO, Any
 
 import numpy as np
@@ -10,8 +12,8 @@ import numpy as np
 from . import chats
 from .chat_formats import BadRecord
 from .chat_template import ChatTokenizer
-from .records import Broken, Place, holds_lines, is_record_file, scan
-from .streams import open_raw
+from .records import MAX_RECORD_CHARACTERS, Broken, Place, Scan, holds_lines, is_record_file, scan
+from .streams import open_raw, peek, unpacked
 
 PROBES = 64, 256, 1024  # The next number of places is tried only if the last leaves a doubt.
 PROBE_BYTES, PROBE_ROWS = 2**14, 8
@@ -89,21 +91,29 @@ def _parquet_estimates(path: str, raw: IO[bytes], shares: list[float], tokenizer
 
 def _streams_exceed(files: Iterable[str], limit: float, tokenizer: ChatTokenizer) -> bool:
     """Reads compressed files and arrays, whose start says nothing of the rest, but tokenises only a few records."""
-    terms, counted, random, gap, stride = [], 0, np.random.default_rng(0), 0, 1
+    terms, counted, random, stride = [], 0, np.random.default_rng(0), 1
     for file in sorted(files):
         with open_raw(file) as raw:
-            for place, record in scan(file, raw):
-                if (gap := gap - 1) > 0:
-                    continue
-                counted += (tokens := _tokens(place, record, tokenizer))
+            items = _unparsed(file, raw)
+            # Each record is taken with a chance of one in `stride`, and stands for that many.
+            while item := next(islice(items, random.geometric(1 / stride) - 1, None), None):
+                found = scan(file, io.BytesIO(item)) if isinstance(item, bytes) else [item]
+                counted += (tokens := sum(_tokens(place, record, tokenizer) for place, record in found))
                 terms.append(stride * tokens)
                 if sum(terms) > limit and len(terms) >= PROBES[0] and _least(terms) > limit:
                     return True
-                # Each record is taken with a chance of one in `stride`, and stands for that many.
                 mean = max(counted / len(terms), 1)
                 stride = int(np.clip(chats.MAX_TOKENS / STREAM_PROBES / mean, 1, LONGEST_STRIDE))
-                gap = int(random.geometric(1 / stride))
     return False
+
+
+def _unparsed(file: str, raw: IO[bytes]) -> Iterator[bytes] | Scan:
+    """Yields the lines of JSON Lines as they are, which is several times faster, and the records of any other file."""
+    encoding, head = peek(raw)
+    if encoding == "utf-8" and head.startswith('{"'):
+        lines = iter(partial(unpacked(raw).readline, MAX_RECORD_CHARACTERS), b"")
+        return (line if line.startswith(b'{"') else b" " for line in lines)  # Any other line counts as empty.
+    return scan(file, raw)
 
 
 def _tokens(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTokenizer) -> int:
