@@ -137,17 +137,12 @@ def beside_published() -> None:
         longest = search(config, cluster_for(config, ranks, "h100")).longest
         print(f"Llama 8B, longest context on {ranks}: {longest and (longest.config.data.seq_len, str(longest.layout))}")
     llama2 = "model.vocab_size=32000 model.intermediate_size=11008 model.num_key_value_heads=32"
-    llama405 = (
-        "model.hidden_size=16384 model.intermediate_size=53248 model.num_hidden_layers=126 "
-        "model.num_attention_heads=128"
-    )
     for label, overrides, ranks in [
         ("Llama 8B, 8K, not compiled", "data.seq_len=8K train.global_batch=16 train.compile=false", 8),
         ("Llama 8B, 8K", "data.seq_len=8K train.global_batch=16", 8),
         ("Llama 8B, 8K, 128 a step", "data.seq_len=8K train.global_batch=128", 8),
         *((f"Llama 8B, {n}", f"data.seq_len={n} train.global_batch=1", 8) for n in ("32K", "64K", "128K")),
         ("Llama 2 7B, 128K", f"{llama2} data.seq_len=128K train.global_batch=32", 128),
-        ("Llama 405B, 128K", f"{llama405} data.seq_len=128K train.global_batch=128", 16384),
     ]:
         config = load_config("llama3.1-8b", overrides.split())
         plan = search(config, cluster_for(config, ranks, "h100")).winner

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ...parallel_state.errors import Refusal
 from ..config import start_checks
@@ -11,11 +12,37 @@ from ..config.schema import Config
 from ..config.stored import newest_first
 from ..data.megatron_order import check_megatron_order
 from ..data.samples import _check_entries as check_entries
-from .preflight import check_packages, paths_of
+from ..plan.estimate import Plan
+from . import preflight
 from .script import Request, render
 
 
-def check_start(config: Config, ranks: int) -> None:
+def check_job(config: Config, ranks: int) -> None:
+    """Makes the checks that hold for every layout."""
+    preflight.check_own_gpus(config)
+    _check_start(config, ranks)
+    _check_script(config)
+
+
+def check_plan(plan: Plan) -> None:
+    """Makes the checks that `submit --force` passes over."""
+    preflight.check_memory(plan)
+    preflight.check_time_to_save(plan)
+
+
+def verdict(plan: Plan, opened_inputs: bool = False) -> dict[str, Any]:
+    """Returns, for a plan's JSON, the message with which `submit` would refuse it, and what was not checked."""
+    nodes = "the nodes' GPUs and memory" if plan.config.slurm.hardware == "auto" else "the nodes' memory"
+    inputs = [] if opened_inputs else _unopened_inputs(plan.config)
+    found: dict[str, Any] = {"refusal": None, "not_checked": [*inputs, nodes]}
+    try:
+        check_plan(plan)
+    except Refusal as error:
+        found["refusal"] = str(error)
+    return found
+
+
+def _check_start(config: Config, ranks: int) -> None:
     """Makes the checks of a start that follow from the config. What `submit` finds by opening files comes on top."""
     data = config.data
     start_checks.check_init_lies_outside(config.model, config.run.dir)
@@ -30,7 +57,7 @@ def check_start(config: Config, ranks: int) -> None:
     start_checks.check_validation_has_no_weights(data)
 
 
-def check_script(config: Config) -> None:
+def _check_script(config: Config) -> None:
     """Renders the batch script, which refuses what Slurm or a container could not be told."""
     run_dir, slurm = Path(os.path.abspath(config.run.dir)), config.slurm
     environment = Environment({}, None) if _lacks_environment_file(config) else Environment.of(slurm, config.run.dir)
@@ -41,14 +68,14 @@ def check_script(config: Config) -> None:
         gpus=True,
         after=None,
         offline=False,
-        paths=paths_of(config),
+        paths=preflight.paths_of(config),
         pins=[],
         plugins=[],
     )
     render(request, slurm, environment)
 
 
-def not_checked(config: Config) -> list[str]:
+def _unopened_inputs(config: Config) -> list[str]:
     """Lists what `submit` also checks, on the machine from which the job is submitted."""
     model, slurm = config.model, config.slurm
     found = {
@@ -57,7 +84,6 @@ def not_checked(config: Config) -> list[str]:
         "what run.dir holds": True,
         f"slurm.environment_file={slurm.environment_file}, which is not here": _lacks_environment_file(config),
         "the installed packages (one that the config needs is missing here)": not _has_packages(config),
-        "the nodes' GPUs and memory" if slurm.hardware == "auto" else "the nodes' memory": True,
     }
     return [what for what, applies in found.items() if applies]
 
@@ -69,6 +95,6 @@ def _lacks_environment_file(config: Config) -> bool:
 
 def _has_packages(config: Config) -> bool:
     with suppress(Refusal):
-        check_packages(config, trains=True)
+        preflight.check_packages(config, trains=True)
         return True
     return False

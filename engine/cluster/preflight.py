@@ -4,7 +4,6 @@ import math
 import os
 import re
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from ...parallel_state.errors import Failure, Refusal
@@ -34,9 +33,7 @@ _GUESSES = {
     None: f"Slurm does not say which GPUs the nodes have, so this plan assumes {ASSUMED_GPU}.",
     "a100-40gb": "Slurm does not say that all A100s have 80 GB (slurm.hardware=a100), so this plan assumes 40 GB.",
 }
-ASSUMED_DISK_BYTES_PER_S = (
-    1e9  # Unless the hardware file has a rate, a warning allows for this, for all ranks together.
-)
+ASSUMED_DISK_BYTES_PER_S = 1e9  # Where no rate is stated, the warning allows for this one, which all ranks share.
 
 
 def check_devices(config: Config) -> bool:
@@ -129,15 +126,14 @@ def check_memory(plan: Plan) -> None:
 
 
 def check_time_to_save(plan: Plan, force: bool = False) -> SlurmConfig:
-    """Returns the `slurm` section, with a warning that comes early enough if each sample is one document."""
-    step_s = (replace(plan, documents=None) if plan.documents else plan).step_s
-    writing_s = checkpoint_bytes(plan.config) / ASSUMED_DISK_BYTES_PER_S
-    return _with_time_to_save(plan.config.slurm, step_s, writing_s, force)
+    """Returns the `slurm` section, with a warning that comes early enough."""
+    rate = plan.cluster.hardware.storage_bytes_per_s or ASSUMED_DISK_BYTES_PER_S
+    return _with_time_to_save(plan.config.slurm, plan.longest_step_s, checkpoint_bytes(plan.config) / rate, force)
 
 
-def saves_in_time(plan: Plan) -> bool:
+def saves_in_time(slurm: SlurmConfig, step_s: float) -> bool:
     with suppress(Refusal):
-        check_time_to_save(plan)
+        _with_time_to_save(slurm, step_s, writing_s=0, force=False)  # The time to write refuses no job.
         return True
     return False
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -114,6 +114,7 @@ class BlockWork:
         held = sum(each.weights for each in (*self.linears, expanding, self.unsplit))
         self.size = sum(sizes, Footprint(packed=held * packs))
         self.mean_size = sum((mean_size_of(param, sharding) for param in self.params.values()), Footprint())
+        self.gathers, self.reductions = fsdp_collectives(self.params.values(), sharding)
         self.largest_state = max(size.state for size in sizes)
         self.largest_shard = max(size.trained for size in sizes) / sharding.shards
         self.replicated = sum(replicated_values(param) for param in self.params.values())
@@ -178,6 +179,17 @@ def size_of(param: Param, sharding: Sharding, rank: int = 0) -> Footprint:
     bundled = values * (values / sharding.shards < LEAST_MESSAGE)
     gap = -(values // sharding.shards) % ALIGNMENT
     return Footprint(values, values, 0, sum(state), sum(pinned(4 * each) for each in state), bundled, gap)
+
+
+def fsdp_collectives(params: Iterable[Param], sharding: Sharding) -> tuple[int, int]:
+    """Counts the collectives that gather a unit's weights, and those that reduce its gradients."""
+    sizes = [size for param in params if (size := size_of(param, sharding)).gathered]
+
+    def count(learns: bool) -> int:
+        is_large = [size.gathered / sharding.shards >= LEAST_MESSAGE for size in sizes if bool(size.trained) == learns]
+        return sum(is_large) + (not all(is_large))
+
+    return count(learns=True) + count(learns=False), count(learns=True)
 
 
 def mean_size_of(param: Param, sharding: Sharding) -> Footprint:

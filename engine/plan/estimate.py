@@ -16,9 +16,10 @@ from .fit import check_fit
 from .hardware import Hardware
 from .kernels import Kernels, choose_kernels, takes_narrow_values
 from .memory import RESHARDING, memory_options
+from .network import Link, links
 from .peak import Peak, peak
 from .speed import step_seconds, useful_flops
-from .traffic import traffic
+from .traffic import network_traffic, traffic
 from .work import Work
 
 LEAST_GAIN = 1e-4  # Spare memory is not spent for a smaller share of a step.
@@ -82,24 +83,37 @@ class Plan:
         return traffic(self.work)
 
     @cached_property
+    def links(self) -> dict[str, Link]:
+        return links(self.layout, self.config.parallel.ring_mode, self.cluster.hardware, self.cluster.ranks_per_node)
+
+    @property
+    def network_traffic(self) -> dict[str, float]:
+        return network_traffic(self.work, self.traffic, self.links)
+
+    @cached_property
     def seconds(self) -> dict[str, float]:
-        return step_seconds(self.work, self.traffic, self.cluster.hardware, self.kernels, self.cluster.ranks_per_node)
+        return step_seconds(self.work, self.traffic, self.cluster.hardware, self.kernels, self.links)
 
     @cached_property
     def least_step_s(self) -> float:
         """Returns a quick bound, which places no documents."""
         work, cluster = replace(self.work, at_best=True), self.cluster
-        return sum(step_seconds(work, traffic(work), cluster.hardware, self.kernels, cluster.ranks_per_node).values())
+        return sum(step_seconds(work, traffic(work), cluster.hardware, self.kernels, self.links).values())
 
     @property
     def step_s(self) -> float:
         return sum(self.seconds.values())
 
     @property
+    def longest_step_s(self) -> float:
+        """Returns the time of a step in which each sample is one document."""
+        return (replace(self, documents=None) if self.documents else self).step_s
+
+    @property
     def tokens_per_s(self) -> float:
         return self.config.step_tokens / self.step_s
 
-    @property
+    @cached_property
     def run_s(self) -> float:
         """Returns the time of all steps, each at its own batch size."""
 

@@ -22,6 +22,8 @@ MAX_BYTES = 2**20
 USABLE_SHARE = 0.9  # The rest is for fragmentation, and for the estimate's error.
 CUDA_RUNTIME_BYTES = 2 * GIB  # Torch's allocator does not count the context and NCCL's buffers.
 SHORT_DOCUMENT, LONG_DOCUMENT = 2**13, 2**17  # Attention's rate rises between these lengths.
+# Llama 3 had 419 unexpected interruptions in 54 days on 16,384 GPUs (arXiv 2407.21783, section 3.3.4).
+LLAMA_3_GPU_MTBF_HOURS = round(16384 * 54 * 24 / 419)
 # A file that sets one of these keys drops the exceptions to it that it would inherit.
 EXCEPTIONS = {
     "matmul_efficiency": ["fp8_efficiency"],
@@ -60,6 +62,11 @@ class Hardware(Settings):
     memory_efficiency: Share = 0.8
     link_efficiency: Share = 0.75
     node_link_efficiency: Share | None = None
+    node_latency_us: Figure = 3.4  # These two are a ring's hop in NCCL's tuning model, over NVLink and the network.
+    network_latency_us: Figure = 14
+    storage_gb_per_s: Figure | None = None  # Unlike the other rates, it is the whole job's.
+    gpu_mtbf_hours: float = Field(default=LLAMA_3_GPU_MTBF_HOURS, ge=1, le=1e12)
+    restart_minutes: float = Field(default=5, ge=0, le=1e6)
 
     def __hash__(self) -> int:
         """It is part of the keys of the planner's caches."""
@@ -92,6 +99,22 @@ class Hardware(Settings):
         if link == "node":
             return 1e9 * self.node_link_gb_per_s * (self.node_link_efficiency or self.link_efficiency)
         return 1e9 * (self.network_gb_per_s if link == "network" else self.host_link_gb_per_s) * self.link_efficiency
+
+    def hop_s(self, link: Literal["node", "network"]) -> float:
+        return 1e-6 * (self.node_latency_us if link == "node" else self.network_latency_us)
+
+    @property
+    def storage_bytes_per_s(self) -> float | None:
+        return self.storage_gb_per_s and 1e9 * self.storage_gb_per_s
+
+    def with_options(self, options: dict[str, float]) -> "Hardware":
+        """Returns a copy with the keys that the command line's options of the same names have set."""
+        try:
+            return Hardware.model_validate(self.model_dump() | options)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            option, fault = str(problem["loc"][0]).replace("_", "-"), problem["msg"].removeprefix("Input ")
+            raise Refusal(f"--{option} {problem['input']:g} {fault}. Change it, or leave it out.") from None
 
     def usable_bytes(self, ranks_per_node: int) -> int:
         """Returns what one rank's peak may be."""

@@ -25,6 +25,9 @@ class MatrixWork(NamedTuple):
     held: float = 0  # The rank's shards of the matrices have so many.
     sent: float = 0  # The mean rank sends so many to owners, and back.
     exposed: float = 0  # These of them travel before the first batch, or after the last.
+    owned: float = 0  # The busiest owner receives and returns so many.
+    rounds: float = 0  # It works on so many batches, each between two all-to-alls.
+    broadcasts: float = 0  # The replicas share their results in so many.
 
 
 @lru_cache(maxsize=4096)
@@ -54,6 +57,7 @@ def _pool(
     states = {each: [each.number * a * b for a, b in optimizer.owners_state(each).values()] for each in dealt}
     in_transit = BATCHES_IN_TRANSIT if holders > 1 else 1 + 2 * (replicas > 1)
     held, leaving = sum(count * each.values for each, count in counts.items()) / holders, 1 - 1 / holders
+    rounds = max(sum(-(-count // batches[each]) for each, count in own.items()) for own in owners)
     return MatrixWork(
         state=max(sum(count * sum(states[each]) for each, count in own.items()) for own in owners),
         pinned_state_bytes=max(
@@ -66,4 +70,7 @@ def _pool(
         held=held,
         sent=2 * leaving * held / replicas,
         exposed=2 * leaving * max(count * each.values for each, count in batches.items()),
+        owned=2 * leaving * max(sum(count * each.values for each, count in own.items()) for own in owners),
+        rounds=rounds * (holders > 1),
+        broadcasts=rounds * min(replicas, -(-counts.total() // holders)) * (replicas > 1),
     )

@@ -25,6 +25,14 @@ class LayerCounts(NamedTuple):
         return self.recomputed + self.whole
 
 
+class BlockCollectives(NamedTuple):
+    """FSDP makes so many collectives to gather all blocks once, and to reduce them once."""
+
+    gathers: int
+    reductions: int
+    reducing_layers: int  # Each of these then has one all-reduce between the replicas.
+
+
 class ModelWork:
     def __init__(self, spec: ModelSpec, sharding: Sharding) -> None:
         kinds = {layer: BlockWork(layer, spec.hidden_size, sharding) for layer in spec.kinds}
@@ -35,6 +43,11 @@ class ModelWork:
         self.table, self.final_norm = size_of(table, sharding), size_of(norm, sharding)  # The head is a table too.
         self.mean_table = mean_size_of(table, sharding)
         self.replicated = replicated_values(norm) + sum(block.replicated for block in self.blocks)
+        self.block_collectives = BlockCollectives(
+            gathers=sum(block.gathers for block in self.blocks),
+            reductions=sum(block.reductions for block in self.blocks),
+            reducing_layers=sum(block.reductions > 0 for block in self.blocks),
+        )
 
     @lru_cache(maxsize=8192)  # noqa: B019 (these objects are cached themselves)
     def size(self, layers: range) -> Footprint:

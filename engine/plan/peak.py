@@ -67,6 +67,12 @@ def peak(work: Work) -> Peak:
     return max((_Rank(work, activations, rank).peak() for rank in ranks), key=lambda found: found.bytes)
 
 
+def checkpoint_share_bytes(work: Work, pp_rank: int) -> float:
+    """Counts what a rank copies to the host for a save. Replicas divide what they hold in common."""
+    held = [(pool.held(pp_rank), pool.shards) for pool in work.pools]
+    return 4 * sum(each.trained / shards + each.state for each, shards in held) / work.layout.replicas
+
+
 class _Rank:
     def __init__(self, work: Work, activations: dict[BlockWork, Activations], pp_rank: int) -> None:
         self._work, self._activations, self._rank = work, activations, pp_rank
@@ -100,7 +106,7 @@ class _Rank:
             "buffers": worst.buffers,
             "runtime": interpreter_bytes() + libraries if cpu else CUBLAS_BYTES,
         }
-        host = {"checkpoint copy": (shard + 4 * held.state) * bool(work.config.checkpoint.every)}
+        host = {"checkpoint copy": checkpoint_share_bytes(work, self._rank) * bool(work.config.checkpoint.every)}
         if not cpu:
             host |= {"optimizer": held.pinned_state_bytes * offloads, "activations": self._pinned_activations()}
             host["runtime"] = CUDA_PROCESS_BYTES

@@ -6,11 +6,12 @@ from typing import Any
 from ...models.mixers.softmax import attentions
 from ...parallel_state.layout import AXES
 from ..config.schema import Config
+from .booking import DAY_S, Booking
+from .booking_report import booking_data, booking_rows, cost_text, saving_text
 from .estimate import Plan
 from .fit import layers_by_rank
 from .flops import checkpoint_bytes, size_in_words, trained_count
 from .kernels import LINEAR_NAMES, NAMES, cudnn_shortest, possible_linear_kernels
-from .speed import links
 from .spreading import placement_costs
 
 
@@ -46,8 +47,7 @@ def exchange_text(plan: Plan) -> str:
 
 
 def as_data(plan: Plan) -> dict[str, Any]:
-    config, cluster, link = plan.config, plan.cluster, links(plan.layout, plan.cluster.ranks_per_node)
-    documents = plan.work.documents
+    config, cluster, documents, crossing = plan.config, plan.cluster, plan.work.documents, plan.network_traffic
     return {
         "estimated": True,
         "hardware": cluster.hardware.name,
@@ -67,7 +67,12 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "node_host_memory_bytes": plan.node_host_bytes,
         "usable_host_memory_bytes": cluster.hardware.usable_host_bytes,
         "checkpoint_bytes": checkpoint_bytes(config),
-        "traffic": {axis: {"bytes": round(size), "link": link[axis]} for axis, size in plan.traffic.items() if size},
+        "traffic": {
+            axis: {"bytes": round(size), "link": plan.links[axis].name, "network_bytes": round(crossing[axis])}
+            for axis, size in plan.traffic.items()
+            if size
+        },
+        "network_bytes": round(sum(crossing.values())),
         "kernels": plan.kernels._asdict(),
         "documents": {
             "assumed": documents.origin,
@@ -77,8 +82,8 @@ def as_data(plan: Plan) -> dict[str, Any]:
         "step_s": plan.step_s,
         "tokens_per_s": plan.tokens_per_s,
         "mfu": plan.mfu,
-        "days": plan.run_s / 86400,
-    }
+        "days": plan.run_s / DAY_S,
+    } | booking_data(Booking(plan), cluster.hardware)
 
 
 def as_text(plan: Plan) -> str:
@@ -86,7 +91,8 @@ def as_text(plan: Plan) -> str:
     stage = f", on pipeline rank {plan.peak.pp_rank}" * (plan.layout.pp > 1)
     sent = [f"{axis} {size_text(way['bytes'])} ({way['link']})" for axis, way in data["traffic"].items()]
     times = [f"{part} {time / plan.step_s:.0%}" for part, time in plan.seconds.items() if time >= 0.005 * plan.step_s]
-    lora, packed = config.lora, ", its linears in NF4" * plan.work.packs
+    crossing = {axis: way["network_bytes"] for axis, way in data["traffic"].items()}
+    booking, lora, packed = Booking(plan), config.lora, ", its linears in NF4" * plan.work.packs
     at_most = ", the ramp's largest" * bool(config.train.batch_schedule)
     rows = {
         "model": f"{config.model.model_type}, {size_in_words(config.model.spec)}, {config.train.dtype}, "
@@ -105,12 +111,14 @@ def as_text(plan: Plan) -> str:
         "by part": _sizes(plan.peak.parts),
         "host": f"a node needs {size_text(plan.node_host_bytes)} of {size_text(data['usable_host_memory_bytes'])}",
         "a rank's": _sizes(plan.peak.host_parts),
-        "checkpoint": size_text(data["checkpoint_bytes"]),
+        "checkpoint": f"{size_text(data['checkpoint_bytes'])}: {saving_text(booking)}",
         "traffic": f"a rank sends in a step: {', '.join(sent)}" if sent else "none",
+        "network": f"{size_text(data['network_bytes'])} of that leaves its node: {_sizes(crossing)}"
+        * bool(data["network_bytes"]),
         "speed": f"{plan.tokens_per_s:,.0f} tokens/s ({plan.tokens_per_s / cluster.ranks:,.0f} a rank), "
-        f"MFU {plan.mfu:.0%}, {data['days']:,.2f} days for {config.train.steps:,} steps",
+        f"MFU {plan.mfu:.0%}, {cost_text(data['days'], data['gpu_hours'])} for {config.train.steps:,} steps",
         "a step": f"{plan.step_s:,.2f} s: {', '.join(times)}",
-    }
+    } | booking_rows(booking, cluster.hardware)
     lines = [f"{label:>10}  {text}" for label, text in rows.items() if text]
     return "\n".join(["Every figure is an estimate.", *lines, verdict(plan)])
 

@@ -1,6 +1,7 @@
 """Tries the layouts of a job, each with its fastest memory options that fit."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -19,8 +20,12 @@ from .memory import sp_overlap
 SHOWN = 8
 WIDEST = {"tp": 16, "sp": 128, "ring": 512, "pp": 64}
 FULL_MICRO_BATCH = 8192  # More tokens than this on a tp group gain no speed.
+LEAST_PIECE = 1024  # A sample is cut into shorter pieces only if the batch could not fill the ranks otherwise.
+PATIENCE = 24  # Of layouts that split a sequence alike, this many in a row may fail to hold a longer one.
 LONGEST = 2**30
 MORE_RANKS = (2, 4, 8, 16, 32, 64)
+
+StepLimit = Callable[[float], bool]  # It tells whether a step may take so many seconds.
 
 
 @dataclass(frozen=True)
@@ -31,15 +36,25 @@ class Findings:
     with_more_ranks: Plan | None  # It is looked for only if nothing fits.
 
 
-def search(config: Config, cluster: Cluster, documents: Documents | None = None) -> Findings:
-    """The layout and `train.micro_batch` are chosen anew. What the config says under `memory` is kept."""
+def search(
+    config: Config, cluster: Cluster, documents: Documents | None = None, allows: StepLimit = lambda step_s: True
+) -> Findings:
+    """The layout and `train.micro_batch` are chosen anew. What the config says under `memory` is kept.
+
+    Only a plan whose longest step the caller `allows` is offered.
+    """
+
+    def allowed(plans: list[Plan]) -> list[Plan]:
+        return [plan for plan in plans if allows(plan.longest_step_s)]
+
     config = for_hardware(config, cluster.hardware)
     space = _Space(config, cluster, documents)
-    ranked, longest = space.fastest(), space.longest()
-    if ranked:
+    fitting, longest = space.fastest(), space.longest(allows)
+    if ranked := allowed(fitting):
         return Findings(ranked, ranked[0], longest, None)
-    larger = (_Space(config, _grown(cluster, factor), documents).fastest() for factor in MORE_RANKS)
-    return Findings([], space.nearest_miss(), longest, next((plans[0] for plans in larger if plans), None))
+    larger = (allowed(_Space(config, _grown(cluster, factor), documents).fastest()) for factor in MORE_RANKS)
+    nearest = fitting[0] if fitting else space.nearest_miss()
+    return Findings([], nearest, longest, next((plans[0] for plans in larger if plans), None))
 
 
 def _grown(cluster: Cluster, factor: int) -> Cluster:
@@ -76,25 +91,38 @@ class _Space:
         return ranked
 
     def nearest_miss(self) -> Plan:
-        plans = (plan for config, layout in self._layouts for plan in self._plans(config, layout, _frugal))
+        tried = (entry for tier in self._tiers() for entry in tier[:PATIENCE])
+        plans = (plan for config, layout in tried for plan in self._plans(config, layout, _frugal))
         return min(plans, key=lambda plan: plan.load)
 
-    def longest(self) -> Plan | None:
+    def longest(self, allows: StepLimit) -> Plan | None:
         """Finds the longest context at the config's batch, to about 3%. A layout is searched if it beats the best."""
         found, length = None, 0
-        for config, layout in sorted(self._layouts, key=lambda entry: -entry[1].size("ring", "sp", "tp")):
-            if layout.replicas > 1:  # They never save memory.
-                continue
-            low, high = length, LONGEST + 1
-            trial = _next_length(low)
-            while trial < high:
-                if any(plan.fits for plan in self._plans(changed(config, data={"seq_len": trial}), layout, _frugal)):
-                    low, found = trial, (config, layout)
-                else:
-                    high = trial
-                trial = max(_next_length(low), _rounded(min(2 * low, (low + high) // 2)))
-            length = low
+        for tier in self._tiers():
+            misses = 0
+            for config, layout in tier:
+                if (longer := self._longest_from(length, config, layout, allows)) > length:
+                    found, length, misses = (config, layout), longer, 0
+                elif (misses := misses + 1) == PATIENCE:
+                    break
         return found and best(list(self._plans(changed(found[0], data={"seq_len": length}), found[1])), found[0].memory)
+
+    def _longest_from(self, low: int, config: Config, layout: Layout, allows: StepLimit) -> int:
+        high, trial = LONGEST + 1, _next_length(low)
+        while trial < high:
+            plans = self._plans(changed(config, data={"seq_len": trial}), layout, _frugal)
+            fitting = next((plan for plan in plans if plan.fits), None)
+            low, high = (trial, high) if fitting and allows(fitting.longest_step_s) else (low, trial)
+            trial = max(_next_length(low), _rounded(min(2 * low, (low + high) // 2)))
+        return low
+
+    def _tiers(self) -> list[list[tuple[Config, Layout]]]:
+        """Groups the layouts by the ranks that split a sequence, most first. Replicas never save memory."""
+        tiers: dict[int, list[tuple[Config, Layout]]] = defaultdict(list)
+        for config, layout in sorted(self._layouts, key=lambda entry: (entry[1].pp, entry[1].ring)):
+            if layout.replicas == 1:
+                tiers[layout.size("ring", "sp", "tp")].append((config, layout))
+        return [tiers[split] for split in sorted(tiers, reverse=True)]
 
     def _list_options(self, pipelined: bool, overlap: int) -> list[tuple[Config, MemoryOptions]]:
         config = changed(self._config, parallel={"pp": 1 + pipelined, "sp_overlap": overlap})
@@ -160,6 +188,9 @@ def _with_replicas(config: Config, layout: Layout, cluster: Cluster) -> Iterator
 
 def _variants(config: Config, layout: Layout) -> Iterator[Config]:
     """Yields larger micro-batches where samples are short, and interleaving where there are layers for it."""
+    filling_the_ranks = -(-layout.world_size // (layout.tp * config.train.global_batch))
+    if layout.size("ring", "sp") > max(config.data.seq_len // LEAST_PIECE, 2 * filling_the_ranks):
+        return
     rows = -(-config.train.global_batch // layout.size("replicas", "dp", "pp"))
     filling = FULL_MICRO_BATCH * layout.size("ring", "sp") // config.data.seq_len
     micro_batches = sorted({1, max(1, min(rows, filling // 4)), max(1, min(rows, filling))})

@@ -1,8 +1,5 @@
 """How long a step takes: its arithmetic, the wait for the slowest rank, and the traffic that it cannot hide."""
 
-from typing import Literal
-
-from ...parallel_state.layout import AXES, Layout
 from ..config.schema import Config
 from .arithmetic import arithmetic_seconds
 from .documents import Documents
@@ -11,25 +8,17 @@ from .flops import token_flops
 from .hardware import Hardware
 from .kernels import Kernels
 from .mixers import mixer_cost
+from .network import SMALL_MESSAGE_SHARE, Link
 from .spreading import balances, slowest_data_rank
-from .traffic import FSDP_AXES, tp_collectives
+from .traffic import FSDP_AXES, OPTIMIZER_LINKS, network_traffic, tp_collectives
 from .work import Work
 
-LATENCY_S = {"node": 1e-5, "network": 3e-5}  # Each collective pays it.
-HOP_SHARE = 0.1  # A gather passes through every rank of its group, and each adds this share of that.
 TP_EXPOSED = 0.4  # The rest of tp's traffic travels beside slices of its matmuls.
+WAITING_SHARE = 16 / 132  # It is assumed: a collective holds this share of a GPU's multiprocessors while it waits.
 FORWARD_SHARE = 1 / 3  # The forward pass is this much of the arithmetic.
 UPDATE_BYTES = 20  # A master weight is read and written, and so is its gradient, after one more read for the norm.
 # Without a fused kernel, a matrix's shard takes these bytes more, and is read or written this often on its way.
 MATRIX_BYTES, MATRIX_COPIES = 28, 12
-
-
-def links(layout: Layout, ranks_per_node: int) -> dict[str, Literal["node", "network"]]:
-    """Tells whether each axis stays inside a node or crosses the network."""
-    spans = {axis: layout.size(*AXES[i:]) for i, axis in enumerate(AXES)}
-    spans |= dict.fromkeys([*FSDP_AXES, "optimizer"], spans.pop("dp")) | {"ep": layout.ep}
-    one_node = layout.world_size <= ranks_per_node
-    return {axis: "node" if one_node or ranks_per_node % span == 0 else "network" for axis, span in spans.items()}
 
 
 def useful_flops(config: Config, documents: Documents | None = None) -> float:
@@ -41,29 +30,34 @@ def useful_flops(config: Config, documents: Documents | None = None) -> float:
 
 
 def step_seconds(
-    work: Work, sent: dict[str, float], hardware: Hardware, kernels: Kernels, ranks_per_node: int
+    work: Work, sent: dict[str, float], hardware: Hardware, kernels: Kernels, links: dict[str, Link]
 ) -> dict[str, float]:
     """Returns the parts of a step's time. They add up."""
     count, memory_rate = work.shape.micro_batches, hardware.memory_bytes_per_s
     seconds = arithmetic_seconds(work, hardware, kernels)
     busy, attention = sum(seconds.values()), seconds["attention"]
-    traffic = _Traffic(work, sent, hardware, ranks_per_node)
+    traffic = _Traffic(work, sent, hardware, links)
     exchanging, skew = traffic.ep(kernels)
     updated = sum(UPDATE_BYTES * pool.held(0).trained / pool.shards + 8 * pool.held(0).state for pool in work.pools)
-    return seconds | {
+    seconds |= {
         "uneven work": (work.spreading.imbalance - 1) * busy + (_slowest_data_rank(work) - 1) * attention,
         "traffic": traffic.in_memory()
         + traffic.tp()
         + sum(traffic.sp(part, seconds[part]) for part in ("attention", "linear attention"))
         + traffic.ring(attention)
         + traffic.pp(busy)
+        + traffic.totals()
         + exchanging,
         "skewed routing": skew,
         "sharding": traffic.sharding(busy),
         "offloading": _offloading(work, hardware, busy),
-        "optimizer": updated / memory_rate + sum(traffic.on_matrices(pool) for pool in work.pools),
+        "optimizer": updated / memory_rate + sum(map(traffic.on_matrices, work.pools, OPTIMIZER_LINKS)),
         "pipeline bubble": busy * (work.layout.pp - 1) / (count * work.config.parallel.pp_interleave),
     }
+    # Each axis has been hidden by itself, but all share one network adapter.
+    on_the_network = sum(network_traffic(work, sent, links).values()) / hardware.link_bytes_per_s("network")
+    seconds["traffic"] += _beyond(on_the_network, sum(seconds.values()))
+    return seconds
 
 
 def _slowest_data_rank(work: Work) -> float:
@@ -90,9 +84,8 @@ def _offloading(work: Work, hardware: Hardware, busy: float) -> float:
 class _Traffic:
     """Each method returns the seconds that something adds to a step."""
 
-    def __init__(self, work: Work, sent: dict[str, float], hardware: Hardware, ranks_per_node: int) -> None:
-        self._work, self._sent, self._hardware, self._ranks_per_node = work, sent, hardware, ranks_per_node
-        self._links = links(work.layout, ranks_per_node)
+    def __init__(self, work: Work, sent: dict[str, float], hardware: Hardware, links: dict[str, Link]) -> None:
+        self._work, self._sent, self._hardware, self._links = work, sent, hardware, links
         self._layer_passes = work.shape.micro_batches * len(work.spec.layers) / work.layout.pp
 
     def in_memory(self) -> float:
@@ -131,8 +124,9 @@ class _Traffic:
     def ring(self, attention: float) -> float:
         work = self._work
         cover = attention * (1 if work.config.parallel.ring_mode == "p2p" else 1 / work.layout.ring)
-        rounds = self._layer_passes * work.head_groups * 3 * (work.layout.ring - 1)
-        return _beyond(self._wire("ring"), cover) + rounds * self._latency("ring")
+        link, passes = self._links["ring"], self._layer_passes * work.head_groups * 3
+        a_pass = link.latency_s if link.pattern == "ring" else (work.layout.ring - 1) * link.send_latency_s
+        return _beyond(self._wire("ring"), cover) + passes * a_pass
 
     def ep(self, kernels: Kernels) -> tuple[float, float]:
         """Returns the wait for the exchange, and that for the rank with the most tokens.
@@ -148,25 +142,32 @@ class _Traffic:
             exposed = forward / each.rounds + backward * 2 / 3 / each.rounds_in_a_tile
             in_memory = exposed * 2 * rate / (1 - 1 / ep or 1) / hardware.memory_bytes_per_s  # It is counted apart.
             own = _beyond(exposed, in_memory) + _beyond(forward + backward - exposed, busy)
-            own += 4 * self._latency("ep") * (ep > 1)
+            own += 4 * self._latency("ep")
             waits, skew = waits + passes * own, skew + passes * (each.skew - 1) * (busy + own)
         return waits, skew
 
     def pp(self, busy: float) -> float:
-        return _beyond(self._wire("pp"), busy)
+        """Nothing hides the sends that fill the pipeline, and those that drain it."""
+        a_send = self._latency("pp") + self._work.stream_bytes / self._rate("pp")
+        return _beyond(self._wire("pp"), busy) + 2 * (self._work.layout.pp - 1) * a_send
 
-    def on_matrices(self, pool: Work) -> float:
+    def totals(self) -> float:
+        """All ranks sum their targets before a step's passes, and gather their losses and norms after them."""
+        world = self._links["world"]
+        return SMALL_MESSAGE_SHARE * (self._all_reduce("world", 0) + world.latency_s)
+
+    def on_matrices(self, pool: Work, axis: str) -> float:
         """Returns the time of Muon or GaLore besides their passes over the state. Most of their traffic is hidden."""
         work, own, hardware = self._work, pool.matrices(0), self._hardware
         if not own.held:
             return 0
-        busy, a_value = (
-            own.flops / hardware.matmul_flops(work.matrix_dtype),
-            work.matrix_bytes / self._rate("optimizer"),
-        )
+        busy, a_value = own.flops / hardware.matmul_flops(work.matrix_dtype), work.matrix_bytes / self._rate(axis)
+        exposed = own.exposed * a_value + 2 * min(own.rounds, 1) * self._latency(axis)
+        exchange = own.owned * a_value + 2 * own.rounds * self._latency(axis)
         broadcast = own.held * (work.layout.replicas > 1) * work.matrix_bytes / self._rate("replicas")
+        broadcast += own.broadcasts * self._links["replicas"].send_latency_s
         copies = own.held * (MATRIX_BYTES + MATRIX_COPIES * work.matrix_bytes) / hardware.memory_bytes_per_s
-        return busy + copies + own.exposed * a_value + _beyond((own.sent - own.exposed) * a_value, busy) + broadcast
+        return busy + copies + exposed + _beyond(exchange - exposed, busy) + broadcast
 
     def sharding(self, busy: float) -> float:
         """A layer's collectives hide behind its neighbour's work. The embedding's have no neighbour."""
@@ -181,21 +182,29 @@ class _Traffic:
         table_gathers = count if memory.reshard_weights_layers else 1
         table_reductions = count if memory.reshard_gradients_layers else 1
 
-        calls = sum(n.total * sum(each.number for each in block.linears) for block, n in work.count()) / work.layout.pp
-        latency = calls * (work.shards - 1) * HOP_SHARE * self._latency("fsdp")
-        a_byte = (1 - 1 / work.shards) / self._rate("fsdp")
-        gather = reduction = latency
+        gather = reduction = waiting = units = 0.0
         for axis, pool, whole in pools:
-            gather += work.value_bytes * whole.gathered * (1 - 1 / pool.shards) / self._rate(axis)
-            reduction += 4 * whole.trained * (1 - 1 / pool.shards) / self._rate(axis)
+            a_byte, a_call = (1 - 1 / pool.shards) / self._rate(axis), self._latency(axis) / work.layout.pp
+            calls = pool.model.block_collectives
+            gather += work.value_bytes * whole.gathered * a_byte + calls.gathers * a_call
+            reduction += 4 * whole.trained * a_byte + calls.reductions * a_call
+            waiting += ((gathers + regathers) * calls.gathers + reductions * calls.reductions) * a_call
+            units += calls.reducing_layers / work.layout.pp
         both = min(regathers, reductions)
         waits = gathers * _beyond(gather, forward) + both * _beyond(gather + reduction, backward)
         waits += (regathers - both) * _beyond(gather, backward) + (reductions - both) * _beyond(reduction, backward)
-        waits += table_gathers * work.value_bytes * table.gathered * a_byte
-        waits += 4 * table.trained * a_byte + (table_reductions - 1) * _beyond(
-            4 * table.trained * a_byte, forward / layers
-        )
-        waits += _beyond(self._wire("replicas"), backward)
+        waits += WAITING_SHARE * min(waiting, busy) * (self._hardware.device == "cuda")
+
+        a_byte, a_call = (1 - 1 / work.shards) / self._rate("fsdp"), self._latency("fsdp")
+        table_reduction = 4 * table.trained * a_byte + a_call * bool(table.trained)
+        waits += table_gathers * (work.value_bytes * table.gathered * a_byte + a_call)
+        waits += table_reduction + (table_reductions - 1) * _beyond(table_reduction, forward / layers)
+
+        # Replicas sum a layer's shards in the last backward pass, where FSDP leaves them the network.
+        in_blocks = sum(whole.trained / pool.shards for _, pool, whole in pools) - table.trained / work.shards
+        left = backward - reduction * (self._links["fsdp"].name == "network")
+        waits += _beyond(self._all_reduce("replicas", 4 * in_blocks, units), max(left, 0))
+        waits += self._all_reduce("replicas", 4 * table.trained / work.shards)
 
         # A shard is cast for each gather, reduced shards are added up, and a lookup's gradient starts as zeros.
         casts = (gathers + regathers) * (4 + work.value_bytes) * (work.value_bytes < 4)
@@ -203,31 +212,21 @@ class _Traffic:
         for axis, pool, whole in pools:
             sums = (reductions - 1) * 12 * (pool.shards > 1)
             moved += (casts + sums) * whole.trained / pool.shards + _gathered_bytes(self._sent[axis], pool.shards)
+            # Weights that share a collective are copied out of it, and their gradients into it.
+            moved += 2 * whole.bundled * ((gathers + regathers) * work.value_bytes + reductions * 4) * (pool.shards > 1)
         return waits + moved / self._hardware.memory_bytes_per_s
+
+    def _all_reduce(self, axis: str, size: float, calls: float = 1) -> float:
+        return self._links[axis].all_reduce_s(size, calls, ring_only=self._work.config.train.deterministic)
 
     def _wire(self, axis: str) -> float:
         return self._sent[axis] / self._rate(axis)
 
     def _latency(self, axis: str) -> float:
-        return LATENCY_S[self._links[axis]]
+        return self._links[axis].latency_s
 
     def _rate(self, axis: str) -> float:
-        """Returns the bytes a second that a rank can send along an axis."""
-        work, rate = self._work, self._hardware.link_bytes_per_s("node")
-        if self._links[axis] == "node":
-            return rate
-        if axis == "ep":  # Only the tokens for other nodes cross it.
-            far = 1 - (min(work.layout.ep - 1, self._ranks_per_node) - 1) / max(1, work.layout.ep - 1)
-            return min(rate, self._hardware.link_bytes_per_s("network") / far)
-        # A gather or a sum crosses the network once for the ranks of a group that share a node.
-        inside = {
-            "tp": 1,
-            "fsdp": work.layout.tp,
-            "expert_fsdp": work.layout.ep,
-            "replicas": work.layout.tp * work.shards,
-        }
-        sharers = max(1, self._ranks_per_node // inside.get(axis, self._ranks_per_node))
-        return min(rate, sharers * self._hardware.link_bytes_per_s("network"))
+        return self._links[axis].bytes_per_s
 
 
 def _gathered_bytes(sent: float, ranks: int) -> float:

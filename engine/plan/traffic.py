@@ -4,9 +4,11 @@ from .block import BlockWork, Footprint
 from .experts import expert_works
 from .mixers import mixer_cost
 from .model import LayerCounts
+from .network import Link
 from .work import Work
 
-FSDP_AXES = "fsdp", "expert_fsdp"  # They go with `Work.pools`.
+FSDP_AXES = "fsdp", "expert_fsdp"  # They go with `Work.pools`, as do the links below.
+OPTIMIZER_LINKS = "optimizer", "expert_optimizer"
 
 
 def traffic(work: Work) -> dict[str, float]:
@@ -34,6 +36,16 @@ def traffic(work: Work) -> dict[str, float]:
     if experts := expert_works(work):
         totals["ep"] = batches * sum(n * each.sent_bytes(1 + again, 1) for each, n, again in experts)
     return {axis: total / layout.pp for axis, total in totals.items()}
+
+
+def network_traffic(work: Work, sent: dict[str, float], links: dict[str, Link]) -> dict[str, float]:
+    """Returns those of each axis's bytes that leave the mean rank's node."""
+    shares = {axis: links[axis].network_share for axis in sent}
+    if sent.get("optimizer"):
+        by_pool = [sum(pool.matrices(rank).sent for rank in range(work.layout.pp)) for pool in work.pools]
+        crossing = (size * links[name].network_share for size, name in zip(by_pool, OPTIMIZER_LINKS, strict=False))
+        shares["optimizer"] = sum(crossing) / sum(by_pool)
+    return {axis: size * shares[axis] for axis, size in sent.items()}
 
 
 def _fsdp(work: Work, whole: Footprint, ends: Footprint) -> float:

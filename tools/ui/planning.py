@@ -3,9 +3,10 @@
 import shlex
 import shutil
 import threading
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+from ...engine.cluster import offline, preflight
 from ...engine.config.load import dump_config, load_config, preset_names
 from ...engine.plan import report
 from ...engine.plan.estimate import Plan, changed, plan_for
@@ -36,16 +37,18 @@ class Planner:
 
     def plan(self, choices: PlanForm, name: str = "") -> dict[str, Any]:
         config, cluster = choices.load(self._folder)
+        config = changed(config, run={"dir": str(new_run(self._folder, name or choices.preset))})
+        with blaming("overrides"):
+            offline.check_job(config, cluster.ranks)
         with blaming("layout"):
             plan = plan_for(config, cluster, sample_documents(config))
-        run = {"dir": str(new_run(self._folder, name or choices.preset))}
         return _figures(plan) | {
             "verdict": report.verdict(plan),
             "card_bytes": cluster.hardware.memory_gib and cluster.hardware.memory_gib * GIB,
             "steps": config.train.steps,
             "step_tokens": config.step_tokens,
             "picture": picture(plan),
-            "yaml": dump_config(changed(config, run=run)),
+            "yaml": dump_config(config),
         }
 
     def search(self, choices: PlanForm) -> dict[str, Any]:
@@ -56,7 +59,8 @@ class Planner:
         config, cluster = choices.load(self._folder)
         documents = sample_documents(config)
         with blaming("overrides"):
-            findings = search(config, cluster, documents)
+            offline.check_job(changed(config, run={"dir": str(new_run(self._folder, choices.preset))}), cluster.ranks)
+            findings = search(config, cluster, documents, partial(preflight.saves_in_time, config.slurm))
         try:
             own = _figures(plan_for(config, cluster, documents))
         except Refusal as error:
@@ -72,7 +76,8 @@ class Planner:
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
-    return report.as_data(plan) | {"layout": str(plan.layout), "memory_options": report.memory_text(plan)}
+    data = report.as_data(plan) | offline.verdict(plan)
+    return data | {"layout": str(plan.layout), "memory_options": report.memory_text(plan)}
 
 
 @lru_cache

@@ -28,6 +28,12 @@ def test_the_page_and_the_command_line_agree_on_the_downloaded_config(api, tmp_p
     assert config.run.dir == str(api.root / "sweep/one") and not api.root.exists()
 
 
+def test_the_page_offers_no_layout_that_submit_would_refuse(api):
+    choices = RECIPE | {"overrides": "slurm.save_s=1"}
+    found = api.post("search", choices=choices)
+    assert found["ranked"] == [] and "could not save in time" in found["own"]["refusal"]
+
+
 def test_every_preset_can_be_planned(api):
     for preset in api.get("options")["presets"]:
         choices = RECIPE | {"preset": preset["name"], "seq_len": str(preset["seq_len"]), "ranks": preset["ranks"] or 8}
@@ -47,6 +53,7 @@ def test_every_preset_can_be_planned(api):
         ({"data": "it's"}, "data", "quot"),
         ({"overrides": "train.stepz=1"}, "overrides", "train.steps"),
         ({"overrides": "data.seq_len=8K"}, "overrides", "Context length"),
+        ({"overrides": "profile.steps=[1] profile.ranks=[16]"}, "overrides", "the last rank is 15"),
     ],
 )
 def test_an_invalid_choice_names_its_field(api, change, field, words):

@@ -2,6 +2,16 @@
 import * as format from "./format.js";
 import { el, figures, fill, percent, swatch, tone } from "./parts.js";
 
+function booking({ as_configured: own, at_best: best, saving, failures }) {
+  const cost = ({ days, gpu_hours, training_share }) => days == null ? "the run would never end" :
+    `${format.share(training_share)} of the time is training: ${format.duration(days * 86400)} and ` +
+    `${format.compact(gpu_hours)} GPU-hours`;
+  return `A save pauses training for ${format.duration(saving.pause_s)}, and takes ` +
+    `${format.duration(saving.write_s)} to write at ${format.count(saving.storage_gb_per_s)} GB/s. ` +
+    `With a failure every ${format.duration(failures.job_mtbf_hours * 3600)}, ${cost(own)}.` +
+    (best.overrides.length ? ` With ${best.overrides.join(" ")}, ${cost(best)}.` : "");
+}
+
 export function showEstimate(card, plan) {
   const parts = Object.entries(plan.memory_bytes)
     .map(([name, size], index) => ({ name, size, colour: tone(index) }))
@@ -17,6 +27,7 @@ export function showEstimate(card, plan) {
       el("span.muted.small", `${plan.dtype}, memory: ${plan.memory_options}`),
       el("span.muted.small.last", "Every figure is an estimate")),
     !plan.fits && el("p.problem", plan.verdict),
+    plan.fits && plan.refusal && el("p.problem", `ithaca submit would refuse it: ${plan.refusal}`),
     el("dl.figures", figures({
       "Peak memory": format.bytes(plan.peak_memory_bytes),
       "Tokens/s": format.count(plan.tokens_per_s),
@@ -25,6 +36,7 @@ export function showEstimate(card, plan) {
       [`${format.count(plan.steps)} steps`]: format.duration(plan.days * 86400),
       "Checkpoint": format.bytes(plan.checkpoint_bytes),
     })),
+    el("p.muted.small", booking(plan)),
     el("div.memory",
       parts.map(({ name, size, colour }) =>
         el("i", { style: `width: ${percent(size / scale)}`, "--tone": colour, title: name })),
