@@ -98,12 +98,25 @@ def plan(
     search: Annotated[bool, typer.Option("--search", help="Try every layout and memory mode.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run one rank's step here, and measure it.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Open the data and the weights too, and exit with 2 if it does not fit.")
+    ] = False,
+    storage_gb_per_s: Annotated[
+        float | None, _option("RATE", "What all ranks together write or read. Default: 1 for each node.")
+    ] = None,
+    gpu_mtbf_hours: Annotated[
+        float | None, _option("H", "One GPU's mean time between failures. Default: Llama 3's, 50,677.")
+    ] = None,
+    restart_minutes: Annotated[
+        float | None, _option("M", "From a failure to the next step, without reading the checkpoint. Default: 5.")
+    ] = None,
     _: Plugins = None,
 ) -> None:
-    """Estimate a job's memory and speed before it runs."""
+    """Estimate a job's memory, speed and GPU-hours before it runs."""
     from .plan import plan
 
-    plan(config, overrides or [], ranks, hardware, search, as_json, rehearse)
+    site = {"storage_gb_per_s": storage_gb_per_s, "gpu_mtbf_hours": gpu_mtbf_hours, "restart_minutes": restart_minutes}
+    plan(config, overrides or [], ranks, hardware, search, as_json, rehearse, strict, **site)
 
 
 @app.command()
