@@ -170,6 +170,7 @@ def test_a_stage_at_another_length_goes_on_as_the_raw_one(prepared):
     assert_alike(*(opened(path, opened(path, **SETTINGS).state(7), **longer) for path in ("chats.jsonl", "out/c")))
 
 
+@pytest.mark.slow
 def test_start_up_reads_few_rows_at_a_tallied_length(prepared, monkeypatch):
     write_records(
         Path("many.jsonl"), [{"prompt": "?", "completion": "!" * (number % 90 + 1)} for number in range(4000)]
