@@ -75,6 +75,10 @@ class Hardware(Settings):
     def peak_flops(self, dtype: str) -> float:
         return 1e12 * (self.bf16_tflops if dtype == "bf16" and self.bf16_tflops else self.fp32_tflops)
 
+    @property
+    def highest_flops(self) -> float:
+        return 1e12 * max(self.fp32_tflops, self.bf16_tflops or 0, self.fp8_tflops or 0)
+
     def matmul_flops(self, dtype: str) -> float:
         """Returns the FLOP/s that a large matmul reaches in `bf16`, `fp32` or `fp8`."""
         if dtype == "fp8" and self.fp8_tflops:

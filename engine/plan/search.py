@@ -16,6 +16,7 @@ from .documents import Documents
 from .estimate import Cluster, Plan, best, changed, for_hardware, options
 from .fit import check_fit, fewest_heads
 from .memory import sp_overlap
+from .speed import useful_flops
 
 SHOWN = 8
 WIDEST = {"tp": 16, "sp": 128, "ring": 512, "pp": 64}
@@ -52,7 +53,9 @@ def search(
     fitting, longest = space.fastest(), space.longest(allows)
     if ranked := allowed(fitting):
         return Findings(ranked, ranked[0], longest, None)
-    larger = (allowed(_Space(config, _grown(cluster, factor), documents).fastest()) for factor in MORE_RANKS)
+    at_the_peak_s = useful_flops(config) / cluster.ranks / cluster.hardware.highest_flops
+    factors = (factor for factor in MORE_RANKS if allows(at_the_peak_s / factor))
+    larger = (allowed(_Space(config, _grown(cluster, factor), documents).fastest()) for factor in factors)
     nearest = fitting[0] if fitting else space.nearest_miss()
     return Findings([], nearest, longest, next((plans[0] for plans in larger if plans), None))
 

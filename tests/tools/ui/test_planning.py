@@ -29,7 +29,7 @@ def test_the_page_and_the_command_line_agree_on_the_downloaded_config(api, tmp_p
 
 
 def test_the_page_offers_no_layout_that_submit_would_refuse(api):
-    choices = RECIPE | {"overrides": "slurm.save_s=1"}
+    choices = RECIPE | {"ranks": 8, "overrides": "slurm.save_s=1 train.global_batch=4096"}
     found = api.post("search", choices=choices)
     assert found["ranked"] == [] and "could not save in time" in found["own"]["refusal"]
 
