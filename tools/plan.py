@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -23,6 +22,7 @@ from ..engine.plan.sampling import sample_documents
 from ..engine.plan.search import Findings
 from ..engine.plan.search import search as search_layouts
 from ..engine.plan.warnings import setting_warnings
+from ..engine.training.recipe_folder import stage_under_way
 from ..parallel_state.errors import Refusal
 
 Section = tuple[dict[str, Any], list[str]]  # It holds a part of the answer, as JSON and as lines.
@@ -54,7 +54,7 @@ def plan(
     stated = {key: value for key, value in hardware_keys.items() if value is not None}
     options = _Options(ranks, hardware, search, as_json, rehearse, strict, stated)
     planner = _Planner(options)
-    data = _plan_stages(loaded, planner.plan, options) if isinstance(loaded, Recipe) else planner.plan(loaded)
+    data = _plan_stages(loaded, planner, options) if isinstance(loaded, Recipe) else planner.plan(loaded)
     if as_json:
         show(json.dumps(data))
     # A plan that `submit --force` would take is shown before it is refused, since its figures say what to change.
@@ -63,24 +63,26 @@ def plan(
             raise Refusal(f"stage {stage['name']}: {stage['refusal']}" if "name" in stage else stage["refusal"])
 
 
-def _plan_stages(recipe: Recipe, plan_one: Callable[[Config], dict[str, Any]], options: _Options) -> dict[str, Any]:
+def _plan_stages(recipe: Recipe, planner: "_Planner", options: _Options) -> dict[str, Any]:
     from ..engine.weights.mathematics import check_same_shapes  # It needs torch, as nothing else of a plan does.
 
     for (earlier, before), (name, config) in pairwise(recipe.stages.items()):
         with naming(name):
             check_same_shapes(config.model, before.model, f"the stage {earlier}", "Set it back.", may_grow=True)
+    first = stage_under_way(recipe) if options.strict else recipe.chosen[0]
     if options.strict:
         from ..engine.cluster.stages import check_finished_stages
 
-        check_finished_stages(recipe, recipe.chosen[0], say)
-    for note in recipe.notes * (not options.strict):
-        say(note)
+        check_finished_stages(recipe, first, say)
+    else:
+        for note in recipe.notes:
+            say(note)
     stages = []
     for name in recipe.chosen:
         if not options.as_json:
             show("\n" * bool(stages) + recipe.title(name))
         with naming(name):
-            stages.append({"name": name} | plan_one(recipe.stages[name]))
+            stages.append({"name": name} | planner.plan(recipe.stages[name], name not in recipe.chosen_from(first)))
     totals, too_large = totals_data(stages), [each["name"] for each in stages if not each["fits"]]
     if not options.as_json and len(stages) > 1:
         verdict = f"These do not fit: {', '.join(too_large)}." if too_large else "Each fits."
@@ -95,7 +97,7 @@ class _Planner:
         self._options = options
         self._earlier: Any = None  # With --strict, it is the checkpoint that the stage before will end with.
 
-    def plan(self, loaded: Config) -> dict[str, Any]:
+    def plan(self, loaded: Config, is_finished: bool = False) -> dict[str, Any]:
         """Shows the plan as text, unless JSON is asked for, and returns it as data."""
         options, cluster = self._options, self._checked_cluster(loaded)
         documents, allows = sample_documents(loaded), partial(preflight.saves_in_time, loaded.slurm)
@@ -106,7 +108,7 @@ class _Planner:
         parts.append(({}, setting_warnings(as_asked, chosen.layout, chosen.memory)))
         if not (findings or chosen.fits):
             parts.append(({}, ["Add --search to find what would."]))
-        if options.strict:
+        if options.strict and not is_finished:
             self._open_inputs(chosen, loaded)
         parts.append(_verdict(chosen, options.strict))
         if findings:
@@ -138,7 +140,7 @@ class _Planner:
         cluster = plan.cluster
         per_node = math.gcd(cluster.ranks, cluster.ranks_per_node)
         config = changed(loaded, slurm={"nodes": cluster.ranks // per_node, "ranks_per_node": per_node})
-        Environment.of(config.slurm, config.run.dir)
+        Environment.of(config.slurm, config.run.dir)  # It refuses a missing file.
         _, _, self._earlier = check_model(config, "train", True, None, lambda _: {}, self._earlier)
 
 
