@@ -13,7 +13,8 @@ from ..storage.locations import in_bucket
 from .background import concurrently, reading_threads
 from .boundaries import Reading
 from .integrity import Version
-from .shards import Found, LongDocuments, Shard, ShardSlice
+from .long_documents import LongDocuments
+from .shards import Found, Shard, ShardSlice
 from .vocabulary import Vocabulary
 
 Kind = Literal["tokens", "text", "conversations", "plugin"]

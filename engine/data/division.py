@@ -5,7 +5,7 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, TypeVar
 
-from .background import THREADS, concurrently
+from .background import concurrently
 
 if TYPE_CHECKING:
     from ..checkpoint.team import Team
@@ -22,8 +22,9 @@ class Division:
     Results must be values that a `Team` can send. An error on any rank is raised on all.
     """
 
-    def __init__(self, team: "Team | None" = None) -> None:
-        self._team = team
+    def __init__(self, team: "Team | None" = None, threads: int = 1) -> None:
+        """A rank does this many `threads` of items at once, unless a call asks for another number."""
+        self._team, self.threads = team, threads
         self._rank, self._ranks = (team.rank, team.size) if team else (0, 1)
         self.tick: Callable[[], None] = team.tick if team else lambda: None
 
@@ -31,14 +32,14 @@ class Division:
         """Rank 0 does the work, and all get its result."""
         return self._team.lead(work) if self._team else work()
 
-    def map(self, work: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
+    def map(self, work: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> list[R]:
         """One rank does each item, and all get every result. A result should be kilobytes at most."""
         results = []
         for gathered in self.gather(work, items, threads):
             results += self.lead(gathered.copy)
         return results
 
-    def gather(self, work: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> Iterator[list[R]]:
+    def gather(self, work: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> Iterator[list[R]]:
         """Yields the results in order, a round at a time. Ranks other than 0 get empty lists."""
         for first in range(0, len(items), size := ITEMS_A_ROUND * self._ranks):
             some = items[first : first + size]
@@ -47,7 +48,7 @@ class Division:
             do = partial(self.alone, work, own, threads)
             yield [*chain.from_iterable(self._team.gather(do))] if self._team else do()
 
-    def alone(self, work: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
+    def alone(self, work: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> list[R]:
         """This rank does all items, in threads. Each one counts as progress."""
 
         def with_tick(item: T) -> R:
@@ -55,4 +56,4 @@ class Division:
             self.tick()
             return result
 
-        return concurrently(with_tick, items, threads)
+        return concurrently(with_tick, items, threads or self.threads)

@@ -1,12 +1,15 @@
 """Finds the files behind an entry of `data.train` or `data.valid`, and checks that they may be trained on."""
 
-import glob
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ...parallel_state.errors import Refusal
+from ..storage.locations import in_bucket, locate
+from .documents import data_files
+from .globs import in_a_bucket, literal_start, on_disk
+from .listing import Listing
 from .prepared import TOKENIZER_COPY, shard_files
 from .records import is_record_file
 from .streams import suffix_of
@@ -21,17 +24,52 @@ SPLIT = re.compile(r"(?<![A-Za-z])(?:(train|training)|validation|valid|val|dev|t
 UNFINISHED = "_temporary"  # Spark and Hadoop keep the attempts of a job here.
 
 
-def find_files(source: str, key: str = "data.train") -> list[str]:
+def source_files(path: str, key: str, listing: Listing | None = None) -> list[str]:
+    """Lists the files of an entry, without those that only describe raw data."""
+    if not path:
+        raise Refusal(f"{key} lacks a path. Name a Megatron prefix, a text file, a folder or `{STDLIB}`.")
+    files = stdlib_files() if path == STDLIB else find_files(path, key, listing)
+    if prefixes_in(files):
+        return files
+    if in_bucket(path):
+        raise Refusal(
+            f"{key}: {path} has no .bin and .idx files, and raw text or conversations, such as {files[0]}, are not "
+            "read from a bucket. Run `ithaca prepare` on a local copy and upload its output, or name the local copy."
+        )
+    return data_files(files)
+
+
+def spelled(source: str) -> str:
+    """Returns a source's path as a `Listing` has it."""
+    if not in_bucket(source):
+        return os.path.expanduser(source)
+    address = str(locate(source))
+    return address + "/" * (source.endswith("/") or address.count("/") == 2)
+
+
+def listed_start(path: str) -> str:
+    """Returns the text that all files of a source start with, its records and checksums too."""
+    return literal_start(path[:-3] if path.endswith(INDEXED) else path)
+
+
+def find_files(source: str, key: str = "data.train", listing: Listing | None = None) -> list[str]:
     """Lists the files behind a prefix, a file, a folder or a glob, in an order that depends on their names alone."""
-    path = os.path.expanduser(source)
-    if pair := [path + suffix for suffix in INDEXED if os.path.lexists(path + suffix)]:
+    path, listing = spelled(source), listing or Listing()
+    if in_bucket(path):
+        listing.starting(listed_start(path))  # This one listing answers all that follows.
+    if pair := [path + suffix for suffix in INDEXED if listing.has(path + suffix)]:
         return pair
-    if shards := shard_files(path):
+    if shards := shard_files(path, listing):
         return shards
-    matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True) or glob.glob(f"{path}.idx")
-    if not (files := files_of(matches)):
+    if in_bucket(path):
+        files = _wanted(matches := in_a_bucket(path, listing) or in_a_bucket(f"{path}.idx", listing))
+    else:
+        matches = [path] if os.path.lexists(path) else on_disk(path, listing) or on_disk(f"{path}.idx", listing)
+        files = files_of(matches)
+    if not files:
         fault = "holds no files" if matches else "matches no file, folder or Megatron prefix (.bin and .idx)"
         way_out = f"Check the path; a relative one starts at {os.getcwd()}."
+        way_out = "Check the address." if in_bucket(path) else way_out
         if not matches and re.search(r"^[\d.]+( |$)|,", source):  # It looks like Megatron's --data-path.
             way_out += " Several sources are written [a, b], or [{path: a, weight: 0.7}, {path: b, weight: 0.3}]."
         raise Refusal(f"{key}: {source} {fault}. {way_out}")
@@ -47,6 +85,10 @@ def files_of(paths: list[str]) -> list[str]:
     files = set()
     for path in paths:
         files.update(_walk(path, lambda name: name.startswith(".")) if os.path.isdir(path) else [path])
+    return _wanted(files)
+
+
+def _wanted(files: Iterable[str]) -> list[str]:
     files = {file for file in files if not TOKENIZER_COPY.search(os.path.dirname(file))}
     return sorted((file for file in files if not LITTER.fullmatch(os.path.basename(file))), key=os.fsencode)
 

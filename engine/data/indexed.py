@@ -1,7 +1,7 @@
 """Reads and writes Megatron's token files: `.bin` holds the ids, and `.idx` cuts them into sequences and documents."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -37,7 +37,7 @@ class IndexedShard:
     def __init__(self, prefix: str, listing: Listing | None = None, facts: Facts | None = None) -> None:
         """With the `facts` of a rank that has opened and checked the pair, no file is touched."""
         self.prefix, self.path, listing = prefix, f"{prefix}.bin", listing or Listing()
-        stamps = [Stamp(*stamp) for stamp in facts[:2]] if facts else _stamps(prefix, listing)
+        stamps = [Stamp(*stamp) for stamp in facts[:2]] if facts else stamps_of(prefix, listing)
         self._bin, self._index = stored_file(self.path, stamps[0]), stored_file(f"{prefix}.idx", stamps[1])
         self.stored_bytes, self.changed = self._bin.size + self._index.size, max(it.changed_ns for it in stamps)
         self.checksums: Checksums | None = None
@@ -126,13 +126,15 @@ class IndexedShard:
         self._check(self._tables(), range(self.sequences), range(self.documents), self.size, "")
         self._verify(self._index, 0, self._index.size)
 
-    def verify_whole(self) -> None:
+    def verify_whole(self, tick: Callable[[], None] = lambda: None) -> None:
         for file in self._bin, self._index:
-            self._verify(file, 0, file.size)
+            for start in range(0, file.size, CHUNK):
+                self._verify(file, start, min(start + CHUNK, file.size))
+                tick()
 
-    def compute_checksums(self) -> bytes:
+    def compute_checksums(self, tick: Callable[[], None] = lambda: None) -> bytes:
         """Reads both files whole, and returns the content of `PREFIX.checksums`."""
-        return checksums_of_chunks(self._bin.chunks(), self._index.chunks())
+        return checksums_of_chunks(self._bin.chunks(tick), self._index.chunks(tick))
 
     @property
     def _needs_only_offsets(self) -> bool:
@@ -230,7 +232,8 @@ class IndexedShard:
             raise Refusal(f"{self._index.path} is damaged or not a Megatron index: {fault}. Copy or build it again.")
 
 
-def _stamps(prefix: str, listing: Listing) -> list[Stamp]:
+def stamps_of(prefix: str, listing: Listing) -> list[Stamp]:
+    """Returns those of the `.bin` and the `.idx`."""
     if in_bucket(prefix):
         listing.starting(f"{prefix}.")  # One request then serves all of its files.
     stamps = []

@@ -1,16 +1,17 @@
 """Checks that token files are those that a checkpoint was trained on, as far as start-up can afford to."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import xxhash
 from pydantic import BaseModel
 
 from ...parallel_state.errors import Refusal
+from ..storage.locations import in_bucket
 from .checksums import CHECKSUMS, Checksums
+from .division import Division
 from .indexed import IndexedShard
 
-START_UP_BYTES = 2**31  # A rank reads at most this much of files without checksums, and again of files with them.
+START_UP_BYTES = 2**31  # A start reads at most this much of files without checksums, and again of files with them.
 
 
 class Version(BaseModel):
@@ -62,26 +63,40 @@ def version_to_store(earlier: Version | None, now: Version | None) -> Version | 
 class StartUpReader:
     """Reads files whole while a budget lasts. It goes in the order of the config, so all ranks choose alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, division: Division) -> None:
+        self._division = division
         self._to_compute = self._to_verify = START_UP_BYTES
 
-    def cover(self, source: str, shards: Sequence[IndexedShard]) -> list[str]:
-        """Gives checksums to the shards that have none, or returns a line that says that it could not."""
-        for shard in shards:
-            is_newer = shard.checksums and shard.changed > os.stat(shard.prefix + CHECKSUMS).st_mtime_ns
-            if is_newer and shard.stored_bytes <= self._to_verify:  # This fails now, and not days into the run.
-                self._to_verify -= shard.stored_bytes
-                shard.verify_whole()
-        bare = [shard for shard in shards if not shard.checksums]
-        if (size := sum(shard.stored_bytes for shard in bare)) > self._to_compute:
-            return [
-                f"warning: {source}: {size:,} bytes have no checksums, too many to read at each start, so a change "
-                f"to their tokens may go unnoticed. Run `ithaca checksum {source}` once."
-            ]
-        self._to_compute -= size
-        for shard in bare:
-            shard.check_with(Checksums.computed(shard.prefix, shard.compute_checksums()))
-        return []
+    def cover(self, sources: Mapping[str, Sequence[IndexedShard]]) -> dict[str, list[str]]:
+        """Gives checksums to the shards that have none. Returns a line for each source for which it could not."""
+        newer, to_cover, notes = [], [], {source: [] for source in sources}
+        for source, shards in sources.items():
+            for shard in filter(_is_newer_than_its_checksums, shards):
+                if shard.stored_bytes <= self._to_verify:  # This fails now, and not days into the run.
+                    self._to_verify -= shard.stored_bytes
+                    newer.append(shard)
+            bare = [shard for shard in shards if not shard.checksums]
+            if (size := sum(shard.stored_bytes for shard in bare)) <= self._to_compute:
+                self._to_compute -= size
+                to_cover += bare
+            else:
+                notes[source].append(
+                    f"warning: {source}: {size:,} bytes have no checksums, too many to read at each start, so a "
+                    f"change to their tokens may go unnoticed. Run `ithaca checksum {source}` once."
+                )
+        division, tick = self._division, self._division.tick
+        division.map(lambda shard: shard.verify_whole(tick), newer)
+        # These results are too large to gather from thousands of ranks, and the budget bounds the work.
+        computed = division.lead(lambda: division.alone(lambda shard: shard.compute_checksums(tick), to_cover))
+        for shard, content in zip(to_cover, computed, strict=True):
+            shard.check_with(Checksums.computed(shard.prefix, content))
+        return notes
+
+
+def _is_newer_than_its_checksums(shard: IndexedShard) -> bool:
+    """In a bucket, the times only tell the order of the uploads."""
+    file = shard.checksums and shard.checksums.file
+    return bool(file and not in_bucket(file.path) and shard.changed > file.stamp.changed_ns)
 
 
 def _digest(values: object) -> str:

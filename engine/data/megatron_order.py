@@ -5,7 +5,7 @@ Their indices say where the tokens lie, and our own reader fetches and checks th
 
 import logging
 import warnings
-from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -15,13 +15,16 @@ import xxhash
 
 from ...parallel_state.errors import Refusal
 from ..config.data import FILES, DataConfig
+from ..storage.locations import in_bucket
 from .blend import exact_shares
 from .corpus import Corpus, Cut
+from .division import Division
 from .indexed import IndexedShard
 from .integrity import Version
 from .shards import Shard, ShardSlice, document_at
 
 MAX_ENTRIES = 2**31 - 1  # Megatron's indices have an entry for each sample, and for each sequence in each epoch.
+LENGTHS_SENT_AT_ONCE = 2**24
 
 
 class MegatronBlend:
@@ -29,7 +32,7 @@ class MegatronBlend:
 
     source, kind, packed = "data.train, in Megatron's order", "tokens", False
 
-    def __init__(self, data: DataConfig, seed: int, corpora: list[Corpus], samples: int) -> None:
+    def __init__(self, data: DataConfig, seed: int, corpora: list[Corpus], samples: int, division: Division) -> None:
         """The order depends on `samples`, the length of the run."""
         self._corpora, self._seq_len, self._planned = corpora, data.seq_len, samples
         self._members: list[tuple[int, IndexedShard, int]] = []  # Each is a corpus's number, a shard and its offset.
@@ -39,7 +42,6 @@ class MegatronBlend:
             for part, offset in zip(corpus.parts if entry.weight != 0 else [], offsets, strict=False):
                 assert isinstance(part, ShardSlice)
                 shard = _indexed(entry.path, part.shard)
-                shard.check_whole_index()  # The C++ of megatron-core trusts it.
                 self._members.append((number, shard, offset))
                 weights.append(entry.weight and entry.weight * (part.size / corpus.size))
         self.size, self.reading = sum(corpus.size for corpus in corpora), corpora[0].reading
@@ -47,7 +49,9 @@ class MegatronBlend:
         described = [(corpus.fingerprint for corpus in corpora), exact_shares(weights) if all(weights) else []]
         self.fingerprint = xxhash.xxh3_128_hexdigest(str([*map(list, described)]).encode())
         shards = [shard for _, shard, _ in self._members]
-        self._dataset = _build(data, seed, shards, weights if all(weights) else None, samples)
+        _check_entries(data.seq_len, shards, samples)
+        division.map(IndexedShard.check_whole_index, shards, threads=1)  # The C++ of megatron-core trusts them.
+        self._dataset = _build(data, seed, shards, weights if all(weights) else None, samples, division)
         self._datasets = getattr(self._dataset, "datasets", [self._dataset])
 
     def cut(self, position: int) -> Cut:
@@ -73,14 +77,28 @@ class MegatronBlend:
         return [*lines, f"the samples are in Megatron's order for a run of {self._planned:,}{ends}"]
 
 
-def split_points(source: str, shards: Sequence[Shard], share: float) -> list[int]:
-    """Returns where each shard's held-out tokens begin: at Megatron's `--split`, rounded up to a whole document."""
-    cuts = []
-    for shard in shards:
-        shard = _indexed(source, shard)
-        cut = int(shard.sequence_starts(round(_training_share(share) * shard.sequences)))
-        cuts.append(cut and document_at(shard, cut - 1).stop)
-    return cuts
+class _Sequences:
+    """Stands for Megatron's `IndexedDataset`, of which its indices need only the lengths."""
+
+    def __init__(self, shard: IndexedShard, division: Division) -> None:
+        def read(first: int) -> bytes:
+            return shard.sequence_lengths(first, min(first + LENGTHS_SENT_AT_ONCE, shard.sequences)).tobytes()
+
+        # Rank 0 fetches for all from a bucket. The ranks of a node share what they read of a disk anyway.
+        parts = [partial(read, first) for first in range(0, shard.sequences, LENGTHS_SENT_AT_ONCE)]
+        content = b"".join(division.lead(part) if in_bucket(shard.prefix) else part() for part in parts)
+        self.path_prefix, self.sequence_lengths = shard.prefix, np.frombuffer(content, np.int32)
+        division.tick()
+
+    def __len__(self) -> int:
+        return len(self.sequence_lengths)
+
+
+def split_point(source: str, shard: Shard, share: float) -> int:
+    """Returns where a shard's held-out tokens begin: at Megatron's `--split`, rounded up to a whole document."""
+    shard = _indexed(source, shard)
+    cut = int(shard.sequence_starts(round(_training_share(share) * shard.sequences)))
+    return cut and document_at(shard, cut - 1).stop
 
 
 def _training_share(valid_share: float) -> float:
@@ -108,15 +126,19 @@ def check_megatron_order(data: DataConfig, seed: int) -> None:
         raise Refusal(f"data.megatron_order cannot work with {clash}: Megatron has no such order. Change one of them.")
 
 
-def _build(data: DataConfig, seed: int, shards: list[IndexedShard], weights: list[Any] | None, samples: int) -> Any:
-    """Under torch.distributed, all ranks call it: the builder has barriers."""
-    tokens = sum(shard.size for shard in shards)
-    epochs = -(-samples * data.seq_len // tokens)
+def _check_entries(seq_len: int, shards: list[IndexedShard], samples: int) -> None:
+    epochs = -(-samples * seq_len // sum(shard.size for shard in shards))
     if (entries := max(samples, epochs * sum(shard.sequences for shard in shards))) > MAX_ENTRIES:
         raise Refusal(
             f"data.megatron_order needs an index of about {entries:,} entries on each rank, over the limit of "
             f"{MAX_ENTRIES:,}. Lower train.steps, or remove the key: Ithaca's own order needs no index."
         )
+
+
+def _build(
+    data: DataConfig, seed: int, shards: list[IndexedShard], weights: list[Any] | None, samples: int, division: Division
+) -> Any:
+    """Under torch.distributed, all ranks call it: the builder has barriers."""
     try:
         with warnings.catch_warnings(action="ignore"):  # It warns of the GPU libraries that it lacks.
             from megatron.core.datasets import blended_megatron_dataset_builder as builder
@@ -126,6 +148,18 @@ def _build(data: DataConfig, seed: int, shards: list[IndexedShard], weights: lis
             f'data.megatron_order needs megatron-core ({error}). Run `pip install -e ".[megatron]"` in the checkout.'
         ) from None
     logging.getLogger("megatron.core.datasets").setLevel(logging.ERROR)  # It warns that it has no cache.
+    sequences = {shard.prefix: _Sequences(shard, division) for shard in shards}
+
+    class Dataset(gpt_dataset.GPTDataset):
+        @staticmethod
+        def build_low_level_dataset(dataset_path: str, config: object) -> Any:
+            division.tick()
+            return sequences[dataset_path]
+
+        @staticmethod
+        def numel_low_level_dataset(low_level_dataset: Any) -> int:
+            return len(low_level_dataset)
+
     tokenizer: Any = SimpleNamespace(vocab_size=None, unique_identifiers={})
     settings = gpt_dataset.GPTDatasetConfig(
         random_seed=seed,
@@ -142,7 +176,7 @@ def _build(data: DataConfig, seed: int, shards: list[IndexedShard], weights: lis
     splits: Any = [(0.0, _training_share(data.valid_share)), None, None]
     settings.split_matrix = splits
     try:
-        built = builder.BlendedMegatronDatasetBuilder(gpt_dataset.GPTDataset, [samples, 0, 0], lambda: True, settings)
+        built = builder.BlendedMegatronDatasetBuilder(Dataset, [samples, 0, 0], lambda: True, settings)
         return built.build()[0]
     except (AssertionError, IndexError) as error:
         raise Refusal(

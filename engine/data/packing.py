@@ -130,7 +130,7 @@ class Packs:
             return self._near
 
     def in_one_epoch(self) -> int:
-        """Counts the first epoch's samples exactly, by packing them all."""
+        """Counts the first epoch's samples exactly. That packs each group whose size is not shared."""
         return sum(map(self._count, range(self.groups.count)))
 
     def describe(self, position: int, share: float) -> list[str]:

@@ -1,20 +1,20 @@
 """Defines what `ithaca prepare` records beside its files and how it names shards, and checks that a set is whole."""
 
-import glob
-import os
+import json
 import re
 import reprlib
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from ...parallel_state.errors import Refusal
-from ...parallel_state.textfiles import read_text
 from .checksums import CHECKSUMS
+from .listing import Listing
+from .stored_files import stored_file
 
 RECORD = ".prepared.json"
 CONVERSATIONS = ".conversations"
+LARGEST_RECORD = 2**20
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
 TOKENIZER_COPY = re.compile(r"\.tokenizer-[0-9a-f]{16}(/|$)")  # The folder is named by its content.
 
@@ -84,40 +84,41 @@ def shard_name(name: str, index: int, count: int) -> str:
     return f"{name}-{index:05d}-of-{count:05d}"
 
 
-def shard_files(path: str) -> list[str]:
+def shard_files(path: str, listing: Listing | None = None) -> list[str]:
     """Lists the .bin and .idx files of all shards under one name."""
-    files = glob.glob(f"{glob.escape(path)}-{'[0-9]' * 5}-of-{'[0-9]' * 5}.*")
-    return sorted(file for file in files if file.endswith((".bin", ".idx")) and SHARD.fullmatch(file[:-4]))
+    files = (listing or Listing()).starting(f"{path}-")
+    return [file for file in files if re.fullmatch(r"-[0-9]{5}-of-[0-9]{5}\.(bin|idx)", file[len(path) :])]
 
 
-def read_record(prefix: str) -> Prepared | None:
-    if not os.path.exists(prefix + RECORD):
+def read_record(prefix: str, listing: Listing | None = None) -> Prepared | None:
+    """Files that `ithaca prepare` did not write have none."""
+    if not (stamp := (listing or Listing()).stamp(prefix + RECORD)):
         return None
+    content = bytes(stored_file(prefix + RECORD, stamp).read(0, min(stamp.size, LARGEST_RECORD)))
     try:
-        return Prepared.model_validate_json(read_text(Path(prefix + RECORD), 2**20))
-    except ValidationError:
+        return Prepared.model_validate_json(content.decode(json.detect_encoding(content)))
+    except (ValidationError, UnicodeDecodeError):
         raise Refusal(f"{prefix}{RECORD} is damaged, or from a later Ithaca. Restore it, or delete it.") from None
 
 
-def checked_records(source: str, prefixes: list[str]) -> dict[str, Prepared]:
-    """Returns each prefix's record. Files that `ithaca prepare` did not write have none, and pass."""
-    records = {prefix: record for prefix in prefixes if (record := read_record(prefix))}
-    path = os.path.expanduser(source)
+def check_size(prefix: str, record: Prepared, listing: Listing) -> None:
+    if (stamp := listing.stamp(f"{prefix}.bin")) and stamp.size != record.bin_bytes:
+        raise Refusal(
+            f"{prefix}.bin has {stamp.size} bytes, but `ithaca prepare` wrote {record.bin_bytes}. Copy or prepare it "
+            f"again. If another tool has replaced it, delete {prefix}{RECORD} and any {prefix}{CHECKSUMS}."
+        )
+
+
+def check_sets(path: str, prefixes: list[str], records: dict[str, Prepared], listing: Listing) -> None:
+    """Refuses a set of shards that lacks one or mixes two jobs. `prefixes` are those of the source `path`."""
     shards = [shard for shard in map(SHARD.fullmatch, prefixes) if shard]
     if len(prefixes) > 1 or path.removesuffix(".bin").removesuffix(".idx") not in prefixes:  # A lone shard is allowed.
         for name in dict.fromkeys(shard[1] for shard in shards if shard[0] in records or shard[1] == path):
-            _check_set(name, records)
-    for prefix, record in records.items():
-        if os.path.isfile(f"{prefix}.bin") and (size := os.path.getsize(f"{prefix}.bin")) != record.bin_bytes:
-            raise Refusal(
-                f"{prefix}.bin has {size} bytes, but `ithaca prepare` wrote {record.bin_bytes}. Copy or prepare it "
-                f"again. If another tool has replaced it, delete {prefix}{RECORD} and any {prefix}{CHECKSUMS}."
-            )
-    return records
+            _check_set(name, records, listing)
 
 
-def _check_set(name: str, records: dict[str, Prepared]) -> None:
-    files = set(shard_files(name))
+def _check_set(name: str, records: dict[str, Prepared], listing: Listing) -> None:
+    files = set(shard_files(name, listing))
     whole = sorted(file[:-4] for file in files if file.endswith(".idx") and f"{file[:-4]}.bin" in files)
     counts = sorted({int(file[-9:-4]) for file in files})
     if len(counts) > 1:

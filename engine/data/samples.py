@@ -4,7 +4,7 @@ import operator
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,9 +15,12 @@ from .blend import MIN_SHARE, SizeBlend, WeightedBlend, exact_shares
 from .corpus import Corpus, Cut, DocumentSpan, Sample
 from .megatron_order import MegatronBlend, check_megatron_order
 from .order import Order, Walk
-from .packing import Packs
+from .packing import Packs, share_sizes
 from .position import BlendSegment, Position, Range, earlier_position, take_over
 from .sources import Sources, open_sources
+
+if TYPE_CHECKING:
+    from ..checkpoint.team import Team
 
 
 class Windows:
@@ -145,15 +148,20 @@ class Samples:
         return state
 
 
-def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_stage: bool = False) -> Samples:
-    """Opens and checks `data.train`. `earlier` is a checkpoint's `Samples.state`, to resume or start a stage from."""
+def open_samples(
+    config: Config, earlier: dict[str, Any] | None = None, *, new_stage: bool = False, team: "Team | None" = None
+) -> Samples:
+    """Opens and checks `data.train`. `earlier` is a checkpoint's `Samples.state`, to resume or start a stage from.
+
+    With a `team`, all of its ranks call this together, and divide the work.
+    """
     data, seed = config.data, config.train.seed
     _check_entries(data)
     if data.megatron_order:
         check_megatron_order(data, seed)
     state = earlier_position(data, seed, earlier, new_stage)
-    sources = open_sources(config, state, resumes=bool(earlier) and not new_stage)
-    corpora = [sources.for_training(entry) for entry in data.train]
+    sources = open_sources(config, state, resumes=bool(earlier) and not new_stage, team=team)
+    corpora, division = sources.for_training(data.train), sources.division
     for corpus in corpora:
         if corpus.size <= data.seq_len and not corpus.packed:
             raise Refusal(
@@ -163,14 +171,15 @@ def open_samples(config: Config, earlier: dict[str, Any] | None = None, *, new_s
             )
     if data.megatron_order:
         state.megatron_samples = state.megatron_samples or config.timetable().samples_after(config.train.steps)
-        blend = MegatronBlend(data, seed, corpora, state.megatron_samples)
+        blend = MegatronBlend(data, seed, corpora, state.megatron_samples, division)
         start, (stream,), notes = take_over(data, seed, state, [blend], [None], new_stage)
         return Samples(sources, start, {stream: blend}, data.skip_samples, notes)
     start, streams, notes = take_over(data, seed, state, corpora, [entry.weight for entry in data.train], new_stage)
     feeds: dict[int, Windows | Packs] = {}
     for stream, corpus in zip(streams, corpora, strict=True):
-        source = start.sources[stream]
-        feeds[stream] = Packs(corpus, source.order, source.anchor) if corpus.packed else Windows(corpus, source.order)
+        order, anchor = start.sources[stream].order, start.sources[stream].anchor
+        feeds[stream] = Packs(corpus, order, anchor, division.tick) if corpus.packed else Windows(corpus, order)
+    share_sizes([(feed, feed.first_groups()) for feed in feeds.values() if isinstance(feed, Packs)], division)
     segment = start.phases[-1]
     if not (segment.weights or segment.sizes) and any(corpus.packed for corpus in corpora):
         segment.sizes = [feeds[stream].per_epoch for stream in segment.streams]

@@ -1,44 +1,41 @@
 """Opens and checks an entry of `data.train` or `data.valid`, and selects its corpus."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 import xxhash
 
 from ...parallel_state.errors import Refusal
-from ..config.data import DataConfig, Source
+from ..config.data import FILES, DataConfig, Source
 from ..config.schema import Config, TokenizerSource
+from .background import reading_threads
 from .boundaries import Boundaries, Reading, describe
 from .chat_sources import ChatSources, OpenedChats
 from .chats import holds_conversations
-from .checksums import CHECKSUMS
 from .corpus import Corpus, Kind
-from .documents import Kinds, data_files
-from .files import INDEXED, STDLIB, find_files, not_for_training, prefixes_in, stdlib_files
-from .indexed import IndexedShard
-from .integrity import StartUpReader, Version
-from .megatron_order import split_points
+from .division import Division
+from .documents import Kinds
+from .files import not_for_training
+from .fingerprints import fingerprint, is_read_whole
+from .integrity import Version
+from .long_documents import LongDocuments, Selection, long_documents
 from .plugin import DataSource, Encode, PluginShard
 from .position import Position
-from .prepared import CONVERSATIONS, RECORD, Prepared, UsedTokenizer, checked_records
+from .prepared import Prepared, UsedTokenizer
 from .provenance import Ends, Provenance
-from .shards import LongDocuments, MemoryShard, Shard, ShardSlice, held_out_from
+from .shards import Shard, ShardSlice
+from .splits import Split, splits
 from .streams import open_local
 from .text import check_stored_size, read_texts
+from .token_files import TokenFileOpener, TokenFiles
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from ..checkpoint.team import Team
-
-# These decide the fingerprints that checkpoints store.
-WHOLE_TOKENS = 2**24  # A source up to this size is read whole at start-up.
-CHUNK_TOKENS = 2**20
-PROBES, PROBE_TOKENS = 32, 1024  # A larger source is read at this many places, and at both ends of each shard.
 
 Name = tuple[str, str]  # This is an entry's type and what it reads, since a path may be spelled like a plugin's source.
 
@@ -60,14 +57,22 @@ class Content:
 class Sources:
     """Opens the entries of one config. Those that an `earlier` position knows are read as they were then.
 
-    Training always has a position, if only an empty one. An evaluation has none.
+    Training always has a position, if only an empty one. An evaluation has none. With a `team`, all of its ranks
+    open the same entries together, and divide the work.
     """
 
     def __init__(
-        self, data: DataConfig, tokenizer: TokenizerSource | None, vocabulary: Vocabulary, earlier: Position | None
+        self,
+        data: DataConfig,
+        tokenizer: TokenizerSource | None,
+        vocabulary: Vocabulary,
+        earlier: Position | None,
+        team: "Team | None" = None,
     ) -> None:
         self._data, self._tokenizer, self._vocabulary = data, tokenizer, vocabulary
-        self._provenance, self._reader = Provenance(data, tokenizer), StartUpReader()
+        self._team, self.division = team, Division(team, reading_threads(data.reads_a_bucket()))
+        self._provenance = Provenance(data, tokenizer)
+        self._token_files = TokenFileOpener(self._provenance, vocabulary, self.division)
         self.chats = ChatSources(data, tokenizer, vocabulary, self._provenance)
         self._trains, known = bool(earlier), earlier.sources if earlier else []
         self._known = {old.path.partition(" (min_tokens=")[0]: old for old in known}
@@ -75,11 +80,12 @@ class Sources:
         self._fingerprints = {old.fingerprint for old in known}
         self.validation = Reading.of(data)
         """Says how `data.valid` is read."""
-        self._files = cache(source_files)  # A path may stand twice: whole, and for its long documents.
         self._contents: dict[tuple[Name, Reading], Content] = {}
         self._training: dict[Name, Content] = {}
+        self._splits: dict[Name, Split] = {}
         self._used: dict[Name, Content] = {}  # These have a share of the samples.
-        self._trained: list[dict[str, int]] = []  # For each entry, it maps a file to the end of its training tokens.
+        # For each file, it lists the entries that train on it. Each maps its files to the end of their training tokens.
+        self._trained: dict[str, list[dict[str, int]]] = defaultdict(list)
 
     @property
     def has_conversations(self) -> bool:
@@ -105,37 +111,60 @@ class Sources:
         return next(filter(None, found), None)
 
     def check_ranks_agree(self, team: "Team") -> None:
-        """All ranks call it once their sources are open. Each has run the plugins' code by itself."""
-        if own := [[it.shards[0].path, it.fingerprint] for it in self._contents.values() if it.kind == "plugin"]:
+        """All ranks call it once their sources are open. Each has read raw files and run plugins' code by itself."""
+        in_memory = (it for it in self._contents.values() if it.kind != "tokens" and not it.records)
+        if own := [[it.kind, it.shards[0].path, it.fingerprint] for it in in_memory]:
             first = team.lead(lambda: own)
             team.each(lambda: _refuse_differences(own, first, team.rank))
 
-    def for_training(self, entry: Source) -> Corpus:
-        content = self._training_content(entry)
-        slices, corpus = self._select(entry, content, "data.train", held_out=False)
-        if entry.weight != 0:
-            self._trained.append({os.path.realpath(part.shard.path): part.size for part in slices})
-            self._used[entry.type, entry.data_name()] = content
-        return corpus
+    def for_training(self, entries: Sequence[Source]) -> list[Corpus]:
+        contents, cut = self._split(entries)
+        for entry, content, split in zip(entries, contents, cut, strict=True):
+            if entry.weight != 0:
+                ends = {self._token_files.real_path(part.shard.path): part.size for part in split.training}
+                for file in ends:
+                    self._trained[file].append(ends)
+                self._used[entry.type, entry.data_name()] = content
+        return self._corpora(entries, contents, cut, "data.train", held_out=False)
 
-    def for_validation(self, entry: Source, held_out: bool = False) -> Corpus:
-        """Opens an entry of `data.valid`, or what is `held_out` of one of `data.train`."""
-        key = "data.train" if held_out else "data.valid"
-        content = self._training_content(entry) if held_out else self._read(entry, key, self.validation)
-        slices, corpus = self._select(entry, content, key, held_out)
-        return replace(corpus, notes=[*corpus.notes, *self._overlaps(entry, slices, content.reading)])
+    def for_validation(self, entries: Sequence[Source], held_out: bool = False) -> list[Corpus]:
+        """Opens entries of `data.valid`, or what is `held_out` of those of `data.train`."""
+        if held_out:
+            contents, cut = self._split(entries)
+        else:
+            contents = self._open(entries, "data.valid", lambda entry: self._read(entry, "data.valid", self.validation))
+            cut = [Split.whole(content.shards) for content in contents]
+        corpora = self._corpora(entries, contents, cut, "data.train" if held_out else "data.valid", held_out)
+        for corpus, split in zip(corpora, cut, strict=True):
+            corpus.notes = [*corpus.notes, *self._overlaps(corpus, split.side(held_out))]
+        return corpora
 
-    def _overlaps(self, entry: Source, slices: list[ShardSlice], reading: Reading) -> Iterator[str]:
+    def _open(self, entries: Sequence[Source], key: str, read: Callable[[Source], Content]) -> list[Content]:
+        self._token_files.open((entry.path for entry in entries if entry.type == FILES), key)
+        contents = self.division.alone(read, entries, threads=1)
+        if self._team and entries:  # Ranks can divide the work on a source only if it is the same on all.
+            self.check_ranks_agree(self._team)
+        return contents
+
+    def _split(self, entries: Sequence[Source]) -> tuple[list[Content], list[Split]]:
+        """Opens entries of `data.train`, and cuts off what is held out."""
+        contents = self._open(entries, "data.train", self._training_content)
+        names = [(entry.type, entry.data_name()) for entry in entries]
+        new = {name: (name[1], it.shards) for name, it in zip(names, contents, strict=True) if name not in self._splits}
+        self._splits |= zip(new, splits(list(new.values()), self._data, self.division), strict=True)
+        return contents, [self._splits[name] for name in names]
+
+    def _overlaps(self, corpus: Corpus, slices: list[ShardSlice]) -> Iterator[str]:
         """Naming the same files in both keys is deliberate, and gets a warning. A partial overlap is a mistake."""
-        files = {os.path.realpath(part.shard.path): part for part in slices}
-        for ends in self._trained:
+        files = {self._token_files.real_path(part.shard.path): part for part in slices}
+        for ends in {id(ends): ends for file in files for ends in self._trained.get(file, ())}.values():
             if shared := [it.shard.path for file, it in files.items() if it.size and it.start < ends.get(file, 0)]:
-                fault = f"{entry.entry_name()} is validated on tokens of {shared[0]} that data.train has too."
+                fault = f"{corpus.source} is validated on tokens of {shared[0]} that data.train has too."
                 if files.keys() == ends.keys():
                     yield f"warning: {fault}"
                 else:
                     way_out = "Leave that file out of one with a glob, or, if it is meant, name it by itself in both."
-                    yield self._refuse_or_warn(f"{fault} {way_out}", reading.format_1)
+                    yield self._refuse_or_warn(f"{fault} {way_out}", corpus.reading.format_1)
 
     def _refuse_or_warn(self, fault: str, format_1: bool) -> str:
         """A run that began in `format_1` must keep its tokens, and an evaluation changes no weights."""
@@ -155,70 +184,65 @@ class Sources:
         """A source may have moved, so it is read in each of the checkpoint's ways until it gives tokens known there."""
         data, old, files = self._data, self._known.get(entry.data_name()), self._files_of(entry, "data.train")
         readings = [reading.under(data) for reading in ([old.reading] if old else []) + self._earlier_readings]
-        if prefixes_in(files):
+        if self._opened(entry):
             return readings[0] if readings else Reading.of(data)
         for reading in dict.fromkeys(readings):
             with suppress(Refusal):  # A new source need not be readable in an earlier way.
                 content = self._read(entry, "data.train", reading)
-                if self._select(entry, content, "data.train", held_out=False)[1].fingerprint in self._fingerprints:
+                (split,) = splits([(entry.data_name(), content.shards)], data, Division())
+                if _selected_fingerprint(entry, content, split) in self._fingerprints:
                     return reading
         # At another length, other conversations fit, which makes it a new source.
         is_new = not old or (old.order.seq_len != data.seq_len and holds_conversations(files))
         return Reading.of(data) if is_new else readings[0]
 
     def _files_of(self, entry: Source, key: str) -> list[str]:
-        return [] if isinstance(entry, DataSource) else self._files(entry.path, key)
+        return [] if isinstance(entry, DataSource) else self._token_files.files(entry.path, key)
 
-    def _select(self, entry: Source, content: Content, key: str, held_out: bool) -> tuple[list[ShardSlice], Corpus]:
-        data, shards, fingerprint, notes = self._data, content.shards, content.fingerprint, content.notes
-        cuts = [shard.size for shard in shards]
-        if share := data.valid_share if key == "data.train" else 0:
-            cuts = self._cuts(entry.data_name(), shards, share)
-        slices = [
-            ShardSlice(shard, cut, shard.size) if held_out else ShardSlice(shard, 0, cut)
-            for shard, cut in zip(shards, cuts, strict=True)
-        ]
-        if share or entry.min_tokens:
-            fingerprint = xxhash.xxh3_128_hexdigest(f"{fingerprint} {sum(cuts)} {entry.min_tokens}".encode())
-        if share:
-            held = sum(shard.size for shard in shards) - sum(cuts)
+    def _opened(self, entry: Source) -> TokenFiles | None:
+        return None if isinstance(entry, DataSource) else self._token_files.opened.get(entry.path)
+
+    def _corpora(
+        self, entries: Sequence[Source], contents: list[Content], cut: list[Split], key: str, held_out: bool
+    ) -> list[Corpus]:
+        pairs = zip(entries, cut, strict=True)
+        wanted = [Selection(split.side(held_out), entry.min_tokens) for entry, split in pairs if entry.min_tokens]
+        long, corpora = iter(long_documents(wanted, self.division)), []
+        for entry, content, split in zip(entries, contents, cut, strict=True):
+            corpora.append(
+                self._corpus(entry, content, split, next(long) if entry.min_tokens else split.side(held_out))
+            )
+            if not corpora[-1].size:
+                raise Refusal(
+                    f"{key}: {entry.data_name()} has no {'held-out ' * held_out}document of "
+                    f"min_tokens={entry.min_tokens:,} or more. Lower that{', or raise data.valid_share' * held_out}."
+                )
+        return corpora
+
+    def _corpus(
+        self, entry: Source, content: Content, split: Split, parts: Sequence[ShardSlice | LongDocuments]
+    ) -> Corpus:
+        notes = content.notes
+        if held := sum(part.size for part in split.held_out):
             notes = [*notes, f"{entry.data_name()}: {held:,} tokens are held out for validation"]
-        parts = slices
-        if entry.min_tokens:
-            parts = [LongDocuments(run, entry.min_tokens) for part in slices for run in part.runs()]
-        corpus = Corpus(
+        return Corpus(
             entry.entry_name(),
             parts,
             self._vocabulary,
             content.reading,
-            fingerprint,
+            _selected_fingerprint(entry, content, split),
             notes=notes,
             version=content.version,
-            packed=data.pack or content.kind == "conversations",
+            packed=self._data.pack or content.kind == "conversations",
             kind=content.kind,
         )
-        if not corpus.size:
-            raise Refusal(
-                f"{key}: {entry.data_name()} has no {'held-out ' * held_out}document of "
-                f"min_tokens={entry.min_tokens:,} or more. Lower that{', or raise data.valid_share' * held_out}."
-            )
-        return slices, corpus
-
-    def _cuts(self, path: str, shards: Sequence[Shard], share: float) -> list[int]:
-        cuts = split_points(path, shards, share) if self._data.megatron_order else held_out_from(shards, share)
-        if not 0 < sum(cuts) < sum(shard.size for shard in shards):
-            raise Refusal(
-                f"data.valid_share={share} holds out whole documents, and {path} has too few to share: "
-                f"{sum(shard.documents for shard in shards):,}. Give it more, or use data.valid instead."
-            )
-        return cuts
 
     def _read(self, entry: Source, key: str, reading: Reading) -> Content:
         name, files = entry.data_name(), self._files_of(entry, key)
         if isinstance(entry, DataSource):
             read = partial(self._open_plugin, entry)
-        elif prefixes_in(files):
-            read = partial(self._open_indexed, name, files)
+        elif opened := self._opened(entry):
+            read = partial(self._open_indexed, name, opened)
         elif holds_conversations(files):
             read = partial(self._read_chats, name, files)
         else:
@@ -241,20 +265,13 @@ class Sources:
             reading = reading.resolved(self._provenance.tokenizer())
         return Content("plugin", [shard], shard.fingerprint, reading, notes, [encode.boundaries])
 
-    def _open_indexed(self, path: str, files: list[str], reading: Reading) -> Content:
-        prefixes = prefixes_in(files)
-        records = checked_records(path, prefixes)
-        unused = [file for file in files if not file.endswith((*INDEXED, RECORD, CHECKSUMS, CONVERSATIONS))]
-        ignored = [f"{path}: only .bin/.idx pairs are read, not {len(unused):,} like {unused[0]}"] if unused else []
-        if any(record.conversations for record in records.values()):
-            content = self._open_chats(path, [*map(IndexedShard, prefixes)], records, reading)
-            return replace(content, notes=content.notes + ignored)
-        shards = [shard for shard in map(IndexedShard, prefixes) if shard.size]
-        uncovered = self._reader.cover(path, shards)
-        ends, notes = self._provenance.check(path, shards, records, self._vocabulary)
-        version = Version.of(shards) if sum(shard.size for shard in shards) > WHOLE_TOKENS else None
-        fingerprint = _fingerprint(shards, self._vocabulary)
-        return Content("tokens", shards, fingerprint, reading, notes + ignored + uncovered, ends, records, version)
+    def _open_indexed(self, path: str, files: TokenFiles, reading: Reading) -> Content:
+        if files.fingerprint is None:
+            return self._open_chats(path, files, reading)
+        version = None if is_read_whole(files.shards) else Version.of(files.filled)
+        return Content(
+            "tokens", files.filled, files.fingerprint, reading, files.notes, files.ends, files.records, version
+        )
 
     def _read_texts(self, path: str, files: list[str], reading: Reading) -> Content:
         tokenizer, format_1 = self._provenance.tokenizer(), reading.format_1
@@ -263,33 +280,36 @@ class Sources:
         if fault := Kinds.of((file, open_local) for file in files).stray:
             notes.append(self._refuse_or_warn(fault, format_1))
         shards = read_texts(path, files, tokenizer, boundaries, format_1)
-        return Content("text", shards, _fingerprint(shards, self._vocabulary), reading, notes, [boundaries])
+        return Content("text", shards, fingerprint(shards, self._vocabulary), reading, notes, [boundaries])
 
     def _read_chats(self, path: str, files: list[str], reading: Reading) -> Content:
         chats = self.chats.raw(path, files, reading)
         notes = self._boundary_notes(path, chats.boundaries, "the chat template")
-        return self._chat_content(chats, reading, notes, [chats.boundaries])
+        return self._chat_content(
+            chats, reading, notes, [chats.boundaries], fingerprint([chats.whole], self._vocabulary)
+        )
 
-    def _open_chats(
-        self, path: str, shards: list[IndexedShard], records: dict[str, Prepared], reading: Reading
-    ) -> Content:
-        filled = [shard for shard in shards if shard.size]
-        self._reader.cover(path, filled)
-        ends, notes = self._provenance.check(path, filled, records, self._vocabulary)
-        chats = self.chats.stored(path, shards, records)
-        notes += [] if ends else self._boundary_notes(path, None, "the chat template")
-        content = self._chat_content(chats, reading.model_copy(update={"format_1": False}), notes, ends)
-        version = Version.of(filled) if chats.whole.size > WHOLE_TOKENS else None
-        return replace(content, records=records, version=version)
+    def _open_chats(self, path: str, files: TokenFiles, reading: Reading) -> Content:
+        self._token_files.share_tables(files, self._data.seq_len)
+        chats = self.chats.stored(path, files.shards, files.records, self._token_files.listing)
+        notes = files.notes + ([] if files.ends else self._boundary_notes(path, None, "the chat template"))
+        digest = self.division.lead(lambda: fingerprint([chats.whole], self._vocabulary))
+        content = self._chat_content(chats, reading.model_copy(update={"format_1": False}), notes, files.ends, digest)
+        version = None if is_read_whole([chats.whole]) else Version.of(files.filled)
+        return replace(content, records=files.records, version=version)
 
     def _chat_content(
-        self, chats: OpenedChats, reading: Reading, notes: list[str], ends: Sequence[Ends | Boundaries | None]
+        self,
+        chats: OpenedChats,
+        reading: Reading,
+        notes: list[str],
+        ends: Sequence[Ends | Boundaries | None],
+        digest: str,
     ) -> Content:
         notes = chats.notes + notes
         if chats.unlearnable_end:
             notes.append(self._refuse_or_warn(chats.unlearnable_end, reading.format_1))
-        fingerprint = _fingerprint([chats.whole], self._vocabulary)
-        return Content("conversations", chats.shards, fingerprint, reading, notes, ends)
+        return Content("conversations", chats.shards, digest, reading, notes, ends)
 
     def _boundary_notes(self, name: str, boundaries: Boundaries | None, writer: str) -> list[str]:
         if boundaries:
@@ -298,48 +318,28 @@ class Sources:
         return [f"{name}: {writer} writes its special tokens, not {keys}"] if keys else []
 
 
-def open_sources(config: Config, earlier: Position | None = None, resumes: bool = False) -> Sources:
+def open_sources(
+    config: Config, earlier: Position | None = None, resumes: bool = False, team: "Team | None" = None
+) -> Sources:
     evaluated = config.eval.weights if config.eval.weights != "init" else None
     vocabulary = Vocabulary(config.model, config.lora.rank > 0, config.run.dir if resumes else evaluated)
-    return Sources(config.data, config.tokenizer, vocabulary, earlier)
+    return Sources(config.data, config.tokenizer, vocabulary, earlier, team)
+
+
+def _selected_fingerprint(entry: Source, content: Content, split: Split) -> str:
+    """Adds to the content's fingerprint what `data.valid_share` and `min_tokens` select of it."""
+    if not (entry.min_tokens or any(part.size for part in split.held_out)):
+        return content.fingerprint
+    trained = sum(part.size for part in split.training)
+    return xxhash.xxh3_128_hexdigest(f"{content.fingerprint} {trained} {entry.min_tokens}".encode())
 
 
 def _refuse_differences(own: list[list[str]], first: list[list[str]], rank: int) -> None:
-    if differing := [name for name, fingerprint in own if [name, fingerprint] not in first]:
-        raise Refusal(
-            f"{differing[0]} gives other documents on rank {rank} than on rank 0. Make them depend on their index and "
-            "the source's keys alone: not on the rank, on hash() or on the order of a set or a folder."
+    for kind, name, _ in (each for each in own if each not in first):
+        way_out = (
+            "Make them depend on their index and the source's keys alone: not on the rank, on hash() or on the order "
+            "of a set or a folder."
+            if kind == "plugin"
+            else "Give every node the same files and the same tokenizer."
         )
-
-
-def source_files(path: str, key: str) -> list[str]:
-    if not path:
-        raise Refusal(f"{key} lacks a path. Name a Megatron prefix, a text file, a folder or `{STDLIB}`.")
-    files = stdlib_files() if path == STDLIB else find_files(path, key)
-    return files if prefixes_in(files) else data_files(files)
-
-
-def _fingerprint(shards: Sequence[Shard], vocabulary: Vocabulary) -> str:
-    """Checks as much as start-up can afford, and returns a digest of what was seen."""
-    digest, size = xxhash.xxh3_128(), sum(shard.size for shard in shards)
-    for shard in shards:
-        digest.update(np.array([shard.size, shard.documents], "<i8").tobytes())
-        if size <= WHOLE_TOKENS and isinstance(shard, IndexedShard):
-            shard.check_whole_index()
-        if size <= WHOLE_TOKENS or isinstance(shard, MemoryShard):
-            starts, length = range(0, shard.size, CHUNK_TOKENS), CHUNK_TOKENS
-        else:
-            gaps, last = 1 + PROBES * shard.size // size, max(shard.size - PROBE_TOKENS, 0)
-            starts, length = [last * probe // gaps for probe in range(gaps + 1)], PROBE_TOKENS
-        masks = []
-        for start in starts:
-            stop = min(start + length, shard.size)
-            _, bounds = shard.bounds(start, stop)
-            ids, learned = shard.read(start, stop, vocabulary)
-            digest.update(ids.astype("<u4").tobytes())
-            digest.update(bounds.astype("<i8").tobytes())
-            if isinstance(learned, np.ndarray):
-                masks.append(learned)
-        for mask in masks:
-            digest.update(mask.tobytes())
-    return digest.hexdigest()
+        raise Refusal(f"{name} gives other documents on rank {rank} than on rank 0. {way_out}")

@@ -3,9 +3,10 @@
 import errno
 import mmap
 import os
+import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,11 +19,12 @@ from .background import concurrently
 from .listing import Stamp, refusing
 
 BLOCK = 2**16  # A checksum covers this many bytes.
-CHUNK = 2**24  # A whole file is read in pieces of this size.
+CHUNK = 2**23  # A whole file is read in pieces of this size.
 PAGE = 2**13
+CLOCK_LAG_NS = 2 * 10**9  # A file system may round a time down by this much.
 GUESSES = 4  # After this many guesses, a search of a table in a bucket halves what is left.
 
-_pages = PageCache()  # All sources share it, so that its bound holds for the process.
+pages = PageCache()  # All sources share it, so that its bound holds for the process.
 
 
 class StoredFile(ABC):
@@ -45,8 +47,10 @@ class StoredFile(ABC):
     def tables(self, start: int, shapes: list[tuple[int, str]], scan: bool = False) -> list["Table"]:
         """Presents the tables that lie end to end from `start`, each with its length and dtype, and reads nothing."""
 
-    def chunks(self) -> Iterator[memoryview]:
-        return (self.read(start, min(start + CHUNK, self.size)) for start in range(0, self.size, CHUNK))
+    def chunks(self, tick: Callable[[], None]) -> Iterator[memoryview]:
+        for start in range(0, self.size, CHUNK):
+            yield self.read(start, min(start + CHUNK, self.size))
+            tick()
 
 
 class DiskFile(StoredFile):
@@ -55,6 +59,10 @@ class DiskFile(StoredFile):
     So any number of shards keeps none open, resident memory does not grow with what was read, and a file that has
     shrunk since start-up is an error message instead of a bus error.
     """
+
+    def __init__(self, path: str, stamp: Stamp) -> None:
+        super().__init__(path, stamp)
+        self._opened_ns = time.time_ns() - CLOCK_LAG_NS
 
     def read(self, start: int, stop: int) -> memoryview:
         return self._map(start, stop, mmap.MADV_RANDOM, mmap.MADV_WILLNEED)
@@ -78,7 +86,9 @@ class DiskFile(StoredFile):
                 raise Refusal(
                     f"{path} changed under the run, from {self.size} to {now.st_size} bytes. Restore it and resume."
                 )
-            if now.st_mtime_ns != self.stamp.changed_ns and not self.may_be_touched:
+            # The stamp may be from another node, whose own copy of the file has another time.
+            is_touched = now.st_mtime_ns != self.stamp.changed_ns and now.st_ctime_ns >= self._opened_ns
+            if is_touched and not self.may_be_touched:
                 raise Refusal(
                     f"{path} was written or touched under the run, and has no checksums to tell which. Restore it "
                     f"if it has changed, run `ithaca checksum {os.path.splitext(path)[0]}`, and resume."
@@ -100,7 +110,7 @@ class BucketFile(StoredFile):
     def read(self, start: int, stop: int) -> memoryview:
         with refusing("read", self.path):
             try:
-                return memoryview(_pages.read(self._object, self.stamp.etag, start, stop, self.page_bytes))
+                return memoryview(pages.read(self._object, self.stamp.etag, start, stop, self.page_bytes))
             except OSError as error:
                 if error.errno not in (errno.ESTALE, errno.ENOENT):
                     raise

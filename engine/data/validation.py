@@ -1,12 +1,16 @@
 """Gives the samples to validate and evaluate on. They have every target of a source once, in the source's order."""
 
+from functools import cached_property
+from typing import Self
+
 import numpy as np
 
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from .corpus import Corpus, Cut, Sample
+from .division import Division
 from .order import Order
-from .packing import Packs, no_targets
+from .packing import Packs, no_targets, share_sizes
 from .sources import Sources, open_sources
 
 PACKED_TRAINING_TOKENS = 2**30  # Packing all of a training source to evaluate on it could take an hour.
@@ -21,9 +25,22 @@ class ValidationSamples:
         self._packs = Packs(corpus, Order(size, seq_len, False, 0, 0, packed=True)) if corpus.packed else None
         if self._packs and size < corpus.size:
             self.notes = [*self.notes, f"{corpus.source}: only its first {size:,} tokens, unless eval.samples=all"]
-        self._count = self._packs.in_one_epoch() if self._packs else -(-(corpus.size - 1) // seq_len)
-        if not self._count:
-            raise no_targets(corpus)
+
+    @classmethod
+    def of(
+        cls, corpora: dict[str, Corpus], seq_len: int, division: Division, most_packed: int | None = None
+    ) -> dict[str, Self]:
+        """Counting packed samples takes packing them all, which the ranks divide. All call it together."""
+        opened = {name: cls(corpus, seq_len, most_packed) for name, corpus in corpora.items()}
+        share_sizes([(it._packs, range(it._packs.groups.count)) for it in opened.values() if it._packs], division)
+        for samples in opened.values():
+            if not len(samples):
+                raise no_targets(samples._corpus)
+        return opened
+
+    @cached_property
+    def _count(self) -> int:
+        return self._packs.in_one_epoch() if self._packs else -(-(self._corpus.size - 1) // self._seq_len)
 
     def __len__(self) -> int:
         return self._count
@@ -47,19 +64,19 @@ def open_validation(config: Config, sources: Sources | None = None) -> dict[str,
     data, sources = config.data, sources or open_sources(config)
     if weighted := [entry.data_name() for entry in data.valid if entry.weight is not None]:
         raise Refusal(f"data.valid: {weighted[0]} has a weight, but each source is validated by itself. Remove it.")
-    corpora = {entry.entry_name(): sources.for_validation(entry) for entry in data.valid}
+    corpora = {corpus.source: corpus for corpus in sources.for_validation(data.valid)}
     if data.valid_share:
         taken = set(corpora)
-        for entry in data.train:
-            name = entry.entry_name()
-            corpora[name + " (held out)" * (name in taken)] = sources.for_validation(entry, held_out=True)
-    return {name: ValidationSamples(corpus, data.seq_len) for name, corpus in corpora.items()}
+        for corpus in sources.for_validation(data.train, held_out=True):
+            corpora[corpus.source + " (held out)" * (corpus.source in taken)] = corpus
+    return ValidationSamples.of(corpora, data.seq_len, sources.division)
 
 
 def open_for_evaluation(config: Config, sources: Sources | None = None) -> dict[str, ValidationSamples]:
     """Opens the validation data or, if there is none, `data.train`."""
     sources, data = sources or open_sources(config), config.data
     most = None if config.eval.samples == "all" else PACKED_TRAINING_TOKENS
-    return open_validation(config, sources) or {
-        entry.entry_name(): ValidationSamples(sources.for_training(entry), data.seq_len, most) for entry in data.train
-    }
+    if validation := open_validation(config, sources):
+        return validation
+    corpora = {corpus.source: corpus for corpus in sources.for_training(data.train)}
+    return ValidationSamples.of(corpora, data.seq_len, sources.division, most)

@@ -12,15 +12,16 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import even_parts
 from ..config.data import FILES, Source
 from ..config.schema import Config
+from ..data.background import concurrently
 from ..data.chat_fields import parse_record
 from ..data.chat_formats import BadRecord, Chat
 from ..data.chats import holds_conversations
 from ..data.documents import holds_records
-from ..data.files import prefixes_in
-from ..data.indexed import IndexedShard
+from ..data.files import prefixes_in, source_files
+from ..data.indexed import IndexedShard, stamps_of
+from ..data.listing import Listing
 from ..data.packing import best_fit
 from ..data.records import Broken, Scan, holds_lines, scan
-from ..data.sources import source_files
 from ..data.streams import open_raw
 from .documents import Documents
 
@@ -67,7 +68,7 @@ class _Sampler:
     def __init__(self, config: Config) -> None:
         self._data, self._random = config.data, np.random.default_rng(config.train.seed)
         self._bytes_a_token = 1 if config.tokenizer and config.tokenizer.name == "bytes" else BYTES_A_TOKEN
-        self._probes = max(1, PROBES // len(config.data.train))
+        self._probes, self._listing = max(1, PROBES // len(config.data.train)), Listing()
 
     def blend(self) -> Documents:
         data = self._data
@@ -123,7 +124,7 @@ class _Sampler:
         return [np.r_[each[:-1], each[-1] - 1] for each in (pieces[bins == i] for i in range(bins.max() + 1))]
 
     def _pool(self, entry: Source) -> _Pool:
-        files, shortest = source_files(entry.path, "data.train"), entry.min_tokens or 2
+        files, shortest = source_files(entry.path, "data.train", self._listing), entry.min_tokens or 2
         if prefixes := prefixes_in(files):
             pool, whole_lengths = self._indexed(prefixes, LONG_DOCUMENTS_REACH if entry.min_tokens else 1)
         else:
@@ -138,17 +139,24 @@ class _Sampler:
 
     def _indexed(self, prefixes: list[str], reach: int) -> tuple[_Pool, np.ndarray]:
         """Returns the documents' parts inside some stretches of tokens, and the whole lengths of those documents."""
-        seq_len, sizes = self._data.seq_len, [os.path.getsize(f"{prefix}.bin") for prefix in prefixes]
+        seq_len, sizes = self._data.seq_len, [stamps_of(prefix, self._listing)[0].size for prefix in prefixes]
         stretch = reach * seq_len * max(PROBE_TOKENS // seq_len, 8)
-        parts, wholes, bytes_a_token = [], [], 1.0
         places = self._spaced(sizes, int(np.clip(reach * MOST_TOKENS // stretch, 1, self._probes)))
-        for number, inside in groupby(places, key=lambda place: place[0]):
-            shard = IndexedShard(prefixes[number])
-            bytes_a_token = sizes[number] / shard.size
-            for span in _stretches(shard.size, [share for _, share in inside], stretch):
-                bounds = shard.bounds(span.start, span.stop)[1]
-                parts.append(np.diff(bounds.clip(span.start, span.stop)))
-                wholes.append(np.diff(bounds))
+        shares = {number: [share for _, share in inside] for number, inside in groupby(places, lambda it: it[0])}
+        shards = concurrently(lambda number: IndexedShard(prefixes[number], self._listing), list(shares))
+        spans = [
+            (shard, span)
+            for shard, inside in zip(shards, shares.values(), strict=True)
+            for span in _stretches(shard.size, inside, stretch)
+        ]
+
+        def lengths_in(place: tuple[IndexedShard, range]) -> tuple[np.ndarray, np.ndarray]:
+            shard, span = place
+            bounds = shard.bounds(span.start, span.stop)[1]
+            return np.diff(bounds.clip(span.start, span.stop)), np.diff(bounds)
+
+        parts, wholes = zip(*concurrently(lengths_in, spans), strict=True)
+        bytes_a_token = sizes[max(shares)] / shards[-1].size
         return _Pool(np.concatenate(parts), sum(sizes) / bytes_a_token), np.concatenate(wholes)
 
     def _plain_texts(self, files: list[str]) -> _Pool:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 
 from .bucket_path import BucketPath
@@ -11,6 +12,7 @@ CACHE_BYTES = 2**28
 LARGEST_KEPT = 2**21  # A larger read is part of a scan, and would only push other pages out.
 
 _Key = tuple[BucketPath, str, int, int]  # It holds the object, its ETag, the size of its pages and the page's number.
+Page = tuple[str, str, int, int, bytes]  # It is a key, with the object's address as text, and the content.
 
 
 class PageCache:
@@ -43,6 +45,16 @@ class PageCache:
         skipped = start % page_bytes
         return b"".join(pages[key[-1]] for key in keys)[skipped : skipped + stop - start]
 
+    def held(self, addresses: Collection[str]) -> list[Page]:
+        """Returns the pages that it has of these objects, for another process to `adopt`."""
+        with self._lock:
+            return [(str(key[0]), *key[1:], page) for key, page in self._pages.items() if str(key[0]) in addresses]
+
+    def adopt(self, pages: Iterable[Page]) -> None:
+        with self._lock:
+            for address, etag, size, number, page in pages:
+                self._keep((BucketPath.parse(address), etag, size, number), page)
+
     def _fetch(self, missing: list[_Key], promise: Future[dict[int, bytes]]) -> dict[int, bytes]:
         (path, etag, size, first), pages = missing[0], {}
         try:
@@ -61,8 +73,8 @@ class PageCache:
                         self._keep(key, pages[key[-1]])
 
     def _keep(self, key: _Key, page: bytes) -> None:
+        self.held_bytes += len(page) - len(self._pages.get(key, b""))
         self._pages[key] = page
-        self.held_bytes += len(page)
         while self.held_bytes > self._capacity:
             self.held_bytes -= len(self._pages.popitem(last=False)[1])
 

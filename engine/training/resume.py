@@ -71,7 +71,7 @@ class Start:
         in_tokens = train.tokens or train.batch_schedule or optimizer.warmup_tokens
         self.timetable.counts_steps = bool(self.resumed and not in_tokens and _had_unknown_batches(self.resumed))
 
-    def samples(self) -> Samples:
+    def samples(self, team: Team | None = None) -> Samples:
         """Opens the training data where it stood. The checks that an evaluation does without are made here too."""
         config = self._config
         if self._checkpoint and not self.resumed:
@@ -79,20 +79,20 @@ class Start:
         if self._checkpoint and self._carried("optimizer"):
             _check_optimizer(config.optimizer, self._checkpoint)
         earlier = self._carried("data")
-        samples = open_samples(config, earlier.data if earlier else None, new_stage=bool(earlier) and not self.resumed)
+        is_new_stage = bool(earlier) and not self.resumed
+        samples = open_samples(config, earlier.data if earlier else None, new_stage=is_new_stage, team=team)
         if not self.resumed and (samples.sources.has_conversations or config.lora.rank):
             check_init_is_chosen(config.model, "tune")
         return samples
 
     def open(self, team: Team, world_size: int, note: Callable[[str], None]) -> tuple[Samples, Validation, ModelRecord]:
         """Opens the data, and makes every check of a start that needs no model. All ranks call it together."""
-        config, samples = self._config, self.samples()
+        config, samples = self._config, self.samples(team)
         team.lead(lambda: check_start(config, self.resumed and self.resumed.config, self.done_steps))
         check_profile(config.profile, config.train.steps, self.done_steps, world_size, note)
         validation = Validation(
             config.eval, config.train, open_validation(config, samples.sources), config.data.seq_len
         )
-        samples.sources.check_ranks_agree(team)
         return samples, validation, record_model(config, samples, team)
 
     def restore(self, trainer: Trainer) -> None:

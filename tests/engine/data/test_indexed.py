@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.engine.data import DocumentSpan, open_validation, sources, write_indexed
+from ithaca.engine.data import DocumentSpan, fingerprints, open_validation, write_indexed
 from ithaca.parallel_state.errors import Refusal
 
 from .helpers import config, counting, heads, opened
@@ -77,7 +77,7 @@ def test_ids_do_not_wrap(tmp_path, suffix):
 
 @pytest.mark.parametrize("bad", [-1, 100])
 def test_a_bad_id_that_start_up_cannot_see_is_refused_when_read(tmp_path, monkeypatch, bad):
-    monkeypatch.setattr(sources, "WHOLE_TOKENS", 1000)
+    monkeypatch.setattr(fingerprints, "WHOLE_TOKENS", 1000)
     tokens = np.zeros(200_000, np.int32)
     tokens[2001] = bad
     write_indexed(tmp_path / "c", [tokens])
@@ -191,9 +191,9 @@ def test_damage_that_start_up_misses_never_crashes_packing_or_selecting(tmp_path
     entry, options = {"path": str(prefix), "min_tokens": shortest}, {"pack": pack, "valid_share": share}
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sources, "WHOLE_TOKENS", 0)
-            patch.setattr(sources, "PROBES", 0)
-            patch.setattr(sources, "PROBE_TOKENS", 1)
+            patch.setattr(fingerprints, "WHOLE_TOKENS", 0)
+            patch.setattr(fingerprints, "PROBES", 0)
+            patch.setattr(fingerprints, "PROBE_TOKENS", 1)
             samples, held = opened(entry, **options), open_validation(config(entry, **options))
         for sample in [*map(samples.__getitem__, range(8)), *(s for source in held.values() for s in source)]:
             assert len(sample.tokens) == 9 and sample.tokens.max() < 50

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ithaca.engine.data import integrity, sources, write_indexed
+from ithaca.engine.data import fingerprints, integrity, write_indexed
 from ithaca.engine.prepare.checksum import checksum
 from ithaca.engine.prepare.conversion import Options, prepare
 from ithaca.parallel_state.errors import Refusal
@@ -21,8 +21,8 @@ TOKENS = np.arange(SIZE) % 50 + 1
 @pytest.fixture(autouse=True)
 def large(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sources, "WHOLE_TOKENS", 1000)
-    monkeypatch.setattr(sources, "PROBES", 0)
+    monkeypatch.setattr(fingerprints, "WHOLE_TOKENS", 1000)
+    monkeypatch.setattr(fingerprints, "PROBES", 0)
     write_indexed("c", [TOKENS], np.uint16)
 
 

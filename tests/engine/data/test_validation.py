@@ -5,10 +5,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ithaca.engine.config.load import dump_config, load_config
-from ithaca.engine.data import open_for_evaluation, open_validation, shards, validation
+from ithaca.engine.data import long_documents, open_for_evaluation, open_validation, validation
 from ithaca.parallel_state.errors import Refusal
 
 from .helpers import config, counting, heads, numbered, opened, targets
+
+
+@pytest.fixture
+def short_runs(monkeypatch):
+    monkeypatch.setattr(long_documents, "RUN_SEQUENCES", 2)
+    monkeypatch.setattr(long_documents, "RUNS_A_SCAN", 2)
 
 
 def all_targets(samples):
@@ -22,7 +28,9 @@ def all_targets(samples):
     st.sampled_from([None, 2, 9]),
     st.booleans(),
 )
-def test_training_and_validation_share_out_whole_documents(tmp_path_factory, lengths, share, min_tokens, pack):
+def test_training_and_validation_share_out_whole_documents(
+    tmp_path_factory, short_runs, lengths, share, min_tokens, pack
+):
     folder, documents = tmp_path_factory.mktemp("shared"), []
     for shard, sizes in enumerate([[9, *lengths[0]], lengths[1], [*lengths[2], 12]]):
         documents += numbered(folder / f"s{shard}", sizes, base=1000 * shard)
@@ -31,9 +39,7 @@ def test_training_and_validation_share_out_whole_documents(tmp_path_factory, len
         cut -= 1
     train, held = ([d for d in part if len(d) >= (min_tokens or 1)] for part in (documents[:cut], documents[cut:]))
     entry, options = {"path": str(folder), "min_tokens": min_tokens}, {"valid_share": share, "seq_len": 5, "pack": pack}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shards, "RUN_TOKENS", 20)
-        (validated,), samples = open_validation(config(entry, **options)).values(), opened(entry, **options)
+    (validated,), samples = open_validation(config(entry, **options)).values(), opened(entry, **options)
     assert sorted(all_targets(validated)) == [token for document in held for token in document[1:]]
     assert all(len(sample.tokens) == 6 for sample in validated)
     stream = [token for document in train for token in document]
