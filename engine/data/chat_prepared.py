@@ -27,8 +27,10 @@ def with_mask(ids: np.ndarray, learned: np.ndarray) -> np.ndarray:
 class StoredShard:
     """Pairs a shard's tokens with its table, at one length. `before` is the shard before it in the source."""
 
-    def __init__(self, tokens: IndexedShard, table: ChatTable, seq_len: int, before: "StoredShard | None") -> None:
-        self.tokens, self.table, self.seq_len, self.tallies = tokens, table, seq_len, table.tallies(seq_len)
+    def __init__(
+        self, tokens: IndexedShard, table: ChatTable, seq_len: int, tallies: np.ndarray, before: "StoredShard | None"
+    ) -> None:
+        self.tokens, self.table, self.seq_len, self.tallies = tokens, table, seq_len, tallies
         inputs, reached = table.header.inputs, before._reached if before else None
         self._paths, self._lines_before = [part.path for part in inputs], 0
         # A shard counts lines from the start of its own part of a file, so those of earlier shards are added here.

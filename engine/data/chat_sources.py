@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...parallel_state.errors import Refusal
 from ..config.data import DataConfig
 from ..config.schema import TokenizerSource
+from ..storage.locations import in_bucket
+from .background import concurrently, reading_threads
 from .boundaries import Boundaries, Reading
 from .chat_format_1 import Format1Tokenizer
 from .chat_prepared import PreparedConversations, StoredShard, census_of
@@ -65,19 +69,23 @@ class ChatSources:
         """`shards` includes the empty ones, whose tables count records too."""
         self._check_document_mask(source)
         seq_len = self._data.seq_len
-        stored: list[StoredShard] = []
-        with_template: list[UsedChat] = []
-        for shard in shards:
+
+        def open_table(shard: IndexedShard) -> tuple[ChatTable, np.ndarray]:
             if not ((record := records.get(shard.prefix)) and record.conversations):
                 raise Refusal(
                     f"{source} has prepared conversations beside {shard.path}, which is text or lacks its {RECORD}. "
                     "Restore that file, or make each kind a source of its own."
                 )
-            table = ChatTable(shard, record.conversations, listing)
-            stored.append(StoredShard(shard, table, seq_len, stored[-1] if stored else None))
+            return (table := ChatTable(shard, record.conversations, listing)), table.tallies(seq_len)
+
+        tables = concurrently(open_table, shards, reading_threads(in_bucket(source)))
+        stored: list[StoredShard] = []
+        with_template: list[UsedChat] = []
+        for shard, (table, tallies) in zip(shards, tables, strict=True):
+            stored.append(StoredShard(shard, table, seq_len, tallies, stored[-1] if stored else None))
             used = table.header.chat
             # Prompts with completions go through no template, but one that was chosen for them goes to the export.
-            if record.conversations.has_turns or (used.template and (used.named or used.variables)):
+            if table.has_turns or (used.template and (used.named or used.variables)):
                 with_template.append(used)
         for used in with_template:
             if used not in self._checked:

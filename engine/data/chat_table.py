@@ -132,7 +132,7 @@ class ChatTable:
     """Reads a shard's table, on a disk or in a bucket. All that is read must match its checksum."""
 
     def __init__(self, shard: IndexedShard, stored: StoredConversations, listing: Listing | None = None) -> None:
-        self.path, place = shard.prefix + CONVERSATIONS, stored.header
+        self.path, self.has_turns, place = shard.prefix + CONVERSATIONS, stored.has_turns, stored.header
         if shard.size and not (shard.checksums and shard.checksums.total == stored.checksum):
             raise Refusal(
                 f"{shard.path} does not have the checksums that `ithaca prepare` recorded, so its mask cannot be "

@@ -12,6 +12,7 @@ from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
 from ..config.data import FILES, DataConfig
 from ..config.schema import TokenizerSource
+from ..storage.copies import local_copy
 from ..storage.locations import locate
 from .boundaries import AUTO, choose_bos, choose_boundaries, describe, name_of
 from .files import find_files, prefixes_in
@@ -56,7 +57,7 @@ class Provenance:
 
     def tokenizer_of(self, prefix: str, used: UsedTokenizer) -> TokenizerSource | None:
         """Finds the tokenizer that prepared these files: the copy beside them, or else what has the recorded name."""
-        copies = [os.path.abspath(os.path.join(os.path.dirname(prefix), used.folder))] if used.folder else []
+        copies = [os.path.abspath(local_copy(locate(prefix).parent / used.folder))] if used.folder else []
         for name in (*copies, used.name):
             if (tokenizer := self._named(name)) and self._prepared_with(tokenizer, used):
                 return TokenizerSource(name, "the prepared data's tokenizer")
