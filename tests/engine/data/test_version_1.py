@@ -1,12 +1,15 @@
 """Stored checkpoints rely on these values. If one changes, mend the code, or add an order version beside this one."""
 
-import numpy as np
+import hashlib
 
-from ithaca.engine.data import write_indexed
+import numpy as np
+import pytest
+
+from ithaca.engine.data import open_samples, open_validation, write_indexed
 from ithaca.engine.data.blend import SizeBlend, WeightedBlend, exact_shares
 from ithaca.engine.data.order import Order, Walk
 
-from .helpers import counting, heads, opened
+from .helpers import config, counting, heads, opened
 
 STATE = {
     "order_version": 1,
@@ -59,3 +62,37 @@ def test_blends():
 def test_the_fingerprint_of_a_large_source(tmp_path):
     write_indexed(tmp_path / "c", np.array_split(np.resize(np.arange(251, dtype=np.uint8), 2**24 + 1), 7), np.uint8)
     assert opened(tmp_path / "c").state(0)["sources"][0]["fingerprint"] == "65644155f84b94c8a7367a954b385781"
+
+
+# Commit 0a2b543 gave these: the fingerprint, the size, a digest of samples 0 to 19, and the samples to validate on.
+OF_LONG_DOCUMENTS = {
+    False: ("79c29ecd4c999e641a3b80f79ce23e32", 7831812, "b7c607a30a9d0841", 38),
+    True: ("79c29ecd4c999e641a3b80f79ce23e32", 7831812, "e19f37ed8aee2bf1", 44),
+}
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    """They have over 2**24 tokens in all, and each has more documents than one run."""
+    folder = tmp_path_factory.mktemp("shards")
+    for shard in range(2):
+        ends = np.cumsum((np.arange(9000) + shard) ** 2 % 2003)
+        write_indexed(
+            folder / str(shard), np.split(np.resize(np.arange(251, dtype=np.uint8), ends[-1]), ends[:-1]), np.uint8
+        )
+    return folder
+
+
+def of_long_documents(shards, pack):
+    settings = config(
+        {"path": str(shards), "min_tokens": 1500}, seq_len=2048, shuffle=True, pack=pack, valid_share=0.01
+    )
+    samples, (held_out,) = open_samples(settings), open_validation(settings).values()
+    (source,) = samples.state(0)["sources"]
+    content = b"".join(samples[i].tokens.tobytes() + samples[i].document_starts.tobytes() for i in range(20))
+    return source["fingerprint"], source["order"]["size"], hashlib.sha256(content).hexdigest()[:16], len(held_out)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_the_long_documents_of_a_large_source(shards, pack):
+    assert of_long_documents(shards, pack) == OF_LONG_DOCUMENTS[pack]
