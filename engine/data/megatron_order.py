@@ -151,9 +151,12 @@ def _build(
     sequences = {shard.prefix: _Sequences(shard, division) for shard in shards}
 
     class Dataset(gpt_dataset.GPTDataset):
+        def __init__(self, *arguments: Any) -> None:
+            super().__init__(*arguments)  # It builds one shard's indices.
+            division.tick()
+
         @staticmethod
         def build_low_level_dataset(dataset_path: str, config: object) -> Any:
-            division.tick()
             return sequences[dataset_path]
 
         @staticmethod

@@ -18,6 +18,7 @@ from .shards import BoundedShard
 from .tokenizer import Tokenizer
 from .vocabulary import Vocabulary
 
+DOCUMENTS_A_TICK = 256
 PROBES = 32  # These documents are read twice at start-up, to find a source that is not deterministic.
 
 
@@ -58,7 +59,9 @@ class DataSource(Source):
 class PluginShard(BoundedShard):
     """It holds a bound and a checksum for each document, and no tokens."""
 
-    def __init__(self, path: str, source: DataSource, encode: Encode, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, path: str, source: DataSource, encode: Encode, vocabulary: Vocabulary, tick: Callable[[], None]
+    ) -> None:
         self.path, self._encode, self._vocabulary = path, encode, vocabulary
         self._source = source.model_copy()  # What it opens must not get into the config, which is copied and pickled.
         self._lock, self._recent = threading.Lock(), lru_cache(2)(self._document)
@@ -72,6 +75,8 @@ class PluginShard(BoundedShard):
         probes = np.unique(np.linspace(0, count - 1, min(PROBES, count), dtype=np.int64)).tolist()
         for index in probes if self.is_sampled else range(count):
             lengths[index] = len(self._document(index)[0])
+            if index % DOCUMENTS_A_TICK == 0:
+                tick()
         for index in reversed(probes):
             self._document(index)
         self.edges = np.r_[0, np.cumsum(lengths)]

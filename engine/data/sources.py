@@ -257,7 +257,7 @@ class Sources:
 
     def _open_plugin(self, entry: DataSource, reading: Reading) -> Content:
         name, encode = entry.data_name(), Encode(self._provenance.tokenizer, reading)
-        shard = PluginShard(name, entry, encode, self._vocabulary)
+        shard = PluginShard(name, entry, encode, self._vocabulary, self.division.tick)
         notes = self._boundary_notes(name, encode.boundaries, "the plugin")
         if shard.is_sampled:
             notes.append(f"{name}: a resume compares its keys, its documents' lengths and a few documents, not all")
@@ -279,7 +279,7 @@ class Sources:
         notes = [f"{path}: {describe(tokenizer, *boundaries)}" + ", as when the run began" * format_1]
         if fault := Kinds.of((file, open_local) for file in files).stray:
             notes.append(self._refuse_or_warn(fault, format_1))
-        shards = read_texts(path, files, tokenizer, boundaries, format_1)
+        shards = read_texts(path, files, tokenizer, boundaries, format_1, self.division.tick)
         return Content("text", shards, fingerprint(shards, self._vocabulary), reading, notes, [boundaries])
 
     def _read_chats(self, path: str, files: list[str], reading: Reading) -> Content:
@@ -335,7 +335,8 @@ def _selected_fingerprint(entry: Source, content: Content, split: Split) -> str:
 
 
 def _refuse_differences(own: list[list[str]], first: list[list[str]], rank: int) -> None:
-    for kind, name, _ in (each for each in own if each not in first):
+    known = {digest for _, _, digest in first}
+    for kind, name, _ in (each for each in own if each[-1] not in known):
         way_out = (
             "Make them depend on their index and the source's keys alone: not on the rank, on hash() or on the order "
             "of a set or a folder."

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +86,12 @@ def tokenise(batch: list[Passage], tokenizer: Tokenizer, boundaries: Boundaries)
 
 
 def read_texts(
-    source: str, files: list[str], tokenizer: Tokenizer, boundaries: Boundaries, format_1: bool
+    source: str,
+    files: list[str],
+    tokenizer: Tokenizer,
+    boundaries: Boundaries,
+    format_1: bool,
+    tick: Callable[[], None],
 ) -> list[MemoryShard]:
     """Tokenises files in memory as `ithaca prepare` would. Returns a shard for each file that has a document."""
     characters = 0
@@ -112,6 +117,7 @@ def read_texts(
             runs.append(ids.astype(dtype))
             bounds.append(ends + size)
             size += len(ids)
+            tick()
         if runs:
             shards.append(MemoryShard(file, np.concatenate(runs), np.concatenate(bounds)))
     return shards

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.data import (
+    DataSource,
     counts_cache,
     division,
     fingerprints,
@@ -30,6 +31,7 @@ from ithaca.engine.data.indexed import IndexedShard
 from ithaca.engine.data.prepared import RECORD, Prepared, UsedTokenizer, shard_name
 from ithaca.engine.prepare.checksum import checksum
 from ithaca.engine.prepare.conversion import Options, prepare
+from ithaca.models import register
 from ithaca.parallel_state.errors import Refusal
 from tests.ranks import run_ranks
 
@@ -181,6 +183,31 @@ def test_long_work_counts_as_progress(monkeypatch):
     read = stored_files.DiskFile._map
     (few, total_of_few), (many, total_of_many) = longest_silence(2, 10), longest_silence(16, 40)
     assert many <= few + 2 and total_of_many > 2 * total_of_few
+
+
+@register("test_many_documents")
+class ManyDocuments(DataSource):
+    count: int = 0
+
+    def __len__(self):
+        return self.count
+
+    def document(self, index, encode):
+        return [index] * 9
+
+
+def test_reading_raw_text_and_a_plugins_documents_counts_as_progress():
+    def ticks(entry):
+        count = Counter()
+        open_samples(config(entry, tokenizer="bytes"), team=Team(tick=lambda: count.update("t")))
+        return count.total()
+
+    for folder, files in ("few", 1), ("many", 5):
+        Path(folder).mkdir()
+        for number in range(files):
+            Path(folder, f"{number}.txt").write_text("some text")
+    assert ticks("many") == ticks("few") + 4
+    assert ticks({"type": "test_many_documents", "count": 1000}) > ticks({"type": "test_many_documents", "count": 9})
 
 
 documents = st.lists(st.lists(st.integers(0, 7), max_size=3), min_size=1, max_size=12)
