@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from ...parallel_state.errors import Refusal
 from ..data.chat_table import ChatTable
@@ -10,6 +9,7 @@ from ..data.checksums import CHECKSUMS, Checksums
 from ..data.files import find_files, prefixes_in
 from ..data.indexed import IndexedShard
 from ..data.prepared import read_record
+from ..storage.locations import in_bucket, locate
 from .output import write_unless_there
 
 
@@ -21,7 +21,8 @@ def checksum(sources: list[str]) -> Iterator[str]:
             raise Refusal(f"{source} has no .bin and .idx files. Raw files need no checksums: leave them out.")
         shards += map(IndexedShard, prefixes)
     for shard in shards:
-        if not shard.checksums and not os.access(folder := os.path.dirname(shard.prefix) or ".", os.W_OK):
+        folder = os.path.dirname(shard.prefix) or "."
+        if not (shard.checksums or in_bucket(folder) or os.access(folder, os.W_OK)):
             raise Refusal(
                 f"Cannot write in {folder}. Link to its files from a folder of your own (`ln -s`), and name that "
                 "here and in data.train: a moved source keeps its position."
@@ -34,7 +35,7 @@ def checksum(sources: list[str]) -> Iterator[str]:
         else:
             shard.check_with(Checksums.computed(shard.prefix, content := shard.compute_checksums()))
             _verify_table(shard)
-            write_unless_there(Path(shard.prefix + CHECKSUMS), content)
+            write_unless_there(locate(shard.prefix + CHECKSUMS), content)
             yield f"{shard.prefix}: wrote {shard.prefix}{CHECKSUMS}"
 
 

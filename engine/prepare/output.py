@@ -16,6 +16,7 @@ from ..data.chat_table import ChatTable
 from ..data.checksums import CHECKSUMS
 from ..data.indexed import HEADER, IndexedShard
 from ..data.prepared import CONVERSATIONS, RECORD, Prepared, read_record, shard_files
+from ..storage.locations import Location
 
 SUFFIXES = (RECORD, CHECKSUMS, ".bin", ".idx")
 
@@ -73,11 +74,15 @@ def keep_copy(name: str, files: dict[str, bytes]) -> None:
         write_unless_there(folder / relative, content)
 
 
-def write_unless_there(path: Path, content: bytes) -> None:
+def write_unless_there(path: Location, content: bytes) -> None:
     try:
-        if not (path.is_file() and path.read_bytes() == content):
+        if path.is_file() and path.read_bytes() == content:
+            return
+        if isinstance(path, Path):
             path.parent.mkdir(parents=True, exist_ok=True)
             replace_file(path, content)
+        else:
+            path.write_bytes(content)  # An object appears whole.
     except OSError as error:
         raise Failure(f"Cannot write {path}: {error.strerror}. Mend that, and run the command again.") from None
 

@@ -14,7 +14,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from ithaca.engine.data import chat_size, chat_table, chats, open_samples, open_validation, sources
+from ithaca.engine.data import chat_size, chat_table, chats, fingerprints, open_samples, open_validation, sources
 from ithaca.engine.data.chat_template import ChatTokenizer
 from ithaca.engine.data.indexed import IndexedShard
 from ithaca.engine.prepare import conversations
@@ -143,7 +143,7 @@ def test_files_of_every_kind_in_more_shards_than_they_fill(prepared):
 @pytest.mark.slow
 @pytest.mark.parametrize("whole_tokens", [2**24, 100])
 def test_a_blend_with_long_documents_validation_and_a_resume(prepared, monkeypatch, whole_tokens):
-    monkeypatch.setattr(sources, "WHOLE_TOKENS", whole_tokens)
+    monkeypatch.setattr(fingerprints, "WHOLE_TOKENS", whole_tokens)
     monkeypatch.setattr("ithaca.engine.data.packing.GROUP_SAMPLES", 2)
     monkeypatch.setattr("ithaca.engine.data.packing.GROUP_UNITS", 2)
     prepared("chats.jsonl", shards=3)
@@ -176,12 +176,12 @@ def test_start_up_reads_few_rows_at_a_tallied_length(prepared, monkeypatch):
         Path("many.jsonl"), [{"prompt": "?", "completion": "!" * (number % 90 + 1)} for number in range(4000)]
     )
     prepared("many.jsonl", "--tokenizer=bytes")
-    monkeypatch.setattr(sources, "WHOLE_TOKENS", 0)
-    monkeypatch.setattr(sources, "PROBE_TOKENS", 8)
+    monkeypatch.setattr(fingerprints, "WHOLE_TOKENS", 0)
+    monkeypatch.setattr(fingerprints, "PROBE_TOKENS", 8)
     read, rows = [], chat_table.ChatTable.rows
     monkeypatch.setattr(chat_table.ChatTable, "rows", lambda *a: read.append(len(found := rows(*a))) or found)
     settings = config("out/c", seq_len=64)
-    corpus = sources.open_sources(settings).for_training(settings.data.train[0])
+    (corpus,) = sources.open_sources(settings).for_training(settings.data.train)
     assert corpus.size == sum(length for number in range(4000) if (length := number % 90 + 3) <= 65)
     assert 0 < sum(read) < 400
 
@@ -373,3 +373,23 @@ def test_the_command_in_that_refusal_gives_the_runs_samples(prepare, monkeypatch
     command, output = re.search(r"`ithaca prepare (.*)` once, and name (\S+)", str(refusal.value)).groups()
     prepare(*shlex.split(command))
     assert_alike(raw, opened(output, **settings))
+
+
+def test_in_a_bucket_they_give_the_raw_samples_and_their_tokenizer(prepared, s3, bucket):
+    prepared("chats.jsonl", shards=2)
+    raw = opened("chats.jsonl", **SETTINGS)
+    s3.upload("out", f"{bucket}/data")
+    for folder in "out", "chat":
+        shutil.rmtree(folder)
+    made = opened(f"{bucket}/data/c", **SETTINGS | {"tokenizer": None})
+    assert_alike(raw, made)
+    assert Path(made.sources.prepared_tokenizer().name, "tokenizer.json").is_file()
+    reads = [request for request in s3.requests() if request["path"].endswith(".conversations")]
+    assert 0 < sum(request["method"] == "GET" and bool(request["range"]) for request in reads) <= 8
+    name, sums = bucket.removeprefix("s3://"), s3.objects(f"{bucket}/data")["c-00001-of-00002.checksums"]
+    s3.client().delete_object(Bucket=name, Key="data/c-00001-of-00002.checksums")
+    assert "wrote" in list(checksum([f"{bucket}/data/c"]))[1]
+    assert s3.objects(f"{bucket}/data")["c-00001-of-00002.checksums"] == sums
+    s3.client().delete_object(Bucket=name, Key="data/c-00001-of-00002.conversations")
+    with pytest.raises(Refusal, match=r"s3://.*c-00001-of-00002\.conversations is missing"):
+        opened(f"{bucket}/data/c", **SETTINGS | {"tokenizer": None})
