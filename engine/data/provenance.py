@@ -13,11 +13,11 @@ from ...parallel_state.errors import Refusal
 from ..config.data import FILES, DataConfig
 from ..config.schema import TokenizerSource
 from ..storage.copies import local_copy
-from ..storage.locations import locate
+from ..storage.locations import in_bucket, locate
 from .boundaries import AUTO, choose_bos, choose_boundaries, describe, name_of
 from .files import find_files, prefixes_in
 from .indexed import IndexedShard
-from .prepared import CONVERSATIONS, RECORD, Prepared, UsedTokenizer, read_record
+from .prepared import Prepared, UsedTokenizer, read_record
 from .shards import document_at
 from .tokenizer import Tokenizer, keeps_encoding, open_tokenizer, reachable
 from .vocabulary import Vocabulary
@@ -86,7 +86,6 @@ class Provenance:
                     f"or {vocabulary.advice(record.tokenizer.size)}."
                 )
         if foreign := [shard for shard in shards if shard.prefix not in records]:
-            _refuse_conversations(foreign)
             if self._source:
                 notes.append(f"{source}: its tokenizer is not checked, since `ithaca prepare` did not record one")
             if self.own:
@@ -104,6 +103,9 @@ class Provenance:
             if not self._prepared_with(self.own, used):
                 recorded = self.tokenizer_of(prefix, used)
                 other = f", or set data.tokenizer={recorded.name} if the model is for it" if recorded else ""
+                if recorded and used.folder and in_bucket(prefix):  # The local copy goes with this process.
+                    copy = locate(prefix).parent / used.folder
+                    other = f", or, if the model is for it, download {copy} and name that in data.tokenizer"
                 raise Refusal(
                     f"{prefix} was prepared with the tokenizer {used.name}, but {_label(named)} is another: "
                     f"the ids would mean other tokens. Prepare the data with that one{other}."
@@ -119,7 +121,7 @@ class Provenance:
         else:
             if named and named.key == "data.tokenizer" and unpinned(named.name) != unpinned(used.name):
                 self.tokenizer()
-            other, first = self._first_record or (prefix, used)
+            other, first = self.first_record or (prefix, used)
             if first.digest != used.digest or len({first.encoding, used.encoding} - {None}) > 1:
                 raise Refusal(
                     f"{prefix} was prepared with the tokenizer {used.name}, but {other} with another, {first.name}. "
@@ -137,7 +139,7 @@ class Provenance:
         ]
 
     @cached_property
-    def _first_record(self) -> tuple[str, UsedTokenizer] | None:
+    def first_record(self) -> tuple[str, UsedTokenizer] | None:
         """Where the config has no tokenizer, the first source's stands in."""
         for path in (entry.path for entry in self._data.train if entry.type == FILES):
             with suppress(Refusal):  # An evaluation does not need the training data.
@@ -185,15 +187,6 @@ class Provenance:
                         f"{name_of(tokenizer, wanted or 0)}. For a new run, prepare the data again"
                         + ("." if token == AUTO else f" with {_option(key, token)}.")
                     )
-
-
-def _refuse_conversations(without_record: Sequence[IndexedShard]) -> None:
-    for shard in without_record:
-        if shard.tokens(0, 1)[0] < 0 and locate(shard.prefix + CONVERSATIONS).is_file():
-            raise Refusal(
-                f"{shard.path} holds prepared conversations, but {shard.prefix}{RECORD} is missing. Copy that too, or "
-                "run `ithaca prepare` again with --overwrite."
-            )
 
 
 def _expected(tokenizer: Tokenizer, key: str, token: str) -> int | None:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ...parallel_state.errors import Refusal
 from ..storage.locations import in_bucket
 from . import stored_files
 from .chat_table import ChatTable
@@ -77,7 +78,9 @@ class TokenFileOpener:
         records = self._records(distinct)
         recorded = {path: {it: records[it] for it in own if it in records} for path, own in prefixes.items()}
         self._division.lead(lambda: self._check_sets(prefixes, recorded))
-        facts = self._facts(distinct)
+        if key == "data.train" and not self.opened:  # Otherwise each rank that checks a source would look for it.
+            self._provenance.first_record = next(((prefix, it.tokenizer) for prefix, it in records.items()), None)
+        facts = self._facts(distinct, records)
         opened = {}
         for path, own in prefixes.items():
             shards = [IndexedShard(prefix, facts=facts[prefix]) for prefix in own]
@@ -122,9 +125,11 @@ class TokenFileOpener:
             check_sets(spelled(path), own, records[path], self.listing)
             self._division.tick()
 
-    def _facts(self, prefixes: list[str]) -> dict[str, Facts]:
+    def _facts(self, prefixes: list[str], records: dict[str, Prepared]) -> dict[str, Facts]:
         def read(prefix: str) -> tuple[Facts, str]:
             shard = IndexedShard(prefix, self.listing)
+            if prefix not in records and self.listing.has(prefix + CONVERSATIONS):
+                _refuse_conversations(shard)
             return shard.facts(), shard.path if in_bucket(prefix) else os.path.realpath(shard.path)
 
         found = dict(zip(prefixes, self._division.map(read, prefixes), strict=True))
@@ -147,6 +152,14 @@ class TokenFileOpener:
         digests = fingerprints([files.filled for files in texts], self._vocabulary, self._division)
         for files, digest in zip(texts, digests, strict=True):
             files.fingerprint = digest
+
+
+def _refuse_conversations(without_record: IndexedShard) -> None:
+    if without_record.size and without_record.tokens(0, 1)[0] < 0:
+        raise Refusal(
+            f"{without_record.path} holds prepared conversations, but {without_record.prefix}{RECORD} is missing. "
+            "Copy that too, or run `ithaca prepare` again with --overwrite."
+        )
 
 
 def _unused(path: str, files: list[str]) -> list[str]:

@@ -14,6 +14,7 @@ from ithaca.engine.data.files import files_of, find_files
 from ithaca.engine.data.listing import Listing
 from ithaca.engine.plan.sampling import sample_documents
 from ithaca.engine.prepare.checksum import checksum
+from ithaca.engine.prepare.conversion import Options, prepare
 from ithaca.engine.runtime.batches import Batcher
 from ithaca.engine.storage.bucket_path import BucketPath
 from ithaca.engine.storage.page_cache import PageCache
@@ -182,6 +183,35 @@ def test_the_cache_is_bounded_and_fetches_a_page_once(s3, bucket):
     for start, stop in (0, 400), (950, 1000), (399, 400), (0, 1000), (5, 5):
         assert cache.read(path, etag, start, stop, 100) == content[start:stop] and cache.held_bytes <= 300
     assert [it["range"] for it in s3.requests()] == ["bytes=0-399", "bytes=900-999", "bytes=100-899"]
+
+
+def test_prepared_files_bring_their_record_checksums_and_tokenizer(s3, bucket, monkeypatch):
+    from tokenizers import Tokenizer, models
+
+    monkeypatch.setattr(fingerprints, "WHOLE_TOKENS", 1000)
+    monkeypatch.setattr(fingerprints, "PROBES", 0)
+    Path("words").mkdir()
+    tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1}, []))
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save("words/tokenizer.json")
+    Path("words/tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    Path("a.jsonl").write_text(f'{{"text": "{"ab" * 500}"}}\n' * 200)
+    prepare(Options(inputs=["a.jsonl"], tokenizer="words", output="disk/p", workers=1))
+    tokens = bytearray(Path("disk/p.bin").read_bytes())
+    Path("words").rename("gone")
+    tokens[len(tokens) // 2] ^= 1
+    Path("disk/p.bin").write_bytes(tokens)
+    s3.upload("disk", bucket)
+    Path("disk").rename("gone too")
+    samples = opened(bucket, seq_len=1000)
+    assert "end with '</s>'" in "".join(samples.describe(1)) and samples[0].tokens[-2:].tolist() == [1, 2]
+    copy = Tokenizer.from_file(f"{samples.sources.prepared_tokenizer().name}/tokenizer.json")
+    assert copy.get_vocab() == tokenizer.get_vocab()
+    with pytest.raises(Refusal, match=rf"{bucket}/p\.bin does not match its checksum"):
+        samples[100]
+    with pytest.raises(Refusal, match=r"was prepared with the tokenizer .*words, but") as refusal:
+        opened(bucket, tokenizer="bytes")
+    assert "ithaca-copy" not in str(refusal.value)
 
 
 def test_a_plan_samples_the_documents_that_it_would_on_a_disk(s3, bucket):

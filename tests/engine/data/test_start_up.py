@@ -107,6 +107,18 @@ def test_three_ranks_together_read_what_one_does_and_get_the_same_samples():
 
 
 @pytest.mark.slow
+def test_three_ranks_list_a_bucket_once_and_divide_its_shards(s3, bucket):
+    settings = blend(bucket)
+    s3.upload("data", bucket)
+    s3.requests()
+    expected, alone = start(settings)
+    listings = [request for request in s3.requests() if not request["range"]]
+    found, reads = zip(*run_ranks(3, start_together, settings), strict=True)
+    assert list(found) == [expected] * 3 and sum(reads, Counter()) == alone
+    assert len([request for request in s3.requests() if not request["range"]]) == len(listings) == 4
+
+
+@pytest.mark.slow
 def test_the_tables_of_prepared_conversations_are_fetched_by_one_rank(s3, bucket):
     records = [{"prompt": "p" * (number % 9), "completion": f"{number}"} for number in range(1, 60)]
     Path("a.jsonl").write_text("".join(f"{json.dumps(record)}\n" for record in records))
