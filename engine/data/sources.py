@@ -110,13 +110,6 @@ class Sources:
         found = (self._provenance.tokenizer_of(prefix, used) for prefix, used in self.prepared_with)
         return next(filter(None, found), None)
 
-    def check_ranks_agree(self, team: "Team") -> None:
-        """All ranks call it once their sources are open. Each has read raw files and run plugins' code by itself."""
-        in_memory = (it for it in self._contents.values() if it.kind != "tokens" and not it.records)
-        if own := [[it.kind, it.shards[0].path, it.fingerprint] for it in in_memory]:
-            first = team.lead(lambda: own)
-            team.each(lambda: _refuse_differences(own, first, team.rank))
-
     def for_training(self, entries: Sequence[Source]) -> list[Corpus]:
         contents, cut = self._split(entries)
         for entry, content, split in zip(entries, contents, cut, strict=True):
@@ -143,8 +136,15 @@ class Sources:
         self._token_files.open((entry.path for entry in entries if entry.type == FILES), key)
         contents = self.division.alone(read, entries, threads=1)
         if self._team and entries:  # Ranks can divide the work on a source only if it is the same on all.
-            self.check_ranks_agree(self._team)
+            self._check_ranks_agree(self._team)
         return contents
+
+    def _check_ranks_agree(self, team: "Team") -> None:
+        """Each rank has read raw files and run plugins' code by itself."""
+        in_memory = (it for it in self._contents.values() if it.kind != "tokens" and not it.records)
+        if own := [[it.kind, it.shards[0].path, it.fingerprint] for it in in_memory]:
+            first = team.lead(lambda: own)
+            team.each(lambda: _refuse_differences(own, first, team.rank))
 
     def _split(self, entries: Sequence[Source]) -> tuple[list[Content], list[Split]]:
         """Opens entries of `data.train`, and cuts off what is held out."""

@@ -91,8 +91,7 @@ def verify(config: Config, job: Job) -> None:
             say(line)
         if cuts:
             say(f"Cut for the check: {', '.join(cuts)}.")
-        resume_source, samples = replace(resume_source, config=small), open_samples(small)
-        samples.sources.check_ranks_agree(team)
+        resume_source, samples = replace(resume_source, config=small), open_samples(small, team=team)
         with explained_out_of_memory(config, runtime):
             result = _on_the_layout(resume_source, samples, runtime, job)
         gc.collect()  # The trainer has cycles, and the reference is sized for a device that they have left.

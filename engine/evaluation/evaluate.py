@@ -81,6 +81,11 @@ def _validates(data: DataConfig) -> bool:
     return bool(data.valid or data.valid_share)
 
 
+def _also_trained_on(data: DataConfig) -> list[str]:
+    trained = {file for entry in data.train if entry.weight != 0 for file in _real_files(entry.path)}
+    return [entry.path for entry in data.valid if _real_files(entry.path) & trained]
+
+
 def _real_files(source: str) -> set[str]:
     """An evaluation does not need the training data, so it may be gone."""
     with suppress(Refusal):
@@ -92,17 +97,14 @@ def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None
     """A task that was asked for and cannot be done is refused. One that was only the default is left out."""
     settings, selection, prompts = config.eval, None, []
     tasks = settings.tasks or ["loss", "passkey"]
-    if "loss" in tasks and (sources := open_for_evaluation(config, opened := open_sources(config))):
-        opened.check_ranks_agree(team)
+    if "loss" in tasks and (sources := open_for_evaluation(config, open_sources(config, team=team))):
         selection = Selection(sources, settings.samples or ("all" if _validates(config.data) else TRAINING_SAMPLES))
         for line in dict.fromkeys(selection.notes):  # Two sources may have the same path, and so the same note.
             note(line)
         if not _validates(config.data):
             note("There is no data.valid, so the loss is on data.train, which the model may have seen.")
-        trained = {file for entry in config.data.train if entry.weight != 0 for file in _real_files(entry.path)}
-        for entry in config.data.valid:
-            if _real_files(entry.path) & trained:
-                note(f"warning: {entry.path} is in data.train too, so the model may have seen it")
+        for path in team.lead(lambda: _also_trained_on(config.data)):
+            note(f"warning: {path} is in data.train too, so the model may have seen it")
     elif "loss" in tasks:
         if settings.tasks:
             raise Refusal("eval.tasks has `loss`, but there is no data. Set data.valid.")

@@ -215,9 +215,9 @@ def test_megatrons_order_is_refused_before_a_document_is_read():
 
 def compare_ranks():
     team = Team(dist.group.WORLD)
-    opened({"type": "test_numbers"}).sources.check_ranks_agree(team)
+    open_samples(config({"type": "test_numbers"}), team=team)
     with pytest.raises(Refusal) as refusal:
-        opened({"type": "test_faulty", "fault": "rank"}).sources.check_ranks_agree(team)
+        open_samples(config({"type": "test_faulty", "fault": "rank"}), team=team)
     return str(refusal.value)
 
 
