@@ -43,25 +43,35 @@ def all_gather_bytes(own: bytes, group: dist.ProcessGroup) -> list[bytes]:
 
 
 def gather_bytes(own: bytes, group: dist.ProcessGroup) -> list[bytes]:
-    """The gloo group's first rank gets each rank's bytes, and the others get an empty list."""
-    sizes = _all_sizes(own, group)
-    parts = [_room(max(sizes)) for _ in sizes if group.rank() == 0]
-    dist.gather(_padded(own, max(sizes)), parts or None, group=group, group_dst=0)
-    return list(map(_unpadded, parts, sizes))
+    """The gloo group's first rank gets each rank's bytes, and the others get an empty list.
+
+    They go unpadded, since one long content among thousands would otherwise fill the first rank's memory.
+    """
+    sizes = torch.zeros(group.size() if group.rank() == 0 else 0, 1, dtype=torch.int64, device="cpu")
+    dist.gather(torch.tensor([len(own)], device="cpu"), list(sizes) or None, group=group, group_dst=0)
+    if group.rank() == 0:
+        return [own, *(_receive(size, group, rank) for rank, size in enumerate(sizes.flatten().tolist()) if rank)]
+    _send(own, group, 0)
+    return []
 
 
 def scatter_bytes(contents: Sequence[bytes], group: dist.ProcessGroup) -> bytes:
     """Each rank gets its own of the `contents` that the gloo group's first rank gives. The others give none."""
-    sizes = decode(broadcast_bytes(encode([len(content) for content in contents]), group))
-    parts, own = [_padded(content, max(sizes)) for content in contents], _room(max(sizes))
-    dist.scatter(own, parts or None, group=group, group_src=0)
-    return _unpadded(own, sizes[group.rank()])
+    sizes = torch.tensor([[len(content)] for content in contents], dtype=torch.int64, device="cpu")
+    dist.scatter(size := torch.zeros(1, dtype=torch.int64, device="cpu"), list(sizes) or None, group=group, group_src=0)
+    if group.rank():
+        return _receive(int(size), group, 0)
+    for rank in range(1, group.size()):
+        _send(contents[rank], group, rank)
+    return contents[0]
 
 
 def broadcast_bytes(own: bytes, group: dist.ProcessGroup, source: int = 0, device: torch.device | str = "cpu") -> bytes:
     """Returns the bytes of the group's rank `source`. They pass through `device`, which for NCCL is the rank's GPU."""
     size = torch.tensor([len(own)], device=device)
     dist.broadcast(size, group=group, group_src=source)
+    if not size:
+        return b""
     content = _padded(own if group.rank() == source else b"", int(size)).to(device)
     dist.broadcast(content, group=group, group_src=source)
     return content.cpu().numpy().tobytes()
@@ -95,6 +105,18 @@ def _all_sizes(own: bytes, group: dist.ProcessGroup) -> list[int]:
     sizes = torch.zeros(group.size(), 1, dtype=torch.int64, device="cpu")
     dist.all_gather(list(sizes), torch.tensor([len(own)], device="cpu"), group)
     return sizes.flatten().tolist()
+
+
+def _send(content: bytes, group: dist.ProcessGroup, rank: int) -> None:
+    if content:
+        dist.send(_padded(content, len(content)), group=group, group_dst=rank)
+
+
+def _receive(size: int, group: dist.ProcessGroup, rank: int) -> bytes:
+    if not size:
+        return b""
+    dist.recv(part := _room(size), group=group, group_src=rank)
+    return _unpadded(part, size)
 
 
 def _room(size: int) -> Tensor:

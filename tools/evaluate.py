@@ -3,9 +3,12 @@
 import json
 from pathlib import Path
 
-from ..engine.checkpoint.manifest import MANIFEST
+from ..engine.checkpoint.folder import find_checkpoints, has_saved
 from ..engine.config.load import load_config
 from ..engine.config.schema import Config, ParallelConfig
+from ..engine.config.stored import CHECKPOINTS, CONFIG, MANIFEST
+from ..engine.storage.copies import local_copy
+from ..engine.storage.locations import checked_location, in_bucket, lies_in
 from ..parallel_state.errors import Refusal
 from .launch import launch, world_size
 from .stages import one_stage
@@ -19,23 +22,30 @@ def resolved(source: str, overrides: list[str], ranks: int) -> Config:
     """Loads the config. The weights are those of a typed `model.init`, else of a named folder, else of the run."""
     source, overrides = one_stage(source, overrides)
     folder, typed = Path(source).expanduser(), {override.partition("=")[0].strip() for override in overrides}
-    if not (folder / "config.yaml").is_file():
-        if folder.parent.name == "checkpoints" and (saved := sorted(folder.parent.glob("step-*"))):
-            newest = ", ".join(path.name for path in saved[-5:])
-            raise Refusal(f"{source} is no checkpoint. Name one of {folder.parent}, whose newest are {newest}.")
-        config = load_config(source, overrides)
+    if (folder / CONFIG).is_file():
+        config, weights = _on(ranks, folder / CONFIG, overrides), str(folder)
+        if "run.dir" not in typed and not (config.checkpoint.dir and lies_in(folder, config.checkpoint.dir)):
+            in_a_run = (folder / MANIFEST).exists() and folder.resolve().parent.name == CHECKPOINTS
+            config.run.dir = str(folder.resolve().parents[1] if in_a_run else folder)  # The run may have moved.
+    elif in_bucket(source) or has_saved(source):  # It has checkpoints, and their run's folder may be lost.
+        newest = find_checkpoints(place := checked_location(source, "CONFIG"))[-1]
+        config, weights = _on(ranks, local_copy(newest, [CONFIG]) / CONFIG, overrides), str(place)
+    elif folder.parent.name == CHECKPOINTS and (saved := sorted(folder.parent.glob("step-*"))):
+        newest = ", ".join(path.name for path in saved[-5:])
+        raise Refusal(f"{source} is no checkpoint. Name one of {folder.parent}, whose newest are {newest}.")
     else:
-        config = load_config(folder / "config.yaml", overrides)
-        try:
-            config.parallel.layout(ranks)
-        except Refusal:  # An evaluation need not have as many ranks as the training had.
-            plain = [f"parallel.{key}={json.dumps(value)}" for key, value in ParallelConfig().model_dump().items()]
-            config = load_config(folder / "config.yaml", plain + overrides)
-        if "run.dir" not in typed:  # The run may have moved.
-            in_a_run = (folder / MANIFEST).exists() and folder.resolve().parent.name == "checkpoints"
-            config.run.dir = str(folder.resolve().parents[1] if in_a_run else folder)
-        if "eval.weights" not in typed:
-            config.eval.weights = str(folder)
-    if "model.init" in typed and "eval.weights" not in typed:
-        config.eval.weights = "init"
+        config, weights = load_config(source, overrides), None
+    if "eval.weights" not in typed:
+        config.eval.weights = "init" if "model.init" in typed else weights or config.eval.weights
+    return config
+
+
+def _on(ranks: int, file: Path, overrides: list[str]) -> Config:
+    """An evaluation need not have as many ranks as the training had."""
+    config = load_config(file, overrides)
+    try:
+        config.parallel.layout(ranks)
+    except Refusal:
+        plain = [f"parallel.{key}={json.dumps(value)}" for key, value in ParallelConfig().model_dump().items()]
+        return load_config(file, plain + overrides)
     return config

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from ..engine.checkpoint import glance_at
 from ..engine.checkpoint.folder import has_saved
-from ..engine.checkpoint.manifest import MANIFEST
 from ..engine.config.load import load_config
-from ..engine.config.stored import stage_folders
+from ..engine.config.stored import MANIFEST, stage_folders
 from ..engine.job.report import say, show
 from ..engine.training.resume import Start
 from ..engine.watch.metrics_file import NAME, parse_row
@@ -29,7 +28,7 @@ def samples(source: str, overrides: list[str], step: int) -> None:
     config = inherit(load_config(source, overrides)).config
     if stage_folders(Path(config.run.dir).parent):
         say(f"These are the samples of the stage {Path(config.run.dir).name}. run.stage names another.")
-    own = glance_at(config.run.dir) if has_saved(config.run.dir) else None
+    own = glance_at(config.saves_in) if has_saved(config.saves_in) else None
     start = Start(ResumeSource.find(config, own, glance_at))
     if step > start.timetable.steps:
         say(f"warning: the run ends before step {step}, at train.steps={start.timetable.steps}.")

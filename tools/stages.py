@@ -8,6 +8,7 @@ from ..engine.config.load import load_config_or_recipe, load_recipe
 from ..engine.config.recipe import Recipe
 from ..engine.config.stored import CONFIG, stage_folders
 from ..engine.job.report import say
+from ..engine.storage.locations import Location, in_bucket
 from ..engine.training.recipe_folder import newest_saved
 
 
@@ -16,6 +17,8 @@ def one_stage(source: str, overrides: list[str], when_finished: bool = False) ->
 
     A job that waits for the recipe asks for the stage that is the newest `when_finished`.
     """
+    if in_bucket(source):
+        return source, overrides
     folder, named = Path(source).expanduser(), [each for each in overrides if _key(each) == "run.stage"]
     if stage_folders(folder):
         recipe = load_recipe(folder / CONFIG, [f"run.dir={json.dumps(str(folder))}", *named])
@@ -23,14 +26,14 @@ def one_stage(source: str, overrides: list[str], when_finished: bool = False) ->
         if (stage / CONFIG).exists():
             return str(stage), [each for each in overrides if each not in named]
         source, overrides = str(folder / CONFIG), [f"run.dir={json.dumps(str(folder))}", *overrides]
-    elif (folder / CONFIG).is_file() or folder.parent.name == "checkpoints":
+    elif (folder / CONFIG).is_file() or folder.parent.name == "checkpoints" or has_saved(source):
         return source, overrides
     if isinstance(recipe := load_config_or_recipe(source, overrides), Recipe):
         return source, [*overrides, f"run.stage={json.dumps([_pick(recipe, when_finished)])}"]
     return source, overrides
 
 
-def newest_stage(folder: Path) -> Path:
+def newest_stage(folder: Location) -> Location:
     """Returns the folder of a recipe's newest stage that has saved. Any other folder stays as it is."""
     stages = stage_folders(folder.expanduser())
     if not (saved := [stage for stage in stages if has_saved(str(stage))]):

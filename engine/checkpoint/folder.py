@@ -1,103 +1,137 @@
-"""Manages a run's `checkpoints/` folder. Each change is one rename, so a kill at any moment leaves it in order."""
+"""Manages the folder of a run's checkpoints, with no need to rename anything.
 
-import os
+A marker lies beside a checkpoint while it is written or removed. A marked one counts only while it has a whole
+manifest, which is written last and removed first. So a kill at any moment leaves the folder in order.
+"""
+
 import re
-import shutil
 from contextlib import suppress
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...parallel_state.errors import Failure, Refusal
-from ..config.stored import by_step, newest_first, rollback_marker
-from .files import CorruptCheckpoint, check_renaming, explained, flush, free_name, rename, write_whole
-from .manifest import INDEX, MANIFEST, Contents, step_name, step_of
+from ..config.stored import (
+    MANIFEST,
+    UNFINISHED,
+    checkpoints_of,
+    entries_of,
+    has_whole_manifest,
+    newest_first,
+    rollback_marker,
+    saved_among,
+    step_name,
+    step_of,
+)
+from ..storage.locations import Location, file_sizes, is_present, locate, remove_tree
+from .files import copy_file, explained, flush, free_name, rename, write_whole
+from .manifest import INDEX, INDEX_OF_LINES
 from .pins import clear_lapsed, pins_of
 
+if TYPE_CHECKING:
+    from .team import Team
+
 MILESTONE = "milestone"  # A checkpoint that has an empty file of this name is kept for good.
-_SCRATCH = ".scratch-"  # This prefix hides saves that are not yet whole, and checkpoints that are being removed.
+_SCRATCH = ".scratch-"  # A killed job of format 1 may have left a folder with this prefix.
 
 
 class CheckpointFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.aside = path / "set-aside"
         self._has_saved = path / ".has-saved"
 
-    def steps(self) -> dict[int, Path]:
+    def steps(self) -> dict[int, Location]:
         """Returns the checkpoints, oldest first."""
-        return by_step(_entries(self.path))
+        return saved_among(entries_of(self.path))
 
-    def set_aside_entries(self) -> list[Path]:
-        return _entries(self.aside)
+    def set_aside_entries(self) -> list[Location]:
+        return entries_of(self.aside)
 
     def ever_had_one(self) -> bool:
-        return bool({self._has_saved, self.aside} & set(_entries(self.path)))
+        return bool({self._has_saved, self.aside} & set(entries_of(self.path)))
 
-    def scratch(self, name: str) -> Path:
-        return self.path / f"{_SCRATCH}{name}"
+    def begin(self, step: int, is_milestone: bool) -> None:
+        """Makes the empty folder of a save."""
+        if (newest := max(self.steps(), default=-1)) >= step:
+            raise Failure(f"{self.path} already holds step {newest}, so step {step} cannot be saved in it")
+        self.mark(_marker_of(path := self.path / step_name(step)))
+        remove_tree(path)
+        path.mkdir()
+        if is_milestone:
+            self.mark(path / MILESTONE)
 
-    def clear_scratch(self, at_start: bool = False) -> None:
-        """A whole save is never deleted. At a start it gets its name if it is the newest, and else it is set aside."""
-        for entry, step in self.clear_unfinished().items():
-            if at_start and step > max(self.steps(), default=-1):
-                self.publish(entry, step)
-            else:
-                self.set_aside(entry, "unpublished")
-
-    def clear_unfinished(self) -> dict[Path, int]:
-        """Removes all scratch folders but whole, unpublished saves, and returns those with their steps."""
-        whole = {}
-        for entry in (entry for entry in _entries(self.path) if entry.name.startswith(_SCRATCH)):
-            with suppress(Failure):  # What cannot be read just now stays.
-                if (step := _step_if_whole(entry)) is None:
-                    # A killed job's last rank may still be writing here. What stays is harmless, and goes next time.
-                    shutil.rmtree(entry, ignore_errors=True)
-                else:
-                    whole[entry] = step
-        return whole
-
-    def check_renaming(self) -> None:
-        self.clear_unfinished()  # The disk may be full of a killed job's save.
-        way_out = "Choose a run.dir on a POSIX filesystem, and copy checkpoints from there"
-        check_renaming(free_name(self.scratch("probe")), free_name(self.scratch("probed")), way_out)
-
-    def publish(self, scratch: Path, step: int) -> None:
-        flush(scratch)
-        rename(scratch, self.path / step_name(step))
-        if not self._has_saved.exists():
+    def finish(self, path: Location) -> None:
+        """Call it once the manifest is written."""
+        flush(path)
+        if is_present(self._has_saved):
+            flush(self.path)
+        else:
             self.mark(self._has_saved)
+        _marker_of(path).unlink(missing_ok=True)
 
-    def last_sound(self, sound_step: int) -> Path | None:
-        """Returns the newest checkpoint up to the last step that is known to be sound."""
-        return next((path for step, path in reversed(self.steps().items()) if step <= sound_step), None)
+    def clear_unfinished(self, others_may_write: bool = False) -> None:
+        """Removes what killed saves and removals have left, and never a whole checkpoint.
+
+        A killed job's last ranks may still be writing. Their markers then stay, so that what they add does not count.
+        """
+        for entry in entries_of(self.path):
+            with suppress(OSError):  # What stays is harmless, and goes next time.
+                if entry.name.startswith(_SCRATCH):
+                    self._clear_scratch(entry)
+                elif (path := _marked_by(entry)) and has_whole_manifest(path):
+                    self.finish(path)
+                elif path:
+                    remove_tree(path)
+                    if not others_may_write:
+                        self._unmark(path)
+
+    def last_sound(self, sound_step: int) -> int | None:
+        """Returns the step of the newest checkpoint up to the last step that is known to be sound."""
+        return max((step for step in self.steps() if step <= sound_step), default=None)
 
     def prune(self, keep: int, sound_step: int | None = None) -> None:
         """Spares the last sound checkpoint. If none is known to be sound, the oldest is the likeliest, and stays."""
-        paths = list(self.steps().values())
-        sound = None if sound_step is None else self.last_sound(sound_step) or next(iter(paths), None)
-        for path in paths[:-keep]:
+        steps = self.steps()
+        sound = None if sound_step is None else self.last_sound(sound_step) or min(steps, default=None)
+        for step, path in [*steps.items()][:-keep]:
+            if path.is_symlink() or is_present(path / MILESTONE):
+                continue
             clear_lapsed(path)
-            if not (path == sound or path.is_symlink() or MILESTONE in os.listdir(path) or pins_of(path)):
-                rename(path, old := free_name(self.scratch(f"old-{path.name}")))
-                if pins_of(path):  # A reader pinned it between the check and the rename.
-                    rename(old, path)
-        self.clear_scratch()
+            if step != sound and not pins_of(path):
+                self._remove(path, unless_pinned=True)
 
-    def set_aside(self, path: Path, reason: str) -> Path:
-        self.aside.mkdir(exist_ok=True)
-        target = free_name(self.aside / f"{reason}-{path.name.removeprefix(_SCRATCH)}")
-        rename(path, target)
+    def set_aside(self, path: Location, reason: str, team: "Team") -> Location:
+        """Moves a checkpoint. Where that takes a copy, the ranks divide it. All of them call it together."""
+        target = self.aside / team.lead(lambda: free_name(self.aside / f"{reason}-{path.name}").name)
+        team.lead(lambda: self.aside.mkdir(exist_ok=True))
+        if team.lead(lambda: rename(path, target)):
+            return target
+
+        def copy(names: list[str]) -> None:
+            for name in names:
+                copy_file(path / name, target / name)
+                team.tick()
+
+        def deal() -> list[list[str]]:
+            names = sorted(file_sizes(path).keys() - {MANIFEST})
+            return [names[rank :: team.size] for rank in range(team.size)]
+
+        own = team.scatter(deal)
+        team.each(lambda: copy(own))
+        team.lead(lambda: copy([MANIFEST] * is_present(path / MANIFEST)))
+        team.lead(lambda: self._remove(path))
         return target
 
-    def rollback_marker(self, step: int) -> Path:
+    def rollback_marker(self, step: int) -> Location:
         return self.path / rollback_marker(step)
 
-    def rollback_target(self, name: str) -> tuple[int, Path | None]:
-        """Returns the step that `checkpoint.rollback_to` names, and its checkpoint unless that rollback is done."""
-        key, match = f"checkpoint.rollback_to={name}", re.fullmatch(r"(?:step-)?([0-9]{1,19})", Path(name).name)
-        if not match or (Path(name).parent.name and Path(name).parent.resolve() != self.path.resolve()):
-            raise Refusal(f"{key} is not a checkpoint of {self.path.parent}; give a name such as step-000500")
-        if self.rollback_marker(step := int(match[1])).exists():
-            return step, None
+    def rollback_target(self, name: str) -> tuple[int, bool]:
+        """Returns the step that `checkpoint.rollback_to` names, and whether that rollback is still to be done."""
+        key, named = f"checkpoint.rollback_to={name}", locate(name)
+        match, has_folder = re.fullmatch(r"(?:step-)?([0-9]{1,19})", named.name), str(named) != named.name
+        if not match or (has_folder and named.parent.resolve() != self.path.resolve()):
+            raise Refusal(f"{key} is not a checkpoint of {self.path}; give a name such as step-000500")
+        if is_present(self.rollback_marker(step := int(match[1]))):
+            return step, False
         if step not in (steps := self.steps()):
             names = ", ".join(path.name for path in steps.values()) or "none"
             raise Refusal(f"{key}: {self.path} has no such checkpoint; choose one that it has: {names}")
@@ -108,66 +142,84 @@ class CheckpointFolder:
                     f"new stage instead, with model.init={steps[step]} and another run.dir; if not, delete "
                     f"{pins[0].file}"
                 )
-        return step, steps[step]
+        return step, True
 
-    def to_resume(self, rollback_to: str | None) -> Path | None:
+    def to_resume(self, rollback_to: str | None) -> Location | None:
         """Returns the checkpoint of a pending rollback, or else this folder if it has any checkpoint."""
-        target = self.rollback_target(rollback_to)[1] if rollback_to else None
-        return target or (self.path if self.steps() else None)
+        step, is_pending = self.rollback_target(rollback_to) if rollback_to else (0, False)
+        return self.path / step_name(step) if is_pending else self.path if self.steps() else None
 
-    def roll_back(self, step: int) -> list[Path]:
-        """The marker comes last: after a kill in the middle, the next start does the rest."""
-        moved = [self.set_aside(path, "rolled-back") for later, path in reversed(self.steps().items()) if later > step]
-        self.mark(self.rollback_marker(step))
-        return moved
+    def roll_back(self, step: int, team: "Team") -> int:
+        """Returns how many it set aside. The marker comes last: after a kill, the next start does the rest."""
+        later = team.lead(lambda: [each for each in reversed(self.steps()) if each > step])
+        for each in later:
+            self.set_aside(self.path / step_name(each), "rolled-back", team)
+        team.lead(lambda: self.mark(self.rollback_marker(step)))
+        return len(later)
 
     @staticmethod
-    def mark(path: Path) -> None:
-        write_whole(path, b"")
+    def mark(path: Location) -> None:
+        if not is_present(path):  # Some mounted buckets cannot replace a file.
+            write_whole(path, b"")
         flush(path.parent)
 
+    def _remove(self, path: Location, unless_pinned: bool = False) -> None:
+        manifest = None
+        with suppress(FileNotFoundError):
+            manifest = (path / MANIFEST).read_bytes() if unless_pinned else None
+        self.mark(_marker_of(path))
+        (path / MANIFEST).unlink(missing_ok=True)
+        flush(path)
+        if manifest and pins_of(path):  # A reader has pinned it since the check.
+            write_whole(path / MANIFEST, manifest)
+            return self.finish(path)
+        remove_tree(path)
+        self._unmark(path)
 
-def folder_of(path: Path) -> CheckpointFolder:
-    """`path` is a run's folder, or the `checkpoints` in it."""
-    inner = path / "checkpoints"
-    return CheckpointFolder(inner if os.path.lexists(inner) else path)
+    def _unmark(self, path: Location) -> None:
+        flush(self.path)
+        _marker_of(path).unlink(missing_ok=True)
+
+    def _clear_scratch(self, scratch: Location) -> None:
+        if (name := re.match(r"step-[0-9]+", scratch.name.removeprefix(_SCRATCH))) and has_whole_manifest(scratch):
+            if not is_present(path := self.path / name[0]):
+                rename(scratch, path)
+        else:
+            remove_tree(scratch)
 
 
-def has_saved(run_dir: str) -> bool:
-    return bool(newest_first(Path(run_dir)))
+def folder_of(path: str | Location) -> CheckpointFolder:
+    """`path` is a run's folder, or the folder of its checkpoints."""
+    return CheckpointFolder(checkpoints_of(locate(path)))
 
 
-def find_checkpoints(path: Path) -> list[Path]:
+def has_saved(run: str) -> bool:
+    return bool(newest_first(locate(run)))
+
+
+def find_checkpoints(path: str | Location) -> list[Location]:
     """Returns `path` alone if it is a checkpoint, or its checkpoints, oldest first, if it is a run."""
-    path = path.expanduser()
-    with explained(f"{path} cannot be read", "Check its permissions and its disk"):
+    path = locate(path)
+    with explained(f"{path} cannot be read", "Check its permissions and its storage"):
         if not path.is_dir():
             raise Refusal(
                 f"{path} is not a folder; give a run's folder, or a checkpoint such as checkpoints/step-000500"
             )
+        if step_of(path) is not None and is_present(_marker_of(path)) and not has_whole_manifest(path):
+            raise Refusal(f"{path} is being written or removed, or a killed job left it so; name another, or its run")
+        if any(is_present(path / name) for name in (MANIFEST, INDEX, INDEX_OF_LINES)):
+            return [path]
         if paths := list(folder_of(path).steps().values()):
             return paths
-        if step_of(path) is not None or {MANIFEST, INDEX} & set(os.listdir(path)):
+        if step_of(path) is not None:
             return [path]
     raise Refusal(f"{path} holds no checkpoint; give the folder of a run that has saved one, or a checkpoint's folder")
 
 
-def _step_if_whole(scratch: Path) -> int | None:
-    """The manifest is written last, so a save that has a valid one is whole."""
-    if not scratch.name.startswith(f"{_SCRATCH}step-"):
-        return None
-    try:
-        (contents := Contents.of(scratch)).check_sizes()
-    except CorruptCheckpoint:
-        return None
-    return contents.manifest.step
+def _marker_of(checkpoint: Location) -> Location:
+    return checkpoint.with_name(UNFINISHED + checkpoint.name)
 
 
-def _entries(folder: Path) -> list[Path]:
-    """Unlike a glob, this raises if the folder cannot be read: "no checkpoints" would restart the run."""
-    try:
-        return sorted(folder.iterdir())
-    except FileNotFoundError:
-        if folder.is_symlink():
-            raise
-        return []
+def _marked_by(entry: Location) -> Location | None:
+    name = entry.name.removeprefix(UNFINISHED)
+    return entry.with_name(name) if name != entry.name and name.startswith("step-") else None

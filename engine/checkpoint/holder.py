@@ -7,16 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
+from ..storage.locations import Location
+
 FOLDER = ".lock"
 ERROR = "error.txt"  # This file in `FOLDER` counts only if it is no older than the holder's last heartbeat.
 
 
-def identity(pid: int, folder: Path) -> dict[str, Any]:
+def identity(pid: int, folder: Location) -> dict[str, Any]:
     """Returns what a record needs so that its process can be found again."""
     return {"place": place_of(folder), "pid": pid, "started": start_time(pid)}
 
 
-def is_alive(record: dict[str, Any], folder: Path) -> bool | None:
+def is_alive(record: dict[str, Any], folder: Location) -> bool | None:
     """Returns None if the record's process cannot be seen from here."""
     if (place := place_of(folder)) is None or record.get("place") != place:
         return None
@@ -37,8 +41,8 @@ def note_error(run_dir: str, message: str) -> None:
         Path(run_dir, FOLDER, ERROR).write_text(message, "utf-8", "replace")
 
 
-def turns(folder: Path) -> list[int]:
-    return [int(name) for name in os.listdir(folder) if name.isdecimal()]
+def turns(folder: Location) -> list[int]:
+    return [int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal()]
 
 
 def parse_record(content: bytes) -> dict[str, Any]:
@@ -48,13 +52,14 @@ def parse_record(content: bytes) -> dict[str, Any]:
         return {}
 
 
-def place_of(folder: Path) -> str | None:
+def place_of(folder: Location) -> str | None:
     """Two processes get the same text only if they can see each other, and mean the same folder rather than a copy."""
     try:
         boot, pids = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")
     except OSError:
         return None
-    return f"{socket.gethostname()} {boot} {pids} {os.getuid()} {folder.stat().st_ino}"
+    which = folder.stat().st_ino if isinstance(folder, Path) else xxhash.xxh3_64_intdigest(str(folder).encode())
+    return f"{socket.gethostname()} {boot} {pids} {os.getuid()} {which}"
 
 
 def start_time(pid: Any) -> str | None:

@@ -1,29 +1,25 @@
-"""Reads what a checkpoint folder holds besides the shards, and checks that the folder is whole."""
+"""Reads and writes a checkpoint's manifest, and the small files that it lists."""
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import accumulate
-from pathlib import Path
-from typing import Annotated, Any, BinaryIO, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import xxhash
-from pydantic import AwareDatetime, BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from ...parallel_state.errors import Refusal
-from ..config.stored import CONFIG, MANIFEST, MAX_MANIFEST_BYTES, step_of
-from .chunks import METADATA, Chunk, FileName, Natural, Shape, StoredTensor, locate_values, read_metadata
-from .files import MAX_INDEX_BYTES, CorruptCheckpoint, read_whole, reading, size_of, write_whole
+from ..config.stored import CONFIG, MANIFEST, MAX_MANIFEST_BYTES, STATE, first_line, is_sealed
+from ..storage.locations import Location
+from .dcp.chunks import METADATA, FileName, Natural, Shape
+from .files import MAX_INDEX_BYTES, CorruptCheckpoint, check_size, create, read_whole, reading
 
-FORMAT = 2
+FORMAT = 3
 TOKENIZER = "tokenizer"  # This folder holds the tokenizer's files. Format 1 lacks it.
-INDEX, STATE = "index.jsonl", "state.json"
-MAX_BYTES = {MANIFEST: MAX_MANIFEST_BYTES, STATE: 64 * 2**20, INDEX: MAX_INDEX_BYTES, METADATA: MAX_INDEX_BYTES}
-_MAX_CHUNK_ELEMENTS = 2**26
-_MAX_TOKENIZER_BYTES = 2**28
-_CHUNKS = TypeAdapter(list[Chunk])
+INDEX, INDEX_OF_LINES = "index.gz", "index.jsonl"  # Formats 1 and 2 have the second.
+MAX_BYTES = {STATE: 64 * 2**20} | dict.fromkeys([INDEX, INDEX_OF_LINES, METADATA], MAX_INDEX_BYTES)
+_MAX_OTHER_BYTES = 2**28
 
 TokenizerFile = Annotated[str, Field(pattern=rf"^{TOKENIZER}(/[^./\x00][^/\x00]{{0,254}}){{1,2}}$")]  # It bars `..`.
 
@@ -39,50 +35,60 @@ class Manifest(BaseModel):
     saved_at: AwareDatetime
     ranks: Natural
     config: dict[str, Any]
-    files: dict[FileName | TokenizerFile, FileRecord]
-    tensors: dict[str, Shape]  # They are in the order of the index's lines.
+    files: dict[FileName | TokenizerFile, FileRecord]  # From format 3 on, the index says which shards there are.
+    tensors: dict[str, Shape]
+    id: Annotated[str, Field(pattern="^[0-9a-f]{0,32}$")] = ""  # Formats 1 and 2 lack this and the next two.
+    stacks: list[Annotated[list[str], Field(min_length=1)]] = []
+    chunks: Natural = 0
 
+    @property
+    def is_stacked(self) -> bool:
+        return self.format >= 3
 
-def step_name(step: int) -> str:
-    return f"step-{step:06d}"
+    def fault(self) -> str | None:
+        needed = {STATE, CONFIG, INDEX} if self.is_stacked else {STATE, CONFIG, INDEX_OF_LINES, METADATA}
+        if not needed <= self.files.keys():
+            return "does not list all of a checkpoint's files"
+        if not self.is_stacked:
+            room = sum(record.size for record in self.files.values())
+            fits = 4 * sum(map(math.prod, self.tensors.values())) <= room
+            return None if fits else "lists more values than the files can hold"
+        if sorted(key for keys in self.stacks for key in keys) != sorted(self.tensors):
+            return "does not have each tensor in one stack"
+        if not all(self.tensors.values()) or any(len({self.tensors[key] for key in keys}) > 1 for keys in self.stacks):
+            return "has a stack whose tensors are not of one shape"
+        return None
 
 
 def checksum(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
-def _first_line(body: bytes) -> bytes:
-    """This line holds the manifest's checksum. Every format keeps it, so that a newer one never looks corrupt."""
-    return f'{{"checksum": "{checksum(body)}",\n'.encode()
-
-
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Location, manifest: Manifest) -> None:
+    """The save counts from here on. Of two jobs that save the same step, only one can get this far."""
     body = json.dumps(manifest.model_dump(mode="json"), indent=1).removeprefix("{\n").encode()
-    write_whole(folder / MANIFEST, _first_line(body) + body)
+    if len(content := first_line(body) + body) > MAX_MANIFEST_BYTES:
+        raise Refusal(f"{folder / MANIFEST} would have {len(content):,} bytes, more than could be read back")
+    create(folder / MANIFEST, content)
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
-    content = read_whole(path, MAX_BYTES[MANIFEST])
-    body = content.partition(b"\n")[2]
-    if content != _first_line(body) + body:
+    if not is_sealed(content := read_whole(path, MAX_MANIFEST_BYTES)):
         raise CorruptCheckpoint(f"{path} does not match its checksum")
-    fields = _parse_object(path, content)
+    fields = parse_object(path, content)
     if isinstance(version := fields.get("format"), int) and version > FORMAT:
         raise Refusal(f"{folder} has format {version}, and this Ithaca reads up to format {FORMAT}; upgrade Ithaca")
     try:
         manifest = Manifest.model_validate(fields)
     except ValidationError as error:
         raise CorruptCheckpoint(f"{path} has an invalid entry, {str(error.errors()[0]['loc'])[:120]}") from None
-    room = sum(record.size for record in manifest.files.values())
-    if not {METADATA, INDEX, STATE, CONFIG} <= manifest.files.keys():
-        raise CorruptCheckpoint(f"{path} does not list all of a checkpoint's files")
-    if 4 * sum(map(math.prod, manifest.tensors.values())) > room:
-        raise CorruptCheckpoint(f"{path} lists more values than the files can hold")
+    if fault := manifest.fault():
+        raise CorruptCheckpoint(f"{path} {fault}")
     return manifest
 
 
-def _parse_object(path: Path, content: bytes) -> dict[str, Any]:
+def parse_object(path: Location, content: bytes) -> dict[str, Any]:
     try:
         if isinstance(fields := json.loads(content), dict):
             return fields
@@ -91,119 +97,36 @@ def _parse_object(path: Path, content: bytes) -> dict[str, Any]:
     raise CorruptCheckpoint(f"{path} is not a JSON object")
 
 
-@dataclass
-class Contents:
-    """Reads a checkpoint folder through its manifest, and checks whatever it returns."""
+def max_bytes(name: str) -> int:
+    return MAX_BYTES.get(name, _MAX_OTHER_BYTES)
 
-    path: Path
+
+@dataclass
+class ListedFiles:
+    """Reads the files that a manifest lists, and checks whatever it returns."""
+
+    path: Location
     manifest: Manifest
     tick: Callable[[], None] = lambda: None  # It tells the watchdog of progress while files are read.
-    holds_index: bool = True  # If not, each line is read when it is needed, which thousands of ranks must not do.
 
-    @classmethod
-    def of(cls, path: Path, tick: Callable[[], None] = lambda: None) -> "Contents":
-        return cls(path, read_manifest(path), tick)
-
-    @classmethod
-    def in_run(cls, path: Path, tick: Callable[[], None] = lambda: None) -> "Contents":
-        """A run orders its checkpoints by their names, so those must be true."""
-        if (contents := cls.of(path, tick)).manifest.step != step_of(path):
-            raise CorruptCheckpoint(f"{path} holds step {contents.manifest.step}, which is not what its name says")
-        return contents
-
-    def state(self) -> dict[str, Any]:
-        return _parse_object(self.path / STATE, self._read(STATE))
-
-    def tokenizer_files(self) -> dict[str, bytes]:
-        """Returns the tokenizer's files, by their paths within its folder."""
-        names = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER}/")]
-        return {name.removeprefix(f"{TOKENIZER}/"): self._read(name) for name in names}
-
-    def tensor(self, key: str) -> StoredTensor:
-        self.tick()
-        shape = self.manifest.tensors[key]
-        try:
-            chunks = _CHUNKS.validate_json(self._index_line(key))
-        except ValidationError:
-            chunks = None
-        if chunks is None or not all(
-            chunk.file in self.manifest.files
-            and len(chunk.offset) == len(chunk.shape) == len(shape)
-            and 0 < math.prod(chunk.shape) <= _MAX_CHUNK_ELEMENTS
-            for chunk in chunks
-        ):
-            raise CorruptCheckpoint(f"{self.path / INDEX} has an invalid entry for {key[:120]}")
-        return StoredTensor(shape, chunks)
-
-    def check_sizes(self) -> None:
-        """Finds missing and truncated files without reading them."""
-        for name in self.manifest.files:
-            with reading(self.path / name) as file:
-                self._check_size(name, file)
-
-    def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Reads and checks every byte. Ranks divide that work by each taking one of several `shares`."""
-        files = sorted(self.manifest.files, key=lambda name: -self.manifest.files[name].size)
-        checks: list[Callable[[], Any]] = [partial(self._check_file, name) for name in files]
-        checks += [self.state, *(partial(self._check_tensor, key) for key in self.manifest.tensors)]
-        for check in [*checks, self.check_metadata][share::shares]:
-            check()
-
-    def check_metadata(self) -> None:
-        """Ithaca never needs torch's pickle, but whoever opens the folder with torch itself will run it."""
-        listed = read_metadata(self.path)
-        self._check_file(METADATA)
-        for key in listed.keys() | self.manifest.tensors.keys():
-            shape, chunks = self.tensor(key) if key in self.manifest.tensors else (None, [])
-            if listed.get(key) != (shape, [chunk._replace(checksum="") for chunk in chunks]):
-                raise CorruptCheckpoint(f"{self.path / METADATA} disagrees with {INDEX} about {key[:120]}")
-
-    @cached_property
-    def _index(self) -> dict[str, bytes]:
-        # A large job has millions of chunks, so a line is parsed only while it is needed.
-        return dict(zip(self.manifest.tensors, self._read(INDEX).splitlines(keepends=True), strict=False))
-
-    @cached_property
-    def _places(self) -> dict[str, tuple[int, int, str]]:
-        """Returns each line's start, length and checksum."""
-        lines = self._read(INDEX).splitlines(keepends=True)
-        places = zip(accumulate(map(len, lines), initial=0), map(len, lines), map(checksum, lines), strict=False)
-        return dict(zip(self.manifest.tensors, places, strict=False))
-
-    def _index_line(self, key: str) -> bytes:
-        if self.holds_index:
-            return self._index.get(key, b"")
-        start, length, expected = self._places.get(key, (0, 0, checksum(b"")))
-        with reading(self.path / INDEX) as file:
-            file.seek(start)
-            if checksum(line := file.read(length)) != expected:
-                raise CorruptCheckpoint(f"{self.path / INDEX} does not match its checksum")
-        return line
-
-    def _read(self, name: str) -> bytes:
-        content = read_whole(self.path / name, MAX_BYTES.get(name, _MAX_TOKENIZER_BYTES))
+    def read(self, name: str) -> bytes:
+        content = read_whole(self.path / name, max_bytes(name))
         if (len(content), checksum(content)) != self.manifest.files[name]:
             raise CorruptCheckpoint(f"{self.path / name} does not match its checksum")
         return content
 
-    def _check_size(self, name: str, file: BinaryIO) -> None:
-        if (size := size_of(file)) != (saved := self.manifest.files[name].size):
-            raise CorruptCheckpoint(f"{self.path / name} has {size:,} bytes, but was saved with {saved:,}")
-
-    def _check_file(self, name: str) -> None:
-        digest = xxhash.xxh3_64()
+    def blocks(self, name: str) -> Iterator[bytes]:
+        """Yields a file of any size. It raises after the last block if they were not what was saved."""
+        digest, saved = xxhash.xxh3_64(), self.manifest.files[name]
+        check_size(self.path / name, saved.size)
         with reading(self.path / name) as file:
-            self._check_size(name, file)
-            while block := file.read(4 * 2**20):
+            while block := file.read(8 * 2**20):
                 digest.update(block)
                 self.tick()
-        if digest.hexdigest() != self.manifest.files[name].checksum:
+                yield block
+        if digest.hexdigest() != saved.checksum:
             raise CorruptCheckpoint(f"{self.path / name} does not match its checksum")
 
-    def _check_tensor(self, key: str) -> None:
-        tensor = self.tensor(key)
-        if not tensor.is_tiled():
-            raise CorruptCheckpoint(f"{self.path / INDEX} does not hold each element of {key[:120]} once")
-        for chunk in tensor.chunks:
-            with reading(self.path / chunk.file) as file:
-                locate_values(file, chunk)
+    def verify_file(self, name: str) -> None:
+        for _ in self.blocks(name):
+            pass

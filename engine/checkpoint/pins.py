@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...parallel_state.errors import Failure
-from ..config.stored import by_step
+from ..config.stored import CHECKPOINTS, newest_first, step_of
+from ..storage.locations import Location, in_bucket, is_present, locate
 from .files import reading, write_whole
-from .manifest import checksum, step_of
+from .holder import FOLDER
+from .manifest import checksum
 
 LEASE_S = 600  # A reader's pin lapses this long after its last renewal. That allows for clocks that differ.
 _READER = ".reader"
 
 
 class Pin(NamedTuple):
-    file: Path
+    file: Location
 
     @property
     def holder(self) -> str:
@@ -33,7 +35,7 @@ class Pin(NamedTuple):
         return self.file.suffix != _READER
 
 
-def pin(checkpoint: str | Path, run_dir: str | Path) -> str | None:
+def pin(checkpoint: str | Location, run_dir: str | Path) -> str | None:
     """Keeps a checkpoint, which need not be saved yet, for the run in `run_dir`. Returns a warning if that fails.
 
     It does nothing for a path that no run prunes, such as a run's own folder or a checkpoint that was copied out.
@@ -50,22 +52,21 @@ def pin(checkpoint: str | Path, run_dir: str | Path) -> str | None:
     return None
 
 
-def unpin(checkpoint: str | Path, run_dir: str | Path) -> None:
+def unpin(checkpoint: str | Location, run_dir: str | Path) -> None:
     if file := lasting_file(checkpoint, run_dir):
         with suppress(OSError):
             file.unlink()
 
 
 @contextmanager
-def pinned(source: str | Path, purpose: str) -> Iterator[None]:
+def pinned(source: str | Location, purpose: str) -> Iterator[None]:
     """Keeps a checkpoint, or a run's newest, while this process reads it. Any other path is left alone."""
     file, done = None, threading.Event()
     with suppress(OSError, ValueError):  # A read-only folder is read without a pin.
-        path = Path(source).expanduser()
-        steps = by_step((path / "checkpoints" if (path / "checkpoints").is_dir() else path).glob("step-*"))
-        if file := _file(steps[max(steps)] if steps else path, uuid.uuid4().hex[:16] + _READER):
-            file.write_bytes(os.fsencode(f"{purpose}, process {os.getpid()} on {socket.gethostname()}"))
-            threading.Thread(target=_renew, args=(file, done), name="pin", daemon=True).start()
+        path, holder = locate(source), os.fsencode(f"{purpose}, process {os.getpid()} on {socket.gethostname()}")
+        if file := _file(next(iter(newest_first(path)), path), uuid.uuid4().hex[:16] + _READER):
+            file.write_bytes(holder)
+            threading.Thread(target=_renew, args=(file, holder, done), name="pin", daemon=True).start()
     try:
         yield
     finally:
@@ -75,37 +76,41 @@ def pinned(source: str | Path, purpose: str) -> Iterator[None]:
                 file.unlink()
 
 
-def pins_of(checkpoint: Path) -> list[Pin]:
+def pins_of(checkpoint: Location) -> list[Pin]:
     return [Pin(file) for file in _files_of(checkpoint) if not _has_lapsed(file)]
 
 
-def clear_lapsed(checkpoint: Path) -> None:
+def clear_lapsed(checkpoint: Location) -> None:
     for file in filter(_has_lapsed, _files_of(checkpoint)):
         file.unlink(missing_ok=True)
 
 
-def _files_of(checkpoint: Path) -> list[Path]:
-    return sorted(file for file in checkpoint.parent.iterdir() if file.name.startswith(f"pin-{checkpoint.name}-"))
+def _files_of(checkpoint: Location) -> list[Location]:
+    files = (file for file in checkpoint.parent.iterdir() if file.name.startswith(f"pin-{checkpoint.name}-"))
+    return sorted(files, key=str)
 
 
-def _has_lapsed(file: Path) -> bool:
+def _has_lapsed(file: Location) -> bool:
     try:
         return file.suffix == _READER and time.time() - file.stat().st_mtime > LEASE_S
     except FileNotFoundError:
         return True
 
 
-def _renew(file: Path, done: threading.Event) -> None:
+def _renew(file: Location, holder: bytes, done: threading.Event) -> None:
     while not done.wait(LEASE_S / 20):
         with suppress(OSError):
-            os.utime(file)
+            os.utime(file) if isinstance(file, Path) else file.write_bytes(holder)
 
 
-def lasting_file(checkpoint: str | Path, run_dir: str | Path) -> Path | None:
-    return _file(Path(checkpoint).expanduser(), checksum(os.fsencode(Path(run_dir).resolve())))
+def lasting_file(checkpoint: str | Location, run_dir: str | Path) -> Location | None:
+    return _file(locate(checkpoint), checksum(os.fsencode(Path(run_dir).resolve())))
 
 
-def _file(checkpoint: Path, name: str) -> Path | None:
-    real = Path(os.path.realpath(checkpoint))
-    in_a_run = real.parent.name == "checkpoints" or os.path.exists(real.parent / ".has-saved")
-    return real.with_name(f"pin-{real.name}-{name}") if in_a_run and step_of(real) is not None else None
+def _file(checkpoint: Location, name: str) -> Location | None:
+    real = checkpoint if in_bucket(checkpoint) else Path(os.path.realpath(str(checkpoint)))
+    with suppress(OSError):
+        signs = (is_present(real.with_name(sign)) for sign in (".has-saved", FOLDER))
+        if step_of(real) is not None and (real.parent.name == CHECKPOINTS or any(signs)):
+            return real.with_name(f"pin-{real.name}-{name}")
+    return None

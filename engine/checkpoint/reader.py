@@ -1,36 +1,31 @@
 """Finds a good checkpoint, and fills any boxes of its tensors."""
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import numpy as np
-import torch
-
-from ...parallel_state.errors import Failure, Refusal
+from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..job.report import say
-from .chunks import CHUNK_BYTES, Chunk, StoredTensor, locate_values, row_blocks
-from .files import CorruptCheckpoint, reading
+from ..storage.locations import Location, locate
+from .blocks import fill
+from .contents import Contents
+from .files import CorruptCheckpoint
 from .folder import find_checkpoints
-from .manifest import Contents, checksum
 from .team import Team
 
 
 class Checkpoint:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
-        self.path: Path = contents.path
+        self.path: Location = contents.path
         self.step: int = contents.manifest.step
         self.state: dict[str, Any] = contents.state()
         self.config: dict[str, Any] = contents.manifest.config
         self.shapes: dict[str, tuple[int, ...]] = contents.manifest.tensors
 
-    def without_index(self) -> "Checkpoint":
-        """Returns one that does not hold its index in memory, for a reader that has many open."""
-        return Checkpoint(replace(self._contents, holds_index=False))
+    def log(self, name: str) -> Iterator[bytes] | None:
+        """Returns the blocks of one of `Record.logs`, if it is stored."""
+        return self._contents.blocks(name) if name in self._contents.manifest.files else None
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._contents.tokenizer_files()
@@ -45,22 +40,21 @@ class Checkpoint:
                     "use the `model` section of its config.yaml"
                 )
         try:
-            for key, piece in pieces.items():
-                fill(piece, self._contents.tensor(key), self.path)
+            fill(pieces, self._contents.tensors.read({key: piece.ranges for key, piece in pieces.items()}), self.path)
         except CorruptCheckpoint as error:
             raise CorruptCheckpoint(
                 f"{error}; `ithaca checkpoints RUN_DIR --verify` shows which checkpoints are good"
             ) from None
 
 
-def open_checkpoint(path: str | Path, note: Callable[[str], None] | None = None) -> Checkpoint:
+def open_checkpoint(path: str | Location, note: Callable[[str], None] | None = None) -> Checkpoint:
     """Opens a checkpoint folder, or the newest good checkpoint of a run. `note` is told of any that are corrupt."""
-    return open_together(Path(path), Team(), note or say)
+    return open_together(path, Team(), note or say)
 
 
-def glance_at(path: str | Path, check_sizes: bool = False) -> Checkpoint:
+def glance_at(path: str | Location, check_sizes: bool = False) -> Checkpoint:
     """Opens the newest checkpoint whose config and state are whole, without reading any shard."""
-    *older, newest = find_checkpoints(Path(path))
+    *older, newest = find_checkpoints(path)
     while True:
         try:
             contents = Contents.of(newest)
@@ -73,11 +67,11 @@ def glance_at(path: str | Path, check_sizes: bool = False) -> Checkpoint:
             newest = older.pop()
 
 
-def open_together(path: Path, team: Team, note: Callable[[str], None]) -> Checkpoint:
-    paths = team.lead(lambda: find_checkpoints(path))
-    if paths == [path.expanduser()]:  # There is nothing to choose, and `load` checks what it reads.
+def open_together(path: str | Location, team: Team, note: Callable[[str], None]) -> Checkpoint:
+    paths = [*map(locate, team.lead(lambda: [*map(str, find_checkpoints(path))]))]
+    if paths == [locate(path)]:  # There is nothing to choose, and `load` checks what it reads.
         contents = team.each(lambda: Contents.of(paths[0], team.tick))
-        team.lead(lambda: (contents.check_sizes(), contents.check_metadata()))
+        team.lead(lambda: (contents.check_sizes(), contents.tensors.check_structure()))
         return team.each(lambda: Checkpoint(contents))
     checkpoint, corrupt = newest_good(paths, team)
     for error in corrupt.values():
@@ -85,7 +79,7 @@ def open_together(path: Path, team: Team, note: Callable[[str], None]) -> Checkp
     return checkpoint
 
 
-def verified(path: Path, team: Team) -> Checkpoint:
+def verified(path: Location, team: Team) -> Checkpoint:
     def check() -> Checkpoint:
         contents = Contents.in_run(path, team.tick)
         contents.verify(team.rank, team.size)
@@ -94,9 +88,9 @@ def verified(path: Path, team: Team) -> Checkpoint:
     return team.each(check)
 
 
-def newest_good(paths: list[Path], team: Team) -> tuple[Checkpoint, dict[Path, CorruptCheckpoint]]:
+def newest_good(paths: list[Location], team: Team) -> tuple[Checkpoint, dict[Location, CorruptCheckpoint]]:
     """Returns the last good checkpoint of `paths`, and what is wrong with each one after it."""
-    corrupt: dict[Path, CorruptCheckpoint] = {}
+    corrupt: dict[Location, CorruptCheckpoint] = {}
     for path in reversed(paths):
         try:
             return verified(path, team), corrupt
@@ -106,54 +100,3 @@ def newest_good(paths: list[Path], team: Team) -> tuple[Checkpoint, dict[Path, C
         f"no checkpoint in {paths[0].parent} is good: {'; '.join(map(str, corrupt.values()))}. "
         "Restore one from a backup, or choose another run.dir to start afresh"
     )
-
-
-@torch.no_grad()
-def fill(piece: Piece, tensor: StoredTensor, folder: Path) -> None:
-    filled, wanted, buffer = 0, piece.ranges, np.empty(CHUNK_BYTES, np.uint8)
-    for chunk in tensor.chunks:
-        if not _overlap(wanted, chunk.offset, chunk.shape):
-            continue
-        with reading(folder / chunk.file) as file:
-            for offset, values in _read_blocks(file, chunk, wanted, buffer):
-                common = _overlap(wanted, offset, values.shape)
-                target = piece.data[_slices(common, piece.offset)]
-                filled += target.copy_(values[_slices(common, offset)]).numel()
-    if filled != piece.data.numel():
-        raise CorruptCheckpoint(f"{folder} lacks a part of a tensor of shape {list(tensor.shape)}")
-
-
-def _read_blocks(
-    file: BinaryIO, chunk: Chunk, wanted: tuple[range, ...], buffer: np.ndarray
-) -> Iterator[tuple[list[int], torch.Tensor]]:
-    """Yields offsets and values. A chunk with a checksum is small, and is read whole. Others may be of any size."""
-    start, dtype_name = locate_values(file, chunk)
-    dtype: torch.dtype = getattr(torch, dtype_name)
-    axis = next((axis for axis, size in enumerate(chunk.shape) if size > 1), 0)
-    row_bytes = math.prod(chunk.shape[axis + 1 :]) * dtype.itemsize
-    if chunk.checksum:
-        blocks = [range(chunk.offset[axis], chunk.offset[axis] + chunk.shape[axis])]
-    else:
-        blocks = row_blocks(_overlap(wanted, chunk.offset, chunk.shape)[axis], row_bytes)
-    for rows in blocks:
-        offset, shape = list(chunk.offset), list(chunk.shape)
-        offset[axis], shape[axis] = rows.start, len(rows)
-        size = len(rows) * row_bytes
-        raw = buffer[:size] if size <= len(buffer) else np.empty(size, np.uint8)
-        file.seek(start + (rows.start - chunk.offset[axis]) * row_bytes)
-        if file.readinto(raw) != len(raw):  # type: ignore[attr-defined]
-            raise Failure(f"{file.name} changed while it was read; try again")
-        if chunk.checksum and checksum(raw) != chunk.checksum:
-            raise CorruptCheckpoint(f"{file.name} does not match its checksum, in the tensor at byte {chunk.start:,}")
-        yield offset, torch.from_numpy(raw).view(dtype).view(shape)
-
-
-def _overlap(wanted: tuple[range, ...], offset: Any, shape: Any) -> list[range]:
-    """Returns the intersection of the two boxes, or an empty list if they do not meet."""
-    spans = zip(wanted, offset, shape, strict=True)
-    common = [range(max(span.start, start), min(span.stop, start + size)) for span, start, size in spans]
-    return common if all(common) else []
-
-
-def _slices(box: list[range], offset: Any) -> tuple[slice, ...]:
-    return tuple(slice(span.start - start, span.stop - start) for span, start in zip(box, offset, strict=True))

@@ -1,11 +1,10 @@
 """Decides which checkpoint a job resumes and when it saves, and saves while training goes on."""
 
 import shlex
-import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -17,13 +16,15 @@ import torch.distributed as dist
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..config.schema import CheckpointConfig
-from ..config.stored import is_a_stage
-from .files import CorruptCheckpoint, explained, flush
+from ..config.stored import CHECKPOINTS, CONFIG, is_a_stage, step_name
+from ..storage.locations import Location, is_present, locate
+from .claim import Claim
+from .division import divide
+from .files import CorruptCheckpoint, explained
 from .folder import MILESTONE, CheckpointFolder
-from .lock import RunLock
-from .manifest import CONFIG, step_name, step_of
+from .index import Index
 from .reader import Checkpoint, newest_good, open_together, verified
-from .staging import HostCopy
+from .staging import HostCopy, holdings_of
 from .team import Team
 from .writer import Record, Snapshot, write_checkpoint
 
@@ -43,20 +44,23 @@ class CheckpointStore:
         tick: Callable[[], None] = lambda: None,
     ) -> None:
         self._settings, self._run_dir = settings, run_dir
-        self._folder = CheckpointFolder(self._run_dir / "checkpoints")
+        elsewhere = locate(settings.dir) if settings.dir else None
+        self._folder = CheckpointFolder(elsewhere or run_dir / CHECKPOINTS)
         self._team = Team(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout)), tick)
         self._has_written = threading.Event()
         self._note = note if self._team.rank == 0 else lambda _: None
-        self._copy = HostCopy()
-        self._lock: RunLock | None = None  # Only rank 0 has it, since no other rank renames or removes anything.
+        self._copy: HostCopy | None = None
+        self._index: Index | None = None
         self._saving: threading.Thread | None = None
         self._error: BaseException | None = None
         self._last_step: int | None = None
         self._last_time = time.monotonic()
+        self._claim = Claim(run_dir, elsewhere, bool(settings.every), self._team)
         try:
-            with explained(f"run.dir={self._run_dir} cannot be used", "Choose a folder that can be written", Refusal):
-                self._lock_path = self._team.lead(self._claim)
-                self._team.each(self._probe)
+            if not settings.every and (settings.milestone_every or settings.milestones):
+                self._note("checkpoint.every=0 turns all saving off, by the clock and for milestones too")
+            with explained(f"{self._folder.path} cannot be used", "Choose a place that can be written", Refusal):
+                self._team.lead(lambda: self._folder.clear_unfinished(others_may_write=True))
             self._rollback = self._find_rollback()
         except BaseException:
             self._release()
@@ -89,14 +93,14 @@ class CheckpointStore:
         self._team.each(lambda: None)  # This is a barrier: a slower rank may still read what will move, or refuse.
         what = f"checkpoint.rollback_to={self._settings.rollback_to} failed"
         with explained(what, "Check the folder, then start again to finish it"):
-            moved = self._team.lead(lambda: self._folder.roll_back(checkpoint.step))
+            moved = self._folder.roll_back(checkpoint.step, self._team)
         self._rollback, name = None, step_name(checkpoint.step)
-        self._note(f"Rolled back to {name}; later checkpoints moved to {self._folder.aside}: {len(moved)}")
+        self._note(f"Rolled back to {name}; later checkpoints moved to {self._folder.aside}: {moved}")
 
-    def open(self, path: str | Path) -> Checkpoint:
+    def open(self, path: str | Location) -> Checkpoint:
         """Works as `open_checkpoint` does, but divides the checking among the ranks."""
         self.wait()
-        return open_together(Path(path), self._team, self._note)
+        return open_together(path, self._team, self._note)
 
     def due(self, step: int) -> bool:
         """Tells whether the step count or a milestone asks for a save. A rank may call it alone."""
@@ -107,10 +111,16 @@ class CheckpointStore:
         minutes, passed_s = self._settings.every_minutes or 0, time.monotonic() - self._last_time
         return self._settings.every > 0 and bool(minutes) and passed_s >= 60 * minutes * share
 
-    def look_ahead(self, step: int, pieces: Callable[[], dict[str, Piece]]) -> None:
+    def divide(self, pieces: dict[str, Piece]) -> None:
+        """Settles which rank writes what. Every save must bring these same boxes; the first does this if need be."""
+        if self._settings.every and not self._copy:
+            share = divide(lambda: holdings_of(pieces), self._team)
+            self._copy, self._index = HostCopy(share.parts), share.index
+
+    def look_ahead(self, step: int) -> None:
         """If the first save is likely to follow `step`, this gets its memory meanwhile. A rank may call it alone."""
-        if not self._copy.is_allocated and (self.due(step) or self.overdue(share=0.9)):
-            self._copy.prepare(pieces())
+        if self._copy and (self.due(step) or self.overdue(share=0.9)):
+            self._copy.prepare()
 
     def save(
         self,
@@ -119,7 +129,7 @@ class CheckpointStore:
         record: Record,
         sound_step: int | None = None,
         on_published: Callable[[bool], None] = lambda has_sound_one: None,
-    ) -> Path | None:
+    ) -> Location | None:
         """Returns once `pieces` may change again: with the future path, or None if saving is off or the step is saved.
 
         The newest checkpoint up to `sound_step` is not pruned. Rank 0 tells `on_published` whether there is one.
@@ -127,7 +137,10 @@ class CheckpointStore:
         if not self._settings.every or step == self._last_step:
             return None
         self.wait()
-        snapshot, newest_is_good = Snapshot(step, self._copy.take(pieces), record), self._last_step is not None
+        self.divide(pieces)
+        assert self._copy
+        snapshot = Snapshot(step, self._copy.take(pieces), self._index, record)
+        newest_is_good = self._last_step is not None
         write = partial(self._write, snapshot, sound_step, newest_is_good, on_published)
         self._saving = threading.Thread(target=write, name="checkpoint-writer", daemon=True)
         self._saving.start()
@@ -138,15 +151,15 @@ class CheckpointStore:
 
     def make_room(self, sound_step: int) -> None:
         """Prunes after a resume, so that a lower `keep` frees a full disk. A rank may call it alone."""
-        if self._lock and self._settings.every and self._last_step is not None:
+        if self._team.rank == 0 and self._settings.every and self._last_step is not None:
             self._prune(sound_step)
 
     def way_back(self, sound_step: int) -> str:
         """Returns advice that names the last sound checkpoint, and how to go back to it."""
         self.wait()
-        if not (path := self._team.lead(lambda: self._folder.last_sound(sound_step))):
+        if (step := self._team.lead(lambda: self._folder.last_sound(sound_step))) is None:
             return "No checkpoint is known to be sound. To start afresh, add your remedy and choose another run.dir."
-        marker = self._folder.rollback_marker(step_of(path) or 0)
+        path, marker = self._folder.path / step_name(step), self._folder.rollback_marker(step)
         first = f"delete {marker} and " * self._team.lead(marker.exists)
         folder, stage, remedy = self._run_dir, "", "your remedy"
         if is_a_stage(folder):
@@ -160,9 +173,7 @@ class CheckpointStore:
 
     def poll(self) -> None:
         """Raises the error of a save that has failed, or of a lost lock. A rank may call it alone."""
-        if self._lock and self._lock.lost:
-            with explained(f"{self._run_dir} was removed or cannot be read", "This job stops"):
-                self._lock.check()
+        self._claim.poll()
         if self._saving and not self._saving.is_alive():
             self.wait()
 
@@ -182,55 +193,32 @@ class CheckpointStore:
         every = self._settings.milestone_every
         return step in self._settings.milestones or (every is not None and step % every == 0)
 
-    def _claim(self) -> Path:
-        self._lock = RunLock(self._run_dir)
-        if self._settings.every:
-            self._folder.path.mkdir(exist_ok=True)
-            flush(self._run_dir)
-            flush(self._run_dir.parent)
-            self._folder.check_renaming()
-        elif self._settings.milestone_every or self._settings.milestones:
-            self._note("checkpoint.every=0 turns all saving off, by the clock and for milestones too")
-        self._folder.clear_scratch(at_start=True)
-        return self._lock.path
-
-    def _probe(self) -> None:
-        if self._settings.every:
-            self._run_dir.mkdir(parents=True, exist_ok=True)  # This makes NFS look again for a folder that it missed.
-            if not self._lock_path.exists():
-                raise Refusal(
-                    f"rank {self._team.rank} does not see rank 0's files in run.dir={self._run_dir}; "
-                    "choose a folder that all nodes share"
-                )
-            with tempfile.TemporaryFile(dir=self._folder.path, buffering=0) as probe:
-                probe.write(b"\0")
-
     def _find_rollback(self) -> Checkpoint | None:
         if (name := self._settings.rollback_to) is None:
             return None
         key = f"checkpoint.rollback_to={name}"
         with explained(f"{key} failed", "Check the folder, then start again"):
-            step, path = self._team.lead(lambda: self._folder.rollback_target(name))
-            if not path:
+            step, is_pending = self._team.lead(lambda: self._folder.rollback_target(name))
+            if not is_pending:
                 marker = self._folder.rollback_marker(step)
                 self._note(f"{key} was done before, and is not repeated; to roll back again, delete {marker}")
                 return None
             try:
-                return verified(path, self._team)
+                return verified(self._folder.path / step_name(step), self._team)
             except CorruptCheckpoint as error:
                 raise Refusal(f"{key}: {error}; choose another checkpoint") from None
 
     def _newest_good(self) -> Checkpoint | None:
-        if not (steps := self._team.lead(self._folder.steps)):
+        if not (steps := self._team.lead(lambda: [*self._folder.steps()])):
             if self._team.lead(self._folder.ever_had_one):
                 raise Refusal(
                     f"{self._folder.path} has had checkpoints, and none is left; put one back, or, to start afresh, "
-                    "remove that folder or choose another run.dir"
+                    "remove that folder or choose another place"
                 )
             return None
         # With no good one nothing moves, so each later start stops in the same way, and a repair takes effect.
-        checkpoint, corrupt = newest_good(list(steps.values()), self._team)
-        moved = self._team.lead(lambda: [self._folder.set_aside(path, "damaged") for path in corrupt])
+        checkpoint, corrupt = newest_good([self._folder.path / step_name(step) for step in steps], self._team)
+        moved = [self._folder.set_aside(path, "damaged", self._team) for path in corrupt]
         for error, target in zip(corrupt.values(), moved, strict=True):
             self._note(f"Corrupt checkpoint: {error}. It is set aside as {target}; resuming {checkpoint.path.name}")
         return checkpoint
@@ -238,55 +226,51 @@ class CheckpointStore:
     def _write(
         self, snapshot: Snapshot, sound_step: int | None, newest_is_good: bool, on_published: Callable[[bool], None]
     ) -> None:
-        # The lock's number keeps a killed job's last ranks out of this job's folder.
-        scratch = self._folder.scratch(f"{step_name(snapshot.step)}-{self._lock_path.name}")
+        path, team = self._folder.path / step_name(snapshot.step), replace(self._team, tick=self._has_written.set)
         what = f"step {snapshot.step} could not be saved in {self._folder.path}"
-        way_out = "Earlier checkpoints are unharmed; free some space, lower checkpoint.keep or mend the folder"
+        way_out = "Earlier checkpoints are unharmed; free some space, lower checkpoint.keep or mend the storage"
         try:
             if newest_is_good:
-                self._team.lead(lambda: self._prune(sound_step))
+                team.lead(lambda: self._prune(sound_step))
             with explained(what, f"{way_out}, then resume"):
                 try:
-                    self._team.lead(lambda: self._begin(scratch, snapshot.step))
-                    write_checkpoint(scratch, snapshot, replace(self._team, tick=self._has_written.set))
+                    team.lead(lambda: self._begin(snapshot.step))
+                    write_checkpoint(path, snapshot, team, self._claim.check)
                 except (Failure, OSError):  # Every rank has the same error, and has stopped writing.
-                    self._team.lead(lambda: shutil.rmtree(scratch, ignore_errors=True))
+                    team.lead(self._clear_failed_save)
                     raise
-            what = f"step {snapshot.step} was written in full, but publishing {scratch} failed"
-            with explained(what, "Mend the folder, or copy the run elsewhere; the next start resumes from that save"):
-                self._team.lead(lambda: self._publish(scratch, snapshot.step, sound_step, on_published))
-            self._team.lead(lambda: self._prune(sound_step))
+            with explained(f"{path} is whole, but its folder has failed since", "Mend the storage, then resume"):
+                team.lead(lambda: self._finish(path, sound_step, on_published))
+            team.lead(lambda: self._prune(sound_step, has_just_saved=True))
         except BaseException as error:
             self._error = error
 
-    def _begin(self, scratch: Path, step: int) -> None:
-        assert self._lock
-        self._lock.check()
-        if (newest := max(self._folder.steps(), default=-1)) >= step:
-            raise Failure(f"{self._folder.path} already holds step {newest}, so step {step} cannot be saved in it")
-        scratch.mkdir()
-        if self._is_milestone(step):
-            self._folder.mark(scratch / MILESTONE)
+    def _begin(self, step: int) -> None:
+        self._claim.check()
+        self._folder.begin(step, self._is_milestone(step))
 
-    def _publish(self, scratch: Path, step: int, sound_step: int | None, on_published: Callable[[bool], None]) -> None:
-        assert self._lock
-        self._lock.check()
-        self._folder.publish(scratch, step)
+    def _clear_failed_save(self) -> None:
+        with suppress(Failure, OSError):  # Without the lock, the folder may be a successor's save.
+            self._claim.check()
+            self._folder.clear_unfinished()
+
+    def _finish(self, path: Location, sound_step: int | None, on_published: Callable[[bool], None]) -> None:
+        self._folder.finish(path)
         on_published(self._folder.last_sound(sound_step or 0) is not None)
 
-    def _prune(self, sound_step: int | None) -> None:
-        assert self._lock
+    def _prune(self, sound_step: int | None, has_just_saved: bool = False) -> None:
         try:
-            self._lock.check()
+            self._claim.check()
             for step, path in self._folder.steps().items():
-                if self._is_milestone(step) and not (path / MILESTONE).exists():  # It became one after its save.
+                if self._is_milestone(step) and not is_present(path / MILESTONE):  # It became one after its save.
                     self._folder.mark(path / MILESTONE)
             self._folder.prune(self._settings.keep, sound_step)
+            if has_just_saved:
+                self._folder.clear_unfinished()
         except OSError as error:  # This is no reason to end a run.
             self._note(f"An old checkpoint could not be removed: {error}")
 
     def _release(self) -> None:
-        if self._lock:
-            self._lock.release()
-        if not (self._saving and self._saving.is_alive()):
+        self._claim.release()
+        if self._copy and not (self._saving and self._saving.is_alive()):
             self._copy.free()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ...parallel_state.errors import Failure
-from ...parallel_state.values import all_gather_bytes, broadcast_bytes, decode, encode, gather_bytes, scatter_bytes
+from ...parallel_state.values import broadcast_bytes, decode, encode, gather_bytes, scatter_bytes
 
 T = TypeVar("T")
 
@@ -46,8 +46,9 @@ class Team:
             report = ([kind.__name__ for kind in type(error).__mro__], (str(error),))
         except Exception:  # This is a bug, so its traceback travels with it.
             report = ([Failure.__name__], (f"rank {self.rank} failed:\n{traceback.format_exc()}",))
-        if first := next(filter(None, map(decode, all_gather_bytes(encode(report), self.group))), None):
-            names, arguments = first
+        reports = gather_bytes(encode(report) if report else b"", self.group)
+        if first := broadcast_bytes(next(filter(None, reports), b""), self.group):
+            names, arguments = decode(first)
             failures = {kind.__name__: kind for kind in _with_subclasses(Failure)}
             raise next((failures[name] for name in names if name in failures), OSError)(*arguments)
         return result

@@ -1,24 +1,27 @@
-"""Writes one checkpoint's files: each rank its shard, and then rank 0 all that describes them."""
+"""Writes one checkpoint's files: each rank its shard, and then rank 0 all that describes them, the manifest last."""
 
 import json
-import math
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import starmap
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-import torch
+import numpy as np
+import xxhash
 
 from ...parallel_state.errors import Failure
 from ..config.load import dump_config
 from ..config.schema import Config
-from .chunks import METADATA, Chunk, StoredTensor
-from .files import flush, size_of, write_whole
-from .manifest import CONFIG, INDEX, MAX_BYTES, STATE, FileRecord, Manifest, checksum, write_manifest
-from .shards import Box, shard_name, torch_metadata, whole_tensors, write_shard
+from ..config.stored import CONFIG, STATE
+from ..storage.locations import Location
+from .contents import check_sizes
+from .files import CorruptCheckpoint, create, flush, writing
+from .index import Index
+from .manifest import INDEX, FileRecord, Manifest, checksum, max_bytes, write_manifest
+from .shard_files import ShardFile
 from .team import Team
 
 
@@ -28,79 +31,82 @@ class Record:
 
     config: dict[str, Any]
     files: dict[str, bytes]  # The keys are paths within the checkpoint.
+    logs: dict[Path, int] = field(default_factory=dict)  # These files only grow. So many bytes of each are stored.
 
     @classmethod
-    def of(cls, config: Config, state: dict[str, Any], files: Mapping[str, bytes] | None = None) -> "Record":
+    def of(
+        cls,
+        config: Config,
+        state: dict[str, Any],
+        files: Mapping[str, bytes] | None = None,
+        logs: Mapping[Path, int] | None = None,
+    ) -> "Record":
         texts = {STATE: json.dumps(state).encode(), CONFIG: dump_config(config).encode()}
-        return cls(config.model_dump(mode="json"), {**(files or {}), **texts})
+        return cls(config.model_dump(mode="json"), {**(files or {}), **texts}, dict(logs or {}))
 
 
 @dataclass(frozen=True)
 class Snapshot:
     step: int
-    tensors: dict[Box, torch.Tensor]
+    values: np.ndarray  # They are this rank's shard.
+    index: Index | None  # Only rank 0 has it.
     record: Record
 
 
-def write_checkpoint(folder: Path, snapshot: Snapshot, team: Team) -> None:
-    """Only rank 0 knows all ranks' boxes. Named tuples travel between the ranks as plain ones."""
-    offers = team.gather(lambda: list(map(tuple, snapshot.tensors)))
-    shares = team.each(lambda: _share_out(offers))
-    own = team.scatter(lambda: [list(map(tuple, share)) for share in shares])
-
-    def write_own() -> tuple[list[tuple], dict[str, tuple]]:
-        if not own:
-            return [], {}
-        path = folder / shard_name(team.rank)
-        chunks, record = write_shard(path, starmap(Box, own), snapshot.tensors.__getitem__, team.tick)
-        return list(map(tuple, chunks)), {path.name: tuple(record)}
-
-    def finish() -> None:
-        written, files = [], {}
-        for share, (chunks, records) in zip(shares, reports, strict=True):
-            written += zip(share, starmap(Chunk, chunks), strict=True)
-            files |= {name: FileRecord(*record) for name, record in records.items()}
-        _describe(folder, snapshot, whole_tensors(written), files, team)
-
-    reports = team.gather(write_own)
-    team.lead(finish)
+def write_checkpoint(folder: Location, snapshot: Snapshot, team: Team, check_lock: Callable[[], None]) -> None:
+    save_id, values = team.lead(lambda: secrets.token_hex(6)), snapshot.values
+    shard = ShardFile.of(folder, save_id, team.rank, len(values))
+    team.each(lambda: shard.write(values, team.tick) if len(values) else None)
+    team.lead(lambda: describe(folder, save_id, snapshot, team, check_lock))
 
 
-def _share_out(offers: list[list[tuple]]) -> list[list[Box]]:
-    """A box that several ranks hold goes to the one that has the least to write so far."""
-    holders = defaultdict(list)
-    for rank, offer in enumerate(offers):
-        for box in starmap(Box, offer):
-            holders[box].append(rank)
-    shares, elements = [[] for _ in offers], [0] * len(offers)
-    for box, ranks in holders.items():
-        rank = min(ranks, key=elements.__getitem__)
-        shares[rank].append(box)
-        elements[rank] += math.prod(box.shape)
-    return shares
-
-
-def _describe(
-    folder: Path, snapshot: Snapshot, tensors: dict[str, StoredTensor], files: dict[str, FileRecord], team: Team
-) -> None:
-    index = "".join(json.dumps(tensor.chunks, separators=(",", ":")) + "\n" for tensor in tensors.values())
-    indexes = {INDEX: index.encode(), METADATA: torch_metadata(tensors, torch.float32)}
-    for name, content in (snapshot.record.files | indexes).items():
-        team.tick()
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        write_whole(folder / name, content)
-        files[name] = FileRecord(len(content), checksum(content))
-    for inner in {parent for name in snapshot.record.files for parent in Path(name).parents[:-1]}:
-        flush(folder / inner)  # The checkpoint's own folder is flushed when it is published.
-    for name, record in files.items():  # An older checkpoint will be removed on the strength of this one.
-        with (folder / name).open("rb") as file:
-            if (size := size_of(file)) != record.size:
-                raise Failure(f"{folder / name} has {size:,} of the {record.size:,} bytes written; check the disk")
-        if size > MAX_BYTES.get(name, size):
-            raise Failure(f"{folder / name} has {size:,} bytes, over the {MAX_BYTES[name]:,} that could be read back")
-    shapes = {key: tensor.shape for key, tensor in tensors.items()}
-    now = datetime.now(UTC).replace(microsecond=0)
+def describe(folder: Location, save_id: str, snapshot: Snapshot, team: Team, check_lock: Callable[[], None]) -> None:
+    """It replaces no file, so a job that has lost the lock unawares cannot spoil its successor's checkpoint."""
+    index, record = snapshot.index, snapshot.record
+    assert index is not None
+    check_lock()
+    contents = record.files | {INDEX: index.encoded}
+    files = {name: _write_file(folder, name, content) for name, content in contents.items()}
+    files |= {path.name: _copy_log(path, size, folder, team.tick) for path, size in record.logs.items()}
+    shards = [ShardFile.of(folder, save_id, *each) for each in index.shard_bytes.items()]
+    sizes = {name: file.size for name, file in files.items()} | {shard.path.name: shard.size for shard in shards}
+    try:
+        check_sizes(folder, sizes)  # An older checkpoint will be removed on the strength of this one.
+    except CorruptCheckpoint as error:
+        raise Failure(f"{error}; check the storage, and that all nodes share it") from None
+    for inner in {str(parent) for name in files for parent in PurePosixPath(name).parents}:
+        flush(folder / inner)
     manifest = Manifest(
-        step=snapshot.step, saved_at=now, ranks=team.size, config=snapshot.record.config, files=files, tensors=shapes
+        step=snapshot.step,
+        saved_at=datetime.now(UTC).replace(microsecond=0),
+        ranks=team.size,
+        config=record.config,
+        files=files,
+        tensors={key: stack.shape for stack in index.stacks for key in stack.keys},
+        id=save_id,
+        stacks=[list(stack.keys) for stack in index.stacks],
+        chunks=len(index),
     )
+    check_lock()
     write_manifest(folder, manifest)
+
+
+def _write_file(folder: Location, name: str, content: bytes) -> FileRecord:
+    if len(content) > max_bytes(name):
+        raise Failure(
+            f"{folder / name} has {len(content):,} bytes, over the {max_bytes(name):,} that could be read back"
+        )
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    create(folder / name, content)
+    return FileRecord(len(content), checksum(content))
+
+
+def _copy_log(path: Path, size: int, folder: Location, tick: Callable[[], None]) -> FileRecord:
+    digest = xxhash.xxh3_64()
+    with writing(folder / path.name) as copy:
+        with suppress(FileNotFoundError), path.open("rb") as log:  # A log that was deleted is no reason to lose a save.
+            while block := log.read(min(2**23, size - copy.tell())):
+                digest.update(block)
+                copy.write(block)
+                tick()
+        return FileRecord(copy.tell(), digest.hexdigest())

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
-from ..checkpoint.folder import CheckpointFolder
+from ..checkpoint.folder import folder_of
 from ..config.recipe import Recipe
 from ..job.report import say
 from ..job.status import FOLDER_VARIABLE, Status, read_statuses
@@ -138,8 +138,8 @@ class Keeper:
 
 
 def _newest_checkpoint(run_dir: str) -> int | None:
-    with suppress(OSError):
-        return max(CheckpointFolder(Path(run_dir, "checkpoints")).steps(), default=None)
+    with suppress(OSError, Failure):
+        return max(folder_of(run_dir).steps(), default=None)
 
 
 def _patiently(ask: Callable[..., T], *arguments: str) -> T:

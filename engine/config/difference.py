@@ -15,6 +15,7 @@ _PASSED_OVER = {"model.override", "model.inherit", "slurm.environment", "slurm.e
 _ONCE_IN_STEPS = ("train.tokens", "optimizer.warmup_tokens")  # A checkpoint of format 1 has only their twins.
 # A requeued job may differ in these, since they say where and how it runs.
 _PLACEMENT = ("parallel.", "memory.", "kernels.", "slurm.", "run.", "data.balance", "checkpoint.background")
+_PLACEMENT += ("checkpoint.dir",)
 _PLACEMENT += ("train.micro_batch", "train.dtype", "train.device", "train.compile", "train.deterministic")
 
 

@@ -95,9 +95,10 @@ def dump_recipe(recipe: Recipe) -> str:
     run = {"dir": recipe.dir, "named_after": stages[0]["run"]["named_after"]}
     for stage in stages:
         stage["run"] = {key: value for key, value in stage["run"].items() if key not in run}
+        del stage["checkpoint"]["dir"]
     for stage in stages[1:]:
         del stage["model"]["init"]
-    return _RECIPE_HEADER + _as_yaml({"run": run, "stages": stages})
+    return _RECIPE_HEADER + _as_yaml({"run": run, "checkpoint": {"dir": recipe.checkpoint_dir}, "stages": stages})
 
 
 def _values(config: Config) -> dict[str, Any]:
@@ -148,12 +149,13 @@ def _with_stages(stack: Stack, source: str) -> Config | Recipe:
             raise Refusal(f"{stack.origin('run.stage')}: run.stage has no effect, since {source} has no stages")
         return _checked(stack, source)
     folder = stack.value("run", "dir") if stack.origin("run.dir") else RunConfig().dir
-    if not (isinstance(folder, str) and isinstance(chosen, list)):
-        raise Refusal(f"{source}: run.dir takes a folder, and run.stage the names of stages")
-    recipe = Recipe(folder)
+    checkpoint_dir = stack.value("checkpoint", "dir")
+    if not (isinstance(folder, str) and isinstance(checkpoint_dir, str | None) and isinstance(chosen, list)):
+        raise Refusal(f"{source}: run.dir and checkpoint.dir each take a folder, and run.stage the names of stages")
+    recipe = Recipe(folder, checkpoint_dir=checkpoint_dir)
     for name in stages.by_name:
         with naming(name):
-            config = _checked(stages.stack(name, folder, recipe.stages), source)
+            config = _checked(stages.stack(name, recipe), source)
             config.run.stage = []
             has_warmup = any(stages.own(name, "optimizer", f"warmup_{unit}") for unit in ("steps", "tokens"))
             recipe.add(name, config, stages.own(name, "model", "init_keep") is not None, has_warmup)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...parallel_state.errors import Refusal
+from ..storage.locations import Location, lies_in
 from .stored import CONFIG, MANIFEST, newest_first, stage_folders, stored_config, value_at
 
 
@@ -14,11 +16,22 @@ def in_its_own_folder(data: Any, file: Path) -> Any:
     run = data.get("run") if isinstance(data, Mapping) else None
     if not (isinstance(run, Mapping) and isinstance(written := run.get("dir"), str)):
         return data
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, Refusal):
+        if isinstance(elsewhere := value_at(data, "checkpoint.dir"), str) and _is_of_a_checkpoint(file):
+            if lies_in(file, elsewhere):
+                return data
+            if value_at(stored_config(file.resolve().parent), "checkpoint.dir") == elsewhere:
+                data = {**data, "checkpoint": {**data["checkpoint"], "dir": None}}  # A copy leaves the original alone.
+        if os.path.realpath(file.resolve().parent) == os.path.realpath(written):
+            return data
         folder = _recipe_folder(file, written) if data.get("stages") else _folder_for(file, written)
         if folder and os.path.realpath(folder) != os.path.realpath(written):
             return {**data, "run": {**run, "dir": str(folder)}}
     return data
+
+
+def _is_of_a_checkpoint(file: Path) -> bool:
+    return file.name == CONFIG and (file.resolve().parent / MANIFEST).exists()
 
 
 def _folder_for(file: Path, written: str) -> Path | None:
@@ -52,5 +65,5 @@ def _up(folder: Path, levels: int) -> Path:
     return Path(os.path.normpath(folder.joinpath(*[os.pardir] * levels)))
 
 
-def _stored_dir(checkpoint: Path) -> str | None:
+def _stored_dir(checkpoint: Location) -> str | None:
     return value_at(stored_config(checkpoint), "run.dir")

@@ -1,7 +1,6 @@
 """A recipe is a config with `stages`. Each stage is an ordinary run, which starts from the one before."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ...models.spec import EMBEDDING, HEAD
@@ -17,10 +16,11 @@ class Recipe:
     stages: dict[str, Config] = field(default_factory=dict)
     chosen: list[str] = field(default_factory=list)  # They are those of `run.stage`, or else all.
     notes: list[str] = field(default_factory=list)
+    checkpoint_dir: str | None = None  # Each stage has a folder in this too.
 
     def add(self, name: str, config: Config, says_what_to_keep: bool, has_own_warmup: bool) -> None:
         """Appends a stage, and gives it the defaults that depend on the one before."""
-        if config.train.tokens and (saved := resumed_from(Path(config.run.dir), config.checkpoint.rollback_to)):
+        if config.train.tokens and (saved := resumed_from(config.checkpoint_dir, config.checkpoint.rollback_to)):
             config.follow(stored_batches(saved))
         if self.stages:
             earlier, before = [*self.stages.items()][-1]
@@ -38,7 +38,7 @@ class Recipe:
                     )
             last_rate, warmup = before.timetable().rate(before.train.steps), config.optimizer.warmup_steps
             goes_on = "optimizer" in config.model.init_keep and config.optimizer.lr <= last_rate
-            if warmup and goes_on and not has_own_warmup and not newest_first(Path(config.run.dir)):
+            if warmup and goes_on and not has_own_warmup and not newest_first(config.checkpoint_dir):
                 self.notes.append(
                     f"warning: stage {name} warms up again, until its step {warmup:,}, although {earlier} ends at "
                     f"a rate of {last_rate:.3g}. To start at its peak, give it optimizer.warmup_steps=0."

@@ -1,15 +1,17 @@
 """A run keeps one commit of each hub repository. It is part of the name in its config: `org/model@COMMIT`."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 from ...models.hub import HubId, unpinned
+from ...parallel_state.errors import Refusal
+from ..storage.locations import locate
 from .stored import newest_first, stored_config, value_at
 
 # The keys that may name a repository, each with the value that names none.
 _HUB_KEYS = {"model.hf": None, "data.tokenizer": "bytes", "data.chat.template": "plain"}
-_KEYS_OF_WEIGHTS = ("model.init", "run.dir", "eval.weights")  # The later one's commits win.
+_KEYS_OF_WEIGHTS = ("model.init", "run.dir", "checkpoint.dir", "eval.weights")  # The later one's commits win.
 
 
 def hub_sources(values: Any) -> Iterator[tuple[str, str]]:
@@ -29,9 +31,10 @@ def keep_commits(layers: list[dict[str, Any]]) -> None:
     bare = [(layer, key, name) for layer in layers for key, name in hub_sources(layer) if unpinned(name) == name]
     commits: dict[str, str] = {}
     for key in _KEYS_OF_WEIGHTS if bare else ():
-        if named := [Path(path) for layer in layers if isinstance(path := value_at(layer, key), str)]:
-            checkpoints = named[-1], *newest_first(named[-1])  # It may be a checkpoint or a run.
-            commits |= commits_in(next(filter(None, map(stored_config, checkpoints)), None))
+        if named := [path for layer in layers if isinstance(path := value_at(layer, key), str)]:
+            with suppress(Refusal):  # The loader goes on to say what is wrong with an address.
+                checkpoints = locate(named[-1]), *newest_first(locate(named[-1]))  # It may be a checkpoint or a run.
+                commits |= commits_in(next(filter(None, map(stored_config, checkpoints)), None))
     for layer, key, name in bare:
         section, _, last = key.rpartition(".")
         value_at(layer, section)[last] = commits.get(name, name)

@@ -1,6 +1,8 @@
 """The config's sections. Their docstrings are the reference in `docs/config.md`."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -24,6 +26,7 @@ from ...models.loss_terms import LossTerm, ZLoss
 from ...models.settings import Settings
 from ...models.spec import Param, Shape
 from ...parallel_state.layout import Layout
+from ..storage.locations import Location, lies_in, locate
 from .data import DataConfig
 from .loss import LossConfig
 from .moe import MoeConfig
@@ -31,6 +34,7 @@ from .numbers import Count, Length, PositiveCount
 from .optimizer import OptimizerConfig
 from .sets import with_sorted_sets
 from .slurm import SlurmConfig
+from .stored import CHECKPOINTS, step_name
 from .timetable import Timetable
 from .train import TrainConfig, sequences_in
 
@@ -326,6 +330,25 @@ class Config(Settings):
         if self.data.tokenizer:
             return TokenizerSource(self.data.tokenizer, "data.tokenizer")
         return TokenizerSource(self.model.hf, "model.hf") if self.model.hf else None
+
+    @property
+    def checkpoint_dir(self) -> Location:
+        return locate(self.checkpoint.dir) if self.checkpoint.dir else Path(self.run.dir, CHECKPOINTS)
+
+    @property
+    def final_checkpoint(self) -> str:
+        if self.checkpoint.dir:
+            return str(self.checkpoint_dir / step_name(self.train.steps))
+        return os.path.join(self.run.dir, CHECKPOINTS, step_name(self.train.steps))
+
+    @property
+    def saves_in(self) -> str:
+        """Names the run for whatever looks for its checkpoints. Its folder may be lost, if they lie elsewhere."""
+        return self.checkpoint.dir or self.run.dir
+
+    def holds(self, path: str | Location) -> bool:
+        """Tells whether a path lies in this run's folder, or among its checkpoints."""
+        return lies_in(path, self.run.dir) or lies_in(path, self.saves_in)
 
     @property
     def step_tokens(self) -> int:

@@ -10,8 +10,9 @@ from typing import Any
 from ...parallel_state.errors import Failure, Refusal
 from .keys import at_line, shown
 from .layers import ConfigLayer, Stack
-from .schema import TWINS, Config
-from .stored import STAGE_NAME, final_checkpoint
+from .recipe import Recipe
+from .schema import TWINS
+from .stored import STAGE_NAME
 from .yaml_reader import MAX_DEPTH, Plain
 
 MOST_STAGES = 64
@@ -22,6 +23,7 @@ _NUMBERED = (("checkpoint", "rollback_to"), ("data", "skip_samples"))
 _NOT_HANDED_ON = (*_NUMBERED, ("run", "stop_at_step"))
 _FIXED = {
     "run.dir": "give it outside `stages`. Each stage gets a folder in it",
+    "checkpoint.dir": "give it outside `stages`. Each stage gets a folder in it",
     "run.stage": "give it outside `stages`",
     "model.init": "only the first can have it. Each other starts from the one before",
 }
@@ -65,8 +67,9 @@ class Stages:
         if self.by_name:
             self._check_common_keys(stack)
 
-    def stack(self, name: str, folder: str, before: dict[str, Config]) -> Stack:
-        """`folder` is the recipe's, and `before` has the configs of all earlier stages."""
+    def stack(self, name: str, recipe: Recipe) -> Stack:
+        """The recipe has the configs of all earlier stages."""
+        before = recipe.stages
         stage, stack, previous = self.by_name[name], Stack(), next(reversed(before.values()), None)
         stack.layers += self._layers[: self._first_above]
         for earlier, config in () if stage.is_resolved else before.items():
@@ -77,10 +80,11 @@ class Stages:
         stack.layers.append(stage.layer)
         for number in range(self._first_above, len(self._layers)):
             stack.layers += filter(None, (self._layers[number], stage.changes.get(number)))
-        link: dict[str, Any] = {"run": {"dir": os.path.join(folder, name)}}
+        link: dict[str, Any] = {"run": {"dir": os.path.join(recipe.dir, name)}}
+        if recipe.checkpoint_dir:
+            link["checkpoint"] = {"dir": os.path.join(recipe.checkpoint_dir, name)}
         if previous:
-            init = final_checkpoint(previous.run.dir, previous.train.steps)
-            link["model"] = {"init": init, "init_keep": self.own(name, "model", "init_keep") or []}
+            link["model"] = {"init": previous.final_checkpoint, "init_keep": self.own(name, "model", "init_keep") or []}
             if stage.is_resolved:  # Its list is for these weights, although a later layer names them.
                 link["model"]["override"] = self.own(name, "model", "override") or []
         stack.layers = deepcopy([*stack.layers, ConfigLayer().add(link, f"stage {name}")])  # Merging changes them.

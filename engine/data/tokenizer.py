@@ -17,6 +17,9 @@ from tokenizers import decoders, models, pre_tokenizers
 from ...models.hub import TOKENIZER_FILES, VOCABULARIES, locate
 from ...parallel_state.errors import Refusal
 from ..config.schema import TokenizerSource
+from ..storage.bucket_path import BucketPath
+from ..storage.copies import local_copy
+from ..storage.locations import in_bucket
 from .tokenizer_digest import encoding_digest
 
 # These files are asked for the EOS and the BOS in this order.
@@ -39,7 +42,7 @@ class Tokenizer:
     max_characters = 2**25  # The library needs over 100 bytes of memory for each character that it takes at once.
 
     def __init__(self, source: str, key: str) -> None:
-        self.folder = locate(source, ["tokenizer.json", TEMPLATE_FILE, *CONFIG_FILES], key)
+        self.folder = locate(local_name(source), ["tokenizer.json", TEMPLATE_FILE, *CONFIG_FILES], key)
         named = Path(source).expanduser()
         self.name = str(named.absolute()) if named.exists() else source
         is_the_file = key != "model.hf" and named.is_file() and named.name not in CONFIG_FILES
@@ -165,6 +168,11 @@ def byte_tokenizer() -> tokenizers.Tokenizer:
     return tokenizer
 
 
+def local_name(name: str) -> str:
+    """A checkpoint's tokenizer may lie in a bucket, and the libraries read only local files."""
+    return str(local_copy(BucketPath.parse(name), [*ALL_FILES, *OLDER_FILES])) if in_bucket(name) else name
+
+
 def tokenizer_named(name: str, key: str) -> Tokenizer:
     return ByteTokenizer() if name == "bytes" and key != "model.hf" else Tokenizer(name, key)
 
@@ -188,7 +196,7 @@ def keeps_encoding(earlier: Tokenizer, later: Tokenizer) -> bool:
 
 def tokenizer_files(name: str, key: str) -> dict[str, bytes]:
     """Reads the files that prepared data and checkpoints keep, by their paths. A model without a tokenizer has none."""
-    folder, named = locate(name, ALL_FILES, key), Path(name).expanduser()
+    folder, named = locate(local_name(name), ALL_FILES, key), Path(name).expanduser()
     paths = {str(path.relative_to(folder)): path for pattern in ALL_FILES for path in sorted(folder.glob(pattern))}
     if key != "model.hf" and named.is_file() and named.name not in paths:
         paths["tokenizer.json"] = named
@@ -211,7 +219,7 @@ def _load(file: Path) -> tokenizers.Tokenizer:
 
 def _converted(source: str, key: str) -> str:
     """Converts an older tokenizer with Transformers. That imports torch, so it runs in a process of its own."""
-    folder = locate(source, [*OLDER_FILES, *CONFIG_FILES], key)
+    folder = locate(local_name(source), [*OLDER_FILES, *CONFIG_FILES], key)
     fault = f"{key}={source} has no tokenizer.json"
     if any(file for pattern in OLDER_FILES for file in folder.glob(pattern)):
         command = [sys.executable, "-P", "-X", "utf8", "-c", CONVERT, str(folder)]

@@ -37,7 +37,7 @@ def evaluate(config: Config, job: Job) -> None:
     with ExitStack() as stack:
         with job.long_phase("starting"):
             if job.rank == 0:
-                for path in (config.eval.weights or config.run.dir, config.model.init):
+                for path in (config.eval.weights or config.saves_in, config.model.init):
                     stack.enter_context(pinned(path, "an evaluation"))
             config, inherited = for_its_weights(config, team)
             runtime = start_runtime(config, job)
@@ -45,7 +45,7 @@ def evaluate(config: Config, job: Job) -> None:
             stack.enter_context(explained_out_of_memory(config, runtime))
             model = ShardedModel(config, runtime, job.beat)
             source = load_weights(config, model, team, note)
-            name, weights = names_of(source, config.run.dir)
+            name, weights = names_of(source, config)
             folder = Path(config.eval.dir or results_folder(Path(config.run.dir, "eval", name), weights))
             about = {
                 "weights": weights,
@@ -57,7 +57,7 @@ def evaluate(config: Config, job: Job) -> None:
             if job.rank == 0:
                 rows = summary(config, runtime, config.timetable())
                 display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
-            doubts = weights_warnings(source, config.run.dir, config.data.valid_share if selection else 0)
+            doubts = weights_warnings(source, config.saves_in, config.data.valid_share if selection else 0)
             for line in [*inherited, *warnings(config, runtime), *doubts]:
                 if "is padding" not in line:  # Batches are of another size here.
                     note(line)

@@ -4,20 +4,21 @@ import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ...models.hub import unpinned
 from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint import glance_at
-from ..checkpoint.files import CorruptCheckpoint, explained, lies_in
+from ..checkpoint.files import CorruptCheckpoint, explained
 from ..checkpoint.folder import folder_of
 from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
 from ..config.difference import check_same_file
 from ..config.schema import Config, LoraConfig
+from ..config.stored import value_at
 from ..plan.estimate import changed
 from ..runtime.sharded_model import ShardedModel
+from ..storage.locations import Location, locate
 from ..watch.divergence import divergence_warnings
 from ..weights.base import check_init_is_chosen, holds_adapters, stored_model
 from ..weights.inheritance import Inherited, inherit
@@ -36,19 +37,19 @@ def for_its_weights(config: Config, team: Team) -> Inherited:
     return inherit(config, team, weights)
 
 
-def _checkpoints_in(run: Path) -> list[Path]:
+def _checkpoints_in(run: Location) -> list[Location]:
     with explained(f"{run} cannot be read", "Check its permissions.", Refusal):
         return list(folder_of(run).steps().values()) if run.is_dir() else []
 
 
 def _default_weights(config: Config) -> str:
-    run_dir = Path(config.run.dir)
-    picked = config.model.init_is_a_path and lies_in(config.model.init, run_dir)
+    run_dir = locate(config.saves_in)
+    picked = config.model.init_is_a_path and config.holds(config.model.init)
     if picked or not _checkpoints_in(run_dir):
         return "init"
     with suppress(CorruptCheckpoint):  # Loading the weights says what is wrong.
         check_same_file(config, glance_at(run_dir).config)
-    return config.run.dir
+    return config.saves_in
 
 
 def _adapters_of(weights: str) -> dict[str, Any] | None:
@@ -65,14 +66,14 @@ def load_weights(
     config: Config, model: ShardedModel, team: Team, note: Callable[[str], None], tries: int = 3
 ) -> ResumeSource:
     """If no pin could be written, a run may prune a checkpoint while it is read. There is a newer one then."""
-    runs = [Path(path).expanduser() for path in (config.eval.weights or config.run.dir, config.model.init)]
-    before = team.lead(lambda: [path for run in runs for path in _checkpoints_in(run)])
+    runs = [locate(path) for path in (config.eval.weights or config.saves_in, config.model.init)]
+    before = team.lead(lambda: [str(path) for run in runs for path in _checkpoints_in(run)])
     try:
         source = _find_source(config, team, note)
         source.check_base(team)  # This also opens the base, which the ranks must do together.
         team.each(lambda: source.load_weights(model))
     except Failure:
-        if tries == 1 or team.lead(lambda: all(map(Path.exists, before))):
+        if tries == 1 or team.lead(lambda: all(locate(path).exists() for path in before)):
             raise
         return load_weights(config, model, team, note, tries - 1)
     return source
@@ -80,23 +81,24 @@ def load_weights(
 
 def _find_source(config: Config, team: Team, note: Callable[[str], None]) -> ResumeSource:
     weights = config.eval.weights
-    own = None if weights in (None, "init") else open_together(Path(weights), team, note)
+    own = None if weights in (None, "init") else open_together(weights, team, note)
     # Nothing is trained, so `model.init` may lie in `run.dir`, and nothing but the weights is carried on.
-    reading = changed(config, run={"dir": os.devnull}, model={"init_keep": []})
+    reading = changed(config, run={"dir": os.devnull}, checkpoint={"dir": None}, model={"init_keep": []})
     way_out = f"To evaluate it with its own config, run: {shlex.join(['ithaca', 'eval', str(weights)])}"
-    return ResumeSource.find(reading, own, lambda path: open_together(Path(path), team, note), way_out)
+    return ResumeSource.find(reading, own, lambda path: open_together(path, team, note), way_out)
 
 
-def names_of(source: ResumeSource, run_dir: str) -> tuple[str, str]:
+def names_of(source: ResumeSource, own: Config) -> tuple[str, str]:
     """Returns one name of the weights for a folder, and one for messages."""
     config, checkpoint = source.config, source.checkpoint
     if checkpoint:
         path = checkpoint.path.resolve()
-        return path.name if lies_in(path, run_dir) else f"{path.parent.parent.name}-{path.name}", str(checkpoint.path)
+        run = path.parent if value_at(checkpoint.config, "checkpoint.dir") else path.parent.parent
+        return path.name if own.holds(path) else f"{run.name}-{path.name}", str(checkpoint.path)
     if config.model.init == "random":
         return "random", f"RANDOM and untrained, from seed {config.train.seed}"
     named = unpinned(config.model.hf or "") if config.model.init == "pretrained" else config.model.init
-    return Path(named).resolve().name, named
+    return locate(named).resolve().name, named
 
 
 def weights_warnings(source: ResumeSource, run_dir: str, valid_share: float) -> Iterator[str]:

@@ -1,24 +1,23 @@
 """Chooses the checkpoints whose mean `--average` exports."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 from ...parallel_state.errors import Refusal
 from ..checkpoint.folder import CheckpointFolder, find_checkpoints
-from ..checkpoint.manifest import step_of
 from ..checkpoint.reader import Checkpoint
+from ..config.stored import step_of
+from ..storage.locations import Location
 from ..watch.divergence import divergence_warnings, was_diverging
 from ..weights.base import Opener, stored_model
 from ..weights.mathematics import changed_notes
 
 
-def last_checkpoints(source: Path, count: int) -> list[Path]:
+def last_checkpoints(source: Location, count: int) -> list[Location]:
     """Returns the last `count` checkpoints of a run, or those up to a checkpoint, oldest first. It reads none."""
     paths = find_checkpoints(source)
     if paths == [source.expanduser()]:
         # A name such as `.`, or a link such as `best`, does not say in which run the checkpoint lies.
-        named = paths[0] if step_of(paths[0]) is not None else Path(os.path.realpath(paths[0]))
+        named = paths[0] if step_of(paths[0]) is not None else paths[0].resolve()
         if (last := step_of(named)) is not None:
             paths = [path for step, path in CheckpointFolder(named.parent).steps().items() if step <= last]
     if len(paths) < count:
@@ -33,7 +32,7 @@ def last_checkpoints(source: Path, count: int) -> list[Path]:
 
 def open_earlier(newest: Checkpoint, count: int, open_one: Opener, note: Callable[[str], None]) -> list[Checkpoint]:
     """Opens the other checkpoints of the mean. None is passed over, since the mean would then be another."""
-    earlier = [open_one(str(path)).without_index() for path in last_checkpoints(newest.path, count)[:-1]]
+    earlier = [open_one(str(path)) for path in last_checkpoints(newest.path, count)[:-1]]
     for each in (newest, *reversed(earlier)):
         if was_diverging(each.state):
             raise Refusal(

@@ -1,24 +1,22 @@
 """Exports a checkpoint's weights. One process does it, a few rows at a time."""
 
-import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from ...parallel_state.errors import Failure, Refusal
-from ..checkpoint.files import CorruptCheckpoint, check_renaming, flush, rename
+from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.pins import pinned
 from ..checkpoint.reader import Checkpoint, glance_at, open_checkpoint
+from ..storage.locations import Location
 from ..watch.divergence import check_not_diverging, divergence_warnings
 from ..weights.base import Base, Opener, run_config
 from ..weights.megatron import check_megatron_has
 from .average import last_checkpoints, open_earlier
+from .destination import free_target, whole_or_absent
 from .hf import write_hf
 from .megatron import write_megatron
 from .peft import write_peft
@@ -29,7 +27,7 @@ _FORMATS = ("hf", "hf-fused", "megatron", "peft")
 
 
 class Exported(NamedTuple):
-    path: Path  # This and the step are those of the newest checkpoint that went in.
+    path: Location  # This and the step are those of the newest checkpoint that went in.
     step: int
     earlier_steps: list[int]
 
@@ -40,8 +38,8 @@ class Exported(NamedTuple):
 
 
 def export(
-    source: Path,
-    out_dir: Path,
+    source: Location,
+    out_dir: Location,
     format: str,
     dtype: str | None,
     note: Callable[[str], None],
@@ -55,9 +53,8 @@ def export(
         raise Refusal(f"--format {format} is unknown; use hf, hf-fused, megatron or peft")
     if dtype is not None and dtype.lower() not in DTYPES:
         raise Refusal(f"--dtype {dtype} is unknown; use fp32, bf16 or fp16")
-    target = Path(os.path.realpath(out_dir.expanduser()))
     try:
-        _check_free(target, out_dir)
+        target = free_target(out_dir)
         with ExitStack() as pins:
             open_pinned = partial(_open_pinned, pins=pins, note=note)
             check_format(format, source)
@@ -69,21 +66,21 @@ def export(
                 note(warning)
             earlier = open_earlier(checkpoint, average, open_pinned, note) if average > 1 else []
             weights = _weights(checkpoint, earlier, format, DTYPES[dtype.lower()] if dtype else None, open_pinned)
-            with _whole_or_absent(target, out_dir) as folder:
-                token_ids = write_tokenizer(checkpoint, folder, note, tokenizer)
+            with whole_or_absent(target, out_dir) as folders:
+                token_ids = write_tokenizer(checkpoint, folders.small, note, tokenizer)
                 if format in ("hf", "hf-fused"):
-                    write_hf(weights, folder, token_ids, note, fused=format == "hf-fused")
+                    write_hf(weights, folders, token_ids, note, fused=format == "hf-fused")
                 elif format == "megatron":
-                    write_megatron(weights, folder)
+                    write_megatron(weights, folders)
                 else:
                     base = Base.of(weights.config, open_pinned, adapters=checkpoint)
-                    write_peft(weights, base, folder, target, token_ids, note)
+                    write_peft(weights, base, folders, target, token_ids, note)
     except OSError as error:
-        raise Failure(f"{out_dir} could not be written: {error.strerror or error}; check its disk") from error
+        raise Failure(f"{out_dir} could not be written: {error.strerror or error}; check its storage") from error
     return Exported(checkpoint.path, checkpoint.step, [each.step for each in earlier])
 
 
-def check_format(format: str, source: Path) -> None:
+def check_format(format: str, source: Location) -> None:
     """Refuses a format that cannot hold the model's family, without the long wait for a checkpoint to be verified."""
     if format == "megatron":
         with suppress(CorruptCheckpoint):  # Opening the checkpoint says what is wrong with it.
@@ -96,31 +93,6 @@ def _open_pinned(path: str, pins: ExitStack, note: Callable[[str], None]) -> Che
     checkpoint = open_checkpoint(path, note)
     pins.enter_context(pinned(checkpoint.path, "an export"))  # It need not be the run's newest.
     return checkpoint
-
-
-@contextmanager
-def _whole_or_absent(target: Path, as_given: Path) -> Iterator[Path]:
-    scratch = target.with_name(f".{target.name[:100]}.partial-{uuid.uuid4().hex[:8]}")
-    try:
-        way_out = "Export to a POSIX filesystem, and copy the folder from there"
-        check_renaming(scratch.with_name(f"{scratch.name}-probe"), scratch, way_out)
-        scratch.mkdir()
-    except OSError as error:
-        raise Refusal(f"{as_given} cannot be made: {error.strerror}; choose a folder that can be written") from None
-    try:
-        yield scratch
-        for path in (*scratch.rglob("*"), scratch):
-            flush(path)
-        rename(scratch, target)  # This fails if files have appeared there in the meantime.
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _check_free(target: Path, as_given: Path) -> None:
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise Refusal(f"{as_given} exists and is not an empty folder; choose another OUT_DIR, or remove it")
-    if target.is_mount() or target == Path.cwd():
-        raise Refusal(f"{as_given} is a mount point or the working directory, which must stay; name a folder in it")
 
 
 def _weights(

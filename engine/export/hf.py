@@ -13,6 +13,8 @@ from ...models.hf_weights import INDEX_FILE, SINGLE_FILE
 from ...parallel_state.errors import Refusal
 from ..checkpoint.files import write_json
 from ..data.tokenizer_digest import encoding_digest
+from ..storage.locations import Location
+from .destination import Folders
 from .safetensors import LazyTensor, write_safetensors
 from .weights import ExportedWeights, in_shards
 
@@ -22,10 +24,14 @@ _QWEN_WORDS = (
 
 
 def write_hf(
-    weights: ExportedWeights, folder: Path, token_ids: dict[str, Any], note: Callable[[str], None], fused: bool = False
+    weights: ExportedWeights,
+    folders: Folders,
+    token_ids: dict[str, Any],
+    note: Callable[[str], None],
+    fused: bool = False,
 ) -> None:
     """The tokenizer is in the folder already, if there is one."""
-    config, tokenizer = hf_config(weights), folder / "tokenizer.json"
+    config, tokenizer = hf_config(weights), folders.small / "tokenizer.json"
     if config["model_type"] == "qwen2" and tokenizer.exists() and not _encodes_as_qwen(tokenizer):
         weights = _as_llama(weights)
         config = hf_config(weights)
@@ -33,14 +39,14 @@ def write_hf(
             "For a qwen2 model, AutoTokenizer would put Qwen's rules in place of this tokenizer's. So the export is "
             "the llama that computes the same, with a bias of zero on each o_proj."
         )
-    write_json(folder / "config.json", config | token_ids)
+    write_json(folders.small / "config.json", config | token_ids)
     if weights.left_out:
         note(
             f"The export lacks the pretrained model's {', '.join(weights.left_out)}, which Ithaca does not train. "
             "Its config.json declares no such tensors."
         )
     parts = weights.architecture.published_tensors(fused=weights.shapes if fused else ())
-    _write_shards({name: LazyTensor.of(weights, part) for name, part in parts.items()}, folder)
+    _write_shards({name: LazyTensor.of(weights, part) for name, part in parts.items()}, folders.large)
 
 
 def hf_config(weights: ExportedWeights) -> dict[str, Any]:
@@ -72,7 +78,7 @@ def _as_llama(weights: ExportedWeights) -> ExportedWeights:
     return weights.recast(llama)
 
 
-def _write_shards(tensors: dict[str, LazyTensor], folder: Path) -> None:
+def _write_shards(tensors: dict[str, LazyTensor], folder: Location) -> None:
     sizes = {name: tensor.size for name, tensor in tensors.items()}
     shards = in_shards(sizes)
     if len(shards) == 1:

@@ -6,7 +6,6 @@ that entry, so the folder itself has an empty common state, and an index of its 
 
 import math
 from argparse import Namespace
-from pathlib import Path
 
 import torch
 
@@ -14,11 +13,13 @@ from ...models import hf_tensors
 from ...models.architecture import Architecture
 from ...models.ffn.experts import experts_in
 from ...models.mixers.softmax import attentions
-from ..checkpoint.chunks import METADATA, Chunk
+from ..checkpoint.dcp.chunks import METADATA, Chunk
 from ..checkpoint.files import write_json, write_whole, writing
-from ..checkpoint.shards import Box, shard_name, torch_metadata, whole_tensors, write_shard
+from ..storage.locations import Location
 from ..weights.megatron import BACKENDS, COMMON, ENGINE_NORM, GPT_MODEL, LOCAL_NORM, TRACKER, spans, stacks_layers
 from ..weights.megatron_arguments import command_line, model_arguments, training_arguments
+from .dcp_writer import Box, shard_name, torch_metadata, whole_tensors, write_shard
+from .destination import Folders
 from .weights import ExportedWeights, in_shards
 
 RELEASE = "release"  # Megatron-LM calls weights this if they have no optimizer and no iteration.
@@ -29,12 +30,13 @@ _MLP = ("linear_fc1", "linear_fc2")
 _QK_NORMS = ("self_attention.q_layernorm", "self_attention.k_layernorm")
 
 
-def write_megatron(weights: ExportedWeights, folder: Path) -> None:
+def write_megatron(weights: ExportedWeights, folders: Folders) -> None:
+    folder = folders.small
     core = model_arguments(weights.architecture, weights.trained_length)
     training = training_arguments(core)
     write_whole(folder / FLAGS, command_line(training).encode())
     write_whole(folder / TRACKER, RELEASE.encode())
-    (folder / RELEASE).mkdir()
+    folders.inner(RELEASE)
     layout = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
     common = {"checkpoint_version": 3.0, "iteration": 0, "args": Namespace(**training | layout)}
     backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
@@ -43,7 +45,7 @@ def write_megatron(weights: ExportedWeights, folder: Path) -> None:
         write_json(place / BACKENDS, backends | {f"{name}_version": 1 for name in backends})
         with writing(place / COMMON) as file:
             torch.save(state, file)
-    _write_shards(weights, folder)
+    _write_shards(weights, folders.large)
 
 
 def _extra_states(model: Architecture) -> list[str]:
@@ -66,7 +68,7 @@ def _slot(module: str, axes: list[tuple[int, int]]) -> str:
     return f"{module}._extra_state/shard_{place}_{shape}"
 
 
-def _write_shards(weights: ExportedWeights, folder: Path) -> None:
+def _write_shards(weights: ExportedWeights, folder: Location) -> None:
     sources = _boxes(weights)
 
     def values_of(box: Box) -> torch.Tensor:
@@ -74,7 +76,7 @@ def _write_shards(weights: ExportedWeights, folder: Path) -> None:
 
     written = []
     for number, boxes in enumerate(in_shards({box: math.prod(box.shape) * weights.dtype.itemsize for box in sources})):
-        chunks, _ = write_shard(folder / RELEASE / shard_name(number), boxes, values_of)
+        chunks = write_shard(folder / RELEASE / shard_name(number), boxes, values_of)
         written += zip(boxes, chunks, strict=True)
     with writing(folder / RELEASE / _EXTRA_STATE) as file:
         torch.save([None], file)

@@ -14,8 +14,10 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..checkpoint.files import write_json
 from ..checkpoint.team import Team
+from ..storage.locations import Location
 from ..weights.base import Base
 from ..weights.base_identity import identify_base
+from .destination import Folders
 from .hf import hf_config, write_hf
 from .peft_adapters import peft_targets, peft_tensors
 from .safetensors import write_safetensors
@@ -30,19 +32,19 @@ _WITHOUT_EFFECT |= {"router_aux_loss_coef"}
 def write_peft(
     adapters: ExportedWeights,
     base: Base,
-    folder: Path,
-    final_folder: Path,
+    folders: Folders,
+    final_folder: Location,
     token_ids: dict[str, Any],
     note: Callable[[str], None],
 ) -> None:
     """PEFT takes the mathematics and the stop tokens from the base that the folder names, and has no other place."""
-    write_safetensors(peft_tensors(adapters), folder / "adapter_model.safetensors")
+    folder = folders.small
+    write_safetensors(peft_tensors(adapters), folders.large / "adapter_model.safetensors")
     if difference := _difference(adapters, base, _stop_tokens(folder)):
         name, revision = str(final_folder / BASE_FOLDER), None
         frozen = Frozen(adapters.checkpoint, run_dtype(adapters.checkpoint), base)
         note(f"{difference}, so the base is written to {name}. adapter_config.json names that path.")
-        (folder / BASE_FOLDER).mkdir()
-        write_hf(frozen, folder / BASE_FOLDER, token_ids, note)
+        write_hf(frozen, folders.inner(BASE_FOLDER), token_ids, note)
         if (folder / GENERATION).exists():
             shutil.copyfile(folder / GENERATION, folder / BASE_FOLDER / GENERATION)
     else:

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from ...models.hf_tensors import WeightPart
 from ...models.spec import Shape
 from ..checkpoint.files import writing
+from ..storage.locations import Location
 from .weights import ExportedWeights
 
 _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -33,7 +33,7 @@ class LazyTensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_safetensors(tensors: dict[str, LazyTensor], path: Path) -> None:
+def write_safetensors(tensors: dict[str, LazyTensor], path: Location) -> None:
     """The widest dtype goes first, so that every tensor is aligned."""
     ordered = sorted(tensors.items(), key=lambda pair: -pair[1].dtype.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

@@ -12,7 +12,7 @@ from ...models.architecture import Architecture
 from ...models.hf_tensors import Box, blocks_of
 from ...models.ops import nf4
 from ...parallel_state.errors import Refusal
-from ..checkpoint import chunks
+from ..checkpoint import boxes
 from ..checkpoint.blocks import room_for
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.reader import Checkpoint
@@ -60,7 +60,7 @@ class ExportedWeights:
 
     @property
     def block_values(self) -> int:
-        return chunks.CHUNK_BYTES // torch.float32.itemsize
+        return boxes.CHUNK_BYTES // torch.float32.itemsize
 
     def blocks(self, box: Box) -> Iterator[Box]:
         return blocks_of(box, self.block_values)

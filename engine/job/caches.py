@@ -1,24 +1,11 @@
 """Keeps compiled code where no other user can plant any. Torch's own place is a name in /tmp that anyone can guess."""
 
 import os
-import stat
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
-PREFIX = "ithaca-private-"
-
-
-def private_folder(env: Mapping[str, str]) -> Path:
-    """Returns this user's folder on the node's own disk, where no other node races for it. Later jobs reuse it."""
-    scratch = env.get("SLURM_TMPDIR", "")
-    base = Path(scratch if os.access(scratch, os.W_OK) else tempfile.gettempdir())
-    if base.name.startswith(PREFIX) and _is_private(base):  # A rank or its child has the folder as its TMPDIR.
-        return base
-    prefix = f"{PREFIX}{os.geteuid()}-"
-    found = min(filter(_is_private, base.glob(f"{prefix}*")), default=None)
-    return found or Path(tempfile.mkdtemp(prefix=prefix, dir=base))
+from ..storage.private import private_folder
 
 
 def cache_variables(env: Mapping[str, str], folder: Path) -> dict[str, str]:
@@ -32,10 +19,3 @@ def cache_variables(env: Mapping[str, str], folder: Path) -> dict[str, str]:
 def use_private_caches() -> None:
     """Sets the caches' variables in this process, which `launch` may not have started."""
     os.environ.update(cache_variables(os.environ, private_folder(os.environ)))
-
-
-def _is_private(path: Path) -> bool:
-    with suppress(OSError):
-        status = path.lstat()
-        return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
-    return False

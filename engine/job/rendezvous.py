@@ -25,6 +25,8 @@ from .process import Orders
 from .status import Status, tell_keeper, trying_device
 from .wire import Wire
 
+FULL_MESH_RANKS = 512  # Beyond this, gloo connects two ranks only when they first talk. Most pairs never do.
+
 
 def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
     place, run = orders.place, orders.config.run
@@ -73,6 +75,8 @@ def join_unsupervised(wanted_device: str, settings: RunConfig) -> Job:
 
 def _init_process_group(device: torch.device, store: dist.Store | None, place: Placement, timeout: timedelta) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
+    if place.world_size > FULL_MESH_RANKS:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
 
 

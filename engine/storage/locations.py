@@ -40,6 +40,14 @@ def lies_in(path: str | Location, folder: str | Location) -> bool:
     return f"{locate(path).resolve()}/".startswith(f"{locate(folder).resolve()}".removesuffix("/") + "/")
 
 
+def is_present(path: Location) -> bool:
+    """Unlike `Path.exists`, it raises where it cannot tell."""
+    try:
+        return bool(path.lstat()) if isinstance(path, Path) else path.exists()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
 def read_range(path: Location, start: int, length: int) -> bytes:
     """Returns fewer bytes where the file ends sooner."""
     if isinstance(path, BucketPath):

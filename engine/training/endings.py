@@ -74,4 +74,4 @@ def _last_line(run: RunState, step: int) -> str:
     if step < config.train.steps:
         again = "Train again with run.stop_at_step=null" if step == run.last_step else "Run the same command"
         return f"Saved and stopped after step {step}. {again} to go on."
-    return f"Finished {step} steps. The checkpoints are in {config.run.dir}."
+    return f"Finished {step} steps. The checkpoints are in {config.saves_in}."

@@ -40,7 +40,7 @@ def steps(run: RunState) -> Generator[Metrics, None, None]:
 
 def _take_step(run: RunState, step: int) -> Metrics:
     if step < run.last_step:  # The last save holds nothing up.
-        run.store.look_ahead(step, run.trainer.state_pieces)
+        run.store.look_ahead(step)
     batch, anchors = run.next_batch(step)
     totals = run.trainer.compute_gradients(batch, run.report)
     reported = Report(*totals.highest)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import replace_file
-from ..checkpoint.folder import folder_of, has_saved
+from ..checkpoint.folder import CheckpointFolder, has_saved
 from ..config.environment import store_environment
 from ..config.load import dump_recipe
 from ..config.recipe import Recipe
@@ -16,7 +16,7 @@ from ..config.stored import CONFIG
 
 def is_finished(config: Config) -> bool:
     with suppress(OSError, Refusal):  # Opening the run says what is wrong.
-        folder, rollback_to = folder_of(Path(config.run.dir)), config.checkpoint.rollback_to
+        folder, rollback_to = CheckpointFolder(config.checkpoint_dir), config.checkpoint.rollback_to
         goes_back = rollback_to and folder.rollback_target(rollback_to)[1]
         return not goes_back and max(folder.steps(), default=0) >= config.train.steps
     return False
@@ -24,7 +24,7 @@ def is_finished(config: Config) -> bool:
 
 def newest_saved(recipe: Recipe) -> int:
     """Returns the index of the last stage that has a checkpoint, or 0."""
-    return max((index for index, config in enumerate(recipe.stages.values()) if has_saved(config.run.dir)), default=0)
+    return max((index for index, config in enumerate(recipe.stages.values()) if has_saved(config.saves_in)), default=0)
 
 
 def stage_under_way(recipe: Recipe) -> str:

@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
@@ -26,7 +25,7 @@ from .loop import steps
 from .state import RunState, open_run
 
 MetricsHook = TypeVar("MetricsHook", bound=Callable[[Metrics], object])
-PathHook = TypeVar("PathHook", bound=Callable[[Path], object])
+PathHook = TypeVar("PathHook", bound=Callable[[Any], object])
 
 
 class Run:

@@ -8,14 +8,14 @@ from typing import Any
 from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import replace_file
-from ..checkpoint.files import lies_in
-from ..checkpoint.manifest import CONFIG
 from ..config.difference import changed_keys, check_same_file
 from ..config.environment import store_environment
 from ..config.load import dump_config, load_config
 from ..config.schema import Config
-from ..config.stored import stage_folders
+from ..config.stored import CONFIG, stage_folders, value_at
+from ..storage.locations import lies_in, locate
 from ..watch.metrics_file import NAME as METRICS
+from .checkpoint_dir import check_place
 
 
 def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> None:
@@ -25,6 +25,7 @@ def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> Non
             f"run.dir={config.run.dir} holds the stages of a recipe, and this config has none. Choose another "
             f"run.dir, or go on with the recipe: ithaca train {Path(config.run.dir, CONFIG)}"
         )
+    check_place(config, stored)
     if earlier := stored or _trained_config(Path(config.run.dir)):
         check_same_file(config, earlier)
     if not stored:
@@ -85,10 +86,10 @@ def _check_same_weights(config: Config, stored: dict[str, Any]) -> None:
         return
     key = "hf" if old.get("init") == new.init == "pretrained" else "init"
     before, after = unpinned(str(old.get(key))), unpinned(str(getattr(new, key)))
-    old_dir = stored.get("run", {}).get("dir", config.run.dir)
-    if key == "init" and os.path.relpath(before, old_dir) == os.path.relpath(after, config.run.dir):
+    old_dir = value_at(stored, "checkpoint.dir") or value_at(stored, "run.dir") or config.saves_in
+    if key == "init" and os.path.relpath(before, old_dir) == os.path.relpath(after, config.saves_in):
         return  # The run was copied together with the one before it, as the stages of a recipe are.
-    if os.path.exists(before) and os.path.exists(after):
+    if _exists(before) and _exists(after):
         differs = not (lies_in(before, after) or lies_in(after, before))
     elif key == "hf":  # A hub id and a folder may be the same model, and a folder may have moved.
         differs = before != after and not (os.path.exists(before) or os.path.exists(after) or os.path.isabs(before))
@@ -99,3 +100,9 @@ def _check_same_weights(config: Config, stored: dict[str, Any]) -> None:
             f"{config.run.dir} holds a run that began with model.{key}={before}, so "
             f"model.{key}={after} would have no effect. Set it back to resume, or choose another run.dir."
         )
+
+
+def _exists(path: str) -> bool:
+    with suppress(OSError, ValueError):
+        return locate(path).exists()
+    return False

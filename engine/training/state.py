@@ -33,10 +33,12 @@ from ..weights.base import pin_for_earlier_adapters
 from ..weights.inheritance import inherit
 from ..weights.model_record import has_record
 from ..weights.source import ResumeSource
+from .checkpoint_dir import write_link
 from .hooks import Hooks
 from .profiling import Profiler
 from .resume import SavedState, Start
 from .run_folder import keep_beginnings, write_config
+from .stored_metrics import logs_to_store, restore_metrics
 
 
 class Report(NamedTuple):
@@ -76,12 +78,14 @@ class RunState:
         self._base_record = start.source.check_base(team)
         self.trainer = Trainer(config, self._runtime, job.beat)
         start.restore(self.trainer)
+        self.store.divide(self.trainer.state_pieces())
         self.guard, self.monitor = start.guard(), start.monitor()
         if job.rank == 0:
             write_config(config, replace=False)
             self._display.summary(
                 summary(config, self._runtime, self.timetable)
                 | {"weights": start.source.describe(), "run": config.run.dir}
+                | ({"checkpoints": config.checkpoint.dir} if config.checkpoint.dir else {})
             )
         notes = start.notes(self._samples, self.validation)
         if limit := self.trainer.logit_limit:
@@ -211,7 +215,11 @@ class RunState:
             if self._watcher:
                 with self._deferring_faults():  # A checkpoint ahead of the metrics is better than none.
                     self._watcher.flush()
-            pieces, record = self.trainer.state_pieces(), Record.of(self.config, saved.model_dump(), self._model.files)
+            logs = logs_to_store(self.config) if self.job.rank == 0 else {}
+            pieces, record = (
+                self.trainer.state_pieces(),
+                Record.of(self.config, saved.model_dump(), self._model.files, logs),
+            )
             path = self.store.save(step, pieces, record, self.monitor.sound_step, partial(self._unpin_init, step))
             if self.hooks.functions["save"]:
                 self.store.wait()
@@ -261,6 +269,9 @@ class RunState:
             pin_for_earlier_adapters(Path(config.run.dir))
         self.store.make_room(self.monitor.sound_step)
         write_config(config, replace=True)
+        write_link(config)
+        if start.resumed and (note := restore_metrics(start.resumed, Path(config.run.dir))):
+            self.note(note)
         self._watcher = self._stack.enter_context(Watcher(config, self.done_steps, self.timetable))
         if not config.checkpoint.every:
             unpin(config.model.init, config.run.dir)

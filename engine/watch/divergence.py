@@ -7,12 +7,12 @@ for soundness is strict, since a doubt costs only one more checkpoint on disk. T
 import math
 import statistics
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from ...parallel_state.errors import Refusal
+from ..storage.locations import Location, locate
 
 WINDOW, FEWEST_LOSSES = 20, 5  # Both count only steps that have targets.
 FEW_STEPS = 10  # So many bad steps in a row are no longer noise.
@@ -133,16 +133,16 @@ def stored_monitor(state: dict[str, Any]) -> LossMonitor | None:
         return None
 
 
-def check_not_diverging(state: dict[str, Any], checkpoint: Path, named: str | Path) -> None:
+def check_not_diverging(state: dict[str, Any], checkpoint: Location, named: str | Location) -> None:
     """Refuses a run whose newest checkpoint was diverging. A checkpoint that the user named itself is allowed."""
-    if was_diverging(state) and checkpoint != Path(named).expanduser():
+    if was_diverging(state) and checkpoint != locate(named):
         raise Refusal(
             f"{checkpoint} was saved while its run diverged. `ithaca checkpoints {named}` marks the last sound one, "
             "if any: name that."
         )
 
 
-def divergence_warnings(state: dict[str, Any], checkpoint: Path) -> list[str]:
+def divergence_warnings(state: dict[str, Any], checkpoint: Location) -> list[str]:
     if was_diverging(state):
         return [f"warning: {checkpoint} was saved while its run diverged"]
     monitor = stored_monitor(state)

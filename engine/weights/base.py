@@ -17,11 +17,12 @@ from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint, glance_at
-from ..checkpoint.files import lies_in
+from ..checkpoint.files import explained
 from ..checkpoint.folder import folder_of
-from ..checkpoint.manifest import step_name
 from ..checkpoint.pins import pin
 from ..config.schema import Config, ModelConfig
+from ..config.stored import step_name, value_at
+from ..storage.locations import in_bucket, lies_in, locate
 from .megatron import MegatronWeights, is_megatron_checkpoint
 
 MOST_STAGES = 64
@@ -37,10 +38,16 @@ def holds_adapters(checkpoint: Checkpoint) -> bool:
 def check_init_exists(model: ModelConfig) -> None:
     if not model.init_is_a_path:
         return
-    if not (path := Path(model.init)).exists():
-        raise Refusal(f"model.init={model.init} does not exist. Give `random`, `pretrained`, or a run or checkpoint.")
-    if (path / "config.json").exists() and any(path.glob("*.safetensors")):
-        raise Refusal(f"model.init={path} is a Hugging Face model. Give it as model.hf={path} model.init=pretrained.")
+    with explained(f"model.init={model.init} cannot be read", "Check its permissions and its storage", Refusal):
+        if not (path := locate(model.init)).exists():
+            raise Refusal(f"model.init={path} does not exist. Give `random`, `pretrained`, or a run or checkpoint.")
+        if (path / "config.json").exists() and any(each.suffix == ".safetensors" for each in path.iterdir()):
+            how = (
+                "Copy it to a folder, and give that as model.hf=FOLDER"
+                if in_bucket(path)
+                else f"Give it as model.hf={path}"
+            )
+            raise Refusal(f"model.init={path} is a Hugging Face model. {how} model.init=pretrained.")
 
 
 def check_init_is_chosen(model: ModelConfig, verb: str) -> None:
@@ -59,7 +66,7 @@ def base_step(adapters: Checkpoint | None) -> int | None:
 def _open_as_it_was(init: str, adapters: Checkpoint | None, open_other: Opener) -> Checkpoint:
     """A run stands for its newest checkpoint, but under adapters for the one that they started from."""
     step = base_step(adapters)
-    if step is not None and (path := folder_of(Path(init)).path / step_name(step)).is_dir():
+    if step is not None and (path := folder_of(init).path / step_name(step)).is_dir():
         checkpoint = open_other(str(path))
         if not holds_adapters(checkpoint):  # The step is the base's, and means nothing in a stage between.
             return checkpoint
@@ -97,6 +104,8 @@ def _seen_from_here(path: str, checkpoint: Checkpoint) -> str:
     """A relative path in a stored config began where its run was started, which `run.dir` gives away."""
     run_dir = checkpoint.config.get("run", {}).get("dir", os.sep)
     if path in ("random", "pretrained") or os.path.exists(path) or os.path.isabs(path) or os.path.isabs(run_dir):
+        return path
+    if in_bucket(path) or not isinstance(checkpoint.path, Path) or value_at(checkpoint.config, "checkpoint.dir"):
         return path
     beside = os.path.normpath(checkpoint.path.absolute().parent.parent / os.path.relpath(path, run_dir))
     return beside if os.path.exists(beside) else path

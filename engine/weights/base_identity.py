@@ -8,8 +8,8 @@ from ...models.hf_tensors import Box, blocks_of
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
 from ..checkpoint.blocks import room_for
-from ..checkpoint.manifest import step_name
 from ..checkpoint.team import Team
+from ..config.stored import step_name
 from .base import Base, base_step
 
 PROBED_ROWS = 4

@@ -1,7 +1,6 @@
 """What a run takes over from the weights that it starts from: their mathematics, tokenizer and template."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, SerializeAsAny
@@ -22,6 +21,7 @@ from ..config.revisions import commits_in
 from ..config.schema import Config, ModelConfig, TokenizerSource
 from ..data.boundaries import as_setting
 from ..data.tokenizer import Tokenizer, keeps_encoding, reachable
+from ..storage.locations import Location, locate
 from .base import stored_model
 from .commits import pin_revisions, with_commits
 from .mathematics import changed_notes, check_same_shapes, continued, kept_notes, left_behind, mathematics
@@ -78,25 +78,25 @@ def inherit(
 def _find(config: Config, weights: str | None, planned: Checkpoint | None) -> _Taken:
     if planned:
         return _of_checkpoint(config, planned, is_resume=False, trains=True)
-    model, own = config.model, None if weights else _resumed(config.run.dir, config.checkpoint.rollback_to)
+    model, own = config.model, None if weights else _resumed(config)
     path = own or (model.init if weights in (None, "init") else weights)
     if path == "pretrained":
         return _of_pretrained(config)
     if path != "random" and is_megatron_checkpoint(path):
         return _of_megatron(config, path)
-    if path != "random" and (checkpoint := _newest_readable(Path(path))):
+    if path != "random" and (checkpoint := _newest_readable(locate(path))):
         return _of_checkpoint(config, checkpoint, is_resume=bool(own), trains=weights in (None, "init"))
     return _Taken(model=model)
 
 
-def _resumed(run_dir: str, rollback_to: str | None) -> str | None:
+def _resumed(config: Config) -> str | None:
     with suppress(Refusal, OSError):  # Opening the run says what is wrong.
-        if path := folder_of(Path(run_dir)).to_resume(rollback_to):
+        if path := folder_of(config.saves_in).to_resume(config.checkpoint.rollback_to):
             return str(path)
     return None
 
 
-def _newest_readable(path: Path) -> Checkpoint | None:
+def _newest_readable(path: Location) -> Checkpoint | None:
     try:
         candidates = find_checkpoints(path)
     except Refusal:

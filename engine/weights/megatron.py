@@ -1,12 +1,10 @@
 """megatron-core's `torch_dist` format: where each weight lies in it, and reading it by slice. Needs no Megatron."""
 
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from ...models.architecture import Architecture
@@ -15,9 +13,11 @@ from ...models.hf_weights import check_shapes
 from ...models.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
 from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
-from ..checkpoint.chunks import METADATA, StoredTensor, read_metadata
+from ..checkpoint.blocks import fill
+from ..checkpoint.dcp.chunks import METADATA, StoredTensor, read_metadata
+from ..checkpoint.dcp.values import read_values
 from ..checkpoint.files import CorruptCheckpoint, read_whole
-from ..checkpoint.reader import fill
+from ..storage.locations import Location, locate
 
 BACKENDS, TRACKER, COMMON = "metadata.json", "latest_checkpointed_iteration.txt", "common.pt"
 GPT_MODEL = "gpt_model.json"
@@ -103,19 +103,22 @@ def _fusion(architecture: Architecture, module: str, rows: int) -> tuple[int, in
     return {"gate_proj": (1, 0, 2 * rows), "up_proj": (1, rows, 2 * rows)}.get(module, (1, 0, rows))
 
 
-def is_megatron_checkpoint(path: str | Path) -> bool:
+def is_megatron_checkpoint(path: str | Location) -> bool:
     """Tells whether it is a checkpoint that megatron-core saved, or the folder of a Megatron-LM run."""
-    folder = Path(path).expanduser()
-    return any(os.path.exists(folder / name) for name in (TRACKER, "mp_rank_00", "mp_rank_00_000")) or (
-        os.path.exists(folder / BACKENDS) and any(os.path.exists(folder / name) for name in (METADATA, COMMON))
-    )
+    folder = locate(path)
+    with suppress(OSError, ValueError):  # Whatever opens it says why it cannot be read.
+        names = {entry.name for entry in folder.iterdir()}
+        return bool(
+            names & {TRACKER, "mp_rank_00", "mp_rank_00_000"} or (BACKENDS in names and names & {METADATA, COMMON})
+        )
+    return False
 
 
 class MegatronWeights:
     """The weights in a checkpoint or a Megatron-LM folder. Its index is read once, however often they are."""
 
-    def __init__(self, path: str | Path) -> None:
-        self._folder = find_iteration(Path(path).expanduser())
+    def __init__(self, path: str | Location) -> None:
+        self._folder = find_iteration(locate(path))
         stored = read_metadata(self._folder, MODEL_KEYS)
         self._stored = {key.replace(ENGINE_NORM, LOCAL_NORM): tensor for key, tensor in stored.items()}
         self._spans: dict[ModelSpec, dict[str, list[Span]]] = {}
@@ -134,7 +137,8 @@ class MegatronWeights:
                     data = piece.data.detach()[rows.start - own.start : rows.stop - own.start]
                     offset = (*span.layer, span.first_row + rows.start - span.rows.start, *piece.offset[1:])
                     tensor = self._of_layer(span)
-                    fill(Piece(data[None] if span.layer else data, offset, tensor.shape), tensor, self._folder)
+                    part = Piece(data[None] if span.layer else data, offset, tensor.shape)
+                    fill({span.key: part}, read_values(span.key, tensor, part.ranges, self._folder), self._folder)
 
     def _match(self, model: Architecture) -> dict[str, list[Span]]:
         all_spans = list(spans(model, stacked=not any(key.startswith("decoder.layers.0.") for key in self._stored)))
@@ -155,17 +159,17 @@ class MegatronWeights:
         return self._layers[place]
 
 
-def find_iteration(folder: Path) -> Path:
+def find_iteration(folder: Location) -> Location:
     """Returns the checkpoint that a Megatron-LM folder's tracker names, or else the folder itself."""
-    if os.path.exists(folder / TRACKER):
+    if (folder / TRACKER).exists():
         latest = read_whole(folder / TRACKER, 1000).decode("ascii", "ignore").replace("\0", "").strip()
         if not re.fullmatch(r"[0-9]{1,18}|release", latest):
             raise Refusal(f"{folder / TRACKER} holds no iteration's number; give one of the iter_ folders instead")
         folder /= latest if latest == "release" else f"iter_{int(latest):07d}"
-        if not os.path.isdir(folder):
+        if not folder.is_dir():
             raise Refusal(f"{TRACKER} names {folder}, which is missing; give one of the iter_ folders instead")
     backend = "torch"  # The older format, of one pickle a rank, has no such file.
-    if os.path.exists(folder / BACKENDS):
+    if (folder / BACKENDS).exists():
         try:
             backend = json.loads(read_whole(folder / BACKENDS, 2**16))["sharded_backend"]
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -180,7 +184,9 @@ def find_iteration(folder: Path) -> Path:
     return folder
 
 
-def _check(folder: Path, stored: dict[str, StoredTensor], all_spans: list[Span], architecture: Architecture) -> None:
+def _check(
+    folder: Location, stored: dict[str, StoredTensor], all_spans: list[Span], architecture: Architecture
+) -> None:
     layers, vocabulary = architecture.num_hidden_layers, architecture.vocab_size
     expected = {span.key: (layers,) * len(span.layer) + span.shape for span in all_spans}
     stacked = {span.key for span in all_spans if span.layer}

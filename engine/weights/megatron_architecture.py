@@ -2,10 +2,8 @@
 
 import json
 import math
-import os
 import re
 import reprlib
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -16,8 +14,10 @@ from ...models.hf_fields import FULL, SLIDING
 from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
-from ..checkpoint.chunks import find_object, read_metadata, read_object
+from ..checkpoint.dcp.chunks import find_object, read_metadata, read_object
 from ..checkpoint.files import CorruptCheckpoint
+from ..storage.copies import local_copy
+from ..storage.locations import Location, locate
 from .megatron import COMMON, GPT_MODEL, MODEL_KEYS, OUTER_KEYS, WITH_EXPERTS, find_iteration
 from .megatron_arguments import TRAINING_NAMES
 
@@ -60,9 +60,9 @@ _SUPPORTED_ROUTING: dict[str, tuple[Any, ...]] = {
 _DENSE_DOWN, _EXPERTS_DOWN = "mlp.linear_fc2.weight", "mlp.experts.experts.linear_fc2.weight"
 
 
-def stored_architecture(path: str | Path) -> dict[str, Any]:
+def stored_architecture(path: str | Location) -> dict[str, Any]:
     """Returns the fields of `Architecture` that the checkpoint states. Mathematics that Ithaca lacks is refused."""
-    folder = find_iteration(Path(path).expanduser())
+    folder = find_iteration(locate(path))
     fields = _from_tensors(folder)
     try:
         arguments = {_CORE_NAMES.get(key, key): value for key, value in _arguments(folder).items() if value is not None}
@@ -84,7 +84,7 @@ def stored_architecture(path: str | Path) -> dict[str, Any]:
     return checked.model_dump(include=set(fields))
 
 
-def _from_tensors(folder: Path) -> dict[str, Any]:
+def _from_tensors(folder: Location) -> dict[str, Any]:
     shapes, apart, dense = {}, set(), []
     for key, tensor in read_metadata(folder, MODEL_KEYS).items():
         if layer := re.match(r"decoder\.layers\.(\d{1,9})\.(.*)", key):
@@ -119,7 +119,7 @@ def _from_tensors(folder: Path) -> dict[str, Any]:
     return fields
 
 
-def _routing(folder: Path, arguments: dict[str, Any], model_type: str | None) -> dict[str, Any]:
+def _routing(folder: Location, arguments: dict[str, Any], model_type: str | None) -> dict[str, Any]:
     if model_type not in WITH_EXPERTS:
         return {}
     _refuse_others(folder, arguments, _SUPPORTED_ROUTING)
@@ -130,10 +130,10 @@ def _routing(folder: Path, arguments: dict[str, Any], model_type: str | None) ->
     return fields
 
 
-def _arguments(folder: Path) -> dict[str, Any]:
+def _arguments(folder: Location) -> dict[str, Any]:
     """They come from an export of Ithaca's, Megatron-LM or Megatron Bridge. megatron-core alone stores none."""
-    if os.path.exists(folder / GPT_MODEL):
-        parts = json.loads(read_text(folder / GPT_MODEL, _MAX_BYTES))
+    if (folder / GPT_MODEL).exists():
+        parts = json.loads(read_text(local_copy(folder, [GPT_MODEL]) / GPT_MODEL, _MAX_BYTES))
         exact = {"unpadded_vocab_size": parts["GPTModel"]["vocab_size"]}
         return parts["TransformerConfig"] | parts["config_attributes"] | parts["GPTModel"] | exact
     if stored := _common_state(folder).get("args"):
@@ -143,8 +143,8 @@ def _arguments(folder: Path) -> dict[str, Any]:
         if arguments.get("swiglu"):  # It overrides these two.
             arguments |= {"gated_linear_unit": True, "activation_func": "silu"}
         return arguments
-    if os.path.exists(folder / _RUN_CONFIG):
-        model = yaml.safe_load(read_text(folder / _RUN_CONFIG, _MAX_BYTES))["model"]
+    if (folder / _RUN_CONFIG).exists():
+        model = yaml.safe_load(read_text(local_copy(folder, [_RUN_CONFIG]) / _RUN_CONFIG, _MAX_BYTES))["model"]
         arguments = model | (model.get("transformer") or {}) | {"max_sequence_length": model.get("seq_length")}
         if isinstance(function := arguments.get("activation_func"), dict):
             arguments["activation_func"] = function["_target_"].rpartition(".")[2]
@@ -152,14 +152,14 @@ def _arguments(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _common_state(folder: Path) -> dict[str, Any]:
-    if os.path.exists(folder / COMMON):
+def _common_state(folder: Location) -> dict[str, Any]:
+    if (folder / COMMON).exists():
         return read_object(folder / COMMON)
     chunk = find_object(folder, "common_state/shard_0_1")  # Newer releases keep it among the tensors.
     return read_object(folder / chunk.file, chunk)[0] if chunk else {}
 
 
-def _lacking(folder: Path, arguments: dict[str, Any], *keys: str) -> Refusal:
+def _lacking(folder: Location, arguments: dict[str, Any], *keys: str) -> Refusal:
     stated = " and ".join(f"{key}={reprlib.repr(arguments[key])}" for key in keys)
     return Refusal(
         f"{folder} was trained with {stated}, which Ithaca does not have, so its weights would compute something else "
@@ -167,14 +167,14 @@ def _lacking(folder: Path, arguments: dict[str, Any], *keys: str) -> Refusal:
     )
 
 
-def _refuse_others(folder: Path, arguments: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
+def _refuse_others(folder: Location, arguments: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
     for key, values in supported.items():
         value = arguments.get(key)
         if value is not None and any(each not in values for each in (value if isinstance(value, list) else [value])):
             raise _lacking(folder, arguments, key)
 
 
-def _refuse_unsupported(folder: Path, arguments: dict[str, Any]) -> None:
+def _refuse_unsupported(folder: Location, arguments: dict[str, Any]) -> None:
     _refuse_others(folder, arguments, _SUPPORTED)
     if scale := arguments.get("softmax_scale"):
         head_size = arguments.get("kv_channels") or arguments["hidden_size"] // arguments["num_attention_heads"]
@@ -182,7 +182,7 @@ def _refuse_unsupported(folder: Path, arguments: dict[str, Any]) -> None:
             raise _lacking(folder, arguments, "softmax_scale")
 
 
-def _rope_scaling(folder: Path, arguments: dict[str, Any]) -> dict[str, Any] | None:
+def _rope_scaling(folder: Location, arguments: dict[str, Any]) -> dict[str, Any] | None:
     linear = arguments.get("seq_len_interpolation_factor", 1)
     if arguments.get("position_embedding_type") == "yarn":
         if "yarn_rotary_scaling_factor" not in arguments:
@@ -231,7 +231,7 @@ def _yarn(arguments: dict[str, Any]) -> dict[str, Any]:
     return scaling
 
 
-def _windows(folder: Path, arguments: dict[str, Any], layers: int) -> dict[str, Any]:
+def _windows(folder: Location, arguments: dict[str, Any], layers: int) -> dict[str, Any]:
     before, after = arguments.get("window_size") or (-1, 0)
     if after > 0:
         raise _lacking(folder, arguments, "window_size")

@@ -10,11 +10,11 @@ from ...models.random_weights import draw_weights
 from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint, open_checkpoint
-from ..checkpoint.files import lies_in
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
 from ..config.schema import Config, LoraConfig
 from ..runtime.sharded_model import ShardedModel
+from ..storage.locations import lies_in
 from .base import Base, Opener, check_init_exists, holds_adapters, stored_model
 from .base_identity import identify_base
 from .mathematics import check_same_shapes
@@ -38,9 +38,12 @@ class ResumeSource:
     ) -> "ResumeSource":
         """A run's `own` checkpoint comes before `model.init`. A config that does not fit it is told the `way_out`."""
         init = config.model.init
-        if config.model.init_is_a_path and lies_in(init, config.run.dir):
+        if config.model.init_is_a_path and config.holds(init):
+            key, place = (
+                ("run.dir", config.run.dir) if lies_in(init, config.run.dir) else ("checkpoint.dir", config.saves_in)
+            )
             raise Refusal(
-                f"model.init={init} lies in run.dir={config.run.dir}. A new stage needs a run.dir of its own; "
+                f"model.init={init} lies in {key}={place}. A new stage needs a {key} of its own; "
                 "to go back within a run, use checkpoint.rollback_to."
             )
         if own:
@@ -129,7 +132,7 @@ def _check_finite(pieces: dict[str, Piece], source: str, way_out: str) -> None:
 
 def _go_on_from(config: Config, checkpoint: Checkpoint, way_out: str) -> None:
     """Checks the shapes, and takes this checkpoint's tokenizer: the one that `inherit` read may be set aside by now."""
-    may_grow = not lies_in(checkpoint.path, config.run.dir)
+    may_grow = not config.holds(checkpoint.path)
     check_same_shapes(config.model, stored_model(checkpoint)[0], str(checkpoint.path), way_out, may_grow)
     if config._stored_tokenizer and (folder := checkpoint.path / TOKENIZER).is_dir():
         config._stored_tokenizer = str(folder)

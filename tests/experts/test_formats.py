@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ithaca.engine.checkpoint import chunks
+from ithaca.engine.checkpoint import boxes
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.export.export import export
 from ithaca.engine.weights import base_identity
@@ -102,7 +102,7 @@ def runs(tmp_path_factory):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """An expert takes several blocks, and a model several files."""
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1500)
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 1500)
     monkeypatch.setattr("ithaca.engine.export.weights.SHARD_BYTES", 100_000)
 
 

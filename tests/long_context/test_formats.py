@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from ithaca.engine.checkpoint import chunks
+from ithaca.engine.checkpoint import boxes
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.export.export import export
 from ithaca.engine.export.weights import ExportedWeights
@@ -84,7 +84,7 @@ def small_blocks(monkeypatch):
         assert values.numel() <= 1500
         return values
 
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 4 * 1500)
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 4 * 1500)
     monkeypatch.setattr(ExportedWeights, "read", bounded)
 
 

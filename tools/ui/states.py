@@ -11,8 +11,8 @@ from typing import Any
 
 from ...engine.checkpoint import holder
 from ...engine.checkpoint.lock import LEASE_S
-from ...engine.checkpoint.manifest import step_of
 from ...engine.cluster.commands import QueuedJob, own_jobs
+from ...engine.config.stored import CHECKPOINTS, LINK, UNFINISHED, step_of
 from ...engine.config.timetable import planned_steps
 from ...engine.config.yaml_reader import read_yaml
 from ...engine.watch.metrics_file import MAX_ROW_BYTES, parse_row
@@ -117,7 +117,8 @@ class RunState:
             return ""
         if not self.lock.get("released"):
             return f"The job ({self.lock.get('name')}) is gone without a word: it was killed, or its node failed."
-        seen = self.folder.contains(self.path / "checkpoints")  # They may be linked to another disk.
+        # They may be linked to another disk, or lie in checkpoint.dir.
+        seen = self.folder.contains(self.path / CHECKPOINTS) and not os.path.lexists(self.path / LINK)
         unsaved = seen and self.saves and self.step > self.saved_step and not self._at_end(self.step)
         return f"The job ended after step {self.step:,} without saving it. Its output says why." * unsaved
 
@@ -151,8 +152,9 @@ class RunState:
 
     @cached_property
     def checkpoints(self) -> dict[int, Path]:
-        entries = self.folder.entries(self.path / "checkpoints")
-        return dict(sorted((step, entry) for entry in entries if (step := step_of(entry)) is not None))
+        entries = set(self.folder.entries(self.path / CHECKPOINTS))
+        saved = (entry for entry in entries if entry.with_name(UNFINISHED + entry.name) not in entries)
+        return dict(sorted((step, entry) for entry in saved if (step := step_of(entry)) is not None))
 
     @property
     def saved_step(self) -> int:

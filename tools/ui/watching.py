@@ -6,8 +6,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ...engine.checkpoint.contents import Contents
 from ...engine.checkpoint.folder import MILESTONE
-from ...engine.checkpoint.manifest import MANIFEST, Contents
+from ...engine.config.stored import MANIFEST
 from ...engine.watch.metrics_file import NAME as METRICS
 from ...parallel_state.errors import Failure
 from .curves import KEYS, Curves, as_number
@@ -84,6 +85,6 @@ def _summary(name: str, run: RunState) -> dict[str, Any]:
 
 @lru_cache(maxsize=1024)
 def _manifest(path: Path, changed_at: float) -> dict[str, Any]:
-    manifest = Contents.in_run(path).manifest
-    size = sum(record.size for record in manifest.files.values())
+    manifest = (contents := Contents.in_run(path)).manifest
+    size = sum(contents.file_sizes().values())
     return {"saved_at": manifest.saved_at.timestamp(), "ranks": manifest.ranks, "bytes": size}

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 
-from ithaca.engine.checkpoint import chunks
+from ithaca.engine.checkpoint import boxes
 from ithaca.engine.config.schema import ModelConfig
 from ithaca.engine.export.weights import ExportedWeights
 from ithaca.engine.weights.megatron import MegatronWeights, is_megatron_checkpoint
@@ -68,7 +68,7 @@ def runs(tmp_path_factory):
 @pytest.fixture
 def small_parts(monkeypatch):
     """Makes a tiny model take the paths of a large one: many blocks a tensor, and many files."""
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1500)
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 1500)
     monkeypatch.setattr("ithaca.engine.export.weights.SHARD_BYTES", 20_000)
 
 

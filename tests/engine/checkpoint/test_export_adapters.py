@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from ithaca.engine.checkpoint import chunks
+from ithaca.engine.checkpoint import boxes
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.cli import export
 from tests.engine.data.chat_helpers import published, read_chats, turns, write_records, write_tokenizer
@@ -80,7 +80,7 @@ def test_peft_loads_the_adapter_and_finds_its_base(tuned, name, reason, tmp_path
 
 @pytest.mark.parametrize("name", ["lora", "qlora", "bytes"])
 def test_the_merged_model_is_the_trained_one(tuned, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 5000)
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 5000)
     for format in ("hf", "megatron"):
         export(tuned[0] / name / "checkpoints/step-000002", tmp_path / format, format, None)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from ithaca.engine.checkpoint import chunks
+from ithaca.engine.checkpoint import boxes
 from ithaca.engine.checkpoint.files import CorruptCheckpoint
 from ithaca.engine.checkpoint.folder import CheckpointFolder
 from ithaca.engine.config.load import load_config
@@ -32,7 +32,7 @@ NORM = "model.norm.weight"
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1500)
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 1500)
 
 
 def at(run, step):

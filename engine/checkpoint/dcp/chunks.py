@@ -5,21 +5,21 @@ import math
 import re
 import struct
 import zipfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
-from pathlib import Path
 from typing import Annotated, Any, BinaryIO, NamedTuple
 
+import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
-from .files import MAX_INDEX_BYTES, CorruptCheckpoint, read_whole, reading, size_of
+from ...storage.locations import Location
+from ..boxes import is_tiling
+from ..files import MAX_INDEX_BYTES, CorruptCheckpoint, read_whole, reading, size_of
 from .pickles import read_pickle
 
 METADATA = ".metadata"
-CHUNK_BYTES = 16 * 2**20  # Tensors are stored and read in chunks of about this size, which bounds a load's memory.
-_DTYPES = {"FloatStorage": ("float32", 4), "BFloat16Storage": ("bfloat16", 2), "HalfStorage": ("float16", 2)}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_DTYPES = {"FloatStorage": "float32", "BFloat16Storage": "bfloat16", "HalfStorage": "float16"}
 
 Natural = Annotated[int, Field(ge=0, lt=2**62)]
 Shape = Annotated[tuple[Natural, ...], Field(max_length=8)]
@@ -42,27 +42,17 @@ class StoredTensor(NamedTuple):
     chunks: list[Chunk]
 
     def is_tiled(self) -> bool:
-        """Tells whether the chunks hold each element exactly once: only then do their corners cancel the tensor's."""
-        corners: Counter[tuple[int, ...]] = Counter()
-        boxes = [(chunk.offset, chunk.shape, 1) for chunk in self.chunks] + [((0,) * len(self.shape), self.shape, -1)]
-        for offset, shape, sign in boxes:
-            if not len(offset) == len(shape) == len(self.shape):
-                return False
-            for far in product((0, 1), repeat=len(shape)):
-                corner = tuple(start + size * end for start, size, end in zip(offset, shape, far, strict=True))
-                corners[corner] += sign * (-1) ** sum(far)
-        return not any(corners.values())
+        """Tells whether the chunks hold each element exactly once."""
+        if not all(len(chunk.offset) == len(chunk.shape) == len(self.shape) for chunk in self.chunks):
+            return False
+        boxes = np.array([chunk[:2] for chunk in self.chunks], np.int64).reshape(len(self.chunks), 2, len(self.shape))
+        return is_tiling(boxes[:, 0], boxes[:, 1], self.shape)
 
 
 _STORED_TENSOR = TypeAdapter(StoredTensor)
 
 
-def row_blocks(rows: range, row_bytes: int) -> Iterator[range]:
-    step = max(1, CHUNK_BYTES // row_bytes)
-    return (rows[first : first + step] for first in range(0, len(rows), step))
-
-
-def read_metadata(folder: Path, keys: str = ".*") -> dict[str, StoredTensor]:
+def read_metadata(folder: Location, keys: str = ".*") -> dict[str, StoredTensor]:
     """Returns the tensors whose keys match the pattern, as the folder's `.metadata` describes them."""
     with _metadata(folder) as metadata:
         places = {
@@ -77,7 +67,7 @@ def read_metadata(folder: Path, keys: str = ".*") -> dict[str, StoredTensor]:
         }
 
 
-def find_object(folder: Path, key: str) -> Chunk | None:
+def find_object(folder: Location, key: str) -> Chunk | None:
     """Returns the chunk that holds a pickled object, if the folder has one of that key."""
     with _metadata(folder) as metadata:
         for index, place in metadata["storage_data"].items():
@@ -87,7 +77,7 @@ def find_object(folder: Path, key: str) -> Chunk | None:
     return None
 
 
-def read_object(path: Path, chunk: Chunk | None = None) -> Any:
+def read_object(path: Location, chunk: Chunk | None = None) -> Any:
     """Reads what `torch.save` wrote into a file or a chunk of it, with a `Stub` for each instance of a class."""
     with reading(path) as file:
         start, length = (chunk.start, chunk.length) if chunk else (0, size_of(file))
@@ -101,7 +91,7 @@ def read_object(path: Path, chunk: Chunk | None = None) -> Any:
 
 
 @contextmanager
-def _metadata(folder: Path) -> Iterator[dict[str, Any]]:
+def _metadata(folder: Location) -> Iterator[dict[str, Any]]:
     """Yields the parsed `.metadata`. Whatever the caller finds amiss in it is reported as corruption."""
     path = folder / METADATA
     content = read_whole(path, MAX_INDEX_BYTES)
@@ -140,7 +130,7 @@ def locate_values(file: BinaryIO, chunk: Chunk) -> tuple[int, str]:
         records = _records(window)
         pickle_bytes = _seek_record(window, records["data.pkl"])
         storage, skipped, shape, strides = read_pickle(window.read(min(pickle_bytes, 4096))).args[:4]
-        dtype, item_bytes = _DTYPES[storage.args[1].name]
+        item_bytes = ITEM_BYTES[dtype := _DTYPES[storage.args[1].name]]
         if _size(shape) != chunk.shape or not _is_contiguous(chunk.shape, _size(strides)):
             raise ValueError("its shape is not the listed one")
         if not isinstance(storage.args[2], str) or not isinstance(skipped, int) or skipped < 0:

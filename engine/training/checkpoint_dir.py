@@ -1,0 +1,69 @@
+"""Ties a run's folder to its `checkpoint.dir`, so that a run neither forgets its checkpoints nor takes another's."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...parallel_state.errors import Refusal
+from ...parallel_state.textfiles import replace_file
+from ..checkpoint.claim import check_checkpoint_dir
+from ..checkpoint.files import explained
+from ..config.difference import changed_keys
+from ..config.schema import Config
+from ..config.stored import LINK, checkpoints_of, newest_first, step_of, value_at
+from ..storage.locations import Location, lies_in, locate
+
+
+def check_place(config: Config, stored: dict[str, Any] | None) -> None:
+    """`stored` is the config of the checkpoint that the start resumes, if there is one."""
+    run_dir, place = Path(config.run.dir), config.checkpoint_dir
+    with explained(f"{place} cannot be read", "Check its permissions and its storage", Refusal):
+        if config.checkpoint.dir:
+            check_checkpoint_dir(place, run_dir)
+        if not _saves_in(run_dir, place):
+            _check_none_is_left_behind(run_dir, place)
+        if config.checkpoint.dir and stored:
+            _check_owner(config, stored)
+
+
+def write_link(config: Config) -> None:
+    """Lets whatever is given the run's folder find its checkpoints."""
+    run_dir, place = Path(config.run.dir), config.checkpoint_dir.resolve()
+    with explained(f"cannot write {run_dir / LINK}", "Make room there, or choose another run.dir", Refusal):
+        if not config.checkpoint.dir:
+            return (run_dir / LINK).unlink(missing_ok=True)
+        name = os.path.relpath(str(place), run_dir.resolve()) if lies_in(place, run_dir) else str(place)
+        replace_file(run_dir / LINK, os.fsencode(f"{name}\n"))
+
+
+def _saves_in(run_dir: Path, place: Location) -> bool:
+    with suppress(OSError, ValueError):  # Another user's run may be out of reach.
+        return checkpoints_of(run_dir).resolve() == place.resolve()
+    return False
+
+
+def _check_none_is_left_behind(run_dir: Path, place: Location) -> None:
+    old, new = (next(iter(newest_first(each)), None) for each in (run_dir, place))
+    if old and (step_of(old) or 0) > ((new and step_of(new)) or -1):
+        is_linked = (run_dir / LINK).exists()
+        back = f"give checkpoint.dir={old.parent}" if is_linked else "leave checkpoint.dir out"
+        raise Refusal(
+            f"{run_dir} has saved {old}, and this start would look in {place}, which lacks that step. To go on, copy "
+            f"the checkpoint there, or {back}. For a new run, choose another run.dir."
+        )
+
+
+def _check_owner(config: Config, stored: dict[str, Any]) -> None:
+    """Another `run.dir` may be a new disk for the same run, or another run that was given the same place by mistake."""
+    run_dir, place = Path(config.run.dir), config.checkpoint_dir
+    owner, was_saved_in = Path(str(value_at(stored, "run.dir"))), value_at(stored, "checkpoint.dir")
+    if owner.resolve() == run_dir.resolve():
+        return
+    held = f"checkpoint.dir={place} holds the checkpoints of run.dir={owner}"
+    ways_out = f"Give this run a checkpoint.dir of its own, or, if that run is meant, give run.dir={owner}."
+    if _saves_in(owner, place):
+        raise Refusal(f"{held}, which is still there. {ways_out}")
+    is_a_copy = not was_saved_in or locate(was_saved_in).resolve() != place.resolve()
+    if not (is_a_copy or _saves_in(run_dir, place)) and (keys := changed_keys(config, stored)):
+        raise Refusal(f"{held}, and this config differs from theirs in {', '.join(keys)}. {ways_out}")
