@@ -81,7 +81,8 @@ def measure(model: ModelConfig, run: Path, device: torch.device, rounds: int) ->
     held, before = sum(piece.data.nbytes for piece in pieces.values()), reset_peak()
     for background, times in saves.items():
         with store_for(background) as store:
-            store.look_ahead(0, lambda: pieces)
+            store.divide(pieces)
+            store.look_ahead(0)
             time.sleep(STEP_S)
             for _ in range(1 + rounds):
                 times.append(seconds(partial(store.save, next(steps), pieces, record)))

@@ -95,8 +95,13 @@ def padded_length(tokens: int, layout: Layout) -> int:
 
 def chunks(whole: range, parts: int) -> list[range]:
     """Splits as `torch.chunk` does: equal parts first, then a short one, then empty ones."""
+    return [nth_chunk(whole, parts, part) for part in range(parts)]
+
+
+def nth_chunk(whole: range, parts: int, part: int) -> range:
+    """Returns one of `chunks` without making the others, of which there may be one for each rank of a cluster."""
     size = -(-len(whole) // parts)
-    return [whole[part * size : (part + 1) * size] for part in range(parts)]
+    return whole[part * size : (part + 1) * size]
 
 
 def even_parts(whole: range, parts: int) -> list[range]:
@@ -111,10 +116,10 @@ def shard_box(box: Sequence[range], shards: int, shard: int) -> list[range]:
     It cuts the first dimension. Where ranks outnumber a stack of matrices, such as experts, it cuts each matrix too.
     """
     if len(box) != 3 or shards < 2 * len(box[0]):
-        return [chunks(box[0], shards)[shard], *box[1:]]
+        return [nth_chunk(box[0], shards, shard), *box[1:]]
     parts = next(count for count in range(shards // len(box[0]), 0, -1) if len(box[1]) % count == 0)
     matrix, part = divmod(shard, parts)
-    return [box[0][matrix : matrix + 1], chunks(box[1], parts)[part], box[2]]
+    return [box[0][matrix : matrix + 1], nth_chunk(box[1], parts, part), box[2]]
 
 
 def overlap(a: range, b: range) -> range:

@@ -10,7 +10,7 @@ def slow_down(seconds=0.0, gate=None):
     """Before it reads any value, each writer in this process sleeps, and then waits while the file `gate` exists."""
 
     def hook(event, args):
-        if event == "open" and str(args[0]).endswith(".distcp") and "w" in (args[1] or ""):
+        if event == "open" and os.path.basename(str(args[0])).startswith("shard-") and "w" in (args[1] or ""):
             time.sleep(seconds)
             while gate and os.path.exists(gate):
                 time.sleep(0.01)
@@ -29,4 +29,4 @@ def slow_writer_env(folder, seconds=0.0, gate=None):
 
 def is_writing(run_dir):
     """Whether a save has begun and is not yet whole."""
-    return any(Path(run_dir, "checkpoints").glob(".scratch-step-*"))
+    return any(Path(run_dir, "checkpoints").glob(".unfinished-step-*"))

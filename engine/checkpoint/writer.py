@@ -57,17 +57,24 @@ def write_checkpoint(folder: Location, snapshot: Snapshot, team: Team, check_loc
     save_id, values = team.lead(lambda: secrets.token_hex(6)), snapshot.values
     shard = ShardFile.of(folder, save_id, team.rank, len(values))
     team.each(lambda: shard.write(values, team.tick) if len(values) else None)
-    team.lead(lambda: describe(folder, save_id, snapshot, team, check_lock))
+    team.lead(lambda: describe(folder, save_id, snapshot, team.size, team.tick, check_lock))
 
 
-def describe(folder: Location, save_id: str, snapshot: Snapshot, team: Team, check_lock: Callable[[], None]) -> None:
+def describe(
+    folder: Location,
+    save_id: str,
+    snapshot: Snapshot,
+    ranks: int,
+    tick: Callable[[], None],
+    check_lock: Callable[[], None],
+) -> None:
     """It replaces no file, so a job that has lost the lock unawares cannot spoil its successor's checkpoint."""
     index, record = snapshot.index, snapshot.record
     assert index is not None
     check_lock()
     contents = record.files | {INDEX: index.encoded}
     files = {name: _write_file(folder, name, content) for name, content in contents.items()}
-    files |= {path.name: _copy_log(path, size, folder, team.tick) for path, size in record.logs.items()}
+    files |= {path.name: _copy_log(path, size, folder, tick) for path, size in record.logs.items()}
     shards = [ShardFile.of(folder, save_id, *each) for each in index.shard_bytes.items()]
     sizes = {name: file.size for name, file in files.items()} | {shard.path.name: shard.size for shard in shards}
     try:
@@ -79,7 +86,7 @@ def describe(folder: Location, save_id: str, snapshot: Snapshot, team: Team, che
     manifest = Manifest(
         step=snapshot.step,
         saved_at=datetime.now(UTC).replace(microsecond=0),
-        ranks=team.size,
+        ranks=ranks,
         config=record.config,
         files=files,
         tensors={key: stack.shape for stack in index.stacks for key in stack.keys},

@@ -35,11 +35,11 @@ def shard_name(number: int) -> str:
 
 def write_shard(path: Location, boxes: Iterable[Box], values_of: Callable[[Box], torch.Tensor]) -> list[Chunk]:
     """Each box's values need a storage of their own, since `torch.save` writes whole storages."""
-    chunks = []
+    chunks, name = [], path.name
     with writing(path) as file:
         for box in boxes:
             torch.save(values_of(box), archive := io.BytesIO())  # It would bury a full disk under an error of its own.
-            chunks.append(Chunk(box.offset, box.shape, path.name, file.tell(), archive.tell()))
+            chunks.append(Chunk(box.offset, box.shape, name, file.tell(), archive.tell()))
             file.write(archive.getbuffer())
     return chunks
 

@@ -13,6 +13,7 @@ from ithaca.engine.evaluation.evaluate import evaluate
 from ithaca.engine.export.export import export
 from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state.errors import Refusal
+from tests.engine.checkpoint.helpers import shard
 from tests.engine.runs import column, rank_train
 from tests.oracle import rank_job
 from tests.ranks import run_ranks
@@ -320,7 +321,7 @@ def test_the_template_and_its_variables_go_with_the_weights():
 def test_a_damaged_newest_checkpoint_leaves_the_tokenizer_of_the_one_before():
     train("run", "train.steps=2", "checkpoint.every=1")
     Path("model/tokenizer.json").unlink()
-    Path("run/checkpoints/step-000002/__0_0.distcp").write_bytes(b"")
+    shard("run/checkpoints/step-000002").write_bytes(b"")
     assert "resuming step-000001" in train("run", "train.steps=2", "checkpoint.every=1")
 
 

@@ -19,6 +19,7 @@ from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state import Failure, Refusal
 from ithaca.tools.cli import export
 from ithaca.tools.samples import samples
+from tests.engine.checkpoint.helpers import shard
 from tests.engine.runs import column, rank_train, run, run_config, stored, write_corpus
 from tests.oracle import LOSS_TOLERANCE, transformers_model
 from tests.ranks import run_ranks
@@ -103,8 +104,8 @@ def test_the_schedule_is_the_formulas_after_every_resume(tmp_path):
 
 def test_a_damaged_checkpoint_is_passed_over(folder):
     shutil.copytree(folder / "unbroken", folder / "c")
-    (folder / "c/checkpoints/step-000009/__0_0.distcp").unlink()
-    assert "step-000009/__0_0.distcp" in run(folder, "c")
+    shard(folder / "c/checkpoints/step-000009").unlink()
+    assert "step-000009/shard-00000" in run(folder, "c")
     assert_same_curve(folder, "c", tolerance=0)
 
 

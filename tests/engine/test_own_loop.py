@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ithaca.engine import Job, Run
 from ithaca.engine.checkpoint.folder import find_checkpoints
-from ithaca.engine.checkpoint.manifest import step_of
+from ithaca.engine.config.stored import step_of
 from ithaca.engine.data import open_samples
 from ithaca.engine.job.heartbeat import STOP_SIGNALS
 from ithaca.parallel_state import Failure, Refusal

@@ -2,7 +2,7 @@ import pytest
 
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.tools.checkpoints import checkpoints
-from tests.engine.checkpoint.helpers import files_under, flip, save_steps
+from tests.engine.checkpoint.helpers import files_under, flip, save_steps, shard
 from tests.ranks import run_ranks
 
 
@@ -16,15 +16,15 @@ def test_listing_and_verifying(tmp_path, capsys):
         ("step-000003", "good"),
     ]
 
-    flip(tmp_path / "checkpoints/step-000002/__1_0.distcp")
-    (tmp_path / "checkpoints/step-000003/__0_0.distcp").unlink()
+    flip(changed := shard(tmp_path / "checkpoints/step-000002", 1))
+    (missing := shard(tmp_path / "checkpoints/step-000003")).unlink()
     before = files_under(tmp_path)
     with pytest.raises(Failure, match="1 of 3 checkpoints cannot be used: step-000003"):
         checkpoints(tmp_path, verify=False)
     with pytest.raises(Failure, match="2 of 3 checkpoints cannot be used: step-000002, step-000003"):
         checkpoints(tmp_path, verify=True)
     output = capsys.readouterr().out
-    assert "step-000002/__1_0.distcp does not match" in output and "step-000003/__0_0.distcp is missing" in output
+    assert f"{changed} does not match" in output and f"{missing} is missing" in output
     checkpoints(tmp_path / "checkpoints/step-000001", verify=True)
     assert files_under(tmp_path) == before
 

@@ -1,5 +1,8 @@
+import errno
 import json
 import math
+import os
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -103,7 +106,14 @@ def resume(run, **settings):
 
 
 def steps_in(run):
-    return sorted(int(path.name.removeprefix("step-")) for path in Path(run).glob("checkpoints/step-*"))
+    """Those with a manifest. It uses none of Ithaca's code."""
+    manifests = Path(run).glob("checkpoints/step-*/manifest.json")
+    return sorted(int(path.parent.name.removeprefix("step-")) for path in manifests if path.stat().st_size)
+
+
+def shard(checkpoint, rank=0):
+    (path,) = Path(checkpoint).glob(f"shard-{rank:05d}-*.bin")
+    return path
 
 
 def flip(path, position=None):
@@ -119,8 +129,25 @@ def reseal(folder, **changes):
     for name in fields["files"]:
         content = (folder / name).read_bytes()
         fields["files"][name] = [len(content), xxhash.xxh3_64_hexdigest(content)]
+    (folder / "manifest.json").unlink()
     write_manifest(folder, Manifest(**fields | changes))
 
 
 def files_under(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def act_as_a_mounted_bucket(folder):
+    """Below it, nothing can be renamed, linked, appended to or changed in place. It lasts: use a child process."""
+
+    def hook(event, args):
+        if args and str(args[0]).startswith(str(folder)):
+            if event in ("os.rename", "os.link", "os.symlink", "os.truncate", "os.utime"):
+                raise OSError(errno.ENOSYS, "Function not implemented")
+            if event == "open" and args[2] & (os.O_RDWR | os.O_APPEND):
+                raise OSError(errno.EPERM, "Operation not permitted")
+
+    sys.addaudithook(hook)
+
+
+HARMS = {"flipped": flip, "truncated": lambda path: os.truncate(path, path.stat().st_size - 1), "missing": Path.unlink}

@@ -19,7 +19,7 @@ from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.tools.cli import export
 from tests.ranks import run_ranks
 
-from .helpers import blank, cut, flip
+from .helpers import blank, cut, flip, shard
 from .oracles import (
     SIZES,
     TOKENS,
@@ -31,7 +31,7 @@ from .oracles import (
     reference_logits,
     save_run,
 )
-from .test_damage import Payload
+from .test_format_1_damage import Payload
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -161,8 +161,8 @@ def test_an_export_is_whole_or_absent_and_replaces_nothing(runs, tmp_path, forma
         with pytest.raises(Refusal, match="is not an empty folder"):
             export(runs / "llama", target, format, None)
     damaged = shutil.copytree(runs / "llama/checkpoints/step-000001", tmp_path / "damaged")
-    flip(damaged / "__0_0.distcp", 5000)
-    with pytest.raises(Refusal, match=r"__0_0\.distcp does not match its checksum"):
+    flip(shard(damaged))
+    with pytest.raises(Refusal, match=r"shard-00000-\w+\.bin does not match its checksum"):
         export(damaged, tmp_path / "out", format, None)
 
     def full(_):

@@ -24,7 +24,7 @@ from tests.experts.reference import BIAS, GLM
 from tests.experts.test_formats import TEXT, publish, train_all, tuning
 from tests.ranks import run_ranks
 
-from .helpers import MODEL, blank, cut, flip, reseal, save_steps, store_for, tensors_at
+from .helpers import MODEL, blank, cut, flip, reseal, save_steps, shard, store_for, tensors_at
 from .test_export import read_whole_model
 
 NORM = "model.norm.weight"
@@ -100,12 +100,10 @@ def test_too_few_or_none_are_refused(run, tmp_path):
 
 
 def test_a_corrupt_checkpoint_is_passed_over_only_if_it_is_the_newest(run, tmp_path, capsys):
-    flip(at(run, 3) / "__0_0.distcp")
+    flip(shard(at(run, 3)))
     assert_equal(load_file(averaged(run, tmp_path / "out", 2) / "model.safetensors"), weights_at(1, 2))
     assert "step-000002 instead" in capsys.readouterr().err
-    _, _, file, start, length, _ = json.loads((at(run, 1) / "index.jsonl").read_text().splitlines()[0])[0]
-    content = (at(run, 1) / file).read_bytes()
-    flip(at(run, 1) / file, content.index(torch.tensor(10_001.0).numpy().tobytes(), start, start + length))
+    flip(shard(at(run, 1)))
     with pytest.raises(CorruptCheckpoint, match=r"step-000001/.*does not match its checksum"):
         averaged(at(run, 2), tmp_path / "other", 2)
     assert not list(tmp_path.glob("*other*"))

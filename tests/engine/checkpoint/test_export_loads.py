@@ -25,7 +25,7 @@ from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.cli import export
 from tests.tiny_hf import make_model, make_tokenizer
 
-from .helpers import Store, cut, store_for
+from .helpers import Store, cut, files_under, store_for
 from .oracles import (
     SIZES,
     TOKENS,
@@ -214,12 +214,13 @@ def test_a_running_export_pins_the_checkpoint_and_its_base(tmp_path, monkeypatch
     assert len(checkpoints) == 2 and set(pinned) == {True} and not any(map(pins_of, checkpoints))
 
 
-def test_a_disk_that_cannot_rename_a_folder_is_refused_before_the_export(tmp_path, monkeypatch):
+def test_a_disk_that_cannot_rename_a_folder_gets_the_same_export(tmp_path, monkeypatch):
     def like_a_bucket(path, target):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     save_run(tmp_path / "run", LLAMA)
+    export(tmp_path / "run", tmp_path / "plain", "hf", None)
     monkeypatch.setattr(Path, "rename", like_a_bucket)
-    with pytest.raises(Refusal, match=r"cannot rename a folder.*Export to a POSIX"):
-        export(tmp_path / "run", tmp_path / "bucket/out", "hf", None)
-    assert not any((tmp_path / "bucket").iterdir())
+    export(tmp_path / "run", tmp_path / "bucket/out", "hf", None)
+    expected, found = (files_under(tmp_path / name) for name in ("plain", "bucket"))
+    assert {tmp_path / "bucket/out" / path.name: content for path, content in expected.items()} == found

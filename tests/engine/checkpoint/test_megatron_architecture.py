@@ -19,8 +19,8 @@ from ithaca.engine.weights.megatron_arguments import model_arguments
 from ithaca.parallel_state.errors import Refusal
 
 from .oracles import reference_logits
-from .test_damage import Payload
 from .test_export import MODELS, assert_same_logits, megatron, read_whole_model, save_from_megatron  # noqa: F401
+from .test_format_1_damage import Payload
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "ignore::DeprecationWarning")
 

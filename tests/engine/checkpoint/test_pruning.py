@@ -3,15 +3,18 @@
 import errno
 import os
 import time
-from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
+from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.checkpoint import store as store_module
+from ithaca.engine.checkpoint.folder import CheckpointFolder
 from ithaca.engine.checkpoint.pins import LEASE_S, pin, pinned, pins_of, unpin
 from ithaca.parallel_state.errors import Failure, Refusal
+from tests.ranks import run_ranks
 
-from .helpers import resume, save_steps, steps_in, store_for
+from .helpers import act_as_a_mounted_bucket, assert_holds, resume, save_steps, shard, steps_in, store_for, tensors_at
 
 
 def test_pins_hold_until_they_are_released(one_rank, run, tmp_path):
@@ -56,20 +59,52 @@ def test_a_lower_keep_rescues_a_full_disk(one_rank, run, monkeypatch):
     assert steps_in(run) == [3, 4]
 
 
-def test_a_folder_that_cannot_rename_is_found_at_once_and_loses_no_save(one_rank, run, monkeypatch):
-    rename, refused = Path.rename, []
+def _save_on_a_mounted_bucket(run, bucket):
+    act_as_a_mounted_bucket(bucket)
+    save_steps(run, [1, 2, 3], keep=2, dir=str(bucket / "checkpoints"))
+    dist.barrier()
+    if dist.get_rank() == 0:
+        flip_whole(shard(bucket / "checkpoints/step-000003", 1))
+    dist.barrier()
+    return resume(run, dir=str(bucket / "checkpoints"))[0]
 
-    def like_a_bucket(path, target):
-        if path.is_dir() and path.name.startswith(tuple(refused)):
-            raise OSError(errno.ENOSYS, "Function not implemented")
-        return rename(path, target)
 
-    monkeypatch.setattr(Path, "rename", like_a_bucket)
-    refused[:] = [".scratch-step"]
-    with pytest.raises(Failure, match="step 4 was written in full"):
-        save_steps(run, [4])
-    refused[:] = [""]
-    with pytest.raises(Refusal, match="cannot rename a folder"):
-        store_for(run)
-    refused.clear()
-    assert resume(run) == (4, [])
+def flip_whole(path):
+    path.write_bytes(path.read_bytes()[::-1])
+
+
+def test_a_folder_that_cannot_rename_saves_prunes_and_sets_aside(tmp_path):
+    bucket = tmp_path / "bucket"
+    assert run_ranks(2, _save_on_a_mounted_bucket, tmp_path / "run", bucket) == [2, 2]
+    assert steps_in(bucket) == [2]
+    flip_whole(shard(aside := bucket / "checkpoints/set-aside/damaged-step-000003", 1))
+    assert_holds(open_checkpoint(aside), tensors_at(3))
+
+
+def test_a_pin_that_comes_while_a_checkpoint_is_removed_holds(one_rank, run, tmp_path, monkeypatch):
+    mark = CheckpointFolder.mark
+
+    def pin_meanwhile(path):
+        mark(path)
+        if path.name == ".unfinished-step-000001":
+            pin(run / "checkpoints/step-000001", tmp_path / "stage")
+
+    monkeypatch.setattr(CheckpointFolder, "mark", staticmethod(pin_meanwhile))
+    save_steps(run, [4], keep=2)
+    assert steps_in(run) == [1, 3, 4]
+    assert_holds(open_checkpoint(run / "checkpoints/step-000001"), tensors_at(1))
+
+
+def test_a_whole_save_counts_although_its_job_never_said_so(one_rank, run):
+    (run / "checkpoints/.unfinished-step-000003").touch()
+    assert open_checkpoint(run).step == 3 and resume(run) == (3, [])
+    (run / "checkpoints/.unfinished-step-000003").touch()
+    os.truncate(run / "checkpoints/step-000003/manifest.json", 100)  # the power failed while it was written
+    assert open_checkpoint(run, pytest.fail).step == 2 and resume(run) == (2, [])
+
+
+def test_what_a_killed_job_of_format_1_left_is_cleared_unless_it_is_whole(one_rank, run):
+    (run / "checkpoints/step-000003").rename(run / "checkpoints/.scratch-step-000003-1")
+    (run / "checkpoints/step-000001").rename(run / "checkpoints/.scratch-old-step-000001")
+    assert resume(run) == (3, [])
+    assert sorted(os.listdir(run / "checkpoints")) == [".has-saved", "step-000002", "step-000003"]

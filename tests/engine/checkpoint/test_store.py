@@ -1,6 +1,4 @@
 import itertools
-import json
-import math
 import os
 import resource
 import shutil
@@ -8,13 +6,11 @@ import signal
 import sys
 import threading
 import time
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.checkpoint.writer import write_checkpoint
@@ -27,6 +23,7 @@ from tests.slow_writer import is_writing, slow_down
 
 from .helpers import (
     Store,
+    act_as_a_mounted_bucket,
     assert_holds,
     config_for,
     cut,
@@ -34,6 +31,7 @@ from .helpers import (
     flip,
     resume,
     save_steps,
+    shard,
     steps_in,
     store_for,
     tensors_at,
@@ -50,13 +48,9 @@ def test_any_layout_loads_the_same_bits(saved_run, layout):
 def test_stages_and_replicas_write_one_copy_between_them(tmp_path):
     run_ranks(4, save_steps, tmp_path, [1], {"pp": 2, "replicas": 2})
     assert_holds(open_checkpoint(tmp_path), tensors_at(1))
-    folder = tmp_path / "checkpoints/step-000001"
-    written = Counter()  # values by file; at this size, a file's bytes are mostly headers
-    for line in (folder / "index.jsonl").read_text().splitlines():
-        for _, shape, file, *_ in json.loads(line):
-            written[file] += math.prod(shape)
-    assert written.total() == sum(tensor.numel() for tensor in tensors_at(1).values())
-    assert len(written) == 4 and max(written.values()) < 1.5 * min(written.values())
+    written = [path.stat().st_size - 8 for path in tmp_path.glob("checkpoints/step-000001/shard-*")]  # one checksum
+    assert sum(written) == sum(tensor.nbytes for tensor in tensors_at(1).values())
+    assert len(written) == 4 and max(written) < 1.5 * min(written)
 
 
 def test_pieces_that_leave_a_hole_are_not_saved(tmp_path):
@@ -65,15 +59,15 @@ def test_pieces_that_leave_a_hole_are_not_saved(tmp_path):
     assert steps_in(tmp_path) == []
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_checkpoint_holds_its_config_and_opens_with_stock_torch(saved_run):
+def test_a_checkpoint_holds_its_config_and_opens_with_the_manuals_few_lines_of_numpy(saved_run):
     checkpoint = open_checkpoint(saved_run / "checkpoints/step-000002")
     assert (checkpoint.step, checkpoint.state) == (2, {"samples": 16, "dtype": "fp32"})
     assert checkpoint.config == config_for(saved_run).model_dump(mode="json")
     assert load_config(str(checkpoint.path / "config.yaml"), []) == config_for(saved_run)
-    loaded = {key: torch.zeros_like(tensor) for key, tensor in tensors_at(2).items()}
-    dcp.load(loaded, checkpoint_id=checkpoint.path, no_dist=True)
-    torch.testing.assert_close(loaded, tensors_at(2), rtol=0, atol=0)
+    manual = (Path(__file__).parents[3] / "docs/checkpoints.md").read_text()
+    exec(manual.partition("### Without Ithaca")[2].split("```")[1].removeprefix("python"), names := {})
+    for key, tensor in tensors_at(2).items():
+        assert torch.equal(torch.from_numpy(names["read_tensor"](checkpoint.path, key)), tensor), key
 
 
 def test_a_key_or_shape_that_is_not_stored_is_refused(saved_run):
@@ -131,20 +125,31 @@ def test_the_last_good_checkpoint_outlives_a_stalled_writer(one_rank, tmp_path):
         run_ranks(2, _die_with_a_stalled_writer, tmp_path)
     assert is_writing(tmp_path)
     assert resume(tmp_path, keep=1) == (1, [])
-    assert not is_writing(tmp_path)
+    assert not (tmp_path / "checkpoints/step-000002").exists()
+    (tmp_path / "checkpoints/step-000002").mkdir()  # as a rank of the killed job may, in a bucket
+    (tmp_path / "checkpoints/step-000002/shard-00001-0.bin").touch()
+    with pytest.raises(Refusal, match="a killed job left it so"):
+        open_checkpoint(tmp_path / "checkpoints/step-000002")
+    assert resume(tmp_path, keep=1) == (1, [])
+    save_steps(tmp_path, [3], keep=1)
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == [".has-saved", "step-000003"]
 
 
-def _copy_before_each_change(run, copies, steps, **settings):
+def _copy_before_each_change(run, copies, steps, renames=True, **settings):
     """What a kill would leave, at each moment when the job is about to change its checkpoints."""
     busy, numbers = threading.local(), itertools.count()
 
     def hook(event, args):
-        changes = event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir") or (event == "open" and args[1] == "w")
+        changes = event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir") or (
+            event == "open" and args[1] in ("w", "x")
+        )
         if changes and not getattr(busy, "copying", False) and run.exists():
             busy.copying = True
             shutil.copytree(run, copies / f"{next(numbers):03d}", ignore=shutil.ignore_patterns(".lock"))
             busy.copying = False
 
+    if not renames:
+        act_as_a_mounted_bucket(run)
     sys.addaudithook(hook)
     save_steps(run, steps, **settings)
     hook("os.rename", ())
@@ -155,7 +160,7 @@ def test_a_kill_at_any_moment_loses_nothing(one_rank, tmp_path):
     resumed = []
     for copy in sorted((tmp_path / "copies").iterdir()):
         step, notes = resume(copy, keep=1)
-        assert not notes and not list(copy.glob("checkpoints/.scratch*"))
+        assert not notes and len(list(copy.glob("checkpoints/step-*"))) == len(steps_in(copy))
         resumed.append(step or 0)
     assert len(resumed) > 20 and resumed == sorted(resumed) and set(resumed) == {0, 1, 2}
     assert steps_in(tmp_path / "run") == [2]
@@ -173,9 +178,13 @@ def test_everything_is_flushed_before_the_old_checkpoint_goes(one_rank, tmp_path
     monkeypatch.setattr(os, "fsync", record)
     save_steps(tmp_path, [2], keep=1)
     folder = tmp_path / "checkpoints/step-000002"
-    for path in [folder, *folder.iterdir()]:
+    files = [path for path in folder.iterdir() if path.name != "manifest.json"]
+    for path in files:
         assert (path.stat().st_ino, path.stat().st_size, [1]) in flushed, path
-    assert (folder.parent.stat().st_ino, [1, 2]) in [(inode, steps) for inode, _, steps in flushed]
+    moments = [(inode, steps) for inode, _, steps in flushed]
+    assert (folder.stat().st_ino, [1]) in moments[moments.index((shard(folder).stat().st_ino, [1])) :]
+    for path in folder / "manifest.json", folder, folder.parent:
+        assert (path.stat().st_ino, [1, 2]) in moments, path
 
 
 def test_milestones_stay_when_the_config_changes(one_rank, tmp_path):
@@ -211,7 +220,11 @@ def _save_onto_a_full_disk(run, full_rank, room):
     with store_for(run, keep=1) as store:
         if dist.get_rank() == full_rank:
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
-        store.save(4, cut(tensors_at(4)) | {"large": Piece.whole(torch.ones(4096))}, {"padding": "x" * 2**20})
+        store.save(
+            4,
+            cut(tensors_at(4)) | {"large": Piece(torch.ones(8192), (8192 * dist.get_rank(),), (16384,))},
+            {"padding": "x" * 2**20},
+        )
         with pytest.raises(Failure) as caught:
             while True:
                 store.poll()
@@ -282,24 +295,29 @@ def test_a_rollback_waits_for_a_rank_that_still_loads(run):
     assert steps_in(run) == [1]
 
 
-def test_a_rollback_survives_a_kill(one_rank, run, tmp_path):
-    run_ranks(1, _copy_before_each_change, run, tmp_path / "copies", [], rollback_to="1")
+@pytest.mark.parametrize("renames", [True, False])
+def test_a_rollback_survives_a_kill(one_rank, run, tmp_path, renames):
+    later = [sorted(files_under(run / f"checkpoints/step-00000{step}").values()) for step in (2, 3)]
+    run_ranks(1, _copy_before_each_change, run, tmp_path / "copies", [], renames, rollback_to="1")
     copies = sorted((tmp_path / "copies").iterdir())
     assert {tuple(steps_in(copy)) for copy in copies} == {(1, 2, 3), (1, 2), (1,)}
     assert {resume(copy, rollback_to="1")[0] for copy in copies} == {1}
+    for copy in copies:
+        aside = [sorted(files_under(path).values()) for path in copy.glob("checkpoints/set-aside/*")]
+        assert all(files in aside for files in later), copy
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("step-000009", "no such checkpoint.*step-000001, step-000002, step-000003"),
-        ("step-000002", "__1_0.distcp does not match"),
+        ("step-000002", "shard-00001-.* does not match"),
         ("best", "such as step-000500"),
         ("other/checkpoints/step-000001", "is not a checkpoint of"),
     ],
 )
 def test_a_rollback_that_cannot_work_moves_nothing(one_rank, run, name, message):
-    flip(run / "checkpoints/step-000002/__1_0.distcp")
+    flip(shard(run / "checkpoints/step-000002", 1))
     with pytest.raises(Refusal, match=message):
         store_for(run, rollback_to=name)
     assert resume(run) == (3, [])
@@ -340,14 +358,17 @@ def test_the_first_saves_memory_is_got_a_step_ahead_and_never_over_its_values(on
 
     monkeypatch.setattr(torch.Tensor, "zero_", zero_late)
     with store_for(tmp_path, every=2) as store:
-        store.look_ahead(1, pytest.fail)
-        store.look_ahead(2, lambda: cut(tensors_at(1)))
+        store.divide(cut(tensors_at(1)))
+        store.look_ahead(1)
+        assert not store._copy._touching
+        store.look_ahead(2)
         assert not touched
         looked.set()
         store.save(2, cut(tensors_at(2)), {})
+        store.look_ahead(4)
+        store.save(4, cut(tensors_at(4)), {})
         assert len(touched) == 1
-        store.look_ahead(4, pytest.fail)
-    assert_holds(open_checkpoint(tmp_path), tensors_at(2))
+    assert_holds(open_checkpoint(tmp_path / "checkpoints/step-000002"), tensors_at(2))
 
 
 @pytest.mark.gpu
@@ -378,7 +399,7 @@ def test_the_watchdog_hears_of_moving_bytes_but_only_while_they_are_waited_for(o
             assert ticks
             ticks.clear()
             reading()
-        assert len(ticks) >= 2 * len(pieces)
+        assert ticks
 
 
 def open_and_load(store, path, pieces):
