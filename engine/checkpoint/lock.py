@@ -30,7 +30,7 @@ _NOT_IN_PLACE = (errno.EPERM, errno.ENOTSUP, errno.EBADF)  # A mounted bucket ma
 
 class RunLock:
     def __init__(self, run_dir: Location, lease_s: float = LEASE_S, beat_s: float = BEAT_S, setting: str = "") -> None:
-        self._setting = setting or f"run.dir={run_dir}"
+        self._setting, self._mode = setting or f"run.dir={run_dir}", "r+b"
         self._run_dir, self._folder, self._lease_s, self._beat_s = run_dir, run_dir / FOLDER, lease_s, beat_s
         self._folder.mkdir(parents=True, exist_ok=True)
         self._released, self.lost = threading.Event(), False
@@ -111,7 +111,7 @@ class RunLock:
             try:
                 self._rewrite(beat=beat)
                 # In a bucket the write succeeds, whoever holds the lock now.
-                self.lost = isinstance(self.path, BucketPath) and not self._is_newest()
+                self.lost = (isinstance(self.path, BucketPath) or self._mode == "wb") and not self._is_newest()
             except OSError as error:  # Only a missing file means a lost lock. Saving reports other lasting faults.
                 self.lost = isinstance(error, FileNotFoundError)
 
@@ -127,11 +127,12 @@ class RunLock:
         if isinstance(self.path, BucketPath):
             return self.path.write_bytes(self._content(status))
         try:
-            _write(self.path, "r+b", self._content(status))
+            _write(self.path, self._mode, self._content(status))
         except OSError as error:
             if error.errno not in _NOT_IN_PLACE:
                 raise
-            _write(self.path, "wb", self._content(status))
+            self._mode = "wb"
+            _write(self.path, self._mode, self._content(status))
 
     def _content(self, status: dict[str, Any]) -> bytes:
         return json.dumps(self._record | status).encode().ljust(_RECORD_BYTES)
