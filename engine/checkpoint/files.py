@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import shutil
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from ...parallel_state.errors import Failure, Refusal
-from ..storage.bucket_path import BucketPath
+from ..storage.bucket_path import MOST_COPIED_BYTES, BucketPath
 from ..storage.locations import Location, is_present
 
 MAX_INDEX_BYTES = 2**30  # This limits both Ithaca's index of the chunks and torch's.
@@ -114,12 +113,14 @@ def write_json(path: Location, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
-def copy_file(source: Location, target: Location) -> None:
+def copy_file(source: Location, target: Location, tick: Callable[[], None] = lambda: None) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(source, BucketPath) and isinstance(target, BucketPath):
+    if isinstance(source, BucketPath) and isinstance(target, BucketPath) and source.stat().st_size <= MOST_COPIED_BYTES:
         return source.copy_to(target)
     with source.open("rb") as old, writing(target) as new:
-        shutil.copyfileobj(old, new, 2**23)
+        while block := old.read(2**24):
+            new.write(block)
+            tick()
 
 
 def flush(path: Location) -> None:

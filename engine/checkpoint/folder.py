@@ -108,7 +108,7 @@ class CheckpointFolder:
 
         def copy(names: list[str]) -> None:
             for name in names:
-                copy_file(path / name, target / name)
+                copy_file(path / name, target / name, team.tick)
                 team.tick()
 
         def deal() -> list[list[str]]:

@@ -16,7 +16,8 @@ from ...parallel_state.paths import without_password
 from .s3 import request
 from .streams import Download, Upload, body, get_range
 
-_MOST_DELETED = 1000  # S3 takes no more in one request.
+MOST_COPIED_BYTES = 5 * 10**9  # S3 takes no more in one request, of this and the next.
+_MOST_DELETED = 1000
 
 
 class Status(NamedTuple):
@@ -147,8 +148,8 @@ class BucketPath:
             raise
 
     def copy_to(self, target: "BucketPath") -> None:
-        """The server copies it, so no byte passes through this machine."""
-        request(self, lambda client: client.copy(self._where, target.bucket, target.key))
+        """The server copies it, so no byte passes through this machine. It may have up to `MOST_COPIED_BYTES`."""
+        request(self, lambda client: client.copy_object(**target._where, CopySource=self._where))
 
     def unlink(self, missing_ok: bool = True) -> None:
         request(self, lambda client: client.delete_object(**self._where))

@@ -82,6 +82,7 @@ class RunState:
         self.guard, self.monitor = start.guard(), start.monitor()
         if job.rank == 0:
             write_config(config, replace=False)
+            write_link(config)
             self._display.summary(
                 summary(config, self._runtime, self.timetable)
                 | {"weights": start.source.describe(), "run": config.run.dir}
@@ -269,7 +270,6 @@ class RunState:
             pin_for_earlier_adapters(Path(config.run.dir))
         self.store.make_room(self.monitor.sound_step)
         write_config(config, replace=True)
-        write_link(config)
         if start.resumed and (note := restore_metrics(start.resumed, Path(config.run.dir))):
             self.note(note)
         self._watcher = self._stack.enter_context(Watcher(config, self.done_steps, self.timetable))
