@@ -13,7 +13,7 @@ import tracemalloc
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -147,16 +147,16 @@ def simulate(saving: SimulatedJob, resuming: SimulatedJob, folder: Path) -> dict
             file.truncate(shard.size)
     _, save_s, save_mb = cost(lambda: describe_as_rank_0(saving, index, folder))
     sample = np.linspace(0, resuming.ranks - 1, SAMPLED_RANKS).astype(int).tolist()
-    resumes = [cost(lambda rank=rank: resume(resuming, rank, folder)) for rank in sample]
+    reads, resume_s, resume_mb = zip(*(cost(partial(resume, resuming, rank, folder)) for rank in sample), strict=True)
+    requests, ratios = zip(*reads, strict=True)
     return {
         "Size; the largest shard": f"{sum(index.shard_bytes.values()) / 1e12:.1f} TB; "
         f"{max(index.shard_bytes.values()) / 1e9:.2f} GB",
         "Boxes held; chunks stored": f"{boxes:,}; {len(index):,}",
         "Dividing, once a job": f"{divide_s:.1f} s, {divide_mb:.0f} MB",
         "Each save": f"{save_s:.2f} s, {save_mb:.0f} MB",
-        "Verifying and resuming": f"{max(each[1] for each in resumes):.2f} s, {max(each[2] for each in resumes):.0f} MB",
-        "Its requests; bytes loaded over bytes held": f"{max(each[0][0] for each in resumes):,}; "
-        f"{max(each[0][1] for each in resumes):.1f}",
+        "Verifying and resuming": f"{max(resume_s):.2f} s, {max(resume_mb):.0f} MB",
+        "Its requests; bytes loaded over bytes held": f"{max(requests):,}; {max(ratios):.1f}",
     }
 
 

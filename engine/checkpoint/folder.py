@@ -178,7 +178,8 @@ class CheckpointFolder:
 
     def _unmark(self, path: Location) -> None:
         flush(self.path)
-        _marker_of(path).unlink(missing_ok=True)
+        if path not in entries_of(self.path):  # Some servers go on listing an empty folder for a while.
+            _marker_of(path).unlink(missing_ok=True)
 
     def _clear_scratch(self, scratch: Location) -> None:
         if (name := re.match(r"step-[0-9]+", scratch.name.removeprefix(_SCRATCH))) and has_whole_manifest(scratch):
