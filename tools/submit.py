@@ -30,6 +30,7 @@ from ..engine.evaluation.weights import for_its_weights
 from ..engine.export.average import last_checkpoints
 from ..engine.job.report import say, show
 from ..engine.plan.estimate import changed
+from ..engine.storage.locations import checked_location, exists, locate
 from ..engine.training.recipe_folder import stage_under_way, write_recipe
 from ..engine.weights.commits import with_commits
 from ..engine.weights.inheritance import inherit
@@ -72,10 +73,10 @@ def submit(
     asked = parse(verb, arguments, False)  # A typing error should show now, not after the run that the job waits for.
     if asked.get("nproc") is not None:
         raise Refusal(f"--run {verb}: Slurm starts the ranks, so --nproc cannot. Set slurm.ranks_per_node instead.")
-    if verb == "export" and has_saved(config.run.dir):
+    if verb == "export" and has_saved(config.saves_in):
         with _unless_mended(after):
             inputs.check_export(config, asked["format"].lower(), asked["tokenizer"], fetch_weights=not dry_run)
-            last_checkpoints(Path(config.run.dir), asked["average"])
+            last_checkpoints(locate(config.saves_in), asked["average"])
     elif verb == "export" and not after:
         say(f"warning: {config.run.dir} has no checkpoint yet. To wait for its job, give --after JOB.")
     if verb == "export" and after and asked["average"] > config.checkpoint.keep:
@@ -201,7 +202,7 @@ def _unless_mended(after: str | None) -> Iterator[None]:
 
 def _needed_checkpoints(config: Config, verb: str) -> list[str]:
     """An export reads the run's newest checkpoint, which needs no pin."""
-    if verb not in LOAD_A_MODEL or (verb == "train" and has_saved(config.run.dir)):
+    if verb not in LOAD_A_MODEL or (verb == "train" and has_saved(config.saves_in)):
         return []
     weights = config.eval.weights if verb == "eval" else None
     return [path for path in (config.model.init, weights) if path]
@@ -210,7 +211,7 @@ def _needed_checkpoints(config: Config, verb: str) -> list[str]:
 def _pin_and_submit(script_file: Path, script: str, checkpoints: list[str], holder: str | Path) -> str:
     """Returns the job's id. If sbatch refuses, the new pins are removed, and those of earlier submissions stay."""
     _write(script_file, script)
-    new = [path for path in checkpoints if (file := pins.lasting_file(path, holder)) and not file.exists()]
+    new = [path for path in checkpoints if (file := pins.lasting_file(path, holder)) and not exists(file)]
     for warning in filter(None, (pins.pin(path, holder) for path in new)):
         say(f"warning: {warning}")
     try:
@@ -235,27 +236,30 @@ def _split(run: str) -> tuple[str, list[str]]:
     if options and verb.lower() in LOAD_A_MODEL:
         raise Refusal(f"--run {run!r}: {verb} takes no options here. Give key=value after CONFIG.")
     for option in options:
-        local_path(option.removeprefix("--output="), f"--run {verb}")
+        (checked_location if verb.lower() == "export" else local_path)(
+            option.removeprefix("--output="), f"--run {verb}"
+        )
     return verb.lower(), options
 
 
 def _arguments(config: Config, verb: str, options: list[str], frozen_file: str, parse: Parse) -> list[str]:
     run_dir = os.path.abspath(config.run.dir)
+    saved = str(config.checkpoint_dir.resolve()) if config.checkpoint.dir else run_dir
     if verb == "plan":
         hardware = preflight.find_hardware(config.slurm, config.train.device) or preflight.ASSUMED_GPU
         options = [option for option in options if option != "--rehearse"]
         return [frozen_file, f"--ranks={config.slurm.ranks}", f"--hardware={hardware}", "--rehearse", *options]
-    if verb == "export" and not parse(verb, [run_dir, *options], True).get("out_dir"):
-        return [run_dir, os.path.join(run_dir, "export"), *options]
-    return [frozen_file if verb in ON_ALL_RANKS else run_dir, *options]
+    if verb == "export" and not parse(verb, [saved, *options], True).get("out_dir"):
+        return [saved, os.path.join(run_dir, "export"), *options]
+    return [frozen_file if verb in ON_ALL_RANKS else saved, *options]
 
 
 def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
     """Returns what the job reads and writes."""
     written = config.eval.dir if verb == "eval" else asked.get("output")
     if verb == "export":
-        written = os.path.dirname(os.path.abspath(asked["out_dir"]))
-    return [*preflight.paths_of(config), *([str(written)] if written else [])]
+        written = locate(asked["out_dir"]).resolve().parent
+    return [*preflight.paths_of(config), *map(str, filter(None, (written, config.checkpoint.dir)))]
 
 
 def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:

@@ -6,7 +6,7 @@ digest come from one rank only. So rank 0 hears a few entries from each rank, an
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,9 +36,9 @@ class Share:
     index: Index | None  # Only rank 0 has it.
 
 
-def divide(holdings: Callable[[], Holdings], team: Team) -> Share:
+def divide(holdings: Holdings, team: Team) -> Share:
     """All ranks call it together."""
-    offer, own_sets = team.each(lambda: offer_of(holdings()))
+    offer, own_sets = offer_of(holdings)
     offers = team.gather(lambda: offer)
     asked = team.scatter(lambda: digests_to_ask(offers))
     answers = team.gather(lambda: {digest: own_sets[digest] for digest in asked})

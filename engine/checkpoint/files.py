@@ -154,6 +154,4 @@ def rename(source: Location, target: Location) -> bool:
         if error.errno in (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EPERM, errno.EIO):
             return False
         raise
-    for folder in {target.parent, source.parent}:
-        flush(folder)
     return True

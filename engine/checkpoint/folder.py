@@ -104,6 +104,7 @@ class CheckpointFolder:
         target = self.aside / team.lead(lambda: free_name(self.aside / f"{reason}-{path.name}").name)
         team.lead(lambda: self.aside.mkdir(exist_ok=True))
         if team.lead(lambda: rename(path, target)):
+            team.lead(lambda: (flush(self.aside), flush(self.path)))
             return target
 
         def copy(names: list[str]) -> None:

@@ -18,7 +18,8 @@ from .division import Holdings, Part
 class HostCopy:
     """Every save reuses one block, laid out as the shard. Torch's pinned tensors would round up to a power of two."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, holdings: Holdings, parts: Sequence[Part]) -> None:
+        self._holdings = holdings
         self._parts, self._counts = parts, [math.prod(shape_of(part.box)) for part in parts]
         self._memory: torch.Tensor | None = None
         self._pinned = False
@@ -33,6 +34,8 @@ class HostCopy:
 
     def take(self, pieces: dict[str, Piece]) -> np.ndarray:
         """Returns the shard's bytes."""
+        if holdings_of(pieces) != self._holdings:
+            raise ValueError("a save has other tensors or boxes than those that the ranks divided between them")
         sources = [pieces[key].data.detach()[tuple(map(within, box, pieces[key].ranges))] for key, box in self._parts]
         devices, memory = {piece.data.device for piece in pieces.values() if piece.data.is_cuda}, self._allocated()
         if self._touching:

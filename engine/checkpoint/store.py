@@ -114,8 +114,8 @@ class CheckpointStore:
     def divide(self, pieces: dict[str, Piece]) -> None:
         """Settles which rank writes what. Every save must bring these same boxes; the first does this if need be."""
         if self._settings.every and not self._copy:
-            share = divide(lambda: holdings_of(pieces), self._team)
-            self._copy, self._index = HostCopy(share.parts), share.index
+            share = divide(holdings := self._team.each(lambda: holdings_of(pieces)), self._team)
+            self._copy, self._index = HostCopy(holdings, share.parts), share.index
 
     def look_ahead(self, step: int) -> None:
         """If the first save is likely to follow `step`, this gets its memory meanwhile. A rank may call it alone."""

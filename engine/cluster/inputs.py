@@ -12,7 +12,7 @@ import torch
 from ...models.hub import WEIGHT_FILES, locate
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint, glance_at
-from ..checkpoint.files import CorruptCheckpoint
+from ..checkpoint.files import CorruptCheckpoint, explained
 from ..checkpoint.folder import CheckpointFolder, has_saved
 from ..checkpoint.team import Team
 from ..config.difference import check_same_file
@@ -25,6 +25,7 @@ from ..export.tokenizer import write_tokenizer
 from ..export.weights import ExportedWeights
 from ..job.report import say
 from ..plan.estimate import changed
+from ..storage import locations
 from ..training.resume import Start
 from ..training.run_folder import nothing_to_do
 from ..watch.divergence import check_not_diverging
@@ -39,7 +40,7 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> Checkpoint |
 
     For training, it returns the checkpoint that the run will end with.
     """
-    source, planned, has_weights = None, None, has_saved(config.run.dir) and verb != "verify"
+    source, planned, has_weights = None, None, has_saved(config.saves_in) and verb != "verify"
     if verb != "eval":
         try:
             source = _find_source(config, resumes=verb == "train")
@@ -52,8 +53,9 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> Checkpoint |
         open_tasks(config, Team(), say)
         if weights := config.eval.weights:
             has_weights = weights != "init"
-            if has_weights and not os.path.exists(os.path.expanduser(weights)):
-                raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
+            with explained(f"eval.weights={weights} cannot be read", "Check its permissions", Refusal):
+                if has_weights and not locations.locate(weights).exists():
+                    raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
     if config.lora.rank or not has_weights:  # A checkpoint of adapters lacks the base weights.
         model = config.model
         if config.lora.rank:
@@ -76,10 +78,10 @@ def foresee(config: Config, earlier: Checkpoint | None, ranks: int, note: Callab
 
 def check_export(config: Config, format: str, tokenizer: str | None, fetch_weights: bool) -> None:
     """Checks an export. A checkpoint of format 1 needs its tokenizer fetched, and one of adapters their base."""
-    checkpoint = glance_at(config.run.dir)
+    checkpoint = glance_at(config.saves_in)
     check_same_file(config, checkpoint.config)
     check_format(format, checkpoint.path)
-    check_not_diverging(checkpoint.state, checkpoint.path, config.run.dir)
+    check_not_diverging(checkpoint.state, checkpoint.path, config.saves_in)
     with tempfile.TemporaryDirectory() as folder:
         write_tokenizer(checkpoint, Path(folder), say, tokenizer)
         if holds_adapters(checkpoint):
@@ -101,7 +103,7 @@ def _open_data(source: ResumeSource, ranks: int, note: Callable[[str], None]) ->
 
 def _find_source(config: Config, resumes: bool) -> ResumeSource | None:
     """Returns what the job will resume or start from, checked against the config, or None if it is unreadable here."""
-    folder, glance = CheckpointFolder(Path(config.run.dir, "checkpoints")), partial(glance_at, check_sizes=True)
+    folder, glance = CheckpointFolder(config.checkpoint_dir), partial(glance_at, check_sizes=True)
     try:
         own = folder.to_resume(config.checkpoint.rollback_to) if resumes else None
         return ResumeSource.find(config, own and glance(own), glance)

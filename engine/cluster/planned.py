@@ -1,12 +1,10 @@
 """The checkpoint that a stage will end with, so that the next is checked before either has trained."""
 
-from pathlib import Path
-
 from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint
 from ..config.schema import Config
-from ..config.stored import final_checkpoint
 from ..data import Samples
+from ..storage.locations import locate
 from ..training.resume import SavedState
 from ..weights.model_record import ModelRecord
 
@@ -15,7 +13,7 @@ class PlannedCheckpoint(Checkpoint):
     """It has the config, the model's record and the position in the data, and no values."""
 
     def __init__(self, config: Config, samples: Samples, consumed: int, record: ModelRecord) -> None:
-        self.path, self.step = Path(final_checkpoint(config.run.dir, config.train.steps)), config.train.steps
+        self.path, self.step = locate(config.final_checkpoint), config.train.steps
         self.config, self._record = config.model_dump(mode="json"), record
         self.shapes = {f"weights/{name}": shape for name, shape in config.trained_shapes().items()}
         self.state = SavedState(

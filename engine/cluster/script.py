@@ -6,6 +6,7 @@ import shlex
 import sys
 from dataclasses import dataclass
 from importlib import resources
+from itertools import filterfalse
 from pathlib import Path
 
 from huggingface_hub import constants as hub
@@ -13,7 +14,9 @@ from huggingface_hub import constants as hub
 from ...parallel_state.errors import Refusal
 from ..config.environment import Environment
 from ..config.slurm import DIRECTIVE, SlurmConfig
+from ..storage.locations import in_bucket
 
+_UNPIN = "import sys, ithaca.engine.storage.locations as s; [s.locate(it).unlink(True) for it in sys.argv[1:]]"
 ON_ALL_RANKS = ("train", "verify", "eval", "doctor")
 _SITE = "# The site's modules and environment."
 _KEEPER = "# `keep` runs"
@@ -121,13 +124,14 @@ def _command(slurm: SlurmConfig, request: Request) -> str:
     arguments = " ".join(map(_quoted, [*(f"--plugin={name}" for name in request.plugins), *request.arguments]))
     ranks = f'"${{launch[@]}}" {"ithaca" if slurm.container else own} {request.verb} {arguments}'
     if request.pins:
-        return f"pins=({' '.join(map(_quoted, request.pins))})\ntrap 'rm -f \"${{pins[@]}}\"' EXIT\n{ranks}"
+        remover = [sys.executable, "-P", "-c", _UNPIN] if any(map(in_bucket, request.pins)) else ["rm", "-f"]
+        return f"unpin=({' '.join(map(_quoted, remover + request.pins))})\ntrap '\"${{unpin[@]}}\"' EXIT\n{ranks}"
     return f"exec {own} keep {arguments} -- \\\n  {ranks}" if request.verb == "train" else f"exec {ranks}"
 
 
 def _mounts(asked: list[str], request: Request) -> list[str]:
     """Returns the folders that the job names, at the same paths inside the container, and then the user's mounts."""
-    paths = [*request.paths, *(name for name in request.plugins if name.endswith(".py"))]
+    paths = [*filterfalse(in_bucket, request.paths), *(name for name in request.plugins if name.endswith(".py"))]
     folders = {Path.cwd(), request.run_dir}
     for path in paths + [hub.HF_HUB_CACHE] * os.path.exists(hub.HF_HUB_CACHE):
         whole = Path(os.path.abspath(os.path.expanduser(path)))

@@ -12,7 +12,7 @@ from ..config.difference import changed_keys, changed_line, check_same_file
 from ..config.recipe import Recipe
 from ..config.schema import Config
 from ..config.stages import naming
-from ..config.stored import newest_first, step_of, stored_config, value_at
+from ..config.stored import CHECKPOINTS, newest_first, step_of, stored_config, value_at
 from ..job.job import Job
 from ..job.nccl import ranks_per_gpu
 from ..job.report import show
@@ -20,6 +20,7 @@ from ..job.status import is_kept
 from ..plan.estimate import Cluster, plan_for
 from ..plan.report import verdict
 from ..runtime.setup import cluster_of
+from ..storage.locations import exists, locate
 from ..training.hooks import Hooks
 from ..training.loop import steps
 from ..training.recipe_folder import is_finished, newest_saved, write_recipe
@@ -70,7 +71,7 @@ def _check_recipe(recipe: Recipe, first: str, cluster: Cluster) -> None:
 
 def _check_starts_at_an_end(config: Config) -> None:
     """The stage before may have gone on from an older checkpoint than expected, and so have ended at another step."""
-    start = Path(config.model.init)
+    start = locate(config.model.init)
     if (last := value_at(stored_config(start), "train.steps")) not in (None, step_of(start)):
         raise Refusal(f"the stage before has ended at step {last}, and not with {start}. Run the same command again.")
 
@@ -82,6 +83,8 @@ def check_finished_stages(recipe: Recipe, first: str, note: Callable[[str], None
             f"run.dir={recipe.dir} holds a run without stages. Choose another run.dir; to go on from that run, give "
             f"model.init={recipe.dir} too."
         )
+    if recipe.checkpoint_dir and has_saved(recipe.checkpoint_dir):
+        raise Refusal(f"checkpoint.dir={recipe.checkpoint_dir} holds a run without stages. Choose another.")
     for line in recipe.notes:
         note(line)
     names, configs = list(recipe.stages), list(recipe.stages.values())
@@ -90,7 +93,7 @@ def check_finished_stages(recipe: Recipe, first: str, note: Callable[[str], None
         raise Refusal(f"stage {first} starts from {names[start - 1]}, which is not finished. Leave out run.stage.")
     for index, (name, config) in enumerate(recipe.stages.items()):
         is_past = index < max(newest, start)
-        if stored := next(filter(None, map(stored_config, newest_first(Path(config.run.dir)))), None):
+        if stored := next(filter(None, map(stored_config, newest_first(config.checkpoint_dir))), None):
             with naming(name):
                 _check_unchanged(name, config, stored, is_past, follows=index > 0)
         elif is_past:
@@ -101,7 +104,7 @@ def _check_unchanged(name: str, config: Config, stored: dict[str, Any], is_past:
     check_same_file(config, stored)
     init = str(value_at(stored, "model.init"))
     # The recipe's folder may have moved, so only the stage and the step count.
-    if follows and Path(init).parts[-3:] != Path(config.model.init).parts[-3:]:
+    if follows and _stage_and_step(init) != _stage_and_step(config.model.init):
         raise Refusal(
             f"it began with {init}, and would now begin with {config.model.init}. Set the stages before it back, or "
             "give it and those after it new names, so that they start again."
@@ -109,10 +112,10 @@ def _check_unchanged(name: str, config: Config, stored: dict[str, Any], is_past:
     if not is_past:
         return
     # The stage's own weights would hide an edit of `model`, so it inherits from its first ones while they are there.
-    is_gone = config.model.init_is_a_path and not os.path.exists(config.model.init)
+    is_gone = config.model.init_is_a_path and not exists(config.model.init)
     config = inherit(config, weights=None if is_gone else "init").config
     passed_over = ("data.valid", *["model.init"] * follows)
-    if (saved := step_of(newest_first(Path(config.run.dir))[0]) or 0) == config.train.steps:
+    if (saved := step_of(newest_first(config.checkpoint_dir)[0]) or 0) == config.train.steps:
         passed_over += ("train.steps", "train.tokens")  # A stage may be ended early, where it has saved.
     elif saved > config.train.steps:
         raise Refusal(
@@ -127,3 +130,8 @@ def _check_unchanged(name: str, config: Config, stored: dict[str, Any], is_past:
             f"write the key there, or give stages.NAME.{keys[0]}=...; to train {name} again, give it and the stages "
             "after it new names."
         )
+
+
+def _stage_and_step(checkpoint: str) -> tuple[str, str]:
+    folder = (path := locate(checkpoint)).parent
+    return (folder.parent if folder.name == CHECKPOINTS else folder).name, path.name

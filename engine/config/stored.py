@@ -138,7 +138,3 @@ def _read(path: Location) -> bytes:
         if stat.S_ISREG((status := path.stat()).st_mode):
             return read_range(path, 0, min(status.st_size, MAX_MANIFEST_BYTES))
     return b""
-
-
-def final_checkpoint(run_dir: str, steps: int) -> str:
-    return os.path.join(run_dir, "checkpoints", f"step-{steps:06d}")

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
@@ -38,6 +39,13 @@ def location_parser(name: str) -> Callable[[str], Location]:
 
 def lies_in(path: str | Location, folder: str | Location) -> bool:
     return f"{locate(path).resolve()}/".startswith(f"{locate(folder).resolve()}".removesuffix("/") + "/")
+
+
+def exists(path: str | Location) -> bool:
+    """What is out of reach counts as gone, as for `os.path.exists`."""
+    with suppress(OSError, ValueError):
+        return locate(path).exists()
+    return False
 
 
 def is_present(path: Location) -> bool:

@@ -13,7 +13,7 @@ from ..config.environment import store_environment
 from ..config.load import dump_config, load_config
 from ..config.schema import Config
 from ..config.stored import CONFIG, stage_folders, value_at
-from ..storage.locations import lies_in, locate
+from ..storage.locations import exists, lies_in
 from ..watch.metrics_file import NAME as METRICS
 from .checkpoint_dir import check_place
 
@@ -89,7 +89,7 @@ def _check_same_weights(config: Config, stored: dict[str, Any]) -> None:
     old_dir = value_at(stored, "checkpoint.dir") or value_at(stored, "run.dir") or config.saves_in
     if key == "init" and os.path.relpath(before, old_dir) == os.path.relpath(after, config.saves_in):
         return  # The run was copied together with the one before it, as the stages of a recipe are.
-    if _exists(before) and _exists(after):
+    if exists(before) and exists(after):
         differs = not (lies_in(before, after) or lies_in(after, before))
     elif key == "hf":  # A hub id and a folder may be the same model, and a folder may have moved.
         differs = before != after and not (os.path.exists(before) or os.path.exists(after) or os.path.isabs(before))
@@ -100,9 +100,3 @@ def _check_same_weights(config: Config, stored: dict[str, Any]) -> None:
             f"{config.run.dir} holds a run that began with model.{key}={before}, so "
             f"model.{key}={after} would have no effect. Set it back to resume, or choose another run.dir."
         )
-
-
-def _exists(path: str) -> bool:
-    with suppress(OSError, ValueError):
-        return locate(path).exists()
-    return False

@@ -118,8 +118,11 @@ def test_one_that_would_spoil_the_mean_is_refused_by_name(run, tmp_path, one_ran
     with store_for(run, keep=9) as store:
         store.save(4, blank(cut(tensors_at(4))), {"dtype": "fp32"})
         store.save(5, cut(tensors_at(5)), {"dtype": "fp32"})
-        store.save(6, cut(tensors_at(6) | {f"weights/{NORM}": torch.ones(3)}), {"dtype": "fp32"})
-        store.save(7, cut(tensors_at(7)), {"dtype": "fp32"})
+        with pytest.raises(ValueError, match="other tensors or boxes"):
+            store.save(6, other := cut(tensors_at(6) | {f"weights/{NORM}": torch.ones(3)}), {"dtype": "fp32"})
+    for step, pieces in (6, other), (7, cut(tensors_at(7))):
+        with store_for(run, keep=9) as store:
+            store.save(step, pieces, {"dtype": "fp32"})
     with pytest.raises(Refusal, match="step-000004 holds nan"):
         averaged(at(run, 5), tmp_path / "out", 3)
     with pytest.raises(Refusal, match="step-000006 holds another model"):
