@@ -105,7 +105,8 @@ def cost(work: Callable[[], T]) -> tuple[T, float, float]:
 def divide_as_rank_0(job: SimulatedJob, messages: list[bytes], key_sets: bytes) -> Index:
     offer_of(job.holdings(0))
     offers = [*map(decode, messages)]
-    [*map(encode, digests_to_ask(offers))]
+    for digests in digests_to_ask(offers):
+        encode(digests)
     index, by_rank = share_out(offers, decode(key_sets))
     own, *_ = map(encode, by_rank)
     parts_of(decode(own), [stack.keys for stack in index.stacks])

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..engine.job.report import say, show, show_error
+from ..engine.storage.locations import location_parser
 from ..parallel_state.errors import Failure, Refusal
 from ..parallel_state.paths import path_parser
 from .prepare import checksum, prepare
@@ -18,6 +19,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 def _argument(metavar: str, help: str, **settings: Any) -> Any:
     return typer.Argument(metavar=metavar, help=help, **settings)
+
+
+def _location(metavar: str, help: str) -> Any:
+    return _argument(metavar, help, parser=location_parser(metavar))
 
 
 def _path(metavar: str, help: str) -> Any:
@@ -159,8 +164,8 @@ def verify(config: Source, overrides: Overrides = None, nproc: Nproc = None, _: 
 
 @app.command()
 def export(
-    source: Annotated[Path, _path("RUN_OR_CHECKPOINT", "A run's folder, or one checkpoint.")],
-    out_dir: Annotated[Path, _path("OUT_DIR", "The folder to write.")],
+    source: Annotated[Any, _location("RUN_OR_CHECKPOINT", "A run's folder, its checkpoint.dir, or one checkpoint.")],
+    out_dir: Annotated[Any, _location("OUT_DIR", "The folder to write, or s3://BUCKET/PATH.")],
     format: Annotated[str, _option("FORMAT", "hf, hf-fused (experts in one tensor), megatron or peft.")] = "hf",
     dtype: Annotated[str | None, _option("D", "The weights' type. Default: the run's; fp32 if adapters merge.")] = None,
     tokenizer: Annotated[str | None, _option("NAME|none", "The run's tokenizer, if its checkpoint lacks it.")] = None,
@@ -187,7 +192,7 @@ def compare(
 
 @app.command()
 def checkpoints(
-    run_dir: Annotated[Path, _path("RUN_DIR", "A run's folder.")],
+    run_dir: Annotated[Any, _location("RUN_DIR", "A run's folder, or its checkpoint.dir.")],
     verify: Annotated[bool, typer.Option("--verify", help="Read every file and check its checksum.")] = False,
     _: Plugins = None,
 ) -> None:

@@ -23,6 +23,7 @@ from ..engine.plan.search import Findings
 from ..engine.plan.search import search as search_layouts
 from ..engine.plan.warnings import setting_warnings
 from ..engine.training.recipe_folder import stage_under_way
+from ..engine.weights.mathematics import check_same_shapes
 from ..parallel_state.errors import Refusal
 
 Section = tuple[dict[str, Any], list[str]]  # It holds a part of the answer, as JSON and as lines.
@@ -64,8 +65,6 @@ def plan(
 
 
 def _plan_stages(recipe: Recipe, planner: "_Planner", options: _Options) -> dict[str, Any]:
-    from ..engine.weights.mathematics import check_same_shapes  # It needs torch, as nothing else of a plan does.
-
     for (earlier, before), (name, config) in pairwise(recipe.stages.items()):
         with naming(name):
             check_same_shapes(config.model, before.model, f"the stage {earlier}", "Set it back.", may_grow=True)

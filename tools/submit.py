@@ -259,7 +259,7 @@ def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
     written = config.eval.dir if verb == "eval" else asked.get("output")
     if verb == "export":
         written = locate(asked["out_dir"]).resolve().parent
-    return [*preflight.paths_of(config), *map(str, filter(None, (written, config.checkpoint.dir)))]
+    return [*preflight.paths_of(config), *([str(written)] if written else [])]
 
 
 def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:

@@ -4,8 +4,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
+from ..config.start_checks import check_checkpoint_dir_is_apart
 from ..config.stored import CHECKPOINTS
-from ..storage.locations import Location, is_present, lies_in, locate
+from ..storage.locations import Location, is_present, locate
 from .files import explained, flush, write_whole
 from .holder import FOLDER
 from .lock import RunLock
@@ -54,8 +55,7 @@ class Claim:
 
 
 def check_checkpoint_dir(checkpoint_dir: Location, run_dir: Location) -> None:
-    if lies_in(run_dir, checkpoint_dir):
-        raise Refusal(f"checkpoint.dir={checkpoint_dir} holds run.dir={run_dir}. Give it a folder of its own.")
+    check_checkpoint_dir_is_apart(checkpoint_dir, run_dir)
     if is_present(checkpoint_dir / CHECKPOINTS):
         raise Refusal(
             f"checkpoint.dir={checkpoint_dir} looks like a whole run. To go on from its checkpoints, give "

@@ -11,7 +11,7 @@ from ..config.environment import Environment
 from ..config.schema import Config
 from ..config.stored import newest_first
 from ..data.megatron_order import check_megatron_order
-from ..data.samples import _check_entries as check_entries
+from ..data.samples import check_entries
 from ..plan.estimate import Plan
 from . import preflight
 from .script import Request, render
@@ -45,12 +45,13 @@ def verdict(plan: Plan, opened_inputs: bool = False) -> dict[str, Any]:
 def _check_start(config: Config, ranks: int) -> None:
     """Makes the checks of a start that follow from the config. What `submit` finds by opening files comes on top."""
     data = config.data
-    start_checks.check_init_lies_outside(config.model, config.run.dir)
+    start_checks.check_init_lies_outside(config)
+    start_checks.check_checkpoint_dir_is_apart(config.checkpoint_dir, config.run.dir)
     if data.train:  # A job is often planned before it has data.
         check_entries(data)
     if data.megatron_order:
         check_megatron_order(data, config.train.seed)
-    if not newest_first(Path(config.run.dir)):  # For a resume, these two depend on its checkpoint.
+    if not newest_first(config.checkpoint_dir):  # For a resume, these two depend on its checkpoint.
         if config.lora.rank:
             start_checks.check_init_is_chosen(config.model, "tune")
         start_checks.check_profile(config.profile, config.train.steps, 0, ranks, note=lambda _: None)
@@ -81,7 +82,7 @@ def _unopened_inputs(config: Config) -> list[str]:
     found = {
         "the data and its tokenizer" if config.data.train else "the data (data.train is not set)": True,
         f"the weights of model.init={model.init}": model.init != "random",
-        "what run.dir holds": True,
+        f"what run.dir{' and checkpoint.dir hold' if config.checkpoint.dir else ' holds'}": True,
         f"slurm.environment_file={slurm.environment_file}, which is not here": _lacks_environment_file(config),
         "the installed packages (one that the config needs is missing here)": not _has_packages(config),
     }

@@ -1,19 +1,25 @@
 """Checks of a run's start that need only its config. They import no torch, so that a plan can make them too."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from ...parallel_state.errors import Refusal
+from ..storage.locations import Location, lies_in
 from .data import DataConfig
-from .schema import ModelConfig, ProfileConfig
+from .schema import Config, ModelConfig, ProfileConfig
 
 
-def check_init_lies_outside(model: ModelConfig, run_dir: str) -> None:
-    if model.init_is_a_path and Path(model.init).resolve().is_relative_to(Path(run_dir).resolve()):
-        raise Refusal(
-            f"model.init={model.init} lies in run.dir={run_dir}. A new stage needs a run.dir of its own; "
-            "to go back within a run, use checkpoint.rollback_to."
-        )
+def check_init_lies_outside(config: Config) -> None:
+    for key, place in ("run.dir", config.run.dir), ("checkpoint.dir", config.checkpoint.dir):
+        if place and config.model.init_is_a_path and lies_in(config.model.init, place):
+            raise Refusal(
+                f"model.init={config.model.init} lies in {key}={place}. A new stage needs a {key} of its own; "
+                "to go back within a run, use checkpoint.rollback_to."
+            )
+
+
+def check_checkpoint_dir_is_apart(checkpoint_dir: str | Location, run_dir: str | Location) -> None:
+    if lies_in(run_dir, checkpoint_dir):
+        raise Refusal(f"checkpoint.dir={checkpoint_dir} holds run.dir={run_dir}. Give it a folder of its own.")
 
 
 def check_init_is_chosen(model: ModelConfig, verb: str) -> None:

@@ -156,7 +156,7 @@ def open_samples(
     With a `team`, all of its ranks call this together, and divide the work.
     """
     data, seed = config.data, config.train.seed
-    _check_entries(data)
+    check_entries(data)
     if data.megatron_order:
         check_megatron_order(data, seed)
     state = earlier_position(data, seed, earlier, new_stage)
@@ -186,7 +186,7 @@ def open_samples(
     return Samples(sources, start, feeds, data.skip_samples, notes)
 
 
-def _check_entries(data: DataConfig) -> None:
+def check_entries(data: DataConfig) -> None:
     if not data.train:
         raise Refusal("data.train lacks a path. Name a Megatron prefix, a text file, a folder or `python-stdlib`.")
     for first, end in data.skip_samples:

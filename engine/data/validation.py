@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from ...parallel_state.errors import Refusal
 from ..config.schema import Config
+from ..config.start_checks import check_validation_has_no_weights
 from .corpus import Corpus, Cut, Sample
 from .division import Division
 from .order import Order
@@ -62,8 +62,7 @@ def open_validation(config: Config, sources: Sources | None = None) -> dict[str,
     With training's `sources`, no file is read or held twice, and one that is in both is pointed out.
     """
     data, sources = config.data, sources or open_sources(config)
-    if weighted := [entry.data_name() for entry in data.valid if entry.weight is not None]:
-        raise Refusal(f"data.valid: {weighted[0]} has a weight, but each source is validated by itself. Remove it.")
+    check_validation_has_no_weights(data)
     corpora = {corpus.source: corpus for corpus in sources.for_validation(data.valid)}
     if data.valid_share:
         taken = set(corpora)

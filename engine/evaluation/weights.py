@@ -15,12 +15,13 @@ from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
 from ..config.difference import check_same_file
 from ..config.schema import Config, LoraConfig
+from ..config.start_checks import check_init_is_chosen
 from ..config.stored import value_at
 from ..plan.estimate import changed
 from ..runtime.sharded_model import ShardedModel
 from ..storage.locations import Location, locate
 from ..watch.divergence import divergence_warnings
-from ..weights.base import check_init_is_chosen, holds_adapters, stored_model
+from ..weights.base import holds_adapters, stored_model
 from ..weights.inheritance import Inherited, inherit
 from ..weights.source import ResumeSource
 

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from ...parallel_state import torch_private
-from ...parallel_state.errors import Refusal
 from ..checkpoint.team import Team
 from ..config.schema import ProfileConfig
 from ..job.job import Job
@@ -29,18 +28,6 @@ COLUMNS = {
     "valid_s": "validation",
     "other_s": "other",
 }
-
-
-def check_profile(
-    settings: ProfileConfig, train_steps: int, done_steps: int, world_size: int, note: Callable[[str], None]
-) -> None:
-    steps, ranks, last = settings.steps, settings.ranks, max(settings.steps, default=0)
-    if last > max(train_steps, done_steps):
-        raise Refusal(f"profile.steps={steps} goes beyond train.steps={train_steps}. Choose earlier steps.")
-    if last > done_steps and any(rank != "all" and rank >= world_size for rank in ranks):
-        raise Refusal(f"profile.ranks={ranks}, but the last rank is {world_size - 1}. Choose lower ones.")
-    if steps and last <= done_steps:
-        note(f"profile.steps={steps} are past, so nothing is profiled")
 
 
 class Profiler:

@@ -12,6 +12,7 @@ from ..checkpoint.team import Team
 from ..config.difference import changed_line, differences
 from ..config.optimizer import OptimizerConfig
 from ..config.schema import Config
+from ..config.start_checks import check_init_is_chosen, check_profile
 from ..config.stored import value_at
 from ..config.timetable import Timetable
 from ..config.train import TrainConfig
@@ -21,11 +22,9 @@ from ..optim.galore import GaLore
 from ..optim.schedules import SCHEDULES
 from ..runtime.trainer import Trainer
 from ..watch.divergence import LossMonitor, check_not_diverging, divergence_warnings
-from ..weights.base import check_init_is_chosen
 from ..weights.model_record import ModelRecord, record_model
 from ..weights.source import ResumeSource
 from .guard import Guard
-from .profiling import check_profile
 from .run_folder import check_start
 
 JUMP = 1.1  # A rate that changes by a larger factor at a resume is shown.

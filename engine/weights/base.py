@@ -50,15 +50,6 @@ def check_init_exists(model: ModelConfig) -> None:
             raise Refusal(f"model.init={path} is a Hugging Face model. {how} model.init=pretrained.")
 
 
-def check_init_is_chosen(model: ModelConfig, verb: str) -> None:
-    """Whoever tunes or evaluates a published model means its weights, and the default is random ones."""
-    if model.hf and "init" not in model.model_fields_set:
-        raise Refusal(
-            f"model.init is not set, so the weights would be random. To {verb} {model.hf}, set model.init=pretrained, "
-            "or name a run. If random weights are meant, set model.init=random."
-        )
-
-
 def base_step(adapters: Checkpoint | None) -> int | None:
     return step if adapters and isinstance(step := adapters.state.get("base_step"), int) else None
 

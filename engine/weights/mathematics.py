@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -12,7 +12,9 @@ from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
 from ..config.difference import changed_line
 from ..config.schema import ModelConfig
-from .model_record import ModelRecord
+
+if TYPE_CHECKING:  # It imports torch, which a recipe's plan does without.
+    from .model_record import ModelRecord
 
 # These keys of every family decide what the stored tensors mean.
 SHAPES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -73,7 +75,7 @@ def _tensors(model: Architecture) -> tuple[Any, ...]:
 
 
 def continued(
-    model: ModelConfig, trained: Architecture, record: ModelRecord, seq_len: int, last_seq_len: int, trains: bool
+    model: ModelConfig, trained: Architecture, record: "ModelRecord", seq_len: int, last_seq_len: int, trains: bool
 ) -> ModelConfig:
     """Gives `model` the mathematics of `trained`, but for what it overrides, and for its context if that is longer."""
     explicit = {key for key in model.override if getattr(model, key, None) != getattr(trained, key, None)}

@@ -13,8 +13,8 @@ from ..checkpoint import Checkpoint, open_checkpoint
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
 from ..config.schema import Config, LoraConfig
+from ..config.start_checks import check_init_lies_outside
 from ..runtime.sharded_model import ShardedModel
-from ..storage.locations import lies_in
 from .base import Base, Opener, check_init_exists, holds_adapters, stored_model
 from .base_identity import identify_base
 from .mathematics import check_same_shapes
@@ -38,14 +38,7 @@ class ResumeSource:
     ) -> "ResumeSource":
         """A run's `own` checkpoint comes before `model.init`. A config that does not fit it is told the `way_out`."""
         init = config.model.init
-        if config.model.init_is_a_path and config.holds(init):
-            key, place = (
-                ("run.dir", config.run.dir) if lies_in(init, config.run.dir) else ("checkpoint.dir", config.saves_in)
-            )
-            raise Refusal(
-                f"model.init={init} lies in {key}={place}. A new stage needs a {key} of its own; "
-                "to go back within a run, use checkpoint.rollback_to."
-            )
+        check_init_lies_outside(config)
         if own:
             _go_on_from(config, own, way_out)
             _check_adapters(config.lora, own, way_out)

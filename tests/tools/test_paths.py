@@ -12,7 +12,15 @@ from ithaca.parallel_state.paths import local_path
 from ithaca.tools.cli import app
 
 KEYS = [
-    *("run.dir=@", "eval.dir=@", "eval.weights=@", "model.init=@", "checkpoint.rollback_to=@", "slurm.hardware=@"),
+    *(
+        "run.dir=@",
+        "eval.dir=@",
+        "eval.weights=@",
+        "model.init=@",
+        "checkpoint.rollback_to=@",
+        "checkpoint.dir=@",
+        "slurm.hardware=@",
+    ),
     *("data.train=@", "data.valid=[a, {path: '@'}]", "data.tokenizer=@", "data.chat.template=@", "slurm.mounts=@"),
     "slurm.environment_file=@",
 ]
@@ -78,3 +86,17 @@ def test_the_advice_leads_to_a_run_that_an_address_once_made():
         load_config("./s3:/b/r/config.yaml")
     advised = re.search(r"write (\S+)$", str(refusal.value))[1]
     assert os.path.samefile(load_config("./s3:/b/r/config.yaml", [f"run.dir={advised}"]).run.dir, "s3:/b/r")
+
+
+@pytest.mark.parametrize("key", ["run.dir", "eval.dir", "data.tokenizer", "data.chat.template"])
+def test_a_key_that_cannot_use_a_bucket_refuses_one(key):
+    with pytest.raises(Refusal, match=f"{key} takes a local path, and s3://b/x is an address"):
+        load_config("tiny", [f"{key}=s3://b/x"])
+
+
+@pytest.mark.parametrize("key", ["checkpoint.dir", "model.init", "data.train", "run.dir", "model.hf"])
+@pytest.mark.parametrize("address", ["s3://id:hid/den@b/x", "s3://b/x?signature=hidden"])
+def test_credentials_in_an_address_are_never_shown(key, address):
+    with pytest.raises(Refusal) as refusal:
+        load_config("tiny", [f"{key}={address}"])
+    assert "hid" not in str(refusal.value)

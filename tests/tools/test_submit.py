@@ -15,6 +15,7 @@ from ithaca.engine.cluster.preflight import _with_time_to_save, find_hardware
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.slurm import SlurmConfig
 from ithaca.engine.data import write_indexed
+from ithaca.engine.storage.locations import locate
 from ithaca.tools import cli
 from tests.engine.runs import rank_train
 from tests.oracle import transformers_model
@@ -434,3 +435,17 @@ def test_pyxis_asks_for_mellanox_adapters_only_where_enroot_can_mount_them(submi
     Path("node/sys/bus/pci/drivers/mlx5_core/0000:18:00.0/infiniband_verbs").mkdir(parents=True)
     assert asked_for() == "all\n"
     assert asked_for("slurm.environment.MELLANOX_VISIBLE_DEVICES=0,3") == "0,3\n"
+
+
+def test_a_job_on_a_bucket_is_checked_there_and_its_script_releases_its_pin(submit, s3, bucket):
+    s3.upload(Path(__file__).parents[1] / "engine/format_1/run/checkpoints", f"{bucket}/old")
+    assert "no such bucket" in submit("model.init=s3://no-such-bucket/a", exit_code=2).err
+    assert "model.hidden_size" in submit(f"checkpoint.dir={bucket}/old", exit_code=2).err
+    own = [f"checkpoint.dir={bucket}/new", "slurm.container=image.sqsh", "--dry-run"]
+    assert f" export {bucket}/new {bucket}/out" in submit(*own, "--run", f"export {bucket}/out").out
+    script = submit("--run", "eval", "--dry-run", config=(checkpoint := f"{bucket}/old/step-000004")).out
+    lines = [line for line in script.splitlines() if "unpin" in line]
+    locate(re.search(r"s3://[^ )']*", lines[0])[0]).write_bytes(b"a job")
+    assert pins_of(locate(checkpoint))
+    subprocess.run(["bash", "-c", "\n".join(lines)], check=True)
+    assert not pins_of(locate(checkpoint))
