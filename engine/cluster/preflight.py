@@ -66,7 +66,7 @@ def check_packages(config: Config, trains: bool) -> None:
 
 
 def paths_of(config: Config) -> list[str]:
-    """Returns what the job reads, and its `checkpoint.dir`. A name that is no path here is the hub's, or a word such as `bytes`."""
+    """Returns what the job uses. A name that is no path here is the hub's, or a word such as `bytes`."""
     model, data = config.model, config.data
     names = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template
     read = [name for name in names if name and os.path.exists(os.path.expanduser(name))]
