@@ -11,6 +11,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ..parallel_state.errors import Refusal
+from ..parallel_state.paths import without_password
 from ..parallel_state.textfiles import replace_file
 
 HUB_TIMEOUT_S = 10
@@ -83,7 +84,7 @@ def locate(source: str, patterns: Sequence[str], key: str) -> Path:
     path = os.path.expanduser(source)
     if os.path.exists(path):
         return Path(path) if os.path.isdir(path) else Path(path).parent
-    missing = f"{key}: there is no file or folder {source!r} (the working directory is {os.getcwd()})"
+    missing = f"{key}: there is no file or folder {without_password(source)!r} (the working directory is {os.getcwd()})"
     if not (hub_id := HubId.parse(source)):
         raise Refusal(f"{missing}; give a folder, or a hub id such as HuggingFaceTB/SmolLM2-135M")
     try:

@@ -32,7 +32,8 @@ def explained(what: str, way_out: str, kind: type[Failure] = Failure) -> Iterato
         yield
     except OSError as error:
         where = f" ({error.filename})" if error.filename and str(error.filename) not in what.split() else ""
-        kind = Refusal if error.errno == errno.ENXIO else kind  # No retry brings a bucket that does not exist.
+        # A restart may outlast a server's outage, but brings no bucket that does not exist.
+        kind = {errno.ETIMEDOUT: Failure, errno.ENXIO: Refusal}.get(error.errno or 0, kind)
         raise kind(f"{what}: {error.strerror or error}{where}. {way_out}") from error
 
 

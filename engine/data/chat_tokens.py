@@ -13,7 +13,7 @@ from ...models.hub import locate
 from ...parallel_state.errors import Refusal
 from .chat_answers import Span, Tag
 from .chat_formats import BadRecord
-from .tokenizer import ALL_FILES, ByteTokenizer, Tokenizer, byte_tokenizer
+from .tokenizer import ALL_FILES, ByteTokenizer, Tokenizer, byte_tokenizer, local_name
 
 # Inside a special token's text, this keeps it from being found. The normalizer, which comes after that, removes it.
 _BREAK = str(Tag(0, "break"))
@@ -28,7 +28,7 @@ def load_tokenizer(source: str, key: str) -> Any:
 
     if source == "bytes":
         return PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token=ByteTokenizer.eos_token)
-    folder = locate(source, ALL_FILES, key)
+    folder = locate(local_name(source), ALL_FILES, key)
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # The library raises nothing more specific.

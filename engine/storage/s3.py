@@ -52,8 +52,10 @@ def request(address: object, send: Callable[[Any], T]) -> T:
         except (botocore.BotoCoreError, ValueError) as error:  # Its text may quote a file of credentials.
             cause = f"boto3 raised {type(error).__name__}; check the AWS_ variables and the files in ~/.aws"
             raise OSError(errno.EIO, cause, str(address)) from None
-        if (passed_s := time.monotonic() - began) > (PATIENCE_S if _has_answered.is_set() else FIRST_PATIENCE_S):
-            raise OSError(errno.EIO, f"after {attempt + 1} tries in {passed_s:.0f} s, {cause}", str(address))
+        has_answered = _has_answered.is_set()
+        passed_s = time.monotonic() - (began if has_answered else min(began, _first_failure(os.getpid())))
+        if passed_s > (PATIENCE_S if has_answered else FIRST_PATIENCE_S):
+            raise OSError(errno.ETIMEDOUT, f"after {passed_s:.0f} s of tries, {cause}", str(address))
         # The waits are random, or all ranks would come back at once. A run's seed must not decide them.
         time.sleep(random.SystemRandom().uniform(0, min(_FIRST_WAIT_S * 2 ** min(attempt, 20), _LONGEST_WAIT_S)))
     raise AssertionError
@@ -67,6 +69,12 @@ def _final_error(address: object, status: int, code: str) -> OSError:
         return OSError(number, os.strerror(number), str(address))
     advice = "; check the credentials and the bucket's policy" * (number == errno.EACCES)
     return OSError(number, f"the server answered {code}{advice}", str(address))
+
+
+@cache
+def _first_failure(pid: int) -> float:
+    """A start looks at a bucket several times before it needs it, and should wait for a wrong server only once."""
+    return time.monotonic()
 
 
 def _botocore(address: object) -> Any:

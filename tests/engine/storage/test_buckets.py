@@ -91,7 +91,7 @@ def test_no_fault_passes_for_absence(s3, bucket, monkeypatch):
     assert not (locate(bucket) / "a").exists()
     with pytest.raises(OSError, match="there is no such bucket"):
         locate("s3://no-such-bucket/a").exists()
-    for fault, message in ("denied", "AccessDenied; check the credentials"), ("throttled", "tries in .* SlowDown"):
+    for fault, message in ("denied", "AccessDenied; check the credentials"), ("throttled", "of tries, .* SlowDown"):
         s3.misbehave(1, [fault])
         with pytest.raises(OSError, match=message) as error:
             (locate(bucket) / "a").is_dir()
