@@ -440,7 +440,7 @@ def test_pyxis_asks_for_mellanox_adapters_only_where_enroot_can_mount_them(submi
 def test_a_job_on_a_bucket_is_checked_there_and_its_script_releases_its_pin(submit, s3, bucket):
     s3.upload(Path(__file__).parents[1] / "engine/format_1/run/checkpoints", f"{bucket}/old")
     assert "no such bucket" in submit("model.init=s3://no-such-bucket/a", exit_code=2).err
-    assert "model.hidden_size" in submit(f"checkpoint.dir={bucket}/old", exit_code=2).err
+    assert f"{bucket}/old/step-000004 was trained with" in submit(f"checkpoint.dir={bucket}/old", exit_code=2).err
     own = [f"checkpoint.dir={bucket}/new", "slurm.container=image.sqsh", "--dry-run"]
     assert f" export {bucket}/new {bucket}/out" in submit(*own, "--run", f"export {bucket}/out").out
     script = submit("--run", "eval", "--dry-run", config=(checkpoint := f"{bucket}/old/step-000004")).out
