@@ -443,7 +443,8 @@ def test_a_job_on_a_bucket_is_checked_there_and_its_script_releases_its_pin(subm
     assert f"{bucket}/old/step-000004 was trained with" in submit(f"checkpoint.dir={bucket}/old", exit_code=2).err
     own = [f"checkpoint.dir={bucket}/new", "slurm.container=image.sqsh", "--dry-run"]
     assert f" export {bucket}/new {bucket}/out" in submit(*own, "--run", f"export {bucket}/out").out
-    script = submit("--run", "eval", "--dry-run", config=(checkpoint := f"{bucket}/old/step-000004")).out
+    data = f"data.train={Path(__file__).parents[1]}/engine/format_1/corpus"
+    script = submit(data, "--run", "eval", "--dry-run", config=(checkpoint := f"{bucket}/old/step-000004")).out
     lines = [line for line in script.splitlines() if "unpin" in line]
     locate(re.search(r"s3://[^ )']*", lines[0])[0]).write_bytes(b"a job")
     assert pins_of(locate(checkpoint))
