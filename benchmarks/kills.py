@@ -87,7 +87,7 @@ def survive(folder: Path, kills: int, seed: int, s3: Server | None = None) -> Co
     curves = [[(row["step"], row["loss"], row["grad_norm"]) for row in run.rows()] for run in (unbroken, broken)]
     assert len(curves[0]) == unbroken.config.train.steps and curves[0] == curves[1], "the curves differ"
     left = {entry.name for entry in entries_of(broken.checkpoints) if not entry.name.startswith((".lock", ".probe"))}
-    assert len(left - {".has-saved"}) <= 2 and "set-aside" not in left, f"the kills have left {left}"
+    assert len(left - {".has-saved", ".run-dir"}) <= 2 and "set-aside" not in left, f"the kills have left {left}"
     return moments
 
 

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ithaca.engine.storage.s3 import _client
+from ithaca.engine.storage.s3 import _client, _History
 from tests.s3_server import forget_credentials, s3_server
 
 forget_credentials()
@@ -53,6 +53,7 @@ def bucket(s3, monkeypatch):
         monkeypatch.setenv(name, value)
     s3.client().create_bucket(Bucket=(name := f"b-{uuid.uuid4().hex[:12]}"))
     s3.requests()
+    monkeypatch.setattr("ithaca.engine.storage.s3._history", _History())
     _client.cache_clear()  # a client keeps the environment that it was made in
     yield f"s3://{name}"
     _client.cache_clear()

@@ -5,11 +5,13 @@ manifest, which is written last and removed first. So a kill at any moment leave
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.stored import (
+    HAS_SAVED,
     MANIFEST,
     UNFINISHED,
     checkpoints_of,
@@ -21,7 +23,8 @@ from ..config.stored import (
     step_name,
     step_of,
 )
-from ..storage.locations import Location, file_sizes, is_present, locate, remove_tree
+from ..storage.bucket_path import BucketPath
+from ..storage.locations import Location, file_sizes, is_present, locate, names_in, remove_files
 from .files import copy_file, explained, flush, free_name, rename, write_whole
 from .manifest import INDEX, INDEX_OF_LINES
 from .pins import clear_lapsed, pins_of
@@ -30,18 +33,22 @@ if TYPE_CHECKING:
     from .team import Team
 
 MILESTONE = "milestone"  # A checkpoint that has an empty file of this name is kept for good.
-_SCRATCH = ".scratch-"  # A killed job of format 1 may have left a folder with this prefix.
+_SCRATCH = re.compile(r"\.scratch-(old-)?(step-[0-9]{6,19})[-.0-9]*")  # A killed job of format 1 may have left these.
 
 
 class CheckpointFolder:
-    def __init__(self, path: Location) -> None:
-        self.path = path
+    def __init__(self, path: Location, check_lock: Callable[[], None] = lambda: None) -> None:
+        self.path, self._check_lock = path, check_lock
         self.aside = path / "set-aside"
-        self._has_saved = path / ".has-saved"
+        self._has_saved = path / HAS_SAVED
 
     def steps(self) -> dict[int, Location]:
         """Returns the checkpoints, oldest first."""
         return saved_among(entries_of(self.path))
+
+    def whole_steps(self) -> list[int]:
+        """Leaves out folders without a manifest, such as a woken job's last rank makes by uploading its shard."""
+        return [step for step, path in self.steps().items() if is_present(path / MANIFEST)]
 
     def set_aside_entries(self) -> list[Location]:
         return entries_of(self.aside)
@@ -50,12 +57,12 @@ class CheckpointFolder:
         return bool({self._has_saved, self.aside} & set(entries_of(self.path)))
 
     def begin(self, step: int, is_milestone: bool) -> None:
-        """Makes the empty folder of a save."""
-        if (newest := max(self.steps(), default=-1)) >= step:
+        """Makes the folder of a save."""
+        self._check_lock()
+        if (newest := max(self.whole_steps(), default=-1)) >= step:
             raise Failure(f"{self.path} already holds step {newest}, so step {step} cannot be saved in it")
         self.mark(_marker_of(path := self.path / step_name(step)))
-        remove_tree(path)
-        path.mkdir()
+        path.mkdir(exist_ok=True)
         if is_milestone:
             self.mark(path / MILESTONE)
 
@@ -75,25 +82,26 @@ class CheckpointFolder:
         """
         for entry in entries_of(self.path):
             with suppress(OSError):  # What stays is harmless, and goes next time.
-                if entry.name.startswith(_SCRATCH):
-                    self._clear_scratch(entry)
+                if scratch := _SCRATCH.fullmatch(entry.name):
+                    self._clear_scratch(entry, None if scratch[1] else self.path / scratch[2])
                 elif (path := _marked_by(entry)) and has_whole_manifest(path):
                     self.finish(path)
                 elif path:
-                    remove_tree(path)
+                    self._clear(path)
                     if not others_may_write:
                         self._unmark(path)
 
     def last_sound(self, sound_step: int) -> int | None:
         """Returns the step of the newest checkpoint up to the last step that is known to be sound."""
-        return max((step for step in self.steps() if step <= sound_step), default=None)
+        return max((step for step in self.whole_steps() if step <= sound_step), default=None)
 
     def prune(self, keep: int, sound_step: int | None = None) -> None:
         """Spares the last sound checkpoint. If none is known to be sound, the oldest is the likeliest, and stays."""
-        steps = self.steps()
-        sound = None if sound_step is None else self.last_sound(sound_step) or min(steps, default=None)
-        for step, path in [*steps.items()][:-keep]:
-            if path.is_symlink() or is_present(path / MILESTONE):
+        if not (whole := self.whole_steps()):
+            return
+        sound = None if sound_step is None else max((step for step in whole if step <= sound_step), default=whole[0])
+        for step, path in self.steps().items():
+            if step >= whole[-keep:][0] or path.is_symlink() or is_present(path / MILESTONE):
                 continue
             clear_lapsed(path)
             if step != sound and not pins_of(path):
@@ -168,26 +176,35 @@ class CheckpointFolder:
         manifest = None
         with suppress(FileNotFoundError):
             manifest = (path / MANIFEST).read_bytes() if unless_pinned else None
+        self._check_lock()
         self.mark(_marker_of(path))
         (path / MANIFEST).unlink(missing_ok=True)
         flush(path)
         if manifest and pins_of(path):  # A reader has pinned it since the check.
             write_whole(path / MANIFEST, manifest)
             return self.finish(path)
-        remove_tree(path)
+        self._clear(path)
         self._unmark(path)
+
+    def _clear(self, path: Location) -> None:
+        """It lists before it checks. So a job that stalls here and loses the lock spares its successor's shards."""
+        names = names_in(path)
+        self._check_lock()
+        if not has_whole_manifest(path):
+            remove_files(path, names)
+            if isinstance(path, BucketPath):
+                path.abort_uploads()
 
     def _unmark(self, path: Location) -> None:
         flush(self.path)
         if path not in entries_of(self.path):  # Some servers go on listing an empty folder for a while.
             _marker_of(path).unlink(missing_ok=True)
 
-    def _clear_scratch(self, scratch: Location) -> None:
-        if (name := re.match(r"step-[0-9]+", scratch.name.removeprefix(_SCRATCH))) and has_whole_manifest(scratch):
-            if not is_present(path := self.path / name[0]):
-                rename(scratch, path)
-        else:
-            remove_tree(scratch)
+    def _clear_scratch(self, scratch: Location, meant: Location | None) -> None:
+        if not (meant and has_whole_manifest(scratch)):
+            remove_files(scratch, names_in(scratch))
+        elif not is_present(meant):
+            rename(scratch, meant)
 
 
 def folder_of(path: str | Location) -> CheckpointFolder:
@@ -209,11 +226,9 @@ def find_checkpoints(path: str | Location) -> list[Location]:
             )
         if step_of(path) is not None and is_present(_marker_of(path)) and not has_whole_manifest(path):
             raise Refusal(f"{path} is being written or removed, or a killed job left it so; name another, or its run")
-        if any(is_present(path / name) for name in (MANIFEST, INDEX, INDEX_OF_LINES)):
-            return [path]
         if paths := list(folder_of(path).steps().values()):
             return paths
-        if step_of(path) is not None:
+        if step_of(path) is not None or any(is_present(path / name) for name in (MANIFEST, INDEX, INDEX_OF_LINES)):
             return [path]
     raise Refusal(f"{path} holds no checkpoint; give the folder of a run that has saved one, or a checkpoint's folder")
 

@@ -97,6 +97,11 @@ def parse_object(path: Location, content: bytes) -> dict[str, Any]:
     raise CorruptCheckpoint(f"{path} is not a JSON object")
 
 
+def log_name(name: str, save_id: str) -> str:
+    stem, _, suffix = name.partition(".")
+    return f"{stem}-{save_id}.{suffix}"
+
+
 def max_bytes(name: str) -> int:
     return MAX_BYTES.get(name, _MAX_OTHER_BYTES)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...parallel_state.errors import Failure
-from ..config.stored import CHECKPOINTS, newest_first, step_of
+from ..config.stored import CHECKPOINTS, HAS_SAVED, newest_first, step_of
 from ..storage.locations import Location, in_bucket, is_present, locate
 from .files import reading, write_whole
 from .holder import FOLDER
@@ -109,8 +109,9 @@ def lasting_file(checkpoint: str | Location, run_dir: str | Path) -> Location | 
 
 def _file(checkpoint: Location, name: str) -> Location | None:
     real = checkpoint if in_bucket(checkpoint) else Path(os.path.realpath(str(checkpoint)))
-    with suppress(OSError):
-        signs = (is_present(real.with_name(sign)) for sign in (".has-saved", FOLDER))
-        if step_of(real) is not None and (real.parent.name == CHECKPOINTS or any(signs)):
-            return real.with_name(f"pin-{real.name}-{name}")
-    return None
+    if step_of(real) is None:
+        return None
+    with suppress(OSError):  # If that cannot be told, writing the pin says why.
+        if not (real.parent.name == CHECKPOINTS or any(is_present(real.with_name(it)) for it in (HAS_SAVED, FOLDER))):
+            return None
+    return real.with_name(f"pin-{real.name}-{name}")

@@ -11,6 +11,7 @@ from .blocks import fill
 from .contents import Contents
 from .files import CorruptCheckpoint
 from .folder import find_checkpoints
+from .manifest import log_name
 from .team import Team
 
 
@@ -25,7 +26,8 @@ class Checkpoint:
 
     def log(self, name: str) -> Iterator[bytes] | None:
         """Returns the blocks of one of `Record.logs`, if it is stored."""
-        return self._contents.blocks(name) if name in self._contents.manifest.files else None
+        manifest = self._contents.manifest
+        return self._contents.blocks(stored) if (stored := log_name(name, manifest.id)) in manifest.files else None
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._contents.tokenizer_files()

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..config.schema import CheckpointConfig
-from ..config.stored import CHECKPOINTS, CONFIG, is_a_stage, step_name
+from ..config.stored import CHECKPOINTS, CONFIG, HAS_SAVED, is_a_stage, step_name
 from ..storage.locations import Location, is_present, locate
 from .claim import Claim
 from .division import divide
@@ -45,7 +45,6 @@ class CheckpointStore:
     ) -> None:
         self._settings, self._run_dir = settings, run_dir
         elsewhere = locate(settings.dir) if settings.dir else None
-        self._folder = CheckpointFolder(elsewhere or run_dir / CHECKPOINTS)
         self._team = Team(cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout)), tick)
         self._has_written = threading.Event()
         self._note = note if self._team.rank == 0 else lambda _: None
@@ -56,6 +55,7 @@ class CheckpointStore:
         self._last_step: int | None = None
         self._last_time = time.monotonic()
         self._claim = Claim(run_dir, elsewhere, bool(settings.every), self._team)
+        self._folder = CheckpointFolder(elsewhere or run_dir / CHECKPOINTS, self._claim.check)
         try:
             if not settings.every and (settings.milestone_every or settings.milestones):
                 self._note("checkpoint.every=0 turns all saving off, by the clock and for milestones too")
@@ -152,6 +152,7 @@ class CheckpointStore:
     def make_room(self, sound_step: int) -> None:
         """Prunes after a resume, so that a lower `keep` frees a full disk. A rank may call it alone."""
         if self._team.rank == 0 and self._settings.every and self._last_step is not None:
+            self._note_in_run_dir()
             self._prune(sound_step)
 
     def way_back(self, sound_step: int) -> str:
@@ -234,7 +235,7 @@ class CheckpointStore:
                 team.lead(lambda: self._prune(sound_step))
             with explained(what, f"{way_out}, then resume"):
                 try:
-                    team.lead(lambda: self._begin(snapshot.step))
+                    team.lead(lambda: self._folder.begin(snapshot.step, self._is_milestone(snapshot.step)))
                     write_checkpoint(path, snapshot, team, self._claim.check)
                 except (Failure, OSError):  # Every rank has the same error, and has stopped writing.
                     team.lead(self._clear_failed_save)
@@ -245,18 +246,20 @@ class CheckpointStore:
         except BaseException as error:
             self._error = error
 
-    def _begin(self, step: int) -> None:
-        self._claim.check()
-        self._folder.begin(step, self._is_milestone(step))
-
     def _clear_failed_save(self) -> None:
-        with suppress(Failure, OSError):  # Without the lock, the folder may be a successor's save.
-            self._claim.check()
+        with suppress(Failure, OSError):
             self._folder.clear_unfinished()
 
     def _finish(self, path: Location, sound_step: int | None, on_published: Callable[[bool], None]) -> None:
         self._folder.finish(path)
+        self._note_in_run_dir()
         on_published(self._folder.last_sound(sound_step or 0) is not None)
+
+    def _note_in_run_dir(self) -> None:
+        """A `checkpoint.dir` that is unmounted or purged then cannot pass for that of a new run."""
+        with suppress(OSError):
+            if self._settings.dir:
+                self._folder.mark(self._run_dir / HAS_SAVED)
 
     def _prune(self, sound_step: int | None, has_just_saved: bool = False) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -20,7 +20,7 @@ from ..storage.locations import Location
 from .contents import check_sizes
 from .files import CorruptCheckpoint, create, flush, writing
 from .index import Index
-from .manifest import INDEX, FileRecord, Manifest, checksum, max_bytes, write_manifest
+from .manifest import INDEX, FileRecord, Manifest, checksum, log_name, max_bytes, write_manifest
 from .shard_files import ShardFile
 from .team import Team
 
@@ -74,7 +74,9 @@ def describe(
     check_lock()
     contents = record.files | {INDEX: index.encoded}
     files = {name: _write_file(folder, name, content) for name, content in contents.items()}
-    files |= {path.name: _copy_log(path, size, folder, tick) for path, size in record.logs.items()}
+    for path, size in record.logs.items():
+        name = log_name(path.name, save_id)
+        files[name] = _copy_log(path, size, folder / name, tick)
     shards = [ShardFile.of(folder, save_id, *each) for each in index.shard_bytes.items()]
     sizes = {name: file.size for name, file in files.items()} | {shard.path.name: shard.size for shard in shards}
     try:
@@ -108,12 +110,17 @@ def _write_file(folder: Location, name: str, content: bytes) -> FileRecord:
     return FileRecord(len(content), checksum(content))
 
 
-def _copy_log(path: Path, size: int, folder: Location, tick: Callable[[], None]) -> FileRecord:
+def _copy_log(path: Path, size: int, target: Location, tick: Callable[[], None]) -> FileRecord:
     digest = xxhash.xxh3_64()
-    with writing(folder / path.name) as copy:
-        with suppress(FileNotFoundError), path.open("rb") as log:  # A log that was deleted is no reason to lose a save.
-            while block := log.read(min(2**23, size - copy.tell())):
-                digest.update(block)
-                copy.write(block)
-                tick()
+    with writing(target) as copy:
+        for block in _blocks_of(path, size):
+            digest.update(block)
+            copy.write(block)
+            tick()
         return FileRecord(copy.tell(), digest.hexdigest())
+
+
+def _blocks_of(log: Path, size: int) -> Iterator[bytes]:
+    with suppress(OSError), log.open("rb") as file:  # A log that cannot be read is no reason to lose a save.
+        while block := file.read(min(2**23, size - file.tell())):
+            yield block

@@ -19,6 +19,7 @@ from .yaml_reader import read_yaml
 MANIFEST, CONFIG, STATE = "manifest.json", "config.yaml", "state.json"
 CHECKPOINTS = "checkpoints"
 LINK = ".checkpoint-dir"  # This file in a run's folder names its `checkpoint.dir`, if it has one.
+HAS_SAVED = ".has-saved"  # This file outlasts the checkpoints beside it, or those that its run's `LINK` names.
 UNFINISHED = ".unfinished-"  # With a checkpoint's name, it marks one that is being written or removed.
 STAGE_NAME = re.compile(r"\w[\w-]{0,63}", re.ASCII)
 MAX_MANIFEST_BYTES = 64 * 2**20

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ...parallel_state.errors import Refusal
+from ...parallel_state.errors import Failure, Refusal
 from ..storage.bucket_path import BucketPath
 from ..storage.locations import in_bucket
 
@@ -90,4 +90,5 @@ def refusing(verb: str, path: str) -> Iterator[None]:
         yield
     except OSError as error:
         what = "the address and the access to it" if in_bucket(path) else "the file and its permissions"
-        raise Refusal(f"Cannot {verb} {path}: {error.strerror or error}. Check {what}.") from None
+        kind = Failure if isinstance(error, TimeoutError) else Refusal  # A restart may outlast an outage.
+        raise kind(f"Cannot {verb} {path}: {error.strerror or error}. Check {what}.") from None

@@ -108,8 +108,8 @@ def _training_share(valid_share: float) -> float:
 def _indexed(source: str, shard: Shard) -> IndexedShard:
     if not isinstance(shard, IndexedShard):
         raise Refusal(
-            f"data.megatron_order needs .bin/.idx files, and {source} has none. Convert it with `ithaca prepare`, "
-            "or remove the key."
+            f"data.megatron_order needs .bin/.idx files of plain text, and {source} has none. Convert text with "
+            "`ithaca prepare`; for conversations, remove the key."
         )
     return shard
 

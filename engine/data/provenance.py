@@ -12,8 +12,7 @@ from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
 from ..config.data import FILES, DataConfig
 from ..config.schema import TokenizerSource
-from ..storage.copies import local_copy
-from ..storage.locations import in_bucket, locate
+from ..storage.locations import Location, in_bucket, locate
 from .boundaries import AUTO, choose_bos, choose_boundaries, describe, name_of
 from .files import find_files, prefixes_in
 from .indexed import IndexedShard
@@ -57,7 +56,7 @@ class Provenance:
 
     def tokenizer_of(self, prefix: str, used: UsedTokenizer) -> TokenizerSource | None:
         """Finds the tokenizer that prepared these files: the copy beside them, or else what has the recorded name."""
-        copies = [os.path.abspath(local_copy(locate(prefix).parent / used.folder))] if used.folder else []
+        copies = [_absolute(locate(prefix).parent / used.folder)] if used.folder else []
         for name in (*copies, used.name):
             if (tokenizer := self._named(name)) and self._prepared_with(tokenizer, used):
                 return TokenizerSource(name, "the prepared data's tokenizer")
@@ -207,3 +206,7 @@ def is_prepared_with(tokenizer: Tokenizer, used: UsedTokenizer) -> bool:
     if used.encoding:
         return tokenizer.digest(used.size) == used.encoding
     return tokenizer.probe_digest(used.size) == used.digest
+
+
+def _absolute(path: Location) -> str:
+    return os.path.abspath(path) if isinstance(path, os.PathLike) else str(path)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...parallel_state.errors import Refusal
 from ..checkpoint.files import copy_file, create, flush, rename
-from ..storage.locations import Location, file_sizes, remove_tree
+from ..storage.locations import Location, names_in, remove_files
 from ..weights.megatron import BACKENDS, TRACKER
 
 CLAIM = ".unfinished-export"
@@ -86,18 +86,18 @@ def _renamed_at_the_end(scratch: Path, target: Location) -> Iterator[Folders]:
 @contextmanager
 def _in_place(target: Location) -> Iterator[Folders]:
     try:
-        if file_sizes(target).keys() != {CLAIM}:  # Another export may have ended while this one verified.
+        if names_in(target) != [CLAIM]:  # Another export may have ended while this one verified.
             raise Refusal(f"files have appeared in {target} meanwhile; choose another OUT_DIR")
     except BaseException:
         (target / CLAIM).unlink()
         raise
-    try:
-        with tempfile.TemporaryDirectory(prefix="ithaca-export-") as small:
+    with tempfile.TemporaryDirectory(prefix="ithaca-export-") as small:
+        try:
             yield Folders(Path(small), target)
-            for name in sorted(file_sizes(Path(small)), key=lambda name: (Path(name).name in _LAST, "/" not in name)):
+            for name in sorted(names_in(Path(small)), key=lambda name: (Path(name).name in _LAST, "/" not in name)):
                 copy_file(Path(small, name), target / name)
-    except BaseException:
-        with suppress(OSError):
-            remove_tree(target)
-        raise
+        except BaseException:
+            with suppress(OSError):  # Another export may have gone into a folder of its own in there.
+                remove_files(target, [name for name in names_in(target) if Path(small, name).parent.is_dir()])
+            raise
     (target / CLAIM).unlink()

@@ -21,6 +21,7 @@ from ..data.files import prefixes_in, source_files
 from ..data.indexed import IndexedShard, stamps_of
 from ..data.listing import Listing
 from ..data.packing import best_fit
+from ..data.prepared import read_record
 from ..data.records import Broken, Scan, holds_lines, scan
 from ..data.streams import open_raw
 from .documents import Documents
@@ -157,7 +158,13 @@ class _Sampler:
 
         parts, wholes = zip(*concurrently(lengths_in, spans), strict=True)
         bytes_a_token = sizes[max(shares)] / shards[-1].size
-        return _Pool(np.concatenate(parts), sum(sizes) / bytes_a_token), np.concatenate(wholes)
+        lengths, wholes, tokens = np.concatenate(parts), np.concatenate(wholes), sum(sizes) / bytes_a_token
+        record = read_record(prefixes[max(shares)], self._listing)
+        if not (record and record.conversations):
+            return _Pool(lengths, tokens), wholes
+        # A conversation that is too long is left out, as one that is too short would be.
+        pool = _Pool(lengths, tokens, learned_share=record.conversations.learned / shards[-1].size)
+        return pool, np.where(wholes > seq_len + 1, 0, wholes)
 
     def _plain_texts(self, files: list[str]) -> _Pool:
         """Each file is one document."""

@@ -19,6 +19,8 @@ from ..plan.fit import BatchShape
 from ..plan.flops import token_flops
 from ..plan.spreading import PADDING_TOKENS, balances, placement_costs
 
+DEALT_TOGETHER = 8
+
 
 class SampleSource(Protocol):
     """It may also have `lengths(i)`, the lengths of a sample's documents, if that is cheaper than the sample."""
@@ -51,7 +53,7 @@ class Batcher:
         """Builds the step whose samples start at index `first`. It may have fewer than `train.global_batch`."""
         groups, rows, windows = self._groups, self.shape.rows, self._spec.windows
         step = range(first, first + (self._global_batch if count is None else count))
-        own = self.deal(samples, step)[groups.index("replicas", "dp")]
+        own = self._own_samples(samples, step)
         indices = [own[i * rows : (i + 1) * rows] for i in range(self.shape.micro_batches)]
         micro_batches, lengths = [], []
         read = dict(zip(own, concurrently(samples.__getitem__, own, self._threads), strict=True))
@@ -68,13 +70,20 @@ class Batcher:
             lengths += chain(*attended)
         return StepBatch(micro_batches, self._flops(lengths), indices, self.shape)
 
-    def deal(self, samples: SampleSource, step: range) -> list[list[int]]:
+    def _own_samples(self, samples: SampleSource, step: range) -> list[int]:
+        """Dealing reads every sample's lengths. From a bucket that takes requests, so only neighbours deal together."""
+        ranks, rank = self._groups.layout.size("replicas", "dp"), self._groups.index("replicas", "dp")
+        together = DEALT_TOGETHER if self._balances and self._data.reads_a_bucket() else ranks
+        parts = even_parts(step, ranks)[rank // together * together :][:together]
+        return self.deal(samples, range(parts[0].start, parts[-1].stop), len(parts))[rank % together]
+
+    def deal(self, samples: SampleSource, step: range, ranks: int | None = None) -> list[list[int]]:
         """Returns each data-parallel rank's samples. All ranks work out the same answer, without talking.
 
         The costliest sample left goes to the rank with the least work that has a free row. So each rank runs its
         costliest first, and ranks that meet after every micro-batch wait least.
         """
-        ranks, room = self._groups.layout.size("replicas", "dp"), self.shape.rows * self.shape.micro_batches
+        ranks, room = ranks or self._groups.layout.size("replicas", "dp"), self.shape.rows * self.shape.micro_batches
         if not (self._balances and 1 < ranks < len(step)):
             return [list(part) for part in even_parts(step, ranks)]
         lengths = getattr(samples, "lengths", lambda i: self._documents(samples[i]))

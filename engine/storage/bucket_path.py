@@ -154,12 +154,15 @@ class BucketPath:
     def unlink(self, missing_ok: bool = True) -> None:
         request(self, lambda client: client.delete_object(**self._where))
 
-    def remove_tree(self) -> None:
-        """Removes all that lies below this folder, with the parts of uploads that were cut short."""
-        assert self.key, "a bucket is never emptied"
-        keys = [each["Key"] for page in self._pages() for each in page.get("Contents", ())]
+    def remove_files(self, names: Sequence[str]) -> None:
+        """Removes these objects below this folder, and the objects that stand for folders there."""
+        listed = (each["Key"] for page in self._pages() for each in page.get("Contents", ()))
+        keys = [self._prefix + name for name in names] + [key for key in listed if key.endswith("/")]
         for first in range(0, len(keys), _MOST_DELETED):
             request(self, partial(self._delete, keys[first : first + _MOST_DELETED]))
+
+    def abort_uploads(self) -> None:
+        """Removes the parts of the uploads below this folder that a kill has cut short."""
         with suppress(PermissionError, FileNotFoundError):  # A policy may leave this to the bucket's own rules.
             for upload in request(self, self._uploads):
                 request(self, lambda client, upload=upload: client.abort_multipart_upload(**upload))

@@ -2,8 +2,7 @@
 
 import os
 import re
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -65,21 +64,32 @@ def read_range(path: Location, start: int, length: int) -> bytes:
         return file.read(length)
 
 
-def file_sizes(folder: Location) -> dict[str, int]:
-    """Returns the size of each regular file at any depth, by its path from the folder. A bucket needs one listing."""
+def names_in(folder: Location) -> list[str]:
+    """Lists all that is no folder, at any depth, by its path from this one."""
     if isinstance(folder, BucketPath):
-        return {name: status.st_size for name, status in folder.files()}
+        return [name for name, _ in folder.files()]
 
     def refuse(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
             raise error
 
     paths = (Path(inner, name) for inner, _, names in os.walk(folder, onerror=refuse) for name in names)
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
-def remove_tree(folder: Location) -> None:
+def file_sizes(folder: Location) -> dict[str, int]:
+    """Returns the size of each regular file among `names_in`. A bucket needs only its listing."""
     if isinstance(folder, BucketPath):
-        folder.remove_tree()
-    elif os.path.lexists(folder):
-        shutil.rmtree(folder)
+        return {name: status.st_size for name, status in folder.files()}
+    return {name: (folder / name).stat().st_size for name in names_in(folder) if (folder / name).is_file()}
+
+
+def remove_files(folder: Location, names: Sequence[str]) -> None:
+    """Removes these, and the folders that they leave empty. What has appeared since they were listed stays."""
+    if isinstance(folder, BucketPath):
+        return folder.remove_files(names)
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    for inner, _, _ in os.walk(folder, topdown=False):
+        with suppress(OSError):
+            os.rmdir(inner)

@@ -1,11 +1,13 @@
 """Sends requests to S3 through boto3, repeats those that may yet succeed, and raises `OSError` for the rest."""
 
 import errno
+import math
 import os
 import random
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from typing import Any, TypeVar
@@ -15,7 +17,7 @@ from ...parallel_state.errors import Refusal
 PATIENCE_S = 300  # A request is repeated for this long, which is half of the default `run.timeout_s`.
 FIRST_PATIENCE_S = 10  # A server that has never answered is more likely misnamed than busy.
 CONNECTIONS = 16
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.05, 10
+_FIRST_WAIT_S, _LONGEST_WAIT_S, _LEAST_TRIES = 0.025, 10, 3
 _BUSY_CODES = {"RequestTimeout", "ConditionalRequestConflict", "BadDigest", "IncompleteBody", "InternalError"}
 _ERRNOS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.EEXIST}
 _NO_CREDENTIALS = (
@@ -24,41 +26,72 @@ _NO_CREDENTIALS = (
 )
 
 T = TypeVar("T")
-_connecting, _has_answered = threading.Lock(), threading.Event()
+
+
+@dataclass
+class _History:
+    """All requests of a process share one patience, or each step of cleaning up after an outage would wait anew."""
+
+    has_answered: bool = False
+    failing_since: float = math.inf
+
+
+_connecting, _history = threading.Lock(), _History()
 
 
 def request(address: object, send: Callable[[Any], T]) -> T:
     """Returns `send(client)`. The SDK's own retries are off, since they miss a connection that drops within a body."""
-    botocore = _botocore(address).exceptions
-    began = time.monotonic()
-    for attempt in count():
+    failing_since = math.inf
+    for tries in count(1):
         try:
-            with _connecting:
-                client = _client(os.getpid())
-            result = send(client)
-            _has_answered.set()
+            result = _try(address, send)
+        except (TimeoutError, _NoCredentials) as error:
+            failing_since = min(failing_since, now := time.monotonic())
+            _history.failing_since = min(_history.failing_since, now)
+            patience_s = PATIENCE_S if _history.has_answered else 0 if error.errno == errno.EACCES else FIRST_PATIENCE_S
+            if tries >= _LEAST_TRIES and now - min(failing_since, _history.failing_since) >= patience_s:
+                raise OSError(error.errno, f"after {tries} tries, {error.strerror}", str(address)) from None
+            # The waits are random, or all ranks would come back at once. A run's seed must not decide them.
+            time.sleep(random.SystemRandom().uniform(0, min(_FIRST_WAIT_S * 2 ** min(tries, 20), _LONGEST_WAIT_S)))
+        else:
+            _history.has_answered, _history.failing_since = True, math.inf
             return result
-        except botocore.ClientError as error:
-            _has_answered.set()
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            code = str(error.response.get("Error", {}).get("Code", status))[:60]
-            if not (status in (408, 429) or (status >= 500 and status != 501) or code in _BUSY_CODES):
-                raise _final_error(address, status, code) from None
-            cause = f"the server answered {code}"
-        except (botocore.NoCredentialsError, botocore.PartialCredentialsError, botocore.ProfileNotFound):
-            raise OSError(errno.EACCES, _NO_CREDENTIALS, str(address)) from None
-        except (botocore.ConnectionError, botocore.HTTPClientError, botocore.IncompleteReadError) as error:
-            cause = f"the connection to the server failed with {type(error).__name__}; check AWS_ENDPOINT_URL"
-        except (botocore.BotoCoreError, ValueError) as error:  # Its text may quote a file of credentials.
-            cause = f"boto3 raised {type(error).__name__}; check the AWS_ variables and the files in ~/.aws"
-            raise OSError(errno.EIO, cause, str(address)) from None
-        has_answered = _has_answered.is_set()
-        passed_s = time.monotonic() - (began if has_answered else min(began, _first_failure(os.getpid())))
-        if passed_s > (PATIENCE_S if has_answered else FIRST_PATIENCE_S):
-            raise OSError(errno.ETIMEDOUT, f"after {passed_s:.0f} s of tries, {cause}", str(address))
-        # The waits are random, or all ranks would come back at once. A run's seed must not decide them.
-        time.sleep(random.SystemRandom().uniform(0, min(_FIRST_WAIT_S * 2 ** min(attempt, 20), _LONGEST_WAIT_S)))
     raise AssertionError
+
+
+class _NoCredentials(OSError):
+    """The look-up of a machine's role may be throttled, so this is tried again too."""
+
+
+def _try(address: object, send: Callable[[Any], T]) -> T:
+    """Raises `TimeoutError` for whatever may pass by itself."""
+    botocore, urllib3 = _libraries(address)
+    try:
+        with _connecting:
+            client = _client(os.getpid())
+        return send(client)
+    except botocore.ClientError as error:
+        _history.has_answered = True
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        code = str(error.response.get("Error", {}).get("Code", status))[:60]
+        if status in (408, 429) or (status >= 500 and status != 501) or code in _BUSY_CODES:
+            raise TimeoutError(errno.ETIMEDOUT, f"the server answered {code}") from None
+        _history.failing_since = math.inf
+        raise _final_error(address, status, code) from None
+    except (botocore.NoCredentialsError, botocore.PartialCredentialsError, botocore.CredentialRetrievalError):
+        _client.cache_clear()  # A client never looks again.
+        raise _NoCredentials(errno.EACCES, _NO_CREDENTIALS) from None
+    except (
+        botocore.ConnectionError,
+        botocore.HTTPClientError,
+        botocore.IncompleteReadError,
+        urllib3.HTTPError,
+    ) as error:
+        cause = f"the connection to the server failed with {type(error).__name__}; check AWS_ENDPOINT_URL"
+        raise TimeoutError(errno.ETIMEDOUT, cause) from None
+    except (botocore.BotoCoreError, ValueError) as error:  # Its text may quote a file of credentials.
+        cause = f"boto3 raised {type(error).__name__}; check the AWS_ variables and the files in ~/.aws"
+        raise OSError(errno.EINVAL, cause, str(address)) from None
 
 
 def _final_error(address: object, status: int, code: str) -> OSError:
@@ -71,18 +104,14 @@ def _final_error(address: object, status: int, code: str) -> OSError:
     return OSError(number, f"the server answered {code}{advice}", str(address))
 
 
-@cache
-def _first_failure(pid: int) -> float:
-    """A start looks at a bucket several times before it needs it, and should wait for a wrong server only once."""
-    return time.monotonic()
-
-
-def _botocore(address: object) -> Any:
+def _libraries(address: object) -> tuple[Any, Any]:
+    """Returns the modules of their errors."""
     try:
         import botocore.exceptions
+        import urllib3.exceptions
     except ImportError:
         raise Refusal(f'{address} needs boto3. In the checkout, run: pip install -e ".[s3]"') from None
-    return botocore
+    return botocore.exceptions, urllib3.exceptions
 
 
 @cache

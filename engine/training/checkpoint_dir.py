@@ -1,5 +1,6 @@
 """Ties a run's folder to its `checkpoint.dir`, so that a run neither forgets its checkpoints nor takes another's."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import replace_file
 from ..checkpoint.claim import check_checkpoint_dir
-from ..checkpoint.files import explained
+from ..checkpoint.files import explained, write_whole
 from ..config.difference import changed_keys
 from ..config.schema import Config
-from ..config.stored import LINK, checkpoints_of, newest_first, step_of, value_at
-from ..storage.locations import Location, lies_in, locate
+from ..config.stored import HAS_SAVED, LINK, checkpoints_of, newest_first, step_of
+from ..storage.locations import Location, is_present, lies_in, read_range
+
+OWNER = ".run-dir"  # This file in a `checkpoint.dir` has the absolute paths of its run, and of itself.
 
 
 def check_place(config: Config, stored: dict[str, Any] | None) -> None:
@@ -23,6 +26,11 @@ def check_place(config: Config, stored: dict[str, Any] | None) -> None:
             check_checkpoint_dir(place, run_dir)
         if not _saves_in(run_dir, place):
             _check_none_is_left_behind(run_dir, place)
+        if not stored and is_present(run_dir / HAS_SAVED):
+            raise Refusal(
+                f"{run_dir} has saved checkpoints in {checkpoints_of(run_dir)}, and this start finds none in {place}. "
+                "Check checkpoint.dir, and that it is mounted. To start afresh, remove run.dir or choose another."
+            )
         if config.checkpoint.dir and stored:
             _check_owner(config, stored)
 
@@ -35,6 +43,8 @@ def write_link(config: Config) -> None:
             return (run_dir / LINK).unlink(missing_ok=True)
         name = os.path.relpath(str(place), run_dir.resolve()) if lies_in(place, run_dir) else str(place)
         replace_file(run_dir / LINK, os.fsencode(f"{name}\n"))
+    with explained(f"cannot write {place / OWNER}", "Check its permissions and its storage", Refusal):
+        write_whole(place / OWNER, json.dumps([str(run_dir.resolve()), str(place)]).encode())
 
 
 def _saves_in(run_dir: Path, place: Location) -> bool:
@@ -57,13 +67,19 @@ def _check_none_is_left_behind(run_dir: Path, place: Location) -> None:
 def _check_owner(config: Config, stored: dict[str, Any]) -> None:
     """Another `run.dir` may be a new disk for the same run, or another run that was given the same place by mistake."""
     run_dir, place = Path(config.run.dir), config.checkpoint_dir
-    owner, was_saved_in = Path(str(value_at(stored, "run.dir"))), value_at(stored, "checkpoint.dir")
-    if owner.resolve() == run_dir.resolve():
+    if (owner := _owner_of(place)) in (None, run_dir.resolve()):
         return
     held = f"checkpoint.dir={place} holds the checkpoints of run.dir={owner}"
     ways_out = f"Give this run a checkpoint.dir of its own, or, if that run is meant, give run.dir={owner}."
-    if _saves_in(owner, place):
+    if owner and _saves_in(owner, place):
         raise Refusal(f"{held}, which is still there. {ways_out}")
-    is_a_copy = not was_saved_in or locate(was_saved_in).resolve() != place.resolve()
-    if not (is_a_copy or _saves_in(run_dir, place)) and (keys := changed_keys(config, stored)):
+    if not _saves_in(run_dir, place) and (keys := changed_keys(config, stored)):
         raise Refusal(f"{held}, and this config differs from theirs in {', '.join(keys)}. {ways_out}")
+
+
+def _owner_of(place: Location) -> Path | None:
+    """A copy of the checkpoints has none."""
+    with suppress(FileNotFoundError, ValueError, TypeError, RecursionError):
+        run_dir, written_in = json.loads(read_range(place / OWNER, 0, 2**16))
+        return Path(run_dir) if written_in == str(place.resolve()) else None
+    return None

@@ -12,8 +12,8 @@ from ...models.hub import unpinned
 from ...models.rope import RopeScaling
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint, glance_at
-from ..checkpoint.files import CorruptCheckpoint
-from ..checkpoint.folder import find_checkpoints, folder_of
+from ..checkpoint.files import CorruptCheckpoint, explained
+from ..checkpoint.folder import CheckpointFolder, find_checkpoints
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
 from ..config.difference import changed_line
@@ -90,8 +90,9 @@ def _find(config: Config, weights: str | None, planned: Checkpoint | None) -> _T
 
 
 def _resumed(config: Config) -> str | None:
-    with suppress(Refusal, OSError):  # Opening the run says what is wrong.
-        if path := folder_of(config.saves_in).to_resume(config.checkpoint.rollback_to):
+    """Opening the run says what is wrong with it, but an outage may be over by then."""
+    with suppress(Refusal), explained(f"{config.checkpoint_dir} cannot be read", "Start again later", Refusal):
+        if path := CheckpointFolder(config.checkpoint_dir).to_resume(config.checkpoint.rollback_to):
             return str(path)
     return None
 

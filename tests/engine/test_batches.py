@@ -69,6 +69,25 @@ def test_dealing_reads_no_other_rank_s_tokens(tmp_path, monkeypatch, pack):
     assert 0 < sum(read) <= 4 * 33
 
 
+@pytest.mark.parametrize(("ranks", "batch"), [(20, 80), (20, 53), (9, 9)])
+def test_from_a_bucket_neighbours_deal_together_and_each_sample_is_trained_once(ranks, batch):
+    config = make_config(data={"balance": True, "train": "s3://b/c"}, train={"global_batch": batch})
+    everyone, asked = uneven_samples(config), set()
+
+    class Source:
+        def __getitem__(self, i):
+            asked.add(i)
+            return everyone[i]
+
+    dealt = []
+    for rank in range(ranks):
+        asked.clear()
+        dealt.append([i for row in batcher_of(config, ranks, rank)(Source(), 0).sample_indices for i in row])
+        assert len(asked) <= 8 * -(-batch // ranks)
+    flat = [i for own in dealt for i in own]
+    assert sorted(flat) == [*range(batch)] and (flat != sorted(flat)) == (batch > ranks)
+
+
 def test_dealing_leaves_the_result_unchanged():
     config = make_config(data={"balance": True}, train={"steps": 1, "global_batch": 7})
     weights, samples = loud_weights(config), uneven_samples(config)

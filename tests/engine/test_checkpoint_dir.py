@@ -27,7 +27,8 @@ def original(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_a_copy(original, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(original, tmp_path / "here"))
-    Path("a/.checkpoint-dir").write_text(f"{Path.cwd()}/saved\n")
+    for link in Path("a/.checkpoint-dir"), Path("saved/.run-dir"):
+        link.write_text(link.read_text().replace(str(original), str(Path.cwd())))
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def in_a_copy(original, tmp_path, monkeypatch):
     [
         ("a", {}, r"a has saved .*saved/step-000004.*give checkpoint\.dir=.*saved"),
         ("a", {"dir": "typo"}, "would look in typo, which lacks that step"),
-        ("b", SAVED, "holds the checkpoints of run.dir=a, which is still there"),
+        ("b", SAVED, "holds the checkpoints of run.dir=.*/a, which is still there"),
         ("b/c", {"dir": "b"}, "holds run.dir=b/c"),
     ],
 )
@@ -49,10 +50,25 @@ def test_a_start_that_would_lose_or_take_checkpoints_is_refused(name, checkpoint
 def test_on_a_new_disk_the_same_experiment_goes_on_with_its_curve_and_another_is_refused():
     before = column("a", "loss")
     shutil.rmtree("a")
-    with pytest.raises(Refusal, match=r"differs from theirs in optimizer\.lr.*give run\.dir=a"):
+    with pytest.raises(Refusal, match=r"differs from theirs in optimizer\.lr.*give run\.dir=.*/a\."):
         run(Path(), "b", checkpoint=SAVED, optimizer={"lr": 0.1})
     assert "restored from step-000004" in run(Path(), "b", checkpoint=SAVED)
     assert column("b", "loss")[:4] == before and open_checkpoint("b").step == 9
+
+
+def test_a_place_that_is_not_mounted_or_cannot_be_read_does_not_restart_the_run():
+    Path("saved").rename("away")
+    for checkpoint in SAVED, {}:
+        with pytest.raises(Refusal, match=r"a has saved checkpoints in .*saved, and this start finds none"):
+            run(Path(), "a", checkpoint=checkpoint)
+    assert len(column("a", "loss")) == 4
+
+
+def test_a_run_of_the_same_name_in_another_working_directory_is_another_run(monkeypatch):
+    place = str(Path("saved").resolve())
+    monkeypatch.chdir("..")
+    with pytest.raises(Refusal, match="which is still there"):
+        run(Path(), "a", checkpoint={"dir": place})
 
 
 def test_metrics_of_a_replaced_start_are_kept_beside_the_restored_ones():

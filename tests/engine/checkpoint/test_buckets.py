@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.kills import survive
-from ithaca.engine.checkpoint import open_checkpoint
+from ithaca.engine.checkpoint import CheckpointStore, Record, open_checkpoint, writer
+from ithaca.engine.checkpoint import folder as folder_module
 from ithaca.engine.checkpoint.lock import RunLock
 from ithaca.engine.checkpoint.pins import pinned
 from ithaca.engine.checkpoint.shard_files import ShardFile
 from ithaca.engine.config.load import load_config
+from ithaca.engine.export.destination import whole_or_absent
 from ithaca.engine.export.export import export
 from ithaca.engine.storage import streams
 from ithaca.engine.storage.bucket_path import BucketPath
@@ -33,7 +35,7 @@ from .test_lock import LockOnAnotherNode
 
 
 def folders_in(s3, address):
-    return sorted({name.partition("/")[0] for name in s3.objects(address)} - {".lock", ".has-saved"})
+    return sorted({name.partition("/")[0] for name in s3.objects(address)} - {".lock", ".has-saved", ".run-dir"})
 
 
 def _train_on_a_disk_of_its_own(config, disks):
@@ -48,6 +50,7 @@ def test_a_run_without_a_shared_disk_loses_it_and_goes_on_with_another_layout(s3
     settings = {"checkpoint": {"dir": f"{bucket}/a", "every": 3, "keep": 2}}
     first = run_config(tmp_path, "", **settings, run={"dir": "run", "stop_at_step": 6}, parallel={"tp": 2})
     output = run_ranks(2, _train_on_a_disk_of_its_own, first, tmp_path / "lost")[0]
+    shutil.rmtree(tmp_path / "lost")
     second = run_config(tmp_path, "", **settings, run={"dir": "run"})
     output += run_ranks(3, _train_on_a_disk_of_its_own, second, tmp_path / "new")[0]
     folder = tmp_path / "new/0/run"
@@ -134,23 +137,71 @@ def test_a_server_that_ignores_conditions_is_refused(one_rank, bucket, tmp_path,
         store_for(tmp_path, dir=bucket)
 
 
-@pytest.mark.parametrize("place", ["bucket", "folder"])
-def test_a_job_that_lost_the_lock_unawares_cannot_spoil_its_successors_save(
-    one_rank, bucket, tmp_path, monkeypatch, place
+def take_over(place):
+    LockOnAnotherNode(locate(place), lease_s=-1).release()
+
+
+def save_with_metrics(store, step, sound_step=None, values=None):
+    (log := Path(store.config.run.dir, "metrics.jsonl")).write_text(str(store.config.run.dir))
+    record = Record.of(store.config, {"samples": 8 * step}, logs={log: log.stat().st_size})
+    CheckpointStore.save(store, step, cut(tensors_at(values or step)), record, sound_step)
+    store.wait()
+
+
+MOMENTS = {
+    "as it begins": (folder_module.CheckpointFolder, "whole_steps"),
+    "before its shard": (ShardFile, "write"),
+    "before its small files": (writer, "_write_file"),
+    "before its metrics": (writer, "_copy_log"),
+    "before its manifest": (writer, "write_manifest"),
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("in_a_bucket", [True, False])
+def test_a_job_that_froze_and_lost_the_lock_spares_its_successors_save(
+    one_rank, request, tmp_path, monkeypatch, in_a_bucket, moment
 ):
-    place, write = bucket if place == "bucket" else str(tmp_path / "saved"), ShardFile.write
+    place = request.getfixturevalue("bucket") if in_a_bucket else str(tmp_path / "saved")
+    real = getattr(*MOMENTS[moment])
 
-    def frozen_meanwhile(*arguments):
-        monkeypatch.setattr(ShardFile, "write", write)
-        LockOnAnotherNode(locate(place), lease_s=-1).release()
-        save_steps(tmp_path / "successor", [1], dir=place)
-        write(*arguments)
+    def frozen(*arguments):
+        monkeypatch.setattr(*MOMENTS[moment], real)
+        take_over(place)
+        with store_for(tmp_path / "successor", dir=place) as successor:
+            save_with_metrics(successor, 1)
+        return real(*arguments)
 
-    monkeypatch.setattr(ShardFile, "write", frozen_meanwhile)
-    with pytest.raises(Failure, match="step 1 could not be saved"), store_for(tmp_path / "first", dir=place) as store:
-        monkeypatch.setattr(store._claim, "check", lambda: None)  # each check passed just before it froze
-        store.save(1, cut(tensors_at(7)), {"samples": 0})
+    with pytest.raises(Failure), store_for(tmp_path / "first", dir=place) as store:
+        monkeypatch.setattr(*MOMENTS[moment], frozen)
+        save_with_metrics(store, 1, values=7)
     assert resume(tmp_path / "successor", dir=place) == (1, [])
+
+
+def test_a_job_that_froze_while_it_cleared_spares_its_successors_save(one_rank, bucket, tmp_path, monkeypatch):
+    (locate(bucket) / ".unfinished-step-000001").write_bytes(b"")
+    (locate(bucket) / "step-000001/shard-00000-0.bin").write_bytes(b"of a killed job")
+
+    def frozen(*arguments):
+        monkeypatch.setattr(folder_module, "remove_files", remove_files)
+        take_over(bucket)
+        save_steps(tmp_path / "successor", [1], dir=bucket)
+        remove_files(*arguments)
+
+    remove_files = folder_module.remove_files
+    monkeypatch.setattr(folder_module, "remove_files", frozen)
+    store_for(tmp_path / "first", dir=bucket).__exit__(None)
+    assert resume(tmp_path / "successor", dir=bucket) == (1, [])
+
+
+def test_a_woken_ranks_shard_displaces_no_checkpoint(one_rank, s3, bucket, tmp_path):
+    with store_for(tmp_path, dir=bucket, keep=1) as store:
+        save_with_metrics(store, 4)
+        (locate(bucket) / "step-000005/shard-00001-0.bin").write_bytes(b"late")
+        s3.misbehave(1, ["denied"], "step-000008/shard")
+        with pytest.raises(Failure, match="step 8 could not be saved"):
+            save_with_metrics(store, 8, sound_step=6)
+    assert resume(tmp_path, dir=bucket)[0] == 4
 
 
 def test_a_job_hears_that_it_has_lost_the_bucket(one_rank, bucket, tmp_path):
@@ -203,6 +254,10 @@ def test_an_export_that_fails_leaves_nothing_in_the_bucket(trained, s3, bucket):
     with pytest.raises(Failure, match=r"could not be written.*AccessDenied"):
         export(trained / "run", locate(f"{bucket}/out"), "hf", None, print)
     assert not s3.objects(bucket)
+    with pytest.raises(KeyboardInterrupt), whole_or_absent(outer := locate(f"{bucket}/models"), outer):
+        export(trained / "run", outer / "inner", "hf", None, print)
+        raise KeyboardInterrupt
+    assert folders_in(s3, str(outer)) == ["inner"]
 
 
 @pytest.mark.parametrize("start", ["run", "megatron", "adapters"])

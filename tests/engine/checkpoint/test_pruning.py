@@ -7,14 +7,24 @@ import time
 import pytest
 import torch.distributed as dist
 
-from ithaca.engine.checkpoint import open_checkpoint
+from ithaca.engine.checkpoint import CheckpointStore, Record, open_checkpoint
 from ithaca.engine.checkpoint import store as store_module
 from ithaca.engine.checkpoint.folder import CheckpointFolder
 from ithaca.engine.checkpoint.pins import LEASE_S, pin, pinned, pins_of, unpin
 from ithaca.parallel_state.errors import Failure, Refusal
 from tests.ranks import run_ranks
 
-from .helpers import act_as_a_mounted_bucket, assert_holds, resume, save_steps, shard, steps_in, store_for, tensors_at
+from .helpers import (
+    act_as_a_mounted_bucket,
+    assert_holds,
+    cut,
+    resume,
+    save_steps,
+    shard,
+    steps_in,
+    store_for,
+    tensors_at,
+)
 
 
 def test_pins_hold_until_they_are_released(one_rank, run, tmp_path):
@@ -108,3 +118,16 @@ def test_what_a_killed_job_of_format_1_left_is_cleared_unless_it_is_whole(one_ra
     (run / "checkpoints/step-000001").rename(run / "checkpoints/.scratch-old-step-000001")
     assert resume(run) == (3, [])
     assert sorted(os.listdir(run / "checkpoints")) == [".has-saved", "step-000002", "step-000003"]
+
+
+def test_a_users_own_files_are_neither_cleared_nor_taken_for_a_checkpoint(one_rank, run):
+    (notes := run / "checkpoints/.scratch-notes").mkdir()
+    (run / "manifest.json").write_text("{}")
+    save_steps(run, [4])
+    assert notes.exists() and open_checkpoint(run).step == 4
+
+
+def test_metrics_that_cannot_be_read_lose_no_save(one_rank, run):
+    with store_for(run) as store:
+        CheckpointStore.save(store, 4, cut(tensors_at(4)), Record.of(store.config, {"samples": 32}, logs={run: 9}))
+    assert resume(run) == (4, [])

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,6 +31,8 @@ def folder(tmp_path_factory):
     (folder / "text.jsonl.gz").write_bytes(gzip.compress("\n".join(json.dumps({"text": x}) for x in texts).encode()))
     chats = [[{"role": "user", "content": 3 * x}, {"role": "assistant", "content": x}] for x in texts[:300]]
     (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    prepare = ["prepare", folder / "chats.jsonl", "--tokenizer=bytes", "--output", folder / "prepared/chats"]
+    subprocess.run([sys.executable, "-m", "ithaca.tools", *prepare], check=True, capture_output=True)
     return folder
 
 
@@ -57,6 +61,7 @@ def batcher(config, ranks=1):
         ([{"path": "short", "weight": 4}, {"path": "books", "weight": 1}], {}),
         ([{"path": "text.jsonl.gz"}], {}),
         ([{"path": "chats.jsonl"}], {}),
+        ([{"path": "prepared/chats"}], {}),
     ],
     ids=str,
 )

@@ -17,6 +17,7 @@ from pyarrow import parquet
 from ithaca.engine.data import chat_size, chat_table, chats, fingerprints, open_samples, open_validation, sources
 from ithaca.engine.data.chat_template import ChatTokenizer
 from ithaca.engine.data.indexed import IndexedShard
+from ithaca.engine.data.tokenizer import tokenizer_files
 from ithaca.engine.prepare import conversations
 from ithaca.engine.prepare.checksum import checksum
 from ithaca.parallel_state.errors import Refusal
@@ -383,7 +384,9 @@ def test_in_a_bucket_they_give_the_raw_samples_and_their_tokenizer(prepared, s3,
         shutil.rmtree(folder)
     made = opened(f"{bucket}/data/c", **SETTINGS | {"tokenizer": None})
     assert_alike(raw, made)
-    assert Path(made.sources.prepared_tokenizer().name, "tokenizer.json").is_file()
+    tokenizer = made.sources.prepared_tokenizer()
+    assert tokenizer.name.startswith(f"{bucket}/data/")
+    assert "tokenizer.json" in tokenizer_files(*tokenizer)
     reads = [request for request in s3.requests() if request["path"].endswith(".conversations")]
     assert 0 < sum(request["method"] == "GET" and bool(request["range"]) for request in reads) <= 8
     name, sums = bucket.removeprefix("s3://"), s3.objects(f"{bucket}/data")["c-00001-of-00002.checksums"]

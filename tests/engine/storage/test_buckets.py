@@ -1,17 +1,28 @@
 """Reading and writing a bucket, against a real server that misbehaves. Plain boto3 says what it holds."""
 
+import http.client
 import os
 import random
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from botocore.credentials import CredentialResolver
 
 from ithaca.engine.storage import s3 as requests
 from ithaca.engine.storage import streams
-from ithaca.engine.storage.locations import checked_location, file_sizes, lies_in, locate, read_range, remove_tree
+from ithaca.engine.storage.locations import (
+    checked_location,
+    file_sizes,
+    lies_in,
+    locate,
+    names_in,
+    read_range,
+    remove_files,
+)
 from ithaca.parallel_state.errors import Refusal
 from tests.ports import reserved_port
 from tests.s3_server import FAULTS, KEY, SECRET
@@ -42,10 +53,34 @@ def test_each_fault_is_retried(s3, bucket, small_parts, fault):
     with (folder / "large").open() as file:
         assert (file.seek(-5, os.SEEK_END), file.read()) == (len(content) - 5, content[-5:])
     (folder / "inner/4").copy_to(folder / "copy")
-    remove_tree(folder / "inner")
+    remove_files(folder / "inner", names_in(folder / "inner"))
     s3.misbehave(0)
     assert s3.objects(bucket) == {"a b+ü/large": content, "a b+ü/copy": b"xxxx"}
     assert sum(request["fault"] == fault for request in s3.requests()) > 5
+
+
+def test_a_broken_tls_record_and_a_missed_look_up_of_credentials_are_retried(s3, bucket, monkeypatch):
+    def once(owner, name, fault):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *_: monkeypatch.setattr(owner, name, real) or fault())
+
+    def broken_record():
+        raise ssl.SSLError(1, "bad record mac")
+
+    once(CredentialResolver, "load_credentials", lambda: None)
+    (path := locate(bucket) / "a").write_bytes(b"abc")
+    once(http.client.HTTPResponse, "read", broken_record)
+    assert path.read_range(0, 3) == b"abc"
+
+
+def test_an_outage_is_waited_for_once(s3, bucket, monkeypatch):
+    monkeypatch.setattr(requests, "PATIENCE_S", 0.6)
+    locate(bucket).is_dir()
+    s3.misbehave(1, ["throttled"])
+    for _ in range(2):
+        with pytest.raises(TimeoutError) as error:
+            locate(bucket).is_dir()
+    assert "after 3 tries" in str(error.value)
 
 
 def test_an_upload_that_fails_leaves_nothing(s3, bucket, small_parts):
@@ -60,7 +95,8 @@ def test_removing_a_folder_takes_its_unfinished_uploads_and_spares_its_neighbour
     for key in "a/1", "ab/1":
         s3.client().create_multipart_upload(Bucket=root.bucket, Key=key)
         (root / key).write_bytes(b"")
-    remove_tree(root / "a")
+    remove_files(root / "a", ["1"])
+    (root / "a").abort_uploads()
     assert [*s3.objects(bucket)] == [each["Key"] for each in uploads_under_way(s3, bucket)] == ["ab/1"]
 
 
@@ -91,7 +127,7 @@ def test_no_fault_passes_for_absence(s3, bucket, monkeypatch):
     assert not (locate(bucket) / "a").exists()
     with pytest.raises(OSError, match="there is no such bucket"):
         locate("s3://no-such-bucket/a").exists()
-    for fault, message in ("denied", "AccessDenied; check the credentials"), ("throttled", "of tries, .* SlowDown"):
+    for fault, message in ("denied", "AccessDenied; check the credentials"), ("throttled", "tries, .* SlowDown"):
         s3.misbehave(1, [fault])
         with pytest.raises(OSError, match=message) as error:
             (locate(bucket) / "a").is_dir()
