@@ -7,9 +7,9 @@ from ..engine.checkpoint.files import CorruptCheckpoint
 from ..engine.checkpoint.folder import MILESTONE, CheckpointFolder, find_checkpoints, folder_of
 from ..engine.checkpoint.pins import pins_of
 from ..engine.config.stages import naming
-from ..engine.config.stored import CHECKPOINTS, stage_folders, step_name
+from ..engine.config.stored import CHECKPOINTS, saved_stages, step_name
 from ..engine.job.report import show
-from ..engine.storage.locations import Location, is_present
+from ..engine.storage.locations import Location, exists, is_present
 from ..engine.watch.divergence import stored_monitor, was_diverging
 from ..parallel_state.errors import Failure
 
@@ -18,13 +18,13 @@ _ROW = "{:<13} {:<23} {:>10} {:>6}  {}"
 
 def checkpoints(run_dir: Location, verify: bool) -> None:
     run_dir, failures = run_dir.expanduser(), []
-    if not (stages := stage_folders(run_dir)):
+    if not (stages := saved_stages(run_dir)):
         return _list(run_dir, verify)
     for stage in stages:
-        show(f"stage {stage.name}" + " has not started" * (not stage.exists()))
+        show(f"stage {stage.name}" + " has not started" * (not exists(stage)))
         try:
             with naming(stage.name):
-                if stage.exists():
+                if exists(stage):
                     _list(stage, verify)
         except Failure as failure:
             failures.append(str(failure))
@@ -38,7 +38,9 @@ def _list(run_dir: Location, verify: bool) -> None:
         paths = list(folder.steps().values()) if is_run else find_checkpoints(run_dir)
         aside = folder.set_aside_entries()
     except OSError as error:
-        raise Failure(f"{run_dir} cannot be read: {error}. Check its permissions and its storage") from error
+        raise Failure(
+            f"{run_dir} cannot be read: {error.strerror or error}. Check its permissions and its storage"
+        ) from error
     show(_ROW.format("checkpoint", "saved", "size", "ranks", "status") if paths else f"{run_dir} has no checkpoints")
     sound = _last_sound(folder)
     faulty = [

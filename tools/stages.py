@@ -6,9 +6,9 @@ from pathlib import Path
 from ..engine.checkpoint.folder import has_saved
 from ..engine.config.load import load_config_or_recipe, load_recipe
 from ..engine.config.recipe import Recipe
-from ..engine.config.stored import CONFIG, stage_folders
+from ..engine.config.stored import CONFIG, STAGES, saved_stages, stage_folders
 from ..engine.job.report import say
-from ..engine.storage.locations import Location, in_bucket
+from ..engine.storage.locations import Location, checked_location, in_bucket
 from ..engine.training.recipe_folder import newest_saved
 
 
@@ -17,8 +17,8 @@ def one_stage(source: str, overrides: list[str], when_finished: bool = False) ->
 
     A job that waits for the recipe asks for the stage that is the newest `when_finished`.
     """
-    if in_bucket(source):
-        return source, overrides
+    if in_bucket(source) or Path(source, STAGES).expanduser().is_file():
+        return str(newest_stage(checked_location(source, "CONFIG"))), overrides
     folder, named = Path(source).expanduser(), [each for each in overrides if _key(each) == "run.stage"]
     if stage_folders(folder):
         recipe = load_recipe(folder / CONFIG, [f"run.dir={json.dumps(str(folder))}", *named])
@@ -35,7 +35,7 @@ def one_stage(source: str, overrides: list[str], when_finished: bool = False) ->
 
 def newest_stage(folder: Location) -> Location:
     """Returns the folder of a recipe's newest stage that has saved. Any other folder stays as it is."""
-    stages = stage_folders(folder.expanduser())
+    stages = saved_stages(folder.expanduser())
     if not (saved := [stage for stage in stages if has_saved(str(stage))]):
         return folder
     if saved[-1] != stages[-1]:

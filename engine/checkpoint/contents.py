@@ -1,6 +1,6 @@
 """Opens a checkpoint of any format, and checks that it is whole. It needs no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ from ..config.stored import STATE, step_of
 from ..storage.locations import Location, file_sizes
 from .files import CorruptCheckpoint, check_size, explained
 from .format_1 import ArchivedTensors
-from .manifest import TOKENIZER, ListedFiles, parse_object, read_manifest
+from .manifest import TOKENIZER, ListedFiles, log_name, parse_object, read_manifest
 from .stacked import StackedTensors
 
 
@@ -35,6 +35,10 @@ class Contents(ListedFiles):
         """Returns the tokenizer's files, by their paths within its folder."""
         names = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER}/")]
         return {name.removeprefix(f"{TOKENIZER}/"): self.read(name) for name in names}
+
+    def log(self, name: str) -> Iterator[bytes] | None:
+        """Returns the blocks of one of `Record.logs`, if it is stored."""
+        return self.blocks(stored) if (stored := log_name(name, self.manifest.id)) in self.manifest.files else None
 
     def file_sizes(self) -> dict[str, int]:
         return {name: record.size for name, record in self.manifest.files.items()} | self.tensors.file_sizes()

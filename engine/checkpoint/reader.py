@@ -1,6 +1,6 @@
 """Finds a good checkpoint, and fills any boxes of its tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ...parallel_state.errors import Refusal
@@ -11,7 +11,6 @@ from .blocks import fill
 from .contents import Contents
 from .files import CorruptCheckpoint
 from .folder import find_checkpoints
-from .manifest import log_name
 from .team import Team
 
 
@@ -23,11 +22,6 @@ class Checkpoint:
         self.state: dict[str, Any] = contents.state()
         self.config: dict[str, Any] = contents.manifest.config
         self.shapes: dict[str, tuple[int, ...]] = contents.manifest.tensors
-
-    def log(self, name: str) -> Iterator[bytes] | None:
-        """Returns the blocks of one of `Record.logs`, if it is stored."""
-        manifest = self._contents.manifest
-        return self._contents.blocks(stored) if (stored := log_name(name, manifest.id)) in manifest.files else None
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._contents.tokenizer_files()

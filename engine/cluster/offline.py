@@ -46,7 +46,8 @@ def _check_start(config: Config, ranks: int) -> None:
     """Makes the checks of a start that follow from the config. What `submit` finds by opening files comes on top."""
     data = config.data
     start_checks.check_init_lies_outside(config)
-    start_checks.check_checkpoint_dir_is_apart(config.checkpoint_dir, config.run.dir)
+    if config.checkpoint.dir:
+        start_checks.check_checkpoint_dir_is_apart(config.checkpoint_dir, config.run.dir)
     if data.train:  # A job is often planned before it has data.
         check_entries(data)
     if data.megatron_order:

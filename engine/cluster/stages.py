@@ -21,9 +21,10 @@ from ..plan.estimate import Cluster, plan_for
 from ..plan.report import verdict
 from ..runtime.setup import cluster_of
 from ..storage.locations import exists, locate
+from ..training.checkpoint_dir import check_owner
 from ..training.hooks import Hooks
 from ..training.loop import steps
-from ..training.recipe_folder import is_finished, newest_saved, write_recipe
+from ..training.recipe_folder import is_finished, newest_saved, restore_finished_stages, write_recipe
 from ..training.state import open_run
 from ..watch.metrics_file import NAME as METRICS
 from ..weights.inheritance import inherit
@@ -51,6 +52,7 @@ def train_stage(config: Config, job: Job, recipe: Recipe, name: str, is_first: b
         with open_run(config, job, Hooks()) as run:
             if is_first:  # Only a start that holds its stage's lock may say what the recipe is.
                 team.lead(lambda: write_recipe(recipe))
+                team.lead(lambda: restore_finished_stages(recipe, name))
             for _ in steps(run):
                 pass
 
@@ -95,6 +97,7 @@ def check_finished_stages(recipe: Recipe, first: str, note: Callable[[str], None
         is_past = index < max(newest, start)
         if stored := next(filter(None, map(stored_config, newest_first(config.checkpoint_dir))), None):
             with naming(name):
+                check_owner(config)
                 _check_unchanged(name, config, stored, is_past, follows=index > 0)
         elif is_past:
             note(f"stage {name} has no checkpoint, so its keys are not compared with any that it trained with")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ...models.mixers.gated_delta import gated_deltas
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
 from ..optim.schedules import SCHEDULES, WarmupStableDecay
-from ..storage.locations import checked_location
+from ..storage.locations import Location, checked_location, locate
 from .data import Source
 from .keys import BUCKET_KEYS, needs_quotes, paths_among, shown
 from .layers import Stack, find, preset_names
@@ -21,7 +22,7 @@ from .precedence import precedence
 from .recipe import Recipe
 from .schema import TWINS, Config, RunConfig
 from .stages import Stages, naming
-from .stored import stage_folders
+from .stored import saved_stages
 
 __all__ = ["config_from_dict", "dump_config", "load_config", "load_recipe", "preset_names"]
 
@@ -167,7 +168,7 @@ def _with_stages(stack: Stack, source: str) -> Config | Recipe:
 def _checked(stack: Stack, name: str) -> Config:
     for layer in stack.layers:  # A recipe's folder stands for its last stage, even if that has yet to start.
         for section, key in ("model", "init"), ("eval", "weights"):
-            if isinstance(path := layer.get(section, key), str) and (stages := stage_folders(Path(path))):
+            if isinstance(path := layer.get(section, key), str) and (stages := _stages_in(path)):
                 layer.values[section][key] = str(stages[-1])
     values = stack.merged()
     for key, path in paths_among(values):
@@ -198,6 +199,12 @@ def _checked(stack: Stack, name: str) -> Config:
         raise Refusal(f"{stack.origin(f'optimizer.{name}') or stack.origin('optimizer.name')}: {problem}")
     _reset_idle_keys(config, stack)
     return config
+
+
+def _stages_in(path: str) -> list[Location]:
+    with suppress(Refusal):  # A wrong address is refused below, with its key.
+        return saved_stages(locate(path))
+    return []
 
 
 def _reset_idle_keys(config: Config, stack: Stack) -> None:

@@ -1,5 +1,6 @@
 """Checks of a run's start that need only its config. They import no torch, so that a plan can make them too."""
 
+import re
 from collections.abc import Callable
 
 from ...parallel_state.errors import Refusal
@@ -20,6 +21,11 @@ def check_init_lies_outside(config: Config) -> None:
 def check_checkpoint_dir_is_apart(checkpoint_dir: str | Location, run_dir: str | Location) -> None:
     if lies_in(run_dir, checkpoint_dir):
         raise Refusal(f"checkpoint.dir={checkpoint_dir} holds run.dir={run_dir}. Give it a folder of its own.")
+    if inside := re.search(r"(^|/)(step-[0-9]{6,19})(/|$)", str(checkpoint_dir)):
+        raise Refusal(
+            f"checkpoint.dir={checkpoint_dir} is in a checkpoint, {inside[2]}, and would be pruned with it. To resume, "
+            "name the folder that holds the checkpoints; to start from this one, give it as model.init."
+        )
 
 
 def check_init_is_chosen(model: ModelConfig, verb: str) -> None:

@@ -20,6 +20,7 @@ MANIFEST, CONFIG, STATE = "manifest.json", "config.yaml", "state.json"
 CHECKPOINTS = "checkpoints"
 LINK = ".checkpoint-dir"  # This file in a run's folder names its `checkpoint.dir`, if it has one.
 HAS_SAVED = ".has-saved"  # This file outlasts the checkpoints beside it, or those that its run's `LINK` names.
+STAGES = ".stages"  # This file in a recipe's `checkpoint.dir` has its stages' names, one to a line.
 UNFINISHED = ".unfinished-"  # With a checkpoint's name, it marks one that is being written or removed.
 STAGE_NAME = re.compile(r"\w[\w-]{0,63}", re.ASCII)
 MAX_MANIFEST_BYTES = 64 * 2**20
@@ -119,6 +120,24 @@ def stage_folders(folder: Location) -> list[Path]:
         if (folder / CONFIG).is_file() and "\nstages:" in (text := read_text(folder / CONFIG, MAX_MANIFEST_BYTES)):
             stages = read_yaml(text, CONFIG)["stages"]
             return [folder / each["name"] for each in stages if each["resolved"] and STAGE_NAME.fullmatch(each["name"])]
+    return []
+
+
+def saved_stages(recipe: Location) -> list[Location]:
+    """Returns where each stage's checkpoints are found, given a recipe's folder or its `checkpoint.dir`.
+
+    A node's own folder may know nothing of a stage that ran elsewhere, so `checkpoint.dir` then stands in.
+    """
+    if step_of(recipe) is not None:
+        return []
+    with suppress(OSError, Refusal, ValueError):
+        if not (folders := stage_folders(recipe)):
+            names = _read(recipe / STAGES).decode().split()
+            return [recipe / name for name in names if STAGE_NAME.fullmatch(name)]
+        place = value_at(read_yaml(read_text(folders[0].parent / CONFIG, MAX_MANIFEST_BYTES), CONFIG), "checkpoint.dir")
+        if isinstance(place, str) and place != "null":
+            return [it if is_present(it / LINK) else locate(place) / it.name for it in folders]
+        return [*folders]
     return []
 
 

@@ -14,7 +14,7 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..checkpoint.files import write_json
 from ..checkpoint.team import Team
-from ..storage.locations import Location
+from ..storage.locations import Location, in_bucket
 from ..weights.base import Base
 from ..weights.base_identity import identify_base
 from .destination import Folders
@@ -43,7 +43,8 @@ def write_peft(
     if difference := _difference(adapters, base, _stop_tokens(folder)):
         name, revision = str(final_folder / BASE_FOLDER), None
         frozen = Frozen(adapters.checkpoint, run_dtype(adapters.checkpoint), base)
-        note(f"{difference}, so the base is written to {name}. adapter_config.json names that path.")
+        moved = "; PEFT reads no bucket, so change it there once you have downloaded both" * in_bucket(name)
+        note(f"{difference}, so the base is written to {name}. adapter_config.json names that path{moved}.")
         write_hf(frozen, folders.inner(BASE_FOLDER), token_ids, note)
         if (folder / GENERATION).exists():
             shutil.copyfile(folder / GENERATION, folder / BASE_FOLDER / GENERATION)

@@ -66,7 +66,8 @@ class Booking:
         return max([*(Cadence(own, minutes) for minutes in MINUTES), self.configured], key=self._share)
 
     def outcome(self, cadence: Cadence) -> Outcome:
-        interval_s, share = self._interval_s(cadence), self._share(cadence)
+        intervals, share = self._intervals(cadence), self._share(cadence)
+        interval_s = sum(count * seconds for count, seconds in intervals) / sum(count for count, _ in intervals)
         if share < LEAST_SHARE:
             return Outcome(interval_s, 0, None, None)
         return Outcome(interval_s, share, self.training_s / share / DAY_S, self.gpu_hours / share)
@@ -75,20 +76,23 @@ class Booking:
         """A save waits for the end of a step. With a ramp, that is a mean step."""
         return math.ceil(60 * minutes * self._config.train.steps / self.training_s)
 
-    def _interval_s(self, cadence: Cadence) -> float:
-        """Each save by `checkpoint.every` starts the clock of `every_minutes` again."""
+    def _intervals(self, cadence: Cadence) -> list[tuple[int, float]]:
+        """Returns how often each interval comes between two saves by `every`, which start the clock again."""
         steps = self._config.train.steps
-        if not cadence.every:
-            return self.training_s
-        every = min(cadence.every, steps)
-        saves = -(-every // self._steps_in(cadence.every_minutes)) if cadence.every_minutes else 1
-        return self.training_s * every / steps / saves
+        every = min(cadence.every or steps, steps)
+        by_clock = (
+            min(self._steps_in(cadence.every_minutes), every) if cadence.every and cadence.every_minutes else every
+        )
+        count, rest = divmod(every, by_clock)
+        return [(times, self.training_s * gap / steps) for times, gap in ((count, by_clock), (1, rest)) if gap]
 
     def _share(self, cadence: Cadence) -> float:
         times = self.times
         if not cadence.every:
             times = times._replace(pause=0, write=0, restart=times.restart - self.resume_s)
-        share = training_share(self._interval_s(cadence), times)
+        # A long interval loses more than its part, so their mean would book too little.
+        parts = [(count * seconds, training_share(seconds, times)) for count, seconds in self._intervals(cadence)]
+        share = sum(kept for kept, _ in parts) / sum(kept / part if part else math.inf for kept, part in parts)
         slurm = self._config.slurm
         until_warning = seconds_of(slurm.time) - slurm.warning_s if slurm.time else math.inf
         if not slurm.time or self.training_s <= share * until_warning:

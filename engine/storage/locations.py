@@ -24,6 +24,8 @@ def locate(text: str | Location) -> Location:
 
 def checked_location(text: str, name: str) -> Location:
     """Parses what a user gave for the key or argument `name`."""
+    if re.match(r"\s*s3:(?!//)", text, re.IGNORECASE) and not os.path.exists(text):
+        raise Refusal(f"{name}: an address starts with s3://, with two slashes. For a local folder, start with ./")
     if not in_bucket(text):
         return Path(local_path(text, name, "a local path or s3://BUCKET/PATH"))
     try:

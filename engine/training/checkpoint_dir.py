@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from ..checkpoint.claim import check_checkpoint_dir
 from ..checkpoint.files import explained, write_whole
 from ..config.difference import changed_keys
 from ..config.schema import Config
-from ..config.stored import HAS_SAVED, LINK, checkpoints_of, newest_first, step_of
+from ..config.stored import HAS_SAVED, LINK, STAGES, checkpoints_of, is_a_stage, newest_first, stage_folders, step_of
 from ..storage.locations import Location, is_present, lies_in, read_range
 
 OWNER = ".run-dir"  # This file in a `checkpoint.dir` has the absolute paths of its run, and of itself.
@@ -31,8 +32,8 @@ def check_place(config: Config, stored: dict[str, Any] | None) -> None:
                 f"{run_dir} has saved checkpoints in {checkpoints_of(run_dir)}, and this start finds none in {place}. "
                 "Check checkpoint.dir, and that it is mounted. To start afresh, remove run.dir or choose another."
             )
-        if config.checkpoint.dir and stored:
-            _check_owner(config, stored)
+    if stored:
+        check_owner(config, lambda: changed_keys(config, stored))
 
 
 def write_link(config: Config) -> None:
@@ -45,6 +46,9 @@ def write_link(config: Config) -> None:
         replace_file(run_dir / LINK, os.fsencode(f"{name}\n"))
     with explained(f"cannot write {place / OWNER}", "Check its permissions and its storage", Refusal):
         write_whole(place / OWNER, json.dumps([str(run_dir.resolve()), str(place)]).encode())
+        if is_a_stage(run_dir) and place.name == run_dir.name:
+            names = "".join(f"{stage.name}\n" for stage in stage_folders(run_dir.parent))
+            write_whole(place.parent / STAGES, names.encode())
 
 
 def _saves_in(run_dir: Path, place: Location) -> bool:
@@ -64,16 +68,22 @@ def _check_none_is_left_behind(run_dir: Path, place: Location) -> None:
         )
 
 
-def _check_owner(config: Config, stored: dict[str, Any]) -> None:
-    """Another `run.dir` may be a new disk for the same run, or another run that was given the same place by mistake."""
+def check_owner(config: Config, changed: Callable[[], list[str]] = list) -> None:
+    """Another `run.dir` may be a new disk for the same run, or another run that was given the same place by mistake.
+
+    `changed` returns the keys in which the config differs from that of the checkpoints.
+    """
     run_dir, place = Path(config.run.dir), config.checkpoint_dir
-    if (owner := _owner_of(place)) in (None, run_dir.resolve()):
+    with explained(f"{place} cannot be read", "Check its permissions and its storage", Refusal):
+        owner = _owner_of(place) if config.checkpoint.dir else None
+    if not owner or owner == run_dir.resolve():
         return
     held = f"checkpoint.dir={place} holds the checkpoints of run.dir={owner}"
-    ways_out = f"Give this run a checkpoint.dir of its own, or, if that run is meant, give run.dir={owner}."
-    if owner and _saves_in(owner, place):
+    meant = owner.parent if is_a_stage(owner) else owner
+    ways_out = f"Give this run a checkpoint.dir of its own, or, if that run is meant, give run.dir={meant}."
+    if _saves_in(owner, place):
         raise Refusal(f"{held}, which is still there. {ways_out}")
-    if not _saves_in(run_dir, place) and (keys := changed_keys(config, stored)):
+    if not _saves_in(run_dir, place) and (keys := changed()):
         raise Refusal(f"{held}, and this config differs from theirs in {', '.join(keys)}. {ways_out}")
 
 

@@ -4,14 +4,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ...parallel_state.errors import Refusal
+from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
+from ..checkpoint.contents import Contents
 from ..checkpoint.folder import CheckpointFolder, has_saved
 from ..config.environment import store_environment
 from ..config.load import dump_recipe
 from ..config.recipe import Recipe
 from ..config.schema import Config
-from ..config.stored import CONFIG
+from ..config.stored import CONFIG, newest_first
+from .checkpoint_dir import write_link
+from .stored_metrics import restore_metrics
 
 
 def is_finished(config: Config) -> bool:
@@ -43,3 +46,15 @@ def write_recipe(recipe: Recipe) -> None:
         replace_file(path, dump_recipe(replace(recipe, stages=stages)))
     except OSError as error:
         raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None
+
+
+def restore_finished_stages(recipe: Recipe, first: str) -> None:
+    """Gives the stages before `first` their folders back from `checkpoint.dir`, since no start will."""
+    for config in [*recipe.stages.values()][: [*recipe.stages].index(first)]:
+        run_dir = Path(config.run.dir)
+        if config.checkpoint.dir and not run_dir.exists() and (saved := newest_first(config.checkpoint_dir)):
+            with suppress(OSError, Failure):  # The recipe goes on without them.
+                run_dir.mkdir()
+                replace_file(run_dir / CONFIG, Contents.of(saved[0]).read(CONFIG))
+                write_link(config)
+                restore_metrics(saved[0], run_dir)

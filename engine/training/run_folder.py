@@ -45,7 +45,8 @@ def check_start(config: Config, stored: dict[str, Any] | None, step: int) -> Non
 
 
 def nothing_to_do(config: Config, step: int) -> str:
-    ways_out = f"Raise {_limit(config, step)} to go on, or choose another run.dir."
+    places = "run.dir and checkpoint.dir" if config.checkpoint.dir else "run.dir"
+    ways_out = f"Raise {_limit(config, step)} to go on, or choose another {places}."
     return f"Nothing to do: {config.run.dir} is at step {step}. {ways_out}"
 
 

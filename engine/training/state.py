@@ -26,6 +26,7 @@ from ..runtime.summary import device_name, summary, warnings
 from ..runtime.trainer import Totals, Trainer
 from ..watch.display import Display
 from ..watch.hardware import peak_flops, peak_memory_bytes
+from ..watch.metrics_file import NAME as METRICS
 from ..watch.metrics_file import Metrics
 from ..watch.stopwatch import Stopwatch
 from ..watch.watcher import Watcher
@@ -88,6 +89,9 @@ class RunState:
                 | {"weights": start.source.describe(), "run": config.run.dir}
                 | ({"checkpoints": config.checkpoint.dir} if config.checkpoint.dir else {})
             )
+            self._had_metrics = (run_dir / METRICS).exists()
+            if not self._had_metrics:  # Nothing can be lost, and a finished run takes no step.
+                self._restore_metrics()
         notes = start.notes(self._samples, self.validation)
         if limit := self.trainer.logit_limit:
             notes.append(f"QK-clip holds each head's log-sum-exp to {limit:g}")
@@ -264,14 +268,19 @@ class RunState:
         for indices in map(self.timetable.samples_of, self.steps):
             yield self._batcher(len(indices))(self._samples, indices.start), self._samples.anchors(indices.stop)
 
+    def _restore_metrics(self) -> None:
+        resumed = self._start.resumed
+        if resumed and (note := restore_metrics(resumed.path, Path(self.config.run.dir), self.job.tick)):
+            self.note(note)
+
     def _take_over_folder(self) -> None:
         config, start = self.config, self._start
         if start.resumed and not has_record(start.resumed):
             pin_for_earlier_adapters(Path(config.run.dir))
         self.store.make_room(self.monitor.sound_step)
         write_config(config, replace=True)
-        if start.resumed and (note := restore_metrics(start.resumed, Path(config.run.dir))):
-            self.note(note)
+        if self._had_metrics:
+            self._restore_metrics()
         self._watcher = self._stack.enter_context(Watcher(config, self.done_steps, self.timetable))
         if not config.checkpoint.every:
             unpin(config.model.init, config.run.dir)

@@ -1,11 +1,13 @@
 """With `checkpoint.dir`, each checkpoint holds the metrics so far, so that they outlive the disk of `run.dir`."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..checkpoint import Checkpoint
+from ..checkpoint.contents import Contents
 from ..checkpoint.files import explained, free_name, writing
 from ..config.schema import Config
+from ..storage.locations import Location
 from ..watch.metrics_file import NAME
 
 
@@ -16,12 +18,12 @@ def logs_to_store(config: Config) -> dict[Path, int]:
     return {}
 
 
-def restore_metrics(checkpoint: Checkpoint, run_dir: Path) -> str | None:
+def restore_metrics(checkpoint: Location, run_dir: Path, tick: Callable[[], None] = lambda: None) -> str | None:
     """Puts the checkpoint's metrics in place, unless the folder's begin with them. Returns a note if it does."""
-    if (blocks := checkpoint.log(NAME)) is None:
+    if (blocks := Contents.of(checkpoint, tick).log(NAME)) is None:
         return None
     path, stored = run_dir / NAME, run_dir / f".stored-{NAME}"
-    note = f"{path} is restored from {checkpoint.path.name}"
+    note = f"{path} is restored from {checkpoint.name}"
     with explained(f"{path} cannot be restored", "Make room there, or choose another run.dir"):
         try:
             with writing(stored) as file:

@@ -38,6 +38,7 @@ def in_a_copy(original, tmp_path, monkeypatch):
         ("a", {"dir": "typo"}, "would look in typo, which lacks that step"),
         ("b", SAVED, "holds the checkpoints of run.dir=.*/a, which is still there"),
         ("b/c", {"dir": "b"}, "holds run.dir=b/c"),
+        ("b", {"dir": "saved/step-000002"}, "is in a checkpoint"),
     ],
 )
 def test_a_start_that_would_lose_or_take_checkpoints_is_refused(name, checkpoint, message):
@@ -54,6 +55,13 @@ def test_on_a_new_disk_the_same_experiment_goes_on_with_its_curve_and_another_is
         run(Path(), "b", checkpoint=SAVED, optimizer={"lr": 0.1})
     assert "restored from step-000004" in run(Path(), "b", checkpoint=SAVED)
     assert column("b", "loss")[:4] == before and open_checkpoint("b").step == 9
+
+
+def test_a_run_with_no_step_left_gets_its_metrics_back():
+    before = column("a", "loss")
+    shutil.rmtree("a")
+    assert "Nothing to do" in run(Path(), "a", checkpoint=SAVED, run={"stop_at_step": 4})
+    assert column("a", "loss") == before
 
 
 def test_a_place_that_is_not_mounted_or_cannot_be_read_does_not_restart_the_run():

@@ -140,6 +140,22 @@ def test_the_same_command_goes_on_where_it_stopped_and_equals_three_by_hand(begu
     assert_as_by_hand()
 
 
+@pytest.mark.slow
+def test_on_a_bucket_it_outlives_its_disk_and_the_verbs_find_its_stages_there(ithaca, bucket):
+    place = f"checkpoint.dir={bucket}/r"
+    train(place, "stages.long.run.stop_at_step=3")
+    assert "give run.dir=" in train(place, "run.dir=other", "optimizer.lr=0.1", exit_code=2)
+    shutil.move("run", "stale")
+    assert "resumed from s3://" in train(place)
+    by_hand()
+    assert_as_by_hand()
+    for number, source in enumerate([f"{bucket}/r", "stale"]):
+        assert "r/cool/step-000004" in ithaca("export", source, f"out-{number}").out
+        assert "has not started" not in ithaca("checkpoints", source).out
+        assert load_config("base.yaml", [f"model.init={source}"]).model.init == f"{bucket}/r/cool"
+    assert resolved(f"{bucket}/r", [], 1).eval.weights == f"{bucket}/r/cool"
+
+
 def test_after_a_rollback_with_another_batch_the_next_stage_starts_from_the_true_end():
     keys = ["run.dir=run", "stages.base.train.tokens=512", "checkpoint.keep=9"]
     stopped = load_recipe("small.yaml", [*keys, "stages.base.run.stop_at_step=6"])

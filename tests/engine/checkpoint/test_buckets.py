@@ -111,6 +111,18 @@ def test_a_server_that_refuses_is_no_reason_to_start_afresh_or_set_aside(one_ran
     assert resume(tmp_path, dir=bucket) == (1, []) and folders_in(s3, bucket) == ["step-000001"]
 
 
+def test_an_outage_that_lasts_ends_the_job_so_that_it_may_restart(one_rank, s3, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("ithaca.engine.storage.s3.PATIENCE_S", 0.2)
+    save_steps(tmp_path, [1], dir=bucket)
+    with pytest.raises(Failure, match="step 2 could not be saved") as saving, store_for(tmp_path, dir=bucket) as store:
+        store.resume_point()
+        s3.misbehave(1, ["dropped before"])
+        store.save(2, cut(tensors_at(2)), {})
+    with pytest.raises(Failure, match="cannot be used") as starting:
+        store_for(tmp_path, dir=bucket)
+    assert saving.value.exit_code == starting.value.exit_code == 1
+
+
 def test_a_reader_pins_what_it_reads(one_rank, s3, bucket, tmp_path):
     save_steps(tmp_path, [1], dir=bucket)
     with pinned(tmp_path / "missing", "an export"), pinned(bucket, "an export"):

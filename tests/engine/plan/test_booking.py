@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from itertools import cycle, repeat
 
 import pytest
 
@@ -15,18 +16,20 @@ from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.plan import plan
 
 
-def simulated_share(interval, times, failures, seed):
+def simulated_share(intervals, times, failures, seed):
     """Plays a job's clock from each start to its failure, and counts the training that a whole save has kept."""
-    draw, elapsed, kept = random.Random(seed), 0.0, 0.0
+    draw, elapsed, kept, redone = random.Random(seed), 0.0, 0.0, None
     for _ in range(failures):
         fails_at = draw.expovariate(1 / times.between_failures)
         now, writer_is_free = times.restart, 0.0
         while True:
+            interval = redone or next(intervals)
             now = max(now + interval, writer_is_free) + times.pause
             writer_is_free = now + times.write
             if writer_is_free > fails_at:
+                redone = interval
                 break
-            kept += interval
+            kept, redone = kept + interval, None
             now = now if times.background else writer_is_free
         elapsed += fails_at
     return kept / elapsed
@@ -42,7 +45,9 @@ def simulated_share(interval, times, failures, seed):
     ],
 )
 def test_the_share_of_training_is_that_of_a_simulation(interval, times):
-    assert training_share(interval, times) == pytest.approx(simulated_share(interval, times, 100_000, 0), abs=0.003)
+    assert training_share(interval, times) == pytest.approx(
+        simulated_share(repeat(interval), times, 100_000, 0), abs=0.003
+    )
 
 
 @pytest.fixture
@@ -97,6 +102,13 @@ def test_the_interval_is_the_mean_that_the_two_keys_give(every, minutes):
             saves, last = saves + 1, step
     booking = Booking(plan)
     assert booking.outcome(booking.configured).interval_s == pytest.approx(3000 * plan.step_s / saves)
+
+
+def test_intervals_of_two_lengths_each_count_by_themselves():
+    plan = planned("llama3.1-405b-8k", "checkpoint.every=500 checkpoint.every_minutes=40")
+    long, booking = math.ceil(40 * 60 / plan.step_s), Booking(plan)
+    simulated = simulated_share(cycle([long * plan.step_s, (500 - long) * plan.step_s]), booking.times, 50_000, 0)
+    assert booking.outcome(booking.configured).training_share == pytest.approx(simulated, abs=0.003)
 
 
 def test_each_time_limit_costs_a_restart(answer):

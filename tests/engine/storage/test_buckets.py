@@ -173,7 +173,7 @@ def test_credentials_in_an_address_are_refused_unseen(typed):
     assert "hid" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("typed", ["s3://", "s3:///a", "s3://host:9000/b/a", "s3://b/a/../c", "gs://b/a"])
+@pytest.mark.parametrize("typed", ["s3://", "s3:///a", "s3://host:9000/b/a", "s3://b/a/../c", "gs://b/a", "s3:/b/a"])
 def test_another_address_is_told_the_form(typed):
-    with pytest.raises(Refusal, match="s3://BUCKET/PATH"):
+    with pytest.raises(Refusal, match=r"s3://BUCKET/PATH|two slashes"):
         checked_location(typed, "key")
