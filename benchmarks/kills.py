@@ -77,9 +77,7 @@ def survive(folder: Path, kills: int, seed: int, s3: Server | None = None) -> Co
         assert max(saved, default=0) >= newest, f"the checkpoint of step {newest} was lost"
         newest = max(saved, default=0)
         assert newest < broken.config.train.steps, "the run ended before its last kill"
-        entries = {entry.name for entry in entries_of(broken.checkpoints)}
-        half_done = any(UNFINISHED + name in entries for name in entries)
-        moments["starting" if while_starting else "in a save" if half_done else "between saves"] += 1
+        moments["starting" if while_starting else "in a save" if broken.is_half_done() else "between saves"] += 1
         if s3 and moments.total() % 2:
             for disk in broken.disks:
                 shutil.rmtree(disk)
@@ -105,6 +103,11 @@ class Run:
             return [*map(json.loads, (self.disks[0] / "run/metrics.jsonl").read_text().split("\n")[:-1])]
         return []
 
+    def is_half_done(self) -> bool:
+        """Tells whether a checkpoint is being written or removed."""
+        names = {entry.name for entry in entries_of(self.checkpoints)}
+        return any(UNFINISHED + name in names for name in names)
+
     def start(self) -> list[ForkServerProcess]:
         store, ranks = tempfile.mkdtemp(dir=self.disks[0].parent) + "/store", []
         for rank, disk in enumerate(self.disks):
@@ -116,7 +119,7 @@ class Run:
 
 
 def _wait_for_a_random_moment(run: Run, ranks: list[ForkServerProcess], newest: int, chance: random.Random) -> None:
-    """It falls within some two steps of the first new one. A step takes as long as the save before it."""
+    """It falls within some two steps of the first new one. Saves are short, so most kills then wait for one."""
     before = run.rows()[-1:]
     steps = chance.uniform(0, MOST_STEPS_A_LIFE - 2)
     while (last := run.rows()[-1:]) in (before, []) or last[0]["step"] <= newest + int(steps):
@@ -124,8 +127,11 @@ def _wait_for_a_random_moment(run: Run, ranks: list[ForkServerProcess], newest: 
         time.sleep(0.002)
     typical_s = statistics.median(row["step_s"] for row in run.rows()[-20:])
     deadline = time.monotonic() + 2 * typical_s * (steps % 1)
-    while time.monotonic() < deadline and run.rows()[-1]["step"] < newest + MOST_STEPS_A_LIFE - 1:
-        time.sleep(0.002)
+    waits_for_a_save, jitter = chance.random() < 0.8, random.Random()
+    while run.rows()[-1]["step"] < newest + MOST_STEPS_A_LIFE - 1:
+        if time.monotonic() > deadline and (not waits_for_a_save or run.is_half_done()):
+            return
+        time.sleep(jitter.uniform(0, 0.01))
 
 
 def _finish(ranks: list[ForkServerProcess]) -> None:

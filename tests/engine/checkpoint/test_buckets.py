@@ -44,6 +44,7 @@ def _train_on_a_disk_of_its_own(config, disks):
     return rank_train(config)
 
 
+@pytest.mark.slow
 def test_a_run_without_a_shared_disk_loses_it_and_goes_on_with_another_layout(s3, bucket, tmp_path, capsys):
     run(tmp_path, "plain", checkpoint={"every": 3})
     s3.misbehave(0.1)
@@ -83,6 +84,7 @@ def test_a_large_shard_goes_in_parts_and_is_read_by_range(one_rank, s3, bucket, 
     assert sum(request["bytes"] for request in s3.requests()) <= rows.data.nbytes + 2 * 2**18
 
 
+@pytest.mark.slow
 def test_damage_is_set_aside_and_a_rollback_loses_nothing(s3, bucket, tmp_path):
     run_ranks(2, save_steps, tmp_path, [1, 2, 3], dir=bucket, milestones=[2])
     name, content = min(each for each in s3.objects(f"{bucket}/step-000003").items() if "shard" in each[0])
@@ -224,6 +226,7 @@ def test_a_job_hears_that_it_has_lost_the_bucket(one_rank, bucket, tmp_path):
             time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_goes_on_from_a_bucket_as_from_its_disk(s3, bucket, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "format_1", tmp_path / "here"))
     s3.upload("run/checkpoints", bucket)
@@ -272,6 +275,7 @@ def test_an_export_that_fails_leaves_nothing_in_the_bucket(trained, s3, bucket):
     assert folders_in(s3, str(outer)) == ["inner"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["run", "megatron", "adapters"])
 def test_first_weights_in_a_bucket_train_as_those_on_a_disk_do(trained, s3, bucket, tmp_path, start):
     init = trained / "run"

@@ -12,6 +12,7 @@ import torch
 from ithaca.engine.data import fingerprints, integrity, open_samples, open_validation, stored_files, write_indexed
 from ithaca.engine.data.files import files_of, find_files
 from ithaca.engine.data.listing import Listing
+from ithaca.engine.data.tokenizer import tokenizer_files
 from ithaca.engine.plan.sampling import sample_documents
 from ithaca.engine.prepare.checksum import checksum
 from ithaca.engine.prepare.conversion import Options, prepare
@@ -205,7 +206,7 @@ def test_prepared_files_bring_their_record_checksums_and_tokenizer(s3, bucket, m
     Path("disk").rename("gone too")
     samples = opened(bucket, seq_len=1000)
     assert "end with '</s>'" in "".join(samples.describe(1)) and samples[0].tokens[-2:].tolist() == [1, 2]
-    copy = Tokenizer.from_file(f"{samples.sources.prepared_tokenizer().name}/tokenizer.json")
+    copy = Tokenizer.from_buffer(tokenizer_files(*samples.sources.prepared_tokenizer())["tokenizer.json"])
     assert copy.get_vocab() == tokenizer.get_vocab()
     with pytest.raises(Refusal, match=rf"{bucket}/p\.bin does not match its checksum"):
         samples[100]
