@@ -271,7 +271,9 @@ class _Operators(TorchDispatchMode):
         if not (to_gpu or kwargs.get("pin_memory") or any(isinstance(x, FakeTensor) for x in inputs)):
             result = func(*args, **kwargs)
             if func.namespace == "c10d":
-                DEVICE.host_meets_peers(func.name())
+                # A host's sends really run, on gloo, and each directly follows a collective of all ranks.
+                if func.name() not in ("c10d::send", "c10d::recv_"):
+                    DEVICE.host_meets_peers(func.name())
             elif func.namespace == "aten":
                 DEVICE.host_touches(func.name(), *operators.accesses(func, args, kwargs, None))
             return result
