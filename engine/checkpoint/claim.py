@@ -4,10 +4,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
-from ..config.start_checks import check_checkpoint_dir_is_apart
 from ..config.stored import CHECKPOINTS
 from ..storage.locations import Location, is_present, locate
 from .files import explained, flush, write_whole
+from .folder import check_checkpoint_dir
 from .holder import FOLDER
 from .lock import RunLock
 from .team import Team
@@ -52,15 +52,6 @@ class Claim:
         if place.resolve() not in self._locks:
             self._locks[place.resolve()] = RunLock(place, setting=setting)
         return str(self._locks[place.resolve()].path)
-
-
-def check_checkpoint_dir(checkpoint_dir: Location, run_dir: Location) -> None:
-    check_checkpoint_dir_is_apart(checkpoint_dir, run_dir)
-    if is_present(checkpoint_dir / CHECKPOINTS):
-        raise Refusal(
-            f"checkpoint.dir={checkpoint_dir} looks like a whole run. To go on from its checkpoints, give "
-            f"checkpoint.dir={checkpoint_dir / CHECKPOINTS}; for a new run, choose an empty folder."
-        )
 
 
 def _guarding(checkpoint_dir: Location, run_dir: Path) -> Location:

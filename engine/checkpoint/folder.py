@@ -10,7 +10,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ...parallel_state.errors import Failure, Refusal
+from ..config.start_checks import check_checkpoint_dir_is_apart
 from ..config.stored import (
+    CHECKPOINTS,
     HAS_SAVED,
     MANIFEST,
     UNFINISHED,
@@ -205,6 +207,15 @@ class CheckpointFolder:
             remove_files(scratch, names_in(scratch))
         elif not is_present(meant):
             rename(scratch, meant)
+
+
+def check_checkpoint_dir(checkpoint_dir: Location, run_dir: Location) -> None:
+    check_checkpoint_dir_is_apart(checkpoint_dir, run_dir)
+    if is_present(checkpoint_dir / CHECKPOINTS):
+        raise Refusal(
+            f"checkpoint.dir={checkpoint_dir} looks like a whole run. To go on from its checkpoints, give "
+            f"checkpoint.dir={checkpoint_dir / CHECKPOINTS}; for a new run, choose an empty folder."
+        )
 
 
 def folder_of(path: str | Location) -> CheckpointFolder:

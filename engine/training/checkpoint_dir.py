@@ -9,8 +9,8 @@ from typing import Any
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import replace_file
-from ..checkpoint.claim import check_checkpoint_dir
 from ..checkpoint.files import explained, write_whole
+from ..checkpoint.folder import check_checkpoint_dir
 from ..config.difference import changed_keys
 from ..config.schema import Config
 from ..config.stored import HAS_SAVED, LINK, STAGES, checkpoints_of, is_a_stage, newest_first, stage_folders, step_of

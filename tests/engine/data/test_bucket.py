@@ -234,6 +234,7 @@ def test_an_object_that_changes_under_the_run_is_an_error(s3, bucket, monkeypatc
 
 
 def test_what_cannot_be_read_is_refused_with_its_cause(s3, bucket, monkeypatch):
+    monkeypatch.setattr("ithaca.engine.storage.s3.PATIENCE_S", 0.2)  # credentials that were there may come back
     counting("disk/c", 100)
     write_indexed("disk/s-00000-of-00002", [range(20)])
     Path("disk/raw.jsonl").write_text('{"text": "a"}')
