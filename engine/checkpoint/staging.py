@@ -44,7 +44,9 @@ class HostCopy:
             self._pin(memory)
         for device in devices:  # Another stream may still be writing, even to a tensor on the host.
             torch.cuda.synchronize(device)
-        for source, target in zip(sources, memory.split(self._counts) if sources else (), strict=True):
+        pairs = zip(sources, memory.split(self._counts) if sources else (), strict=True)
+        # Offloaded state goes first, so that the host never writes to the block while a device does.
+        for source, target in sorted(pairs, key=lambda pair: pair[0].is_cuda):
             target.view(source.shape).copy_(source, non_blocking=True)
         for device in devices:
             torch.cuda.synchronize(device)

@@ -213,7 +213,7 @@ def test_a_save_that_does_not_wait_is_found_and_so_is_its_writers_read(on_h100, 
     found = on_h100(run_with, unawaited_save, job_config(tmp_path, SHORT), 2)
     assert found.keys() == {"unfinished_saves", "races"}
     assert found["unfinished_saves"] == ["save 3 does not wait for its copies to the host"]
-    assert "the host's numpy in engine/checkpoint/shards" in found["races"][0]
+    assert "the host's numpy in engine/checkpoint/staging" in found["races"][0]
 
 
 def narrow_kernels_with(fault, config):
