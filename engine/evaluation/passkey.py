@@ -8,7 +8,8 @@ import numpy as np
 
 from ...parallel_state.errors import Refusal
 from ..config.data import DataConfig
-from ..config.schema import EvalConfig, ModelConfig, TokenizerSource
+from ..config.evaluation import EvalConfig
+from ..config.schema import ModelConfig, TokenizerSource
 from ..data import Sample
 from ..data.boundaries import choose_bos
 from ..data.tokenizer import Tokenizer, open_tokenizer

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..config.schema import EvalConfig
+from ..config.evaluation import EvalConfig
 from ..config.train import TrainConfig
 from ..data.validation import ValidationSamples
 from .loss import Selection, measure_loss
