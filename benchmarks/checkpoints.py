@@ -20,7 +20,9 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from ithaca.engine.checkpoint import CheckpointStore, Record
-from ithaca.engine.config.schema import CheckpointConfig, Config, ModelConfig, RunConfig
+from ithaca.engine.config.model import ModelConfig
+from ithaca.engine.config.run import CheckpointConfig, RunConfig
+from ithaca.engine.config.schema import Config
 from ithaca.parallel_state.pieces import Piece
 
 MB = 10**6

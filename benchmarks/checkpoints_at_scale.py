@@ -28,8 +28,8 @@ from ithaca.engine.checkpoint.stacked import StackedTensors
 from ithaca.engine.checkpoint.writer import Record, Snapshot, describe
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.schema import Config
-from ithaca.engine.config.stored import CONFIG, MANIFEST, STATE
 from ithaca.engine.plan.fit import stage_layers
+from ithaca.engine.storage.checkpoints import CONFIG, MANIFEST, STATE
 from ithaca.models.spec import EMBEDDING, Param
 from ithaca.parallel_state.layout import SHARD_AXES, TOKEN_AXES
 from ithaca.parallel_state.values import decode, encode

@@ -30,10 +30,10 @@ import torch.distributed as dist
 from ithaca.engine.checkpoint.folder import CheckpointFolder
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.schema import Config
-from ithaca.engine.config.stored import UNFINISHED, entries_of
 from ithaca.engine.data import write_indexed
 from ithaca.engine.job.job import Job
 from ithaca.engine.job.rank import LOST_PEER
+from ithaca.engine.storage.checkpoints import UNFINISHED, entries_of
 from ithaca.engine.storage.locations import Location
 from ithaca.engine.training.loop import train
 from tests.s3_server import Server, forget_credentials, s3_server

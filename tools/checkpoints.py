@@ -7,8 +7,9 @@ from ..engine.checkpoint.files import CorruptCheckpoint
 from ..engine.checkpoint.folder import MILESTONE, CheckpointFolder, find_checkpoints, folder_of
 from ..engine.checkpoint.pins import pins_of
 from ..engine.config.stages import naming
-from ..engine.config.stored import CHECKPOINTS, saved_stages, step_name
+from ..engine.config.stored import saved_stages
 from ..engine.job.report import show
+from ..engine.storage.checkpoints import CHECKPOINTS, step_name
 from ..engine.storage.locations import Location, exists, is_present
 from ..engine.watch.divergence import stored_monitor, was_diverging
 from ..parallel_state.errors import Failure

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 from ..engine.checkpoint.folder import find_checkpoints, has_saved
+from ..engine.config.execution import ParallelConfig
 from ..engine.config.load import load_config
-from ..engine.config.schema import Config, ParallelConfig
-from ..engine.config.stored import CHECKPOINTS, CONFIG, MANIFEST
+from ..engine.config.schema import Config
+from ..engine.storage.checkpoints import CHECKPOINTS, CONFIG, MANIFEST
 from ..engine.storage.copies import local_copy
 from ..engine.storage.locations import checked_location, in_bucket, lies_in
 from ..parallel_state.errors import Refusal

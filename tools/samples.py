@@ -8,8 +8,9 @@ from pathlib import Path
 from ..engine.checkpoint import glance_at
 from ..engine.checkpoint.folder import has_saved
 from ..engine.config.load import load_config
-from ..engine.config.stored import MANIFEST, stage_folders
+from ..engine.config.stored import stage_folders
 from ..engine.job.report import say, show
+from ..engine.storage.checkpoints import MANIFEST
 from ..engine.training.resume import Start
 from ..engine.watch.metrics_file import NAME, parse_row
 from ..engine.weights.inheritance import inherit

@@ -6,8 +6,9 @@ from pathlib import Path
 from ..engine.checkpoint.folder import has_saved
 from ..engine.config.load import load_config_or_recipe, load_recipe
 from ..engine.config.recipe import Recipe
-from ..engine.config.stored import CONFIG, STAGES, saved_stages, stage_folders
+from ..engine.config.stored import saved_stages, stage_folders
 from ..engine.job.report import say
+from ..engine.storage.checkpoints import CONFIG, STAGES
 from ..engine.storage.locations import Location, checked_location, in_bucket
 from ..engine.training.recipe_folder import newest_saved
 

@@ -9,12 +9,13 @@ from ..engine.checkpoint.holder import note_error
 from ..engine.config.load import load_config_or_recipe
 from ..engine.config.recipe import Recipe
 from ..engine.config.stages import naming
-from ..engine.config.stored import CONFIG, is_a_stage
+from ..engine.config.stored import is_a_stage
 from ..engine.job.heartbeat import STOP_SIGNALS, hold_signals
 from ..engine.job.placement import Placement
 from ..engine.job.report import show
 from ..engine.job.status import Status, tell_keeper
 from ..engine.job.supervisor import agreed
+from ..engine.storage.checkpoints import CONFIG
 from ..engine.training.recipe_folder import is_finished, stage_under_way
 from ..engine.watch.loggers import check_loggers
 from .launch import checked_world_size, launch, world_size

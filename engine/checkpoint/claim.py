@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
-from ..config.stored import CHECKPOINTS
+from ..storage.checkpoints import CHECKPOINTS
 from ..storage.locations import Location, is_present, locate
 from .files import explained, flush, write_whole
 from .folder import check_checkpoint_dir

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
-from ..config.stored import STATE, step_of
+from ..storage.checkpoints import STATE, step_of
 from ..storage.locations import Location, file_sizes
 from .files import CorruptCheckpoint, check_size, explained
 from .format_1 import ArchivedTensors

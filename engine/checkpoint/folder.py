@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.start_checks import check_checkpoint_dir_is_apart
-from ..config.stored import (
+from ..storage.bucket_path import BucketPath
+from ..storage.checkpoints import (
     CHECKPOINTS,
     HAS_SAVED,
     MANIFEST,
@@ -25,7 +26,6 @@ from ..config.stored import (
     step_name,
     step_of,
 )
-from ..storage.bucket_path import BucketPath
 from ..storage.locations import Location, file_sizes, is_present, locate, names_in, remove_files
 from .files import copy_file, explained, flush, free_name, rename, write_whole
 from .manifest import INDEX, INDEX_OF_LINES

@@ -10,7 +10,7 @@ import xxhash
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from ...parallel_state.errors import Refusal
-from ..config.stored import CONFIG, MANIFEST, MAX_MANIFEST_BYTES, STATE, first_line, is_sealed
+from ..storage.checkpoints import CONFIG, MANIFEST, MAX_MANIFEST_BYTES, STATE, first_line, is_sealed
 from ..storage.locations import Location
 from .dcp.chunks import METADATA, FileName, Natural, Shape
 from .files import MAX_INDEX_BYTES, CorruptCheckpoint, check_size, create, read_whole, reading

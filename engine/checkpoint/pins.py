@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...parallel_state.errors import Failure
-from ..config.stored import CHECKPOINTS, HAS_SAVED, newest_first, step_of
+from ..storage.checkpoints import CHECKPOINTS, HAS_SAVED, newest_first, step_of
 from ..storage.locations import Location, in_bucket, is_present, locate
 from .files import reading, write_whole
 from .holder import FOLDER

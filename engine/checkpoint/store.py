@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
-from ..config.schema import CheckpointConfig
-from ..config.stored import CHECKPOINTS, CONFIG, HAS_SAVED, is_a_stage, step_name
+from ..config.run import CheckpointConfig
+from ..config.stored import is_a_stage
+from ..storage.checkpoints import CHECKPOINTS, CONFIG, HAS_SAVED, step_name
 from ..storage.locations import Location, is_present, locate
 from .claim import Claim
 from .division import divide

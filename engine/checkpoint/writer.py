@@ -15,7 +15,7 @@ import xxhash
 from ...parallel_state.errors import Failure
 from ..config.load import dump_config
 from ..config.schema import Config
-from ..config.stored import CONFIG, STATE
+from ..storage.checkpoints import CONFIG, STATE
 from ..storage.locations import Location
 from .contents import check_sizes
 from .files import CorruptCheckpoint, create, flush, writing

@@ -16,7 +16,8 @@ from ..checkpoint.files import CorruptCheckpoint, explained
 from ..checkpoint.folder import CheckpointFolder, has_saved
 from ..checkpoint.team import Team
 from ..config.difference import check_same_file
-from ..config.schema import Config, ModelConfig
+from ..config.model import ModelConfig
+from ..config.schema import Config
 from ..data import open_samples, open_validation
 from ..evaluation.evaluate import open_tasks
 from ..export.export import check_format

@@ -9,10 +9,10 @@ from ...parallel_state.errors import Refusal
 from ..config import start_checks
 from ..config.environment import Environment
 from ..config.schema import Config
-from ..config.stored import newest_first
 from ..data.megatron_order import check_megatron_order
 from ..data.samples import check_entries
 from ..plan.estimate import Plan
+from ..storage.checkpoints import newest_first
 from . import preflight
 from .script import Request, render
 

@@ -12,7 +12,7 @@ from ..config.difference import changed_keys, changed_line, check_same_file
 from ..config.recipe import Recipe
 from ..config.schema import Config
 from ..config.stages import naming
-from ..config.stored import CHECKPOINTS, newest_first, step_of, stored_config, value_at
+from ..config.stored import stored_config, value_at
 from ..job.job import Job
 from ..job.nccl import ranks_per_gpu
 from ..job.report import show
@@ -20,6 +20,7 @@ from ..job.status import is_kept
 from ..plan.estimate import Cluster, plan_for
 from ..plan.report import verdict
 from ..runtime.setup import cluster_of
+from ..storage.checkpoints import CHECKPOINTS, newest_first, step_of
 from ..storage.locations import exists, locate
 from ..training.checkpoint_dir import check_owner
 from ..training.hooks import Hooks

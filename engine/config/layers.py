@@ -20,9 +20,11 @@ from ...models.hf_fields import MOST_LAYERS
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from .keys import at_line, shown, typed_section
+from .model import ModelConfig
+from .optimizer import OptimizerConfig
 from .own_folder import in_its_own_folder
 from .revisions import keep_commits
-from .schema import TWINS, Config, ModelConfig, OptimizerConfig
+from .schema import TWINS, Config
 from .yaml_reader import MAX_DEPTH, Plain, read_yaml
 
 MAX_BYTES = 2**23

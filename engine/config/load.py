@@ -20,7 +20,8 @@ from .layers import Stack, find, preset_names
 from .messages import explain
 from .precedence import precedence
 from .recipe import Recipe
-from .schema import TWINS, Config, RunConfig
+from .run import RunConfig
+from .schema import TWINS, Config
 from .stages import Stages, naming
 from .stored import saved_stages
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ...parallel_state.errors import Refusal
+from ..storage.checkpoints import CONFIG, MANIFEST, newest_first
 from ..storage.locations import Location, lies_in
-from .stored import CONFIG, MANIFEST, newest_first, stage_folders, stored_config, value_at
+from .stored import stage_folders, stored_config, value_at
 
 
 def in_its_own_folder(data: Any, file: Path) -> Any:

@@ -5,9 +5,10 @@ from typing import Any
 
 from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
+from ..storage.checkpoints import newest_first, resumed_from
 from .keys import shown
 from .schema import Config
-from .stored import newest_first, resumed_from, stored_batches
+from .stored import stored_batches
 
 
 @dataclass

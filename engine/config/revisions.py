@@ -6,8 +6,9 @@ from typing import Any
 
 from ...models.hub import HubId, unpinned
 from ...parallel_state.errors import Refusal
+from ..storage.checkpoints import newest_first
 from ..storage.locations import locate
-from .stored import newest_first, stored_config, value_at
+from .stored import stored_config, value_at
 
 # The keys that may name a repository, each with the value that names none.
 _HUB_KEYS = {"model.hf": None, "data.tokenizer": "bytes", "data.chat.template": "plain"}

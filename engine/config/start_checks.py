@@ -6,7 +6,9 @@ from collections.abc import Callable
 from ...parallel_state.errors import Refusal
 from ..storage.locations import Location, lies_in
 from .data import DataConfig
-from .schema import Config, ModelConfig, ProfileConfig
+from .model import ModelConfig
+from .run import ProfileConfig
+from .schema import Config
 
 
 def check_init_lies_outside(config: Config) -> None:

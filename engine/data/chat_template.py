@@ -15,7 +15,8 @@ import xxhash
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..config.data import DataConfig
-from ..config.schema import ModelConfig, TokenizerSource
+from ..config.model import ModelConfig
+from ..config.schema import TokenizerSource
 from .boundaries import END_OF_TEXT, Boundaries, Reading, choose_boundaries
 from .chat_answers import STAND_IN, Answers, Span, refuse_tags, shared_length
 from .chat_formats import BadRecord, Chat, Completion, Message

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...parallel_state.errors import Refusal
-from ..config.schema import ModelConfig
+from ..config.model import ModelConfig
 
 
 class Vocabulary(NamedTuple):

@@ -13,7 +13,7 @@ from ...models.ops.libraries import gpu_problem
 from ...models.ops.norms import choose_norm
 from ...models.self_test import self_test_attention, self_test_fp8, self_test_norm
 from ...parallel_state.errors import Refusal
-from ..config.schema import KernelsConfig
+from ..config.execution import KernelsConfig
 from ..optim.fused_adamw import choose_adam
 from ..optim.self_test import self_test_adam
 from ..runtime.slow_attention import SLOWDOWN

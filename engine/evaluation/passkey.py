@@ -9,7 +9,8 @@ import numpy as np
 from ...parallel_state.errors import Refusal
 from ..config.data import DataConfig
 from ..config.evaluation import EvalConfig
-from ..config.schema import ModelConfig, TokenizerSource
+from ..config.model import ModelConfig
+from ..config.schema import TokenizerSource
 from ..data import Sample
 from ..data.boundaries import choose_bos
 from ..data.tokenizer import Tokenizer, open_tokenizer

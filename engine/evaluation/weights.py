@@ -14,7 +14,8 @@ from ..checkpoint.folder import folder_of
 from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
 from ..config.difference import check_same_file
-from ..config.schema import Config, LoraConfig
+from ..config.lora import LoraConfig
+from ..config.schema import Config
 from ..config.start_checks import check_init_is_chosen
 from ..config.stored import value_at
 from ..plan.estimate import changed

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...parallel_state.errors import Refusal
 from ..checkpoint.folder import CheckpointFolder, find_checkpoints
 from ..checkpoint.reader import Checkpoint
-from ..config.stored import step_of
+from ..storage.checkpoints import step_of
 from ..storage.locations import Location
 from ..watch.divergence import divergence_warnings, was_diverging
 from ..weights.base import Opener, stored_model

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
-from ..config.schema import RunConfig
+from ..config.run import RunConfig
 from .coordinator import Coordinator, call_coordinator, signature
 from .invitation import Invitation, invitations, posted
 from .placement import Placement, job_name, master_address, master_port, own_address

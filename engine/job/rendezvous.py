@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ...parallel_state.errors import Failure, Refusal
-from ..config.schema import RunConfig
+from ..config.run import RunConfig
 from .flight_record import answer_requests
 from .heartbeat import Heartbeat
 from .job import Job

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from ...parallel_state.errors import Failure, Refusal
-from ..config.schema import Config, RunConfig
+from ..config.run import RunConfig
+from ..config.schema import Config
 from .coordinator import Coordinator
 from .heartbeat import STOP_SIGNALS, CtrlC
 from .meeting import Meeting

@@ -10,7 +10,8 @@ from typing import Any
 from ...models.memory import MemoryOptions
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import Layout
-from ..config.schema import Config, MemoryConfig, ParallelConfig
+from ..config.execution import MemoryConfig, ParallelConfig
+from ..config.schema import Config
 from .documents import Documents
 from .fit import check_fit
 from .hardware import Hardware

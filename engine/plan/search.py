@@ -11,7 +11,8 @@ from ...models.ffn.experts import experts_in
 from ...models.memory import MemoryOptions
 from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import TOKEN_AXES, Layout
-from ..config.schema import Config, MemoryConfig, ParallelConfig
+from ..config.execution import MemoryConfig, ParallelConfig
+from ..config.schema import Config
 from .documents import Documents
 from .estimate import Cluster, Plan, best, changed, for_hardware, options
 from .fit import check_fit, fewest_heads

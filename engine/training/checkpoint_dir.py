@@ -13,7 +13,8 @@ from ..checkpoint.files import explained, write_whole
 from ..checkpoint.folder import check_checkpoint_dir
 from ..config.difference import changed_keys
 from ..config.schema import Config
-from ..config.stored import HAS_SAVED, LINK, STAGES, checkpoints_of, is_a_stage, newest_first, stage_folders, step_of
+from ..config.stored import is_a_stage, stage_folders
+from ..storage.checkpoints import HAS_SAVED, LINK, STAGES, checkpoints_of, newest_first, step_of
 from ..storage.locations import Location, is_present, lies_in, read_range
 
 OWNER = ".run-dir"  # This file in a `checkpoint.dir` has the absolute paths of its run, and of itself.

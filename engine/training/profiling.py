@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from ...parallel_state import torch_private
 from ..checkpoint.team import Team
-from ..config.schema import ProfileConfig
+from ..config.run import ProfileConfig
 from ..job.job import Job
 from ..watch.stopwatch import Stopwatch
 from ..watch.table import table

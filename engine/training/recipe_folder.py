@@ -12,7 +12,7 @@ from ..config.environment import store_environment
 from ..config.load import dump_recipe
 from ..config.recipe import Recipe
 from ..config.schema import Config
-from ..config.stored import CONFIG, newest_first
+from ..storage.checkpoints import CONFIG, newest_first
 from .checkpoint_dir import write_link
 from .stored_metrics import restore_metrics
 

@@ -12,7 +12,8 @@ from ..config.difference import changed_keys, check_same_file
 from ..config.environment import store_environment
 from ..config.load import dump_config, load_config
 from ..config.schema import Config
-from ..config.stored import CONFIG, stage_folders, value_at
+from ..config.stored import stage_folders, value_at
+from ..storage.checkpoints import CONFIG
 from ..storage.locations import exists, lies_in
 from ..watch.metrics_file import NAME as METRICS
 from .checkpoint_dir import check_place

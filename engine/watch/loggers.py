@@ -12,7 +12,8 @@ from pathlib import Path
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
-from ..config.schema import Config, LogConfig
+from ..config.run import LogConfig
+from ..config.schema import Config
 from .breakdown import LAYERS, not_finite, split_key
 from .metrics_file import Metrics, last_rows
 

@@ -20,8 +20,10 @@ from ..checkpoint import Checkpoint, glance_at
 from ..checkpoint.files import explained
 from ..checkpoint.folder import folder_of
 from ..checkpoint.pins import pin
-from ..config.schema import Config, ModelConfig
-from ..config.stored import step_name, value_at
+from ..config.model import ModelConfig
+from ..config.schema import Config
+from ..config.stored import value_at
+from ..storage.checkpoints import step_name
 from ..storage.locations import in_bucket, lies_in, locate
 from .megatron import MegatronWeights, is_megatron_checkpoint
 

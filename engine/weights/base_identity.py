@@ -9,7 +9,7 @@ from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
 from ..checkpoint.blocks import room_for
 from ..checkpoint.team import Team
-from ..config.stored import step_name
+from ..storage.checkpoints import step_name
 from .base import Base, base_step
 
 PROBED_ROWS = 4

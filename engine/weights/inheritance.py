@@ -17,8 +17,9 @@ from ..checkpoint.folder import CheckpointFolder, find_checkpoints
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
 from ..config.difference import changed_line
+from ..config.model import ModelConfig
 from ..config.revisions import commits_in
-from ..config.schema import Config, ModelConfig, TokenizerSource
+from ..config.schema import Config, TokenizerSource
 from ..data.boundaries import as_setting
 from ..data.tokenizer import Tokenizer, keeps_encoding, reachable
 from ..storage.locations import Location, locate

@@ -11,7 +11,7 @@ from ...models.architecture import ROPE_KEYS, WINDOW_KEYS, Architecture
 from ...models.spec import EMBEDDING, HEAD
 from ...parallel_state.errors import Refusal
 from ..config.difference import changed_line
-from ..config.schema import ModelConfig
+from ..config.model import ModelConfig
 
 if TYPE_CHECKING:  # It imports torch, which a recipe's plan does without.
     from .model_record import ModelRecord

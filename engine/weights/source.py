@@ -12,7 +12,8 @@ from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint, open_checkpoint
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.team import Team
-from ..config.schema import Config, LoraConfig
+from ..config.lora import LoraConfig
+from ..config.schema import Config
 from ..config.start_checks import check_init_lies_outside
 from ..runtime.sharded_model import ShardedModel
 from .base import Base, Opener, check_init_exists, holds_adapters, stored_model

@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from ithaca.engine import Job, Run
 from ithaca.engine.checkpoint.folder import find_checkpoints
-from ithaca.engine.config.stored import step_of
 from ithaca.engine.data import open_samples
 from ithaca.engine.job.heartbeat import STOP_SIGNALS
+from ithaca.engine.storage.checkpoints import step_of
 from ithaca.parallel_state import Failure, Refusal
 from tests.engine.runs import column, run, run_config, stored, write_corpus
 from tests.oracle import GRADIENT_TOLERANCE, LOSS_TOLERANCE, MODEL, reference

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ithaca.engine.checkpoint import CheckpointStore
-from ithaca.engine.config.schema import ProfileConfig
+from ithaca.engine.config.run import ProfileConfig
 from ithaca.engine.runtime.batches import Batcher
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.training import profiling

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ithaca.engine.config.schema import OptimizerConfig
+from ithaca.engine.config.optimizer import OptimizerConfig
 from ithaca.engine.data import Sample
 from ithaca.engine.job.job import Job
 from ithaca.engine.plan.fit import check_fit

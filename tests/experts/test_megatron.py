@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ithaca.engine.config.load import config_from_dict
-from ithaca.engine.config.schema import ModelConfig
+from ithaca.engine.config.model import ModelConfig
 from ithaca.engine.export.export import export
 from ithaca.engine.weights.base import Base
 from ithaca.engine.weights.inheritance import inherit

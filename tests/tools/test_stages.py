@@ -17,7 +17,7 @@ import torch
 from ithaca.engine.checkpoint import CheckpointStore
 from ithaca.engine.cluster.stages import _check_starts_at_an_end
 from ithaca.engine.config.load import load_config, load_recipe
-from ithaca.engine.config.schema import CheckpointConfig
+from ithaca.engine.config.run import CheckpointConfig
 from ithaca.engine.training.recipe_folder import write_recipe
 from ithaca.parallel_state import Refusal
 from ithaca.tools import cli

@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...engine.config.stored import CONFIG, newest_first, stage_folders, stored_config
+from ...engine.config.stored import stage_folders, stored_config
 from ...engine.config.yaml_reader import read_yaml
 from ...engine.job.report import say
+from ...engine.storage.checkpoints import CONFIG, newest_first
 from ...engine.watch.metrics_file import NAME as METRICS
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text

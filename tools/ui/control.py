@@ -21,10 +21,11 @@ from ...engine.config.data import FILES
 from ...engine.config.environment import store_environment
 from ...engine.config.load import dump_config, load_config
 from ...engine.config.schema import Config
-from ...engine.config.stored import resumed_from, stored_batches
+from ...engine.config.stored import stored_batches
 from ...engine.data.files import STDLIB, find_files
 from ...engine.plan import report
 from ...engine.plan.estimate import changed, plan_for
+from ...engine.storage.checkpoints import resumed_from
 from ...models.architecture import spells_out
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file

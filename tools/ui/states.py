@@ -12,9 +12,9 @@ from typing import Any
 from ...engine.checkpoint import holder
 from ...engine.checkpoint.lock import LEASE_S
 from ...engine.cluster.commands import QueuedJob, own_jobs
-from ...engine.config.stored import CHECKPOINTS, LINK, UNFINISHED, step_of
 from ...engine.config.timetable import planned_steps
 from ...engine.config.yaml_reader import read_yaml
+from ...engine.storage.checkpoints import CHECKPOINTS, LINK, UNFINISHED, step_of
 from ...engine.watch.metrics_file import MAX_ROW_BYTES, parse_row
 from ...engine.watch.metrics_file import NAME as METRICS
 from ...parallel_state.errors import Failure

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...engine.checkpoint.contents import Contents
 from ...engine.checkpoint.folder import MILESTONE
-from ...engine.config.stored import MANIFEST
+from ...engine.storage.checkpoints import MANIFEST
 from ...engine.watch.metrics_file import NAME as METRICS
 from ...parallel_state.errors import Failure
 from .curves import KEYS, Curves, as_number

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from ithaca.engine.config.schema import ModelConfig
+from ithaca.engine.config.model import ModelConfig
 
 from .helpers import cut, store_for
 

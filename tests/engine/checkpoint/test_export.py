@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 
 from ithaca.engine.checkpoint import boxes
-from ithaca.engine.config.schema import ModelConfig
+from ithaca.engine.config.model import ModelConfig
 from ithaca.engine.export.weights import ExportedWeights
 from ithaca.engine.weights.megatron import MegatronWeights, is_megatron_checkpoint
 from ithaca.engine.weights.megatron_arguments import model_arguments

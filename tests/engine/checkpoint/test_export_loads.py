@@ -14,7 +14,7 @@ from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.checkpoint.pins import pins_of
 from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import config_from_dict
-from ithaca.engine.config.schema import ModelConfig
+from ithaca.engine.config.model import ModelConfig
 from ithaca.engine.export.weights import ExportedWeights
 from ithaca.engine.watch.divergence import LossMonitor
 from ithaca.engine.weights.base import Base

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 from ithaca.engine.config.load import config_from_dict
-from ithaca.engine.config.schema import ModelConfig
+from ithaca.engine.config.model import ModelConfig
 from ithaca.engine.weights.inheritance import inherit
 from ithaca.engine.weights.megatron_architecture import stored_architecture
 from ithaca.engine.weights.megatron_arguments import model_arguments

@@ -7,8 +7,8 @@ import os
 import pytest
 import torch
 
+from ithaca.engine.config.execution import KernelsConfig
 from ithaca.engine.config.load import load_config
-from ithaca.engine.config.schema import KernelsConfig
 from ithaca.engine.doctor import links, rates
 from ithaca.engine.doctor.examine import examine
 from ithaca.engine.doctor.kernels import judge_kernels

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.engine.config.schema import KernelsConfig
+from ithaca.engine.config.execution import KernelsConfig
 from ithaca.models.attention.kernels import (
     KERNELS,
     CpuFlash,
