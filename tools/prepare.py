@@ -71,7 +71,7 @@ def prepare(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier output.")] = False,
 ) -> None:
     """Tokenise text or conversations into Megatron .bin and .idx files."""
-    from ..engine.data.chat_options import parse_variable
+    from ..engine.data.chat.options import parse_variable
     from ..engine.prepare import conversion
 
     if chat_reasoning not in (None, "learn", "as_rendered"):

@@ -14,8 +14,8 @@ from ..config.data import FILES, DataConfig, Source
 from ..config.schema import Config, TokenizerSource
 from .background import reading_threads
 from .boundaries import Boundaries, Reading, describe
-from .chat_sources import ChatSources, OpenedChats
-from .chats import holds_conversations
+from .chat.raw import holds_conversations
+from .chat.sources import ChatSources, OpenedChats
 from .corpus import Corpus, Kind
 from .division import Division
 from .documents import Kinds

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ...parallel_state.errors import Refusal
 from ..storage.locations import in_bucket
 from . import stored_files
-from .chat_table import ChatTable
+from .chat.table import ChatTable
 from .checksums import CHECKSUMS
 from .division import Division
 from .files import INDEXED, STDLIB, listed_start, prefixes_in, source_files, spelled

@@ -12,7 +12,7 @@ from ...parallel_state.errors import Refusal
 from ..checkpoint.files import CorruptCheckpoint, write_json, write_whole
 from ..checkpoint.manifest import TOKENIZER
 from ..checkpoint.reader import Checkpoint
-from ..data.chat_tokens import make_as_tuned
+from ..data.chat.tokens import make_as_tuned
 from ..data.tokenizer import (
     TEMPLATE_FILE,
     ByteTokenizer,

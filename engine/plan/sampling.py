@@ -13,9 +13,9 @@ from ...parallel_state.layout import even_parts
 from ..config.data import FILES, Source
 from ..config.schema import Config
 from ..data.background import concurrently
-from ..data.chat_fields import parse_record
-from ..data.chat_formats import BadRecord, Chat
-from ..data.chats import holds_conversations
+from ..data.chat.fields import parse_record
+from ..data.chat.formats import BadRecord, Chat
+from ..data.chat.raw import holds_conversations
 from ..data.documents import holds_records
 from ..data.files import prefixes_in, source_files
 from ..data.indexed import IndexedShard, stamps_of

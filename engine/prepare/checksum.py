@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from ...parallel_state.errors import Refusal
-from ..data.chat_table import ChatTable
+from ..data.chat.table import ChatTable
 from ..data.checksums import CHECKSUMS, Checksums
 from ..data.files import find_files, prefixes_in
 from ..data.indexed import IndexedShard

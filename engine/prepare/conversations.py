@@ -16,12 +16,12 @@ from ..config.data import ChatConfig, DataConfig
 from ..config.schema import TokenizerSource
 from ..data import checksums
 from ..data.boundaries import AUTO, Boundaries, Reading, as_setting
-from ..data.chat_formats import BadRecord
-from ..data.chat_options import in_options
-from ..data.chat_prepared import with_mask
-from ..data.chat_table import NEVER_FITS, ROW, Header, InputPart, RowKind, UsedChat, finish_table
-from ..data.chat_template import ChatTokenizer, settings_digest
-from ..data.chats import are_conversations, documents_of
+from ..data.chat.formats import BadRecord
+from ..data.chat.options import in_options
+from ..data.chat.prepared import with_mask
+from ..data.chat.raw import are_conversations, documents_of
+from ..data.chat.table import NEVER_FITS, ROW, Header, InputPart, RowKind, UsedChat, finish_table
+from ..data.chat.template import ChatTokenizer, settings_digest
 from ..data.indexed import MAX_LENGTH, IndexedWriter
 from ..data.prepared import CONVERSATIONS, Prepared, StoredConversations
 from ..data.records import Broken, Place, Scan, holds_lines, is_record_file, scan

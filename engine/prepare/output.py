@@ -12,7 +12,7 @@ import xxhash
 
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
-from ..data.chat_table import ChatTable
+from ..data.chat.table import ChatTable
 from ..data.checksums import CHECKSUMS
 from ..data.indexed import HEADER, IndexedShard
 from ..data.prepared import CONVERSATIONS, RECORD, Prepared, read_record, shard_files

@@ -16,8 +16,8 @@ from ..config.data import DataConfig
 from ..config.schema import Config, TokenizerSource
 from ..data import Samples, open_samples
 from ..data.boundaries import FORMAT_1
-from ..data.chat_template import ChatTokenizer
-from ..data.chats import holds_conversations
+from ..data.chat.raw import holds_conversations
+from ..data.chat.template import ChatTokenizer
 from ..data.files import STDLIB, find_files, prefixes_in
 from ..data.prepared import UsedTokenizer, read_record
 from ..data.provenance import Ends, Provenance, is_prepared_with

@@ -6,9 +6,9 @@ from importlib.metadata import distribution
 
 import tokenizers
 
-from ithaca.engine.data.chat_format_1 import Format1Tokenizer
-from ithaca.engine.data.chat_template import ChatTokenizer
-from ithaca.engine.data.chats import read_conversations
+from ithaca.engine.data.chat.format_1 import Format1Tokenizer
+from ithaca.engine.data.chat.raw import read_conversations
+from ithaca.engine.data.chat.template import ChatTokenizer
 
 SPECIAL = [
     *("<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),

@@ -9,10 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
-from ithaca.engine.data import chat_sources, open_for_evaluation, open_samples, open_validation, write_indexed
+from ithaca.engine.data import open_for_evaluation, open_samples, open_validation, write_indexed
 from ithaca.engine.data.boundaries import FORMAT_1, choose_boundaries
-from ithaca.engine.data.chat_format_1 import Format1Tokenizer
-from ithaca.engine.data.chat_template import ChatTokenizer
+from ithaca.engine.data.chat import sources as chat_sources
+from ithaca.engine.data.chat.format_1 import Format1Tokenizer
+from ithaca.engine.data.chat.template import ChatTokenizer
 from ithaca.engine.data.tokenizer import open_tokenizer, tokenizer_named
 from ithaca.engine.prepare.conversion import Options, prepare
 from ithaca.parallel_state.errors import Refusal

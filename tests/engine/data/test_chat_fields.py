@@ -7,9 +7,9 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from ithaca.engine.data.chat_fields import parse_record
-from ithaca.engine.data.chat_formats import BadRecord
-from ithaca.engine.data.chats import holds_conversations
+from ithaca.engine.data.chat.fields import parse_record
+from ithaca.engine.data.chat.formats import BadRecord
+from ithaca.engine.data.chat.raw import holds_conversations
 from ithaca.engine.data.records import records_in
 from tests.engine.data.chat_helpers import turns, write_records
 

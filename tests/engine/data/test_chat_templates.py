@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from ithaca.engine.data.chat_fields import parse_record
-from ithaca.engine.data.chat_formats import BadRecord
-from ithaca.engine.data.chat_template import ChatTokenizer
+from ithaca.engine.data.chat.fields import parse_record
+from ithaca.engine.data.chat.formats import BadRecord
+from ithaca.engine.data.chat.template import ChatTokenizer
 from ithaca.engine.data.tokenizer import byte_tokenizer
 from tests.engine.data.chat_helpers import published, turns
 from tests.engine.data.helpers import config

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from ithaca.engine.data import open_samples
-from ithaca.engine.data.chat_tokens import make_as_tuned
+from ithaca.engine.data.chat.tokens import make_as_tuned
 from ithaca.engine.data.tokenizer import tokenizer_named
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.data.chat_helpers import turns, write_records

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from ithaca.engine.config.load import load_config
-from ithaca.engine.data import chat_answers, open_samples
-from ithaca.engine.data.chats import holds_conversations
+from ithaca.engine.data import open_samples
+from ithaca.engine.data.chat import answers as chat_answers
+from ithaca.engine.data.chat.raw import holds_conversations
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.data.chat_helpers import published, read_chats, turns, write_records, write_tokenizer
 from tests.engine.data.helpers import config, opened

@@ -14,8 +14,11 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from ithaca.engine.data import chat_size, chat_table, chats, fingerprints, open_samples, open_validation, sources
-from ithaca.engine.data.chat_template import ChatTokenizer
+from ithaca.engine.data import fingerprints, open_samples, open_validation, sources
+from ithaca.engine.data.chat import raw as chats
+from ithaca.engine.data.chat import size as chat_size
+from ithaca.engine.data.chat import table as chat_table
+from ithaca.engine.data.chat.template import ChatTokenizer
 from ithaca.engine.data.indexed import IndexedShard
 from ithaca.engine.data.tokenizer import tokenizer_files
 from ithaca.engine.prepare import conversations

@@ -9,11 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from . import chats
-from .chat_formats import BadRecord
-from .chat_template import ChatTokenizer
-from .records import MAX_RECORD_CHARACTERS, Broken, Place, Scan, holds_lines, is_record_file, scan
-from .streams import open_raw, peek, unpacked
+from .. import chats
+from ..records import MAX_RECORD_CHARACTERS, Broken, Place, Scan, holds_lines, is_record_file, scan
+from ..streams import open_raw, peek, unpacked
+from .formats import BadRecord
+from .template import ChatTokenizer
 
 PROBES = 64, 256, 1024  # The next number of places is tried only if the last leaves a doubt.
 PROBE_BYTES, PROBE_ROWS = 2**14, 8

@@ -5,23 +5,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...parallel_state.errors import Refusal
-from ..config.data import DataConfig
-from ..config.schema import TokenizerSource
-from ..storage.locations import in_bucket
-from .background import concurrently, reading_threads
-from .boundaries import Boundaries, Reading
-from .chat_format_1 import Format1Tokenizer
-from .chat_prepared import PreparedConversations, StoredShard, census_of
-from .chat_size import check_size
-from .chat_table import ChatTable, UsedChat
-from .chat_template import ChatTokenizer, named_template, settings_digest
-from .chats import Conversations, read_conversations
-from .indexed import IndexedShard
-from .listing import Listing
-from .prepared import RECORD, Prepared
-from .provenance import Provenance
-from .vocabulary import Vocabulary
+from ....parallel_state.errors import Refusal
+from ...config.data import DataConfig
+from ...config.schema import TokenizerSource
+from ...storage.locations import in_bucket
+from ..background import concurrently, reading_threads
+from ..boundaries import Boundaries, Reading
+from ..indexed import IndexedShard
+from ..listing import Listing
+from ..prepared import RECORD, Prepared
+from ..provenance import Provenance
+from ..vocabulary import Vocabulary
+from .format_1 import Format1Tokenizer
+from .prepared import PreparedConversations, StoredShard, census_of
+from .raw import Conversations, read_conversations
+from .size import check_size
+from .table import ChatTable, UsedChat
+from .template import ChatTokenizer, named_template, settings_digest
 
 AGAIN = "prepare it again"
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..config.data import DataConfig
-from ..config.schema import TokenizerSource
-from .boundaries import Reading
-from .chat_answers import MAX_UNMARKED_ANSWERS, REASONING, shared_length
-from .chat_formats import BadRecord, Chat, Completion, Message, parse
-from .chat_template import MARKS, PLAIN, ChatTokenizer, Encoded, with_fixed_date
-from .tokenizer import ByteTokenizer
+from ...config.data import DataConfig
+from ...config.schema import TokenizerSource
+from ..boundaries import Reading
+from ..tokenizer import ByteTokenizer
+from .answers import MAX_UNMARKED_ANSWERS, REASONING, shared_length
+from .formats import BadRecord, Chat, Completion, Message, parse
+from .template import MARKS, PLAIN, ChatTokenizer, Encoded, with_fixed_date
 
 _STAND_IN: Message = {"role": "assistant", "content": "\U000f0000"}
 

@@ -9,11 +9,11 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
-from ...models.hub import locate
-from ...parallel_state.errors import Refusal
-from .chat_answers import Span, Tag
-from .chat_formats import BadRecord
-from .tokenizer import ALL_FILES, ByteTokenizer, Tokenizer, byte_tokenizer, local_name
+from ....models.hub import locate
+from ....parallel_state.errors import Refusal
+from ..tokenizer import ALL_FILES, ByteTokenizer, Tokenizer, byte_tokenizer, local_name
+from .answers import Span, Tag
+from .formats import BadRecord
 
 # Inside a special token's text, this keeps it from being found. The normalizer, which comes after that, removes it.
 _BREAK = str(Tag(0, "break"))

@@ -1,4 +1,4 @@
-"""Presents the prepared conversations that fit `data.seq_len` as `chats.py` presents raw ones.
+"""Presents the prepared conversations that fit `data.seq_len` as `raw.py` presents raw ones.
 
 The mask is the sign of an id in the `.bin`: a token that is not learned is stored as `~id`. So tokens cannot be parted
 from their mask, one checksum covers both, and a reader that knows nothing of masks meets an invalid id at once.
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...parallel_state.errors import Refusal
-from ..config.data import ChatConfig
-from .chat_table import BLOCK_ROWS, COUNTS, ChatTable, InputPart, selected
-from .chats import Census, LeftOut, too_long
-from .indexed import IndexedShard
-from .records import Place
-from .shards import BoundedShard
-from .vocabulary import Vocabulary
+from ....parallel_state.errors import Refusal
+from ...config.data import ChatConfig
+from ..indexed import IndexedShard
+from ..records import Place
+from ..shards import BoundedShard
+from ..vocabulary import Vocabulary
+from .raw import Census, LeftOut, too_long
+from .table import BLOCK_ROWS, COUNTS, ChatTable, InputPart, selected
 
 
 def with_mask(ids: np.ndarray, learned: np.ndarray) -> np.ndarray:

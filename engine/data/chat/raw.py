@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ...parallel_state.errors import Refusal
-from .chat_fields import PREFERENCES, parse_record
-from .chat_format_1 import Format1Tokenizer, parse_format_1
-from .chat_formats import BadRecord, is_conversation
-from .chat_options import advice_to_prepare
-from .chat_template import ChatTokenizer, Encoded
-from .records import Broken, Place, Scan, is_record_file, records_in
-from .shards import MemoryShard
-from .vocabulary import Vocabulary
+from ....parallel_state.errors import Refusal
+from ..records import Broken, Place, Scan, is_record_file, records_in
+from ..shards import MemoryShard
+from ..vocabulary import Vocabulary
+from .fields import PREFERENCES, parse_record
+from .format_1 import Format1Tokenizer, parse_format_1
+from .formats import BadRecord, is_conversation
+from .options import advice_to_prepare
+from .template import ChatTokenizer, Encoded
 
 MAX_TOKENS = 2**30  # Each rank holds them all, at 5 bytes each.
 INSPECTED_RECORDS = 100

@@ -12,12 +12,12 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel, ValidationError
 
-from ...parallel_state.errors import Refusal
-from .checksums import CHECKSUMS
-from .indexed import IndexedShard
-from .listing import Listing
-from .prepared import CONVERSATIONS, StoredConversations, TableHeader
-from .stored_files import stored_file
+from ....parallel_state.errors import Refusal
+from ..checksums import CHECKSUMS
+from ..indexed import IndexedShard
+from ..listing import Listing
+from ..prepared import CONVERSATIONS, StoredConversations, TableHeader
+from ..stored_files import stored_file
 
 BLOCK_ROWS = 1024
 BLOCKS_READ_AT_ONCE = 128

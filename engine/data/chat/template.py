@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ...parallel_state.errors import Refusal
-from ...parallel_state.textfiles import read_text
-from ..config.data import DataConfig
-from ..config.model import ModelConfig
-from ..config.schema import TokenizerSource
-from .boundaries import END_OF_TEXT, Boundaries, Reading, choose_boundaries
-from .chat_answers import STAND_IN, Answers, Span, refuse_tags, shared_length
-from .chat_formats import BadRecord, Chat, Completion, Message
-from .chat_tokens import Encoder, as_text, follow_settings, load_tokenizer
-from .tokenizer import Tokenizer, tokenizer_named
+from ....parallel_state.errors import Refusal
+from ....parallel_state.textfiles import read_text
+from ...config.data import DataConfig
+from ...config.model import ModelConfig
+from ...config.schema import TokenizerSource
+from ..boundaries import END_OF_TEXT, Boundaries, Reading, choose_boundaries
+from ..tokenizer import Tokenizer, tokenizer_named
+from .answers import STAND_IN, Answers, Span, refuse_tags, shared_length
+from .formats import BadRecord, Chat, Completion, Message
+from .tokens import Encoder, as_text, follow_settings, load_tokenizer
 
 PLAIN = """\
 {{- bos_token or '' }}

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from .chat_formats import ROLES, BadRecord, Chat, Completion, Message, decoded, parse
-from .records import from_table
+from ..records import from_table
+from .formats import ROLES, BadRecord, Chat, Completion, Message, decoded, parse
 
 # With these, OpenAI, axolotl, ms-swift and others say whether to learn a message. On a record, they cover all answers.
 SWITCHES = ("weight", "loss", "train", "training", "trainable", "loss_weight", "loss_scale", "loss_mask")

@@ -6,9 +6,9 @@ import re
 import shlex
 from contextlib import suppress
 
-from ...parallel_state.errors import Refusal
-from .boundaries import AUTO, NONE
-from .chat_template import ChatTokenizer
+from ....parallel_state.errors import Refusal
+from ..boundaries import AUTO, NONE
+from .template import ChatTokenizer
 
 OPTIONS = {
     "data.chat.template": "--chat-template",

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .chat_formats import BadRecord, Chat, Message
+from .formats import BadRecord, Chat, Message
 
 MAX_UNMARKED_ANSWERS = 1000  # Without {% generation %} marks, a conversation is rendered anew for each answer.
 STAND_IN = "zqxanswerxqz"

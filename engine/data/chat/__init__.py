@@ -1,0 +1,1 @@
+"""Conversations: their formats, chat templates and the marks of their answers, raw or prepared."""
