@@ -45,7 +45,7 @@ def is_conversation(record: dict[str, Any]) -> bool:
 
 
 def parse(record: dict[str, Any]) -> Chat | Completion | None:
-    """Returns None for a record with no answer. Runs of format 1 rely on this, so `chat_fields` adds what is new."""
+    """Returns None for a record with no answer. Runs of format 1 rely on this, so `fields.py` adds what is new."""
     given = {field: value for field, value in record.items() if value is not None}  # Parquet fills gaps with null.
     unlearned = 0
     if field := next((field for field in ("messages", "conversations") if field in given), None):

@@ -59,7 +59,7 @@ def plain_chats(count, words=3):
 @pytest.fixture(autouse=True)
 def chat(prepare, monkeypatch):
     """Blocks and batches are small, so that a few records span many."""
-    for module in "chat_table", "chat_prepared":
+    for module in "chat.table", "chat.prepared":
         monkeypatch.setattr(f"ithaca.engine.data.{module}.BLOCK_ROWS", 4)
     monkeypatch.setattr(chat_table, "BLOCKS_READ_AT_ONCE", 3)
     monkeypatch.setattr(conversations, "BATCH_BYTES", 3000)
