@@ -35,7 +35,9 @@ def check_size(source: str, files: list[str], tokenizer: ChatTokenizer) -> None:
         terms = [density * sum(seekable.values()) / probes for density in _probed(seekable, probes, tokenizer)]
         if not (least := _least(terms)) <= raw_chats.MAX_TOKENS < TRUSTED_SHARE * sum(terms):
             break
-    if least > raw_chats.MAX_TOKENS or _streams_exceed(sizes.keys() - seekable, chats.MAX_TOKENS - least, tokenizer):
+    if least > raw_chats.MAX_TOKENS or _streams_exceed(
+        sizes.keys() - seekable, raw_chats.MAX_TOKENS - least, tokenizer
+    ):
         raise raw_chats.too_many(source, tokenizer)
 
 
