@@ -28,7 +28,7 @@ from ithaca.engine.checkpoint.stacked import StackedTensors
 from ithaca.engine.checkpoint.writer import Record, Snapshot, describe
 from ithaca.engine.config.load import load_config
 from ithaca.engine.config.schema import Config
-from ithaca.engine.plan.fit import stage_layers
+from ithaca.engine.plan.pipeline import stage_layers
 from ithaca.engine.storage.checkpoints import CONFIG, MANIFEST, STATE
 from ithaca.models.spec import EMBEDDING, Param
 from ithaca.parallel_state.layout import SHARD_AXES, TOKEN_AXES

@@ -8,7 +8,7 @@ from ...models.mixers.gated_delta import gated_deltas
 from ...models.mixers.softmax import SoftmaxAttention, attentions
 from ...parallel_state.errors import Refusal
 from ..config.schema import Config
-from .fit import stage_layers
+from .pipeline import stage_layers
 
 # Keys that only recomputed layers use, and the value of each that asks for nothing.
 NEED_RECOMPUTATION = {

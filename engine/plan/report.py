@@ -9,9 +9,9 @@ from ..config.schema import Config
 from .booking import DAY_S, Booking
 from .booking_report import booking_data, booking_rows, cost_text, saving_text
 from .estimate import Plan
-from .fit import layers_by_rank
 from .flops import checkpoint_bytes, size_in_words, trained_count
 from .kernels import LINEAR_NAMES, NAMES, cudnn_shortest, possible_linear_kernels
+from .pipeline import layers_by_rank
 from .spreading import placement_costs
 
 

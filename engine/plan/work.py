@@ -13,10 +13,11 @@ from ..config.schema import Config
 from ..optim.matrix import MatrixOptimizer
 from .block import BlockWork, Footprint, HeadPlan, Sharding
 from .documents import Documents
-from .fit import BatchShape, stage_layers
+from .fit import BatchShape
 from .matrices import MatrixWork, matrix_work
 from .memory import sp_overlap
 from .model import LayerCounts, ModelWork, model_work
+from .pipeline import stage_layers
 from .spreading import Spreading, spreading
 
 NF4_BYTES = 36 / 64  # A packed weight takes this many.

@@ -15,7 +15,7 @@ from ...models.parameters import piece_of
 from ...models.probe import Probe
 from ...parallel_state.pieces import Piece
 from ..config.schema import Config
-from ..plan.fit import stage_layers
+from ..plan.pipeline import stage_layers
 from .batches import Batcher, StepBatch
 from .passes import report_progress
 from .setup import Runtime

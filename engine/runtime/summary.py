@@ -8,8 +8,8 @@ from ...models.ffn.experts import experts_in
 from ..config.schema import Config
 from ..config.timetable import Timetable
 from ..plan.estimate import changed
-from ..plan.fit import layers_by_rank
 from ..plan.flops import size_in_words, trained_count
+from ..plan.pipeline import layers_by_rank
 from ..plan.report import exchange_text
 from ..plan.warnings import setting_warnings
 from .backends import delta_needs_of, needs_of

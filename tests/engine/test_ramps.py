@@ -14,8 +14,9 @@ from ithaca.engine.config.timetable import Timetable, planned_steps
 from ithaca.engine.config.train import TrainConfig
 from ithaca.engine.config.yaml_reader import read_yaml
 from ithaca.engine.plan.estimate import Cluster, plan_for
-from ithaca.engine.plan.fit import BatchShape, padding_warning
+from ithaca.engine.plan.fit import BatchShape
 from ithaca.engine.plan.hardware import load_hardware
+from ithaca.engine.plan.warnings import padding_warning
 from ithaca.engine.training.resume import SavedState
 from ithaca.parallel_state import Refusal
 from ithaca.parallel_state.layout import Layout

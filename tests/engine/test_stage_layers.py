@@ -7,8 +7,8 @@ from ithaca.engine.config.load import load_config
 from ithaca.engine.plan import report
 from ithaca.engine.plan.activations import Activations
 from ithaca.engine.plan.estimate import plan_for
-from ithaca.engine.plan.fit import layers_by_rank, stage_layers
 from ithaca.engine.plan.peak import _Rank
+from ithaca.engine.plan.pipeline import layers_by_rank, stage_layers
 from ithaca.engine.plan.resolve import cluster_for
 
 LLAMA_405B = [
