@@ -59,7 +59,7 @@ class Layout:
         """Returns the place of a global rank in its group along `axes`."""
         index = 0
         for axis in sorted(axes, key=AXES.index):
-            index = index * self.size(axis) + rank // self._stride(axis) % self.size(axis)
+            index = index * self.size(axis) + rank // self.stride(axis) % self.size(axis)
         return index
 
     def groups(self, *axes: str) -> list[list[int]]:
@@ -75,11 +75,12 @@ class Layout:
         """Returns the sets of global ranks that hold shards of the same experts."""
         return [ranks[ep_rank :: self.ep] for ranks in self.groups(*TOKEN_AXES) for ep_rank in range(self.ep)]
 
-    def _stride(self, axis: str) -> int:
+    def stride(self, axis: str) -> int:
+        """Returns how far apart the global ranks of neighbours along an axis are."""
         return self.size(*AXES[AXES.index(axis) + 1 :])
 
     def _offsets(self, axes: list[str]) -> list[int]:
-        steps = [range(0, self.size(axis) * self._stride(axis), self._stride(axis)) for axis in axes]
+        steps = [range(0, self.size(axis) * self.stride(axis), self.stride(axis)) for axis in axes]
         return [sum(offsets) for offsets in product(*steps)]
 
     def __str__(self) -> str:

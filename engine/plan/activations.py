@@ -11,11 +11,11 @@ from .work import NF4_BYTES, Work
 
 
 class _Stream:
-    """The sizes that follow from the residual stream alone."""
+    """The sizes that follow from the residual stream alone. `_x` is the bytes of a rank's share of it."""
 
     def __init__(self, work: Work) -> None:
         self._work, self._x, tp = work, work.stream_bytes, work.layout.tp
-        self._wide = 4 / work.value_bytes  # An fp32 copy is this many times as large as the original.
+        self._wide = work.widening
         self._gathered = self._x * tp if tp > 1 else 0
         # Gloo's reduce-scatter receives every term before it sums them.
         self._scattered = self._gathered * (1 if work.device == "cuda" else 2)
@@ -47,6 +47,8 @@ class EndActivations(_Stream):
 
 
 class Activations(_Stream):
+    """The activations of one kind of block. `before` and `after` are its parts on either side of the mixing."""
+
     def __init__(self, work: Work, block: BlockWork) -> None:
         super().__init__(work)
         self._block, self._layer, hidden = block, block.layer, work.spec.hidden_size
@@ -57,12 +59,10 @@ class Activations(_Stream):
         self._ffn_in, self._ffn_out = feature * block.ffn_in.features, feature * block.ffn_out.features
         self._weight_bytes = hidden * work.value_bytes  # Each feature of a linear takes this much.
         self._low_rank = self._x * work.config.lora.rank / hidden  # It lies between an adapter's matrices.
-        # An FP8 copy takes this share of its original. A rehearsal on fake tensors leaves FP8 out.
-        self._fp8 = (work.config.kernels.fp8 != "off" and work.device != "fake") / work.value_bytes
-        self._saves_fp8 = bool(self._fp8) and not work.adapted
-        self._experts = (
-            [ExpertWork(work, block, block.experts, each) for each in (False, True)] if block.experts else []
-        )
+        self._fp8 = work.casts_to_fp8 / work.value_bytes  # An FP8 copy takes this share of its original.
+        self._saves_fp8 = work.casts_to_fp8 and not work.adapted
+        self._whole_experts = block.experts and ExpertWork(work, block, block.experts, recomputed=False)
+        self._recomputed_experts = block.experts and ExpertWork(work, block, block.experts, recomputed=True)
         # The output linear saves a tensor of its own if that is cast or gated. The mixer keeps the original.
         self._mixed_copy = feature * block.mixer_out.features * (self._saves_fp8 or bool(block.gate.number))
 
@@ -78,7 +78,7 @@ class Activations(_Stream):
         # Each further group casts the normalised stream anew.
         casts = (overlapped.groups - 1) * self._x * self._fp8 * (self._saves_fp8 and self._work.layout.tp == 1)
         mixing = own.query + kv + mixer.kept(heads.attended) + mixer.lse(own) + exchanged + casts
-        saved = self._saved_before(heads.projected) + mixing + self._saved_after() + self._routed(0)
+        saved = self._saved_before(heads.projected) + mixing + self._saved_after() + self._routed(self._whole_experts)
         return saved + self._work.value_bytes * (self._block.mixer_in.copied + self._block.gate.copied)
 
     def saved_recomputed(self, with_attention: bool) -> float:
@@ -90,51 +90,56 @@ class Activations(_Stream):
         """Returns the most that a block needs, beyond its weights, their gradients and what others have saved."""
         heads, mixer = self._ungrouped.attended, self._mixer
         own, before = mixer.on_heads(heads), self._saved_before(self._ungrouped.projected) + self._x
-        below_mlp = self.saved_whole - self._saved_after() - self._routed(0)
+        below_mlp = self.saved_whole - self._saved_after() - self._routed(self._whole_experts)
         gradient = own.out * (2 if self._work.layout.sp > 1 else 1)
         in_mixer = own.inputs + mixer.kept(heads) + mixer.lse(own) + gradient + mixer.backward(heads)
-        in_experts = self.saved_whole + self._x + self._experts[0].in_backward() if self._experts else 0
+        in_experts = self.saved_whole + self._x + self._whole_experts.in_backward() if self._whole_experts else 0
         return max(in_experts, below_mlp + self._after_backward(1), before + self._x + in_mixer)
 
     @cached_property
     def backward_recomputed(self) -> float:
-        work, heads, mixer = self._work, self._grouped, self._mixer
-        tiles = work.tiles(work.memory.tile_tokens)
+        """Returns the same for a recomputed block, which works in tiles of tokens and in groups of heads."""
+        tiles = self._work.tiles(self._work.memory.tile_tokens)
         held = self._x + self.saved_recomputed(with_attention=True)
-        group, own = mixer.on_tokens(heads.group), mixer.on_heads(heads.attended)
         # A tile of tensors that are gathered over tp is a copy.
-        copied = (tiles > 1 and work.layout.tp > 1) * self._out / tiles
+        copied = (tiles > 1 and self._work.layout.tp > 1) * self._out / tiles
+        moments = [copied + self._after_backward(tiles), self._groups_backward(tiles)]
+        if experts := self._recomputed_experts:
+            moments.append(copied + (self._saved_after() + self._routed(experts)) / tiles + experts.in_backward())
+        return held + max(moments)
+
+    def _groups_backward(self, tiles: int) -> float:
+        """Returns the most that a recomputed block needs while its groups of heads go backward."""
+        work, heads, mixer = self._work, self._grouped, self._mixer
+        group, own = mixer.on_tokens(heads.group), mixer.on_heads(heads.attended)
+        overlaps = heads.groups > 1 and work.memory.overlap_groups
         # Groups that are there for speed take no tiles, and hold the normalised stream and its gradient.
-        for_speed = heads.groups > 1 and work.memory.overlap_groups and work.memory.head_groups <= work.sp_overlap
+        for_speed = overlaps and work.memory.head_groups <= work.sp_overlap
         compresses = heads.groups > 1 and self._layer.mixer.compresses  # Any groups share what that gives.
         shares_norm = compresses or (for_speed and bool(self._layer.mixer_norms.before))
-        own_tiles = 1 if for_speed else tiles
+        tiles = 1 if for_speed else tiles
         inputs, results = own.inputs + own.out, own.inputs
-        projecting = group.inputs * (own_tiles > 1) + self._before_forward(heads.group) / own_tiles
+        projecting = group.inputs * (tiles > 1) + self._before_forward(heads.group) / tiles
         gone = group.out * (heads.groups == 1)  # The output's gradient goes when all of it has been sent.
         kernel = inputs + mixer.kept(heads.attended) + mixer.backward(heads.attended)
         if work.layout.sp > 1:
-            moments = [moment - gone for moment in (group.out + own.out + projecting, 2 * inputs, kernel)]
-            buffers = 1 if work.device == "fake" else 2  # A fake collective lets go of what it sends at once.
-            travelling = buffers * (inputs + results * (heads.groups > 2))
+            mixing = max(group.out + own.out + projecting, 2 * inputs, kernel) - gone
+            travelling = (1 + work.holds_sent) * (inputs + results * (heads.groups > 2))
         else:  # The gradient that the kernel reads is among what is held.
-            moments, travelling = [projecting, kernel - own.out], results
-        moments.append(group.inputs - group.out - gone + self._before_backward(heads.group, shares_norm) / own_tiles)
-        if heads.groups > 1 and work.memory.overlap_groups:
-            moments = [moment + travelling for moment in moments]
-        if shares_norm:
-            in_norm = mixer.compressed + (self._norm(self._x) + self._norm_backward()) / own_tiles - self._out
-            moments = [2 * mixer.compressed + max(moments), in_norm]
-        if self._experts:
-            moments.append(copied + (self._saved_after() + self._routed(1)) / tiles + self._experts[1].in_backward())
-        return held + max(copied + self._after_backward(tiles), *moments)
+            mixing, travelling = max(projecting, kernel - own.out), results
+        in_projections = group.inputs - group.out - gone + self._before_backward(heads.group, shares_norm) / tiles
+        in_a_group = max(mixing, in_projections) + travelling * overlaps
+        if not shares_norm:
+            return in_a_group
+        in_norm = mixer.compressed + (self._norm(self._x) + self._norm_backward()) / tiles - self._out
+        return max(2 * mixer.compressed + in_a_group, in_norm)
 
-    def _routed(self, recomputed: int) -> float:
+    def _routed(self, experts: ExpertWork | None) -> float:
         """Counts what routed experts save, with their input if no shared expert has saved it as it is."""
-        if not self._experts:
+        if not experts:
             return 0
         shared = self._input(self._x, self._block.ffn_in) >= self._x
-        return self._experts[recomputed].saved() + self._x * (not shared)
+        return experts.saved() + self._x * (not shared)
 
     def _norm(self, size: float) -> float:
         return self._work.saved_by_norm(size, self._layer.norm)

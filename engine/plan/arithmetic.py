@@ -15,6 +15,7 @@ from .work import Work
 IDLE_ROWS = {"cuda": 256, "cpu": 16}
 LAUNCH_S = {"cuda": 4e-4, "cpu": 2e-4}  # The host takes this for one pass of a tile or a group of heads.
 ROUND_LAUNCHES = 4  # A round of experts takes it this many times that, in both directions together.
+NORM_PROJECTIONS = 5  # A QK norm that spans groups of heads takes so many more passes of the projections.
 NOT_COMPILED = 3.5  # Plain code moves this many times the bytes of fused code.
 
 
@@ -39,7 +40,8 @@ BACKWARD = Passes(stream=13, mixer_in=2, gate=5, ffn_in=2, ffn_out=1)
 RECOMPUTATION = Passes(stream=2, mixer_out=4)  # Its sums and copies come on top of a forward pass.
 TILING = Passes(stream=4, mixer_in=4, mixer_out=2)
 ALL_TO_ALL = Passes(mixer_in=4, mixer_out=4)
-MATMUL_EDGES = Passes(4, 1, 1, 1, 1, 1)  # They are the linears' inputs and outputs.
+# These are the linears' inputs and outputs.
+MATMUL_EDGES = Passes(stream=4, mixer_in=1, gate=1, mixer_out=1, ffn_in=1, ffn_out=1)
 LOGIT_PASSES = {True: 3, False: 20}  # It depends on whether they are compiled.
 HEAD_STREAM_PASSES = 30
 
@@ -100,7 +102,7 @@ def _matmul_flops(work: Work, weights: float, tokens: float, tiles: int = 1) -> 
 
 
 def _head(work: Work, hardware: Hardware) -> _Cost:
-    """Only tokens that have a target reach it."""
+    """Returns the cost of the output head, which only tokens that have a target reach."""
     table, targets = work.model.table.gathered, work.tokens * work.documents.target_share
     tiles = math.ceil(work.tiles(work.memory.loss_tile_tokens) * work.documents.target_share)
     flops = _matmul_flops(work, (2 if work.adapted else 3) * table, targets, tiles)
@@ -118,7 +120,7 @@ def _matmul_seconds(work: Work, block: BlockWork, count: LayerCounts, hardware: 
     passes, adapters = (2, block.size.trained) if work.adapted else (3, 0)
     # Recomputation skips a last matmul where it can. Without attention's output, it projects Q, K and V once more.
     skipped = block.ffn_out.weights * layer.ends_in_matmul
-    projections = (not layer.mixer.ends_in_matmul) + 5 * (block.qk_norm_spans_heads and groups > 1)
+    projections = (not layer.mixer.ends_in_matmul) + NORM_PROJECTIONS * (block.qk_norm_spans_heads and groups > 1)
     again = count.recomputed * (linears - skipped + qkv * projections + compressing)
     again += count.bare * (qkv + compressing) + work.replays(block) * linears
 
@@ -126,9 +128,9 @@ def _matmul_seconds(work: Work, block: BlockWork, count: LayerCounts, hardware: 
         flops = _matmul_flops(work, at_once, work.tokens) + _matmul_flops(work, in_tiles, work.tokens, tiles)
         return flops / hardware.matmul_flops(dtype)
 
-    own = count.whole * passes * linears, count.recomputed * passes * linears + again
-    in_adapters = seconds(count.whole * 3 * adapters, count.recomputed * 4 * adapters, work.dtype)
-    return seconds(*own, "fp8" if kernels.fp8 else work.dtype) + in_adapters
+    dtype = "fp8" if kernels.fp8 else work.dtype
+    in_linears = seconds(count.whole * passes * linears, count.recomputed * passes * linears + again, dtype)
+    return in_linears + seconds(count.whole * 3 * adapters, count.recomputed * 4 * adapters, work.dtype)
 
 
 def _moved_bytes(work: Work, block: BlockWork, count: LayerCounts) -> float:

@@ -26,7 +26,7 @@ class HeadCounts(NamedTuple):
 
 
 class HeadPlan(NamedTuple):
-    """The first three counts of heads are the worst rank's."""
+    """How a mixer's heads are dealt out. All counts but `exchanged` are those of the rank that has the most."""
 
     groups: int
     projected: HeadCounts  # A tp rank projects these.
@@ -166,7 +166,7 @@ class BlockWork:
 
 
 def size_of(param: Param, sharding: Sharding, rank: int = 0) -> Footprint:
-    """The first rank of tp or ep has the most. Routing biases are too small to count."""
+    """Returns a weight's share on one rank of tp or ep. The first has the most. Routing biases are left out."""
     if not sharding.counts(param) or param.role == "buffer":
         return Footprint()
     values = sharding.shards * math.prod(map(len, param.spans(sharding.ranks, rank, sharding.shards)))
@@ -176,9 +176,14 @@ def size_of(param: Param, sharding: Sharding, rank: int = 0) -> Footprint:
         return Footprint(gathered=values)
     shapes = sharding.optimizer.settings.sharded_state(param).values()
     state = [values / sharding.shards if shape == param.shape else math.prod(shape) for shape in shapes]
-    bundled = values * (values / sharding.shards < LEAST_MESSAGE)
-    gap = -(values // sharding.shards) % ALIGNMENT
-    return Footprint(values, values, 0, sum(state), sum(pinned(4 * each) for each in state), bundled, gap)
+    return Footprint(
+        gathered=values,
+        trained=values,
+        state=sum(state),
+        pinned_state_bytes=sum(pinned(4 * each) for each in state),
+        bundled=values * (values / sharding.shards < LEAST_MESSAGE),
+        gaps=-(values // sharding.shards) % ALIGNMENT,
+    )
 
 
 def fsdp_collectives(params: Iterable[Param], sharding: Sharding) -> tuple[int, int]:

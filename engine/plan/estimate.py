@@ -48,9 +48,16 @@ class Plan:
     @cached_property
     def work(self) -> Work:
         config, hardware = self.config, self.cluster.hardware
-        value_bytes, compiled = 2 if config.train.dtype == "bf16" else 4, config.train.compile is True
-        narrow = takes_narrow_values(config, hardware, frozenset())
-        return Work(config, self.layout, self.memory, value_bytes, hardware.device, compiled, self.documents, narrow)
+        return Work(
+            config=config,
+            layout=self.layout,
+            memory=self.memory,
+            value_bytes=2 if config.train.dtype == "bf16" else 4,
+            device=hardware.device,
+            compiled=config.train.compile is True,
+            sampled=self.documents,
+            narrow_values=takes_narrow_values(config, hardware, frozenset()),
+        )
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -155,14 +162,15 @@ def plan_for(config: Config, cluster: Cluster, documents: Documents | None = Non
 
 
 def one_rank_bytes(config: Config) -> int:
-    """Counts the tensors of one rank that trains alone, a row at a time, in fp32 and with no saving."""
+    """Counts the tensors of one rank that trains alone, a row at a time, in fp32 and with no memory option."""
     alone = changed(config, parallel=ParallelConfig().model_dump(), train={"micro_batch": 1}, checkpoint={"every": 0})
-    return peak(Work(alone, Layout(), MemoryOptions(), 4, "cpu")).tensor_bytes
+    return peak(Work(config=alone, layout=Layout(), memory=MemoryOptions(), value_bytes=4, device="cpu")).tensor_bytes
 
 
 def best(plans: list[Plan], asked: MemoryConfig) -> Plan:
-    """The choice sees neither the data nor what is installed. Those can differ between ranks, and after a resume.
+    """Returns the fastest of the plans that fit, or else the smallest.
 
+    The choice sees neither the data nor what is installed, since those can differ between ranks, and after a resume.
     It takes flash-linear-attention for granted, since a GPU's run without it is slow whatever is chosen.
     """
     cluster, documents = plans[0].cluster, plans[0].documents
@@ -172,7 +180,7 @@ def best(plans: list[Plan], asked: MemoryConfig) -> Plan:
 
 
 def _fastest_that_fits(plans: list[Plan], asked: MemoryConfig) -> Plan:
-    """The first is the mode `fastest`, or the only one. It is taken if it fits, whatever the estimates of speed say."""
+    """The first plan has the mode `fastest`, or is the only one. If it fits, it is taken without timing any."""
     if plans[0].fits:
         return plans[0]
     by_speed = sorted(plans, key=_step_s)
@@ -215,16 +223,15 @@ def options(config: Config, hardware: Hardware) -> list[tuple[Config, MemoryOpti
         return [(config, memory_options(config, config.memory.mode, hardware.device))]
     memory_options(config, "fastest", hardware.device)  # It refuses keys that contradict each other.
     given, found = config.memory.model_dump(exclude={"mode"}, exclude_none=True), {}
-    for keys in _ladder(
-        config.model.num_hidden_layers, config.parallel.pp == 1 and "reshard" not in given, hardware.device
-    ):
+    may_reshard = config.parallel.pp == 1 and "reshard" not in given
+    for keys in _candidates(config.model.num_hidden_layers, may_reshard, hardware.device):
         option = changed(config, memory=keys | given)
         with suppress(Refusal):  # The config's own keys may rule an option out.
             found.setdefault(memory_options(option, keys["mode"], hardware.device), option)
     return [(option, memory) for memory, option in found.items()]
 
 
-def _ladder(layers: int, may_reshard: bool, device: str) -> Iterator[dict[str, Any]]:
+def _candidates(layers: int, may_reshard: bool, device: str) -> Iterator[dict[str, Any]]:
     """Yields the three modes, and steps between them."""
     yield from ({"mode": mode} for mode in ("fastest", "lean", "smallest"))
     if may_reshard:

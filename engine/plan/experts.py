@@ -67,14 +67,12 @@ class ExpertWork:
         """Returns the most that a round needs, with its neighbours that are on their way."""
         work, plan, ep, row, width = self._work, self._plan, self._work.layout.ep, self._row, self._width
         picks = plan.capacity(plan.round_tokens)
-        received, sent = (
-            row * (ep > 1) * n
-            for n in (min(picks, ep * plan.round_tokens), plan.round_tokens * min(ep, self._experts.top_k))
-        )
+        received = row * min(picks, ep * plan.round_tokens) * (ep > 1)
+        sent = row * plan.round_tokens * min(ep, self._experts.top_k) * (ep > 1)
         summed = received or row * plan.round_tokens
         weights = self._own * self._weights * work.value_bytes
         term = weights * (work.device != "cpu" and work.value_bytes < 4 and not work.adapted)
-        fp8_layouts = (work.config.kernels.fp8 != "off" and work.device != "fake") * (1 + self._recomputed)
+        fp8_layouts = work.casts_to_fp8 * (1 + self._recomputed)
         converted = 3 * weights * (work.packs + fp8_layouts / work.value_bytes)
         gate_up = 2 * width * picks * self._recomputed  # Otherwise it is among what is saved.
         # So many tensors of an expert's width are live in the activation. Plain code copies them for a bias or a clamp.
@@ -87,8 +85,7 @@ class ExpertWork:
             (row + width) * picks + gate_up + term,  # The down projection learns.
             row * picks + gate_up + summed + sent + 2 * term,  # The other one learns, while the results return.
         )
-        holds_sent = work.device != "fake"  # A fake collective lets go of what it sends at once.
-        arriving, returning = 2 * (sent * holds_sent + received), sent + received * holds_sent
+        arriving, returning = 2 * (sent * work.holds_sent + received), sent + received * work.holds_sent
         neighbours = arriving * (plan.in_a_tile > 1) + returning * (plan.in_a_tile > 2)
         return received + max(moments) + neighbours + converted + row * plan.tile_tokens * (plan.in_a_tile > 1)
 
@@ -98,7 +95,7 @@ class ExpertWork:
         a_token = forward * (EXCHANGES_FORWARD * self._row + 8 * top_k)
         a_token += backward * (EXCHANGES_BACKWARD * self._row + 12 * top_k)
         counts = backward * 4 * self._plan.chunks * (self._experts.count + ep) * (ep - 1)
-        return a_token * self._sent(self._tokens) * (1 - 1 / ep) + counts
+        return a_token * self._copies * (1 - 1 / ep) + counts
 
     def matmul_seconds(self, hardware: Hardware, fp8: bool, replays: float) -> float:
         """With few tokens, reading the experts takes longer than multiplying by them."""
@@ -108,15 +105,17 @@ class ExpertWork:
             reading = self.rounds * self._own * weights * work.value_bytes / hardware.memory_bytes_per_s
             return max(2 * self._picks * weights / hardware.grouped_matmul_flops(dtype), reading)
 
-        matrices = 6 + 2 * self._recomputed + 3 * replays
+        # An expert's three matrices run forward and pass gradients back. Recomputation repeats the first two.
+        matrices = 3 * (2 + replays) + 2 * self._recomputed
         learning = 5 * self._adapters if work.adapted else 3 * self._weights
-        router = (2 + (not work.adapted) + self._recomputed + replays) * self._logits / 2 * work.spec.hidden_size
+        router_passes = 2 + (not work.adapted) + self._recomputed + replays
+        router = router_passes * 2 * self._tokens * self._experts.count * work.spec.hidden_size
         grouped = seconds(matrices * self._weights, "fp8" if fp8 else work.dtype) + seconds(learning, work.dtype)
         return grouped + router / hardware.matmul_flops(work.dtype)
 
     def moved_bytes(self, fp8: bool, replays: float) -> float:
         """Counts the passes over memory outside the matmuls. Each round adds its term to the weights' gradients."""
-        work, sent = self._work, self._sent(self._tokens) if self._work.layout.ep > 1 else self._tokens / 4
+        work, sent = self._work, self._copies if self._work.layout.ep > 1 else self._tokens / 4
         sizes = self._picks * self._row, self._picks * self._width * (1 if work.compiled else 3), sent * self._row
         passes = zip((*sizes, self._logits), FORWARD, BACKWARD, RECOMPUTATION, strict=True)
         moved = sum(
@@ -127,9 +126,10 @@ class ExpertWork:
         moved += weights * conversions * (work.packs * (work.value_bytes + 2) + fp8 * (work.value_bytes + 1))
         return moved + fp8 * 1.5 * self._picks * ((2 + self._recomputed) * self._row + 3 * self._width)
 
-    def _sent(self, tokens: int) -> float:
-        """Counts the copies of some tokens, one for each rank that has any of a token's experts."""
-        return tokens * self._plan.mean_reach
+    @property
+    def _copies(self) -> float:
+        """Counts the copies of the tokens, one for each rank that has any of a token's experts."""
+        return self._tokens * self._plan.mean_reach
 
 
 def expert_works(work: Work) -> list[tuple[ExpertWork, float, float]]:

@@ -44,54 +44,55 @@ def sp_overlap(config: Config, device_type: str) -> int:
 
 
 def memory_options(config: Config, mode: str, device_type: str) -> MemoryOptions:
-    """Returns the mode's bundle, changed by the keys that the config sets."""
-    layers, most_groups = config.model.num_hidden_layers, max(each.mixer.num_heads for each in config.model.spec.kinds)
-    # Hundreds of tokens suit a CPU's cache; a GPU needs thousands to fill its matmuls.
-    small, large = (4096, 16384) if device_type == "cuda" else (256, 1024)
-    fastest = MemoryOptions(
-        head_groups=sp_overlap(config, device_type), loss_tile_tokens=4096 if device_type == "cuda" else 512
-    )
-    lean = replace(fastest, recompute_layers=layers, keep_attention_layers=layers, tile_tokens=large)
-    smallest = replace(
-        lean,
-        keep_attention_layers=0,
-        head_groups=most_groups,
-        overlap_groups=False,
-        tile_tokens=small,
-        loss_tile_tokens=small,
-        offload_activations=True,
-        offload_optimizer=True,
-    )
-    words = {"all": layers, "max": most_groups}
-    keys: dict[str, Any] = {
-        k: words.get(v, v) for k, v in config.memory.model_dump(exclude={"mode"}, exclude_none=True).items()
-    }
+    """Returns the mode's options, changed by the keys that the config sets."""
+    layers = config.model.num_hidden_layers
+    words = {"all": layers, "max": _most_groups(config)}
+    given = config.memory.model_dump(exclude={"mode"}, exclude_none=True)
+    keys: dict[str, Any] = {key: words.get(value, value) for key, value in given.items()}
     # A pipeline's ranks hold few layers, and their micro-batches are many.
     reshards = keys.pop("reshard", mode != "fastest" and config.parallel.pp == 1)
     keys |= {key: min(keys.get(key, layers * reshards), layers) for key in RESHARDING}
     if keys.get("keep_inputs_every", 1) > 1:
         keys.setdefault("keep_attention_layers", 0)
-    memory = replace({"fastest": fastest, "lean": lean, "smallest": smallest}[mode], **keys)
+    memory = replace(_modes(config, device_type)[mode], **keys)
     asking = [key for key, nothing in NEED_RECOMPUTATION.items() if keys.get(key, nothing) != nothing]
     if asking and keys.get("recompute_layers") == 0:
         raise Refusal(
             f"memory.{asking[0]}={getattr(config.memory, asking[0])} acts on recomputed layers, and "
             "memory.recompute_layers=0 leaves none. Remove one of the two."
         )
+    recomputed, keeping = memory.recompute_layers, memory.keep_attention_layers
     if mode == "fastest":  # A key that needs recomputation turns on its cheapest form.
         recomputed = keys.get("recompute_layers", layers if asking else 0)
-        memory = replace(
-            memory, recompute_layers=recomputed, keep_attention_layers=keys.get("keep_attention_layers", layers)
-        )
-    recomputed = min(memory.recompute_layers, layers)
-    memory = replace(
-        memory,
-        recompute_layers=recomputed,
-        keep_attention_layers=min(memory.keep_attention_layers, recomputed),
-    )
+        keeping = keys.get("keep_attention_layers", layers)
+    recomputed = min(recomputed, layers)
+    memory = replace(memory, recompute_layers=recomputed, keep_attention_layers=min(keeping, recomputed))
     if memory.keep_inputs_every > 1 and all(len(memory.segments(run)) == len(run) for run in stage_layers(config)):
         raise Refusal(
             f"memory.keep_inputs_every={memory.keep_inputs_every} needs two recomputed layers in a row, in one stage, "
             "that do not keep attention's output. Remove it, or lower memory.keep_attention_layers."
         )
     return memory if recomputed else replace(memory, **NEED_RECOMPUTATION)
+
+
+def _modes(config: Config, device_type: str) -> dict[str, MemoryOptions]:
+    # Hundreds of tokens suit a CPU's cache; a GPU needs thousands to fill its matmuls.
+    small, large, loss_tile = (4096, 16384, 4096) if device_type == "cuda" else (256, 1024, 512)
+    layers = config.model.num_hidden_layers
+    fastest = MemoryOptions(head_groups=sp_overlap(config, device_type), loss_tile_tokens=loss_tile)
+    lean = replace(fastest, recompute_layers=layers, keep_attention_layers=layers, tile_tokens=large)
+    smallest = replace(
+        lean,
+        keep_attention_layers=0,
+        head_groups=_most_groups(config),
+        overlap_groups=False,
+        tile_tokens=small,
+        loss_tile_tokens=small,
+        offload_activations=True,
+        offload_optimizer=True,
+    )
+    return {"fastest": fastest, "lean": lean, "smallest": smallest}
+
+
+def _most_groups(config: Config) -> int:
+    return max(layer.mixer.num_heads for layer in config.model.spec.kinds)

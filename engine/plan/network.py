@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...parallel_state.layout import AXES, SHARD_AXES, TOKEN_AXES, Layout
+from ...parallel_state.layout import SHARD_AXES, TOKEN_AXES, Layout
 from .hardware import Hardware
 
 LAUNCH_S = 8.4e-6  # Every collective pays it once.
@@ -105,7 +105,7 @@ def links(layout: Layout, ring_mode: str, hardware: Hardware, ranks_per_node: in
         return Link(group_of(size, stride, world_size, ranks_per_node), pattern, hardware)
 
     def along(axis: str, pattern: Pattern) -> Link:
-        return link(layout.size(axis), layout.size(*AXES[AXES.index(axis) + 1 :]), pattern)
+        return link(layout.size(axis), layout.stride(axis), pattern)
 
     return {
         "tp": along("tp", "ring"),

@@ -33,12 +33,18 @@ def interpreter_bytes() -> int:
     return INTERPRETER_BYTES + CUDA_BUILD_BYTES * has_cuda
 
 
-class Phase(NamedTuple):
-    name: str
-    gradients: float
-    activations: float
-    buffers: float
-    gathered: float
+class _Usage(NamedTuple):
+    """The bytes that a rank holds in one phase, besides its shards of the weights and of the optimizer's state."""
+
+    phase: str
+    gradients: float = 0
+    activations: float = 0
+    buffers: float = 0
+    gathered: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.gradients + self.activations + self.buffers + self.gathered
 
 
 @dataclass(frozen=True)
@@ -85,18 +91,17 @@ class _Rank:
         self._saved = cache(self._count_saved)
         self._offloads = work.memory.offload_activations
         self._stays = work.device == "cpu" or not self._offloads  # On a CPU, offloading frees nothing.
-        self._rotary = (
-            4 * work.tokens * sum(rope.size for rope in {each.rope for each in attentions(work.spec)} if rope)
-        )
+        ropes = {each.rope for each in attentions(work.spec)}
+        self._rotary = 4 * work.tokens * sum(rope.size for rope in ropes if rope)
         rows = 3 + bool(experts_in(work.spec))  # Tokens, targets, positions and a router's sequences are int64.
         inputs = rows * 8 * work.tokens * work.shape.micro_batches
-        self._standing = inputs + self._rotary + self._pipeline_buffers()
+        self._standing = inputs + self._rotary + self._pipeline_buffers()  # These last for the whole step.
 
     def peak(self) -> Peak:
         work, cpu, offloads = self._work, self._work.device == "cpu", self._work.memory.offload_optimizer
         held = sum((pool.held for pool in self._pools), NOTHING)
         shard, frozen = sum(pool.masters for pool in self._pools), sum(pool.frozen for pool in self._pools)
-        worst = max(self._phases(), key=lambda phase: sum(phase[1:]))
+        worst = max(self._phases(), key=lambda usage: usage.total)
         libraries = COMPILER_BYTES * work.compiled + BITSANDBYTES_BYTES * work.packs
         parts = {
             "weights": shard + frozen + worst.gathered,
@@ -112,9 +117,9 @@ class _Rank:
             host["runtime"] = CUDA_PROCESS_BYTES
         elif _saves_midway(work):
             parts["buffers"] += host.pop("checkpoint copy")
-        return Peak(worst.name, self._rank, _whole_bytes(parts), _whole_bytes(host))
+        return Peak(worst.phase, self._rank, _whole_bytes(parts), _whole_bytes(host))
 
-    def _phases(self) -> Iterator[Phase]:
+    def _phases(self) -> Iterator[_Usage]:
         work, in_flight, ends = self._work, self._in_flight(), EndActivations(self._work)
         layers, top = max(self._stages, key=self._saved), len(work.spec.layers) - 1
         if self._last:
@@ -128,8 +133,8 @@ class _Rank:
         if work.packs and work.device == "cpu":  # A layer is read, and a CPU quantises each weight through fp32 copies.
             largest = work.spec.hidden_size * max(each.ffn_out.features for each in blocks)
             packed = sum(max(each.size.packed for each in pool.model.places) for pool in work.pools)
-            yield Phase("quantising the base", 0, 0, work.value_bytes * packed + 16 * largest, 0)
-        for layer in self._suspects(layers):
+            yield _Usage("quantising the base", buffers=work.value_bytes * packed + 16 * largest)
+        for layer in self._candidates(layers):
             yield self._block(layers, layer, in_flight)
         if self._first and self._table.trained:
             moment = Moment(range(top + 1), summing=[TABLE], leaving=0 if self._stages[0] else None)
@@ -137,7 +142,8 @@ class _Rank:
             last = self._phase("reducing the embedding's gradient", in_flight, Moment(range(top + 1), leaving=TABLE))
             yield last._replace(gradients=last.gradients + 4 * self._table.trained / work.shards * (not self._several))
         gradients, _, frozen = map(sum, zip(*(pool.in_the_optimizer() for pool in self._pools), strict=True))
-        yield Phase("the optimizer", gradients, 0, self._optimizer_buffers(blocks) + self._standing, frozen)
+        buffers = self._optimizer_buffers(blocks) + self._standing
+        yield _Usage("the optimizer", gradients=gradients, buffers=buffers, gathered=frozen)
 
     def _optimizer_buffers(self, blocks: list[BlockWork]) -> float:
         """Offloaded state visits the device, and a weight whose update is measured is copied, each one at a time."""
@@ -148,7 +154,7 @@ class _Rank:
         in_batches = (work.matrix_bytes * each.buffers + 4 * each.visiting_state * offloads for each in matrices)
         return max(4 * (visiting + copied * bool(work.config.log.layers_every)), *in_batches)
 
-    def _suspects(self, layers: range) -> set[int]:
+    def _candidates(self, layers: range) -> set[int]:
         """Lists the layers whose backward pass can be the peak: a stage's ends, and the last of each kind and mode."""
         work, memory = self._work, self._work.memory
         found = {layers.start, layers.start + 1, layers.stop - 2, *(layer + 1 for layer in work.replayed[-8:])}
@@ -156,7 +162,7 @@ class _Rank:
             found |= {places[bisect_left(places, end) - 1] for places in work.model.places.values()}
         return {layer for layer in found if layer in layers}
 
-    def _block(self, layers: range, layer: int, in_flight: float) -> Phase:
+    def _block(self, layers: range, layer: int, in_flight: float) -> _Usage:
         work, memory, top = self._work, self._work.memory, len(self._work.spec.layers) - 1
         own, stays = self._activations[work.model.blocks[layer]], self._stays
         saved = in_flight + self._saved(range(layers.start, layer))
@@ -174,9 +180,9 @@ class _Rank:
         moment = Moment(range(layer + 1, top + 1), gathered, summing, arriving=below, leaving=above)
         return self._phase(f"the backward pass of block {layer}", saved, moment)
 
-    def _phase(self, name: str, activations: float, moment: Moment) -> Phase:
+    def _phase(self, name: str, activations: float, moment: Moment) -> _Usage:
         gradients, buffers, gathered = map(sum, zip(*(pool.at(moment) for pool in self._pools), strict=True))
-        return Phase(name, gradients, activations, buffers + self._standing, gathered)
+        return _Usage(name, gradients, activations, buffers + self._standing, gathered)
 
     def _count_saved(self, layers: range) -> float:
         """Counts what layers hold between their forward and backward passes."""
@@ -213,7 +219,7 @@ class _Rank:
             return 0
         links = 2 * len(self._stages) - self._first - self._last
         # The interleaved schedule also keeps all that it has sent, until the step ends.
-        keeps_sent = len(self._stages) > 1 and work.device != "fake"
+        keeps_sent = len(self._stages) > 1 and work.holds_sent
         return links * (work.shape.micro_batches * (1 + keeps_sent) + 1) * work.stream_bytes
 
     def _pinned_activations(self) -> float:

@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import Any
 
 from ...models.mixers.softmax import attentions
-from ...parallel_state.layout import AXES
 from ..config.schema import Config
 from .booking import DAY_S, Booking
 from .booking_report import booking_data, booking_rows, cost_text, saving_text
@@ -103,7 +102,7 @@ def as_text(plan: Plan) -> str:
         + exchange_text(plan),
         "stages": layers_by_rank(config) * (plan.layout.pp > 1),
         "batch": f"{config.train.global_batch:,} × {config.data.seq_len:,} tokens a step{at_most}; a rank runs "
-        f"{shape.micro_batches} × {shape.tokens // plan.layout.size(*AXES[3:]):,} tokens",
+        f"{shape.micro_batches} × {shape.tokens // plan.layout.size('ring', 'sp', 'tp'):,} tokens",
         "documents": plan.work.documents.origin,
         "kernels": _kernels_text(plan),
         "memory": memory_text(plan),

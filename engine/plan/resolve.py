@@ -22,7 +22,7 @@ class ResolvedConfig:
 
 
 def resolve(config: Config, ranks: int, hardware: str, node_gib: float | None = None) -> ResolvedConfig:
-    """Resolves `memory.mode`, with any savings that `auto` adds to it, the dtype and compiling."""
+    """Resolves `memory.mode`, with any memory options that `auto` adds to it, the dtype and compiling."""
     plan = plan_for(config, cluster_for(config, ranks, hardware, node_gib))
     resolved, report = plan.config, as_text(replace(plan, documents=sample_documents(config)))
     if plan.cluster.hardware.device == "cpu":  # A node's CPU may not be this machine's.

@@ -28,7 +28,7 @@ from .documents import Documents
 
 SAMPLES, PROBES = 256, 32  # So many samples are drawn, from so many places in the data.
 PROBE_TOKENS, MOST_TOKENS = 2**20, 2**26  # An index is read for this many tokens at one place, and at all.
-LONG_DOCUMENTS_REACH = 8  # With `min_tokens` it is read this much further, since most documents drop out.
+MIN_TOKENS_FACTOR = 8  # With `min_tokens` it is read this many times as far, since most documents drop out.
 MOST_BYTES, RECORD_BYTES = 2**22, 64  # Records are read for this much text, and each counts for at least this.
 BYTES_A_TOKEN = 4
 TURN_TOKENS = 4  # A chat template adds about this many to each message.
@@ -127,7 +127,7 @@ class _Sampler:
     def _pool(self, entry: Source) -> _Pool:
         files, shortest = source_files(entry.path, "data.train", self._listing), entry.min_tokens or 2
         if prefixes := prefixes_in(files):
-            pool, whole_lengths = self._indexed(prefixes, LONG_DOCUMENTS_REACH if entry.min_tokens else 1)
+            pool, whole_lengths = self._indexed(prefixes, MIN_TOKENS_FACTOR if entry.min_tokens else 1)
         else:
             with open_raw(files[0]) as raw:
                 has_records = holds_records(files[0], raw)
@@ -138,17 +138,17 @@ class _Sampler:
             raise Refusal(f"no document to train on was found in a sample of {entry.entry_name()}")
         return pool._replace(lengths=kept, source_tokens=pool.source_tokens * kept.sum() / pool.lengths.sum())
 
-    def _indexed(self, prefixes: list[str], reach: int) -> tuple[_Pool, np.ndarray]:
-        """Returns the documents' parts inside some stretches of tokens, and the whole lengths of those documents."""
+    def _indexed(self, prefixes: list[str], factor: int) -> tuple[_Pool, np.ndarray]:
+        """Returns the documents' parts inside some spans of tokens, and the whole lengths of those documents."""
         seq_len, sizes = self._data.seq_len, [stamps_of(prefix, self._listing)[0].size for prefix in prefixes]
-        stretch = reach * seq_len * max(PROBE_TOKENS // seq_len, 8)
-        places = self._spaced(sizes, int(np.clip(reach * MOST_TOKENS // stretch, 1, self._probes)))
+        length = factor * seq_len * max(PROBE_TOKENS // seq_len, 8)
+        places = self._spaced(sizes, int(np.clip(factor * MOST_TOKENS // length, 1, self._probes)))
         shares = {number: [share for _, share in inside] for number, inside in groupby(places, lambda it: it[0])}
         shards = concurrently(lambda number: IndexedShard(prefixes[number], self._listing), list(shares))
         spans = [
             (shard, span)
             for shard, inside in zip(shards, shares.values(), strict=True)
-            for span in _stretches(shard.size, inside, stretch)
+            for span in _spans(shard.size, inside, length)
         ]
 
         def lengths_in(place: tuple[IndexedShard, range]) -> tuple[np.ndarray, np.ndarray]:
@@ -204,8 +204,8 @@ class _Sampler:
         return size // self._bytes_a_token + 1
 
 
-def _stretches(size: int, shares: list[float], length: int) -> list[range]:
-    """Returns a stretch at each share of the way through a shard, or the whole shard if they would cover it."""
+def _spans(size: int, shares: list[float], length: int) -> list[range]:
+    """Returns a span at each share of the way through a shard, or the whole shard if they would cover it."""
     if size <= length * len(shares):
         return [range(size)]
     return [range(start := int(share * (size - length)), start + length) for share in shares]

@@ -1,5 +1,7 @@
 """The bytes that a rank sends in a step. `docs/planning.md` gives the same formulas, and a test counts real ranks'."""
 
+from typing import NamedTuple
+
 from .block import BlockWork, Footprint
 from .experts import expert_works
 from .mixers import mixer_cost
@@ -9,6 +11,16 @@ from .work import Work
 
 FSDP_AXES = "fsdp", "expert_fsdp"  # They go with `Work.pools`, as do the links below.
 OPTIMIZER_LINKS = "optimizer", "expert_optimizer"
+
+
+class _Collectives(NamedTuple):
+    """It counts tp's collectives for each of `BlockWork.linears`, over all layers of a kind."""
+
+    mixer_in: int
+    gate: int
+    mixer_out: int
+    ffn_in: int
+    ffn_out: int
 
 
 def traffic(work: Work) -> dict[str, float]:
@@ -67,15 +79,18 @@ def tp_collectives(work: Work) -> int:
     return 3 + learns + sum(sum(_collectives(work, block, count, learns)) for block, count in work.count())
 
 
-def _collectives(work: Work, block: BlockWork, count: LayerCounts, learns: bool) -> list[int]:
-    """Counts the collectives of each of `block.linears`, over all layers of its kind."""
-    column, row, layer = 2 + learns, 2, block.layer
-    again = count.recomputed + work.replays(block)
-    mixer_in = _projecting(work, block, count, column, skips=layer.mixer.ends_in_matmul)
-    gate = (column * count.total + again) * bool(block.gate.number)
-    ffn_out = row * count.total + again - count.recomputed * layer.ends_in_matmul
-    ffn = [column * count.total + again, ffn_out] if block.ffn_in.number or not block.experts else [0, 0]
-    return [mixer_in, gate, row * count.total + again, *ffn]
+def _collectives(work: Work, block: BlockWork, count: LayerCounts, learns: bool) -> _Collectives:
+    layer, again = block.layer, count.recomputed + work.replays(block)
+    # A column-parallel linear has one collective in each pass, and one more for its weight's gradient.
+    column, row = (2 + learns) * count.total + again, 2 * count.total + again
+    has_mlp = bool(block.ffn_in.number) or not block.experts
+    return _Collectives(
+        mixer_in=_projecting(work, block, count, both_ways=2 + learns, skips=layer.mixer.ends_in_matmul),
+        gate=column * bool(block.gate.number),
+        mixer_out=row,
+        ffn_in=column * has_mlp,
+        ffn_out=(row - count.recomputed * layer.ends_in_matmul) * has_mlp,
+    )
 
 
 def _projecting(work: Work, block: BlockWork, count: LayerCounts, both_ways: int, skips: bool) -> int:
@@ -95,30 +110,31 @@ def _projections(block: BlockWork, groups: int) -> int:
 
 def _tp(work: Work) -> float:
     tp, channel = work.layout.tp, work.stream_bytes / work.spec.hidden_size
-    narrow_stream = channel * work.config.lora.rank
     stream = tp_collectives(work) * work.stream_bytes
     stream += 2 * 4 * work.tokens * work.documents.target_share  # The loss adds two numbers for each target.
     regrouped = 0
     for block, count in work.count():
         # The projections may read another width than the stream's, and more than once.
-        mixer, projections = mixer_cost(work, block), _collectives(work, block, count, not work.adapted)[0]
+        mixer, projections = mixer_cost(work, block), _collectives(work, block, count, not work.adapted).mixer_in
         stream += projections * (mixer.projection_calls() * block.mixer_in.inputs * channel - work.stream_bytes)
         stream += _projecting(work, block, count, both_ways=2, skips=False) * mixer.gathered
-        calls = _collectives(work, block, count, learns=True)
-        calls[-1] += count.recomputed * block.layer.ends_in_matmul  # An adapter's matmul is never skipped.
-        stream += narrow_stream * sum(
-            each * linears.adapted for each, linears in zip(calls, block.linears, strict=True)
-        )
-        if block.qk_norm_spans_heads and block.value_is_adapted:  # V has no gradient in the pass for the norms alone.
-            in_groups = count.whole * (work.overlapped(block).groups > 1) + count.recomputed * (
-                work.grouped(block).groups > 1
-            )
-            stream -= 2 * narrow_stream * in_groups
+        stream += _adapter_collectives(work, block, count) * channel * work.config.lora.rank
         stream += _norm_statistics(work, block, count) * 2 / tp  # An all-reduce sends two tp-ths for each peer.
         rows = (count.total + work.replays(block)) * block.fetched + count.total * block.returned
         regrouped += rows * work.value_bytes / tp
     summed = 2 * (1 - 1 / tp) * 4 * work.model.replicated / work.shards
     return work.shape.micro_batches * ((tp - 1) * stream + regrouped) + summed
+
+
+def _adapter_collectives(work: Work, block: BlockWork, count: LayerCounts) -> int:
+    """Counts the collectives of the narrow tensors between the two matrices of each adapter."""
+    calls = zip(_collectives(work, block, count, learns=True), block.linears, strict=True)
+    total = sum(each * linears.adapted for each, linears in calls)
+    total += count.recomputed * block.layer.ends_in_matmul * block.ffn_out.adapted  # Its matmul is never skipped.
+    if block.qk_norm_spans_heads and block.value_is_adapted:  # V has no gradient in the pass for the norms alone.
+        total -= 2 * count.whole * (work.overlapped(block).groups > 1)
+        total -= 2 * count.recomputed * (work.grouped(block).groups > 1)
+    return total
 
 
 def _norm_statistics(work: Work, block: BlockWork, count: LayerCounts) -> int:

@@ -40,36 +40,43 @@ class WeightMemory:
         self.frozen = work.value_bytes * frozen / work.shards + NF4_BYTES * self.held.packed
 
     def at(self, moment: Moment) -> Held:
-        """With several micro-batches, a middle one needs the most."""
+        """Returns the bytes besides the shards. With several micro-batches, a middle one needs the most."""
         work, shards, several = self._work, self._work.shards, self._work.shape.micro_batches > 1
-        done, gathered, summing, arriving, leaving = moment
-        weights = self._whole(self._kept) + sum(
-            self._whole(self._size(each)) for each in gathered if self._gathers(each)
-        )
+        in_use = sum(self._whole(self._size(unit)) for unit in moment.gathered if self._gathers(unit))
+        weights = self._whole(self._kept) + in_use
         if several:
             reduced = self._resharded_gradients
-            whole = (
-                self.held.trained - reduced + sum(self._size(each).trained for each in summing if self._reduces(each))
-            )
+            summing = sum(self._size(unit).trained for unit in moment.summing if self._reduces(unit))
+            whole = self.held.trained - reduced + summing
         else:
-            head = work.model.table * (done is not None and not work.spec.tied)
-            done = done or range(0)
+            head, done = work.model.table * (moment.done is not None and not work.spec.tied), moment.done or range(0)
             freed = work.model.size(overlap(done, range(work.last(self._drops_weights).start)))
             weights -= self._whole(freed + head * (not self._drops_weights), trained=True)
-            reduced, whole = (work.model.size(done) + head).trained, sum(self._size(each).trained for each in summing)
-        buffers = 0
-        if arriving is not None and shards > 1 and work.value_bytes < 4 and self._gathers(arriving):
-            buffers += work.value_bytes * (self._size(arriving).trained / shards + self._size(arriving).bundled)
-        if leaving is not None and shards > 1:
-            size, terms = self._size(leaving), work.device != "cuda"  # Gloo receives every term before it sums them.
-            counted = several and not self._reduces(leaving)
-            terms -= work.device == "fake"  # A fake collective lets go of what it sends at once.
-            copied = size.bundled * (size.bundled < size.trained)
-            buffers += 4 * (size.trained * ((not counted) + terms + several / shards) + copied)
-        return Held(4 * (whole + reduced / shards), buffers, weights)
+            reduced = (work.model.size(done) + head).trained
+            whole = sum(self._size(unit).trained for unit in moment.summing)
+        buffers = self._arriving(moment.arriving) + self._leaving(moment.leaving)
+        return Held(gradients=4 * (whole + reduced / shards), buffers=buffers, gathered=weights)
+
+    def _arriving(self, unit: int | None) -> float:
+        """Counts the cast shards of weights that are being gathered, and the copy of those that share a collective."""
+        work = self._work
+        if unit is None or work.shards == 1 or work.value_bytes == 4 or not self._gathers(unit):
+            return 0
+        return work.value_bytes * (self._size(unit).trained / work.shards + self._size(unit).bundled)
+
+    def _leaving(self, unit: int | None) -> float:
+        """Counts the buffers of gradients that are being reduced."""
+        work, several = self._work, self._work.shape.micro_batches > 1
+        if unit is None or work.shards == 1:
+            return 0
+        size, is_counted = self._size(unit), several and not self._reduces(unit)
+        received_terms = work.device == "cpu"  # Gloo receives every term before it sums them.
+        copied = size.bundled * (size.bundled < size.trained)
+        return 4 * (size.trained * ((not is_counted) + received_terms + several / work.shards) + copied)
 
     def in_the_optimizer(self) -> Held:
-        return Held(self.masters, 0, self._whole(self._kept) - self._whole(self._kept, trained=True))
+        frozen = self._whole(self._kept) - self._whole(self._kept, trained=True)
+        return Held(gradients=self.masters, buffers=0, gathered=frozen)
 
     def _size(self, unit: int) -> Footprint:
         return self._work.model.table if unit == TABLE else self._work.model.blocks[unit].size

@@ -21,9 +21,10 @@ from .pipeline import stage_layers
 from .spreading import Spreading, spreading
 
 NF4_BYTES = 36 / 64  # A packed weight takes this many.
+FORWARD_SHARE = 1 / 3  # The forward pass is this much of the arithmetic.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Work:
     config: Config
     layout: Layout
@@ -52,6 +53,11 @@ class Work:
     @property
     def dtype(self) -> str:
         return "bf16" if self.value_bytes == 2 else "fp32"
+
+    @property
+    def widening(self) -> float:
+        """An fp32 copy is this many times as large as a tensor in the run's dtype."""
+        return 4 / self.value_bytes
 
     @cached_property
     def shape(self) -> BatchShape:
@@ -95,12 +101,22 @@ class Work:
         return self.config.lora.quantize == "nf4"
 
     @property
+    def casts_to_fp8(self) -> bool:
+        """A rehearsal on fake tensors leaves FP8 out."""
+        return self.config.kernels.fp8 != "off" and self.device != "fake"
+
+    @property
+    def holds_sent(self) -> bool:
+        """A real collective holds what it sends until it is waited for. A fake one lets go at once."""
+        return self.device != "fake"
+
+    @property
     def fuses_norms(self) -> bool:
         return self.compiled or self.device == "cuda"
 
     def saved_by_norm(self, size: float, norm: Norm) -> float:
         """Fused, a norm saves its input. Otherwise it saves that and the scaled input, both in fp32."""
-        wide = size * 4 / self.value_bytes
+        wide = size * self.widening
         if self.fuses_norms:
             return wide if norm.unit_offset and not self.compiled else size
         return wide * (1 if self.adapted else 2)

@@ -1,6 +1,7 @@
 """What the planner asks about a mixer, beyond what its `Param`s and its widths say."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import NamedTuple
 
 from ..block import BlockWork, HeadCounts
@@ -29,7 +30,7 @@ class MixerCost(ABC):
     keeps_output = True  # Its backward pass reads its output, with a log-sum-exp.
 
     def __init__(self, work: Work, block: BlockWork) -> None:
-        self._work, self._block, self._wide = work, block, 4 / work.value_bytes
+        self._work, self._block, self._wide = work, block, work.widening
         self._feature = work.tokens * work.value_bytes  # One channel of a tp group's tokens takes this much.
 
     def on_tokens(self, heads: HeadCounts) -> Sizes:
@@ -89,15 +90,16 @@ class MixerCost(ABC):
     def exchanged(self, count: LayerCounts) -> float:
         """Returns what a rank sends over sp for a micro-batch."""
         work, heads, layout = self._work, self._block.layer.mixer.heads, self._work.layout
-        groups = work.overlapped(self._block).groups, work.grouped(self._block).groups
-        sent = self._all_to_all(count, *(work.spreading.heads_sent(heads, layout.tp, layout.sp, n) for n in groups))
+        heads_sent = partial(work.spreading.heads_sent, heads, layout.tp, layout.sp)
+        overlapped, grouped = work.overlapped(self._block).groups, work.grouped(self._block).groups
+        sent = self._all_to_all(count, heads_sent(overlapped), heads_sent(grouped))
         # With several routes, a recomputed layer's log-sum-exp goes to the tokens in each forward pass, and comes back.
         trips = 2 * count.recomputed + count.bare + work.replays(self._block)
-        several = work.spreading.heads_sent(heads, layout.tp, layout.sp, groups[1], on_several_routes=True)
+        several = heads_sent(grouped, on_several_routes=True)
         return sent + trips * self.lse(self.on_tokens(several))
 
     def _all_to_all(self, count: LayerCounts, whole: HeadCounts, grouped: HeadCounts) -> float:
-        """The last two are the heads that a token sends: in layers that keep their activations, and in the others."""
+        """A token sends the heads `whole` in layers that keep their activations, and `grouped` in recomputed ones."""
         kept, again = self.on_tokens(whole), self.on_tokens(grouped)
         passes = 2 * count.recomputed + count.bare + self._work.replays(self._block)
         # A recomputed layer sends its inputs once more, and one fp32 number for each token and head for the output.

@@ -9,6 +9,7 @@ from ..block import HeadCounts, HeadPlan
 from ..hardware import Hardware
 from ..kernels import Kernels, possible_linear_kernels
 from ..model import LayerCounts
+from ..work import FORWARD_SHARE
 from .cost import MixerCost
 
 
@@ -21,7 +22,6 @@ class _Speed(NamedTuple):
 
 # All of these are assumed. On a GPU, plain PyTorch launches about twelve kernels for a chunk.
 SPEEDS = {"fla": _Speed(0.05, 4.5e-6), "torch": _Speed(0.1, 1e-4)}
-FORWARD_SHARE = 1 / 3
 CONVOLUTION_PASSES = {True: (2, 5), False: (40, 110)}  # They are forward's and backward's, compiled or not.
 CONVOLUTION_TENSORS = {True: 2, False: 8}  # So many fp32 tensors of a tile are live in its backward pass.
 SPAN_TENSORS = 26  # A span of the plain kernel has as many bytes as so many fp32 copies of its values, and its states.
@@ -64,9 +64,8 @@ class GatedDeltaCost(MixerCost):
         work, channels, inputs = self._work, heads.query * sum(self._mixer.sections), self.on_heads(heads).inputs
         # On a ring, the widened output has made way for its gradient.
         in_kernel = self._kernel_inputs(heads) + max(self._backward_of(kernel, heads) for kernel in self._kernels)
-        tile = min(
-            self._tokens, convolution_tile(int(channels), CONVOLVED_VALUES["cpu" if work.device == "cpu" else "cuda"])
-        )
+        most_values = CONVOLVED_VALUES["cpu" if work.device == "cpu" else "cuda"]
+        tile = min(self._tokens, convolution_tile(int(channels), most_values))
         # By then, what was kept for the kernel is gone.
         in_convolution = 2 * inputs + CONVOLUTION_TENSORS[work.compiled] * 4 * tile * channels - self.kept(heads)
         return max(in_kernel, in_convolution)

@@ -7,9 +7,11 @@ from ..block import HeadCounts
 from ..hardware import Hardware
 from ..kernels import Kernels, attention_seconds
 from ..model import LayerCounts
+from ..work import FORWARD_SHARE
 from .cost import MixerCost, Sizes
 
 MULTIPROCESSORS = 132  # An H100 has this many.
+SCORE_TENSORS = 5  # Attention by plain matmuls holds so many fp32 tensors of a tile's scores.
 RING_COST = 0.05  # A ring slows attention by this: its calls are smaller, and each round waits for the slowest rank.
 
 
@@ -61,7 +63,8 @@ class SoftmaxCost(MixerCost):
         if work.device != "cuda":
             return 0
         if self._wide == 1:
-            return 5 * 4 * min(MOST_SCORES, self.lse(sizes) / 4 * work.config.data.seq_len)
+            queries = self.lse(sizes) / 4  # Each has one fp32 number there.
+            return SCORE_TENSORS * 4 * min(MOST_SCORES, queries * work.config.data.seq_len)
         # Flash attention sums dq in fp32. Deterministic, each multiprocessor that works on a head has a dq of its own.
         copies = math.ceil(MULTIPROCESSORS / heads.query) if work.config.train.deterministic else 1
         return self._wide * sizes.query * copies
@@ -76,10 +79,10 @@ class SoftmaxCost(MixerCost):
         return (work.layout.ring - 1) * sent
 
     def seconds(self, count: LayerCounts, hardware: Hardware, kernels: Kernels) -> float:
-        """A forward pass is a third of the work."""
         work, block, mixer, ring = self._work, self._block, self._block.layer.mixer, self._work.layout.ring
         kept = count.whole, work.overlapped(block).attended.query
-        recomputed = count.recomputed + (count.bare + work.replays(block)) / 3, work.grouped(block).attended.query
+        further_forward = FORWARD_SHARE * (count.bare + work.replays(block))
+        recomputed = count.recomputed + further_forward, work.grouped(block).attended.query
         a_sample = sum(
             layers * attention_seconds(work.documents, mixer, kernels.attention, hardware, work.dtype, heads, ring)
             for layers, heads in (kept, recomputed)
