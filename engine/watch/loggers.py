@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from ..config.run import LogConfig
 from ..config.schema import Config
 from .breakdown import LAYERS, not_finite, split_key
 from .metrics_file import Metrics, last_rows
+from .scores import PREFIX as SCORES
 
 PATIENCE_S = 120
 MAX_WAITING_ROWS = 100_000
@@ -23,11 +25,11 @@ WANDB_BUFFER_S = 120  # A job that is killed takes the rows that wandb had not y
 
 
 def _tagged(row: Metrics) -> Metrics:
-    """Hundreds of charts by layer would bury the loss, so they get a section of their own.
+    """Hundreds of charts by layer would bury the loss, so they get a section of their own, as scores do.
 
     A value that is not finite is only a gap in one of those charts, so one more chart counts them.
     """
-    tagged = {name if name.startswith(LAYERS) else f"train/{name}": value for name, value in row.items()}
+    tagged = {name if name.startswith((LAYERS, SCORES)) else f"train/{name}": value for name, value in row.items()}
     return tagged | ({"train/not_finite": len(not_finite(row))} if any(map(split_key, row)) else {})
 
 
@@ -147,3 +149,11 @@ class BackgroundLogger:
         if not self._complained:
             self._complained = True
             self._note(f"warning: {self._name} {what}. metrics.jsonl has every step.")
+
+
+def start_loggers(config: Config, done_steps: int, note: Callable[[str], None]) -> list[BackgroundLogger]:
+    known = {
+        "tensorboard": partial(log_to_tensorboard, config.run.dir, done_steps),
+        "wandb": partial(log_to_wandb, config, done_steps),  # It uploads the whole config.
+    }
+    return [BackgroundLogger(name, log, note) for name, log in known.items() if getattr(config.log, name)]

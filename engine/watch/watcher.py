@@ -1,8 +1,8 @@
 """Rank 0 reports a run through one object, which serves the terminal, `metrics.jsonl` and the loggers."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,28 +12,26 @@ from ..config.timetable import Timetable
 from . import loggers
 from .display import Display
 from .metrics_file import Metrics, MetricsFile
+from .scores import drop_scores_after, take_unlogged
 
 LOGGERS_CLOSE_S = 60
 
 
 class Watcher:
-    """Make it only once the run's folder is locked, since it cuts `metrics.jsonl` back to `done_steps`."""
+    """Make it only once the run's folder is locked, since it cuts the metrics and the scores back to `done_steps`."""
 
     def __init__(self, config: Config, done_steps: int, timetable: Timetable | None = None) -> None:
         loggers.check_loggers(config.log)
+        self._run_dir = Path(config.run.dir)
         try:
-            self._file = MetricsFile(Path(config.run.dir), done_steps)
+            self._file = MetricsFile(self._run_dir, done_steps)
+            drop_scores_after(self._run_dir, done_steps)
         except OSError as error:
             advice = "Make room there, or choose another run.dir."
             raise Refusal(f"cannot write the metrics in run.dir={config.run.dir}: {error}. {advice}") from None
         self._display = Display(config.train.steps, done_steps, config.log.every, timetable)
-        known = {
-            "tensorboard": partial(loggers.log_to_tensorboard, config.run.dir, done_steps),
-            "wandb": partial(loggers.log_to_wandb, config, done_steps),  # It uploads the whole config.
-        }
-        self._loggers = [
-            loggers.BackgroundLogger(name, log, self.note) for name, log in known.items() if getattr(config.log, name)
-        ]
+        self._loggers = loggers.start_loggers(config, done_steps, self.note)
+        self.log_scores()
         self._close_s = min(LOGGERS_CLOSE_S, config.run.timeout_s / 2)  # A hung logger must not look like a stall.
         self._write_failed = False
         if self._file.dropped_rows:
@@ -44,6 +42,7 @@ class Watcher:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._display.close()
+        self.log_scores()
         # After an error the job is about to be killed, and the error has to be told first.
         deadline = time.monotonic() + (min(self._close_s, 1.5) if error_type else self._close_s)
         for logger in self._loggers:
@@ -66,6 +65,10 @@ class Watcher:
         for logger in self._loggers:
             logger.record(dict(metrics))
 
+    def log_scores(self) -> None:
+        """Gives the loggers the scores that are new, whichever job has written them."""
+        _log_scores(self._run_dir, self._loggers)
+
     def flush(self) -> None:
         """Puts `metrics.jsonl` on disk, so that no checkpoint is ahead of it."""
         try:
@@ -73,3 +76,17 @@ class Watcher:
         except OSError as error:
             advice = "Make room there, or let it be written, then start the run again to resume it."
             raise Failure(f"cannot write {self._file.path}: {error.strerror}. {advice}") from None
+
+
+def log_late_scores(config: Config, done_steps: int, note: Callable[[str], None]) -> None:
+    """Logs the scores that came after training had ended. Call it only while the run's folder is locked."""
+    _log_scores(Path(config.run.dir), started := loggers.start_loggers(config, done_steps, note))
+    deadline = time.monotonic() + LOGGERS_CLOSE_S
+    for logger in started:
+        logger.close(deadline)
+
+
+def _log_scores(run_dir: Path, started: list[loggers.BackgroundLogger]) -> None:
+    for row in take_unlogged(run_dir) if started else ():
+        for logger in started:
+            logger.record(row)

@@ -70,8 +70,19 @@ def figures(runs: list[Run]) -> list[Rows]:
         "peak memory": row("peak_memory_bytes", np.max, lambda size: f"{size / 2**30:.2f} GiB"),
         "training time": row("step_s", np.sum, duration),
     }
-    sections = results, _at_equal_tokens([run.curves for run in runs]), cost
+    sections = results, _at_equal_tokens([run.curves for run in runs]), _last_scores(runs), cost
     return [{name: cells for name, cells in rows.items() if set(cells) != {ABSENT}} for rows in sections]
+
+
+def _last_scores(runs: list[Run]) -> Rows:
+    """A score is followed by its step, unless that is the run's last."""
+    rows: Rows = {}
+    for column, run in enumerate(runs):
+        for row in run.scores:
+            when = "" if run.curves and row["step"] == _last_step(run.curves) else f" at step {row['step']:,}"
+            for key in row.keys() - {"step"}:
+                rows.setdefault(key, [ABSENT] * len(runs))[column] = f"{row[key]:.4f}{when}"
+    return dict(sorted(rows.items()))
 
 
 def _last_step(curves: ByKey) -> int:

@@ -11,6 +11,7 @@ from ...engine.config.yaml_reader import read_yaml
 from ...engine.job.report import say
 from ...engine.storage.checkpoints import CONFIG, newest_first
 from ...engine.watch.metrics_file import NAME as METRICS
+from ...engine.watch.scores import read_scores
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..ui.curves import ByKey, Curves
@@ -24,6 +25,7 @@ class Run(NamedTuple):
     name: str
     config: dict[str, Any]  # It is only parsed, since checking it would need its plugins.
     curves: ByKey
+    scores: list[dict[str, Any]]  # Each scored milestone has a row.
 
 
 def read_runs(paths: list[Path]) -> list[Run]:
@@ -41,7 +43,7 @@ def read_runs(paths: list[Path]) -> list[Run]:
     for path in empty:  # A pattern such as runs/* also takes in exports and logs.
         say(f"warning: {path} holds no run, and is left out")
     folders = list(found.values())
-    return [Run(_name(folder, folders), _config(folder), _curves(folder)) for folder in folders]
+    return [Run(_name(folder, folders), _config(folder), _curves(folder), read_scores(folder)) for folder in folders]
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
