@@ -10,6 +10,7 @@ import torch
 
 from ..parallel_state.manager import ProcessGroupManager
 from .attention.placement import Costs, Placement
+from .decoding.cache import Cache
 from .ops.transfers import copy_to
 from .probe import Probe
 
@@ -73,6 +74,8 @@ class MicroBatch:
         self.loads: dict[int, torch.Tensor] = {}  # By layer, the forward pass counts each expert's tokens here.
         # If this is a dict, each layer leaves its tokens' experts in it, and uses those that it finds there instead.
         self.picks: dict[int, torch.Tensor] | None = None
+        self.prompt_cache: Cache | None = None  # The stream ends with a prompt, which the layers leave here.
+        self.continued: Sequence[Cache] | None = None  # The stream starts with the next token of each of these.
 
     def to(
         self,
@@ -123,6 +126,11 @@ class MicroBatch:
 
     def _on_device(self, values: np.ndarray) -> torch.Tensor:
         return copy_to(self._rows.device, torch.from_numpy(values))
+
+    @property
+    def length(self) -> int:
+        """Counts the tokens of the whole stream."""
+        return len(self._positions)
 
     @property
     def tokens(self) -> torch.Tensor:

@@ -22,7 +22,7 @@ from .parameters import tp_parameter
 from .segment import Segment
 from .spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
 
-Output = Literal["loss", "scores"]
+Output = Literal["loss", "scores", "logits", "stream"]
 
 
 class VocabParallelHead(nn.Module):
@@ -43,6 +43,8 @@ class VocabParallelHead(nn.Module):
         )
 
     def forward(self, x: Tensor, norm: Tensor, batch: MicroBatch, output: Output) -> Tensor | Scores:
+        if output == "logits":
+            return self._loss.all_logits(x, norm, self.weight)
         targets = Targets(batch.targets, batch.positions, batch.loss_weight, batch.targets_by_part)
         probe = batch.layer_probe if self._tp.rank == 0 else None
         if output == "scores":
@@ -100,7 +102,7 @@ class Decoder(nn.Module):
     def forward(self, x: Tensor | None, batch: MicroBatch, output: Output = "loss") -> Tensor | Scores:
         """`x` comes from the stage before, if there is one, and all stages but the last give the next one's.
 
-        The last gives the `output`: the objective to differentiate, or each token's scores.
+        The last gives the `output`: the objective to differentiate, each token's scores or logits, or the stream.
         """
         if self.embed_tokens:
             x = self.embed_tokens(torch.empty(0, device=batch.tokens.device, requires_grad=True), batch.tokens)
@@ -119,7 +121,7 @@ class Decoder(nn.Module):
                 self._offloader.flush(stream)
         if self._offloader:
             self._offloader.flush()
-        if self.lm_head and self.norm is not None:
+        if self.lm_head and self.norm is not None and output != "stream":
             return self.lm_head(stream, self.norm, batch, output)
         return stream
 

@@ -77,4 +77,6 @@ class Context(NamedTuple):
 
     def routes(self, window: int | None) -> list[Route]:
         batch, routes = self.batch, self.batch.routes[window]
+        if batch.prompt_cache:
+            return [route._replace(keep_state=batch.prompt_cache.states[self.layer].__setitem__) for route in routes]
         return batch.probe.watching(self.layer, routes, batch.padding_by_route) if batch.probe else routes

@@ -114,6 +114,13 @@ class HeadLoss:
             top.index_copy_(0, tile.places, rows.picked >= all_gather(rows.top[None], tp).wait().amax(0))
         return Scores(torch.where(ids != NO_TARGET, losses, 0), top & (ids != NO_TARGET))
 
+    def all_logits(self, x: Tensor, norm: Tensor, head: Tensor) -> Tensor:
+        """Returns [tokens, vocabulary] on every tp rank, so it is for a few tokens only."""
+        tp, hidden = self.ops.tp, all_gather(self._norm(x, norm), self.ops.tp).wait()
+        logits = hidden.new_zeros(len(hidden), -(-self.vocab_size // tp.size))  # The last rank may have fewer rows.
+        self._logits(hidden, head, logits)
+        return all_gather(logits.T, tp).wait()[: self.vocab_size].T
+
     def run(self, x: Tensor, norm: Tensor, head: Tensor, targets: Targets) -> tuple[Loss, list[Tensor | None]]:
         """Returns the loss, and what autograd gets for `x`, `norm` and `head`."""
         buffer, sums = self._buffer(x, head), x.new_zeros(1 + len(self.terms), dtype=torch.float64)

@@ -16,3 +16,7 @@ class Refusal(Failure):
     """Bad input, which a retry cannot mend. The message names the key or file, the values at fault, and a way out."""
 
     exit_code = 2
+
+
+class Interrupted(Failure):
+    """The job was asked to stop while it scored or generated. All ranks raise it together."""

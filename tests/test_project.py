@@ -18,7 +18,7 @@ LAYERS = ["parallel_state", "models", "engine", "tools"]
 # Each of the engine's packages imports only earlier ones.
 PACKAGES = [
     *["storage", "optim", "config", "job", "watch", "checkpoint", "data", "prepare", "plan", "runtime", "weights"],
-    *["evaluation", "export", "training", "diagnostics", "cluster", "doctor"],
+    *["generation", "evaluation", "export", "training", "diagnostics", "cluster", "doctor"],
 ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ...parallel_state.errors import Failure, Refusal
+from ...parallel_state.errors import Failure, Interrupted, Refusal
 from ..checkpoint.pins import pinned
 from ..checkpoint.team import Team
 from ..config.data import DataConfig
@@ -22,7 +22,7 @@ from ..watch.display import Display
 from .loss import Selection, measure_loss
 from .passkey import Prompts, passkey_prompts
 from .results import Results, results_folder
-from .scorer import Interrupted, Scorer
+from .scorer import Scorer
 from .weights import for_its_weights, load_weights, names_of, weights_warnings
 
 TRAINING_SAMPLES = 1000  # Without validation data, this many samples of each source are measured by default.

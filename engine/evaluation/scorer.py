@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ...models.batch import NO_TARGET, MicroBatch
-from ...parallel_state.errors import Failure
+from ...parallel_state.errors import Interrupted
 from ..checkpoint.team import Team
 from ..data import prefetch
 from ..job.job import Job
@@ -29,10 +29,6 @@ Cells = Callable[[int, np.ndarray], np.ndarray | int]  # It maps a sample's inde
 
 class SampleList(SampleSource, Protocol):
     def __len__(self) -> int: ...
-
-
-class Interrupted(Failure):
-    """All ranks raise it together, between two batches."""
 
 
 @dataclass(frozen=True)

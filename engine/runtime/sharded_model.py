@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...models.decoder import Decoder
+from ...models.batch import MicroBatch
+from ...models.decoder import Decoder, Output
 from ...models.execution import Execution
 from ...models.loss import Scores
 from ...models.parameters import piece_of
@@ -81,14 +82,15 @@ class ShardedModel:
     def score(self, batch: StepBatch, probe: Probe | None = None) -> list[Scores]:
         """Runs each micro-batch forward. Only some ranks give scores, so that each token is on one rank."""
         try:
-            scores = list(self._forward(batch, probe))
+            scores = list(self.forward(batch.micro_batches, "scores", probe))
         finally:
             self.sharding.release()
         return scores if self.groups.tp.rank == 0 else []
 
-    def _forward(self, batch: StepBatch, probe: Probe | None) -> Iterator[Scores]:
+    def forward(self, batches: list[MicroBatch], output: Output, probe: Probe | None = None) -> Iterator[Any]:
+        """Yields each `output` on the pipeline's last rank. The caller turns autograd off, and releases the weights."""
         device, pp = self.groups.device, self.groups.pp
-        micro_batches = [micro.to(device, micro.loss_weight, probe=probe) for micro in batch.micro_batches]
+        micro_batches = [micro.to(device, micro.loss_weight, probe=probe) for micro in batches]
         # Interleaved stages make a ring of blocking sends, which moves as long as one rank has nothing to send.
         at_once = max(1, pp.size - 1)
         for first in range(0, len(micro_batches), at_once):
@@ -98,7 +100,7 @@ class ShardedModel:
                     shape = len(micro.tokens) // self.groups.tp.size, self.config.model.hidden_size
                     x = torch.empty(shape, dtype=self.dtype, device=device)
                     dist.recv(x, group=pp.process_group, group_src=(pp.rank - 1) % pp.size)
-                result = stage(x, micro, "scores")
+                result = stage(x, micro, output)
                 if stage.lm_head:
                     yield result
                 else:

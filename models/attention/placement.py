@@ -56,6 +56,8 @@ class Route(NamedTuple):
     plan: RingPlan
     # Softmax attention gives it the heads that this rank has attended with, and their log-sum-exp as [heads, tokens].
     see_lse: Callable[[range, Any], None] | None = None
+    # After a prompt, linear attention gives it the heads whose last token this rank has mixed, and their state.
+    keep_state: Callable[[Heads, list[Any]], None] | None = None
 
     @property
     def stays(self) -> bool:

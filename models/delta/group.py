@@ -67,7 +67,7 @@ class DeltaGroup(HeadGroup):
         gather = partial(_gather, slots=slots, ring=ring, anchor=weights[0])
 
         ends = [_last(x, reach) for x, run in zip(qkvs, runs, strict=True) if run.hands_over]
-        all_ends, outputs, maps = gather(ends, qkv.new_zeros(reach, heads, channels)), [], []
+        all_ends, outputs, maps, ending = gather(ends, qkv.new_zeros(reach, heads, channels)), [], [], None
         for run, own, x, scalars in zip(runs, documents, qkvs, bas, strict=True):
             before = [_last(all_ends[each.slot], min(reach, len(each.tokens))) for each in run.earlier[-reach:]]
             before = _last(torch.cat([x.detach()[:0], *before]), reach)
@@ -78,9 +78,14 @@ class DeltaGroup(HeadGroup):
             else:
                 out = self._kernel.documents(inputs, own)
             outputs.append(out)
+            if route.keep_state and run is runs[-1] and not ring.rank:  # The first ring rank has the stream's end.
+                ending = inputs, _last(torch.cat([before, x[-mixer.taps :]]), reach)
 
         shape = heads * mixer.values_per_key, mixer.key_dim, mixer.value_dim + mixer.key_dim
         all_maps = gather(maps, weights[0].new_zeros(shape))
+        if route.keep_state and ending:
+            inputs, last_inputs = ending
+            route.keep_state(self._own_heads(route), [last_inputs, self._last_state(inputs, runs[-1], all_maps)])
         outputs = [self._completed(out, run, all_maps) for out, run in zip(outputs, runs, strict=True)]
         out = nothing if not outputs else outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return [out.reshape(tokens, heads, mixer.head_dim), *all_ends[:1], *all_maps[:1]]
@@ -102,12 +107,24 @@ class DeltaGroup(HeadGroup):
         """Adds what the state that enters a run gives to its output."""
         if not run.earlier:
             return out
-        widths = [self._mixer.value_dim, self._mixer.key_dim]
-        (state, _), *later = (maps[each.slot].split(widths, dim=2) for each in run.earlier)
+        own, factor = self._split(out.transpose(0, 1))
+        return torch.baddbmm(own, factor, self._entering_state(run, maps).to(out.dtype)).transpose(0, 1)
+
+    def _last_state(self, inputs: DeltaInputs, run: Run, maps: list[Tensor]) -> Tensor:
+        """Returns the state after a run's last document."""
+        zeros = inputs.g.new_zeros(inputs.g.shape[1], self._mixer.key_dim, self._mixer.value_dim)
+        document = DeltaInputs(*(x[run.cu_seqlens[-2] :] for x in inputs))
+        return self._kernel.segment(document, self._entering_state(run, maps).contiguous() if run.earlier else zeros)[1]
+
+    def _entering_state(self, run: Run, maps: list[Tensor]) -> Tensor:
+        (state, _), *later = (self._split(maps[each.slot]) for each in run.earlier)
         for own, transition in later:
             state = torch.baddbmm(own, transition, state)
-        own, factor = out.transpose(0, 1).split(widths, dim=2)
-        return torch.baddbmm(own, factor, state.to(out.dtype)).transpose(0, 1)
+        return state
+
+    def _split(self, widened: Tensor) -> tuple[Tensor, ...]:
+        """Returns what a piece gives from a state of zeros, and its factor on the true state."""
+        return widened.split([self._mixer.value_dim, self._mixer.key_dim], dim=2)
 
 
 def _planned(plan: RingPlan, device: torch.device) -> tuple[Runs, list[Documents]]:

@@ -47,6 +47,8 @@ class WholeMixing(Mixing):
         if self._over_ring.own.query:
             parts = whole.split([x.shape[2] for x in inputs], dim=2)
             mixed = self._mixer.mix(list(parts), own, context.batch.all_positions).to(whole.dtype)
+            if cache := context.batch.prompt_cache:
+                cache.states[context.layer][self._over_ring.own] = [x[-cache.length :].clone() for x in parts]
         else:  # A rank without a head still joins the collectives, and every weight must get a gradient.
             mixed = whole[..., :1].expand(-1, -1, self._mixer.head_dim) + sum(w[:0].sum() for w in trained(own))
         return differentiable(mixed, self._to_tokens, self._to_heads).contiguous()
