@@ -7,14 +7,26 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from ..engine.config.other_trainers import about_verb
 from ..engine.job.report import say, show, show_error
 from ..engine.storage.locations import location_parser
 from ..parallel_state.errors import Failure, Refusal
 from ..parallel_state.paths import path_parser
 from .prepare import checksum, prepare
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Verbs(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] not in self.commands and (answer := about_verb(args[0])):
+            raise Refusal(f"{args[0][:100]!r} is not a verb: {answer}. See `ithaca --help`.")
+        return super().resolve_command(ctx, args)
+
+
+app = typer.Typer(
+    cls=_Verbs, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _argument(metavar: str, help: str, **settings: Any) -> Any:

@@ -22,6 +22,7 @@ from ...models.settings import Settings
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path, without_password
 from .numbers import Length
+from .other_trainers import about_key
 from .schema import Config
 from .slurm import checked_variables
 from .yaml_reader import Plain
@@ -29,6 +30,7 @@ from .yaml_reader import Plain
 _NUMBER = re.compile(r"(?=.{1,100}$)[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SPELLINGS = {"bfloat16": "bf16", "float32": "fp32", "gpu": "cuda"}
+_LIKE_A_TYPO = 0.75  # Names that are less alike than `nmae` and `name` mean different things.
 _LISTS = (list, set, frozenset, Sequence)
 _LENGTHS = {"max_position_embeddings", "original_max_position_embeddings", "sliding_window"}
 # The keys that hold paths, and the words that are not paths there.
@@ -52,25 +54,6 @@ _PATHS = {
     "slurm.environment_file": (),
 }
 BUCKET_KEYS = {"model.init", "eval.weights", "data.train", "data.valid", "checkpoint.dir", "checkpoint.rollback_to"}
-# What other trainers call a key.
-_OTHER_NAMES = {
-    "learning_rate": "lr",
-    "batch_size": "global_batch",
-    "rampup_batch_size": "batch_schedule",
-    "stage": "stages",
-    "max_steps": "steps",
-    "max_grad_norm": "clip_grad",
-    "num_layers": "num_hidden_layers",
-    "sequence_length": "seq_len",
-    "output_dir": "dir",
-    "r": "rank",
-    "lora_alpha": "alpha",
-    "target_modules": "targets",
-    "rope_parameters": "rope_scaling",
-    **dict.fromkeys(("expert_model_parallel_size", "expert_parallel_degree", "ep_size"), "ep"),
-    **dict.fromkeys(("moe_aux_loss_coeff", "output_router_logits"), "aux_loss"),
-    **dict.fromkeys(("top_k", "topk", "moe_router_topk"), "num_experts_per_tok"),
-}
 
 
 @dataclass
@@ -194,7 +177,8 @@ def typed_section(values: Mapping[Any, Any], section: type[Settings], key: str, 
             try:
                 section.check_names(values)  # The key may be that of a plugin that is missing.
             except ValueError as error:
-                raise Refusal(f"{where}: {key}: {error}") from None
+                answer = about_key(dotted) if key == "loss" else None  # There, the key is the name.
+                raise Refusal(f"{where}: {key}: {error}" + f" ({answer})" * bool(answer)) from None
             raise Refusal(f"{where}: unknown key {shown(dotted)}; {_advice(dotted, section, value)}")
         result[name] = typed(value, fields[name].annotation, dotted, where)
     return result
@@ -255,23 +239,23 @@ def _advice(key: str, section: type[Settings], value: Any) -> str:
     parent, _, name = key[-200:].rpartition(".")
     if ":" in name or "=" in name:
         return "write `key: value`, with a space after the colon"
-    if key == "parallel.dp":
-        return "dp is not set: it is what remains of the ranks after parallel.tp, parallel.sp and the other axes"
-    if "capacity_factor" in name:
-        return "no token is ever dropped, so experts have no capacity to set; remove it"
+    if answer := about_key(key):
+        return answer
     name = name.strip().lower().replace("-", "_")
-    name = _OTHER_NAMES.get(name, name)
     siblings = [f"{parent}.{each}" if parent else each for each in section.accepted_fields()]
     if not parent:
         siblings += ["extends", "stages"]
 
     def likeness(other: str) -> float:
         last = other.rpartition(".")[2]
-        return difflib.SequenceMatcher(None, name, last).ratio() + 0.15 * (other in siblings) + 0.1 * (name == last)
+        shorter, longer = sorted((name, last), key=len)
+        is_shortened = other in siblings and len(shorter) > 2 and longer.startswith(shorter)
+        return max(difflib.SequenceMatcher(None, name, last).ratio(), _LIKE_A_TYPO * is_shortened)
 
     # An entry of a list has keys of its own, and no key elsewhere can stand for one of them.
-    nearest = max(siblings + known * (not parent or siblings[0] in known), key=likeness)
-    if likeness(nearest) < 0.65:
+    candidates = siblings + known * (not parent or siblings[0] in known)
+    nearest = max(candidates, key=lambda other: likeness(other) + 0.05 * (other in siblings))
+    if likeness(nearest) < _LIKE_A_TYPO:
         return f"the keys here are {', '.join(each.rpartition('.')[2] for each in siblings)}"
     if nearest in siblings and isinstance(value, Mapping) and len(value) == 1:
         nearest = inner if (inner := f"{nearest}.{next(iter(value))}") in known else nearest

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from .keys import all_keys, shown
 from .layers import Stack
+from .other_trainers import about_value
 
 MAX_PROBLEMS = 10
 
@@ -40,7 +41,10 @@ def explain(error: ValidationError, values: dict[str, Any], stack: Stack, config
             missing.append(".".join(map(str, problem["loc"])))
         else:
             by_key.setdefault(key, []).append(problem)
-    lines = [_line(key, problems, stack, config_name) for key, problems in list(by_key.items())[:MAX_PROBLEMS]]
+    lines = [
+        _line(key, problems, stack, config_name) + _about_its_value(key, problems[0])
+        for key, problems in list(by_key.items())[:MAX_PROBLEMS]
+    ]
     if missing:
         lines.append(
             f"{config_name}: {', '.join(missing)} must be given; "
@@ -80,6 +84,14 @@ def _line(key: str, problems: list[Any], stack: Stack, config_name: str) -> str:
         return f"{origin}: {key}: {reasons[0]}" if key else f"{origin}: {reasons[0]}"
     expected = " or ".join(dict.fromkeys(map(_expected, problems)))
     return f"{origin}: {key} must be {expected}, not {shown(first['input'])}"
+
+
+def _about_its_value(key: str, problem: Any) -> str:
+    """A registry refuses a name on behalf of its whole section, as in `optimizer: name='lion' is not`."""
+    value = problem["input"]
+    if named := re.search(r"(\w+)='(.*?)' is not one of", problem["msg"]):
+        key, value = f"{key}.{named[1]}", named[2]
+    return f" ({answer})" if (answer := about_value(key, value)) else ""
 
 
 def _expected(problem: Any) -> str:

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 from ...parallel_state.errors import Refusal
 from .records import Broken, Json, from_table, is_record_file, scan
 from .streams import CHUNK, TextReader, open_raw, owns_whole, peek, suffix_of, unpacked
+from .unsupported import media_in, preferences_in
 
 NOT_TEXT = {
     *(".csv", ".tsv", ".arrow", ".npy", ".npz", ".pt", ".pkl", ".h5"),
@@ -80,25 +81,32 @@ class Kinds(NamedTuple):
 
 
 def record_texts(
-    path: str, raw: IO[bytes], part: range | None, field: str, on_broken: Callable[[str], None], format_1: bool = False
+    path: str,
+    raw: IO[bytes],
+    part: range | None,
+    field: str,
+    on_broken: Callable[[Broken], None],
+    format_1: bool = False,
 ) -> Iterator[TextChunk]:
     """`format_1` leaves a text of Parquet's JSON type in its quotes, as runs of that format read it."""
     for place, record in scan(path, raw, part, field):
         text = record if isinstance(record, Broken) else _text_of(record, field, format_1)
         if isinstance(text, Broken):
-            on_broken(f"{place}: {text.fault}")
+            on_broken(text._replace(fault=f"{place}: {text.fault}"))
         else:
             yield text, True
 
 
 def _text_of(record: dict[str, Any], field: str, format_1: bool) -> str | Broken:
     if field not in record:
-        return Broken(f"the record has no field {field!r}, only {reprlib.repr(list(record))}")
+        lacking = Broken(f"the record has no field {field!r}, only {reprlib.repr(list(record))}")
+        return preferences_in(record) or media_in(record) or lacking
     try:
         text = record[field].decode() if isinstance(record[field], bytes) else record[field]
         text = from_table(text) if isinstance(text, Json) and not format_1 else text
         if not isinstance(text, str):
-            return Broken(f"the field {field!r} is {'null' if text is None else reprlib.repr(text)}, not text")
+            wrong = Broken(f"the field {field!r} is {'null' if text is None else reprlib.repr(text)}, not text")
+            return preferences_in({field: text}) or media_in({field: text}) or wrong
         text.encode()
     except UnicodeError as error:
         return Broken(f"the field {field!r} is not valid Unicode ({getattr(error, 'reason', error)})")

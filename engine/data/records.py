@@ -41,6 +41,7 @@ class Broken(NamedTuple):
     """Stands in for a record that cannot be read, where the next one can."""
 
     fault: str
+    way_out: str = ""  # Without one, the reader gives its usual advice.
 
 
 class Json(str):

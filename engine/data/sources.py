@@ -27,11 +27,13 @@ from .plugin import DataSource, Encode, PluginShard
 from .position import Position
 from .prepared import Prepared, UsedTokenizer
 from .provenance import Ends, Provenance
+from .records import records_in
 from .shards import Shard, ShardSlice
 from .splits import Split, splits
 from .streams import open_local
 from .text import check_stored_size, read_texts
 from .token_files import TokenFileOpener, TokenFiles
+from .unsupported import unlearned_fields
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -280,11 +282,13 @@ class Sources:
         if fault := Kinds.of((file, open_local) for file in files).stray:
             notes.append(self._refuse_or_warn(fault, format_1))
         shards = read_texts(path, files, tokenizer, boundaries, format_1, self.division.tick)
+        notes += unlearned_fields(path, records_in(files), "`text`")
         return Content("text", shards, fingerprint(shards, self._vocabulary), reading, notes, [boundaries])
 
     def _read_chats(self, path: str, files: list[str], reading: Reading) -> Content:
         chats = self.chats.raw(path, files, reading)
         notes = self._boundary_notes(path, chats.boundaries, "the chat template")
+        notes += unlearned_fields(path, records_in(files), "the conversation")
         return self._chat_content(
             chats, reading, notes, [chats.boundaries], fingerprint([chats.whole], self._vocabulary)
         )

@@ -10,6 +10,7 @@ import numpy as np
 from ...parallel_state.errors import Refusal
 from .boundaries import Boundaries
 from .documents import TextChunk, holds_records, plain_texts, record_texts
+from .records import Broken
 from .shards import MemoryShard
 from .streams import open_raw
 from .tokenizer import Tokenizer
@@ -135,11 +136,11 @@ def _check_size(source: str, size: int) -> None:
         )
 
 
-def _refuse(fault: str) -> None:
-    advice = "Mend the record, or run `ithaca prepare`, which has --field and --skip-broken."
-    if "no field" in fault:
+def _refuse(record: Broken) -> None:
+    advice = record.way_out or "Mend the record, or run `ithaca prepare`, which has --field and --skip-broken"
+    if "no field" in record.fault:
         advice += (
-            " To tune on conversations, name the file .jsonl, and the fields `messages`, `prompt` and `completion`, "
-            "or as in Alpaca."
+            ". To tune on conversations, name the file .jsonl, and the fields `messages`, `prompt` and `completion`, "
+            "or as in Alpaca"
         )
-    raise Refusal(f"{fault}. {advice}")
+    raise Refusal(f"{record.fault}. {advice}.")

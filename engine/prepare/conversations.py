@@ -19,12 +19,12 @@ from ..data.boundaries import AUTO, Boundaries, Reading, as_setting
 from ..data.chat.formats import BadRecord
 from ..data.chat.options import in_options
 from ..data.chat.prepared import with_mask
-from ..data.chat.raw import are_conversations, documents_of
+from ..data.chat.raw import documents_of
 from ..data.chat.table import NEVER_FITS, ROW, Header, InputPart, RowKind, UsedChat, finish_table
 from ..data.chat.template import ChatTokenizer, settings_digest
 from ..data.indexed import MAX_LENGTH, IndexedWriter
 from ..data.prepared import CONVERSATIONS, Prepared, StoredConversations
-from ..data.records import Broken, Place, Scan, holds_lines, is_record_file, scan
+from ..data.records import Broken, Place, holds_lines, scan
 from ..data.streams import CHUNK, open_raw
 from ..data.tokenizer import Tokenizer
 from .inputs import Input, InputReader
@@ -53,18 +53,6 @@ class _Encoded(NamedTuple):
     unwritten: dict[str, int]
     has_turns: bool
     has_completions: bool
-
-
-def inputs_are_conversations(inputs: list[Input]) -> bool:
-    """Decides as training does, and from the start of all inputs, so that all shards agree."""
-
-    def records() -> Scan:
-        for file in inputs:
-            if is_record_file(file.path):
-                with open_raw(file.path, file.opener) as raw:
-                    yield from scan(file.path, raw)
-
-    return are_conversations(records())
 
 
 class _AnyLength(ChatTokenizer):

@@ -14,19 +14,21 @@ import xxhash
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
 from ..data.boundaries import AUTO, NONE, Boundaries, as_setting, choose_boundaries, describe
+from ..data.chat.raw import are_conversations
 from ..data.checksums import checksums_of
 from ..data.documents import Kinds, TextChunk, holds_records, plain_texts, record_texts
 from ..data.files import not_for_training
 from ..data.indexed import IndexedWriter
 from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_files, shard_name
-from ..data.records import is_record_file
+from ..data.records import Broken, is_record_file
 from ..data.streams import open_local, unpacked
 from ..data.text import Passage, batches, cut, tokenise
 from ..data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_files, tokenizer_named
+from ..data.unsupported import unlearned_fields
 from ..job.report import say
-from .conversations import ChatWriter, inputs_are_conversations
+from .conversations import ChatWriter
 from .hub_datasets import pinned_tokenizer
-from .inputs import Input, InputReader, find_inputs, shard_of
+from .inputs import Input, InputReader, find_inputs, records_of, shard_of
 from .options import Options
 from .output import check_name, copy_name, finished, is_intact, keep_copy, staged
 from .report import count, progress_bar, skip_broken, summary
@@ -49,7 +51,7 @@ def prepare(options: Options) -> str:
     options = replace(options, tokenizer=pinned_tokenizer(options.tokenizer, shards_of))
     if options.chat_template not in (None, "plain"):
         options = replace(options, chat_template=pinned_tokenizer(options.chat_template, shards_of))
-    if are_chats := not options.field and inputs_are_conversations(inputs):
+    if are_chats := not options.field and are_conversations(records_of(inputs)):
         inputs = _chat_inputs(options, inputs)
     else:
         _check_text_options(options, inputs)
@@ -86,6 +88,9 @@ def prepare(options: Options) -> str:
             _write(prefix, mine, tokenizer, record, options)
     if record.tokenizer.folder == used.folder:
         keep_copy(name, files)
+    learned = "the conversation" if chats else f"`{options.field or 'text'}`"
+    for warning in unlearned_fields(", ".join(options.inputs[:3]), records_of(inputs), learned):
+        say(warning)
     if options.separator and 0 < sum(record.documents) <= len(mine):
         say(f"warning: --separator {options.separator!r} split no file. Check it, and its quotes in the shell.")
     report = "\n".join([summary(prefix, [record]), *_closing_lines(name, tokenizer, record, options)])
@@ -269,8 +274,8 @@ class _Reader(InputReader):
             self._record.empty += not text
             yield text, last
 
-    def _on_broken(self, fault: str) -> None:
+    def _on_broken(self, record: Broken) -> None:
         if not self._options.skip_broken:
-            way_out = next((advice for cause, advice in WAYS_OUT.items() if cause in fault), "Mend the record")
-            raise Refusal(f"{fault}. {way_out}, or leave such records out with --skip-broken.")
-        skip_broken(self._record, lambda: fault)
+            usual = next((advice for cause, advice in WAYS_OUT.items() if cause in record.fault), "Mend the record")
+            raise Refusal(f"{record.fault}. {record.way_out or usual}, or leave such records out with --skip-broken.")
+        skip_broken(self._record, lambda: record.fault)

@@ -13,7 +13,7 @@ from ..data.checksums import CHECKSUMS
 from ..data.documents import data_files
 from ..data.files import files_of
 from ..data.prepared import CONVERSATIONS, RECORD
-from ..data.records import is_record_file
+from ..data.records import Scan, is_record_file, scan
 from ..data.streams import open_local, open_raw, suffix_of
 from . import hub_datasets as hub
 
@@ -74,6 +74,14 @@ def find_inputs(entries: list[str], subset: str | None, split: str | None, shard
             "such as 'FOLDER/**/*train*' instead."
         )
     return list(inputs.values())
+
+
+def records_of(inputs: list[Input]) -> Scan:
+    """Yields the records from the start of all inputs, so that all shards judge them alike."""
+    for file in inputs:
+        if is_record_file(file.path):
+            with open_raw(file.path, file.opener) as raw:
+                yield from scan(file.path, raw)
 
 
 def _is_dataset(entry: str) -> bool:

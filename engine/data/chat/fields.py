@@ -4,14 +4,13 @@ import json
 from typing import Any
 
 from ..records import from_table
+from ..unsupported import NO_MEDIA, NO_PREFERENCES, media_in, preferences_in
 from .formats import ROLES, BadRecord, Chat, Completion, Message, decoded, parse
 
 # With these, OpenAI, axolotl, ms-swift and others say whether to learn a message. On a record, they cover all answers.
 SWITCHES = ("weight", "loss", "train", "training", "trainable", "loss_weight", "loss_scale", "loss_mask")
 SWITCHES += ("step_loss_mask", "sample_weight")
 PARTIAL_MASKS = ("train_detail", "train_details", "training_detail", "train_on_inputs", "completion_mask")
-PREFERENCES = ("chosen", "rejected", "rejected_response", "rejected_messages", "completions")
-MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 LISTS = ("messages", "conversations")
 TEXT_PARTS = ("text", "input_text", "output_text")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -68,22 +67,20 @@ def _refuse_other_objectives(given: dict[str, Any]) -> None:
         values = given[name] if isinstance(given.get(name), list) else [given.get(name)]
         if any(_truth(value) is False or value in (-1, -100) for value in values):
             raise BadRecord(
-                f"its `{name}` is {given[name]!r:.60}, which marks an answer as bad, and tuning would teach it. "
-                "Remove such records, or rename the field if it means something else"
+                f"its `{name}` is {given[name]!r:.60}, which marks an answer as bad. {NO_PREFERENCES}, as KTO does, "
+                "and tuning would teach it. Remove such records, or rename the field if it means something else"
             )
     is_chosen = given.get("chosen") in (True, given.get("messages", True))  # UltraFeedback's SFT split is like this.
-    if not is_chosen and (names := [f"`{name}`" for name in PREFERENCES if given.get(name)]):
-        raise BadRecord(
-            f"it has {' and '.join(names)}, which are for training on preferences or rewards, and Ithaca does neither. "
-            "To tune on the good answers, write those alone as `messages`"
-        )
+    if not is_chosen and (found := preferences_in(given)):
+        raise BadRecord(". ".join(found))
 
 
 def _refuse_unsupported(fields: dict[str, Any], where: str) -> None:
-    for name in (*MEDIA, *PARTIAL_MASKS):
-        if fields.get(name):
-            reason = "only text can be learned" if name in MEDIA else "an answer is learned whole or not at all"
-            raise BadRecord(f"{f'`{where}`' if where else 'it'} has `{name}`, but {reason}. Remove the field")
+    subject = f"`{where}`" if where else "it"
+    if found := media_in(fields, subject):
+        raise BadRecord(". ".join(found))
+    for name in filter(fields.get, PARTIAL_MASKS):
+        raise BadRecord(f"{subject} has `{name}`, but an answer is learned whole or not at all. Remove the field")
 
 
 def _message(entry: Any, where: str) -> Any:
@@ -102,10 +99,8 @@ def _message(entry: Any, where: str) -> Any:
     if switches or "weight" in message:
         message["weight"] = int(all(switches.values()))
     for part in parts if isinstance(parts := message.get("content") or message.get("value"), list) else []:
-        if isinstance(part, dict) and (kind := part.get("type") or "text") not in TEXT_PARTS:
-            raise BadRecord(f"`{where}` has a part of the type {kind!r:.60}, which is not text. Remove the part")
-        if isinstance(part, dict) and (off := [name for name, on in _switches(part, where).items() if not on]):
-            raise BadRecord(f"a part of `{where}` has `{off[0]}`, but an answer is learned whole. Remove the field")
+        if isinstance(part, dict):
+            _check_part(part, where)
     if call := message.pop("function_call", None):
         if message.get("tool_calls"):
             raise BadRecord(f"`{where}` has both `function_call` and `tool_calls`. Keep one")
@@ -113,6 +108,14 @@ def _message(entry: Any, where: str) -> Any:
     if message.get("refusal") and not message.get("content"):
         message["content"] = message.pop("refusal")
     return message
+
+
+def _check_part(part: dict[str, Any], where: str) -> None:
+    if (kind := part.get("type") or "text") not in TEXT_PARTS:
+        raise BadRecord(f"`{where}` has a part of the type {kind!r:.60}, but {NO_MEDIA}. Use data whose parts are text")
+    _refuse_unsupported(part, where)
+    if off := [name for name, on in _switches(part, where).items() if not on]:
+        raise BadRecord(f"a part of `{where}` has `{off[0]}`, but an answer is learned whole. Remove the field")
 
 
 def _variables(given: dict[str, Any]) -> dict[str, Any]:

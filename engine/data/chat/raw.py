@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,15 @@ import numpy as np
 from ....parallel_state.errors import Refusal
 from ..records import Broken, Place, Scan, is_record_file, records_in
 from ..shards import MemoryShard
+from ..unsupported import PREFERENCES, first_records
 from ..vocabulary import Vocabulary
-from .fields import PREFERENCES, parse_record
+from .fields import parse_record
 from .format_1 import Format1Tokenizer, parse_format_1
 from .formats import BadRecord, is_conversation
 from .options import advice_to_prepare
 from .template import ChatTokenizer, Encoded
 
 MAX_TOKENS = 2**30  # Each rank holds them all, at 5 bytes each.
-INSPECTED_RECORDS = 100
 
 
 @dataclass(kw_only=True)
@@ -86,8 +85,7 @@ def holds_conversations(files: list[str]) -> bool:
 
 def are_conversations(found: Scan) -> bool:
     """The first record that is a conversation or a text decides. Preference data counts, so that it can be refused."""
-    records = (record for _, record in found if not isinstance(record, Broken))
-    for record in islice(records, INSPECTED_RECORDS):
+    for record in first_records(found):
         if is_conversation(record):
             return True
         if "text" in record:
