@@ -25,10 +25,11 @@ def ask_for_picks(batch: StepBatch, config: Config, groups: ProcessGroupManager,
 
 
 def recorded_picks(batch: StepBatch, config: Config, groups: ProcessGroupManager) -> Picks:
-    """All ranks call it after the step."""
+    """Returns the picks of all ranks, sorted for each token. All ranks call it after the step."""
     tokens, found = config.step_tokens, {}
     for layer, experts in experts_in(config.model.spec).items():
-        below = torch.zeros(tokens + 1, experts.top_k, dtype=torch.int32, device=groups.device)  # Padding's is 0.
+        # Picks are summed as their distance below the count, so that 0 stands for padding and for other ranks' tokens.
+        below = torch.zeros(tokens + 1, experts.top_k, dtype=torch.int32, device=groups.device)
         for micro, rows in zip(batch.micro_batches, _rows(batch, config, groups), strict=True):
             if micro.picks and layer in micro.picks:
                 below[rows.to(groups.device)] = experts.count - micro.picks[layer].int()

@@ -73,7 +73,7 @@ def trace(plan: Plan) -> Trace:
         tracer.add(state, on_host=plan.memory.offload_optimizer)
         with tracer:
             trainer.compute_gradients(_batch(trainer, TRACED_MICRO_BATCHES))
-            trainer.update(0.0, 1.0)
+            trainer.update(lr=0.0, grad_norm=1.0)
     estimate = peak(replace(uncompiled.work, device="fake", narrow_values=False)).tensor_bytes
     return Trace(groups.rank, tracer.device_peak, tracer.host_peak, estimate)
 
@@ -87,9 +87,12 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
     use_private_caches()
     gc.collect()  # A model and its sharding form cycles, so an earlier rehearsal's would count in the peak.
 
-    def now() -> float:
+    def seconds(work: Callable[[], object]) -> float:
         torch.get_device_module(device).synchronize()
-        return time.perf_counter()
+        started = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter() - started
 
     with _one_rank_of(plan, device) as groups, ExitStack() as voting:
         routings = [Rounds.even_counts]
@@ -99,23 +102,20 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
             trainer = Trainer(plan.config, runtime, beat=voting.close)
             trainer.fill_frozen(_fill_with_noise)
             _fill_with_noise(trainer.weight_pieces())
-            batch, times = _batch(trainer, TIMED_MICRO_BATCHES), []
+            batch, passes_s, update_s = _batch(trainer, TIMED_MICRO_BATCHES), 0.0, 0.0
             if plan.layout.pp > 1:
                 voting.enter_context(AgreeingPeers())
             for _ in range(2):
                 if on_gpu:
                     torch.cuda.reset_peak_memory_stats(device)
-                times = [now()]
-                trainer.compute_gradients(batch)
-                times.append(now())
-                trainer.update(0.0, 1.0)
-                times.append(now())
+                passes_s = seconds(lambda: trainer.compute_gradients(batch))
+                update_s = seconds(lambda: trainer.update(lr=0.0, grad_norm=1.0))
             if experts_in(plan.work.spec):
                 routings.append(Rounds.fullest_counts)
                 trainer.compute_gradients(batch)
-    passes = (times[1] - times[0]) * plan.work.shape.micro_batches / len(batch.micro_batches)
+    passes_s *= plan.work.shape.micro_batches / len(batch.micro_batches)
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
-    return Measurement(groups.rank, name, peak_memory_bytes(device), passes + times[2] - times[1])
+    return Measurement(groups.rank, name, peak_memory_bytes(device), passes_s + update_s)
 
 
 def _runtime(plan: Plan, groups: ProcessGroupManager, counts: Callable[[Rounds, int], Counts]) -> Runtime:

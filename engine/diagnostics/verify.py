@@ -2,73 +2,33 @@
 
 import gc
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from ...models.attention.kernels import choose_kernel
-from ...models.batch import MicroBatch, StepBalance
-from ...models.decoder import Decoder
-from ...models.delta.kernels import Chunked
-from ...models.execution import Execution
-from ...models.ffn.experts import experts_in
-from ...models.memory import MemoryOptions
-from ...models.ops.compiling import backward_in_this_thread
-from ...models.random_weights import draw_weights
-from ...models.spec import ZEROS, Init
-from ...parallel_state.collectives import all_reduce
 from ...parallel_state.errors import Failure
-from ...parallel_state.manager import ProcessGroupManager
-from ...parallel_state.pieces import Piece
 from ..checkpoint.reader import open_together
 from ..checkpoint.team import Team
 from ..config.schema import Config
 from ..data import open_samples
 from ..job.job import Job
 from ..job.report import show
-from ..runtime.backends import needs_of
-from ..runtime.batches import Batcher, SampleSource
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import Runtime, start_runtime
-from ..runtime.sharded_model import build_stage, fill_packed
 from ..runtime.summary import summary
-from ..runtime.trainer import Trainer
 from ..weights.inheritance import inherit
 from ..weights.source import ResumeSource
 from .cut import cut_to_fit
-from .picks import Picks, ask_for_picks, differing_share, recorded_picks
-from .updates import update_errors
+from .gradients import Result, on_one_rank, on_the_layout, precision_of
+from .picks import differing_share
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 5e-6, 1e-4  # They hold in fp32.
 ALLOWANCE = 2  # In bf16 or FP8, the error may be this many times one rank's own error against fp32.
 STANDARD_ERRORS = 2  # The loss may be off by this many, since one rank's own error can be small by luck.
 BF16_ROUNDING, FP8_ROUNDING = 2**-8, 2**-4
 PICKS, PICKS_TOLERANCE = "the share of tokens with other experts", 1e-3  # In fp32, near ties are far rarer than that.
-
-
-@dataclass
-class Result:
-    loss: float
-    grads: dict[str, Tensor]
-    loss_by_id: Tensor | None = None  # Row 0 shares the loss out by input token, and row 1 by target.
-    update_errors: dict[str, float] = field(default_factory=dict)
-    picks: Picks = field(default_factory=dict)
-
-    def errors(self, reference: "Result") -> dict[str, float]:
-        """Returns the loss's absolute error, then each gradient's relative one."""
-        errors = {"loss": abs(self.loss - reference.loss)}
-        for name, expected in reference.grads.items():
-            difference, size = _norm(self.grads[name] - expected), _norm(expected)
-            errors[name] = difference / size if size else difference
-        return errors
-
-    def standard_error(self, reference: "Result") -> float:
-        """Estimates the noise of the loss's error. It clusters by id, since a repeated token is rounded alike."""
-        assert self.loss_by_id is not None and reference.loss_by_id is not None
-        return _norm(self.loss_by_id - reference.loss_by_id)
 
 
 def verify(config: Config, job: Job) -> None:
@@ -93,183 +53,57 @@ def verify(config: Config, job: Job) -> None:
             say(f"Cut for the check: {', '.join(cuts)}.")
         resume_source, samples = replace(resume_source, config=small), open_samples(small, team=team)
         with explained_out_of_memory(config, runtime):
-            result = _on_the_layout(resume_source, samples, runtime, job)
+            result = on_the_layout(resume_source, samples, runtime, job)
         gc.collect()  # The trainer has cycles, and the reference is sized for a device that they have left.
         if job.device.type == "cuda":
             torch.cuda.empty_cache()  # Rank 0 may share this GPU.
-        if job.rank:
-            return
-        reference = _on_one_rank(resume_source, samples, runtime, job, result.picks, as_the_run=False)
-        errors = result.errors(reference)
-        limits = dict.fromkeys(errors, GRADIENT_TOLERANCE) | {"loss": LOSS_TOLERANCE}
-        precision, picks_limit = _precision(runtime), PICKS_TOLERANCE
-        if precision != "fp32":
-            rounded = _on_one_rank(resume_source, samples, runtime, job, result.picks, as_the_run=True)
-            yardstick = rounded.errors(reference)
-            rounding = BF16_ROUNDING if runtime.backends.fp8 == "off" else FP8_ROUNDING
-            if_independent = rounding * reference.loss / math.sqrt(small.step_tokens)
-            loss_floor = max(if_independent, STANDARD_ERRORS * rounded.standard_error(reference))
-            limits = _rounded_limits(yardstick, reference, loss_floor)
-            say(f"The yardstick, one rank in {precision} against fp32: {_worst(yardstick)}")
-            if result.picks:  # A count of rare events has a deviation of its root.
-                share, cases = differing_share(rounded.picks, reference.picks), len(result.picks) * small.step_tokens
-                picks_limit += ALLOWANCE * (share + STANDARD_ERRORS * math.sqrt(share * cases + 1) / cases)
-    say(f"{runtime.groups.layout} in {precision} against one rank in fp32: {_worst(errors)}")
+        if job.rank == 0:
+            one_rank = partial(on_one_rank, resume_source, samples, runtime, job, result.picks)
+            reference = one_rank(as_the_run=False)
+            limits = dict.fromkeys(reference.grads, GRADIENT_TOLERANCE)
+            limits |= {"loss": LOSS_TOLERANCE, PICKS: PICKS_TOLERANCE}
+            if precision_of(runtime) != "fp32":
+                limits = _rounded_limits(one_rank(as_the_run=True), reference, runtime, small.step_tokens)
+            _judge(result, reference, limits, runtime, config.optimizer.name)
+
+
+def _judge(result: Result, reference: Result, limits: dict[str, float], runtime: Runtime, optimizer: str) -> None:
+    errors = result.errors(reference)
+    show(f"{runtime.groups.layout} in {precision_of(runtime)} against one rank in fp32: {_worst(errors)}")
     if result.picks:
-        errors[PICKS], limits[PICKS] = differing_share(result.picks, reference.picks), picks_limit
-        say(f"One rank used this layout's experts. By itself it picks others for {errors[PICKS]:.2%} of the tokens.")
+        errors[PICKS] = differing_share(result.picks, reference.picks)
+        show(f"One rank used this layout's experts. By itself it picks others for {errors[PICKS]:.2%} of the tokens.")
     if updates := result.update_errors:
-        say(f"{config.optimizer.name} against one rank: the worst update differs by {max(updates.values()):.1e}")
-        errors |= updates
-        limits |= dict.fromkeys(updates, GRADIENT_TOLERANCE)
+        show(f"{optimizer} against one rank: the worst update differs by {max(updates.values()):.1e}")
+        errors, limits = errors | updates, limits | dict.fromkeys(updates, GRADIENT_TOLERANCE)
     if beyond := [name for name, error in errors.items() if not error <= limits[name]]:
         listed = "; ".join(f"{name} {errors[name]:.1e} > {limits[name]:.1e}" for name in beyond[:5])
         raise Failure(
             f"this layout does not agree with one rank in {len(beyond)} figures: {listed}. Do not train on it. "
             "If the run has a plugin, look there first."
         )
-    say(f"OK: the loss, {result.loss:.6f}, and all {len(result.grads)} gradients agree.")
+    show(f"OK: the loss, {result.loss:.6f}, and all {len(result.grads)} gradients agree.")
 
 
-def _precision(runtime: Runtime) -> str:
-    return runtime.dtype + " with FP8" * (runtime.backends.fp8 != "off")
+def _rounded_limits(rounded: Result, reference: Result, runtime: Runtime, tokens: int) -> dict[str, float]:
+    """Takes the limits from the errors of one rank in the run's precision, and prints the worst of those.
 
-
-def _one_row_at_a_time(config: Config) -> Config:
-    alone = config.model_copy(deep=True)
-    alone.train.micro_batch, alone.parallel.pp_interleave = 1, 1
-    return alone
-
-
-def _on_the_layout(resume_source: ResumeSource, samples: SampleSource, runtime: Runtime, job: Job) -> Result:
-    """The whole gradients end up on rank 0's host, one parameter at a time."""
-    trainer, groups = Trainer(resume_source.config, runtime, lambda: _beat(job)), runtime.groups
-    resume_source.load_weights(trainer)
-    _stir_adapters(resume_source.config, trainer.weight_pieces())
-    batch, routes = trainer.batcher(samples, 0), bool(experts_in(resume_source.config.model.spec))
-    if routes:
-        ask_for_picks(batch, resume_source.config, groups)
-        trainer.balancer.last_loads = _uneven_loads(resume_source.config, job.device)
-    totals = trainer.compute_gradients(batch)
-
-    def on_rank_0(pieces: dict[str, Piece]) -> dict[str, Tensor]:
-        wholes = {}
-        for name, shape in ((name, each.shape) for name, each in trainer.params.items() if each.has_gradient):
-            whole, held = torch.zeros(shape, device=job.device), torch.zeros(1, dtype=torch.int64, device=job.device)
-            if piece := pieces.get(name):
-                whole[piece.slices] = piece.data
-                held += piece.data.numel()
-            copies = all_reduce(held, groups.world) // whole.numel()
-            all_reduce(whole, groups.world)
-            if job.rank == 0:
-                wholes[name] = (whole / copies).cpu()
-            _beat(job)
-        return wholes
-
-    result = Result(totals.loss, on_rank_0(trainer.gradient_pieces()))
-    result.picks = recorded_picks(batch, resume_source.config, groups)
-    if resume_source.config.optimizer.name != "adamw":  # AdamW has a self-test, and no element depends on another.
-        result.update_errors = update_errors(trainer, result.grads, on_rank_0)
-    return result
-
-
-def _on_one_rank(
-    resume_source: ResumeSource, samples: SampleSource, runtime: Runtime, job: Job, picks: Picks, as_the_run: bool
-) -> Result:
-    """Computes with no process group, FSDP, recomputation or compiler, in the run's precision or else in fp32."""
-    dtype = runtime.execution.dtype if as_the_run else torch.float32
-    config, groups = _one_row_at_a_time(resume_source.config), ProcessGroupManager.alone(job.device)
-    execution = Execution(
-        groups=groups,
-        dtype=runtime.execution.dtype,
-        kernel=runtime.backends.attention if as_the_run else choose_kernel("auto", needs_of(config, job.device, dtype)),
-        delta_kernel=runtime.execution.delta_kernel if as_the_run else Chunked(),
-        fp8=runtime.backends.fp8 if as_the_run else "off",
-        memory=MemoryOptions(loss_tile_tokens=runtime.execution.memory.loss_tile_tokens),
-    )
-    model = build_stage(config, execution)
-    model.to_empty(device=job.device)
-    if model.tied and model.lm_head and model.embed_tokens:  # Leaving the meta device unties plain parameters.
-        model.lm_head.weight = model.embed_tokens.weight
-    trained = config.trained_shapes()
-    held = model.named_weights() | model.named_routing_biases()
-    pieces = {name: Piece.whole(weight.detach()) for name, weight in held.items()}
-    if config.lora.rank:
-        resume_source.base.fill({name: piece for name, piece in pieces.items() if name not in trained})
-        fill_packed(model, runtime.execution.dtype, resume_source.base.fill)
-    resume_source.fill_weights({name: pieces[name] for name in trained})
-    _stir_adapters(config, pieces)
-    for weight in model.parameters():  # Routing biases stay in fp32.
-        weight.data = weight.data.to(dtype)
-    weights = {name: weight for name, weight in model.named_weights().items() if name in trained}
-    step = Batcher(config, groups)(samples, 0)
-    batches, routed = step.micro_batches, max(1, sum(batch.routed_count for batch in step.micro_batches))
-    count, balance = max(1, sum(batch.target_count for batch in batches)), None
-    if picks:
-        ask_for_picks(step, config, groups, picks)
-        balance = StepBalance(torch.tensor(1 / routed, device=job.device), _uneven_loads(config, job.device))
-    result = Result(0.0, {name: torch.zeros(weight.shape) for name, weight in weights.items()})
-    for batch in batches:
-        batch = batch.to(job.device, torch.tensor(1 / count, device=job.device), balance)
-        objective = model(None, batch)
-        with backward_in_this_thread():
-            grads = torch.autograd.grad(objective, list(weights.values()))
-        for name, grad in zip(weights, grads, strict=True):
-            result.grads[name] += grad.cpu()
-        del grads  # They must go before the next micro-batch makes its own.
-        result.loss += batch.sums["loss"].item() / count
-        _beat(job)
-    if picks:
-        result.picks = recorded_picks(step, config, groups)
-        ask_for_picks(step, config, groups, picks)
-    if _precision(runtime) != "fp32":
-        result.loss_by_id = _loss_by_id(model, batches, config.model.vocab_size, job) / count
-    return result
-
-
-@torch.no_grad()
-def _loss_by_id(model: Decoder, batches: Sequence[MicroBatch], vocab_size: int, job: Job) -> Tensor:
-    sums = torch.zeros(2, vocab_size, dtype=torch.float64)
-    for batch in batches:
-        losses = model(None, batch.to(job.device, batch.loss_weight), "scores").losses.cpu().double()
-        sums[0].index_add_(0, batch.tokens, losses)
-        sums[1].index_add_(0, batch.targets.clamp(min=0), losses)  # Without a target, the loss is 0.
-        _beat(job)
-    return sums
-
-
-def _uneven_loads(config: Config, device: torch.device) -> dict[int, Tensor]:
-    """They stand for a last step's. With even ones, `moe.aux_scope: step` would have no gradient to compare."""
-    return {layer: torch.arange(each.count, device=device) + 1 for layer, each in experts_in(config.model.spec).items()}
-
-
-def _stir_adapters(config: Config, pieces: dict[str, Piece]) -> None:
-    """A new adapter's second matrix is 0, which would leave its first one no gradient to compare."""
-    if config.lora.rank:
-        params = {
-            name: each._replace(init=Init()) for name, each in config.trained_params().items() if each.init == ZEROS
-        }
-        draw_weights({name: pieces[name] for name in params if name in pieces}, params, config.model, config.train.seed)
-
-
-def _beat(job: Job) -> None:
-    job.beat()
-    if job.stop_requested:  # There is nothing to save.
-        raise Failure("interrupted before the check was done.")
-
-
-def _rounded_limits(yardstick: dict[str, float], reference: Result, loss_floor: float) -> dict[str, float]:
-    """One rank's error in a scalar or a short vector can be near zero by luck, so those have floors."""
-    worst = max(error for name, error in yardstick.items() if name != "loss")
-    limits = {name: yardstick[name] if grad.dim() > 1 else worst for name, grad in reference.grads.items()}
-    limits["loss"] = max(yardstick["loss"], loss_floor)
-    return {name: ALLOWANCE * limit for name, limit in limits.items()}
+    One rank's error in a scalar or a short vector can be near zero by luck, so those have floors.
+    """
+    yardstick = rounded.errors(reference)
+    show(f"The yardstick, one rank in {precision_of(runtime)} against fp32: {_worst(yardstick)}")
+    worst = max(yardstick[name] for name in reference.grads)
+    usual = {name: yardstick[name] if grad.dim() > 1 else worst for name, grad in reference.grads.items()}
+    rounding = BF16_ROUNDING if runtime.backends.fp8 == "off" else FP8_ROUNDING
+    if_independent = rounding * reference.loss / math.sqrt(tokens)
+    usual["loss"] = max(yardstick["loss"], if_independent, STANDARD_ERRORS * rounded.standard_error(reference))
+    limits = {name: ALLOWANCE * error for name, error in usual.items()}
+    if rounded.picks:  # A count of rare events has a deviation of its root.
+        share, cases = differing_share(rounded.picks, reference.picks), len(rounded.picks) * tokens
+        limits[PICKS] = PICKS_TOLERANCE + ALLOWANCE * (share + STANDARD_ERRORS * math.sqrt(share * cases + 1) / cases)
+    return limits
 
 
 def _worst(errors: dict[str, float]) -> str:
     name = max((name for name in errors if name != "loss"), key=lambda name: (math.isnan(errors[name]), errors[name]))
     return f"loss differs by {errors['loss']:.1e}, worst gradient by {errors[name]:.1e} ({name})"
-
-
-def _norm(x: Tensor) -> float:
-    return torch.linalg.vector_norm(x, dim=-1).double().norm().item()

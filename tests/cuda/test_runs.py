@@ -139,7 +139,7 @@ def test_verify_runs_its_references_in_fp8_too(on_h100, tmp_path):
     traces = on_h100(run_job, job_config(tmp_path, f"{SHORT} kernels.fp8=torchao"), 2, verify)
     assert not any(trace.races for trace in traces) and find_deadlock(traces) is None
     in_references = [
-        launch for launch in traces[0].launches if "engine/diagnostics/verify:_on_one_rank" in launch.stack
+        launch for launch in traces[0].launches if "engine/diagnostics/gradients:on_one_rank" in launch.stack
     ]
     assert {launch.work.unit for launch in in_references if launch.work.kind == "matmul"} == {"fp32", "bf16", "fp8"}
 
