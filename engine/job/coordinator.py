@@ -15,6 +15,7 @@ from .wire import Message, Wire
 SEND_TIMEOUT_S = 5
 CONNECT_TIMEOUT_S = 5
 HANDSHAKE_TIMEOUT_S = 30
+RANK_0_IS_GONE = "rank 0 is gone: it was killed, or its node failed."
 
 
 class Coordinator:
@@ -64,7 +65,7 @@ class Coordinator:
             if wire.closed:
                 del self._members[wire]
                 lost = f"rank {greeting['rank']} on {greeting['host']} is gone: it was killed, or its node failed."
-                events.append(Fault(lost, 1, Blame.DEATH).event(greeting["rank"]))
+                events.append(Fault(lost, blame=Blame.DEATH).event(greeting["rank"]))
         return events
 
     def tell_all(self, message: Message) -> None:

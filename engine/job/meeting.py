@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ...parallel_state.errors import Failure, Refusal
 from ..config.run import RunConfig
-from .coordinator import Coordinator, call_coordinator, signature
+from .coordinator import RANK_0_IS_GONE, Coordinator, call_coordinator, signature
 from .invitation import Invitation, invitations, posted
 from .placement import Placement, job_name, master_address, master_port, own_address
 from .report import say
@@ -39,8 +39,10 @@ class StoreAddress:
 class Meeting:
     """Connects one supervisor. Its sockets stay open until `held` is closed. The caller blocks the stop signals."""
 
-    def __init__(self, run: RunConfig, eval_dir: str | None, place: Placement, held: ExitStack, news: str = "") -> None:
-        self.news = news  # Once they have met, all have rank 0's.
+    def __init__(
+        self, run: RunConfig, eval_dir: str | None, place: Placement, held: ExitStack, answer: str = ""
+    ) -> None:
+        self.answer = answer  # Once they have met, every supervisor has rank 0's.
         self.coordinator: Coordinator | None = None
         self.uplink: Wire | None = None
         self.store_fd: int | None = None  # Rank 0's store takes over this listening socket.
@@ -75,7 +77,7 @@ class Meeting:
         # On rank 0's own node its name may stand for loopback, so another node's view of it comes first.
         host = min((greeting["address"] for greeting in coordinator.greetings), key=is_loopback, default=LOOPBACK)
         self.store_fd, port = store.fileno(), store.getsockname()[1]
-        coordinator.tell_all({"kind": "start", "host": host, "port": port, "news": self.news})
+        coordinator.tell_all({"kind": "start", "host": host, "port": port, "answer": self.answer})
         return StoreAddress(host, port, signature(secret, "store"))
 
     def attend(self) -> StoreAddress:
@@ -87,11 +89,11 @@ class Meeting:
             if "verdict" in said:
                 raise (Refusal if said["verdict"]["exit_code"] == Refusal.exit_code else Failure)("")
             if "start" in said:
-                self.news = said["start"]["news"]
+                self.answer = said["start"]["answer"]
                 return StoreAddress(said["start"]["host"], said["start"]["port"], signature(secret, "store"))
             if self.uplink.closed:
                 break
-        raise Failure("rank 0 is gone: it was killed, or its node failed.")
+        raise Failure(RANK_0_IS_GONE)
 
     def _agreed_invitation(self) -> Invitation | None:
         """Builds the invitation from the environment, for nodes that share no folder."""

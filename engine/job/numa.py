@@ -21,7 +21,7 @@ NODES, CPUS = "devices/system/node", "devices/system/cpu"
 ENOUGH_CPUS = 4  # The main thread, NCCL's proxy, the loader and the checkpoint's writer each need one.
 
 
-class Seat(NamedTuple):
+class Affinity(NamedTuple):
     """Each rank sends this to the others before it binds itself."""
 
     host: str
@@ -31,10 +31,10 @@ class Seat(NamedTuple):
 
 def bind_near_gpu(job: Job, keep_threads: bool) -> None:
     """All ranks call it together. Ranks that were given the same CPUs divide them; none leaves those it was given."""
-    own = Seat(node_name(), frozenset(os.sched_getaffinity(0)), numa_node_of(pci_address(job.device)))
-    seats = job.from_all(own, Seat)
-    rivals = [rank for rank, seat in enumerate(seats) if (seat.host, seat.allowed) == (own.host, own.allowed)]
-    cpus = share_cpus(own.allowed, [seats[rank].numa_node for rank in rivals])[rivals.index(job.rank)]
+    own = Affinity(node_name(), frozenset(os.sched_getaffinity(0)), numa_node_of(pci_address(job.device)))
+    affinities = job.from_all(own, Affinity)
+    sharers = [rank for rank, each in enumerate(affinities) if (each.host, each.allowed) == (own.host, own.allowed)]
+    cpus = share_cpus(own.allowed, [affinities[rank].numa_node for rank in sharers])[sharers.index(job.rank)]
     for thread in psutil.Process().threads():  # CUDA and gloo have started some. Later ones inherit the mask.
         with suppress(OSError):  # The thread has ended, or a sandbox forbids binding.
             os.sched_setaffinity(thread.id, cpus)

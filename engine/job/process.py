@@ -13,7 +13,8 @@ from dataclasses import asdict, dataclass, field
 import psutil
 
 from ..config.schema import Config
-from .caches import cache_variables, private_folder
+from ..storage.private import private_folder
+from .caches import cache_variables
 from .heartbeat import STACK_SIGNAL, START_UP, STOP_SIGNALS
 from .meeting import StoreAddress
 from .placement import Placement
@@ -23,7 +24,7 @@ from .wire import Message, Wire, is_loopback
 
 
 @dataclass(frozen=True)
-class Orders:
+class RankSpec:
     """The supervisor pickles this for a rank, which is told nothing else."""
 
     main: str
@@ -38,25 +39,25 @@ class Orders:
 class RankProcess:
     """A rank has its own session, so a signal to the job's process group reaches neither it nor its children."""
 
-    def __init__(self, orders: Orders) -> None:
-        self.rank, self.ended = orders.place.rank, False
+    def __init__(self, spec: RankSpec) -> None:
+        self.rank, self.ended = spec.place.rank, False
         self._status: Message = {"kind": "status", "rank": self.rank, "changes": 0, "beats": 0, "phase": START_UP}
         self._stack_file, self._stack_bytes = tempfile.TemporaryFile(), None  # noqa: SIM115
         self._record_folder = ""
         near, far = socket.socketpair()
         self.wire = Wire(near)
         lifeline, self._lifeline = os.pipe()
-        with far, open(lifeline, "rb"), tempfile.TemporaryFile() as orders_file:
-            orders_file.write(pickle.dumps(sys.path) + pickle.dumps(orders))
-            orders_file.seek(0)
-            fds = [orders_file.fileno(), far.fileno(), self._stack_file.fileno(), lifeline]
+        with far, open(lifeline, "rb"), tempfile.TemporaryFile() as spec_file:
+            spec_file.write(pickle.dumps(sys.path) + pickle.dumps(spec))
+            spec_file.seek(0)
+            fds = [spec_file.fileno(), far.fileno(), self._stack_file.fileno(), lifeline]
             # The child inherits the mask, so a signal waits until there is a handler.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
             try:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", f"{__package__}.rank", *map(str, fds)],
-                    env=_environment(orders.place, orders.store),
-                    pass_fds=fds if orders.store_fd is None else [*fds, orders.store_fd],
+                    env=_environment(spec.place, spec.store),
+                    pass_fds=fds if spec.store_fd is None else [*fds, spec.store_fd],
                     start_new_session=True,
                 )
             finally:
@@ -119,14 +120,14 @@ class RankProcess:
     def _death(self, exit_code: int) -> Fault:
         who = f"rank {self.rank} on {os.uname().nodename}"
         if exit_code >= 0:
-            return Fault(f"{who} exited with code {exit_code} before its work was done.", 1, Blame.DEATH)
+            return Fault(f"{who} exited with code {exit_code} before its work was done.", blame=Blame.DEATH)
         name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
         message = f"{who} was killed by {name}."
         if name == "SIGKILL":
             message += " If nobody sent that, the host ran out of memory."
         if threads := read_threads(self._stack()):
             message += f"\n{describe_threads(threads)}"
-        return Fault(message, 1, Blame.ABORT if name == "SIGABRT" else Blame.DEATH)
+        return Fault(message, blame=Blame.ABORT if name == "SIGABRT" else Blame.DEATH)
 
 
 def _environment(place: Placement, store: StoreAddress | None = None) -> dict[str, str]:

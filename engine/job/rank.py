@@ -29,7 +29,7 @@ LOST_PEER = re.compile(
 MAX_ERROR_CHARACTERS = 100_000
 
 
-def main(orders_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoReturn:
+def main(spec_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoReturn:
     _die_with_supervisor(lifeline_fd)
     for fd in (wire_fd, stack_fd, lifeline_fd):
         os.set_inheritable(fd, False)
@@ -44,7 +44,7 @@ def main(orders_fd: int, wire_fd: int, stack_fd: int, lifeline_fd: int) -> NoRet
         sys.stdout.reconfigure(line_buffering=True)  # A rank may be killed at any moment.
     fault = None
     try:
-        _run(orders_fd, wire, heartbeat)
+        _run(spec_fd, wire, heartbeat)
     except BaseException as error:
         fault = _describe(error, int(os.environ["RANK"]))
     for stream in (sys.stdout, sys.stderr):
@@ -65,19 +65,19 @@ def _die_with_supervisor(lifeline_fd: int) -> None:
         os._exit(1)
 
 
-def _run(orders_fd: int, wire: Wire, heartbeat: Heartbeat) -> None:
+def _run(spec_fd: int, wire: Wire, heartbeat: Heartbeat) -> None:
     with heartbeat.long_phase(START_UP):
-        with open(orders_fd, "rb") as file:  # This process's parent wrote it, so it is safe to unpickle.
+        with open(spec_fd, "rb") as file:  # This process's parent wrote it, so it is safe to unpickle.
             sys.path[:] = pickle.load(file)
-            orders = pickle.load(file)
+            spec = pickle.load(file)
         gc.disable()  # The imports make a million objects that live for good, so no collection need ever walk them.
         from .rendezvous import join, leave
 
-        job = join(orders, wire, heartbeat)
-        program = pkgutil.resolve_name(orders.main)
+        job = join(spec, wire, heartbeat)
+        program = pkgutil.resolve_name(spec.main)
         gc.freeze()
         gc.enable()
-    program(orders.config, job, *orders.arguments)
+    program(spec.config, job, *spec.arguments)
     leave(job)
 
 
@@ -89,7 +89,7 @@ def _describe(error: BaseException, rank: int) -> Fault:
     blame = Blame.ECHO if _lost_a_peer(error) else Blame.ERROR
     if isinstance(error, Failure):
         return Fault(str(error)[:MAX_ERROR_CHARACTERS], error.exit_code, blame)
-    return Fault(f"rank {rank} failed:\n{trace[-MAX_ERROR_CHARACTERS:].rstrip()}", 1, blame)
+    return Fault(f"rank {rank} failed:\n{trace[-MAX_ERROR_CHARACTERS:].rstrip()}", blame=blame)
 
 
 def _lost_a_peer(error: BaseException) -> bool:

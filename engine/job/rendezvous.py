@@ -21,24 +21,24 @@ from .meeting import StoreAddress
 from .nccl import configure_nccl
 from .numa import bind_near_gpu
 from .placement import Placement
-from .process import Orders
+from .process import RankSpec
 from .status import Status, tell_keeper, trying_device
 from .wire import Wire
 
 FULL_MESH_RANKS = 512  # Beyond this, gloo connects two ranks only when they first talk. Most pairs never do.
 
 
-def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
-    place, run = orders.place, orders.config.run
+def join(spec: RankSpec, wire: Wire, heartbeat: Heartbeat) -> Job:
+    place, run = spec.place, spec.config.run
     backstop = _backstop(run)
-    if orders.store:
-        store = _network_store(orders.store, orders.store_fd, backstop)
-        steer_gloo(orders.store.host)
+    if spec.store:
+        store = _network_store(spec.store, spec.store_fd, backstop)
+        steer_gloo(spec.store.host)
     else:
-        store = dist.FileStore(f"/proc/self/fd/{orders.store_fd}", -1)
+        store = dist.FileStore(f"/proc/self/fd/{spec.store_fd}", -1)
         store.set_timeout(backstop)
     with trying_device():
-        device = _take_device(orders.config.train.device, place, run.share_gpus)
+        device = _take_device(spec.config.train.device, place, run.share_gpus)
     store.add("gpus", int(device.type == "cuda"))
     if store.add("chosen", 1) == place.world_size:  # The last rank to choose releases all.
         store.set("all chosen", "")
@@ -53,8 +53,8 @@ def join(orders: Orders, wire: Wire, heartbeat: Heartbeat) -> Job:
     job = Job(device, local_world_size=place.local_world_size, backstop=backstop, heartbeat=heartbeat)
     threading.Thread(target=answer_requests, args=(wire, place.rank), name="flight record", daemon=True).start()
     if device.type == "cuda":
-        bind_near_gpu(job, keep_threads=orders.threads_are_given)
-    configure_nccl(job, deterministic=orders.config.train.deterministic, share_gpus=run.share_gpus)
+        bind_near_gpu(job, keep_threads=spec.threads_are_given)
+    configure_nccl(job, deterministic=spec.config.train.deterministic, share_gpus=run.share_gpus)
     return job
 
 

@@ -14,18 +14,18 @@ from contextlib import ExitStack
 from ...parallel_state.errors import Failure, Refusal
 from ..config.run import RunConfig
 from ..config.schema import Config
-from .coordinator import Coordinator
+from .coordinator import RANK_0_IS_GONE, Coordinator
 from .heartbeat import STOP_SIGNALS, CtrlC
 from .meeting import Meeting
 from .placement import Placement
-from .process import Orders, RankProcess
+from .process import RankProcess, RankSpec
 from .report import show_error
 from .status import Status, tell_keeper
 from .watchdog import LEAST_SILENCE_S, STATUS_EVERY_S, Blame, Fault, Watchdog
 from .wire import Wire
 
 TICK_S = 0.1
-INTERRUPTED = Fault("interrupted by a second Ctrl-C.", 130, Blame.INTERRUPT)
+INTERRUPTED = Fault("interrupted by a second Ctrl-C.", exit_code=128 + signal.SIGINT, blame=Blame.INTERRUPT)
 OnError = Callable[[str], None]
 
 
@@ -34,7 +34,7 @@ def run_local(main: str, config: Config, nproc: int, on_error: OnError, argument
     _allow_many_files()
     places = [Placement(rank=n, world_size=nproc, local_rank=n, local_world_size=nproc) for n in range(nproc)]
     with tempfile.TemporaryFile() as store:  # It has no name, so even SIGKILL leaves nothing behind.
-        supervisor = Supervisor([Orders(main, config, place, arguments, store.fileno()) for place in places])
+        supervisor = Supervisor([RankSpec(main, config, place, arguments, store.fileno()) for place in places])
         fault = supervisor.run()
     if fault:
         on_error(fault.message)
@@ -60,8 +60,8 @@ def run_joined(main: str, config: Config, place: Placement, on_error: OnError, a
         except Failure as failure:
             fault = Fault(str(failure), failure.exit_code)
         else:
-            orders = Orders(main, config, place, arguments, meeting.store_fd, store)
-            supervisor = Supervisor([orders], meeting.coordinator, meeting.uplink)
+            spec = RankSpec(main, config, place, arguments, meeting.store_fd, store)
+            supervisor = Supervisor([spec], meeting.coordinator, meeting.uplink)
             fault, stopping = supervisor.run(), supervisor.stopping
         if fault and fault.exit_code == Refusal.exit_code:
             tell_keeper(Status.REFUSED)
@@ -82,9 +82,9 @@ def agreed(answer: str, run: RunConfig) -> str:
         return answer
     _allow_many_files()
     with ExitStack() as held:
-        meeting = Meeting(run, None, place, held, answer)
+        meeting = Meeting(run, None, place, held, answer=answer)
         meeting.host() if place.rank == 0 else meeting.attend()
-        return meeting.news
+        return meeting.answer
 
 
 def _allow_many_files() -> None:
@@ -97,11 +97,11 @@ class Supervisor:
     """Watches its own ranks and the coordinator's. With an uplink, it leaves the watching to rank 0's supervisor."""
 
     def __init__(
-        self, orders: list[Orders], coordinator: Coordinator | None = None, uplink: Wire | None = None
+        self, specs: list[RankSpec], coordinator: Coordinator | None = None, uplink: Wire | None = None
     ) -> None:
-        self._orders, self._coordinator, self._uplink = orders, coordinator, uplink
-        self._place, run = orders[0].place, orders[0].config.run
-        ranks = range(self._place.world_size) if coordinator else [each.place.rank for each in orders]
+        self._specs, self._coordinator, self._uplink = specs, coordinator, uplink
+        self._place, run = specs[0].place, specs[0].config.run
+        ranks = range(self._place.world_size) if coordinator else [each.place.rank for each in specs]
         self._watchdog = Watchdog(ranks, run.timeout_s, run.long_timeout_s)
         self._ranks: list[RankProcess] = []
         self._uplink_silence_s, self._most_silence_s = 0.0, max(run.timeout_s, LEAST_SILENCE_S)
@@ -118,8 +118,8 @@ class Supervisor:
             mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             cleanup.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             cleanup.callback(self._end_ranks)
-            for orders in self._orders:
-                self._ranks.append(RankProcess(orders))
+            for spec in self._specs:
+                self._ranks.append(RankProcess(spec))
                 if self.stopping:
                     self._ranks[-1].signal(signal.SIGTERM)
             return self._watch()
@@ -133,7 +133,10 @@ class Supervisor:
             if with_status := now >= status_due:
                 status_due = now + STATUS_EVERY_S
             self._pass_events_on(with_status)
-            over, fault = self._obey(self._uplink, seconds) if self._uplink else self._judge(seconds, with_status)
+            if self._uplink:
+                over, fault = self._follow_rank_0(self._uplink, seconds)
+            else:
+                over, fault = self._judge(seconds, with_status)
             if over:
                 return fault
             if self._interrupted:
@@ -150,6 +153,7 @@ class Supervisor:
             pass_on(event)
 
     def _judge(self, seconds: float, with_status: bool) -> tuple[bool, Fault | None]:
+        """Returns whether the job is over and why, as this supervisor's watchdog finds."""
         self._watchdog.advance(seconds)
         if self._watchdog.wants_stacks:
             self._ask_for_stacks(time.strftime("stall-%Y%m%d-%H%M%S"))
@@ -157,7 +161,8 @@ class Supervisor:
             self._coordinator.tell_all({"kind": "alive"})
         return self._watchdog.over, self._watchdog.fault
 
-    def _obey(self, uplink: Wire, seconds: float) -> tuple[bool, Fault | None]:
+    def _follow_rank_0(self, uplink: Wire, seconds: float) -> tuple[bool, Fault | None]:
+        """Returns whether the job is over and why, as rank 0's supervisor says, or as its silence shows."""
         self._uplink_silence_s += seconds
         for message in uplink.receive():
             self._uplink_silence_s = 0
@@ -168,7 +173,7 @@ class Supervisor:
         if self._interrupted:  # Rank 0 shows the message.
             return True, Fault("", INTERRUPTED.exit_code)
         if uplink.closed:
-            return True, Fault("rank 0 is gone: it was killed, or its node failed.")
+            return True, Fault(RANK_0_IS_GONE)
         if self._uplink_silence_s > self._most_silence_s:
             return True, Fault(f"rank 0 stalled: its node was silent for {self._most_silence_s:g} s (run.timeout_s).")
         return False, None
@@ -180,7 +185,7 @@ class Supervisor:
             if self._coordinator:
                 self._coordinator.tell_all({"kind": "stacks", "folder": folder})
             for rank in self._ranks:
-                rank.ask_for_stack(os.path.join(self._orders[0].config.run.dir, folder))
+                rank.ask_for_stack(os.path.join(self._specs[0].config.run.dir, folder))
 
     def _end_ranks(self) -> None:
         for rank in self._ranks:

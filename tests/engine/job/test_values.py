@@ -14,7 +14,7 @@ from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import load_config
 from ithaca.engine.evaluation.evaluate import evaluate
 from ithaca.engine.job.job import Job
-from ithaca.engine.job.numa import Seat
+from ithaca.engine.job.numa import Affinity
 from ithaca.engine.training.loop import train
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.parallel_state.values import decode, encode
@@ -35,8 +35,8 @@ def test_a_tensor_keeps_its_dtype_and_shape():
 
 
 def test_nothing_else_is_sent_or_built():
-    with pytest.raises(TypeError, match="a Seat cannot be sent"):
-        encode([Seat("n1", frozenset(), None)])
+    with pytest.raises(TypeError, match="Affinity cannot be sent"):
+        encode([Affinity("n1", frozenset(), None)])
     for content in (pickle.dumps(Path("a")), b'{"os.getcwd": []}'):
         with pytest.raises((ValueError, KeyError)):
             decode(content)
@@ -65,9 +65,9 @@ def exchange():
         raised.append((type(caught.value), str(caught.value).splitlines()[-1]))
     with pytest.raises(Failure, match="cannot be sent"):  # on all ranks, so that none waits
         team.lead(object)
-    seats = job.from_all(Seat("n" * job.rank, frozenset([job.rank]), None), Seat)
+    affinities = job.from_all(Affinity("n" * job.rank, frozenset([job.rank]), None), Affinity)
     shared = team.lead(lambda: {3: Path("a")}), team.gather(lambda: "x" * job.rank), team.scatter(lambda: [[], [1, 2]])
-    return raised, [seat.allowed for seat in seats], *shared
+    return raised, [seat.allowed for seat in affinities], *shared
 
 
 def test_values_and_errors_reach_the_other_ranks():
