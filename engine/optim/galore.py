@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
@@ -35,8 +36,9 @@ class GaLore(MatrixOptimizer):
         """A matrix whose state would not shrink is left to AdamW."""
         if not super().takes(param):
             return False
-        _, rows, columns = matrices = Matrices.of(param)
-        return self.rank_of(matrices) * (matrices.short + 2 * matrices.long) < 2 * rows * columns
+        matrices = Matrices.of(param)
+        projected = sum(map(math.prod, self.owners_state(matrices).values()))
+        return projected < 2 * matrices.rows * matrices.columns
 
     def owners_state(self, matrices: Matrices) -> dict[str, Shape]:
         moment = self.rank_of(matrices), matrices.long
@@ -65,7 +67,8 @@ class GaLore(MatrixOptimizer):
 
     def working_values(self, matrices: Matrices) -> float:
         """Choosing the directions takes the most: the gradient, and four matrices of its shorter side, in float64."""
-        return 2 * max(matrices.values + matrices.number * matrices.short**2, 4 * matrices.number * matrices.short**2)
+        grams = matrices.number * matrices.short**2
+        return 2 * max(matrices.values + grams, 4 * grams)
 
     def problems(self, spec: ModelSpec, adapters: Adapters | None, seq_len: int) -> Iterator[tuple[str, str]]:
         yield from super().problems(spec, adapters, seq_len)

@@ -1,4 +1,4 @@
-"""What an optimizer is that needs whole matrices. `owners.py` brings each of them to one rank."""
+"""The interface of optimizers that need whole matrices. `owners.py` brings each of them to one rank."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Matrices(NamedTuple):
-    """What a plain weight holds, or one expert of a weight: so many matrices, one below another."""
+    """The matrices that lie one below another in a plain weight, or in one expert of a weight."""
 
     number: int
     rows: int
@@ -39,7 +39,7 @@ class Matrices(NamedTuple):
 
 
 def expert_count(param: Param) -> int:
-    """A plain weight counts as one."""
+    """Counts a weight's experts. A plain weight counts as one."""
     return 1 if param.expert_dim is None else param.shape[0]
 
 

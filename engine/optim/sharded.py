@@ -16,6 +16,8 @@ from .matrix import MatrixOptimizer
 from .on_matrices import MatrixUpdates
 from .state import Changes, measured, on_device, zeros
 
+CLIP_EPS = 1e-6  # Torch's `clip_grad_norm_` adds the same to the norm.
+
 
 class ShardedOptimizer:
     def __init__(
@@ -30,7 +32,7 @@ class ShardedOptimizer:
         on_gpu: bool = False,
         beat: Callable[[], None] = lambda: None,
     ) -> None:
-        """`dtype` is the run's. With `on_gpu`, work is cut as suits one, which a CPU that rehearses one does too."""
+        """`dtype` is the run's. `on_gpu` batches the matrices as for a GPU, also where a CPU rehearses one."""
         self._optimizer, self._weights, self._params, self._groups = optimizer, weights, params, groups
         self._offload, self._backend, self.dtype, self.updates = offload, backend, dtype, 0
         self._shapes = {name: optimizer.sharded_state(params[name]) for name in weights}
@@ -49,7 +51,8 @@ class ShardedOptimizer:
     @torch.no_grad()
     def step(self, grads: dict[str, Tensor], lr: float, grad_norm: float, changes: Changes | None = None) -> None:
         limit, self.updates = self._optimizer.clip_grad, self.updates + 1
-        step = Step(self.updates, lr, max(1, (grad_norm + 1e-6) / limit) if limit else 1, self._backend)
+        divisor = max(1, (grad_norm + CLIP_EPS) / limit) if limit else 1
+        step = Step(number=self.updates, lr=lr, grad_divisor=divisor, backend=self._backend)
         shards = {name: self._shard(name, grad) for name, grad in grads.items()}
         if self._matrices:
             self._matrices.update(shards, step, self.dtype, changes)
@@ -77,9 +80,17 @@ class ShardedOptimizer:
                 self._optimizer.update_all([shard._replace(state=state)], step)
 
     def _shard(self, name: str, grad: Tensor) -> Shard:
-        param, weight, state = self._params[name], self._weights[name], self.state[name]
+        param, (lr_scale, decay) = self._params[name], self._rates[name]
         return Shard(
-            name, param, weight, grad, state, self._slices[name], partial(self._sum, param), *self._rates[name]
+            name=name,
+            param=param,
+            weight=self._weights[name],
+            grad=grad,
+            state=self.state[name],
+            slices=self._slices[name],
+            sum_over_ranks=partial(self._sum, param),
+            lr_scale=lr_scale,
+            decay=decay,
         )
 
     def _sum(self, param: Param, x: Tensor) -> Tensor:
