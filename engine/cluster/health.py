@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ from ..training.loop import train
 LIMIT_S = 120  # Each check gets this long, since NCCL's first connection can take many seconds.
 ELEMENTS = 2**16  # A collective carries this many for each peer.
 Pair = tuple[str, str]
+T = TypeVar("T")
 
 
 def check_and_train(config: Config, job: Job) -> None:
@@ -65,7 +67,7 @@ def check_health(job: Job) -> None:
         show(f"Devices and collectives passed their check in {time.monotonic() - started:.1f} s.")
 
 
-def neighbour_rounds(nodes: list[str]) -> list[list[Pair]]:
+def neighbour_rounds(nodes: list[T]) -> list[list[tuple[T, T]]]:
     """Returns the links of a ring, in rounds in which no node appears twice."""
     links = list(pairwise(nodes))
     rounds = [links[::2], links[1::2], [(nodes[-1], nodes[0])] if len(nodes) > 2 else []]

@@ -20,7 +20,7 @@ from .facts import Facts, Machine, Verdict, ranks_by_node
 from .hardware_file import check_target, write_hardware
 from .kernels import judge_kernels
 from .links import measure_axes, measure_links
-from .machine import look_around
+from .machine import describe_machine
 from .nccl_log import own_transports
 
 
@@ -39,7 +39,7 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
         )
     if output and job.rank == 0:
         check_target(output)
-    machines = job.from_all(look_around(job.device), Machine)
+    machines = job.from_all(describe_machine(job.device), Machine)
     show_once(report.machines_text(machines))
     check_health(job)
 
@@ -50,10 +50,8 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
         be_deterministic()
     with job.long_phase("testing the kernels"):
         verdicts = judge_kernels(config.kernels, needs, delta_needs_of(config, job.device, needs.dtype))
-    extras = f", values of {needs.value_size}" * bool(needs.value_size)
-    extras += ", a window" * needs.windowed + ", deterministic" * needs.deterministic
     by_rank = job.from_all(verdicts, list[Verdict])
-    show_once("\n" + report.kernels_text(by_rank, f"{dtype}, heads of {needs.head_size}{extras}"))
+    show_once("\n" + report.kernels_text(by_rank, _needs_text(needs, dtype)))
 
     groups = ProcessGroupManager(config.parallel.layout(job.world_size), job.device, job.backstop)
     own = Facts(
@@ -73,6 +71,11 @@ def examine(config: Config, job: Job, output: Path | None = None) -> list[Facts]
         show_once(report.rates_text(facts))
         _conclude(facts, [f"on rank {rank}, {why}" for rank, why in enumerate(problems) if why][:1], output)
     return facts
+
+
+def _needs_text(needs: Needs, dtype: str) -> str:
+    text = f"{dtype}, heads of {needs.head_size}" + f", values of {needs.value_size}" * bool(needs.value_size)
+    return text + ", a window" * needs.windowed + ", deterministic" * needs.deterministic
 
 
 def _measure_device(needs: Needs, bf16: bool, verdicts: list[Verdict], job: Job) -> dict[str, float]:

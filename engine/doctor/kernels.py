@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from ...models.attention.kernels import KERNELS, Kernel, Needs, candidates, choose_kernel, faster_kernel
 from ...models.delta.kernels import DELTA_KERNELS, DeltaKernel, DeltaNeeds, unfit_for
@@ -20,7 +21,11 @@ from ..runtime.slow_attention import SLOWDOWN
 from .facts import Verdict
 
 SOUND = "agrees with the reference"
-Trial = tuple[str | None, Callable[[], str | None]]  # It holds a back end's skip reason and its self-test.
+
+
+class Trial(NamedTuple):
+    skip_reason: str | None  # It tells why the back end cannot run here, if it cannot.
+    self_test: Callable[[], str | None]
 
 
 def judge_kernels(asked: KernelsConfig, needs: Needs, delta_needs: Sequence[DeltaNeeds] = ()) -> list[Verdict]:
@@ -36,8 +41,7 @@ def judge_kernels(asked: KernelsConfig, needs: Needs, delta_needs: Sequence[Delt
         return None
 
     fp8_names = ["transformer_engine", "torchao"] + ["emulated"] * (asked.fp8 == "emulated")
-    attention = {each.key: (_skip_reason(each, needs), partial(self_test_attention, each, needs)) for each in KERNELS}
-    trials: dict[str, dict[str, Trial]] = {"attention": attention}
+    trials = {"attention": {each.key: _attention_trial(each, needs) for each in KERNELS}}
     if delta_needs:
         trials["linear_attention"] = {each.key: _delta_trial(each, delta_needs) for each in DELTA_KERNELS}
     for key, names, choose, self_test in (
@@ -45,7 +49,7 @@ def judge_kernels(asked: KernelsConfig, needs: Needs, delta_needs: Sequence[Delt
         ("adam", ["torch", "apex"], choose_adam, lambda name: self_test_adam(name, device)),
         ("norm", ["torch", "apex"], choose_norm, lambda name: self_test_norm(name, device, dtype)),
     ):
-        trials[key] = {name: (skip_reason(key, name, choose), partial(self_test, name)) for name in names}
+        trials[key] = {name: Trial(skip_reason(key, name, choose), partial(self_test, name)) for name in names}
     allowed = {key: [getattr(asked, key)] for key in trials}
     if asked.attention == "auto":
         allowed["attention"] = [kernel.key for kernel in candidates("auto", needs)]
@@ -56,6 +60,10 @@ def judge_kernels(asked: KernelsConfig, needs: Needs, delta_needs: Sequence[Delt
         with suppress(Refusal):
             allowed["fp8"] = fp8_candidates("auto", device)
     return [verdict for key in trials for verdict in _verdicts(key, trials[key], allowed[key])]
+
+
+def _attention_trial(kernel: Kernel, needs: Needs) -> Trial:
+    return Trial(_skip_reason(kernel, needs), partial(self_test_attention, kernel, needs))
 
 
 def _skip_reason(kernel: Kernel, needs: Needs) -> str | None:
@@ -73,7 +81,7 @@ def _skip_reason(kernel: Kernel, needs: Needs) -> str | None:
 def _delta_trial(kernel: DeltaKernel, needs: Sequence[DeltaNeeds]) -> Trial:
     if not (reason := unfit_for(kernel, needs)) and (missing := kernel.missing()):
         reason = f"{missing}. Without it, linear attention is slow. It installs with `{kernel.install}`"
-    return reason, partial(self_test_linear_attention, kernel, needs)
+    return Trial(reason, partial(self_test_linear_attention, kernel, needs))
 
 
 def _verdicts(key: str, trials: dict[str, Trial], allowed: list[str]) -> list[Verdict]:

@@ -73,8 +73,8 @@ def link_rounds(nodes: list[list[int]]) -> list[list[Link]]:
     rounds: dict[tuple[bool, int], list[Link]] = {}
     for across, rings in ((False, nodes), (True, rails)):
         for ring in rings:
-            for number, pairs in enumerate(neighbour_rounds([str(rank) for rank in ring])):
-                rounds.setdefault((across, number), []).extend((int(a), int(b)) for a, b in pairs)
+            for number, pairs in enumerate(neighbour_rounds(ring)):
+                rounds.setdefault((across, number), []).extend(pairs)
     return list(rounds.values())
 
 

@@ -18,12 +18,12 @@ from .facts import Machine
 
 PACKAGES = (
     *("ithaca", "torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "transformer-engine", "torchao"),
-    *("apex", "transformers", "megatron-core"),
+    *("fla-core", "bitsandbytes", "apex", "transformers", "megatron-core"),
 )
 RDMA = Path("/sys/class/infiniband")
 
 
-def look_around(device: torch.device) -> Machine:
+def describe_machine(device: torch.device) -> Machine:
     name, memory, place = _found(r"model name\s*:\s*(.*)", Path("/proc/cpuinfo")) or platform.machine(), None, ""
     near_cores: frozenset[int] = frozenset()
     if device.type == "cuda":

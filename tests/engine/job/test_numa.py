@@ -74,7 +74,7 @@ def bind_and_look(root, allowed):
     older.start()
     torch.set_num_threads(2)
     numa.bind_near_gpu(job, keep_threads=job.rank == 1)
-    seen = machine.look_around(job.device)
+    seen = machine.describe_machine(job.device)
     return seen.cores, os.sched_getaffinity(older.native_id), seen.near_cores, seen.threads
 
 
