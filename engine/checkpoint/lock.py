@@ -36,7 +36,7 @@ class RunLock:
         self._released, self.lost = threading.Event(), False
         pid, job = os.getpid(), os.environ.get("SLURM_JOB_ID")
         name = f"process {pid} on {socket.gethostname()}" + (f", Slurm job {job[:40]}" if job else "")
-        self._record = {"name": name, "token": secrets.token_hex(8)} | identity(pid, self._folder)
+        self._record = {"name": name, "token": secrets.token_hex(8), "since": time.time()} | identity(pid, self._folder)
         self.path = self._acquire()
         self._check_storage()
         self._beating = threading.Thread(target=self._beat, name="run-lock", daemon=True)
