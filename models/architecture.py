@@ -145,6 +145,13 @@ class Architecture(OpenSettings):
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
+    def longest_context(self) -> int:
+        """Returns the length that the model is made for, with any RoPE scaling."""
+        longest, scaling = self.max_position_embeddings, self.rope_scaling
+        scaled = (scaling.original_max_position_embeddings or longest) * scaling.factor if scaling else 0
+        return max(longest, int(scaled))
+
+    @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 

@@ -104,6 +104,35 @@ def evaluate(config: SourceOrRun, overrides: Overrides = None, nproc: Nproc = No
 
 
 @app.command()
+def generate(
+    config: Annotated[str, _argument("CONFIG_OR_RUN", "A run, a checkpoint, a config, or a Hugging Face model.")],
+    overrides: Overrides = None,
+    prompt: Annotated[str | None, _option("TEXT", "What the model continues, or answers.")] = None,
+    prompt_file: Annotated[
+        Path | None, _option("FILE", "A text file that holds the prompt.", parser=path_parser("--prompt-file"))
+    ] = None,
+    max_tokens: Annotated[int, _option("N", "Stop after this many new tokens.", min=1, max=2**24)] = 128,
+    temperature: Annotated[float | None, _option("T", "Sample at this temperature. Default: greedy.")] = None,
+    top_k: Annotated[int | None, _option("K", "Sample from the K likeliest tokens.", min=1)] = None,
+    top_p: Annotated[float | None, _option("P", "Sample from the likeliest tokens that add up to P.")] = None,
+    seed: Annotated[int | None, _option("S", "Another seed gives another sample. Default: 0.", min=0)] = None,
+    chat: Annotated[
+        bool | None,
+        typer.Option("--chat/--no-chat", help="Use the chat template. Default: if a run was tuned on conversations."),
+    ] = None,
+    system: Annotated[str | None, _option("TEXT", "A system prompt. It implies --chat.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object at the end instead.")] = False,
+    nproc: Nproc = None,
+    _: Plugins = None,
+) -> None:
+    """Continue a prompt, to see what a model has learned."""
+    from .generate import Request, generate, prompt_from, sampling_from
+
+    asked, sampling = prompt_from(prompt, prompt_file, chat, system), sampling_from(temperature, top_k, top_p, seed)
+    generate(config, overrides or [], nproc, Request(asked, max_tokens, sampling, as_json))
+
+
+@app.command()
 def plan(
     config: Source,
     overrides: Overrides = None,

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ..engine.checkpoint.folder import find_checkpoints, has_saved
 from ..engine.config.execution import ParallelConfig
-from ..engine.config.load import load_config
+from ..engine.config.load import load_config, load_pretrained
 from ..engine.config.schema import Config
 from ..engine.storage.checkpoints import CHECKPOINTS, CONFIG, MANIFEST
 from ..engine.storage.copies import local_copy
 from ..engine.storage.locations import checked_location, in_bucket, lies_in
+from ..models.hub import HubId
 from ..parallel_state.errors import Refusal
 from .launch import launch, world_size
 from .stages import one_stage
@@ -21,8 +22,10 @@ def evaluate(source: str, overrides: list[str], nproc: int | None) -> None:
 
 def resolved(source: str, overrides: list[str], ranks: int) -> Config:
     """Loads the config. The weights are those of a typed `model.init`, else of a named folder, else of the run."""
+    if _is_hugging_face_model(source):
+        return load_pretrained(source, overrides)
     source, overrides = one_stage(source, overrides)
-    folder, typed = Path(source).expanduser(), {override.partition("=")[0].strip() for override in overrides}
+    folder, typed = Path(source).expanduser(), typed_keys(overrides)
     if (folder / CONFIG).is_file():
         config, weights = _on(ranks, folder / CONFIG, overrides), str(folder)
         if "run.dir" not in typed and not (config.checkpoint.dir and lies_in(folder, config.checkpoint.dir)):
@@ -39,6 +42,23 @@ def resolved(source: str, overrides: list[str], ranks: int) -> Config:
     if "eval.weights" not in typed:
         config.eval.weights = "init" if "model.init" in typed else weights or config.eval.weights
     return config
+
+
+def typed_keys(overrides: list[str]) -> set[str]:
+    return {override.partition("=")[0].strip() for override in overrides}
+
+
+def _is_hugging_face_model(source: str) -> bool:
+    """`org/model` is a hub id, unless a folder `org` is here: then it is more likely a mistyped run."""
+    folder, hub_id = Path(source).expanduser(), HubId.parse(source)
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        raise Refusal(
+            f"{source} holds PEFT adapters, which Ithaca writes but does not read. Name the run that trained them, "
+            "or a model into which they are merged."
+        )
+    if hub_id and "/" in hub_id.repo:
+        return not folder.parent.is_dir() and folder.suffix not in (".yaml", ".yml")
+    return (folder / "config.json").is_file() and not (folder / CONFIG).is_file()
 
 
 def _on(ranks: int, file: Path, overrides: list[str]) -> Config:

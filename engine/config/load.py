@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from ...models.hub import unpinned
 from ...models.mixers.gated_delta import gated_deltas
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
@@ -77,6 +78,15 @@ def load_config_or_recipe(source: str | Path, overrides: Sequence[str] = ()) -> 
         elif stack.setter("run.dir") > stack.setter("run.named_after"):
             run.named_after = None
     return loaded
+
+
+def load_pretrained(name: str, overrides: Sequence[str]) -> Config:
+    """Returns the config that evaluates a Hugging Face model, from a folder or the hub."""
+    stack, folder = Stack(), f"runs/{Path(unpinned(name)).resolve().name}"
+    model = {"hf": name, "init": "pretrained"}
+    stack.add_data({"model": model, "eval": {"weights": "init"}, "run": {"dir": folder}}, "CONFIG", Path())
+    stack.add_overrides(overrides)
+    return _one_run(_with_stages(stack, name), name)
 
 
 def config_from_dict(data: dict[str, Any]) -> Config:

@@ -13,6 +13,10 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
     seed: int = 0
 
+    def __str__(self) -> str:
+        cuts = f", top-k {self.top_k}" * bool(self.top_k) + f", top-p {self.top_p:g}" * (self.top_p < 1)
+        return f"temperature {self.temperature:g}{cuts}, seed {self.seed}" if self.temperature else "greedy"
+
     def choose(self, logits: np.ndarray, prompt: int, position: int) -> int:
         """The draw depends on the seed, the prompt's number and the position, and so not on the layout."""
         if not self.temperature:

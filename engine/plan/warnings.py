@@ -30,10 +30,7 @@ def setting_warnings(config: Config, layout: Layout, memory: MemoryOptions) -> l
 
 def _about_the_model(config: Config) -> Iterator[str]:
     model, seq_len = config.model, config.data.seq_len
-    longest = model.max_position_embeddings
-    if scaling := model.rope_scaling:
-        longest = max(longest, int((scaling.original_max_position_embeddings or longest) * scaling.factor))
-    if seq_len > longest:
+    if seq_len > model.longest_context:
         yield (
             f"data.seq_len={seq_len} is above model.max_position_embeddings={model.max_position_embeddings}; "
             "a pretrained model may need model.rope_scaling"

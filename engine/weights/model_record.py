@@ -32,6 +32,8 @@ class ChatFormat(BaseModel):
     end_of_turn: NonNegativeInt | None
     format_1: bool = False
     """The ids were those of `AutoTokenizer`, which may differ from `tokenizer.json`."""
+    has_turns: bool = True
+    """Records went through the template. Plain prompts with completions only hand it on."""
 
     @classmethod
     def of(cls, data: DataConfig, tokenizer: TokenizerSource | None, format_1: bool) -> Self | None:
@@ -113,7 +115,8 @@ def _extended(record: ModelRecord, config: Config, samples: Samples) -> ModelRec
     if ends := sources.document_ends:
         record.documents = ends[0]
     if sources.has_conversations:
-        record.chat = _chat_format(config, sources) or record.chat
+        chat = _chat_format(config, sources)
+        record.chat = chat.model_copy(update={"has_turns": sources.chats.has_turns}) if chat else record.chat
     return record
 
 

@@ -53,6 +53,11 @@ class ChatSources:
         self.prepared: UsedChat | None = None
         """Holds the chat template that the run's prepared conversations bring, if they bring one."""
 
+    @property
+    def has_turns(self) -> bool:
+        """Tells whether a source uses a chat template, which plain prompts with completions do not."""
+        return self._first is not None
+
     def raw(self, source: str, files: list[str], reading: Reading) -> OpenedChats:
         self._check_document_mask(source)
         tokenizer = (Format1Tokenizer if reading.format_1 else ChatTokenizer)(self._data, self._tokenizer, reading)

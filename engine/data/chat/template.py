@@ -124,6 +124,14 @@ class ChatTokenizer:
         except BadRecord:
             return None
 
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """Encodes a conversation as it is trained, up to where the next answer begins."""
+        try:
+            chat = Chat(as_text(messages, self._delimiters), [], None, {})
+            return self._encoder.encode(self._render(chat, True)[0]).ids
+        except BadRecord as error:
+            raise Refusal(f"The prompt cannot be written as a conversation: {error}.") from None
+
     def largest_id(self) -> int:
         """This counts the tokens that only `tokenizer_config.json` adds."""
         return max(self._encoder.backend.get_vocab().values())
