@@ -19,6 +19,7 @@ FEW_STEPS = 10  # So many bad steps in a row are no longer noise.
 DEAD_NORM, MEMORISED_LOSS = 1e-9, 0.01
 MANY_STEPS = 100  # So many steps above the sound level are worth a warning, even without an alarm.
 UNMOVED = 1e-4  # Adam moves a weight by about the rate, so until the rates add up to this, none is ruined.
+RUNAWAY = 10  # A loss of so many times an untrained model's does not come back.
 RECOVERY = 0.95  # A spike is recovering if its loss falls to this share within half of the allowed steps.
 
 
@@ -53,7 +54,7 @@ class LossMonitor(BaseModel):
             self.summed_rates += rate
         self.losses = [*self.losses, loss][-WINDOW:]
         mean, dead = statistics.fmean(self.losses), grad_norm < DEAD_NORM and loss > MEMORISED_LOSS
-        self.hopeless_steps = self.hopeless_steps + 1 if dead or loss > 10 * self._untrained_loss else 0
+        self.hopeless_steps = self.hopeless_steps + 1 if dead or loss > RUNAWAY * self._untrained_loss else 0
         most = min(self._sound_loss, self._limit(shuffled))
         if dead:
             self.symptom = f"the gradient is dead: its norm is {grad_norm:.3g}, at a loss of {loss:,.2f}"
@@ -63,7 +64,7 @@ class LossMonitor(BaseModel):
             self.high_steps, self.high_loss, self.stuck = 0, None, False
         else:
             self.high_steps += 1
-            if self.high_steps % -(-max(patience, 1) // 2) == 0:
+            if self.high_steps % math.ceil(max(patience, 1) / 2) == 0:
                 self.stuck = self.high_loss is not None and mean > RECOVERY * self.high_loss
                 self.high_loss = mean
         if len(self.losses) >= FEWEST_LOSSES:

@@ -14,7 +14,7 @@ from .display import Display
 from .metrics_file import Metrics, MetricsFile
 from .scores import drop_scores_after, take_unlogged
 
-LOGGERS_CLOSE_S = 60
+LOGGERS_CLOSE_S, LOGGERS_CLOSE_AFTER_ERROR_S = 60, 1.5
 
 
 class Watcher:
@@ -44,7 +44,7 @@ class Watcher:
         self._display.close()
         self.log_scores()
         # After an error the job is about to be killed, and the error has to be told first.
-        deadline = time.monotonic() + (min(self._close_s, 1.5) if error_type else self._close_s)
+        deadline = time.monotonic() + (min(self._close_s, LOGGERS_CLOSE_AFTER_ERROR_S) if error_type else self._close_s)
         for logger in self._loggers:
             logger.close(deadline)
         with suppress(*([Failure] if error_type else [])):
