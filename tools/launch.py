@@ -25,6 +25,12 @@ def world_size(nproc: int | None) -> int:
     return nproc or 1
 
 
+def is_rank_0() -> bool:
+    """Under torchrun or srun every rank runs the command, and only the first should print."""
+    place = Placement.from_environment(os.environ)
+    return not place or place.rank == 0
+
+
 def checked_world_size(config: Config, nproc: int | None) -> int:
     """Makes all checks that need no running rank, and returns the number of ranks."""
     ranks = world_size(nproc)

@@ -115,9 +115,10 @@ class _Planner:
         if not options.as_json:  # The plan is shown before a rehearsal, which is slow and may run out of memory.
             show("\n".join(line for _, lines in parts for line in lines))
         if options.rehearse:
-            parts.append(_rehearsal(chosen))
-        if options.rehearse and not options.as_json:
-            show("\n".join(parts[-1][1]))
+            data, lines = _rehearsal(chosen)
+            parts.append((data, lines))
+            if not options.as_json:
+                show("\n".join(lines))
         return {key: value for data, _ in parts for key, value in data.items()}
 
     def _checked_cluster(self, config: Config) -> Cluster:
@@ -140,7 +141,8 @@ class _Planner:
         per_node = math.gcd(cluster.ranks, cluster.ranks_per_node)
         config = changed(loaded, slurm={"nodes": cluster.ranks // per_node, "ranks_per_node": per_node})
         Environment.of(config.slurm, config.run.dir)  # It refuses a missing file.
-        _, _, self._earlier = check_model(config, "train", True, None, lambda _: {}, self._earlier)
+        checked = check_model(config, "train", dry_run=True, after=None, choose=lambda _: {}, earlier=self._earlier)
+        self._earlier = checked.planned
 
 
 def _verdict(plan: Plan, strict: bool) -> Section:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..engine.checkpoint import glance_at
 from ..engine.checkpoint.folder import has_saved
 from ..engine.config.load import load_config
-from ..engine.config.stored import stage_folders
+from ..engine.config.stored import CONFIG, stage_folders
 from ..engine.job.report import say, show
 from ..engine.storage.checkpoints import MANIFEST
 from ..engine.training.resume import Start
@@ -24,8 +24,8 @@ def samples(source: str, overrides: list[str], step: int) -> None:
         raise Refusal(f"--step {step}: steps are counted from 1.")
     source, overrides = one_stage(source, overrides)
     folder = Path(source).expanduser()
-    if (folder / "config.yaml").is_file() and not (folder / MANIFEST).exists():  # It is a run, which may have moved.
-        source, overrides = str(folder / "config.yaml"), [f"run.dir={json.dumps(str(folder))}", *overrides]
+    if (folder / CONFIG).is_file() and not (folder / MANIFEST).exists():  # It is a run, which may have moved.
+        source, overrides = str(folder / CONFIG), [f"run.dir={json.dumps(str(folder))}", *overrides]
     config = inherit(load_config(source, overrides)).config
     if stage_folders(Path(config.run.dir).parent):
         say(f"These are the samples of the stage {Path(config.run.dir).name}. run.stage names another.")

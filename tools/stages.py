@@ -8,7 +8,7 @@ from ..engine.config.load import load_config_or_recipe, load_recipe
 from ..engine.config.recipe import Recipe
 from ..engine.config.stored import saved_stages, stage_folders
 from ..engine.job.report import say
-from ..engine.storage.checkpoints import CONFIG, STAGES
+from ..engine.storage.checkpoints import CHECKPOINTS, CONFIG, STAGES
 from ..engine.storage.locations import Location, checked_location, in_bucket
 from ..engine.training.recipe_folder import newest_saved
 
@@ -27,7 +27,7 @@ def one_stage(source: str, overrides: list[str], when_finished: bool = False) ->
         if (stage / CONFIG).exists():
             return str(stage), [each for each in overrides if each not in named]
         source, overrides = str(folder / CONFIG), [f"run.dir={json.dumps(str(folder))}", *overrides]
-    elif (folder / CONFIG).is_file() or folder.parent.name == "checkpoints" or has_saved(source):
+    elif (folder / CONFIG).is_file() or folder.parent.name == CHECKPOINTS or has_saved(source):
         return source, overrides
     if isinstance(recipe := load_config_or_recipe(source, overrides), Recipe):
         return source, [*overrides, f"run.stage={json.dumps([_pick(recipe, when_finished)])}"]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..engine.checkpoint import Checkpoint, pins
 from ..engine.checkpoint.folder import has_saved
@@ -32,12 +32,12 @@ from ..engine.job.report import say, show
 from ..engine.plan.estimate import changed
 from ..engine.storage.locations import checked_location, exists, locate
 from ..engine.training.recipe_folder import stage_under_way, write_recipe
+from ..engine.training.run_folder import write_in_run_dir
 from ..engine.weights.commits import with_commits
 from ..engine.weights.inheritance import inherit
 from ..models.plugins import named_plugins
 from ..parallel_state.errors import Refusal
 from ..parallel_state.paths import local_path
-from ..parallel_state.textfiles import replace_file
 from . import evaluate
 from .stages import one_stage
 
@@ -46,6 +46,12 @@ VERBS = (*ON_DEVICES, "export", "checkpoints")
 LOAD_A_MODEL = ("train", "verify", "eval")
 Parse = Callable[[str, list[str], bool], dict[str, Any]]  # It is `cli._parse`.
 Choose = Callable[[Config], dict[str, dict[str, Any]]]  # It plans a config, and returns the keys to freeze.
+
+
+class Checked(NamedTuple):
+    config: Config  # The job gets this one frozen.
+    is_ready: bool  # All of the job's inputs are there now.
+    planned: Checkpoint | None  # A training job will end with this one.
 
 
 def submit(
@@ -73,14 +79,8 @@ def submit(
     asked = parse(verb, arguments, False)  # A typing error should show now, not after the run that the job waits for.
     if asked.get("nproc") is not None:
         raise Refusal(f"--run {verb}: Slurm starts the ranks, so --nproc cannot. Set slurm.ranks_per_node instead.")
-    if verb == "export" and has_saved(config.saves_in):
-        with _unless_mended(after):
-            inputs.check_export(config, asked["format"].lower(), asked["tokenizer"], fetch_weights=not dry_run)
-            last_checkpoints(locate(config.saves_in), asked["average"])
-    elif verb == "export" and not after:
-        say(f"warning: {config.run.dir} has no checkpoint yet. To wait for its job, give --after JOB.")
-    if verb == "export" and after and asked["average"] > config.checkpoint.keep:
-        say(f"warning: --average {asked['average']} may find too few checkpoints, as checkpoint.keep is lower.")
+    if verb == "export":
+        _check_export(config, asked, dry_run, after)
     # A stage releases its pin once it has saved. Any other job holds one in the name of its config, until it ends.
     needed, holder = _needed_checkpoints(config, verb), config.run.dir if verb == "train" else frozen_file
     request = Request(
@@ -99,8 +99,19 @@ def submit(
         show(script, end="")
         return
     environment.write()
-    _write(frozen_file, frozen)
+    write_in_run_dir(frozen_file, frozen)
     show(_pin_and_submit(_named_by_content(folder, verb, script, ".sbatch"), script, needed, holder))
+
+
+def _check_export(config: Config, asked: dict[str, Any], dry_run: bool, after: str | None) -> None:
+    if has_saved(config.saves_in):
+        with _unless_mended(after):
+            inputs.check_export(config, asked["format"].lower(), asked["tokenizer"], fetch_weights=not dry_run)
+            last_checkpoints(locate(config.saves_in), asked["average"])
+    elif not after:
+        say(f"warning: {config.run.dir} has no checkpoint yet. To wait for its job, give --after JOB.")
+    if after and asked["average"] > config.checkpoint.keep:
+        say(f"warning: --average {asked['average']} may find too few checkpoints, as checkpoint.keep is lower.")
 
 
 def _submit_stages(given: Recipe, dry_run: bool, after: str | None, choose: Choose) -> None:
@@ -119,11 +130,8 @@ def _submit_stages(given: Recipe, dry_run: bool, after: str | None, choose: Choo
         recipe.stages[name], offline = config, offline and is_ready
     last = next(name for name in names if not given.stages[name]._hands_over)  # run.stop_at_step may come early.
     asks = groupby(names[: names.index(last) + 1], lambda name: (given.stages[name].slurm, gpus[name]))
-    groups, environments = [list(group) for _, group in asks], {}
-    for name, config in recipe.stages.items():
-        own = Environment.of(config.slurm, recipe.dir)
-        environments[name] = next((each for each in environments.values() if each.variables == own.variables), own)
-        recipe.stages[name] = environments[name].named_in(config)
+    groups, environments = [list(group) for _, group in asks], _environments(recipe)
+    recipe = replace(recipe, stages={name: environments[name].named_in(each) for name, each in recipe.stages.items()})
     folder, frozen = Path(os.path.abspath(recipe.dir), "slurm"), dump_recipe(recipe)
     frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
 
@@ -148,7 +156,7 @@ def _submit_stages(given: Recipe, dry_run: bool, after: str | None, choose: Choo
         return show("\n".join(scripts), end="")
     for environment in environments.values():
         environment.write()
-    _write(frozen_file, frozen)
+    write_in_run_dir(frozen_file, frozen)
     jobs, start = [], recipe.stages[first]
     with ExitStack() as undo:  # Part of a recipe is not what was asked for.
         for group in groups:
@@ -164,10 +172,19 @@ def _submit_stages(given: Recipe, dry_run: bool, after: str | None, choose: Choo
     show(jobs[-1])
 
 
+def _environments(recipe: Recipe) -> dict[str, Environment]:
+    """Stages with equal variables share one file."""
+    found: dict[str, Environment] = {}
+    for name, config in recipe.stages.items():
+        own = Environment.of(config.slurm, recipe.dir)
+        found[name] = next((each for each in found.values() if each.variables == own.variables), own)
+    return found
+
+
 def check_model(
     given: Config, verb: str, dry_run: bool, after: str | None, choose: Choose, earlier: Checkpoint | None = None
-) -> tuple[Config, bool, Checkpoint | None]:
-    """Returns the config to freeze, whether all of the job's inputs are there now, and its planned last checkpoint.
+) -> Checked:
+    """Checks a job's packages, weights, plan and data.
 
     The checks see what the weights bring, but that is not frozen: the job takes it from the weights that it finds.
     A recipe's later stage starts from `earlier`, which is only planned.
@@ -183,11 +200,11 @@ def check_model(
     choices = choose(config) if verb != "eval" else {}
     with _unless_mended(after):
         if earlier:
-            planned = inputs.foresee(changed(config, **choices), earlier, config.slurm.ranks, say)
+            planned = inputs.check_stage(changed(config, **choices), earlier, config.slurm.ranks, say)
         else:
             planned = inputs.check_inputs(changed(config, **choices), verb, fetch_weights=not dry_run)
         is_ready = True
-    return with_commits(changed(given, **choices), commits_in(config.model_dump())), is_ready, planned
+    return Checked(with_commits(changed(given, **choices), commits_in(config.model_dump())), is_ready, planned)
 
 
 @contextmanager
@@ -210,7 +227,7 @@ def _needed_checkpoints(config: Config, verb: str) -> list[str]:
 
 def _pin_and_submit(script_file: Path, script: str, checkpoints: list[str], holder: str | Path) -> str:
     """Returns the job's id. If sbatch refuses, the new pins are removed, and those of earlier submissions stay."""
-    _write(script_file, script)
+    write_in_run_dir(script_file, script)
     new = [path for path in checkpoints if (file := pins.lasting_file(path, holder)) and not exists(file)]
     for warning in filter(None, (pins.pin(path, holder) for path in new)):
         say(f"warning: {warning}")
@@ -265,11 +282,3 @@ def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
 def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:
     """Names a file by its hash, so that no later submission changes what a queued job reads."""
     return folder / f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:12]}{suffix}"
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, text)
-    except OSError as error:
-        raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None

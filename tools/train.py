@@ -1,6 +1,5 @@
 """`ithaca train` checks a config and launches its ranks. Each stage of a recipe gets new ones."""
 
-import os
 import signal
 from functools import partial
 from pathlib import Path
@@ -11,14 +10,13 @@ from ..engine.config.recipe import Recipe
 from ..engine.config.stages import naming
 from ..engine.config.stored import is_a_stage
 from ..engine.job.heartbeat import STOP_SIGNALS, hold_signals
-from ..engine.job.placement import Placement
 from ..engine.job.report import show
 from ..engine.job.status import Status, tell_keeper
 from ..engine.job.supervisor import agreed
 from ..engine.storage.checkpoints import CONFIG
 from ..engine.training.recipe_folder import is_finished, stage_under_way
 from ..engine.watch.loggers import check_loggers
-from .launch import checked_world_size, launch, world_size
+from .launch import checked_world_size, is_rank_0, launch, world_size
 
 
 def train(source: str, overrides: list[str], nproc: int | None) -> None:
@@ -27,13 +25,12 @@ def train(source: str, overrides: list[str], nproc: int | None) -> None:
     if isinstance(config, Recipe):
         return _train_stages(config, nproc)
     check_loggers(config.log)
-    place, run_dir = Placement.from_environment(os.environ), Path(config.run.dir)
-    if is_a_stage(run_dir) and not (place and place.rank):
+    if is_a_stage(run_dir := Path(config.run.dir)) and is_rank_0():
         show(
             f"warning: {run_dir} is a stage of a recipe, which will not know of a change made here. "
             f"To go on with the recipe, train its file or {run_dir.parent / CONFIG}, with stages.{run_dir.name}.KEY=..."
         )
-    launch("ithaca.engine.cluster.health:check_and_train", config, nproc, partial(note_error, config.run.dir))
+    launch("ithaca.engine.cluster.programs:check_and_train", config, nproc, partial(note_error, config.run.dir))
 
 
 def _train_stages(recipe: Recipe, nproc: int | None) -> None:
@@ -48,7 +45,7 @@ def _train_stages(recipe: Recipe, nproc: int | None) -> None:
     for name, following in zip(names, [*names[1:], None], strict=True):
         config, arguments = recipe.stages[name], (recipe, name, name == names[0])
         on_error = partial(note_error, config.run.dir)
-        if launch("ithaca.engine.cluster.stages:train_stage", config, nproc, on_error, arguments):
+        if launch("ithaca.engine.cluster.programs:train_stage", config, nproc, on_error, arguments):
             signal.raise_signal(signal.SIGUSR1)  # If rank 0 has not heard of it, the next stage's ranks will.
         if not following:
             return
@@ -58,9 +55,9 @@ def _train_stages(recipe: Recipe, nproc: int | None) -> None:
 
 
 def _say_where_it_stopped(recipe: Recipe, name: str, following: str) -> None:
-    place, config = Placement.from_environment(os.environ), recipe.stages[name]
-    if place and place.rank:
+    if not is_rank_0():
         return
+    config = recipe.stages[name]
     if config._hands_over:
         tell_keeper(Status.PAUSED)
     if is_finished(config):

@@ -1,14 +1,11 @@
 """`ithaca verify` compares a layout with one rank. For a recipe it does so for each stage."""
 
-import os
-
 from ..engine.config.load import load_config_or_recipe
 from ..engine.config.recipe import Recipe
 from ..engine.config.stages import naming
-from ..engine.job.placement import Placement
 from ..engine.job.report import show
 from ..engine.plan.estimate import changed
-from .launch import checked_world_size, launch
+from .launch import checked_world_size, is_rank_0, launch
 
 _MAIN = "ithaca.engine.diagnostics.verify:verify"
 
@@ -21,11 +18,11 @@ def verify(source: str, overrides: list[str], nproc: int | None) -> None:
     for name in recipe.chosen:
         with naming(name):
             checked_world_size(recipe.stages[name], nproc)
-    first, place = next(iter(recipe.stages.values())), Placement.from_environment(os.environ)
+    first = next(iter(recipe.stages.values()))
     for name in recipe.chosen:
         # The stage's own first weights may not exist yet, and any weights show whether a layout is right.
         config = changed(recipe.stages[name], model={"init": first.model.init, "init_keep": []})
-        if not (place and place.rank):
+        if is_rank_0():
             show(recipe.title(name))
         with naming(name):
             if launch(_MAIN, config, nproc):

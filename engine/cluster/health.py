@@ -13,24 +13,14 @@ import torch
 import torch.distributed as dist
 
 from ...parallel_state.errors import Failure
-from ..config.schema import Config
 from ..job.job import Job
 from ..job.report import show
-from ..job.status import Status, is_kept, node_name, tell_keeper, trying_device
-from ..training.loop import train
+from ..job.status import Status, node_name, tell_keeper, trying_device
 
 LIMIT_S = 120  # Each check gets this long, since NCCL's first connection can take many seconds.
 ELEMENTS = 2**16  # A collective carries this many for each peer.
 Pair = tuple[str, str]
 T = TypeVar("T")
-
-
-def check_and_train(config: Config, job: Job) -> None:
-    """The ranks of `ithaca train` run this. Under `ithaca keep`, which replaces bad nodes, the check comes first."""
-    if is_kept():
-        with job.long_phase("starting"):
-            check_health(job)
-    train(config, job)
 
 
 def check_health(job: Job) -> None:

@@ -66,7 +66,7 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> Checkpoint |
     return planned
 
 
-def foresee(config: Config, earlier: Checkpoint | None, ranks: int, note: Callable[[str], None]) -> Checkpoint:
+def check_stage(config: Config, earlier: Checkpoint | None, ranks: int, note: Callable[[str], None]) -> Checkpoint:
     """Checks a stage's start, and returns the checkpoint that it will end with. `earlier` is that of the one before."""
     if not earlier:
         return _open_data(_find_source(config, resumes=True) or ResumeSource(config), ranks, note)

@@ -52,7 +52,7 @@ class Keeper:
         statuses = read_statuses(self._status_folder)
         # A finished run must not fail, and take its chained jobs with it, because the controller is away.
         finished = Status.FINISHED in statuses and not exit_code
-        record = _FINISHED if finished else _patiently(JobRecord.of, self._job)
+        record = _FINISHED if finished else _with_retries(JobRecord.of, self._job)
         saved = any(now not in (old, None) for old, now in zip(before, self._newest_checkpoints(), strict=True))
         ending = Ending(exit_code, statuses, saved, record.out_of_time, record.nodes)
         shutil.rmtree(self._status_folder, ignore_errors=True)
@@ -60,7 +60,7 @@ class Keeper:
         recipe = self._recipe
         saves = self._saves or bool(recipe and (saved or stage_under_way(recipe) != recipe.chosen[-1]))
         decision = decide(ending, history, self._max_restarts, saves)
-        self._act(decision, record, History(0, has_saved=True) if saved else history)
+        self._act(decision, record, History(has_saved=True) if saved else history)
         return decision.exit_code
 
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
@@ -95,7 +95,7 @@ class Keeper:
             self._write_history(decision.requeue)
             excluded = self._to_exclude(decision.exclude, record)
             self._say(f"{decision.reason}; requeuing" + f" without {', '.join(sorted(excluded))}" * bool(excluded))
-            _patiently(self._requeue)
+            _with_retries(self._requeue)
             if excluded:  # The job stays pending at least until this process has ended.
                 commands.exclude(self._job, excluded)
 
@@ -106,8 +106,8 @@ class Keeper:
     def _to_exclude(self, unfit: frozenset[str], record: JobRecord) -> set[str]:
         if not unfit:
             return set()
-        excluded = _patiently(commands.excluded_nodes, self._job) | unfit
-        if len(_patiently(commands.partition_nodes, record.partition).keys() - excluded) >= record.nodes:
+        excluded = _with_retries(commands.excluded_nodes, self._job) | unfit
+        if len(_with_retries(commands.partition_nodes, record.partition).keys() - excluded) >= record.nodes:
             return excluded
         self._say(f"{', '.join(sorted(unfit))} stays in: without it, partition {record.partition} has too few nodes")
         return set()
@@ -142,7 +142,7 @@ def _newest_checkpoint(run_dir: str) -> int | None:
         return max(folder_of(run_dir).steps(), default=None)
 
 
-def _patiently(ask: Callable[..., T], *arguments: str) -> T:
+def _with_retries(ask: Callable[..., T], *arguments: str) -> T:
     for wait_s in RETRY_WAITS_S:
         with suppress(Failure):
             return ask(*arguments)

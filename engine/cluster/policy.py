@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ...parallel_state.errors import Refusal
 from ..job.status import Status
 
 
@@ -33,15 +34,15 @@ class Decision:
 def decide(ending: Ending, history: History, max_restarts: int, saves: bool) -> Decision:
     statuses, unfit = ending.statuses, frozenset(ending.statuses.get(Status.UNFIT, ()))
     if ending.saved:
-        history = History(0, has_saved=True)
+        history = History(has_saved=True)
     if Status.FINISHED in statuses and (ending.exit_code == 0 or saves):  # A crash after the last save undoes nothing.
-        return Decision("the run is done", 0)
+        return Decision("the run is done", exit_code=0)
     if Status.DIVERGED in statuses:
         return Decision("the gradient guard stopped the run, and would again")
     # A missing GPU or mount is a refusal too. The config is sound if it has trained before, or works on other nodes.
     config_is_sound = history.has_saved or 0 < len(unfit) < ending.nodes
-    if (Status.REFUSED in statuses or ending.exit_code == 2) and not config_is_sound:
-        return Decision("the input was refused, and a retry would not help", 2)
+    if (Status.REFUSED in statuses or ending.exit_code == Refusal.exit_code) and not config_is_sound:
+        return Decision("the input was refused, and a retry would not help", Refusal.exit_code)
     if Status.PAUSED in statuses:
         if not saves:
             return Decision("the run was stopped, and with checkpoint.every=0 it has nothing to resume from")

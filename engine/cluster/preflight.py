@@ -34,6 +34,8 @@ _GUESSES = {
     "a100-40gb": "Slurm does not say that all A100s have 80 GB (slurm.hardware=a100), so this plan assumes 40 GB.",
 }
 ASSUMED_DISK_BYTES_PER_S = 1e9  # Where no rate is stated, the warning allows for this one, which all ranks share.
+STEPS_TO_SAVE = 1.5  # The warning may come as a step begins, and that step may be a slow one.
+LONGEST_WARNING_S = 2**16 - 1  # Slurm's --signal takes no more.
 
 
 def check_devices(config: Config) -> bool:
@@ -148,11 +150,11 @@ def _node_memory_gib(partition: str | None) -> float | None:
 def _with_time_to_save(slurm: SlurmConfig, step_s: float, writing_s: float, force: bool) -> SlurmConfig:
     """The ranks can save only between steps, so the warning must come at least a step before the limit."""
     limit_s = seconds_of(slurm.time) if slurm.time else math.inf
-    needed_s = 1.5 * step_s + min(writing_s, limit_s / 4)
+    needed_s = STEPS_TO_SAVE * step_s + min(writing_s, limit_s / 4)
     if slurm.warning_s + needed_s >= limit_s:  # The disk's speed is a guess, and must refuse no job.
-        needed_s = 1.5 * step_s
+        needed_s = STEPS_TO_SAVE * step_s
     if slurm.save_s is None and needed_s > slurm.warning_s / 3:
-        slurm = slurm.model_copy(update={"save_s": min(slurm.warning_s + round(needed_s), 2**16 - 1)})
+        slurm = slurm.model_copy(update={"save_s": min(slurm.warning_s + round(needed_s), LONGEST_WARNING_S)})
     if not step_s < slurm.warning_s < limit_s and not force:
         raise Refusal(
             f"a step takes an estimated {step_s:,.0f} s, so with slurm.time={slurm.time} and a warning "

@@ -7,72 +7,41 @@ from typing import Any
 
 from ...parallel_state.errors import Refusal
 from ..checkpoint.folder import has_saved
-from ..checkpoint.team import Team
 from ..config.difference import changed_keys, changed_line, check_same_file
 from ..config.recipe import Recipe
 from ..config.schema import Config
 from ..config.stages import naming
 from ..config.stored import stored_config, value_at
-from ..job.job import Job
-from ..job.nccl import ranks_per_gpu
 from ..job.report import show
-from ..job.status import is_kept
 from ..plan.estimate import Cluster, plan_for
 from ..plan.report import verdict
-from ..runtime.setup import cluster_of
 from ..storage.checkpoints import CHECKPOINTS, newest_first, step_of
 from ..storage.locations import exists, locate
 from ..training.checkpoint_dir import check_owner
-from ..training.hooks import Hooks
-from ..training.loop import steps
-from ..training.recipe_folder import is_finished, newest_saved, restore_finished_stages, write_recipe
-from ..training.state import open_run
+from ..training.recipe_folder import is_finished, newest_saved
 from ..watch.metrics_file import NAME as METRICS
 from ..weights.inheritance import inherit
-from .health import check_health
-from .inputs import foresee
+from .inputs import check_stage
 
 # A finished stage would have ended with the same weights whatever these are.
 _WATCHING = ("checkpoint.every", "checkpoint.keep", "checkpoint.milestone", "log.", "eval.", "profile.")
 
 
-def train_stage(config: Config, job: Job, recipe: Recipe, name: str, is_first: bool) -> None:
-    """The ranks of `ithaca train` run this for each stage. Those of a command's first stage check the recipe."""
-    team = Team(job.host_group)
-    with job.long_phase("starting"):
-        if is_kept():
-            check_health(job)
-        if is_first:
-            cluster = cluster_of(job, ranks_per_gpu(job, config.run.share_gpus))
-            team.lead(lambda: _check_recipe(recipe, name, cluster))
-    if job.rank == 0:
-        show(recipe.title(name))
-    with naming(name):
-        if not is_first:
-            team.lead(lambda: _check_starts_at_an_end(config))
-        with open_run(config, job, Hooks()) as run:
-            if is_first:  # Only a start that holds its stage's lock may say what the recipe is.
-                team.lead(lambda: write_recipe(recipe))
-                team.lead(lambda: restore_finished_stages(recipe, name))
-            for _ in steps(run):
-                pass
-
-
-def _check_recipe(recipe: Recipe, first: str, cluster: Cluster) -> None:
+def check_recipe(recipe: Recipe, first: str, cluster: Cluster) -> None:
     check_finished_stages(recipe, first, show)
     earlier = None
     for name in recipe.chosen_from(first):
         with naming(name):
             config, notes = inherit(recipe.stages[name], planned=earlier)
             plan = plan_for(config, cluster)
-            earlier = foresee(config, earlier, cluster.ranks, notes.append)
+            earlier = check_stage(config, earlier, cluster.ranks, notes.append)
         if name != first:  # The first is about to print its own.
             for note in notes + [f"warning: {verdict(plan)}"] * (not plan.fits):
                 if note.startswith("warning: "):
                     show(note.replace("warning: ", f"warning: stage {name}: ", 1))
 
 
-def _check_starts_at_an_end(config: Config) -> None:
+def check_starts_at_an_end(config: Config) -> None:
     """The stage before may have gone on from an older checkpoint than expected, and so have ended at another step."""
     start = locate(config.model.init)
     if (last := value_at(stored_config(start), "train.steps")) not in (None, step_of(start)):

@@ -14,6 +14,7 @@ from ..config.recipe import Recipe
 from ..config.schema import Config
 from ..storage.checkpoints import CONFIG, newest_first
 from .checkpoint_dir import write_link
+from .run_folder import write_in_run_dir
 from .stored_metrics import restore_metrics
 
 
@@ -39,13 +40,8 @@ def stage_under_way(recipe: Recipe) -> str:
 
 
 def write_recipe(recipe: Recipe) -> None:
-    path = Path(recipe.dir, CONFIG)
     stages = {name: store_environment(config, recipe.dir) for name, config in recipe.stages.items()}
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, dump_recipe(replace(recipe, stages=stages)))
-    except OSError as error:
-        raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None
+    write_in_run_dir(Path(recipe.dir, CONFIG), dump_recipe(replace(recipe, stages=stages)))
 
 
 def restore_finished_stages(recipe: Recipe, first: str) -> None:

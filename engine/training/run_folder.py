@@ -66,10 +66,14 @@ def keep_beginnings(config: Config, stored: dict[str, Any]) -> None:
 def write_config(config: Config, replace: bool) -> None:
     """Writes `config.yaml`. Without `replace`, one that is there stays."""
     path = Path(config.run.dir, CONFIG)
-    if not replace and path.exists():
-        return
+    if replace or not path.exists():
+        write_in_run_dir(path, dump_config(store_environment(config)))
+
+
+def write_in_run_dir(path: Path, text: str) -> None:
     try:
-        replace_file(path, dump_config(store_environment(config)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, text)
     except OSError as error:
         raise Refusal(f"cannot write {path}: {error.strerror}. Make room there, or choose another run.dir.") from None
 

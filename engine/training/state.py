@@ -41,6 +41,8 @@ from .resume import SavedState, Start
 from .run_folder import keep_beginnings, write_config
 from .stored_metrics import logs_to_store, restore_metrics
 
+PREFETCHED_STEPS = 2
+
 
 class Report(NamedTuple):
     """Signals, clocks and memory differ between ranks. Each reports its own with the step, and the highest counts."""
@@ -81,26 +83,11 @@ class RunState:
         start.restore(self.trainer)
         self.store.divide(self.trainer.state_pieces())
         self.guard, self.monitor = start.guard(), start.monitor()
-        if job.rank == 0:
-            write_config(config, replace=False)
-            write_link(config)
-            self._display.summary(
-                summary(config, self._runtime, self.timetable)
-                | {"weights": start.source.describe(), "run": config.run.dir}
-                | ({"checkpoints": config.checkpoint.dir} if config.checkpoint.dir else {})
-            )
-            self._had_metrics = (run_dir / METRICS).exists()
-            if not self._had_metrics:  # Nothing can be lost, and a finished run takes no step.
-                self._restore_metrics()
-        notes = start.notes(self._samples, self.validation)
-        if limit := self.trainer.logit_limit:
-            notes.append(f"QK-clip holds each head's log-sum-exp to {limit:g}")
-        for line in [*inherited, *notes, *warnings(config, self._runtime)]:
-            self.note(line)
+        self._announce(inherited)
         self._peak_flops = peak_flops(device_name(job.device), self._runtime.dtype)
         self.steps = range(self.done_steps + 1, self.last_step + 1)
         self._batcher = cache(partial(Batcher, config, self._runtime.groups))
-        self._batches, self._anchors = stack.enter_context(prefetch(self._read_batches(), 2)), {}
+        self._batches, self._anchors = stack.enter_context(prefetch(self._read_batches(), PREFETCHED_STEPS)), {}
         self.stopwatch = Stopwatch()
 
     @contextmanager
@@ -154,8 +141,14 @@ class RunState:
 
     def report(self) -> Report:
         job, seconds = self.job, self.stopwatch.seconds
-        faulty, memory = bool(self._fault), peak_memory_bytes(job.device)
-        return Report(job.stop_requested, faulty, self.store.overdue(), memory, seconds["data"], seconds["save"])
+        return Report(
+            stop=job.stop_requested,
+            fault=bool(self._fault),
+            save_overdue=self.store.overdue(),
+            peak_memory_bytes=peak_memory_bytes(job.device),
+            data_s=seconds["data"],
+            save_s=seconds["save"],
+        )
 
     def note(self, text: str) -> None:
         if self.job.rank == 0:
@@ -193,7 +186,7 @@ class RunState:
             "peak_memory_bytes": int(report.peak_memory_bytes),
         }
         optional = {"mfu": self._peak_flops and flops / self._peak_flops, "skipped": skipped}
-        optional |= {"restart": step == self.done_steps + 1 > 1, "valid_s": phases["valid"]}
+        optional |= {"restart": self.done_steps > 0 and step == self.steps[0], "valid_s": phases["valid"]}
         optional |= {"clipped_heads": totals.clipped_heads * (not skipped)}
         return metrics | totals.terms | totals.routing | {key: value for key, value in optional.items() if value}
 
@@ -221,10 +214,8 @@ class RunState:
                 with self._deferring_faults():  # A checkpoint ahead of the metrics is better than none.
                     self._watcher.flush()
             logs = logs_to_store(self.config) if self.job.rank == 0 else {}
-            pieces, record = (
-                self.trainer.state_pieces(),
-                Record.of(self.config, saved.model_dump(), self._model.files, logs),
-            )
+            record = Record.of(self.config, saved.model_dump(), self._model.files, logs)
+            pieces = self.trainer.state_pieces()
             path = self.store.save(step, pieces, record, self.monitor.sound_step, partial(self._unpin_init, step))
             if self.hooks.functions["save"]:
                 self.store.wait()
@@ -256,6 +247,26 @@ class RunState:
             yield
         except (Failure, OSError) as error:
             self._fault = self._fault or error
+
+    def _announce(self, inherited: list[str]) -> None:
+        """Writes what a new folder lacks, and shows the run's summary and its notes."""
+        config, start, run_dir = self.config, self._start, Path(self.config.run.dir)
+        if self.job.rank == 0:
+            write_config(config, replace=False)
+            write_link(config)
+            self._display.summary(
+                summary(config, self._runtime, self.timetable)
+                | {"weights": start.source.describe(), "run": config.run.dir}
+                | ({"checkpoints": config.checkpoint.dir} if config.checkpoint.dir else {})
+            )
+            self._had_metrics = (run_dir / METRICS).exists()
+            if not self._had_metrics:  # Nothing can be lost, and a finished run takes no step.
+                self._restore_metrics()
+        notes = start.notes(self._samples, self.validation)
+        if limit := self.trainer.logit_limit:
+            notes.append(f"QK-clip holds each head's log-sum-exp to {limit:g}")
+        for line in [*inherited, *notes, *warnings(config, self._runtime)]:
+            self.note(line)
 
     def _unpin_init(self, saved_step: int, has_sound_checkpoint: bool) -> None:
         """A stage that has a checkpoint to go on from no longer needs the one that it began with."""

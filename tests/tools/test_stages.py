@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from ithaca.engine.checkpoint import CheckpointStore
-from ithaca.engine.cluster.stages import _check_starts_at_an_end
+from ithaca.engine.cluster.stages import check_starts_at_an_end
 from ithaca.engine.config.load import load_config, load_recipe
 from ithaca.engine.config.run import CheckpointConfig
 from ithaca.engine.training.recipe_folder import write_recipe
@@ -167,7 +167,7 @@ def test_after_a_rollback_with_another_batch_the_next_stage_starts_from_the_true
         run_ranks(1, rank_train, recipe.stages["base"])
     recipe.stages["long"].model.init = "run/base/checkpoints/step-000010"
     with pytest.raises(Refusal, match="the stage before has ended at step 14"):
-        _check_starts_at_an_end(recipe.stages["long"])
+        check_starts_at_an_end(recipe.stages["long"])
 
 
 def test_a_signal_between_two_stages_stops_the_command_in_good_order_although_it_has_other_threads(begun):

@@ -18,10 +18,8 @@ def compare(paths: list[Path]) -> None:
     keys = differing_keys([run.config for run in runs])
     # In a file or a pipe, a row stays on one line however long it is.
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else UNLIMITED
-    text, encoding = (
-        side_by_side([run.name for run in runs], [keys, *figures(runs)], width),
-        sys.stdout.encoding or "utf-8",
-    )
+    text = side_by_side([run.name for run in runs], [keys, *figures(runs)], width)
+    encoding = sys.stdout.encoding or "utf-8"
     show(text.encode(encoding, "replace").decode(encoding))  # A batch job may have an ASCII locale.
     if not keys and sum(bool(run.config) for run in runs) > 1:
         show("\nThe configs differ in no key.")
