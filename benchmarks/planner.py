@@ -9,7 +9,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ithaca.engine.config.load import load_config, preset_names
+from ithaca.engine.config.load import load_config
+from ithaca.engine.config.presets import preset_names
 from ithaca.engine.plan.estimate import Plan, plan_for
 from ithaca.engine.plan.report import memory_text
 from ithaca.engine.plan.resolve import cluster_for

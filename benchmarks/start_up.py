@@ -60,9 +60,9 @@ def first_batch(rank: int, ranks: int, store: str, data: dict[str, Any]) -> tupl
     import torch
     import torch.distributed as dist
 
-    from ithaca.engine.checkpoint.team import Team
     from ithaca.engine.config.load import config_from_dict
     from ithaca.engine.data import open_samples, open_validation
+    from ithaca.engine.job.team import Team
     from ithaca.engine.runtime.batches import Batcher
     from ithaca.parallel_state.manager import ProcessGroupManager
 

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 from ..engine.checkpoint import Checkpoint, pins
 from ..engine.checkpoint.folder import has_saved
-from ..engine.checkpoint.team import Team
 from ..engine.cluster import inputs, preflight
 from ..engine.cluster.commands import cancel, sbatch
 from ..engine.cluster.script import ON_ALL_RANKS, Request, render
 from ..engine.cluster.stages import check_finished_stages
+from ..engine.config.dump import dump_config, dump_recipe
 from ..engine.config.environment import Environment
-from ..engine.config.load import dump_config, dump_recipe, load_config, load_config_or_recipe
+from ..engine.config.load import load_config, load_config_or_recipe
 from ..engine.config.recipe import Recipe
 from ..engine.config.revisions import commits_in
 from ..engine.config.schema import Config
@@ -29,6 +29,7 @@ from ..engine.config.stages import naming
 from ..engine.evaluation.weights import for_its_weights
 from ..engine.export.average import last_checkpoints
 from ..engine.job.report import say, show
+from ..engine.job.team import Team
 from ..engine.plan.estimate import changed
 from ..engine.storage.locations import checked_location, exists, locate
 from ..engine.training.recipe_folder import stage_under_way, write_recipe

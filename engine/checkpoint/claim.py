@@ -4,13 +4,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ...parallel_state.errors import Refusal
+from ..job.team import Team
 from ..storage.checkpoints import CHECKPOINTS
 from ..storage.locations import Location, is_present, locate
 from .files import explained, flush, write_whole
 from .folder import check_checkpoint_dir
 from .holder import FOLDER
 from .lock import RunLock
-from .team import Team
 
 
 class Claim:

@@ -14,9 +14,9 @@ import xxhash
 
 from ...models.spec import Shape
 from ...parallel_state.layout import even_parts
+from ..job.team import Team
 from .boxes import Box, box_at, shape_of
 from .index import MOST_CHUNKS, Chunk, Index, Stack
-from .team import Team
 
 LEAST_VALUES = 2**21  # Replicas cut a box no finer, or each of them would read crumbs from every other's shard.
 

@@ -32,7 +32,7 @@ from .manifest import INDEX, INDEX_OF_LINES
 from .pins import clear_lapsed, pins_of
 
 if TYPE_CHECKING:
-    from .team import Team
+    from ..job.team import Team
 
 MILESTONE = "milestone"  # A checkpoint that has an empty file of this name is kept for good.
 _SCRATCH = re.compile(r"\.scratch-(old-)?(step-[0-9]{6,19})[-.0-9]*")  # A killed job of format 1 may have left these.

@@ -6,12 +6,12 @@ from typing import Any
 from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..job.report import say
+from ..job.team import Team
 from ..storage.locations import Location, locate
 from .blocks import fill
 from .contents import Contents
 from .files import CorruptCheckpoint
 from .folder import find_checkpoints
-from .team import Team
 
 
 class Checkpoint:

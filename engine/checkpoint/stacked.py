@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..storage.ahead import read_ahead
+from ..storage.threads import read_ahead
 from .boxes import Box, Values, covering_runs, intersection, shape_of
 from .files import CorruptCheckpoint
 from .index import VALUE_BYTES, Index, Stack

@@ -17,6 +17,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.pieces import Piece
 from ..config.run import CheckpointConfig
 from ..config.stored import is_a_stage
+from ..job.team import Team
 from ..storage.checkpoints import CHECKPOINTS, CONFIG, HAS_SAVED, step_name
 from ..storage.locations import Location, is_present, locate
 from .claim import Claim
@@ -26,7 +27,6 @@ from .folder import MILESTONE, CheckpointFolder
 from .index import Index
 from .reader import Checkpoint, newest_good, open_together, verified
 from .staging import HostCopy, holdings_of
-from .team import Team
 from .writer import Record, Snapshot, write_checkpoint
 
 _CRASH_GRACE_S = 5  # A crashing job waits this long for its last save.

@@ -13,8 +13,9 @@ import numpy as np
 import xxhash
 
 from ...parallel_state.errors import Failure
-from ..config.load import dump_config
+from ..config.dump import dump_config
 from ..config.schema import Config
+from ..job.team import Team
 from ..storage.checkpoints import CONFIG, STATE
 from ..storage.locations import Location
 from .contents import check_sizes
@@ -22,7 +23,6 @@ from .files import CorruptCheckpoint, create, flush, writing
 from .index import Index
 from .manifest import INDEX, FileRecord, Manifest, checksum, log_name, max_bytes, write_manifest
 from .shard_files import ShardFile
-from .team import Team
 
 
 @dataclass(frozen=True)

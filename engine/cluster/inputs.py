@@ -14,7 +14,6 @@ from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint, glance_at
 from ..checkpoint.files import CorruptCheckpoint, explained
 from ..checkpoint.folder import CheckpointFolder, has_saved
-from ..checkpoint.team import Team
 from ..config.difference import check_same_file
 from ..config.model import ModelConfig
 from ..config.schema import Config
@@ -25,6 +24,7 @@ from ..export.peft import reads_base
 from ..export.tokenizer import write_tokenizer
 from ..export.weights import ExportedWeights
 from ..job.report import say
+from ..job.team import Team
 from ..plan.estimate import changed
 from ..storage import locations
 from ..training.resume import Start

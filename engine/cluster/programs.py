@@ -1,6 +1,5 @@
 """What the ranks of `ithaca train` run. Under `ithaca keep`, which replaces bad nodes, a health check comes first."""
 
-from ..checkpoint.team import Team
 from ..config.recipe import Recipe
 from ..config.schema import Config
 from ..config.stages import naming
@@ -8,6 +7,7 @@ from ..job.job import Job
 from ..job.nccl import ranks_per_gpu
 from ..job.report import show
 from ..job.status import is_kept
+from ..job.team import Team
 from ..runtime.setup import cluster_of
 from ..training.hooks import Hooks
 from ..training.loop import steps, train

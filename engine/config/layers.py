@@ -1,13 +1,11 @@
 """A config is a stack of layers: files that extend one another, then the overrides. This reads and merges them."""
 
-import difflib
 import os
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +17,14 @@ from ...models.hf_config import read_hf_config
 from ...models.hf_fields import MOST_LAYERS
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
-from .keys import at_line, shown, typed_section
+from .keys import at_line, shown
 from .model import ModelConfig
 from .optimizer import OptimizerConfig
 from .own_folder import in_its_own_folder
+from .presets import PRESETS, find
 from .revisions import keep_commits
 from .schema import TWINS, Config
+from .values import typed_section
 from .yaml_reader import MAX_DEPTH, Plain, read_yaml
 
 MAX_BYTES = 2**23
@@ -32,7 +32,6 @@ MAX_FILES = 256
 MAX_EXTENDS_DEPTH = 32
 
 _SECTION_HINTS = {"model": "for a preset write `extends: NAME`, or set model.hf", "optimizer": "set optimizer.name"}
-_PRESETS = Path(str(resources.files("ithaca.configs")))
 
 
 @dataclass
@@ -71,33 +70,6 @@ class ConfigLayer:
         return self.values.get(section, {}).get(name)
 
 
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
-
-
-def find(source: str, folder: Path, origin: str = "") -> Path:
-    """Returns the file that `source` means: one in `folder`, else a preset."""
-    path = folder / os.path.expanduser(source)
-    if os.path.exists(path) and not os.path.isdir(path):
-        return path
-    if source.lower() in preset_names():
-        return _PRESETS / f"{source.lower()}.yaml"
-    if os.path.isdir(path):
-        advice = f"give a YAML file, such as {path / 'config.yaml'}"
-        if os.path.exists(path / "config.json"):
-            advice = f"for a Hugging Face model, give a YAML file or a preset, and model.hf={path}"
-        raise Refusal(f"{origin}{shown(source)} is a folder, not a config; {advice}")
-    nearby = [source + suffix for suffix in (".yaml", ".yml") if os.path.exists(f"{path}{suffix}")]
-    on_the_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and path.suffix not in (".yaml", ".yml")
-    nearby += difflib.get_close_matches(source[:200], preset_names(), 1)
-    raise Refusal(
-        f"{origin}{shown(source)} is neither a file (looked for {shown(os.path.abspath(path))}) nor a preset; "
-        + (f"did you mean {nearby[0]}? The" if nearby else "the")
-        + f" presets are {', '.join(preset_names())}"
-        + f". For a model on the hub, give a preset and model.hf={source[:200]} model.init=pretrained" * on_the_hub
-    )
-
-
 class Stack:
     """Layers, the earliest first. A file that several others extend counts once, where it first appears."""
 
@@ -116,12 +88,12 @@ class Stack:
         if len(chain) >= MAX_EXTENDS_DEPTH or len(self._seen) > MAX_FILES:
             limits = f"{MAX_EXTENDS_DEPTH} levels or {MAX_FILES} files"
             raise Refusal(f"{path}: `extends` goes beyond the limit of {limits}; join some of the files")
-        origin = f"preset {path.stem}" if path.parent == _PRESETS else str(path)
+        origin = f"preset {path.stem}" if path.parent == PRESETS else str(path)
         data = in_its_own_folder(read_yaml(read_text(path, MAX_BYTES), origin), path)
         if data is None and not chain:
             raise Refusal(f"{origin} is empty; the shortest config is `extends: tiny`")
         self.add_data({} if data is None else data, origin, path.parent, (*chain, real))
-        self.layers[-1].is_published = path.parent == _PRESETS and self.layers[-1].describes_model
+        self.layers[-1].is_published = path.parent == PRESETS and self.layers[-1].describes_model
 
     def add_data(self, data: Any, origin: str, folder: Path, chain: tuple[Path, ...] = ()) -> None:
         if not isinstance(data, Mapping):

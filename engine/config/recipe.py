@@ -22,7 +22,7 @@ class Recipe:
     def add(self, name: str, config: Config, says_what_to_keep: bool, has_own_warmup: bool) -> None:
         """Appends a stage, and gives it the defaults that depend on the one before."""
         if config.train.tokens and (saved := resumed_from(config.checkpoint_dir, config.checkpoint.rollback_to)):
-            config.follow(stored_batches(saved))
+            config.recount_steps(stored_batches(saved))
         if self.stages:
             earlier, before = [*self.stages.items()][-1]
             if not before.checkpoint.every:

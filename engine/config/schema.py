@@ -107,8 +107,11 @@ class Config(Settings):
     def timetable(self, past: Sequence[Sequence[int]] = ()) -> Timetable:
         return Timetable(self.train, self.optimizer, self.data.seq_len, past)
 
-    def follow(self, past: Sequence[Sequence[int]]) -> Timetable:
-        """Counts the steps anew for a run that has had these batches: after other sizes, its tokens are other steps."""
+    def recount_steps(self, past: Sequence[Sequence[int]]) -> Timetable:
+        """Sets `train.steps` and `optimizer.warmup_steps` for a run that has had these batches.
+
+        Where they are given in tokens, the steps that those take depend on the batch sizes so far.
+        """
         timetable = self.timetable(past)
         self.train.steps, self.optimizer.warmup_steps = timetable.steps, timetable.warmup_steps
         return timetable
@@ -154,5 +157,5 @@ class Config(Settings):
         train, length = self.train, self.data.seq_len
         if train.global_batch_tokens:
             train.global_batch = sequences_in(train.global_batch_tokens, length, "global_batch_tokens")
-        train.global_batch = max(size for _, size in self.follow(past=()).phases)
+        train.global_batch = max(size for _, size in self.recount_steps(past=()).phases)
         return self

@@ -117,11 +117,8 @@ class Stages:
 
     def _check_common_keys(self, stack: Stack) -> None:
         alone = [f"{section}.{key}" for section, key in _NUMBERED if stack.value(section, key)]
-        if stack.value("model", "init_keep") is not None and stack.value("model", "init") in (
-            None,
-            "random",
-            "pretrained",
-        ):
+        starts_from_a_run = stack.value("model", "init") not in (None, "random", "pretrained")
+        if stack.value("model", "init_keep") is not None and not starts_from_a_run:
             alone += ["model.init_keep"] * (not self._layers[stack.setter("model.init_keep")].describes_model)
         if alone:
             raise Refusal(

@@ -1,7 +1,7 @@
 from .background import prefetch as prefetch
 from .corpus import DocumentSpan as DocumentSpan
 from .corpus import Sample as Sample
-from .indexed import write_indexed as write_indexed
+from .indexed_writer import write_indexed as write_indexed
 from .plugin import DataSource as DataSource
 from .samples import Samples as Samples
 from .samples import open_samples as open_samples

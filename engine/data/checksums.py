@@ -13,7 +13,6 @@ import xxhash
 from ...parallel_state.errors import Refusal
 from .listing import Listing
 from .stored_files import BLOCK, StoredFile, stored_file
-from .streams import open_raw
 
 CHECKSUMS = ".checksums"
 MAGIC = b"ITHSUM\x00\x01"
@@ -42,11 +41,6 @@ def checksums_of_chunks(tokens: Iterable[bytes | memoryview], index: Iterable[by
     total = xxhash.xxh3_64_intdigest(plain.tobytes())
     # The total is mixed in, so that files that are replaced under a run fail even if their checksums come along.
     return HEADER.pack(MAGIC, *sizes, total) + (plain ^ np.uint64(total)).tobytes()
-
-
-def compute_checksums(prefix: str) -> bytes:
-    with open_raw(f"{prefix}.bin") as tokens, open_raw(f"{prefix}.idx") as index:
-        return checksums_of(tokens, index)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ..storage.locations import in_bucket
-from .background import concurrently, reading_threads
+from ..storage.threads import concurrently, reading_threads
 from .boundaries import Reading
 from .integrity import Version
 from .long_documents import LongDocuments

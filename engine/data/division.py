@@ -5,10 +5,10 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, TypeVar
 
-from .background import concurrently
+from ..storage.threads import concurrently
 
 if TYPE_CHECKING:
-    from ..checkpoint.team import Team
+    from ..job.team import Team
 
 ITEMS_A_ROUND = 256  # The ranks meet after each has done this many, so that none waits until its collective times out.
 

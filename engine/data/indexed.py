@@ -1,12 +1,10 @@
 """Reads and writes Megatron's token files: `.bin` holds the ids, and `.idx` cuts them into sequences and documents."""
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from ...parallel_state.errors import Refusal
 from ..storage.locations import in_bucket
@@ -20,8 +18,6 @@ HEADER = struct.Struct("<9sQBQQ")  # It holds the magic, the version, the dtype'
 DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
 MAX_EMPTY = 2**22  # This many empty sequences or documents in one read bound what a damaged index makes us allocate.
 SCAN_SEQUENCES = 4096  # More are read with read-ahead: on a network disk, a fault for each page would take hours.
-ENTRIES_WRITTEN_AT_ONCE = 2**16
-MAX_LENGTH = 2**31 - 1
 
 # The tables hold each sequence's length in tokens, each sequence's offset in bytes, and each document's first sequence.
 Tables = Sequence[Table]
@@ -242,53 +238,3 @@ def stamps_of(prefix: str, listing: Listing) -> list[Stamp]:
             raise Refusal(f"{path} is missing. A Megatron corpus is a pair of files, PREFIX.bin and PREFIX.idx.")
         stamps.append(stamp)
     return stamps
-
-
-class IndexedWriter:
-    """`index` must be open for reading too: the offsets are worked out from the lengths written there."""
-
-    def __init__(self, tokens: IO[bytes], index: IO[bytes], dtype: DTypeLike) -> None:
-        self._tokens, self._index, self._dtype = tokens, index, np.dtype(dtype)
-        codes = {known: code for code, known in DTYPES.items()}
-        if self._dtype not in codes:
-            raise ValueError(f"Megatron files hold {', '.join(known.name for known in codes)}, not {self._dtype}")
-        self._code, self._documents, self._unfinished = codes[self._dtype], 0, 0
-        index.write(bytes(HEADER.size))
-
-    def add(self, ids: np.ndarray, ends: ArrayLike) -> np.ndarray:
-        """Appends tokens, among which documents end at the offsets `ends`. Returns those documents' lengths."""
-        stored = ids.astype(self._dtype)
-        if not np.array_equal(stored, ids):
-            raise ValueError(f"document {self._documents} has ids that {self._dtype} cannot hold")
-        edges = np.concatenate([[-self._unfinished], ends]).astype(np.int64)
-        lengths, self._unfinished = np.diff(edges), ids.size - int(edges[-1])
-        if lengths.max(initial=self._unfinished) > MAX_LENGTH:
-            raise Refusal(f"A document has over {MAX_LENGTH:,} tokens, more than a Megatron index holds. Split it.")
-        self._tokens.write(stored.tobytes())
-        self._index.write(lengths.astype("<i4").tobytes())
-        self._documents += len(lengths)
-        return lengths
-
-    def finish(self) -> None:
-        index, count, offset = self._index, self._documents, 0
-        for start in range(0, count, ENTRIES_WRITTEN_AT_ONCE):
-            index.seek(HEADER.size + 4 * start)
-            lengths = np.frombuffer(index.read(4 * min(ENTRIES_WRITTEN_AT_ONCE, count - start)), "<i4")
-            sizes = lengths.astype("<i8") * self._dtype.itemsize
-            index.seek(HEADER.size + 4 * count + 8 * start)
-            index.write((offset + np.cumsum(sizes) - sizes).tobytes())
-            offset += int(sizes.sum())
-        for start in range(0, count + 1, ENTRIES_WRITTEN_AT_ONCE):
-            index.write(np.arange(start, min(start + ENTRIES_WRITTEN_AT_ONCE, count + 1), dtype="<i8").tobytes())
-        index.seek(0)
-        index.write(HEADER.pack(MAGIC, 1, self._code, count, count + 1))
-
-
-def write_indexed(prefix: str | Path, documents: Iterable[ArrayLike], dtype: DTypeLike = np.int32) -> None:
-    """Writes `PREFIX.bin` and `PREFIX.idx`, with one sequence a document. No EOS is added."""
-    Path(f"{prefix}{CHECKSUMS}").unlink(missing_ok=True)  # They would describe the files that these replace.
-    with open(f"{prefix}.bin", "wb") as tokens, open(f"{prefix}.idx", "w+b") as index:
-        writer = IndexedWriter(tokens, index, dtype)
-        for document in map(np.asarray, documents):
-            writer.add(document, [document.size])
-        writer.finish()

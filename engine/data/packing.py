@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...parallel_state.errors import Refusal
-from .background import concurrently
+from ..storage.threads import concurrently
 from .corpus import Corpus, Cut
 from .division import Division
 from .order import Order

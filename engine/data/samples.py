@@ -20,7 +20,7 @@ from .position import BlendSegment, Position, Range, earlier_position, take_over
 from .sources import Sources, open_sources
 
 if TYPE_CHECKING:
-    from ..checkpoint.team import Team
+    from ..job.team import Team
 
 
 class Windows:

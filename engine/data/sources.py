@@ -12,7 +12,7 @@ import xxhash
 from ...parallel_state.errors import Refusal
 from ..config.data import FILES, DataConfig, Source
 from ..config.schema import Config, TokenizerSource
-from .background import reading_threads
+from ..storage.threads import reading_threads
 from .boundaries import Boundaries, Reading, describe
 from .chat.raw import holds_conversations
 from .chat.sources import ChatSources, OpenedChats
@@ -37,7 +37,7 @@ from .unsupported import unlearned_fields
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from ..checkpoint.team import Team
+    from ..job.team import Team
 
 Name = tuple[str, str]  # This is an entry's type and what it reads, since a path may be spelled like a plugin's source.
 

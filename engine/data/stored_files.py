@@ -15,7 +15,7 @@ from ...parallel_state.errors import Refusal
 from ..storage.bucket_path import BucketPath
 from ..storage.locations import in_bucket
 from ..storage.page_cache import PageCache
-from .background import concurrently
+from ..storage.threads import concurrently
 from .listing import Stamp, refusing
 
 BLOCK = 2**16  # A checksum covers this many bytes.

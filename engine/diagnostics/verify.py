@@ -10,11 +10,11 @@ import torch
 
 from ...parallel_state.errors import Failure
 from ..checkpoint.reader import open_together
-from ..checkpoint.team import Team
 from ..config.schema import Config
 from ..data import open_samples
 from ..job.job import Job
 from ..job.report import show
+from ..job.team import Team
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import Runtime, start_runtime
 from ..runtime.summary import summary

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ...parallel_state.errors import Failure, Interrupted, Refusal
 from ..checkpoint.pins import pinned
-from ..checkpoint.team import Team
 from ..config.data import DataConfig
 from ..config.schema import Config
 from ..data import open_for_evaluation
 from ..data.files import find_files
 from ..data.sources import open_sources
 from ..job.job import Job
+from ..job.team import Team
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
 from ..runtime.sharded_model import ShardedModel

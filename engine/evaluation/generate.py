@@ -7,13 +7,13 @@ from contextlib import ExitStack
 
 from ...parallel_state.errors import Failure, Interrupted
 from ..checkpoint.pins import pinned
-from ..checkpoint.team import Team
 from ..config.schema import Config
 from ..generation.generator import Generator
 from ..generation.request import Request
 from ..generation.text import Encoded, Transcript, encode, tokenizer_of
 from ..job.job import Job
 from ..job.report import say, show
+from ..job.team import Team
 from ..plan.estimate import changed
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime

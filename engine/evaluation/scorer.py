@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from ...models.batch import NO_TARGET, MicroBatch
 from ...parallel_state.errors import Interrupted
-from ..checkpoint.team import Team
 from ..data import prefetch
 from ..job.job import Job
+from ..job.team import Team
 from ..plan.estimate import changed
 from ..runtime.batches import Batcher, SampleSource, StepBatch
 from ..runtime.sharded_model import ShardedModel

@@ -12,19 +12,20 @@ from ..checkpoint import glance_at
 from ..checkpoint.files import CorruptCheckpoint, explained
 from ..checkpoint.folder import folder_of
 from ..checkpoint.reader import open_together
-from ..checkpoint.team import Team
 from ..config.difference import check_same_file
 from ..config.lora import LoraConfig
 from ..config.schema import Config
 from ..config.start_checks import check_init_is_chosen
 from ..config.stored import value_at
+from ..job.team import Team
 from ..plan.estimate import changed
 from ..runtime.sharded_model import ShardedModel
 from ..storage.locations import Location, locate
 from ..watch.divergence import divergence_warnings
-from ..weights.base import holds_adapters, stored_model
+from ..weights.base import holds_adapters
 from ..weights.inheritance import Inherited, inherit
 from ..weights.source import ResumeSource
+from ..weights.stored_config import stored_model
 
 
 def for_its_weights(config: Config, team: Team) -> Inherited:

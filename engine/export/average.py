@@ -8,8 +8,9 @@ from ..checkpoint.reader import Checkpoint
 from ..storage.checkpoints import step_of
 from ..storage.locations import Location
 from ..watch.divergence import divergence_warnings, was_diverging
-from ..weights.base import Opener, stored_model
+from ..weights.base import Opener
 from ..weights.mathematics import changed_notes
+from ..weights.stored_config import stored_model
 
 
 def last_checkpoints(source: Location, count: int) -> list[Location]:

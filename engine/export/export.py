@@ -13,8 +13,9 @@ from ..checkpoint.pins import pinned
 from ..checkpoint.reader import Checkpoint, glance_at, open_checkpoint
 from ..storage.locations import Location
 from ..watch.divergence import check_not_diverging, divergence_warnings
-from ..weights.base import Base, Opener, run_config
+from ..weights.base import Base, Opener
 from ..weights.megatron import check_megatron_has
+from ..weights.stored_config import run_config
 from .average import last_checkpoints, open_earlier
 from .destination import free_target, whole_or_absent
 from .hf import write_hf

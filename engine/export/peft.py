@@ -13,7 +13,7 @@ from ...models.hub import HubId, locate, pinned
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
 from ..checkpoint.files import write_json
-from ..checkpoint.team import Team
+from ..job.team import Team
 from ..storage.locations import Location, in_bucket
 from ..weights.base import Base
 from ..weights.base_identity import identify_base

@@ -21,8 +21,8 @@ from ..data.tokenizer import (
     keeps_encoding,
     tokenizer_named,
 )
-from ..weights.base import stored_model
 from ..weights.model_record import ChatFormat, ModelRecord, check_tokenizer_of_format_1, stored_record
+from ..weights.stored_config import stored_model
 
 SETTINGS, GENERATION, NAMED_TEMPLATES = "tokenizer_config.json", "generation_config.json", "additional_chat_templates"
 

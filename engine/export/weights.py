@@ -16,10 +16,11 @@ from ..checkpoint import boxes
 from ..checkpoint.blocks import room_for
 from ..checkpoint.files import CorruptCheckpoint
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.team import Team
-from ..weights.base import Base, run_config
+from ..job.team import Team
+from ..weights.base import Base
 from ..weights.base_identity import identify_base
 from ..weights.model_record import ModelRecord
+from ..weights.stored_config import run_config
 
 SHARD_BYTES = 5 * 10**9  # An export's files are about this large.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -14,7 +14,8 @@ from pydantic import Field, ValidationError
 from ...models.settings import Settings
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import read_text
-from ..config.keys import at_line, shown, typed
+from ..config.keys import at_line, shown
+from ..config.values import typed
 from ..config.yaml_reader import read_yaml
 
 GIB = 2**30

@@ -12,7 +12,6 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.layout import even_parts
 from ..config.data import FILES, Source
 from ..config.schema import Config
-from ..data.background import concurrently
 from ..data.chat.fields import parse_record
 from ..data.chat.formats import BadRecord, Chat
 from ..data.chat.raw import holds_conversations
@@ -24,6 +23,7 @@ from ..data.packing import best_fit
 from ..data.prepared import read_record
 from ..data.records import Broken, Scan, holds_lines, scan
 from ..data.streams import open_raw
+from ..storage.threads import concurrently
 from .documents import Documents
 
 SAMPLES, PROBES = 256, 32  # So many samples are drawn, from so many places in the data.

@@ -22,7 +22,7 @@ from ..data.chat.prepared import with_mask
 from ..data.chat.raw import documents_of
 from ..data.chat.table import NEVER_FITS, ROW, Header, InputPart, RowKind, UsedChat, finish_table
 from ..data.chat.template import ChatTokenizer, settings_digest
-from ..data.indexed import MAX_LENGTH, IndexedWriter
+from ..data.indexed_writer import MAX_LENGTH, IndexedWriter
 from ..data.prepared import CONVERSATIONS, Prepared, StoredConversations
 from ..data.records import Broken, Place, holds_lines, scan
 from ..data.streams import CHUNK, open_raw

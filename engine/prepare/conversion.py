@@ -18,7 +18,7 @@ from ..data.chat.raw import are_conversations
 from ..data.checksums import checksums_of
 from ..data.documents import Kinds, TextChunk, holds_records, plain_texts, record_texts
 from ..data.files import not_for_training
-from ..data.indexed import IndexedWriter
+from ..data.indexed_writer import IndexedWriter
 from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_files, shard_name
 from ..data.records import Broken, is_record_file
 from ..data.streams import open_local, unpacked

@@ -14,10 +14,10 @@ from ...parallel_state.layout import even_parts
 from ...parallel_state.manager import ProcessGroupManager
 from ..config.schema import Config
 from ..data import Sample
-from ..data.background import concurrently, reading_threads
 from ..plan.fit import BatchShape
 from ..plan.flops import token_flops
 from ..plan.spreading import PADDING_TOKENS, balances, placement_costs
+from ..storage.threads import concurrently, reading_threads
 
 DEALT_TOGETHER = 8
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from ...parallel_state import torch_private
-from ..checkpoint.team import Team
 from ..config.run import ProfileConfig
 from ..job.job import Job
+from ..job.team import Team
 from ..watch.stopwatch import Stopwatch
 from ..watch.table import table
 from ..watch.trace import STEP, cpu_memory, time_split

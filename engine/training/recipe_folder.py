@@ -8,8 +8,8 @@ from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
 from ..checkpoint.contents import Contents
 from ..checkpoint.folder import CheckpointFolder, has_saved
+from ..config.dump import dump_recipe
 from ..config.environment import store_environment
-from ..config.load import dump_recipe
 from ..config.recipe import Recipe
 from ..config.schema import Config
 from ..storage.checkpoints import CONFIG, newest_first

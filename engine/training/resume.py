@@ -8,7 +8,6 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
-from ..checkpoint.team import Team
 from ..config.difference import changed_line, differences
 from ..config.optimizer import OptimizerConfig
 from ..config.schema import Config
@@ -18,6 +17,7 @@ from ..config.timetable import Timetable
 from ..config.train import TrainConfig
 from ..data import Samples, open_samples, open_validation
 from ..evaluation.validation import Validation
+from ..job.team import Team
 from ..optim.galore import GaLore
 from ..optim.schedules import SCHEDULES
 from ..runtime.trainer import Trainer
@@ -65,7 +65,7 @@ class Start:
         self.source, self._config, self._checkpoint = source, source.config, source.checkpoint
         self.resumed = source.checkpoint if source.resumes else None  # It is the run's own checkpoint.
         self.done_steps = self.resumed.step if self.resumed else 0
-        self.timetable = self._config.follow(_batches_until(self.resumed) if self.resumed else ())
+        self.timetable = self._config.recount_steps(_batches_until(self.resumed) if self.resumed else ())
         train, optimizer = self._config.train, self._config.optimizer
         in_tokens = train.tokens or train.batch_schedule or optimizer.warmup_tokens
         self.timetable.counts_steps = bool(self.resumed and not in_tokens and _had_unknown_batches(self.resumed))

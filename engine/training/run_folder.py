@@ -9,8 +9,9 @@ from ...models.hub import unpinned
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import replace_file
 from ..config.difference import changed_keys, check_same_file
+from ..config.dump import dump_config
 from ..config.environment import store_environment
-from ..config.load import dump_config, load_config
+from ..config.load import load_config
 from ..config.schema import Config
 from ..config.stored import stage_folders, value_at
 from ..storage.checkpoints import CONFIG

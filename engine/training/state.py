@@ -13,12 +13,12 @@ import torch.distributed as dist
 from ...parallel_state.errors import Failure, Interrupted
 from ..checkpoint import CheckpointStore, Record
 from ..checkpoint.pins import pin, pinned, unpin
-from ..checkpoint.team import Team
 from ..config.schema import Config
 from ..data import prefetch
 from ..data.samples import Anchors
 from ..evaluation.scorer import Scorer
 from ..job.job import Job
+from ..job.team import Team
 from ..runtime.batches import Batcher, StepBatch
 from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime

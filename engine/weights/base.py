@@ -1,6 +1,5 @@
 """The weights that `model.init` names. A run with adapters reads them at every start, since it never stores them."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 
 from ...models.hf_config import read_hf_config
 from ...models.hf_weights import HfWeights
@@ -22,10 +20,10 @@ from ..checkpoint.folder import folder_of
 from ..checkpoint.pins import pin
 from ..config.model import ModelConfig
 from ..config.schema import Config
-from ..config.stored import value_at
 from ..storage.checkpoints import step_name
 from ..storage.locations import in_bucket, lies_in, locate
 from .megatron import MegatronWeights, is_megatron_checkpoint
+from .stored_config import stored_model
 
 MOST_STAGES = 64
 AVERAGED_ROWS = 8192  # This many are read at a time.
@@ -64,44 +62,6 @@ def _open_as_it_was(init: str, adapters: Checkpoint | None, open_other: Opener) 
         if not holds_adapters(checkpoint):  # The step is the base's, and means nothing in a stage between.
             return checkpoint
     return open_other(init)
-
-
-def stored_model(checkpoint: Checkpoint) -> tuple[ModelConfig, int]:
-    """Returns the model of a checkpoint's config, and the seed of its random weights."""
-    try:
-        model = ModelConfig(**checkpoint.config["model"])
-        model.hf = model.hf and _seen_from_here(model.hf, checkpoint)
-        model.init = _seen_from_here(model.init, checkpoint)
-        return model, int(checkpoint.config["train"]["seed"])
-    except (ValidationError, LookupError, TypeError, ValueError):
-        raise Refusal(f"{checkpoint.path} has no valid model in its config; choose another checkpoint.") from None
-
-
-def run_config(checkpoint: Checkpoint) -> Config:
-    """Returns the sections that say what a checkpoint's weights mean."""
-    sections = {
-        name: checkpoint.config[name] for name in ("model", "data", "train", "lora") if name in checkpoint.config
-    }
-    try:
-        config = Config.model_validate(sections)
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}"[:500]
-        way_out = "" if "--plugin" in cause else ". Use the version of Ithaca that trained it"
-        raise Refusal(f"the config of {checkpoint.path} cannot be read: {cause}{way_out}.") from None
-    config.model = stored_model(checkpoint)[0]
-    return config
-
-
-def _seen_from_here(path: str, checkpoint: Checkpoint) -> str:
-    """A relative path in a stored config began where its run was started, which `run.dir` gives away."""
-    run_dir = checkpoint.config.get("run", {}).get("dir", os.sep)
-    if path in ("random", "pretrained") or os.path.exists(path) or os.path.isabs(path) or os.path.isabs(run_dir):
-        return path
-    if in_bucket(path) or not isinstance(checkpoint.path, Path) or value_at(checkpoint.config, "checkpoint.dir"):
-        return path
-    beside = os.path.normpath(checkpoint.path.absolute().parent.parent / os.path.relpath(path, run_dir))
-    return beside if os.path.exists(beside) else path
 
 
 def pin_for_earlier_adapters(run_dir: Path) -> None:

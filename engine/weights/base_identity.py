@@ -8,7 +8,7 @@ from ...models.hf_tensors import Box, blocks_of
 from ...parallel_state.errors import Refusal
 from ..checkpoint import Checkpoint
 from ..checkpoint.blocks import room_for
-from ..checkpoint.team import Team
+from ..job.team import Team
 from ..storage.checkpoints import step_name
 from .base import Base, base_step
 

@@ -4,9 +4,9 @@ from functools import reduce
 
 from ...models.hub import pinned
 from ...parallel_state.errors import Refusal
-from ..checkpoint.team import Team
 from ..config.revisions import commits_in, hub_sources
 from ..config.schema import Config
+from ..job.team import Team
 
 
 def pin_revisions(config: Config, team: Team) -> Config:

@@ -15,20 +15,20 @@ from ..checkpoint import Checkpoint, glance_at
 from ..checkpoint.files import CorruptCheckpoint, explained
 from ..checkpoint.folder import CheckpointFolder, find_checkpoints
 from ..checkpoint.manifest import TOKENIZER
-from ..checkpoint.team import Team
 from ..config.difference import changed_line
 from ..config.model import ModelConfig
 from ..config.revisions import commits_in
 from ..config.schema import Config, TokenizerSource
 from ..data.boundaries import as_setting
 from ..data.tokenizer import Tokenizer, keeps_encoding, reachable
+from ..job.team import Team
 from ..storage.locations import Location, locate
-from .base import stored_model
 from .commits import pin_revisions, with_commits
 from .mathematics import changed_notes, check_same_shapes, continued, kept_notes, left_behind, mathematics
 from .megatron import WITH_EXPERTS, check_megatron_has, is_megatron_checkpoint
 from .megatron_architecture import stored_architecture
 from .model_record import ModelRecord, check_tokenizer_of_format_1, has_record, stored_record
+from .stored_config import stored_model
 
 _NOT_IN_TENSORS = ("rope_theta", "rms_norm_eps", "num_experts_per_tok", "norm_topk_prob")
 

@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint import Checkpoint
 from ..checkpoint.manifest import TOKENIZER
-from ..checkpoint.team import Team
 from ..config.data import DataConfig
 from ..config.schema import Config, TokenizerSource
 from ..data import Samples, open_samples
@@ -23,7 +22,8 @@ from ..data.prepared import UsedTokenizer, read_record
 from ..data.provenance import Ends, Provenance, is_prepared_with
 from ..data.sources import Sources
 from ..data.tokenizer import open_tokenizer, reachable, tokenizer_files, tokenizer_named
-from .base import run_config
+from ..job.team import Team
+from .stored_config import run_config
 
 
 class ChatFormat(BaseModel):

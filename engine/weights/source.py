@@ -11,16 +11,17 @@ from ...parallel_state.errors import Refusal
 from ...parallel_state.pieces import Piece
 from ..checkpoint import Checkpoint, open_checkpoint
 from ..checkpoint.manifest import TOKENIZER
-from ..checkpoint.team import Team
 from ..config.lora import LoraConfig
 from ..config.schema import Config
 from ..config.start_checks import check_init_lies_outside
+from ..job.team import Team
 from ..runtime.sharded_model import ShardedModel
-from .base import Base, Opener, check_init_exists, holds_adapters, stored_model
+from .base import Base, Opener, check_init_exists, holds_adapters
 from .base_identity import identify_base
 from .mathematics import check_same_shapes
 from .megatron import is_megatron_checkpoint
 from .optimizer_state import load_optimizer_state
+from .stored_config import stored_model
 
 _SET_BACK = "Set it back to resume, or choose another run.dir."
 _EARLIER = "Name an earlier checkpoint, or go back to one with checkpoint.rollback_to; `ithaca checkpoints` lists them."

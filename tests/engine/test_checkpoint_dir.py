@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from ithaca.engine.checkpoint import open_checkpoint
-from ithaca.engine.config.load import dump_recipe, load_config, load_recipe
+from ithaca.engine.config.dump import dump_recipe
+from ithaca.engine.config.load import load_config, load_recipe
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.checkpoint.helpers import files_under
 from tests.engine.runs import column, rank_train, run

@@ -8,7 +8,8 @@ import pytest
 import transformers
 from pytest import approx
 
-from ithaca.engine.config.load import dump_config, load_config
+from ithaca.engine.config.dump import dump_config
+from ithaca.engine.config.load import load_config
 from ithaca.engine.evaluation.evaluate import evaluate
 from ithaca.engine.export.export import export
 from ithaca.engine.weights.inheritance import inherit

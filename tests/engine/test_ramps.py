@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.engine.config.load import config_from_dict, dump_config, load_config
+from ithaca.engine.config.dump import dump_config
+from ithaca.engine.config.load import config_from_dict, load_config
 from ithaca.engine.config.optimizer import OptimizerConfig
 from ithaca.engine.config.timetable import Timetable, planned_steps
 from ithaca.engine.config.train import TrainConfig

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from huggingface_hub import snapshot_download
 
 from ithaca.engine.checkpoint import glance_at
-from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import load_config, load_recipe
 from ithaca.engine.export.export import export
+from ithaca.engine.job.team import Team
 from ithaca.engine.weights.commits import pin_revisions
 from ithaca.engine.weights.inheritance import inherit
 from ithaca.parallel_state.errors import Refusal

@@ -11,11 +11,11 @@ import pytest
 import safetensors.torch
 import torch.distributed as dist
 
-from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.cluster.inputs import check_export
 from ithaca.engine.config.load import load_config
 from ithaca.engine.evaluation.weights import for_its_weights
 from ithaca.engine.job.status import FOLDER_VARIABLE, Status, read_statuses
+from ithaca.engine.job.team import Team
 from ithaca.engine.runtime.trainer import Trainer
 from ithaca.engine.watch.metrics_file import MetricsFile
 from ithaca.parallel_state import Failure, Refusal

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from ithaca.engine import Shard, Step
-from ithaca.engine.config.load import dump_config, load_config
+from ithaca.engine.config.dump import dump_config
+from ithaca.engine.config.load import load_config
 from ithaca.engine.diagnostics.rehearsal import trace
 from ithaca.engine.export.export import export
 from ithaca.engine.optim.adamw import AdamW

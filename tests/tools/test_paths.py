@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from ithaca.engine.config.load import dump_config, load_config
+from ithaca.engine.config.dump import dump_config
+from ithaca.engine.config.load import load_config
 from ithaca.parallel_state.errors import Refusal
 from ithaca.parallel_state.paths import local_path
 from ithaca.tools.cli import app

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from ithaca.engine.config.load import dump_config
+from ithaca.engine.config.dump import dump_config
 from ithaca.engine.data import write_indexed
 from tests.engine.runs import column, run_config, stored
 from tests.local_cluster import until

@@ -18,8 +18,9 @@ import psutil
 from ...engine.checkpoint import holder
 from ...engine.cluster import commands
 from ...engine.config.data import FILES
+from ...engine.config.dump import dump_config
 from ...engine.config.environment import store_environment
-from ...engine.config.load import dump_config, load_config
+from ...engine.config.load import load_config
 from ...engine.config.schema import Config
 from ...engine.config.stored import stored_batches
 from ...engine.data.files import STDLIB, find_files
@@ -78,7 +79,7 @@ class Control:
             if (config.run.stop_at_step or float("inf")) <= run.saved_step:
                 config = changed(config, run={"stop_at_step": None})
             if checkpoint := resumed_from(path, config.checkpoint.rollback_to):
-                config.follow(stored_batches(checkpoint))
+                config.recount_steps(stored_batches(checkpoint))
             if run.saved_step >= config.train.steps and not config.checkpoint.rollback_to:
                 raise Refusal(f"The run is at step {run.saved_step:,}. To go on, give a higher train.steps.")
             self._start(path, config, where, ranks, _working_directory(run, Path(config.run.dir)))

@@ -12,8 +12,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from ...engine.config.keys import Accepts, all_keys, shown
-from ...engine.config.layers import Stack, preset_names
+from ...engine.config.layers import Stack
 from ...engine.config.load import load_config
+from ...engine.config.presets import preset_names
 from ...engine.config.schema import Config
 from ...engine.plan.estimate import Cluster, changed
 from ...engine.plan.hardware import built_in_names, load_hardware

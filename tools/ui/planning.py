@@ -7,7 +7,9 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ...engine.cluster import offline, preflight
-from ...engine.config.load import dump_config, load_config, preset_names
+from ...engine.config.dump import dump_config
+from ...engine.config.load import load_config
+from ...engine.config.presets import preset_names
 from ...engine.plan import report
 from ...engine.plan.estimate import Plan, changed, plan_for
 from ...engine.plan.flops import parameter_count

@@ -16,7 +16,7 @@ from ..indexed import IndexedShard
 from ..records import Place
 from ..shards import BoundedShard
 from ..vocabulary import Vocabulary
-from .raw import Census, LeftOut, too_long
+from .census import Census, LeftOut, too_long
 from .table import BLOCK_ROWS, COUNTS, ChatTable, InputPart, selected
 
 

@@ -9,7 +9,7 @@ from ....parallel_state.errors import Refusal
 from ...config.data import DataConfig
 from ...config.schema import TokenizerSource
 from ...storage.locations import in_bucket
-from ..background import concurrently, reading_threads
+from ...storage.threads import concurrently, reading_threads
 from ..boundaries import Boundaries, Reading
 from ..indexed import IndexedShard
 from ..listing import Listing

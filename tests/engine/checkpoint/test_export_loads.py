@@ -12,10 +12,10 @@ from tokenizers import pre_tokenizers
 
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.checkpoint.pins import pins_of
-from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import config_from_dict
 from ithaca.engine.config.model import ModelConfig
 from ithaca.engine.export.weights import ExportedWeights
+from ithaca.engine.job.team import Team
 from ithaca.engine.watch.divergence import LossMonitor
 from ithaca.engine.weights.base import Base
 from ithaca.engine.weights.base_identity import identify_base

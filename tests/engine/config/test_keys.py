@@ -8,9 +8,9 @@ from typing import Any, Literal
 import pytest
 from pydantic import create_model
 
-from ithaca.engine.config.keys import typed_section
 from ithaca.engine.config.layers import _parse_override
 from ithaca.engine.config.numbers import Count, Length
+from ithaca.engine.config.values import typed_section
 from ithaca.engine.config.yaml_reader import read_yaml
 from ithaca.models.settings import Settings
 from ithaca.parallel_state.errors import Refusal

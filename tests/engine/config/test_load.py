@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ithaca.engine.config.difference import differences
+from ithaca.engine.config.dump import dump_config
 from ithaca.engine.config.keys import all_keys
-from ithaca.engine.config.load import config_from_dict, dump_config, load_config
+from ithaca.engine.config.load import config_from_dict, load_config
 from ithaca.parallel_state.errors import Refusal
 
 FULL, SLIDING = "full_attention", "sliding_attention"

@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from ithaca.engine.config.keys import Accepts, all_keys
-from ithaca.engine.config.load import load_config, preset_names
+from ithaca.engine.config.load import load_config
+from ithaca.engine.config.presets import preset_names
 from ithaca.engine.config.reference import MARKER, reference
 from ithaca.models.architecture import spells_out
 

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ithaca.engine.config.difference import differences
+from ithaca.engine.config.dump import dump_config
 from ithaca.engine.config.environment import Environment, store_environment
-from ithaca.engine.config.load import config_from_dict, dump_config, load_config
+from ithaca.engine.config.load import config_from_dict, load_config
 from ithaca.engine.config.slurm import seconds_of
 from ithaca.parallel_state.errors import Refusal
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from ithaca.engine.config.load import config_from_dict, dump_recipe, load_config, load_recipe
+from ithaca.engine.config.dump import dump_recipe
+from ithaca.engine.config.load import config_from_dict, load_config, load_recipe
 from ithaca.engine.training.recipe_folder import stage_under_way, write_recipe
 from ithaca.parallel_state.errors import Refusal
 

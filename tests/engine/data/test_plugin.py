@@ -15,9 +15,10 @@ import pytest
 import torch.distributed as dist
 from pydantic import create_model
 
-from ithaca.engine.checkpoint.team import Team
-from ithaca.engine.config.load import dump_config, load_config
+from ithaca.engine.config.dump import dump_config
+from ithaca.engine.config.load import load_config
 from ithaca.engine.data import DataSource, open_for_evaluation, open_samples, open_validation, write_indexed
+from ithaca.engine.job.team import Team
 from ithaca.models import register
 from ithaca.parallel_state.errors import Refusal
 from tests.ranks import run_ranks

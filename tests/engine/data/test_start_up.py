@@ -13,7 +13,6 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.data import (
     DataSource,
     counts_cache,
@@ -29,6 +28,7 @@ from ithaca.engine.data import (
 )
 from ithaca.engine.data.indexed import IndexedShard
 from ithaca.engine.data.prepared import RECORD, Prepared, UsedTokenizer, shard_name
+from ithaca.engine.job.team import Team
 from ithaca.engine.prepare.checksum import checksum
 from ithaca.engine.prepare.conversion import Options, prepare
 from ithaca.models import register

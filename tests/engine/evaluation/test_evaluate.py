@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from ithaca.engine.checkpoint.lock import RunLock
-from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.data import Sample
 from ithaca.engine.data.tokenizer import ByteTokenizer
 from ithaca.engine.evaluation.evaluate import evaluate, open_tasks
 from ithaca.engine.evaluation.passkey import Prompts, Wording, passkey_prompts
 from ithaca.engine.evaluation.scorer import Scorer, Tally
 from ithaca.engine.job.job import Job
+from ithaca.engine.job.team import Team
 from ithaca.engine.weights.source import ResumeSource
 from ithaca.parallel_state import Failure, Refusal
 from ithaca.tools.evaluate import resolved

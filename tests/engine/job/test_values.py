@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from ithaca.engine.checkpoint.files import CorruptCheckpoint
-from ithaca.engine.checkpoint.team import Team
 from ithaca.engine.config.load import load_config
 from ithaca.engine.evaluation.evaluate import evaluate
 from ithaca.engine.job.job import Job
 from ithaca.engine.job.numa import Affinity
+from ithaca.engine.job.team import Team
 from ithaca.engine.training.loop import train
 from ithaca.parallel_state.errors import Failure, Refusal
 from ithaca.parallel_state.values import decode, encode

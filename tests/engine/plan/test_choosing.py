@@ -13,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.planner import planned
-from ithaca.engine.config.load import dump_config, load_config, preset_names
+from ithaca.engine.config.dump import dump_config
+from ithaca.engine.config.load import load_config
+from ithaca.engine.config.presets import preset_names
 from ithaca.engine.job.job import Job
 from ithaca.engine.plan.documents import Documents
 from ithaca.engine.plan.estimate import Plan, for_hardware, options, plan_for

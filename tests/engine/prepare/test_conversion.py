@@ -12,7 +12,7 @@ import pytest
 import tokenizers
 import zstandard
 
-from ithaca.engine.data import documents, indexed, write_indexed
+from ithaca.engine.data import documents, indexed_writer, write_indexed
 from ithaca.engine.data.tokenizer import Tokenizer
 from ithaca.engine.prepare import conversion
 from ithaca.parallel_state.errors import Refusal
@@ -75,7 +75,7 @@ def mixed(tokenizer):
 
 
 def test_megatron_and_training_read_the_tokenizers_own_output(prepare, mixed, monkeypatch):
-    monkeypatch.setattr(indexed, "ENTRIES_WRITTEN_AT_ONCE", 16)
+    monkeypatch.setattr(indexed_writer, "ENTRIES_WRITTEN_AT_ONCE", 16)
     report, size = prepare("in").out, sum(map(len, mixed))
     assert written() == stream("out/c", size) == stream("in", size) == mixed
     copy = json.loads(Path("out/c.prepared.json").read_text())["tokenizer"]["folder"]

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from starlette.testclient import TestClient
 
-from ithaca.engine.config.load import dump_config, load_config
+from ithaca.engine.config.dump import dump_config
+from ithaca.engine.config.load import load_config
 from ithaca.engine.watch.metrics_file import MetricsFile
 from ithaca.tools.ui.server import make_app
 
