@@ -22,7 +22,7 @@ from ithaca.engine.runtime import flat_weights
 from ithaca.parallel_state.layout import SHARD_AXES, TOKEN_AXES, Layout
 
 H100 = load_hardware("h100")
-MANUAL = (Path(__file__).parents[3] / "docs/planning.md").read_text("utf-8")
+MANUAL = (Path(__file__).parents[3] / "docs/estimates.md").read_text("utf-8")
 LAYOUTS = [
     (Layout(tp=2, sp=2, ring=2, dp=4, replicas=2, pp=3, ep=16), 8),
     (Layout(tp=3, sp=2, dp=2, replicas=2, pp=2, ep=6), 8),
