@@ -1,5 +1,5 @@
 # Ithaca with its GPU packages. From the repository's root: docker build -f slurm/Dockerfile -t ithaca .
-# docs/containers.md lists the build arguments, and the driver that each version of CUDA needs.
+# docs/clusters.md lists the build arguments, and the driver that each version of CUDA needs.
 FROM ubuntu:24.04
 
 # Triton and torch.compile need a compiler and Python's headers; NCCL needs the verbs libraries for InfiniBand.

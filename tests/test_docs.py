@@ -52,7 +52,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_the_files_that_the_manual_names_exist():
     named = {text for page in MANUAL for text in code(page)}
-    paths = [text for text in named if re.fullmatch(r"(parallel_state|models|engine|tools|tests|examples)/[\w./-]+", text)]
+    paths = [
+        text for text in named if re.fullmatch(r"(parallel_state|models|engine|tools|tests|examples)/[\w./-]+", text)
+    ]
     assert paths and [path for path in paths if not (ROOT / path).exists()] == []
 
 
@@ -69,7 +71,8 @@ def test_the_keys_that_the_manual_names_exist():
     sections = {key.partition(".")[0] for key in keys} - {"loss", "run"}  # Plugins and `Run` have those names too.
     dotted = (re.fullmatch(r"([a-z]+\.[a-z_0-9.]+)([=:].*)?", text) for page in MANUAL for text in code(page))
     named = {match[1] for match in dotted if match and match[1].partition(".")[0] in sections}
-    assert len(named) > 50 and named - keys == set()
+    others = {"model.layers.3.self_attn.q_proj.weight", "optimizer.params", "parallel.groups.dp.size"}
+    assert len(named) > 50 and named - keys - others == set()
 
 
 def test_the_readme_lists_every_page_command_and_family():

@@ -1,1 +1,1 @@
-"""The acceptance test that `make gpu` runs: python -m benchmarks.acceptance. docs/acceptance.md describes it."""
+"""The acceptance test that `make gpu` runs: python -m benchmarks.acceptance. docs/doctor.md describes it."""

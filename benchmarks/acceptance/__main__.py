@@ -1,4 +1,4 @@
-"""Checks Ithaca on this machine's GPU within ten minutes, and writes a report as it goes. See docs/acceptance.md."""
+"""Checks Ithaca on this machine's GPU within ten minutes, and writes a report as it goes. See docs/doctor.md."""
 
 import argparse
 import math

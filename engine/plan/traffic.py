@@ -1,4 +1,4 @@
-"""The bytes that a rank sends in a step. `docs/planning.md` gives the same formulas, and a test counts real ranks'."""
+"""The bytes that a rank sends in a step. `docs/estimates.md` has the main formulas, and a test counts real ranks'."""
 
 from typing import NamedTuple
 
