@@ -21,7 +21,7 @@ WINDS = ["north", "south", "east", "west"]
 EVENTS = ["A storm tore the sail.", "The sea was calm.", "We rowed all night.", "Dolphins followed the ship."]
 
 
-def log(rng):
+def log(rng: random.Random) -> str:
     """Returns one voyage, which is between 2 and 64 days long."""
     days = []
     for _ in range(round(2 ** rng.uniform(1, 6))):
@@ -31,14 +31,14 @@ def log(rng):
     return "\n".join(days)
 
 
-def conversation(question, island):
+def conversation(question: str, island: str) -> list[dict[str, str]]:
     return [
         {"role": "user", "content": question.format(island)},
         {"role": "assistant", "content": f"They sell {GOODS[island]}."},
     ]
 
 
-def write(name, records):
+def write(name: str, records: list[dict]) -> None:
     Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
     print(f"{name}: {len(records):,} records")
 
