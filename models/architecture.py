@@ -47,7 +47,7 @@ class Architecture(OpenSettings):
     """A decoder. A family overrides what differs from Llama's, as `docs/adding-a-model.md` describes."""
 
     model_type: str = "llama"
-    """One of the [families](training.md#the-model), or a plugin's."""
+    """One of the [families](../README.md#models), or a plugin's."""
     vocab_size: Size
     """Any size; it may exceed the tokenizer's."""
     hidden_size: Size
@@ -63,7 +63,7 @@ class Architecture(OpenSettings):
     head_dim: Size | None = None
     """Default: `hidden_size / num_attention_heads`."""
     hidden_act: Literal["silu", "gelu_pytorch_tanh"] = "silu"
-    """The MLP's gate. A family may have another default."""
+    """The activation of the MLP's gate. A family may have another default."""
     max_position_embeddings: int = Field(default=131072, gt=0)
     """The length that the model is meant for. A longer `data.seq_len` only warns."""
     rms_norm_eps: PositiveFloat = 1e-6
@@ -85,7 +85,7 @@ class Architecture(OpenSettings):
     initializer_range: float = Field(default=0.02, ge=0)
     """The standard deviation of random weights."""
     pad_token_id: int | None = None
-    """As in Transformers, looking this token up gives its embedding no gradient."""
+    """As in Transformers, this token's input embedding gets no gradient."""
     bos_token_id: int | None = None
     """Carried into exports."""
     eos_token_id: int | list[int] | None = None

@@ -15,7 +15,7 @@ class Mixture(Architecture):
     synonyms = "num_experts", "num_local_experts", "n_routed_experts"
 
     num_experts_per_tok: ExpertCount = 8
-    """Families with experts: each token goes through this many. The default is the family's."""
+    """With experts: how many each token is routed to. The default is the family's."""
 
     @abstractmethod
     def experts(self) -> Experts: ...

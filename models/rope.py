@@ -19,13 +19,13 @@ class RopeScaling(Settings):
     original_max_position_embeddings: Size | None = None
     """`yarn`, `llama3`: the length before scaling. Default: `max_position_embeddings`."""
     low_freq_factor: PositiveFloat | None = None
-    """`llama3`: waves that turn fewer times than this in the original length are fully stretched."""
+    """`llama3`: frequencies with fewer rotations than this in the original length are fully interpolated."""
     high_freq_factor: PositiveFloat | None = None
-    """`llama3`: waves that turn more times than this are left alone."""
+    """`llama3`: frequencies with more rotations than this are not changed."""
     beta_fast: PositiveFloat | None = None
-    """`yarn`: waves that turn more times than this are left alone. Default: 32."""
+    """`yarn`: frequencies with more rotations than this are not changed. Default: 32."""
     beta_slow: PositiveFloat | None = None
-    """`yarn`: waves that turn fewer times than this are fully stretched. Default: 1."""
+    """`yarn`: frequencies with fewer rotations than this are fully interpolated. Default: 1."""
     attention_factor: PositiveFloat | None = None
     """`yarn`: multiplies queries and keys. Default: from `factor`."""
     mscale: float | None = None

@@ -81,13 +81,13 @@ class ChatConfig(Settings):
     template: str | None = None
     """A `.jinja` file, a folder or hub id that has a chat template, or `plain`. Default: the tokenizer's own."""
     variables: dict[str, Variable] = {}
-    """Passed to the template, such as `{enable_thinking: false}`. A record's `chat_template_kwargs` go over them."""
+    """Passed to the template, such as `{enable_thinking: false}`. A record's `chat_template_kwargs` override them."""
     reasoning: Literal["learn", "as_rendered"] = "learn"
-    """For reasoning that the template drops from earlier turns: learn it from further documents, or leave it out."""
+    """If the template drops the reasoning of earlier turns, learn it from extra documents, or leave it out."""
     overlong: Literal["skip", "refuse"] = "skip"
-    """For a conversation that does not fit `data.seq_len`: count it and leave it out, or do not start. None is cut."""
+    """Whether a conversation longer than `data.seq_len` is left out or is an error. None is truncated."""
     broken: Literal["skip", "refuse"] = "refuse"
-    """For a record that cannot be read, or that the template rejects: count it and leave it out, or do not start."""
+    """Whether a record that cannot be read or rendered is left out or is an error."""
 
     _inherited_template: str | dict[str, str] | None = None  # an earlier stage's, which goes before the tokenizer's own
 
@@ -100,7 +100,7 @@ class DataConfig(Settings):
     valid: Sources = []
     """Sources to validate on, each reported by itself."""
     valid_share: float = Field(default=0, ge=0, lt=1)
-    """Hold this share of each training source, its last documents, out of training, and validate on it."""
+    """Hold out this share from the end of each training source, and validate on it."""
     tokenizer: str | None = None
     """For raw text: `bytes`, or a Hugging Face folder or hub id. Default: that of `model.hf`."""
     bos: BoundaryToken = "auto"
@@ -116,7 +116,7 @@ class DataConfig(Settings):
     pack: bool = False
     """Fill samples with whole documents and a little padding. Only a document longer than a sample is cut."""
     balance: bool | Literal["auto"] = "auto"
-    """Deal a step's samples to data-parallel ranks by attention cost. `auto`: if attention can be a fifth of a step."""
+    """Even out attention's cost over the data-parallel ranks. `auto` does so if it can be a fifth of a step."""
     megatron_order: bool = False
     """Take the samples, their shuffle and their blend from megatron-core, to compare with a Megatron-LM run."""
     skip_samples: list[tuple[NonNegativeInt, NonNegativeInt]] = []

@@ -15,14 +15,14 @@ Layers = NonNegativeInt | Literal["all"]
 
 
 class ParallelConfig(Settings):
-    """The layout. It changes speed and memory, never the result. dp is what remains of the world."""
+    """The layout. It changes speed and memory, never the result. The ranks that remain are data-parallel."""
 
     tp: PositiveInt = 1
     """Tensor parallelism: splits the linears and the vocabulary."""
     sp: PositiveInt = 1
     """Ulysses sequence parallelism: splits the tokens, and the heads inside attention."""
     sp_overlap: PositiveInt | Literal["auto"] = "auto"
-    """Exchange the heads in this many groups, each beside the next one's work. `auto` is 2 where that is faster."""
+    """Split the all-to-all into this many groups of heads, to overlap it with compute. `auto` is 1 or 2."""
     ring: PositiveInt = 1
     """Ring attention: splits the tokens inside attention too."""
     ring_mode: Literal["p2p", "all_gather"] = "p2p"
@@ -36,16 +36,16 @@ class ParallelConfig(Settings):
     pp_layers: list[NonNegativeInt] | None = None
     """The layers in each of the `pp × pp_interleave` stages. Default: equal work on each rank, counting the head."""
     ep: PositiveInt = 1
-    """Expert parallelism: shares out the experts. It takes no ranks of its own, and must divide dp × ring × sp × tp."""
+    """Expert parallelism: splits the experts. It needs no extra ranks, and must divide dp × ring × sp × tp."""
     replicas: PositiveInt = 1
-    """Copies of the sharded weights. Between them only gradients travel."""
+    """Hybrid sharding: the number of copies of the sharded weights, which exchange only gradients."""
 
     def layout(self, world_size: int) -> Layout:
         return Layout.for_world(world_size, **self.model_dump(include={"tp", "sp", "ring", "pp", "ep", "replicas"}))
 
 
 class MemoryConfig(Settings):
-    """Exact ways to trade time for memory. A key left at null follows the mode."""
+    """Ways to trade time for memory, which do not change the result. A key left at null follows the mode."""
 
     mode: Literal["auto", "fastest", "lean", "smallest"] = "auto"
     """`fastest` keeps all activations; `lean` recomputes all but attention; `smallest` uses every saving."""
@@ -54,7 +54,7 @@ class MemoryConfig(Settings):
     keep_attention_layers: Layers | None = None
     """How many of those keep attention's output, and so skip its quadratic forward pass."""
     keep_inputs_every: PositiveInt | None = None
-    """Of the other recomputed layers, only one in this many keeps its input. The rest run forward once more."""
+    """Of the layers that recompute attention too, one in this many keeps its input. The others' are recomputed."""
     head_groups: PositiveInt | Literal["max"] | None = None
     """Recomputed layers run attention in this many groups of heads. `max` is one head a rank."""
     overlap_groups: bool | None = None
@@ -64,19 +64,19 @@ class MemoryConfig(Settings):
     loss_tile_tokens: Length | None = None
     """The loss holds the logits of this many tokens at a time."""
     reshard: bool | None = None
-    """Gather weights and reduce gradients in each micro-batch. Off, it is once a step, for 6 bytes a parameter."""
+    """Gather weights and reduce gradients in each micro-batch, as ZeRO-3 does. Otherwise that is done once a step."""
     reshard_weights_layers: Layers | None = None
     """How many layers, from the last, gather their weights for each pass. That saves 2 bytes a parameter in bf16."""
     reshard_gradients_layers: Layers | None = None
     """How many layers, from the last, reduce their gradients in each micro-batch. That saves 4 bytes a parameter."""
     offload_activations: bool | None = None
-    """Recomputed layers keep what they save in pinned host memory."""
+    """Keep the saved activations of recomputed layers in pinned host memory."""
     offload_optimizer: bool | None = None
     """Keep the optimizer's state in pinned host memory."""
 
 
 class KernelsConfig(Settings):
-    """Which code does the arithmetic. On a GPU each choice is first tested against a plain reference."""
+    """Which libraries compute. On a GPU each choice is first tested against a plain reference."""
 
     attention: Literal["auto", "flash4", "flash3", "cudnn", "flash2", "torch", "cpu", "matmuls"] = "auto"
     """`auto` is the fastest that is installed and can run the model. `torch` is torch's own flash kernel."""
@@ -85,6 +85,6 @@ class KernelsConfig(Settings):
     fp8: Literal["off", "auto", "transformer_engine", "torchao", "emulated"] = "off"
     """The blocks' matmuls in FP8. `auto` prefers Transformer Engine. `emulated` rounds alike on any device, slowly."""
     adam: Literal["torch", "apex"] = "torch"
-    """Whose fused AdamW. A checkpoint of either resumes with the other."""
+    """The library for fused AdamW. A checkpoint of either resumes with the other."""
     norm: Literal["torch", "apex"] = "torch"
-    """Whose RMSNorm."""
+    """The library for RMSNorm."""

@@ -11,7 +11,7 @@ from ...models.settings import Settings
 
 
 class LossConfig(Settings):
-    """Terms that [plugins](plugins.md) add to what is minimised. Each is a section, or `true` or `false`."""
+    """Terms that [plugins](plugins.md) add to the training loss. Each is a section, or `true` or `false`."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -20,22 +20,22 @@ def _one_of(names: Callable[[], Collection[str]]) -> AfterValidator:
 
 
 class ModelConfig(Architecture):
-    """The architecture, and where its first weights come from."""
+    """The architecture, and where its initial weights come from."""
 
     hf: str | None = None
     """A folder, `config.json` or hub id that gives the architecture. Keys written beside or after it override it."""
     init: str = "random"
     """`random`; `pretrained`, for the weights of `hf`; or the path of a run, a checkpoint or a Megatron checkpoint."""
     init_depth_scaling: bool = False
-    """Divide the deviation of the linears that write to the residual stream by √(2 × layers)."""
+    """Initialise the linears that write to the residual stream smaller, by √(2 × layers)."""
     init_keep: list[Literal["optimizer", "data"]] = []
-    """What a new stage takes from the run in `init` besides weights: the optimizer's state, the place in the data."""
+    """What to keep from the run in `init` besides its weights: `optimizer` for its state, `data` for its position."""
     grow_vocab: Literal["mean"] | None = None
-    """`mean` lets `vocab_size` exceed that of the first weights. The new rows are the mean of the others."""
+    """`mean` lets `vocab_size` exceed that of the initial weights. The new rows are the mean of the others."""
     override: list[Annotated[str, _one_of(lambda: [*Architecture.accepted_fields(), "tokenizer"])]] = []
-    """Keys, or `tokenizer`, that replace what the weights were trained with. Those on the command line are added."""
+    """Model keys, or `tokenizer`, to take from this config although the weights were trained with other values."""
     inherit: list[Annotated[str, _one_of(lambda: CONTEXT_KEYS)]] = []
-    """Keys of the context that always follow the weights. Those that only `hf` or a preset's model gives are added."""
+    """RoPE, length and window keys to always take from the weights. Ithaca adds those that you did not set."""
 
     @property
     def init_is_a_path(self) -> bool:

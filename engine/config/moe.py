@@ -11,12 +11,12 @@ from ...models.settings import Settings
 
 
 class MoeConfig(Settings):
-    """How [experts](experts.md) are kept in even use. No layout or micro-batch changes the result. 0 turns each off."""
+    """Load balancing for [experts](experts.md). 0 turns a term off."""
 
     aux_loss: NonNegativeFloat | Literal["auto"] = "auto"
     """The weight of each layer's balance loss, which is 1 at an even load. `auto` is the family's; with adapters, 0."""
     aux_scope: Literal["sequence", "step"] = "sequence"
-    """The loads in that loss: those of the token's own sequence, or those of the whole last step."""
+    """Whether the balance loss measures the load in each sequence, or over the whole previous step."""
     bias_rate: NonNegativeFloat | Literal["auto"] = "auto"
     """How far a routing bias moves in a step, towards an even load. `auto` is the family's; with adapters, 0."""
     z_loss: NonNegativeFloat = 0.0

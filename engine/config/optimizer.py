@@ -10,7 +10,7 @@ from .numbers import Count
 
 
 class OptimizerConfig(OpenSettings, Optimizer, Schedule):
-    """The optimizer, its schedule, and the guards in front of it."""
+    """The optimizer, its schedule, and the guards against bad steps."""
 
     registries = {"name": OPTIMIZERS, "schedule": SCHEDULES}
 
@@ -23,7 +23,7 @@ class OptimizerConfig(OpenSettings, Optimizer, Schedule):
     warmup_steps: Count = 100
     """Step t of the warm-up uses `lr × t / warmup_steps`."""
     warmup_tokens: Count | None = None
-    """The warm-up in tokens instead of `warmup_steps`, which one batch size rounds up to whole steps."""
+    """The warm-up in tokens instead of `warmup_steps`. Without a batch ramp, it is rounded up to whole steps."""
     min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """The last step's rate as a share of `lr`, for the schedules that fall."""
     spike_factor: float | None = Field(default=None, gt=1)
@@ -33,7 +33,7 @@ class OptimizerConfig(OpenSettings, Optimizer, Schedule):
     max_skipped_steps: PositiveInt = 5
     """This many skipped steps in a row, non-finite or spikes, stop the run."""
     divergence_steps: Count = 100
-    """A runaway loss stops the run after this many steps, and a dead gradient after a tenth of them. 0 is never."""
+    """Stop the run after this many steps of [divergence](training.md#divergence). 0 turns that off."""
 
     def rate(self, done: int, total: int, warmup: int) -> float:
         """Returns the rate of the step that ends at `done`. The three have one unit, which is steps or tokens."""

@@ -22,15 +22,15 @@ class RunConfig(Settings):
     dir: str = Field(default="runs/default", min_length=1)
     """Default: `runs/` and the config's name. Training into a folder that has checkpoints resumes."""
     named_after: str | None = None
-    """Set by Ithaca: the config that gave the default `dir` its name. Another of that name cannot take the folder."""
+    """Set by Ithaca, so that two config files with the same name do not share the default `dir`."""
     stage: list[str] = Field(default=[], exclude=True)
-    """Of a recipe's [stages](stages.md), take only this one, or these in a row."""
+    """Run only this [stage](stages.md) of a recipe, or these consecutive stages."""
     timeout_s: float = Field(default=600, gt=0, le=10**7)
     """The job ends if a rank makes no progress for this long."""
     long_timeout_s: float = Field(default=1800, gt=0, le=10**7)
-    """The allowance for starting, compiling and saving, if longer than `timeout_s`."""
+    """The timeout during start-up, compilation and saving, if it is longer than `timeout_s`."""
     stop_at_step: PositiveCount | None = None
-    """Save and leave after this step. The schedule is unchanged."""
+    """Save and exit after this step. The schedule is unchanged."""
     share_gpus: bool = False
     """Allow more ranks than GPUs, to try a layout on a small machine. They divide a GPU's memory and its time."""
 
@@ -73,7 +73,7 @@ class LogConfig(Settings):
     """Where metrics go besides `metrics.jsonl`."""
 
     every: PositiveInt = 10
-    """Steps between plain lines, when the output is not a terminal."""
+    """Steps between log lines, when the output is not a terminal."""
     layers_every: Count = 0
     """Steps between statistics by layer and training losses by source. With 0, only a skipped step has them."""
     tensorboard: bool = False

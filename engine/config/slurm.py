@@ -136,7 +136,7 @@ class SlurmConfig(Settings):
     )
     """Variables for the job. Values are plain text, with no `$` expanded; null unsets. They are kept private."""
     environment_file: Line | None = None
-    """A file of `NAME=value` lines, which `environment` overrides. A stored config has its variables in one."""
+    """A file of `NAME=value` lines for the job's environment. `environment` overrides them."""
     directives: Annotated[list[Line], AfterValidator(_options)] = []
     """Further sbatch options, such as `--qos=high`."""
 

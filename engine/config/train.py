@@ -22,7 +22,7 @@ def _in_order(given: Any, parse: ValidatorFunctionWrapHandler) -> dict[int, int]
 
 
 class TrainConfig(Settings):
-    """The budget, the batch and the arithmetic."""
+    """The budget, the batch and the precision."""
 
     steps: PositiveCount = 1000
     """Optimizer steps."""
@@ -33,7 +33,7 @@ class TrainConfig(Settings):
     global_batch_tokens: Length | None = Field(default=None, exclude=True)
     """The batch in tokens instead of `global_batch`: a multiple of `data.seq_len`. `4M` is 4,194,304."""
     batch_schedule: Annotated[dict[Count, Length], WrapValidator(_in_order)] | None = None
-    """A ramp instead of one batch size: from this many tokens on, this many tokens a step. `{0: 1M, 100B: 4M}`."""
+    """A batch ramp, as `{tokens trained so far: tokens per step}`. For example, `{0: 1M, 100B: 4M}`."""
     micro_batch: PositiveInt = 1
     """Sequences in one forward pass."""
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -47,7 +47,7 @@ class TrainConfig(Settings):
     deterministic: bool = False
     """Use only kernels that give the same bits each time. It costs speed on a GPU and nothing on a CPU."""
     z_loss: NonNegativeFloat = 0.0
-    """Adds this times the mean squared log-sum-exp of the logits to what is minimised."""
+    """The weight of the z-loss, which is the mean squared log-sum-exp of the logits."""
 
     def batch_sizes(self, seq_len: int) -> dict[int, int]:
         """Returns the sequences in a step, by the number of tokens from which on that holds."""

@@ -23,9 +23,9 @@ class GaLore(MatrixOptimizer):
     in_fp32 = True
 
     rank: PositiveInt | Literal["auto"] = "auto"
-    """`galore`: the directions that a matrix's gradient is projected on. `auto` is a quarter of its shorter side."""
+    """`galore`: the rank of the gradient's projection. `auto` is a quarter of a matrix's shorter side."""
     update_proj_gap: PositiveInt = 200
-    """`galore`: steps between choices of those directions."""
+    """`galore`: steps between updates of the projection."""
     scale: PositiveFloat = 1
     """`galore`: multiplies the updates of the projected matrices."""
 

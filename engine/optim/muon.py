@@ -31,7 +31,7 @@ class Muon(MatrixOptimizer):
     momentum: Beta = 0.95
     """`muon`: the decay of the momentum."""
     nesterov: bool = True
-    """`muon`: blend the gradient into the momentum once more for the update."""
+    """`muon`: use Nesterov momentum."""
     ns_steps: int = Field(default=5, ge=1, le=99)
     """`muon`: Newton-Schulz iterations."""
     qk_clip: NonNegativeFloat | Literal["auto"] = "auto"

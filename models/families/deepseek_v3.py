@@ -16,11 +16,11 @@ class DeepseekV3(SigmoidRouted):
     kv_lora_rank: Size = 512
     """`deepseek_v3`: the width of the latent from which keys and values are expanded."""
     q_lora_rank: Size | None = 1536
-    """`deepseek_v3`: the width of the queries' latent. With null they come straight from the stream."""
+    """`deepseek_v3`: the width of the queries' latent. With null, queries are projected directly."""
     qk_nope_head_dim: Size = 128
     """`deepseek_v3`: the channels of a head of Q and K that are not rotated."""
     qk_rope_head_dim: Size = 64
-    """`deepseek_v3`: those that are. All heads share this part of the key."""
+    """`deepseek_v3`: the channels that are rotated. All heads share this part of the key."""
     v_head_dim: Size = 128
     """`deepseek_v3`: the width of a head of V."""
     rope_interleave: bool = True

@@ -12,7 +12,7 @@ from ..spec import Layer, Norms
 @register("exaone4")
 class Exaone4(Architecture):
     sliding_window_pattern: NonNegativeInt | Annotated[str, StringConstraints(pattern="^[LG]+$")] | None = 4
-    """Without `layer_types`, one layer in this many does not slide. The default is the family's. `exaone4` also takes a
+    """Without `layer_types`, one layer in this many is global. The default is the family's. `exaone4` also takes a
     cycle of local and global layers, such as `LLLG`."""
 
     def slides_by_default(self, index: int) -> bool:

@@ -26,7 +26,7 @@ class GptOss(Mixture):
     swiglu_limit: PositiveFloat = 7.0
     """`gpt_oss`: the inputs of an expert's activation are clamped at this."""
     router_aux_loss_coef: float = 0.001
-    """Softmax routers: carried into exports. Transformers' loss is another, so training uses `moe.aux_loss`."""
+    """Softmax routers: only copied into exports. Training uses `moe.aux_loss`, which has another scale."""
 
     def layer(self, index: int) -> Layer:
         return Layer(mixer=self.attention(index, sinks=True), ffn=self.experts(), norm=self.norm)

@@ -12,9 +12,9 @@ from ..rope import Rope
 
 class LocalGlobal(Architecture):
     sliding_window_pattern: PositiveInt = 6
-    """Without `layer_types`, one layer in this many does not slide."""
+    """Without `layer_types`, one layer in this many is global."""
     rope_local_base_freq: float = Field(default=10000.0, gt=1)
-    """`gemma3_text`, `olmo3`: `rope_theta` for layers that slide, which are never scaled. In `olmo3`, 500,000."""
+    """`gemma3_text`, `olmo3`: `rope_theta` for sliding layers, which are never scaled. In `olmo3`, 500,000."""
 
     def slides_by_default(self, index: int) -> bool:
         return (index + 1) % self.sliding_window_pattern != 0

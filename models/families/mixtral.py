@@ -15,7 +15,7 @@ class Mixtral(Mixture):
     """`mixtral`, `gpt_oss`: the experts in a layer. Each is `intermediate_size` wide."""
     num_experts_per_tok: ExpertCount = 2
     router_aux_loss_coef: float = 0.001
-    """Softmax routers: carried into exports. Transformers' loss is another, so training uses `moe.aux_loss`."""
+    """Softmax routers: only copied into exports. Training uses `moe.aux_loss`, which has another scale."""
 
     def layer(self, index: int) -> Layer:
         return Layer(mixer=self.attention(index), ffn=self.experts(), norm=self.norm)

@@ -28,15 +28,15 @@ class _Hybrid(PartialRotary):
     full_attention_layers: list[NonNegativeInt] | None = None
     """The hybrids: in place of an interval, these layers have softmax attention, counted from 0."""
     linear_num_key_heads: int = Field(default=16, gt=0, le=4096)
-    """The hybrids: a linear layer's heads of Q and K. They are what tp and sp share out."""
+    """The hybrids: linear attention's heads of Q and K, which tp and sp split."""
     linear_num_value_heads: int = Field(default=32, gt=0, le=4096)
-    """The hybrids: its heads of V, which are a multiple of those."""
+    """The hybrids: linear attention's value heads, a multiple of its key heads."""
     linear_key_head_dim: Size = 128
-    """The hybrids: the width of its heads of Q and K."""
+    """The hybrids: the width of linear attention's heads of Q and K."""
     linear_value_head_dim: Size = 128
-    """The hybrids: the width of its heads of V."""
+    """The hybrids: the width of linear attention's value heads."""
     linear_conv_kernel_dim: int = Field(default=4, ge=2, le=64)
-    """The hybrids: its convolution sees this many tokens."""
+    """The hybrids: the kernel size of linear attention's convolution."""
 
     fuses_projections: ClassVar[bool] = False
 
@@ -136,9 +136,9 @@ class _SparseHybrid(_Hybrid, Mixture):  # pyright: ignore[reportIncompatibleVari
     moe_intermediate_size: Size = 512
     """Most families with experts: the width of an expert. `intermediate_size` is that of the dense layers."""
     shared_expert_intermediate_size: Size = 512
-    """The hybrids with experts: the width of the gated expert that every token also goes through."""
+    """The hybrids with experts: the width of the shared expert."""
     router_aux_loss_coef: float = 0.001
-    """Softmax routers: carried into exports. Transformers' loss is another, so training uses `moe.aux_loss`."""
+    """Softmax routers: only copied into exports. Training uses `moe.aux_loss`, which has another scale."""
 
     def ffn(self, index: int) -> FeedForward:
         return self.experts()

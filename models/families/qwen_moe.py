@@ -23,7 +23,7 @@ class Qwen3Moe(Mixture):
     mlp_only_layers: list[NonNegativeInt] = []
     """`qwen3_moe`, `qwen3_next`: these layers are dense too, counted from 0."""
     router_aux_loss_coef: float = 0.001
-    """Softmax routers: carried into exports. Transformers' loss is another, so training uses `moe.aux_loss`."""
+    """Softmax routers: only copied into exports. Training uses `moe.aux_loss`, which has another scale."""
 
     def layer(self, index: int) -> Layer:
         is_dense = index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step

@@ -18,13 +18,13 @@ class SigmoidRouted(Mixture):
     n_routed_experts: ExpertCount = 256
     """`deepseek_v3`, `glm4_moe`: the routed experts in a layer."""
     n_shared_experts: ExpertCount = 1
-    """`deepseek_v3`, `glm4_moe`: every token also goes through one MLP as wide as this many experts."""
+    """`deepseek_v3`, `glm4_moe`: the width of the shared expert, in multiples of a routed one's."""
     moe_intermediate_size: Size = 2048
     """Most families with experts: the width of an expert. `intermediate_size` is that of the dense layers."""
     norm_topk_prob: bool = True
     """Most families with experts: divide the weights of a token's experts by their sum."""
     routed_scaling_factor: PositiveFloat = 2.5
-    """`deepseek_v3`, `glm4_moe`: multiplies those weights."""
+    """`deepseek_v3`, `glm4_moe`: multiplies the routing weights."""
     n_group: PositiveInt = 8
     """`deepseek_v3`, `glm4_moe`: the experts form this many groups."""
     topk_group: PositiveInt = 4

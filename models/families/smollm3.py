@@ -15,7 +15,7 @@ class SmolLM3(Architecture):
     no_rope_layer_interval: PositiveInt = 4
     """`smollm3`: without `no_rope_layers`, one layer in this many has no rotary positions."""
     no_rope_layers: list[Annotated[int, Field(ge=0, le=1)]] | None = None
-    """`smollm3`: one entry a layer. As in Transformers, 1 means that it does rotate."""
+    """`smollm3`: one entry a layer. As in Transformers, 1 means that the layer does use RoPE."""
 
     def layer(self, index: int) -> Layer:
         attention = self.attention(index, rope=self.rope if self._rotates(index) else None)
