@@ -1,4 +1,4 @@
-"""Reads and writes Megatron's token files: `.bin` holds the ids, and `.idx` cuts them into sequences and documents."""
+"""Reads Megatron's token files: `.bin` holds the ids, and `.idx` cuts them into sequences and documents."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -23,6 +23,16 @@ SCAN_SEQUENCES = 4096  # More are read with read-ahead: on a network disk, a fau
 Tables = Sequence[Table]
 # These are the pair's stamps, its header, and the stamp and total of its checksums. They can go to other ranks.
 Facts = tuple[tuple[int, int, str], tuple[int, int, str], bytes, tuple[tuple[int, int, str], int] | None]
+
+
+def table_starts(sequences: int) -> tuple[int, int, int]:
+    """Returns where an index has its lengths, which are int32, and its offsets and its documents, which are int64."""
+    offsets_at = HEADER.size + 4 * sequences
+    return HEADER.size, offsets_at, offsets_at + 8 * sequences
+
+
+def index_bytes(sequences: int, documents: int) -> int:
+    return table_starts(sequences)[-1] + 8 * (documents + 1)
 
 
 class IndexedShard:
@@ -95,7 +105,7 @@ class IndexedShard:
         if self._needs_only_offsets:
             return self.sequence_lengths(first, end)
         if self.sequences == self.documents:
-            heads = self._entries(HEADER.size + 12 * self.sequences, "<i8", first, end + 1)
+            heads = self._entries(table_starts(self.sequences)[-1], "<i8", first, end + 1)
             if np.array_equal(heads, np.arange(first, end + 1)):
                 lengths, (start, stop) = self.sequence_lengths(first, end), self.sequence_starts([first, end])
                 agree = lengths.min(initial=0) >= 0 and lengths.sum(dtype=np.int64) == stop - start
@@ -138,7 +148,7 @@ class IndexedShard:
         return self.is_prepared and self.sequences == self.documents and bool(self.checksums and self.checksums.file)
 
     def _checked_bounds(self, tables: Tables, first: int, end: int) -> np.ndarray:
-        offsets_at, documents_at = HEADER.size + 4 * self.sequences, HEADER.size + 12 * self.sequences
+        _, offsets_at, documents_at = table_starts(self.sequences)
         heads = np.arange(first, end + 1) if self._needs_only_offsets else tables[2][first : end + 1]
         self._verify(self._index, offsets_at + 8 * int(heads[0]), offsets_at + 8 * int(heads[-1]) + 8)
         if not self._needs_only_offsets:
@@ -172,7 +182,7 @@ class IndexedShard:
         self._require(magic == MAGIC, f"it starts with {magic!r}, not {MAGIC!r}")
         self._require(version == 1, f"its version is {version}, not 1")
         self._require(code in DTYPES, f"its dtype code {code} is not that of an integer type")
-        expected = HEADER.size + 12 * sequences + 8 * heads
+        expected = index_bytes(sequences, heads - 1)
         self._require(
             heads > 0 and self._index.size == expected,
             f"it has {self._index.size} bytes and a header that counts {sequences} sequences and "

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ...parallel_state.errors import Refusal
 from .checksums import CHECKSUMS
-from .indexed import DTYPES, HEADER, MAGIC
+from .indexed import DTYPES, HEADER, MAGIC, table_starts
 
 ENTRIES_WRITTEN_AT_ONCE = 2**16
 MAX_LENGTH = 2**31 - 1
@@ -42,11 +42,12 @@ class IndexedWriter:
 
     def finish(self) -> None:
         index, count, offset = self._index, self._documents, 0
+        lengths_at, offsets_at, _ = table_starts(count)
         for start in range(0, count, ENTRIES_WRITTEN_AT_ONCE):
-            index.seek(HEADER.size + 4 * start)
+            index.seek(lengths_at + 4 * start)
             lengths = np.frombuffer(index.read(4 * min(ENTRIES_WRITTEN_AT_ONCE, count - start)), "<i4")
             sizes = lengths.astype("<i8") * self._dtype.itemsize
-            index.seek(HEADER.size + 4 * count + 8 * start)
+            index.seek(offsets_at + 8 * start)
             index.write((offset + np.cumsum(sizes) - sizes).tobytes())
             offset += int(sizes.sum())
         for start in range(0, count + 1, ENTRIES_WRITTEN_AT_ONCE):

@@ -84,6 +84,12 @@ def shard_name(name: str, index: int, count: int) -> str:
     return f"{name}-{index:05d}-of-{count:05d}"
 
 
+def shard_place(file: str) -> tuple[int, int]:
+    """Returns the index and the count in the name of one of `shard_files`."""
+    *_, index, _, count = file.rpartition(".")[0].split("-")
+    return int(index), int(count)
+
+
 def shard_files(path: str, listing: Listing | None = None) -> list[str]:
     """Lists the .bin and .idx files of all shards under one name."""
     files = (listing or Listing()).starting(f"{path}-")
@@ -120,11 +126,11 @@ def check_sets(path: str, prefixes: list[str], records: dict[str, Prepared], lis
 def _check_set(name: str, records: dict[str, Prepared], listing: Listing) -> None:
     files = set(shard_files(name, listing))
     whole = sorted(file[:-4] for file in files if file.endswith(".idx") and f"{file[:-4]}.bin" in files)
-    counts = sorted({int(file[-9:-4]) for file in files})
+    counts = sorted({shard_place(file)[1] for file in files})
     if len(counts) > 1:
         raise Refusal(f"{name} has shards of sets of {counts[0]} and of {counts[1]}. Delete the files of one set.")
     if counts and len(whole) < counts[0]:
-        missing = sorted(set(range(counts[0])) - {int(prefix[-14:-9]) for prefix in whole})
+        missing = sorted(set(range(counts[0])) - {shard_place(f"{prefix}.idx")[0] for prefix in whole})
         raise Refusal(
             f"{name} is missing {len(missing)} of its {counts[0]} shards: {reprlib.repr(missing)[1:-1]} "
             f"({shard_name(name, missing[0], counts[0])}.bin and .idx). "

@@ -11,7 +11,7 @@ from functools import cache
 from typing import IO, Any, NamedTuple
 
 from ...parallel_state.errors import Refusal
-from .streams import CHUNK, TextReader, open_raw, owns_whole, peek, suffix_of, unpacked
+from .streams import CHUNK, TextReader, count_newlines, open_raw, owns_whole, peek, suffix_of, unpacked
 
 PARQUET = {".parquet", ".pq"}
 SUFFIXES = {".json", ".jsonl", ".jsonlines", ".ndjson", *PARQUET}
@@ -87,7 +87,7 @@ def scan(path: str, raw: IO[bytes], part: range | None = None, column: str | Non
             yield from _parquet(path, raw, part, column)
         elif is_plain and is_lines and encoding.startswith("utf-8"):
             stop, start = _line_start(raw, part.stop), raw.seek(_line_start(raw, part.start))
-            place = Place(path, lines_before=cache(lambda: _count_lines(raw, start) if start else 0))
+            place = Place(path, lines_before=cache(lambda: count_newlines(raw, 0, start) if start else 0))
             yield from _lines(place, TextReader(raw, "utf-8", KEEP_BAD_BYTES, newline=""), stop - start)
         elif not owns_whole(raw, part):
             return
@@ -155,14 +155,6 @@ def _line_start(raw: IO[bytes], offset: int) -> int:
     while (line := raw.readline(CHUNK)) and not line.endswith(b"\n"):
         pass
     return raw.tell()
-
-
-def _count_lines(raw: IO[bytes], stop: int) -> int:
-    position = raw.tell()
-    raw.seek(0)
-    count = sum(raw.read(min(CHUNK, stop - start)).count(b"\n") for start in range(0, stop, CHUNK))
-    raw.seek(position)
-    return count
 
 
 class _Values:

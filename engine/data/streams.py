@@ -69,6 +69,15 @@ def peek(raw: IO[bytes]) -> tuple[str, str]:
     return encoding, head.decode(encoding, "replace")
 
 
+def count_newlines(raw: IO[bytes], start: int, stop: int) -> int:
+    """Counts them in bytes `[start, stop)`, and leaves the file where it stood."""
+    position = raw.tell()
+    raw.seek(start)
+    count = sum(raw.read(min(CHUNK, stop - at)).count(b"\n") for at in range(start, stop, CHUNK))
+    raw.seek(position)
+    return count
+
+
 def owns_whole(raw: IO[bytes], part: range) -> bool:
     """A file that cannot be entered in the middle belongs to the part that holds its middle byte."""
     size = raw.seek(0, io.SEEK_END)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ MAX_SOURCE_BYTES = 2**30
 PASSAGE, BATCH, CONTEXT = 2**18, 2**17, 512  # These count characters.
 WORD_END = re.compile(r"(?<=\w)(?=\W)")
 
+T = TypeVar("T")
 Tokens = tuple[np.ndarray, np.ndarray]  # These are ids, and the offsets in them at which documents end.
 
 
@@ -62,11 +63,14 @@ def _check_length(path: str, length: int, tokenizer: Tokenizer) -> None:
 
 
 def batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    return in_batches(passages, lambda passage: len(passage.text) + 32, BATCH)  # Even a short one takes some work.
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], int], least: int) -> Iterator[list[T]]:
     batch, size = [], 0
-    for passage in passages:
-        batch.append(passage)
-        size += len(passage.text) + 32  # Even a short passage takes some work.
-        if size >= BATCH:
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= least:
             yield batch
             batch, size = [], 0
     if batch:

@@ -1,7 +1,6 @@
 """Prepares conversations for every `data.seq_len` at once, with the code that reads them raw."""
 
 import json
-import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,6 @@ import xxhash
 from ...parallel_state.errors import Refusal
 from ..config.data import ChatConfig, DataConfig
 from ..config.schema import TokenizerSource
-from ..data import checksums
 from ..data.boundaries import AUTO, Boundaries, Reading, as_setting
 from ..data.chat.formats import BadRecord
 from ..data.chat.options import in_options
@@ -22,15 +20,16 @@ from ..data.chat.prepared import with_mask
 from ..data.chat.raw import documents_of
 from ..data.chat.table import NEVER_FITS, ROW, Header, InputPart, RowKind, UsedChat, finish_table
 from ..data.chat.template import ChatTokenizer, settings_digest
-from ..data.indexed_writer import MAX_LENGTH, IndexedWriter
+from ..data.indexed_writer import MAX_LENGTH
 from ..data.prepared import CONVERSATIONS, Prepared, StoredConversations
 from ..data.records import Broken, Place, holds_lines, scan
-from ..data.streams import CHUNK, open_raw
+from ..data.streams import count_newlines, open_raw
+from ..data.text import in_batches
 from ..data.tokenizer import Tokenizer
 from .inputs import Input, InputReader
 from .options import Options
-from .output import SUFFIXES, staged
-from .report import SHOWN_FAULTS, count, progress_bar, skip_broken
+from .report import SHOWN_FAULTS, skip_broken
+from .shard import writing_shard
 from .workers import worker_pool
 
 BATCH_BYTES = 2**17
@@ -96,15 +95,14 @@ class ChatWriter:
 
     def write(self, prefix: str, inputs: list[Input], record: Prepared) -> None:
         options, reader, header = self._options, InputReader(inputs), Header(chat=self.used)
-        dtype = np.dtype(np.int16 if self._tokenizer.largest_id() < 2**15 else np.int32)  # The sign is the mask.
+        dtype = np.int16 if self._tokenizer.largest_id() < 2**15 else np.int32  # The sign is the mask.
         learned, has_turns, has_completions = 0, False, False
         with (
-            staged(prefix, (CONVERSATIONS, *SUFFIXES)) as (table, record_file, checksums_file, tokens, index),
-            worker_pool(self._encode, options.workers or len(os.sched_getaffinity(0))) as in_order,
-            progress_bar(reader.total) as show,
+            worker_pool(self._encode, options.workers) as in_order,
+            writing_shard(prefix, dtype, record, reader, (CONVERSATIONS,)) as shard,
         ):
-            writer = IndexedWriter(tokens, index, dtype)
-            for batch in in_order(_batches(_records(reader, header))):
+            (table,) = shard.further_files
+            for batch in in_order(in_batches(_records(reader, header), _work_of, BATCH_BYTES)):
                 for at, fault in batch.faults.items():
                     where = partial(_describe, inputs, header, batch.rows[at], fault)
                     if not options.skip_broken:
@@ -113,7 +111,7 @@ class ChatWriter:
                     if record.broken <= SHOWN_FAULTS:
                         header.faults[header.rows + at] = fault
                 lengths = batch.rows["length"]
-                count(record, writer.add(batch.ids, np.cumsum(lengths[lengths > 0])))
+                shard.add(batch.ids, np.cumsum(lengths[lengths > 0]))
                 table.write(batch.rows.tobytes())
                 header.rows += len(batch.rows)
                 has_turns |= batch.has_turns
@@ -121,25 +119,20 @@ class ChatWriter:
                 has_completions |= batch.has_completions
                 learned += int(np.count_nonzero(batch.ids >= 0))
                 record.empty += int(np.count_nonzero(batch.rows["kind"] == RowKind.ANSWERLESS))
-                record.largest_id = int(with_mask(batch.ids, batch.ids >= 0).max(initial=record.largest_id))
-                show(reader.done(), tokens.tell() // dtype.itemsize)
             if not sum(record.documents) and not options.shard:
                 raise Refusal(
                     f"{', '.join(options.inputs[:3])}: no conversation has anything to learn ({record.empty:,} have no "
                     f"answer, and {record.broken:,} are broken). Name files whose records have answers."
                 )
-            writer.finish()
-            record.format, record.bin_bytes = 2, tokens.tell()
-            checksums_file.write(sums := checksums.checksums_of(tokens, index))
+            record.format = 2
             record.conversations = StoredConversations(
                 header=finish_table(table, header),
-                checksum=checksums.HEADER.unpack_from(sums)[-1],
+                checksum=shard.finish(),
                 settings=self.settings,
                 learned=learned,
                 has_turns=has_turns,
                 has_completions=has_completions,
             )
-            record_file.write(record.model_dump_json().encode() + b"\n")
 
     def _encode(self, batch: list[_Record]) -> _Encoded:
         tokenizer, runs, rows, faults, unwritten = self._tokenizer, [np.zeros(0, np.int32)], [], {}, {}
@@ -185,15 +178,8 @@ def _pickled(record: dict[str, Any] | Broken) -> bytes:
         return pickle.dumps(Broken("the record is nested too deeply"))
 
 
-def _batches(records: Iterator[_Record]) -> Iterator[list[_Record]]:
-    batch, size = [], 0
-    for record in records:
-        batch.append(record)
-        if (size := size + len(record.content) + 256) >= BATCH_BYTES:  # Even a short record takes some work.
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _work_of(record: _Record) -> int:
+    return len(record.content) + 256  # Even a short record takes some work.
 
 
 def _lines_begun(file: Input, part: range) -> int:
@@ -201,9 +187,7 @@ def _lines_begun(file: Input, part: range) -> int:
     if not part:
         return 0
     with open_raw(file.path, file.opener) as raw:
-        start, stop = raw.seek(max(part.start - 1, 0)), part.stop - 1
-        ends = sum(raw.read(min(CHUNK, stop - at)).count(b"\n") for at in range(start, stop, CHUNK))
-    return ends + (part.start == 0)
+        return count_newlines(raw, max(part.start - 1, 0), part.stop - 1) + (part.start == 0)
 
 
 def _describe(inputs: list[Input], header: Header, row: np.void, fault: str) -> str:

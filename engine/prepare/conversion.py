@@ -1,44 +1,33 @@
-"""`ithaca prepare` reads the inputs, cuts long documents, tokenises them and writes the files."""
+"""`ithaca prepare` checks its options against the inputs, has the files written, and reports on them."""
 
 import json
 import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import IO
 
-import numpy as np
 import xxhash
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.paths import local_path
-from ..data.boundaries import AUTO, NONE, Boundaries, as_setting, choose_boundaries, describe
+from ..data.boundaries import AUTO, NONE, Boundaries, choose_boundaries, describe
 from ..data.chat.raw import are_conversations
-from ..data.checksums import checksums_of
-from ..data.documents import Kinds, TextChunk, holds_records, plain_texts, record_texts
+from ..data.documents import Kinds
 from ..data.files import not_for_training
-from ..data.indexed_writer import IndexedWriter
-from ..data.prepared import RECORD, Prepared, UsedTokenizer, shard_files, shard_name
-from ..data.records import Broken, is_record_file
-from ..data.streams import open_local, unpacked
-from ..data.text import Passage, batches, cut, tokenise
+from ..data.prepared import Prepared, UsedTokenizer, shard_name
+from ..data.records import is_record_file
+from ..data.streams import open_local
 from ..data.tokenizer import ByteTokenizer, Tokenizer, tokenizer_files, tokenizer_named
 from ..data.unsupported import unlearned_fields
 from ..job.report import say
 from .conversations import ChatWriter
+from .earlier import can_keep, check_free, check_name, check_same_boundaries, check_same_kind, finished
 from .hub_datasets import pinned_tokenizer
-from .inputs import Input, InputReader, find_inputs, records_of, shard_of
+from .inputs import Input, find_inputs, records_of, shard_of
 from .options import Options
-from .output import check_name, copy_name, finished, is_intact, keep_copy, staged
-from .report import count, progress_bar, skip_broken, summary
-from .workers import worker_pool
-
-WAYS_OUT = {  # The advice for a broken record is chosen by these words in its fault.
-    "'messages'": "Give conversations by themselves, in a file named .jsonl, .json or .parquet, and without --field",
-    "has no field": "Choose one with --field",
-    "another encoding": "Save it as UTF-8",
-}
+from .output import copy_name, keep_copy
+from .report import summary
+from .texts import write_texts
 
 
 def prepare(options: Options) -> str:
@@ -61,31 +50,23 @@ def prepare(options: Options) -> str:
     chats = ChatWriter(options, tokenizer, boundaries) if are_chats else None
     used = _used(tokenizer, boundaries or Boundaries(None, 0), copy_name(name, files))
     mine = shard_of(inputs, index, shards)
-    settings = [
-        used.digest,
-        used.eos,
-        used.bos,
-        chats.settings if chats else options.field or "text",
-        options.separator,
-    ]
+    reading = chats.settings if chats else options.field or "text"
+    settings = [used.digest, used.eos, used.bos, reading, options.separator]
     job = _digest([settings, [(os.path.basename(file.path), file.size) for file in inputs]])
     record = Prepared(tokenizer=used, job=job, stamp=_digest([file.changed for file in mine]))
 
-    earlier = finished(prefix)
-    is_forced = options.overwrite and not options.shard  # A Slurm array that is submitted again keeps its work.
-    is_kept = earlier and _is_same(earlier, record) and not is_forced and (options.skip_broken or not earlier.broken)
-    if earlier and is_kept and (not options.overwrite or is_intact(prefix, earlier)):
+    if (earlier := finished(prefix)) and can_keep(prefix, earlier, record, options):
         say(f"{prefix} is already finished, so it is skipped.")
         record = earlier
     else:
         if not options.overwrite:
-            _check_same_kind(name, chats)
-            _check_same_boundaries(name, tokenizer, used)
-        _check_free(prefix, earlier, options)
+            check_same_kind(name, chats and chats.settings)
+            check_same_boundaries(name, tokenizer, used)
+        check_free(prefix, earlier, options)
         if chats:
             chats.write(prefix, mine, record)
         else:
-            _write(prefix, mine, tokenizer, record, options)
+            write_texts(prefix, mine, tokenizer, record, options)
     if record.tokenizer.folder == used.folder:
         keep_copy(name, files)
     learned = "the conversation" if chats else f"`{options.field or 'text'}`"
@@ -102,11 +83,6 @@ def prepare(options: Options) -> str:
             records = [other for other in map(finished, prefixes) if other and other.job == job]
             report += f"\n\nAll shards of {summary(name, records)}" * (len(records) == shards)
     return report
-
-
-def _is_same(earlier: Prepared, new: Prepared) -> bool:
-    same_encoding = earlier.tokenizer.encoding in (None, new.tokenizer.encoding)  # An older record has none.
-    return same_encoding and (earlier.job, earlier.stamp) == (new.job, new.stamp)
 
 
 def _closing_lines(name: str, tokenizer: Tokenizer, record: Prepared, options: Options) -> Iterator[str]:
@@ -181,101 +157,5 @@ def _used(tokenizer: Tokenizer, boundaries: Boundaries, folder: str | None) -> U
     return UsedTokenizer(name=tokenizer.name, size=size, eos=eos, bos=bos, folder=folder, **digests)
 
 
-def _first_prefix(name: str) -> str:
-    return next((file[:-4] for file in shard_files(name) if file.endswith(".idx")), name)
-
-
-def _check_same_kind(name: str, chats: ChatWriter | None) -> None:
-    """Training would refuse shards that differ in this, but only after all of them were prepared."""
-    other = finished(prefix := _first_prefix(name))
-    if not other or (other.conversations and other.conversations.settings) == (chats and chats.settings):
-        return
-    held, way_on = "text", "give --field"
-    if other.conversations:
-        held, way_on = "conversations" + " with other chat settings" * bool(chats), "give the options that it had"
-    raise Refusal(
-        f"{prefix}.bin exists, and holds {held}. To go on as it began, {way_on}. Otherwise replace all of it with "
-        "--overwrite, or change --output."
-    )
-
-
-def _check_same_boundaries(name: str, tokenizer: Tokenizer, used: UsedTokenizer) -> None:
-    """Training would refuse shards that differ in BOS or EOS, but only after all of them were prepared."""
-    other = finished(prefix := _first_prefix(name))
-    if not other or other.tokenizer.digest != used.digest:
-        return
-    if (bos := other.tokenizer.bos, eos := other.tokenizer.eos) != (used.bos, used.eos):
-        start = "--no-bos" if bos is None else f"--bos-token {as_setting(tokenizer, bos)!r}"
-        raise Refusal(
-            f"{prefix}.bin exists, with other options: its {describe(tokenizer, bos, eos)}, but now "
-            f"{describe(tokenizer, used.bos, used.eos)}. To go on as it began, give {start} --eos "
-            f"{as_setting(tokenizer, eos)!r}. Otherwise replace all of it with --overwrite, or change --output."
-        )
-
-
 def _digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
-
-
-def _check_free(prefix: str, earlier: Prepared | None, options: Options) -> None:
-    """Refuses to replace earlier output unasked, since a run may be training on it."""
-    is_foreign = os.path.exists(f"{prefix}.bin") and not os.path.exists(prefix + RECORD)
-    if (is_foreign or os.path.exists(f"{prefix}.idx")) and not options.overwrite:
-        why = "is incomplete or was not written by `ithaca prepare`"
-        if earlier:
-            why = "was prepared from other or older inputs, or with another tokenizer or other options"
-        raise Refusal(f"{prefix}.bin exists, and {why}. Replace it with --overwrite, or change --output.")
-
-
-def _write(prefix: str, inputs: list[Input], tokenizer: Tokenizer, record: Prepared, options: Options) -> None:
-    reader, used = _Reader(inputs, tokenizer, record, options), record.tokenizer
-    work = partial(tokenise, tokenizer=tokenizer, boundaries=Boundaries(used.bos, used.eos))
-    with (
-        staged(prefix) as (record_file, checksums_file, tokens_file, index_file),
-        worker_pool(work, options.workers or len(os.sched_getaffinity(0))) as in_order,
-        progress_bar(reader.total) as show,
-    ):
-        dtype = np.dtype(np.uint16 if used.size < 65500 else np.int32)  # Megatron chooses alike.
-        writer = IndexedWriter(tokens_file, index_file, dtype)
-        for ids, ends in in_order(batches(reader.passages())):
-            count(record, writer.add(ids, ends))
-            record.largest_id = int(ids.max(initial=record.largest_id))
-            show(reader.done(), tokens_file.tell() // dtype.itemsize)
-        if not sum(record.documents) and not options.shard:
-            raise Refusal(
-                f"{', '.join(options.inputs[:3])}: no document has any text ({record.empty:,} are empty, and "
-                f"{record.broken:,} broken). Check the inputs and --field."
-            )
-        writer.finish()
-        record.bin_bytes = tokens_file.tell()
-        checksums_file.write(checksums_of(tokens_file, index_file))
-        record_file.write(record.model_dump_json().encode() + b"\n")
-
-
-class _Reader(InputReader):
-    """Reads the inputs in order, and counts in `record` what it skips."""
-
-    def __init__(self, inputs: list[Input], tokenizer: Tokenizer, record: Prepared, options: Options) -> None:
-        super().__init__(inputs)
-        self._tokenizer, self._record, self._options = tokenizer, record, options
-
-    def passages(self) -> Iterator[Passage]:
-        for file in self.inputs:
-            with self.opened(file) as raw:
-                yield from cut(file.path, self._texts(file, raw), self._tokenizer)
-
-    def _texts(self, file: Input, raw: IO[bytes]) -> Iterator[TextChunk]:
-        if not holds_records(file.path, raw):
-            if unpacked(raw).read(2) == b'{"':
-                say(f"warning: {file.path} is read as plain text, but starts like JSON. For records, name it .jsonl.")
-            yield from plain_texts(file.path, raw, file.part, self._options.separator)
-            return
-        for text, last in record_texts(file.path, raw, file.part, self._options.field or "text", self._on_broken):
-            self._record.empty += not text
-            yield text, last
-
-    def _on_broken(self, record: Broken) -> None:
-        if not self._options.skip_broken:
-            usual = next((advice for cause, advice in WAYS_OUT.items() if cause in record.fault), "Mend the record")
-            raise Refusal(f"{record.fault}. {record.way_out or usual}, or leave such records out with --skip-broken.")
-        skip_broken(self._record, lambda: record.fault)

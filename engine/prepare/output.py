@@ -12,53 +12,11 @@ import xxhash
 
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
-from ..data.chat.table import ChatTable
 from ..data.checksums import CHECKSUMS
-from ..data.indexed import HEADER, IndexedShard
-from ..data.prepared import CONVERSATIONS, RECORD, Prepared, read_record, shard_files
+from ..data.prepared import CONVERSATIONS, RECORD
 from ..storage.locations import Location
 
 SUFFIXES = (RECORD, CHECKSUMS, ".bin", ".idx")
-
-
-def check_name(name: str, count: int | None) -> None:
-    """Training would mix, or overlook, what a run with another --shard has left under the same name."""
-    if os.path.basename(name) in ("", ".", ".."):
-        raise Refusal(f"--output {name!r} is a folder. Give the start of the files' names, such as corpus/web.")
-    if name.endswith(SUFFIXES):
-        raise Refusal(f"--output {name!r} gets .bin and .idx added. Give it without its ending.")
-    others = [file for file in shard_files(name) if int(file[-9:-4]) != count]
-    others += [f"{name}.idx"] * (count is not None and os.path.exists(f"{name}.idx"))
-    if others:
-        raise Refusal(
-            f"{others[0]} is from a run with another number of shards. Delete that run's files, or change --output."
-        )
-
-
-def finished(prefix: str) -> Prepared | None:
-    """Returns the record, if the files are all there and as long as it says."""
-    try:
-        record, sizes = read_record(prefix), (os.path.getsize(f"{prefix}.bin"), os.path.getsize(f"{prefix}.idx"))
-        if (
-            record
-            and record.conversations
-            and os.path.getsize(prefix + CONVERSATIONS) != record.conversations.header.end
-        ):
-            return None
-    except (OSError, Refusal):
-        return None
-    return record if record and sizes == (record.bin_bytes, HEADER.size + 20 * sum(record.documents) + 8) else None
-
-
-def is_intact(prefix: str, record: Prepared) -> bool:
-    """Reads finished files whole, and compares them with their checksums."""
-    try:
-        (shard := IndexedShard(prefix)).verify_whole()
-        if record.conversations:
-            ChatTable(shard, record.conversations).verify_whole()
-    except Refusal:
-        return False
-    return True
 
 
 def copy_name(name: str, files: dict[str, bytes]) -> str | None:
@@ -88,7 +46,7 @@ def write_unless_there(path: Location, content: bytes) -> None:
 
 
 @contextmanager
-def staged(prefix: str, suffixes: tuple[str, ...] = SUFFIXES) -> Iterator[list[IO[bytes]]]:
+def staged(prefix: str, suffixes: tuple[str, ...]) -> Iterator[list[IO[bytes]]]:
     """Yields a file for each suffix. If the block succeeds they take their names; otherwise they go."""
     folder = Path(prefix).parent
     partials = [folder / f".{Path(prefix).name}{suffix}.partial" for suffix in suffixes]

@@ -47,13 +47,6 @@ def skip_broken(record: Prepared, fault: Callable[[], str]) -> None:
         say(f"skipped {fault()}" + "\nFurther ones are only counted." * (record.broken == SHOWN_FAULTS))
 
 
-def count(record: Prepared, lengths: np.ndarray) -> None:
-    classes = np.frexp(lengths)[1] - 1
-    record.documents = (np.bincount(classes, minlength=32) + record.documents).tolist()
-    record.tokens = (np.bincount(classes, lengths, minlength=32).astype(np.int64) + record.tokens).tolist()
-    record.longest = int(lengths.max(initial=record.longest))
-
-
 def summary(name: str, records: list[Prepared]) -> str:
     """Tabulates the lengths. The share of tokens in documents of a length or more is what a long context can use."""
     documents = np.sum([record.documents for record in records], 0)

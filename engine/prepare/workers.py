@@ -9,14 +9,14 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ...parallel_state.errors import Failure
+from ..storage.threads import submitted_ahead
 
 AHEAD = 4  # Each worker has this many batches queued, so that a long one does not leave the others idle.
 TRIM_EVERY = 32  # The heap is trimmed after this many batches.
@@ -30,24 +30,19 @@ _batches = itertools.count(1)  # It counts the batches that this process has han
 
 @contextmanager
 def worker_pool(
-    work: Callable[[Batch], Result], workers: int
+    work: Callable[[Batch], Result], workers: int | None
 ) -> Iterator[Callable[[Iterable[Batch]], Iterator[Result]]]:
-    """The workers are forked, so that they share the tokenizer's memory."""
+    """The workers are forked, so that they share the tokenizer's memory. By default each core has one."""
+    workers = workers or len(os.sched_getaffinity(0))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
 
-    def in_order(batches: Iterable[Batch]) -> Iterator[Result]:
-        pending = deque()
-        for batch in batches:
-            pending.append(pool.submit(_run, batch))
-            _trim_heap()
-            if len(pending) > AHEAD * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    def submit(batch: Batch) -> Future[Result]:
+        _trim_heap()
+        return pool.submit(_run, batch)
 
     try:
         pool.submit(int).result()  # This forks them now, before the readers and the progress bar start threads.
-        yield in_order
+        yield lambda batches: submitted_ahead(submit, batches, AHEAD * workers + 1)
     except BrokenProcessPool:
         raise Failure(
             f"One of {workers} workers was killed, perhaps for lack of memory. Try fewer --workers."

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..records import MAX_RECORD_CHARACTERS, Broken, Place, Scan, holds_lines, is_record_file, scan
 from ..streams import open_raw, peek, unpacked
-from . import raw as raw_chats
 from .formats import BadRecord
+from .raw import MAX_TOKENS, documents_of, too_many
 from .template import ChatTokenizer
 
 PROBES = 64, 256, 1024  # The next number of places is tried only if the last leaves a doubt.
@@ -27,18 +27,16 @@ LONGEST_STRIDE = 2**14
 
 def check_size(source: str, files: list[str], tokenizer: ChatTokenizer) -> None:
     sizes = {file: os.path.getsize(file) for file in files if is_record_file(file)}
-    if sum(sizes.values()) * MOST_TOKENS_A_BYTE < raw_chats.MAX_TOKENS:
+    if sum(sizes.values()) * MOST_TOKENS_A_BYTE < MAX_TOKENS:
         return
     seekable = {file: size for file, size in sizes.items() if size and _has_random_access(file)}
     least = 0.0
     for probes in PROBES:
         terms = [density * sum(seekable.values()) / probes for density in _probed(seekable, probes, tokenizer)]
-        if not (least := _least(terms)) <= raw_chats.MAX_TOKENS < TRUSTED_SHARE * sum(terms):
+        if not (least := _least(terms)) <= MAX_TOKENS < TRUSTED_SHARE * sum(terms):
             break
-    if least > raw_chats.MAX_TOKENS or _streams_exceed(
-        sizes.keys() - seekable, raw_chats.MAX_TOKENS - least, tokenizer
-    ):
-        raise raw_chats.too_many(source, tokenizer)
+    if least > MAX_TOKENS or _streams_exceed(sizes.keys() - seekable, MAX_TOKENS - least, tokenizer):
+        raise too_many(source, tokenizer)
 
 
 def _least(terms: list[float]) -> float:
@@ -105,7 +103,7 @@ def _streams_exceed(files: Iterable[str], limit: float, tokenizer: ChatTokenizer
                 if sum(terms) > limit and len(terms) >= PROBES[0] and _least(terms) > limit:
                     return True
                 mean = max(counted / len(terms), 1)
-                stride = int(np.clip(raw_chats.MAX_TOKENS / STREAM_PROBES / mean, 1, LONGEST_STRIDE))
+                stride = int(np.clip(MAX_TOKENS / STREAM_PROBES / mean, 1, LONGEST_STRIDE))
     return False
 
 
@@ -120,6 +118,6 @@ def _unparsed(file: str, raw: IO[bytes]) -> Iterator[bytes] | Scan:
 
 def _tokens(place: Place, record: dict[str, Any] | Broken, tokenizer: ChatTokenizer) -> int:
     try:
-        return sum(len(document.ids) for document in raw_chats.documents_of(place, record, tokenizer) or [])
+        return sum(len(document.ids) for document in documents_of(place, record, tokenizer) or [])
     except BadRecord:
         return 0

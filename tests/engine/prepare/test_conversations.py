@@ -355,12 +355,12 @@ def test_too_many_raw_ones_are_refused_from_a_sample_and_only_if_they_are(monkey
     tokens, settings = sum(n % 40 + 7 for n in range(10000)), config(name, tokenizer="bytes", seq_len=64)
     tokenizer = ChatTokenizer(settings.data, settings.tokenizer)
     monkeypatch.setattr(chat_size, "PROBE_BYTES", 500)
-    monkeypatch.setattr(chats, "MAX_TOKENS", tokens)
+    monkeypatch.setattr(chat_size, "MAX_TOKENS", tokens)
     chat_size.check_size(name, [name], tokenizer)
 
     encoded, encode = [], ChatTokenizer.encode
     monkeypatch.setattr(ChatTokenizer, "encode", lambda *a: encoded.append(1) or encode(*a))
-    monkeypatch.setattr(chats, "MAX_TOKENS", tokens * 2 // 5)
+    monkeypatch.setattr(chat_size, "MAX_TOKENS", tokens * 2 // 5)
     with pytest.raises(Refusal, match=f"Run `ithaca prepare {name} --tokenizer bytes --output prepared/big` once"):
         open_samples(settings)
     assert len(encoded) < 1000

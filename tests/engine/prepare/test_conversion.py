@@ -14,7 +14,6 @@ import zstandard
 
 from ithaca.engine.data import documents, indexed_writer, write_indexed
 from ithaca.engine.data.tokenizer import Tokenizer
-from ithaca.engine.prepare import conversion
 from ithaca.parallel_state.errors import Refusal
 from tests.engine.data.helpers import opened
 from tests.engine.data.test_records import as_parquet
@@ -298,7 +297,7 @@ def test_a_killed_worker_and_a_full_disk_leave_the_earlier_output(prepare, monke
     prepare("a.jsonl")
     before = files()
     with monkeypatch.context() as patch:
-        patch.setattr(conversion, "tokenise", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+        patch.setattr("ithaca.engine.prepare.texts.tokenise", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
         assert "was killed" in prepare("a.jsonl", "--bos", "--overwrite", exit_code=1).err
     os.symlink("/dev/full", "out/.c.bin.partial")
     assert "No space left" in prepare("a.jsonl", "--bos", "--overwrite", exit_code=1).err
@@ -307,12 +306,12 @@ def test_a_killed_worker_and_a_full_disk_leave_the_earlier_output(prepare, monke
 
 STALLING = """
 import sys, time
-from ithaca.engine.prepare import conversion
+from ithaca.engine.prepare.shard import ShardWriter
 from ithaca.tools import cli
 def stall(*_):
     print("torch" in sys.modules, flush=True)
     time.sleep(300)
-conversion.count = stall
+ShardWriter.add = stall
 cli.main()
 """
 
