@@ -20,8 +20,8 @@ from ..storage.locations import Location
 DCP_VERSION = "1.0.0"
 
 
-class Box(NamedTuple):
-    """A box is a part of a tensor that will be stored as one chunk."""
+class PlannedChunk(NamedTuple):
+    """Names a box of a tensor that will be stored as one chunk."""
 
     key: str
     offset: tuple[int, ...]
@@ -33,7 +33,9 @@ def shard_name(number: int) -> str:
     return f"__{number}_0.distcp"
 
 
-def write_shard(path: Location, boxes: Iterable[Box], values_of: Callable[[Box], torch.Tensor]) -> list[Chunk]:
+def write_shard(
+    path: Location, boxes: Iterable[PlannedChunk], values_of: Callable[[PlannedChunk], torch.Tensor]
+) -> list[Chunk]:
     """Each box's values need a storage of their own, since `torch.save` writes whole storages."""
     chunks, name = [], path.name
     with writing(path) as file:
@@ -44,7 +46,7 @@ def write_shard(path: Location, boxes: Iterable[Box], values_of: Callable[[Box],
     return chunks
 
 
-def whole_tensors(written: Iterable[tuple[Box, Chunk]]) -> dict[str, StoredTensor]:
+def whole_tensors(written: Iterable[tuple[PlannedChunk, Chunk]]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for box, chunk in written:
         tensors.setdefault(box.key, StoredTensor(box.full_shape, [])).chunks.append(chunk)

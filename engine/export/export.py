@@ -82,10 +82,12 @@ def export(
 
 
 def check_format(format: str, source: Location) -> None:
-    """Refuses a format that cannot hold the model's family, without the long wait for a checkpoint to be verified."""
-    if format == "megatron":
-        with suppress(CorruptCheckpoint):  # Opening the checkpoint says what is wrong with it.
+    """Refuses a format that cannot hold the model, without the long wait for a checkpoint to be verified."""
+    with suppress(CorruptCheckpoint):  # Opening the checkpoint says what is wrong with it.
+        if format == "megatron":
             check_megatron_has(run_config(glance_at(source)).model, "Use --format hf.")
+        elif format == "peft" and not run_config(checkpoint := glance_at(source)).lora.rank:
+            raise Refusal(f"--format peft is for adapters, and {checkpoint.path} has lora.rank=0; use hf or megatron")
 
 
 def _open_pinned(path: str, pins: ExitStack, note: Callable[[str], None]) -> Checkpoint:
@@ -100,8 +102,6 @@ def _weights(
     checkpoint: Checkpoint, earlier: list[Checkpoint], format: str, dtype: torch.dtype | None, open_base: Opener
 ) -> ExportedWeights:
     config = run_config(checkpoint)
-    if format == "peft" and not config.lora.rank:
-        raise Refusal(f"--format peft is for adapters, and {checkpoint.path} has lora.rank=0; use hf or megatron")
     if format == "peft":
         return JoinedAdapters(checkpoint, dtype or run_dtype(checkpoint), earlier)
     if not config.lora.rank:

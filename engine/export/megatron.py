@@ -18,7 +18,7 @@ from ..checkpoint.files import write_json, write_whole, writing
 from ..storage.locations import Location
 from ..weights.megatron import BACKENDS, COMMON, ENGINE_NORM, GPT_MODEL, LOCAL_NORM, TRACKER, spans, stacks_layers
 from ..weights.megatron_arguments import command_line, model_arguments, training_arguments
-from .dcp_writer import Box, shard_name, torch_metadata, whole_tensors, write_shard
+from .dcp_writer import PlannedChunk, shard_name, torch_metadata, whole_tensors, write_shard
 from .destination import Folders
 from .weights import ExportedWeights, in_shards
 
@@ -71,7 +71,7 @@ def _slot(module: str, axes: list[tuple[int, int]]) -> str:
 def _write_shards(weights: ExportedWeights, folder: Location) -> None:
     sources = _boxes(weights)
 
-    def values_of(box: Box) -> torch.Tensor:
+    def values_of(box: PlannedChunk) -> torch.Tensor:
         return weights.read(*sources[box]).view(box.shape)
 
     written = []
@@ -86,7 +86,7 @@ def _write_shards(weights: ExportedWeights, folder: Location) -> None:
     write_whole(folder / METADATA, torch_metadata(tensors, weights.dtype, slots, inside=f"{RELEASE}/"))
 
 
-def _boxes(weights: ExportedWeights) -> dict[Box, tuple[str, hf_tensors.Box]]:
+def _boxes(weights: ExportedWeights) -> dict[PlannedChunk, tuple[str, hf_tensors.Box]]:
     """Returns the boxes of Megatron's tensors, each with the weight and the block of it that fill it."""
     model, boxes = weights.architecture, {}
     expert_norms = {f"model.layers.{layer}.post_attention_layernorm.weight" for layer in experts_in(model.spec)}
@@ -95,9 +95,8 @@ def _boxes(weights: ExportedWeights) -> dict[Box, tuple[str, hf_tensors.Box]]:
         for block in weights.blocks((span.rows, *map(range, span.shape[1:]))):
             first, *others = (each.start for each in block)
             offset = (*span.layer, span.first_row + first - span.rows.start, *others)
-            box = Box(
-                span.key, offset, (*[1] * stack, *map(len, block)), (model.num_hidden_layers,) * stack + span.shape
-            )
+            full_shape = (model.num_hidden_layers,) * stack + span.shape
+            box = PlannedChunk(span.key, offset, (*[1] * stack, *map(len, block)), full_shape)
             boxes[box] = span.name, block
             if span.name in expert_norms:  # It is written under both its names, so that both kinds of layer load it.
                 boxes[box._replace(key=span.key.replace(LOCAL_NORM, ENGINE_NORM))] = span.name, block

@@ -154,6 +154,13 @@ def test_what_cannot_be_exported_is_refused_by_name(one_rank, tmp_path, changes,
     assert os.listdir(tmp_path) == ["run"]
 
 
+def test_peft_without_adapters_is_refused_before_any_shard_is_read(one_rank, tmp_path):
+    save_run(tmp_path / "run", SIZES)
+    flip(shard(tmp_path / "run/checkpoints/step-000001"))
+    with pytest.raises(Refusal, match="--format peft is for adapters"):
+        export(tmp_path / "run", tmp_path / "out", "peft", None)
+
+
 @pytest.mark.parametrize("format", ["hf", "megatron"])
 def test_an_export_is_whole_or_absent_and_replaces_nothing(runs, tmp_path, format, monkeypatch):
     (tmp_path / "mine").write_text("mine")
