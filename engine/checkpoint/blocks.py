@@ -24,10 +24,8 @@ def fill(pieces: Mapping[str, Piece], blocks: Iterable[Values], folder: Location
     filled: Counter[str] = Counter()
     for key, box, raw, dtype in blocks:
         wanted = pieces[key].ranges
-        values, common = (
-            torch.from_numpy(raw).view(getattr(torch, dtype)).view(shape_of(box)),
-            intersection(wanted, box),
-        )
+        common = intersection(wanted, box)
+        values = torch.from_numpy(raw).view(getattr(torch, dtype)).view(shape_of(box))
         target = pieces[key].data[tuple(map(within, common, wanted))]
         filled[key] += target.copy_(values[tuple(map(within, common, box))]).numel()
     for key, piece in pieces.items():

@@ -4,9 +4,11 @@ A marker lies beside a checkpoint while it is written or removed. A marked one c
 manifest, which is written last and removed first. So a kill at any moment leaves the folder in order.
 """
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from ...parallel_state.errors import Failure, Refusal
@@ -48,9 +50,13 @@ class CheckpointFolder:
         """Returns the checkpoints, oldest first."""
         return saved_among(entries_of(self.path))
 
-    def whole_steps(self) -> list[int]:
-        """Leaves out folders without a manifest, such as a woken job's last rank makes by uploading its shard."""
-        return [step for step, path in self.steps().items() if is_present(path / MANIFEST)]
+    def whole_steps(self, first: int = 0, last: float = math.inf) -> Iterator[int]:
+        """Yields those from `first` to `last`, newest first. In a bucket each costs a request, so take few.
+
+        It leaves out folders without a manifest, such as a woken job's last rank makes by uploading its shard.
+        """
+        wanted = [(step, path) for step, path in self.steps().items() if first <= step <= last]
+        return (step for step, path in reversed(wanted) if is_present(path / MANIFEST))
 
     def set_aside_entries(self) -> list[Location]:
         return entries_of(self.aside)
@@ -61,7 +67,7 @@ class CheckpointFolder:
     def begin(self, step: int, is_milestone: bool) -> None:
         """Makes the folder of a save."""
         self._check_lock()
-        if (newest := max(self.whole_steps(), default=-1)) >= step:
+        if (newest := next(self.whole_steps(step), None)) is not None:
             raise Failure(f"{self.path} already holds step {newest}, so step {step} cannot be saved in it")
         self.mark(_marker_of(path := self.path / step_name(step)))
         path.mkdir(exist_ok=True)
@@ -95,18 +101,20 @@ class CheckpointFolder:
 
     def last_sound(self, sound_step: int) -> int | None:
         """Returns the step of the newest checkpoint up to the last step that is known to be sound."""
-        return max((step for step in self.whole_steps() if step <= sound_step), default=None)
+        return next(self.whole_steps(0, sound_step), None)
 
     def prune(self, keep: int, sound_step: int | None = None) -> None:
         """Spares the last sound checkpoint. If none is known to be sound, the oldest is the likeliest, and stays."""
-        if not (whole := self.whole_steps()):
+        if not (kept := [*islice(self.whole_steps(), keep)]):
             return
-        sound = None if sound_step is None else max((step for step in whole if step <= sound_step), default=whole[0])
+        spared = None
+        if sound_step is not None and sound_step < kept[-1] and (spared := self.last_sound(sound_step)) is None:
+            spared = min(self.whole_steps(), default=None)
         for step, path in self.steps().items():
-            if step >= whole[-keep:][0] or path.is_symlink() or is_present(path / MILESTONE):
+            if step >= kept[-1] or path.is_symlink() or is_present(path / MILESTONE):
                 continue
             clear_lapsed(path)
-            if step != sound and not pins_of(path):
+            if step != spared and not pins_of(path):
                 self._remove(path, unless_pinned=True)
 
     def set_aside(self, path: Location, reason: str, team: "Team") -> Location:

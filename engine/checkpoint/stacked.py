@@ -19,7 +19,7 @@ from .shard_files import BLOCK_BYTES, ShardFile, ShardReader, blocks_around, sha
 REQUEST_BLOCKS = 32  # Neighbouring values are read together, up to this many blocks.
 
 
-class Run(NamedTuple):
+class Extent(NamedTuple):
     """Names a box of a tensor that lies in one piece, from byte `start` to `stop` of a shard."""
 
     key: str
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 class Request(NamedTuple):
     shard: int
     blocks: range
-    runs: list[Run]
+    extents: list[Extent]
 
 
 class StackedTensors:
@@ -49,7 +49,8 @@ class StackedTensors:
         """Yields checked boxes that cover the wanted ones. They may reach beyond them, but never overlap."""
         for request, content in self._fetch(self.requests(wanted)):
             first = request.blocks.start * BLOCK_BYTES
-            yield from (Values(run.key, run.box, content[run.start - first : run.stop - first]) for run in request.runs)
+            for key, box, _, start, stop in request.extents:
+                yield Values(key, box, content[start - first : stop - first])
 
     def check_structure(self) -> None:
         """Checks, without reading a shard, that each value is stored once."""
@@ -62,16 +63,18 @@ class StackedTensors:
 
     def requests(self, wanted: Mapping[str, Box]) -> Iterator[Request]:
         joined = None
-        for run in self._runs(wanted):
-            blocks = blocks_around(run.start, run.stop)
-            follows = joined and joined.shard == run.shard and joined.blocks.start <= blocks.start <= joined.blocks.stop
+        for extent in self._extents(wanted):
+            blocks = blocks_around(extent.start, extent.stop)
+            follows = (
+                joined and joined.shard == extent.shard and joined.blocks.start <= blocks.start <= joined.blocks.stop
+            )
             if joined and follows and blocks.stop - joined.blocks.start <= REQUEST_BLOCKS:
-                joined.runs.append(run)
+                joined.extents.append(extent)
                 joined = joined._replace(blocks=range(joined.blocks.start, max(joined.blocks.stop, blocks.stop)))
                 continue
             if joined:
                 yield joined
-            joined = Request(run.shard, blocks, [run])
+            joined = Request(extent.shard, blocks, [extent])
         if joined:
             yield joined
 
@@ -86,7 +89,7 @@ class StackedTensors:
             for start in range(0, len(blocks), REQUEST_BLOCKS):
                 yield Request(int(shards[place]), blocks[start : start + REQUEST_BLOCKS], [])
 
-    def _runs(self, wanted: Mapping[str, Box]) -> Iterator[Run]:
+    def _extents(self, wanted: Mapping[str, Box]) -> Iterator[Extent]:
         """A rank wants the same box of many tensors of a stack, so it searches the index once for all of them."""
         alike = defaultdict(list)
         for (stack, place), box in sorted((self._places[key], box) for key, box in wanted.items() if all(box)):
@@ -101,7 +104,7 @@ class StackedTensors:
                     key, origin = self._stacks[stack].keys[place], start + (place - tensors.start) * tensor_bytes
                     for skipped, part in runs:
                         first = origin + VALUE_BYTES * skipped
-                        yield Run(key, part, chunk.shard, first, first + VALUE_BYTES * math.prod(shape_of(part)))
+                        yield Extent(key, part, chunk.shard, first, first + VALUE_BYTES * math.prod(shape_of(part)))
 
     def _fetch(self, requests: Iterable[Request]) -> Iterator[tuple[Request, np.ndarray]]:
         def fetch(request: Request) -> tuple[Request, np.ndarray]:

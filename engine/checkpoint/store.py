@@ -165,11 +165,8 @@ class CheckpointStore:
         first = f"delete {marker} and " * self._team.lead(marker.exists)
         folder, stage, remedy = self._run_dir, "", "your remedy"
         if is_a_stage(folder):
-            folder, stage, remedy = (
-                folder.parent,
-                f"stages.{folder.name}.",
-                f"your remedy, as stages.{folder.name}.KEY=...,",
-            )
+            stage = f"stages.{folder.name}."
+            folder, remedy = folder.parent, f"your remedy, as {stage}KEY=...,"
         command = ["ithaca", "train", str(folder / CONFIG), f"{stage}checkpoint.rollback_to={path.name}"]
         return f"The last sound checkpoint is {path}. To go back, {first}add {remedy} to: {shlex.join(command)}"
 

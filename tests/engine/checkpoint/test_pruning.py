@@ -8,9 +8,11 @@ import pytest
 import torch.distributed as dist
 
 from ithaca.engine.checkpoint import CheckpointStore, Record, open_checkpoint
+from ithaca.engine.checkpoint import folder as folder_module
 from ithaca.engine.checkpoint import store as store_module
 from ithaca.engine.checkpoint.folder import CheckpointFolder
 from ithaca.engine.checkpoint.pins import LEASE_S, pin, pinned, pins_of, unpin
+from ithaca.engine.storage.checkpoints import MANIFEST, step_of
 from ithaca.parallel_state.errors import Failure, Refusal
 from tests.ranks import run_ranks
 
@@ -38,6 +40,15 @@ def test_pins_hold_until_they_are_released(one_rank, run, tmp_path):
     unpin(future, tmp_path / "stage")
     save_steps(run, [6], keep=1)
     assert sorted(os.listdir(run / "checkpoints")) == [".has-saved", "step-000006"]
+
+
+def test_a_save_does_not_ask_for_the_manifest_of_every_milestone(one_rank, run, monkeypatch):
+    save_steps(run, range(4, 10), keep=2, milestone_every=1)
+    asked, is_present = set(), folder_module.is_present
+    monkeypatch.setattr(folder_module, "is_present", lambda path: asked.add(path) or is_present(path))
+    save_steps(run, [10], keep=2, milestone_every=1)
+    assert steps_in(run) == [*range(1, 11)]
+    assert {step_of(path.parent) for path in asked if path.name == MANIFEST} == {8, 9, 10}
 
 
 def test_the_pin_of_a_killed_reader_lapses(one_rank, run):
