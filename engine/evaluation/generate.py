@@ -86,7 +86,7 @@ class _Answer:
         first_s, later_s = times[1] - times[0], (times[-1] - times[1]) / (len(tokens) - 1) if tokens[1:] else None
         pace = "" if later_s is None else f", and each later one {1000 * later_s:,.0f} ms"
         say(
-            f"{len(self._prompt.ids):,} tokens in, {len(tokens):,} out. The first took {first_s:,.1f} s{pace}. "
+            f"Tokens: {len(self._prompt.ids):,} in, {len(tokens):,} out. The first took {first_s:,.1f} s{pace}. "
             + ("The model ended its answer." if has_stopped else "It was cut off at --max-tokens.")
         )
         if self._request.as_json:

@@ -9,11 +9,15 @@ import pytest
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.config.load import load_config
 from ithaca.engine.diagnostics.verify import verify
+from ithaca.engine.generation.generator import Generator
+from ithaca.engine.runtime.setup import start_runtime
+from ithaca.engine.runtime.sharded_model import ShardedModel
 from ithaca.models.plugins import VARIABLE
 
 from .checks import violations
 from .cubins import unfit_kernels
 from .deadlocks import find_deadlock
+from .fake_h100 import DEVICE
 from .jobs import run_job, trace_rank
 
 ROOT = Path(__file__).parents[2]
@@ -142,6 +146,30 @@ def test_verify_runs_its_references_in_fp8_too(on_h100, tmp_path):
         launch for launch in traces[0].launches if "engine/diagnostics/gradients:on_one_rank" in launch.stack
     ]
     assert {launch.work.unit for launch in in_references if launch.work.kind == "matmul"} == {"fp32", "bf16", "fp8"}
+
+
+def generate(config, job):
+    """Fake logits are zeros, so only the work is real."""
+    model = ShardedModel(config, start_runtime(config, job))
+    DEVICE.phase = "generating"
+    prompts = [[1] * 3000, [2] * 700, [3]]
+    assert Generator(model, job).complete(prompts, 3, lambda number, tokens: False) == [[0] * 3] * 3
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (4, f"{WINDOWS} parallel.tp=2 parallel.sp=2 kernels.fp8=torchao memory.mode=smallest"),
+        (4, f"{HYBRID} parallel.ring=2 parallel.pp=2"),
+        (2, f"{DEEPSEEK} lora.rank=8 parallel.sp=2"),
+        (4, f"{GPT_OSS} parallel.ep=4 parallel.ring=2"),
+    ],
+    ids=["windows in FP8", "a hybrid", "latent attention", "sinks and experts"],
+)
+def test_generation_neither_races_nor_deadlocks_nor_compiles(on_h100, tmp_path, ranks, overrides):
+    traces = on_h100(run_job, job_config(tmp_path, f"{SHORT} {overrides}"), ranks, generate)
+    assert violations(traces) == {}
+    assert all(any(launch.phase == "generating" for launch in trace.launches) for trace in traces)
 
 
 def test_the_main_job_saves_and_resumes(on_h100, tmp_path):

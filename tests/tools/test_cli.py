@@ -29,7 +29,7 @@ def test_help_lists_every_verb_and_imports_nothing_heavy():
     result, _, imported = ithaca("--help")
     verbs = {"train", "verify", "eval", "plan", "submit", "prepare", "export", "checkpoints", "samples", "doctor", "ui"}
     assert result.returncode == 0
-    assert verbs <= set(result.stdout.split())
+    assert verbs | {"generate"} <= set(result.stdout.split())
     assert not imported & {"torch", "pydantic", "numpy"}
 
 
