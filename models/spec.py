@@ -193,6 +193,10 @@ class Mixer(Sublayer):
     def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
         """Maps [tokens, this tp rank's heads, head_dim], token by token, to [tokens / tp, hidden]."""
 
+    def ring_mode(self, asked: str) -> str:
+        """Returns the `parallel.ring_mode` whose collectives it uses on the ring."""
+        return "p2p"
+
     @property
     def logit_rows(self) -> dict[str, LogitRows]:
         """Tells QK-clip which linears make the attention's logits, unless a norm would undo their scaling."""

@@ -11,8 +11,6 @@ from ...models.contracts import check_contracts
 from ...models.delta.kernels import Chunked
 from ...models.execution import Execution
 from ...models.ffn.experts import experts_in
-from ...models.mixers.softmax import SoftmaxAttention
-from ...models.spec import Mixer
 from ...parallel_state.errors import Refusal
 from ...parallel_state.manager import ProcessGroupManager
 from ...parallel_state.torch_private import cpp_compiler_found, cpu_computes_bf16
@@ -85,7 +83,7 @@ def start_runtime(config: Config, job: Job) -> Runtime:
     mixers = [layer.mixer for layer in config.model.spec.kinds]
     warm_up(
         groups,
-        ring_modes={_ring_mode(mixer, config.parallel.ring_mode) for mixer in mixers},
+        ring_modes={mixer.ring_mode(config.parallel.ring_mode) for mixer in mixers},
         uneven_tp=any(len(mixer.heads.kv) % plan.layout.tp for mixer in mixers),
         tied=config.model.tie_word_embeddings,
         interleaved=config.parallel.pp_interleave > 1,
@@ -94,11 +92,6 @@ def start_runtime(config: Config, job: Job) -> Runtime:
     runtime = Runtime.of(plan, groups)
     _report_passed_over(runtime.backends, job)
     return runtime
-
-
-def _ring_mode(mixer: Mixer, asked: str) -> str:
-    """Returns the mode whose collectives a mixer uses on the ring."""
-    return asked if isinstance(mixer, SoftmaxAttention) else "all_gather" if mixer.has_kernels else "p2p"
 
 
 def _check_compilers(job: Job) -> None:

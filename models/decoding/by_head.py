@@ -7,7 +7,6 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ...parallel_state.collectives import all_reduce
 from ...parallel_state.layout import within
 from ..delta.convolution import Convolving, kernel_inputs
 from ..execution import Context
@@ -31,9 +30,7 @@ class _ByHead(Decoding):
                 own, own_weights = within(heads.query, self._heads.query), self._for_heads(weights, heads)[mixer.name]
                 own_inputs = [each[token, own] for each in inputs]
                 out[token, own] = self._advance(state, own_inputs, own_weights, context.batch.positions[token])
-        for group in self._holders:  # Each head is zero on all ranks but one.
-            all_reduce(out, group)
-        return out
+        return self._from_all(out).sum(0)  # Each head is zero on all ranks but one.
 
     @abstractmethod
     def _advance(self, state: list[Tensor], inputs: list[Tensor], weights: Weights, position: Tensor) -> Tensor:

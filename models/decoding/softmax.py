@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...parallel_state.collectives import all_gather
 from ..execution import Context
 from ..mixers.latent import LatentAttention
 from ..mixers.mixing import Call
@@ -66,10 +65,7 @@ class SoftmaxDecoding(Decoding):
         return torch.cat(outs), torch.cat(lses)
 
     def _merged(self, out: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
-        by_rank = torch.cat([out, lse], dim=2)[None]
-        for group in self._holders:
-            by_rank = all_gather(by_rank, group).wait()
-        outs, lses = by_rank.split([out.shape[2], 1], dim=3)
+        outs, lses = self._from_all(torch.cat([out, lse], dim=2)).split([out.shape[2], 1], dim=3)
         total = lses.logsumexp(0) if sinks is None else torch.logaddexp(lses.logsumexp(0), sinks[:, None])
         return (outs * (lses - total).exp()).sum(0)
 

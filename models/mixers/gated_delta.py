@@ -98,6 +98,9 @@ class GatedDelta(Mixer):
     def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
         return ops.row(mixed.flatten(1), weights["out_proj"])
 
+    def ring_mode(self, asked: str) -> str:
+        return "all_gather"
+
     @property
     def input_widths(self) -> tuple[int, int]:
         return sum(self.sections) + 2 * self.values_per_key, 0

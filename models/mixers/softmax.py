@@ -74,6 +74,9 @@ class SoftmaxAttention(Mixer):
     def output(self, mixed: Tensor, weights: Weights, ops: Ops) -> Tensor:
         return ops.row(mixed.flatten(1), weights["o_proj"])
 
+    def ring_mode(self, asked: str) -> str:
+        return asked
+
     @property
     def logit_rows(self) -> dict[str, LogitRows]:
         if self.qk_norm or type(self).project is not SoftmaxAttention.project:

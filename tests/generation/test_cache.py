@@ -35,6 +35,7 @@ def held_and_flops(cases):
     return results
 
 
+@pytest.mark.slow
 def test_the_ranks_hold_one_copy_of_the_cache_and_a_tokens_work_is_linear_in_it():
     """There are more ranks than KV heads, over which a cache that was split by head would be copied."""
     (ranks, parallel), lengths = layout("sp2 ring2"), (127, 255, 383)

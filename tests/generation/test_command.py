@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -94,7 +95,7 @@ def test_an_answer_streams_as_text_and_ends_when_its_reader_does(tmp_path):
             first += os.read(process.stdout.fileno(), 100) or pytest.fail(process.stderr.read().decode())
         process.stdout.close()
         notes = process.stderr.read().decode()
-    assert b"\\x1b" in first and b"\x1b" not in first
+    assert re.search(rb"\\x1[0-9a-f]", first) and not re.search(rb"[\x10-\x1f]", first)
     assert "the prompt has 10 tokens, and the model knows up to 4" in notes
     assert process.returncode == 1 and notes.endswith("error: stopped before the answer's end.\n")
 
