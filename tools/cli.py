@@ -96,11 +96,19 @@ app.command()(checksum)
 
 
 @app.command("eval")
-def evaluate(config: SourceOrRun, overrides: Overrides = None, nproc: Nproc = None, _: Plugins = None) -> None:
-    """Measure perplexity, loss by position, and passkey retrieval."""
+def evaluate(
+    config: SourceOrRun,
+    overrides: Overrides = None,
+    milestones: Annotated[
+        bool, typer.Option("--milestones", help="Score each milestone that lacks scores, into the run's charts.")
+    ] = False,
+    nproc: Nproc = None,
+    _: Plugins = None,
+) -> None:
+    """Measure perplexity and passkey retrieval, or run benchmarks."""
     from .evaluate import evaluate
 
-    evaluate(config, overrides or [], nproc)
+    evaluate(config, overrides or [], nproc, milestones)
 
 
 @app.command()

@@ -7,17 +7,30 @@ from ..engine.checkpoint.folder import find_checkpoints, has_saved
 from ..engine.config.execution import ParallelConfig
 from ..engine.config.load import load_config, load_pretrained
 from ..engine.config.schema import Config
-from ..engine.storage.checkpoints import CHECKPOINTS, CONFIG, MANIFEST
+from ..engine.storage.checkpoints import CHECKPOINTS, CONFIG, MANIFEST, step_of
 from ..engine.storage.copies import local_copy
-from ..engine.storage.locations import checked_location, in_bucket, lies_in
+from ..engine.storage.locations import checked_location, in_bucket, lies_in, locate
 from ..models.hub import HubId
 from ..parallel_state.errors import Refusal
 from .launch import launch, world_size
 from .stages import one_stage
 
 
-def evaluate(source: str, overrides: list[str], nproc: int | None) -> None:
-    launch("ithaca.engine.evaluation.evaluate:evaluate", resolved(source, overrides, world_size(nproc)), nproc)
+def evaluate(source: str, overrides: list[str], nproc: int | None, milestones: bool = False) -> None:
+    config = resolved(source, overrides, world_size(nproc))
+    if milestones:
+        check_for_milestones(config)
+    launch(f"ithaca.engine.evaluation.evaluate:evaluate{'_milestones' * milestones}", config, nproc)
+
+
+def check_for_milestones(config: Config) -> None:
+    if not config.eval.tasks:
+        raise Refusal("--milestones needs eval.tasks. Name the tasks to score.")
+    if (weights := config.eval.weights) and not (config.holds(weights) and step_of(locate(weights)) is None):
+        raise Refusal(
+            f"--milestones scores the checkpoints of {config.saves_in}, and not the weights {weights}. "
+            "Give the run's folder as CONFIG, without eval.weights or model.init."
+        )
 
 
 def resolved(source: str, overrides: list[str], ranks: int) -> Config:

@@ -4,9 +4,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..engine.cluster.keeper import SIGNALS, Keeper
+from ..engine.cluster.scoring_jobs import ScoringJobs
 from ..engine.config.load import load_config_or_recipe
 from ..engine.config.recipe import Recipe
 from ..parallel_state.errors import Refusal
@@ -27,5 +29,7 @@ def keep(arguments: list[str], parse: Callable[[str, list[str]], dict[str, Any]]
     if isinstance(config, Recipe):
         config, recipe = config.stages[config.chosen[-1]], config
     run_dir = recipe.dir if recipe else config.run.dir
-    keeper = Keeper(job, run_dir, config.slurm.max_restarts, config.checkpoint.every > 0, recipe)
+    runs = {name: recipe.stages[name] for name in recipe.chosen} if recipe else {"": config}
+    scoring = ScoringJobs(Path(given["config"]), runs)
+    keeper = Keeper(job, run_dir, config.slurm.max_restarts, config.checkpoint.every > 0, recipe, scoring)
     sys.exit(keeper.run(arguments[split + 1 :]))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +17,10 @@ from ..engine.checkpoint import Checkpoint, pins
 from ..engine.checkpoint.folder import has_saved
 from ..engine.cluster import inputs, preflight
 from ..engine.cluster.commands import cancel, sbatch
+from ..engine.cluster.scoring_jobs import script_beside
 from ..engine.cluster.script import ON_ALL_RANKS, Request, render
 from ..engine.cluster.stages import check_finished_stages
+from ..engine.cluster.tasks import check_tasks
 from ..engine.config.dump import dump_config, dump_recipe
 from ..engine.config.environment import Environment
 from ..engine.config.load import load_config, load_config_or_recipe
@@ -65,6 +67,8 @@ def submit(
         source, overrides = one_stage(source, overrides, when_finished=bool(after))
     if verb == "eval":  # The first reading gives the number of ranks, on which the layout depends.
         config = evaluate.resolved(source, overrides, evaluate.resolved(source, overrides, ranks=1).slurm.ranks)
+        if options:
+            evaluate.check_for_milestones(config)
     else:
         config = (load_config_or_recipe if verb == "train" else load_config)(source, overrides)
     choose = partial(preflight.resolve_choices, force=force)
@@ -96,11 +100,12 @@ def submit(
         plugins=named_plugins(),
     )
     script = render(request, config.slurm, environment)
+    scoring = _scoring_script(config, request, frozen_file, "", environment) if verb == "train" else {}
     if dry_run:
-        show(script, end="")
-        return
+        return show("\n".join([script, *scoring.values()]), end="")
     environment.write()
-    write_in_run_dir(frozen_file, frozen)
+    for path, text in {frozen_file: frozen, **scoring}.items():
+        write_in_run_dir(path, text)
     show(_pin_and_submit(_named_by_content(folder, verb, script, ".sbatch"), script, needed, holder))
 
 
@@ -136,28 +141,35 @@ def _submit_stages(given: Recipe, dry_run: bool, after: str | None, choose: Choo
     folder, frozen = Path(os.path.abspath(recipe.dir), "slurm"), dump_recipe(recipe)
     frozen_file = _named_by_content(folder, "config", frozen, ".yaml")
 
-    def script_for(group: list[str], after: str | None) -> str:
-        configs = [recipe.stages[name] for name in group]
-        request = Request(
+    def request_for(group: list[str], after: str | None) -> Request:
+        return Request(
             verb="train",
             arguments=[str(frozen_file), f"run.stage={json.dumps(group)}"],
             run_dir=folder.parent,
             gpus=gpus[group[0]],
             after=after,
             offline=offline,
-            paths=[path for config in configs for path in _paths(config, "train", {})],
+            paths=[path for name in group for path in _paths(recipe.stages[name], "train", {})],
             pins=[],
             plugins=named_plugins(),
         )
-        slurm = max((config.slurm for config in configs), key=lambda slurm: slurm.warning_s)
-        return render(request, slurm, environments[group[0]])
+
+    def script_for(group: list[str], after: str | None) -> str:
+        slurm = max((recipe.stages[name].slurm for name in group), key=lambda slurm: slurm.warning_s)
+        return render(request_for(group, after), slurm, environments[group[0]])
 
     scripts = [script_for(group, "THE_JOB_BEFORE" if group != groups[0] else after) for group in groups]
+    scoring = {}
+    for name in chain(*groups):
+        with naming(name):
+            request = request_for([name], None)
+            scoring |= _scoring_script(recipe.stages[name], request, frozen_file, name, environments[name])
     if dry_run:
-        return show("\n".join(scripts), end="")
+        return show("\n".join([*scripts, *scoring.values()]), end="")
     for environment in environments.values():
         environment.write()
-    write_in_run_dir(frozen_file, frozen)
+    for path, text in {frozen_file: frozen, **scoring}.items():
+        write_in_run_dir(path, text)
     jobs, start = [], recipe.stages[first]
     with ExitStack() as undo:  # Part of a recipe is not what was asked for.
         for group in groups:
@@ -182,6 +194,18 @@ def _environments(recipe: Recipe) -> dict[str, Environment]:
     return found
 
 
+def _scoring_script(
+    config: Config, training: Request, frozen_file: Path, stage: str, environment: Environment
+) -> dict[Path, str]:
+    """Returns the script that the keeper submits for each milestone, under its path, if the run has chained jobs."""
+    if config.eval.milestones != "chained":
+        return {}
+    keys = ["parallel.replicas=1", "eval.weights=null"]
+    arguments = [*training.arguments, *(f"stages.{stage}.{key}" if stage else key for key in keys), "--milestones"]
+    request = replace(training, verb="eval", arguments=arguments, after=None, takes_turns=True)
+    return {script_beside(frozen_file, stage): render(request, preflight.for_scoring(config).slurm, environment)}
+
+
 def check_model(
     given: Config, verb: str, dry_run: bool, after: str | None, choose: Choose, earlier: Checkpoint | None = None
 ) -> Checked:
@@ -200,6 +224,8 @@ def check_model(
     # The plan is of a training step, which needs far more memory than an evaluation.
     choices = choose(config) if verb != "eval" else {}
     with _unless_mended(after):
+        if verb != "verify":
+            check_tasks(config, say, trains=verb == "train", is_submitted=True)
         if earlier:
             planned = inputs.check_stage(changed(config, **choices), earlier, config.slurm.ranks, say)
         else:
@@ -251,7 +277,7 @@ def _split(run: str) -> tuple[str, list[str]]:
         verb, options = "", []
     if verb.lower() not in VERBS:
         raise Refusal(f"--run {run!r} must be one of {', '.join(VERBS)}, with any options: --run 'export out/hf'.")
-    if options and verb.lower() in LOAD_A_MODEL:
+    if options and verb.lower() in LOAD_A_MODEL and (verb.lower(), options) != ("eval", ["--milestones"]):
         raise Refusal(f"--run {run!r}: {verb} takes no options here. Give key=value after CONFIG.")
     for option in options:
         (checked_location if verb.lower() == "export" else local_path)(
@@ -274,7 +300,7 @@ def _arguments(config: Config, verb: str, options: list[str], frozen_file: str, 
 
 def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
     """Returns what the job reads and writes."""
-    written = config.eval.dir if verb == "eval" else asked.get("output")
+    written = config.eval.dir if verb == "eval" or (verb == "train" and config.eval.milestones) else asked.get("output")
     if verb == "export":
         written = locate(asked["out_dir"]).resolve().parent
     return [*preflight.paths_of(config), *([str(written)] if written else [])]

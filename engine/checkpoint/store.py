@@ -105,7 +105,7 @@ class CheckpointStore:
 
     def due(self, step: int) -> bool:
         """Tells whether the step count or a milestone asks for a save. A rank may call it alone."""
-        return self._settings.every > 0 and (step % self._settings.every == 0 or self._is_milestone(step))
+        return self._settings.every > 0 and (step % self._settings.every == 0 or self._settings.is_milestone(step))
 
     def overdue(self, share: float = 1) -> bool:
         """Tells whether this share of `every_minutes` has passed, by this rank's clock. A rank may call it alone."""
@@ -188,10 +188,6 @@ class CheckpointStore:
             self._last_step = None
             raise error
 
-    def _is_milestone(self, step: int) -> bool:
-        every = self._settings.milestone_every
-        return step in self._settings.milestones or (every is not None and step % every == 0)
-
     def _find_rollback(self) -> Checkpoint | None:
         if (name := self._settings.rollback_to) is None:
             return None
@@ -233,7 +229,7 @@ class CheckpointStore:
                 team.lead(lambda: self._prune(sound_step))
             with explained(what, f"{way_out}, then resume"):
                 try:
-                    team.lead(lambda: self._folder.begin(snapshot.step, self._is_milestone(snapshot.step)))
+                    team.lead(lambda: self._folder.begin(snapshot.step, self._settings.is_milestone(snapshot.step)))
                     write_checkpoint(path, snapshot, team, self._claim.check)
                 except (Failure, OSError):  # Every rank has the same error, and has stopped writing.
                     team.lead(self._clear_failed_save)
@@ -263,8 +259,8 @@ class CheckpointStore:
         try:
             self._claim.check()
             for step, path in self._folder.steps().items():
-                if self._is_milestone(step) and not is_present(path / MILESTONE):  # It became one after its save.
-                    self._folder.mark(path / MILESTONE)
+                if self._settings.is_milestone(step) and not is_present(path / MILESTONE):
+                    self._folder.mark(path / MILESTONE)  # It became one after its save.
             self._folder.prune(self._settings.keep, sound_step)
             if has_just_saved:
                 self._folder.clear_unfinished()

@@ -18,7 +18,6 @@ from ..config.difference import check_same_file
 from ..config.model import ModelConfig
 from ..config.schema import Config
 from ..data import open_samples, open_validation
-from ..evaluation.evaluate import open_tasks
 from ..export.export import check_format
 from ..export.peft import reads_base
 from ..export.tokenizer import write_tokenizer
@@ -50,13 +49,11 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> Checkpoint |
                 planned = _open_data(source or ResumeSource(config), config.slurm.ranks, say)
             else:
                 open_validation(config, open_samples(config).sources)
-    else:
-        open_tasks(config, Team(), say)
-        if weights := config.eval.weights:
-            has_weights = weights != "init"
-            with explained(f"eval.weights={weights} cannot be read", "Check its permissions", Refusal):
-                if has_weights and not locations.locate(weights).exists():
-                    raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
+    elif weights := config.eval.weights:
+        has_weights = weights != "init"
+        with explained(f"eval.weights={weights} cannot be read", "Check its permissions", Refusal):
+            if has_weights and not locations.locate(weights).exists():
+                raise Refusal(f"eval.weights={weights} does not exist. Give a run, a checkpoint, or `init`.")
     if config.lora.rank or not has_weights:  # A checkpoint of adapters lacks the base weights.
         model = config.model
         if config.lora.rank:

@@ -25,6 +25,7 @@ from ..training.recipe_folder import stage_under_way
 from . import commands
 from .commands import JobRecord
 from .policy import Decision, Ending, History, decide
+from .scoring_jobs import ScoringJobs
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 RETRY_WAITS_S = (2, 10, 30, 60, 120)  # A busy controller drops requests.
@@ -33,8 +34,16 @@ T = TypeVar("T")
 
 
 class Keeper:
-    def __init__(self, job: str, run_dir: str, max_restarts: int, saves: bool, recipe: Recipe | None = None) -> None:
-        self._recipe = recipe
+    def __init__(
+        self,
+        job: str,
+        run_dir: str,
+        max_restarts: int,
+        saves: bool,
+        recipe: Recipe | None = None,
+        scoring: ScoringJobs | None = None,
+    ) -> None:
+        self._recipe, self._scoring = recipe, scoring or ScoringJobs(Path(run_dir), {})
         self._job, self._run_dir, self._max_restarts, self._saves = job, run_dir, max_restarts, saves
         folder = Path(run_dir, "slurm").absolute()
         self._status_folder, self._history_file = folder / f"{job}.words", folder / f"{job}.json"
@@ -48,7 +57,8 @@ class Keeper:
         start = int(os.environ.get("SLURM_RESTART_COUNT") or 0) + 1
         history, before = self._read_history() if start > 1 else History(), self._newest_checkpoints()
         self._say(f"start {start} on {os.environ.get('SLURM_JOB_NODELIST')}")
-        exit_code = self._wait(self._start(command))
+        with self._scoring.watching(self._say):
+            exit_code = self._wait(self._start(command))
         statuses = read_statuses(self._status_folder)
         # A finished run must not fail, and take its chained jobs with it, because the controller is away.
         finished = Status.FINISHED in statuses and not exit_code
@@ -61,6 +71,8 @@ class Keeper:
         saves = self._saves or bool(recipe and (saved or stage_under_way(recipe) != recipe.chosen[-1]))
         decision = decide(ending, history, self._max_restarts, saves)
         self._act(decision, record, History(has_saved=True) if saved else history)
+        if not decision.requeue and record.goes_on:  # The next start looks for itself, and scancel means no more jobs.
+            self._scoring.look(self._say)
         return decision.exit_code
 
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:

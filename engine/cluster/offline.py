@@ -11,6 +11,7 @@ from ..config.environment import Environment
 from ..config.schema import Config
 from ..data.megatron_order import check_megatron_order
 from ..data.samples import check_entries
+from ..evaluation.milestones import check_milestones
 from ..plan.estimate import Plan
 from ..storage.checkpoints import newest_first
 from . import preflight
@@ -57,6 +58,9 @@ def _check_start(config: Config, ranks: int) -> None:
             start_checks.check_init_is_chosen(config.model, "tune")
         start_checks.check_profile(config.profile, config.train.steps, 0, ranks, note=lambda _: None)
     start_checks.check_validation_has_no_weights(data)
+    check_milestones(config, note=lambda _: None)
+    if config.eval.milestones == "chained":
+        preflight.for_scoring(config)
 
 
 def _check_script(config: Config) -> None:
@@ -83,6 +87,7 @@ def _unopened_inputs(config: Config) -> list[str]:
     found = {
         "the data and its tokenizer" if config.data.train else "the data (data.train is not set)": True,
         f"the weights of model.init={model.init}": model.init != "random",
+        "the tasks of eval.tasks": bool(config.eval.milestones),
         f"what run.dir{' and checkpoint.dir hold' if config.checkpoint.dir else ' holds'}": True,
         f"slurm.environment_file={slurm.environment_file}, which is not here": _lacks_environment_file(config),
         "the installed packages (one that the config needs is missing here)": not _has_packages(config),

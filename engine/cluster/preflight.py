@@ -19,6 +19,7 @@ from ..plan.resolve import resolve
 from ..plan.warnings import setting_warnings
 from ..watch.loggers import check_loggers
 from .commands import partition_nodes
+from .script import DATASETS_CACHE
 
 # These find each GPU's name among a node's resources and features. A MIG slice counts as none of them.
 _GPU_NAMES = {
@@ -60,6 +61,20 @@ def check_layout(config: Config) -> None:
     check_fit(config)
 
 
+def for_scoring(config: Config) -> Config:
+    """Returns the config of the jobs that score a run's milestones. They keep its layout, with fewer dp ranks."""
+    slurm = config.slurm
+    name = f"{slurm.name or os.path.basename(os.path.abspath(config.run.dir))}-eval"
+    directives = [each for each in slurm.directives if not each.startswith("--job-name")]  # They take turns by name.
+    slurm_keys = {"nodes": config.eval.nodes or slurm.nodes, "name": name, "directives": directives}
+    config = changed(config, slurm=slurm_keys, parallel={"replicas": 1})
+    try:
+        config.parallel.layout(config.slurm.ranks)
+    except Refusal as error:
+        raise Refusal(f"eval.nodes={config.eval.nodes} does not fit the run's layout: {error}") from None
+    return config
+
+
 def check_packages(config: Config, trains: bool) -> None:
     if not config.slurm.container:  # A container has packages of its own.
         check_installed(config)
@@ -70,7 +85,8 @@ def check_packages(config: Config, trains: bool) -> None:
 def paths_of(config: Config) -> list[str]:
     """Returns what the job uses. A name that is no path here is the hub's, or a word such as `bytes`."""
     model, data = config.model, config.data
-    names = model.hf, model.init, config.eval.weights, data.tokenizer, data.chat.template
+    names = model.hf, model.init, config.eval.weights, config.eval.task_dir, data.tokenizer, data.chat.template
+    names += (str(DATASETS_CACHE),) if config.eval.benchmarks else ()
     read = [name for name in names if name and os.path.exists(os.path.expanduser(name))]
     return [*read, *filter(None, [config.checkpoint.dir]), *(source.path for source in (*data.train, *data.valid))]
 

@@ -18,6 +18,7 @@ from ..storage.locations import in_bucket
 
 _UNPIN = "import sys, ithaca.engine.storage.locations as s; [s.locate(it).unlink(True) for it in sys.argv[1:]]"
 ON_ALL_RANKS = ("train", "verify", "eval", "doctor")
+DATASETS_CACHE = Path(os.environ.get("HF_DATASETS_CACHE") or Path(hub.HF_HOME, "datasets"))
 _SITE = "# The site's modules and environment."
 _KEEPER = "# `keep` runs"
 _MOVE_THE_CACHE = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")  # These hide what `ithaca submit` has fetched.
@@ -39,6 +40,7 @@ class Request:
     paths: list[str]  # The job uses these outside run.dir, so a container must mount them.
     pins: list[str]  # These files keep its checkpoints from being pruned until it ends.
     plugins: list[str]  # These were named on the command line.
+    takes_turns: bool = False  # It waits for the earlier jobs of its name.
 
 
 def render(request: Request, slurm: SlurmConfig, environment: Environment) -> str:
@@ -54,7 +56,7 @@ def render(request: Request, slurm: SlurmConfig, environment: Environment) -> st
     script = [*lines[:2], *(_directive(*each) for each in _directives(given, slurm, request).items())]
     for line in lines[lines.index("set -e") :]:
         if line == _SITE:
-            script += [line, *_site(slurm, request.offline, environment)]
+            script += [line, *_site(slurm, request, environment)]
         elif line.startswith("image="):
             image = slurm.container or ""
             script.append(f"image={_quoted(os.path.abspath(image) if os.path.exists(image) else image)}")
@@ -69,6 +71,7 @@ def _directives(given: dict[str, str | None], slurm: SlurmConfig, request: Reque
     """Merges the template's directives, the config's keys and `slurm.directives`. Each replaces the earlier."""
     if "\\" in str(run_dir := request.run_dir):
         raise Refusal(f"run.dir={str(run_dir)!r} has a backslash, which Slurm drops from a log's path. Choose another.")
+    after = request.after and f"afterok:{request.after.replace(',', ':')}"
     chosen = {
         "job-name": slurm.name or run_dir.name + f"-{request.verb}" * (request.verb != "train"),
         "nodes": slurm.nodes,
@@ -82,7 +85,7 @@ def _directives(given: dict[str, str | None], slurm: SlurmConfig, request: Reque
         "chdir": os.getcwd(),
         "partition": slurm.partition,
         "account": slurm.account,
-        "dependency": request.after and f"afterok:{request.after.replace(',', ':')}",
+        "dependency": after or (request.takes_turns and "singleton"),
         "kill-on-invalid-dep": request.after and "yes",
     }
     directives = {name: value and str(value) for name, value in (given | chosen).items() if chosen.get(name, True)}
@@ -105,15 +108,17 @@ def _directive(name: str, value: str | None) -> str:
     return f"#SBATCH --{name}" + (f"={value}" if value else "")
 
 
-def _site(slurm: SlurmConfig, offline: bool, environment: Environment) -> list[str]:
+def _site(slurm: SlurmConfig, request: Request, environment: Environment) -> list[str]:
     lines = []
     if slurm.modules:
         lines.append("type module >/dev/null 2>&1 || source /etc/profile || true")
         lines += [f"module load {_quoted(module)}" for module in slurm.modules]
-    if offline and environment.variables.keys().isdisjoint(_MOVE_THE_CACHE):
+    if request.offline and environment.variables.keys().isdisjoint(_MOVE_THE_CACHE):
         lines.append("export HF_HUB_OFFLINE=1")
     if slurm.container:
         lines.append(f"export HF_HUB_CACHE={_quoted(hub.HF_HUB_CACHE)}")
+    if slurm.container and str(DATASETS_CACHE) in request.paths:
+        lines.append(f"export HF_DATASETS_CACHE={_quoted(str(DATASETS_CACHE))}")
     if environment.file:
         lines.append(f"source {_quoted(str(environment.file))}  # {', '.join(environment.variables)}")
     return lines

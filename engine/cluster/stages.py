@@ -22,6 +22,7 @@ from ..training.recipe_folder import is_finished, newest_saved
 from ..watch.metrics_file import NAME as METRICS
 from ..weights.inheritance import inherit
 from .inputs import check_stage
+from .tasks import check_tasks
 
 # A finished stage would have ended with the same weights whatever these are.
 _WATCHING = ("checkpoint.every", "checkpoint.keep", "checkpoint.milestone", "log.", "eval.", "profile.")
@@ -35,6 +36,8 @@ def check_recipe(recipe: Recipe, first: str, cluster: Cluster) -> None:
             config, notes = inherit(recipe.stages[name], planned=earlier)
             plan = plan_for(config, cluster)
             earlier = check_stage(config, earlier, cluster.ranks, notes.append)
+            if name != first:
+                check_tasks(config, notes.append, trains=True, is_submitted=False)
         if name != first:  # The first is about to print its own.
             for note in notes + [f"warning: {verdict(plan)}"] * (not plan.fits):
                 if note.startswith("warning: "):

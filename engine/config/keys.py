@@ -30,6 +30,7 @@ PATH_KEYS = {
     "data.chat.template": (),
     "eval.weights": ("init",),
     "eval.dir": (),
+    "eval.task_dir": (),
     "checkpoint.dir": (),
     "checkpoint.rollback_to": (),
     "run.dir": (),

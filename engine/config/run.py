@@ -55,6 +55,9 @@ class CheckpointConfig(Settings):
     rollback_to: str | None = None
     """Go back to this checkpoint of the run, such as `step-000500`, once. Later ones are set aside."""
 
+    def is_milestone(self, step: int) -> bool:
+        return step in self.milestones or (self.milestone_every is not None and step % self.milestone_every == 0)
+
 
 class WandbConfig(Settings):
     """Weights & Biases."""

@@ -1,119 +1,129 @@
-"""`ithaca eval` takes no lock and changes no checkpoint, so it may run beside the job that writes them."""
+"""`ithaca eval` changes no checkpoint and needs no lock, so it may run beside the job that trains."""
 
-import os
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import gc
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from ...parallel_state.errors import Failure, Interrupted, Refusal
+from ..checkpoint.lock import RunLock
 from ..checkpoint.pins import pinned
-from ..config.data import DataConfig
+from ..config.load import load_config
 from ..config.schema import Config
-from ..data import open_for_evaluation
-from ..data.files import find_files
-from ..data.sources import open_sources
 from ..job.job import Job
 from ..job.team import Team
+from ..plan.estimate import changed
 from ..runtime.out_of_memory import explained_out_of_memory
-from ..runtime.setup import start_runtime
+from ..runtime.setup import Runtime, start_runtime
 from ..runtime.sharded_model import ShardedModel
 from ..runtime.summary import summary, warnings
+from ..storage.checkpoints import CONFIG, MANIFEST, newest_first, read_small, step_of
+from ..storage.locations import locate
 from ..watch.display import Display
-from .loss import Selection, measure_loss
-from .passkey import Prompts, passkey_prompts
+from ..watch.watcher import log_late_scores
+from .milestones import is_the_end, saved_milestones, unscored_checkpoints
 from .results import Results, results_folder
-from .scorer import Scorer
+from .suite import Note, Suite
 from .weights import for_its_weights, load_weights, names_of, weights_warnings
-
-TRAINING_SAMPLES = 1000  # Without validation data, this many samples of each source are measured by default.
-
-Note = Callable[[str], None]
 
 
 def evaluate(config: Config, job: Job) -> None:
     """Prints the tables, and writes them with the plots and a JSON file. All ranks call it."""
-    team, display, seq_len = Team(job.host_group, job.tick), Display(0, 0, 1), config.data.seq_len
-    note: Note = display.note if job.rank == 0 else lambda text: None
     with ExitStack() as stack:
-        with job.long_phase("starting"):
-            if job.rank == 0:
-                for path in (config.eval.weights or config.saves_in, config.model.init):
-                    stack.enter_context(pinned(path, "an evaluation"))
-            config, inherited = for_its_weights(config, team)
-            runtime = start_runtime(config, job)
-            selection, prompts = open_tasks(config, team, note)
-            stack.enter_context(explained_out_of_memory(config, runtime))
-            model = ShardedModel(config, runtime, job.beat)
-            source = load_weights(config, model, team, note)
-            name, weights = names_of(source, config)
-            folder = Path(config.eval.dir or results_folder(Path(config.run.dir, "eval", name), weights))
-            about = {
-                "weights": weights,
-                "step": source.checkpoint and source.checkpoint.step,
-                "dtype": runtime.dtype,
-                "seq_len": seq_len,
-                "data": selection and ("validation" if _validates(config.data) else "training"),
-            }
-            if job.rank == 0:
-                rows = summary(config, runtime, config.timetable())
-                display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
-            doubts = weights_warnings(source, config.saves_in, config.data.valid_share if selection else 0)
-            for line in [*inherited, *warnings(config, runtime), *doubts]:
-                if "is padding" not in line:  # Batches are of another size here.
-                    note(line)
-            results = team.each(lambda: Results(folder, about, note) if job.rank == 0 else None)
-        scorer = Scorer(model, job, note)
+        _Evaluator(job, stack).measure(config)
+
+
+def evaluate_milestones(config: Config, job: Job) -> None:
+    """Measures each of the run's milestones that lacks scores, and adds those to its metrics. All ranks call it."""
+    with ExitStack() as stack:
+        evaluator, tried = _Evaluator(job, stack), set()
+        team, note = evaluator.team, evaluator.note
+
+        def next_unscored() -> tuple[int, str] | None:  # The run may save further ones meanwhile.
+            unscored = unscored_checkpoints(config).items()
+            return next(((step, str(path)) for step, path in unscored if step not in tried), None)
+
+        while found := team.lead(next_unscored):
+            tried.add(found[0])
+            _score_milestone(evaluator, config, *found)
+        if not tried:
+            count = team.lead(lambda: len(saved_milestones(config)))
+            note(f"Nothing to do: {config.run.dir} has {count or 'no'} milestones{', all scored' * bool(count)}.")
+        with job.long_phase("logging the scores"):
+            team.lead(lambda: _log_if_finished(config, note))
+
+
+class _Evaluator:
+    """Opens the runtime and the tasks for its first weights, and keeps them for any others of the same run."""
+
+    def __init__(self, job: Job, stack: ExitStack) -> None:
+        self._job, self._stack, self._display = job, stack, Display(0, 0, 1)
+        self.team = Team(job.host_group, job.tick)
+        self.note: Note = self._display.note if job.rank == 0 else lambda text: None
+        self._opened: tuple[Runtime, Suite] | None = None
+
+    def measure(self, config: Config) -> Results | None:
+        job, team, note, folder = self._job, self.team, self.note, None
         try:
-            if selection:
-                tally = measure_loss(scorer, selection, seq_len)
-                if results:
-                    results.add_loss(tally, selection, seq_len)
-            for each in prompts:
-                rows = each.measure(scorer)
-                if results:
-                    results.add_passkey(rows, last=each is prompts[-1])
+            with ExitStack() as stack:
+                with job.long_phase("starting"):
+                    for path in (config.eval.weights or config.saves_in, config.model.init) if job.rank == 0 else ():
+                        stack.enter_context(pinned(path, "an evaluation"))
+                    config, inherited = for_its_weights(config, team)
+                    runtime, suite = self._opened = self._opened or self._open(config)
+                    stack.enter_context(explained_out_of_memory(config, runtime))
+                    model = ShardedModel(config, runtime, job.beat)
+                    source = load_weights(config, model, team, note)
+                    name, weights = names_of(source, config)
+                    folder = Path(config.eval.dir or results_folder(Path(config.run.dir, "eval", name), weights))
+                    doubts = weights_warnings(source, config.saves_in, config.data.valid_share * bool(suite.selection))
+                    self._introduce(config, runtime, weights, [*inherited, *warnings(config, runtime), *doubts])
+                    step = source.checkpoint and source.checkpoint.step
+                    results = suite.results_in(folder, weights, step, runtime.dtype)
+                suite.measure(model, job, results)
         except Interrupted as stop:
-            raise Failure(f"the evaluation was {stop}. Any task that it had finished is in {folder}.") from None
-    note(f"\nWeights: {weights}. The results are in {folder}.")
+            kept = f" Any task that it had finished is in {folder}." if folder else ""
+            raise Failure(f"the evaluation was {stop}.{kept}") from None
+        note(f"\nWeights: {weights}. The results are in {folder}.")
+        return results
+
+    def _open(self, config: Config) -> tuple[Runtime, Suite]:
+        runtime = start_runtime(config, self._job)
+        suite = self._stack.enter_context(closing(Suite(config, self.team, self.note)))
+        suite.open_benchmarks(self._job)
+        return runtime, suite
+
+    def _introduce(self, config: Config, runtime: Runtime, weights: str, notes: list[str]) -> None:
+        if self._job.rank == 0:
+            rows = summary(config, runtime, config.timetable())
+            self._display.summary({key: rows[key] for key in ("model", "layout", "kernels")} | {"weights": weights})
+        for line in notes:
+            if "is padding" not in line:  # Batches are of another size here.
+                self.note(line)
 
 
-def _validates(data: DataConfig) -> bool:
-    return bool(data.valid or data.valid_share)
+def _score_milestone(evaluator: _Evaluator, config: Config, step: int, checkpoint: str) -> None:
+    def seal() -> bytes:
+        return read_small(locate(checkpoint) / MANIFEST).partition(b"\n")[0]
+
+    def record() -> None:
+        assert results
+        if seal() == before:
+            results.record_as_milestone(config, step)
+        else:
+            evaluator.note(f"warning: the run has rolled back past step {step}, so it does not get these scores")
+
+    before = evaluator.team.lead(seal)
+    folder = config.eval.dir and str(Path(config.eval.dir, locate(checkpoint).name))
+    results = evaluator.measure(changed(config, eval={"weights": checkpoint, "dir": folder}))
+    evaluator.team.lead(record)
+    gc.collect()  # The model's modules refer to one another, and the next milestone needs their memory.
 
 
-def _also_trained_on(data: DataConfig) -> list[str]:
-    trained = {file for entry in data.train if entry.weight != 0 for file in _real_files(entry.path)}
-    return [entry.path for entry in data.valid if _real_files(entry.path) & trained]
-
-
-def _real_files(source: str) -> set[str]:
-    """An evaluation does not need the training data, so it may be gone."""
-    with suppress(Refusal):
-        return set(map(os.path.realpath, find_files(source)))
-    return set()
-
-
-def open_tasks(config: Config, team: Team, note: Note) -> tuple[Selection | None, list[Prompts]]:
-    """A task that was asked for and cannot be done is refused. One that was only the default is left out."""
-    settings, selection, prompts = config.eval, None, []
-    tasks = settings.tasks or ["loss", "passkey"]
-    if "loss" in tasks and (sources := open_for_evaluation(config, open_sources(config, team=team))):
-        selection = Selection(sources, settings.samples or ("all" if _validates(config.data) else TRAINING_SAMPLES))
-        for line in dict.fromkeys(selection.notes):  # Two sources may have the same path, and so the same note.
-            note(line)
-        if not _validates(config.data):
-            note("There is no data.valid, so the loss is on data.train, which the model may have seen.")
-        for path in team.lead(lambda: _also_trained_on(config.data)):
-            note(f"warning: {path} is in data.train too, so the model may have seen it")
-    elif "loss" in tasks:
-        if settings.tasks:
-            raise Refusal("eval.tasks has `loss`, but there is no data. Set data.valid.")
-        note("No loss, since there is no data. Set data.valid.")
-    if "passkey" in tasks:
-        try:
-            prompts = team.each(lambda: passkey_prompts(settings, config.model, config.data, config.tokenizer))
-        except Refusal as refusal:
-            if settings.tasks or settings.passkey_lengths or not selection:
-                raise
-            note(f"No passkey test: {refusal}")
-    return selection, prompts
+def _log_if_finished(config: Config, note: Note) -> None:
+    """TensorBoard and wandb take one writer at a time. An unfinished run's own job gives them the scores."""
+    run_dir, saved = Path(config.run.dir), newest_first(locate(config.saves_in))
+    if (config.log.tensorboard or config.log.wandb) and saved and is_the_end(saved[0]):
+        with suppress(Refusal), ExitStack() as stack:  # A job that holds the lock logs them as it ends.
+            trained_with = changed(load_config(run_dir / CONFIG), run={"dir": config.run.dir})
+            stack.callback(RunLock(run_dir).release)
+            log_late_scores(trained_with, step_of(saved[0]) or 0, note)

@@ -9,18 +9,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ...parallel_state.errors import Refusal
 from ...parallel_state.textfiles import replace_file
 from ..checkpoint.files import explained, free_name
+from ..config.schema import Config
 from ..watch.metrics_file import finite
+from ..watch.scores import PREFIX, write_scores
 from ..watch.table import table
 from .loss import Selection, position_ranges
 from .scorer import Tally
 
 LOSS_PLOT, PASSKEY_PLOT = "loss_by_position.png", "passkey.png"
-_FILES = ("results.json", "results.txt", LOSS_PLOT, PASSKEY_PLOT)
+NO_PLOTS = 'No plots, since matplotlib is not installed. Run `pip install -e ".[plots]"` in the checkout.'
+ANSWERS = "answers.jsonl"
+_FILES = ("results.json", "results.txt", ANSWERS, LOSS_PLOT, PASSKEY_PLOT)
 
 
 class Results:
@@ -29,12 +34,12 @@ class Results:
     def __init__(self, folder: Path, about: dict[str, Any], note: Callable[[str], None]) -> None:
         self._folder, self._data, self._note, self._tables = folder, dict(about), note, []
         self._has_written = False
+        self._answers: list[str] = []
+        self._scores: dict[str, float] = {}  # They are the figures that a milestone adds to the run's metrics.
         with explained(f"cannot write the results in {folder}", "Set eval.dir.", Refusal):
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         self._plots = importlib.util.find_spec("matplotlib") is not None
-        if not self._plots:
-            note('No plots, since matplotlib is not installed. Run `pip install -e ".[plots]"` in the checkout.')
 
     def add_loss(self, tally: Tally, selection: Selection, seq_len: int) -> None:
         def figures(counts: Tally) -> dict[str, Any]:
@@ -52,6 +57,7 @@ class Results:
         whole: dict[str, Any] = {"samples": len(selection), "of_samples": sum(selection.available)}
         whole |= with_positions(tally)
         self._data |= whole | {"sources": sources}
+        self._scores |= {f"loss/{key}": whole[key] for key in ("loss", "perplexity")}
         named = [*sources.items(), *[("all", whole)] * (len(sources) > 1)]
         header = ["targets", "loss", "perplexity"]
         self._show(
@@ -69,6 +75,7 @@ class Results:
     def add_passkey(self, rows: list[dict[str, Any]], last: bool) -> None:
         """Takes the rows of one length, and shows the table once it has the `last` length's."""
         self._data["passkey"] = [*self._data.get("passkey", []), *rows]
+        self._scores[f"passkey/{rows[0]['length']}"] = fmean(row["accuracy"] for row in rows)
         if last:
             self._show(
                 "Passkey by length and depth: the keys retrieved, and the loss on their tokens",
@@ -80,6 +87,33 @@ class Results:
             )
         self._write()
 
+    def add_benchmark(self, name: str, rows: list[dict[str, Any]], answers: list[dict[str, Any]], chat: bool) -> None:
+        """Takes a row for each metric of the harness's task or group `name`, and one for each document."""
+        self._data |= {"chat": chat, "benchmarks": [*self._data.get("benchmarks", []), *rows]}
+        self._scores |= {f"{row['task']}/{row['metric']}": row["value"] for row in rows}
+        self._answers += [json.dumps(finite(answer)) for answer in answers]
+        self._show(
+            f"{name}, by lm-evaluation-harness{', in the chat template' * chat}",
+            ["task", "metric", "few-shot", "documents", "value", "stderr"],
+            [
+                [
+                    row["task"],
+                    row["metric"],
+                    "-" if row["fewshot"] is None else str(row["fewshot"]),
+                    f"{row['documents']:,}",
+                    f"{row['value']:.4f}",
+                    "-" if row["stderr"] is None else f"{row['stderr']:.4f}",
+                ]
+                for row in rows
+            ],
+        )
+        self._write()
+
+    def record_as_milestone(self, config: Config, step: int) -> None:
+        scores = {PREFIX + key: value for key, value in self._scores.items()}
+        with explained(f"cannot write the scores in {config.run.dir}", "Make room there, or let it be written."):
+            write_scores(Path(config.run.dir), step, scores, config.eval.settings_by_task(config.data.seq_len))
+
     def _show(self, title: str, header: list[str], rows: list[list[str]]) -> None:
         self._tables.append(table(title, header, rows))
         self._note(f"\n{self._tables[-1]}")
@@ -90,13 +124,16 @@ class Results:
             "results.json": json.dumps(finite(data), indent=1),
             "results.txt": "\n\n".join([f"Weights: {data['weights']}", *self._tables]),
         }
+        texts |= {ANSWERS: "\n".join(self._answers)} if self._answers else {}
         with explained(f"cannot write the results in {folder}", "Set eval.dir."):
             if not self._has_written:
+                if not self._plots and data.keys() & {"by_position", "passkey"}:
+                    self._note(NO_PLOTS)
                 self._keep_earlier()
                 self._has_written = True
             for name, text in texts.items():
                 replace_file(folder / name, text + "\n")
-            if self._plots:
+            if self._plots and data.keys() & {"by_position", "passkey"}:
                 from .plots import plot_loss, plot_passkey
 
                 if data.get("by_position"):

@@ -59,10 +59,15 @@ class Scorer:
     def __init__(self, model: ShardedModel, job: Job, note: Callable[[str], None]) -> None:
         self._model, self._job, self._note = model, job, note
 
-    def tally(self, samples: SampleList, seq_len: int, shape: tuple[int, ...], cells: Cells) -> Tally:
-        """Each target goes to the cell that `cells` names, in an array of `shape`. Every rank gets the result."""
+    def tally(
+        self, samples: SampleList, seq_len: int, shape: tuple[int, ...], cells: Cells, document_mask: bool = False
+    ) -> Tally:
+        """Each target goes to the cell that `cells` names, in an array of `shape`. Every rank gets the result.
+
+        `document_mask` keeps the documents apart even where `data.document_mask` does not.
+        """
         job, sums, last_note = self._job, np.zeros((math.prod(shape), 3)), time.monotonic()
-        batcher, size = self._batcher(len(samples), seq_len)
+        batcher, size = self._batcher(len(samples), seq_len, document_mask)
 
         def prepared(first: int) -> tuple[int, StepBatch, list[tuple[np.ndarray, np.ndarray]]]:
             batch = batcher(samples, first, min(size, len(samples) - first))
@@ -85,13 +90,14 @@ class Scorer:
                     np.add.at(sums, where, figures[counted].astype(np.float64))
         return Tally(self._summed(sums).reshape(*shape, 3))
 
-    def _batcher(self, count: int, seq_len: int) -> tuple[Batcher, int]:
+    def _batcher(self, count: int, seq_len: int, document_mask: bool) -> tuple[Batcher, int]:
         """Makes the batches as even as it can. A micro-batch has no more tokens than in training, or else one row."""
         model, layout = self._model, self._model.groups.layout
         rows = max(1, model.batcher.shape.tokens // seq_len)
         batches = math.ceil(count / (rows * MICRO_BATCHES * layout.size("pp", "replicas", "dp")))
         size = math.ceil(count / batches)
-        config = changed(model.config, data={"seq_len": seq_len}, train={"global_batch": size, "micro_batch": rows})
+        data = {"seq_len": seq_len, "document_mask": document_mask or model.config.data.document_mask}
+        config = changed(model.config, data=data, train={"global_batch": size, "micro_batch": rows})
         return Batcher(config, model.groups), size
 
     def _summed(self, own: np.ndarray) -> np.ndarray:

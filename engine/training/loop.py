@@ -21,6 +21,8 @@ def train(config: Config, job: Job) -> None:
 def steps(run: RunState) -> Generator[Metrics, None, None]:
     """Yields each step's metrics after its update, and before it is logged and saved."""
     step = run.done_steps
+    if run.scoring.was_missed(step):
+        run.score(step)  # A stop waits for the next step, or scoring that outlasts a job would hold the run for good.
     run.hooks.agree()
     run.stopwatch.lap()
     while step < run.last_step and not run.hooks.agreed.stop:
@@ -35,6 +37,9 @@ def steps(run: RunState) -> Generator[Metrics, None, None]:
             run.store.poll()
             if run.hooks.agreed.stop or run.hooks.agreed.save or step == run.last_step or run.store.due(step):
                 run.save(step)
+        if run.scoring.due(step) and not run.hooks.agreed.stop:
+            run.hooks.ask(stop=run.score(step))
+            run.hooks.agree()
     finish(run, step)
 
 

@@ -29,7 +29,7 @@ from ..watch.hardware import peak_flops, peak_memory_bytes
 from ..watch.metrics_file import NAME as METRICS
 from ..watch.metrics_file import Metrics
 from ..watch.stopwatch import Stopwatch
-from ..watch.watcher import Watcher
+from ..watch.watcher import Watcher, log_late_scores
 from ..weights.base import pin_for_earlier_adapters
 from ..weights.inheritance import inherit
 from ..weights.model_record import has_record
@@ -39,6 +39,7 @@ from .hooks import Hooks
 from .profiling import Profiler
 from .resume import SavedState, Start
 from .run_folder import keep_beginnings, write_config
+from .scoring import MilestoneScoring
 from .stored_metrics import logs_to_store, restore_metrics
 
 PREFETCHED_STEPS = 2
@@ -75,6 +76,7 @@ class RunState:
         self._start = start = Start(ResumeSource.find(config, own, self.store.open))
         self.done_steps, self.last_step, self.timetable = start.done_steps, config.last_step, start.timetable
         self._samples, self.validation, self._model = start.open(team, job.world_size, self.note)
+        self.scoring = MilestoneScoring(config, job, self.note, stack)
         if own:
             keep_beginnings(config, own.config)
         self.profiler = Profiler(config.profile, run_dir, job, self.note)
@@ -166,6 +168,17 @@ class RunState:
         self.hooks.ask(stop=True)
         return {}
 
+    def score(self, step: int) -> bool:
+        """Scores a milestone, in time that belongs to no step. Returns whether a stop signal cut that short."""
+        with self.stopwatch.paused():
+            was_stopped = self.scoring.score(step, self.trainer, self._runtime.dtype)
+            if self._watcher:
+                self._watcher.log_scores()
+            elif self.job.rank == 0 and not self.steps:
+                with self.job.long_phase("logging the scores"):
+                    log_late_scores(self.config, step, self.note)
+        return was_stopped
+
     def metrics(self, step: int, totals: Totals, lr: float, skipped: bool) -> Metrics:
         """Returns the step's row, by this rank's clock."""
         config, report, (lap_s, phases) = self.config, Report(*totals.highest), self.stopwatch.lap()
@@ -211,6 +224,7 @@ class RunState:
         )
         with self.job.long_phase("saving"), self.stopwatch.phase("save"):
             if self._watcher:
+                self._watcher.log_scores()  # A chained job may have added some.
                 with self._deferring_faults():  # A checkpoint ahead of the metrics is better than none.
                     self._watcher.flush()
             logs = logs_to_store(self.config) if self.job.rank == 0 else {}

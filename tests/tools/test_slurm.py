@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -15,6 +16,8 @@ from ithaca.engine.config.load import load_config
 from ithaca.engine.data import open_samples
 from ithaca.engine.job.job import Job
 from ithaca.engine.training.loop import train
+from ithaca.engine.watch.scores import read_scores
+from tests.engine.evaluation.harness_tasks import offline_variables, write_tasks
 from tests.local_cluster import local_cluster, obstacle, until
 from tests.ranks import run_ranks
 
@@ -154,6 +157,37 @@ def test_a_template_by_hand_restarts_a_stalled_job_a_bounded_number_of_times(clu
     assert job.end() == ("FAILED", 1, 1)
     assert job.log().count("rank 0 stalled") == 2
     assert "after 1 restarts without a new checkpoint" in job.log()
+
+
+@pytest.mark.slow
+def test_chained_jobs_score_a_stages_milestones_while_it_trains_and_at_its_end(cluster, monkeypatch):
+    write_tasks("tasks")
+    for name, value in offline_variables(Path.cwd()).items():
+        monkeypatch.setitem(cluster.env, name, value)
+    scoring = {"tasks": ["rolling", "loss"], "task_dir": "tasks", "milestones": "chained", "nodes": 1, "samples": 4}
+    stage = {"name": "base", "eval": scoring, "checkpoint": {"milestones": [2]}, "data": {"valid_share": 0.1}}
+    Path("small.yaml").write_text(f"{SMALL}stages: [{json.dumps(stage)}]\n")
+    faults = f"slurm.environment={json.dumps({'PYTHONPATH': FAULTS, 'TEST_HOLD_AT': '4'})}"
+    job = Batch.submit(cluster, "run", "slurm.nodes=2", "slurm.ranks_per_node=1", "train.device=cpu", faults)
+    job.run_dir = run = Path("run/base")
+
+    def logs():
+        return "".join(log.read_text() for log in Path("run/slurm").glob("*.log"))
+
+    job.held(0, ranks=2)
+    before = (run / "metrics.jsonl").read_bytes()
+    until(lambda: read_scores(run) or "error" in logs(), logs)
+    assert [row["step"] for row in read_scores(run)] == [2], logs()
+    assert job["State"] == "RUNNING" and (run / "metrics.jsonl").read_bytes() == before
+    cluster.run("scancel", "--signal=USR1", job.id)
+    assert job.end() == ("COMPLETED", 0, 1)
+    until(lambda: not cluster.run("squeue", "-h"), logs)
+    queued = re.findall(r"job (\d+) scores step (\d+)", job.log())
+    assert [(cluster.show(each, "NumNodes"), step) for each, step in queued] == [("1", "2"), ("1", "10")]
+    first, last = read_scores(run)
+    valid_loss = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["valid_loss"]
+    assert (last["step"], last["eval/loss/loss"]) == (10, pytest.approx(valid_loss, abs=1e-5))
+    assert last["eval/rolling/bits_per_byte"] < first["eval/rolling/bits_per_byte"]
 
 
 def test_ranks_with_gpus_get_all_of_the_jobs_cpus_unbound_and_the_others_their_own(cluster, monkeypatch):

@@ -14,9 +14,10 @@ import torch
 from ithaca.engine.checkpoint.lock import RunLock
 from ithaca.engine.data import Sample
 from ithaca.engine.data.tokenizer import ByteTokenizer
-from ithaca.engine.evaluation.evaluate import evaluate, open_tasks
+from ithaca.engine.evaluation.evaluate import evaluate
 from ithaca.engine.evaluation.passkey import Prompts, Wording, passkey_prompts
 from ithaca.engine.evaluation.scorer import Scorer, Tally
+from ithaca.engine.evaluation.suite import Suite
 from ithaca.engine.job.job import Job
 from ithaca.engine.job.team import Team
 from ithaca.engine.weights.source import ResumeSource
@@ -192,7 +193,7 @@ def test_validation_data_that_was_trained_on_is_pointed_out(folder, monkeypatch)
     monkeypatch.chdir(folder)
     for train, warned in ("./$a_{$", True), (".", True), ("elsewhere", False):
         config, notes = resolved("run", [f"data.train='{train}'", "eval.tasks=loss"], 1), []
-        open_tasks(config, Team(), notes.append)
+        Suite(config, Team(), notes.append)
         assert any("is in data.train too" in line for line in notes) == warned
 
 

@@ -1,0 +1,194 @@
+"""Ithaca as a model of the harness. It makes the tokens that the harness's Transformers back end would make."""
+
+import json
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from jinja2 import TemplateError
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from ....parallel_state.errors import Refusal
+from ...data.boundaries import choose_bos
+from ...data.chat.template import ChatTokenizer
+from ...data.chat.tokens import follow_settings
+from ...data.tokenizer import open_tokenizer
+from .process import Orders
+
+MESSAGE_TOKENS = 2**22  # Every rank holds a message whole.
+MESSAGE_PROMPTS = 128  # A message has at most this many to continue for each data-parallel rank.
+NEW_TOKENS = 256  # It is the harness's default.
+_WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}  # Any other value is refused.
+
+Ask = Callable[[dict[str, Any]], Any]  # It sends the ranks a message, and returns their answer.
+
+
+class Text:
+    """Turns text into the run's tokens. It keeps them, since every milestone gets the same prompts."""
+
+    def __init__(self, orders: Orders) -> None:
+        self._tokenizer = tokenizer = open_tokenizer(orders.tokenizer)
+        self._vocab_size, self._known, self.notes = orders.vocab_size, {}, []
+        self._chat = chat = ChatTokenizer(orders.data, orders.tokenizer) if orders.settings.chat else None
+        if chat:
+            chat.template_for(tools=False)  # It refuses a tokenizer that has none.
+            follow_settings(tokenizer, chat.tokenizer.added_tokens_decoder)
+        self.bos, self.eos = choose_bos(tokenizer, orders.data.bos), tokenizer.declared("eos")
+        self.prefix = next(each for each in (self.bos, self._named_bos(), self.eos) if each is not None)
+        stops = [self.eos, *orders.stop_ids, chat and chat.end_of_turn()]
+        stops += np.ravel(tokenizer.settings("generation_config.json").get("eos_token_id") or []).tolist()
+        with suppress(Refusal):  # It may be `auto`.
+            stops.append(tokenizer.id_of(orders.data.eos, "data.eos is"))
+        self.stop_ids = sorted({each for each in stops if each is not None})
+
+    def ids(self, text: str) -> list[int]:
+        if (key := xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))) not in self._known:
+            ids = list(self._tokenizer.ids([text])[0])
+            if (highest := max(*ids, self.prefix, 0)) >= self._vocab_size:
+                raise Refusal(
+                    f"it has token id {highest}, outside model.vocab_size={self._vocab_size}. "
+                    "Set data.tokenizer to the model's tokenizer."
+                )
+            self._known[key] = array("i", ids)
+        return self._known[key].tolist()
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.backend.decode(ids, skip_special_tokens=True)
+
+    def render(self, messages: list[dict[str, str]], opens_answer: bool) -> str:
+        chat = self._chat
+        assert chat
+        try:
+            return chat.tokenizer.apply_chat_template(
+                messages,
+                chat_template=chat.template_for(tools=False),
+                tokenize=False,
+                add_generation_prompt=opens_answer,
+                continue_final_message=not opens_answer,
+                **chat.settings.variables,
+            )
+        except TemplateError:
+            if messages[0]["role"] != "system":
+                raise
+            self.notes = ["warning: the chat template takes no system message, so the tasks' descriptions are left out"]
+            return self.render(messages[1:], opens_answer)
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """RULER opens a tokenizer with `trust_remote_code=True`, so it gets a copy that names no code."""
+        self._tokenizer.backend.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+    def _named_bos(self) -> int | None:
+        """A tokenizer may name a BOS that it does not add."""
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            if token := self._tokenizer.settings(name).get("bos_token"):
+                return self._tokenizer.backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+        return None
+
+
+class IthacaLM(TemplateLM):
+    """Sends the harness's requests to the ranks. Without `ask` it only checks them, and its answers mean nothing."""
+
+    def __init__(self, text: Text, orders: Orders, ask: Ask | None = None) -> None:
+        super().__init__()
+        self._text, self._ask, self._dp_size, self.max_length = text, ask, orders.dp_size, orders.data.seq_len
+        self.cut = self.most_cut = 0  # These count the requests that lost their start, and the most tokens lost.
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._text.eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._text.prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        return "ithaca"
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self._text.render(chat_history, add_generation_prompt)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        ids, bos = self._text.ids(string), self._text.bos
+        return ids if bos is None or add_special_tokens is False or ids[:1] == [bos] else [bos, *ids]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            list(get_rolling_token_windows(self.tok_encode(each.args[0]), self.prefix_token_id, self.max_length, 1))
+            for each in requests
+        ]
+        scores = iter(self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for own in windows for w in own]))
+        return [sum(score for score, _ in islice(scores, len(own))) for own in windows]
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        sequences, counts = [], [len(continuation) for *_, continuation in requests]
+        for (_, context, continuation), count in zip(requests, counts, strict=True):
+            if not 0 < count <= self.max_length:
+                way_out = "Raise data.seq_len." if count else "Mend the task."
+                raise Refusal(f"an answer has {count:,} tokens, with data.seq_len={self.max_length}. {way_out}")
+            sequences.append(self._fitted((context or [self.prefix_token_id]) + continuation, self.max_length + 1))
+        answers = []
+        for part in self._parts(sequences, most=len(sequences)):
+            message = {"kind": "likelihood", "sequences": sequences[part], "targets": counts[part]}
+            answers += self._answers(message, part, len(sequences), unasked=(0.0, False))
+        return [(score, is_greedy) for score, is_greedy in answers]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        alike, texts, done = defaultdict(list), [""] * len(requests), 0
+        for number, request in enumerate(requests):
+            alike[json.dumps(_generation_settings(request.args[1]), sort_keys=True)].append(number)
+        for key, numbers in alike.items():
+            settings = json.loads(key)
+            if (room := self.max_length - settings["max_tokens"]) < 1:
+                raise Refusal(
+                    f"it generates up to {settings['max_tokens']:,} tokens, which leave no room for a prompt in "
+                    f"data.seq_len={self.max_length}. Raise data.seq_len."
+                )
+            encoded = (self.tok_encode(requests[number].args[0]) or [self.prefix_token_id] for number in numbers)
+            prompts = [self._fitted(ids, room) for ids in encoded]
+            for part in self._parts(prompts, most=MESSAGE_PROMPTS * self._dp_size):
+                message = {"kind": "generation", "prompts": prompts[part], "stop_ids": self._text.stop_ids}
+                span = slice(done + part.start, done + part.stop)
+                answers = self._answers(message | settings, span, len(requests), unasked=[])
+                for number, ids in zip(numbers[part], answers, strict=True):
+                    texts[number] = postprocess_generated_text(self._text.decode(ids), settings["until"], None)
+            done += len(numbers)
+        return texts
+
+    def _fitted(self, ids: list[int], room: int) -> list[int]:
+        if len(ids) > room:
+            self.cut, self.most_cut = self.cut + 1, max(self.most_cut, len(ids) - room)
+        return ids[-room:]
+
+    def _parts(self, sequences: Sequence[list[int]], most: int) -> Iterator[slice]:
+        """Divides the requests among messages, each with enough to keep all data-parallel ranks busy."""
+        enough, start, tokens = max(MESSAGE_TOKENS, self.max_length * self._dp_size), 0, 0
+        for end, sequence in enumerate(sequences, 1):
+            tokens += len(sequence)
+            if end == len(sequences) or end - start == most or (tokens >= enough and not (end - start) % self._dp_size):
+                yield slice(start, end)
+                start, tokens = end, 0
+
+    def _answers(self, message: dict[str, Any], part: slice, total: int, unasked: Any) -> list[Any]:
+        if not self._ask:
+            return [unasked] * (part.stop - part.start)
+        return self._ask(message | {"done": part.start, "total": total})
+
+
+def _generation_settings(given: dict[str, Any]) -> dict[str, Any]:
+    rest: Any = normalize_gen_kwargs(given, NEW_TOKENS)
+    until, max_tokens, samples = rest.pop("until"), rest.pop("max_gen_toks"), rest.pop("do_sample")
+    temperature, top_k, top_p = rest.pop("temperature", 1.0), rest.pop("top_k", 0), rest.pop("top_p", 1.0)
+    if unknown := [f"{key}={value}" for key, value in rest.items() if value not in (None, _WITHOUT_EFFECT.get(key))]:
+        raise Refusal(f"it generates with {unknown[0]}, which Ithaca lacks. Remove that from its generation_kwargs.")
+    sampling = {"temperature": float(temperature), "top_k": top_k or 0, "top_p": top_p or 1.0} if samples else {}
+    return {"until": [stop for stop in until if stop], "max_tokens": max_tokens, "sampling": sampling}
