@@ -4,19 +4,21 @@ import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
 from ...parallel_state.errors import Failure, Interrupted, Refusal
 from ..config.schema import Config
-from ..data.tokenizer import open_tokenizer
+from ..data.boundaries import choose_boundaries
+from ..data.tokenizer import Tokenizer, open_tokenizer
 from ..generation.generator import Generator
 from ..generation.sampling import Sampling
+from ..generation.text import declared_stops
 from ..job.job import Job
 from ..job.team import Team
 from ..runtime.sharded_model import ShardedModel
+from ..weights.model_record import ModelRecord
 from .harness.process import HarnessProcess, Orders
 from .likelihood import log_likelihoods
 from .scorer import PROGRESS_EVERY_S, Scorer
@@ -52,6 +54,15 @@ def _check_harness(config: Config) -> None:
         )
 
 
+def _stop_ids(config: Config, tokenizer: Tokenizer) -> list[int]:
+    record = ModelRecord.model_validate(config._inherited_record or {"trained_length": 1})
+    stops = declared_stops(config, tokenizer, record)
+    if config.data.train:  # A run that has just begun has no record of how its documents end.
+        with suppress(Refusal):
+            stops.append(choose_boundaries(tokenizer, config.data.bos, config.data.eos).eos)
+    return [stop for stop in stops if stop is not None]
+
+
 class Benchmarks:
     """All ranks make one, and call it together. They also fail together, and stop together if `stops` says so."""
 
@@ -73,7 +84,7 @@ class Benchmarks:
             data=config.data.model_copy(update={"train": [], "valid": []}),
             tokenizer=config.tokenizer,
             vocab_size=config.model.vocab_size,
-            stop_ids=[] if config.model.eos_token_id is None else np.ravel(config.model.eos_token_id).tolist(),
+            stop_ids=_stop_ids(config, self._tokenizer),
             dp_size=config.parallel.layout(team.size).size("replicas", "dp") if team.group else 1,
             offline=offline,
             is_trial=is_trial,

@@ -35,7 +35,7 @@ def encode(prompt: Prompt, config: Config) -> Encoded:
     record = ModelRecord.model_validate(config._inherited_record or {"trained_length": 1})
     was_tuned = bool(record.chat and record.chat.has_turns)
     is_chat = was_tuned or prompt.system is not None if prompt.chat is None else prompt.chat
-    stops = _declared_stops(config, tokenizer, record)
+    stops = declared_stops(config, tokenizer, record)
     if is_chat:
         chat = ChatTokenizer(config.data, config.tokenizer)
         system = [] if prompt.system is None else [{"role": "system", "content": prompt.system}]
@@ -57,7 +57,7 @@ def encode(prompt: Prompt, config: Config) -> Encoded:
     return Encoded(ids, [stop for stop in stops if stop is not None], is_chat, notes)
 
 
-def _declared_stops(config: Config, tokenizer: Tokenizer, record: ModelRecord) -> list[int | None]:
+def declared_stops(config: Config, tokenizer: Tokenizer, record: ModelRecord) -> list[int | None]:
     """A config's own EOS is that of its Hugging Face model's tokenizer, or else a mere default."""
     is_published = unpinned(record.tokenizer or config.data.tokenizer or "") in ("", unpinned(config.model.hf or ""))
     listed = tokenizer.settings("generation_config.json").get("eos_token_id")

@@ -4,12 +4,10 @@ import json
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
@@ -44,9 +42,6 @@ class Text:
         self.bos, self.eos = choose_bos(tokenizer, orders.data.bos), tokenizer.declared("eos")
         self.prefix = next(each for each in (self.bos, self._named_bos(), self.eos) if each is not None)
         stops = [self.eos, *orders.stop_ids, chat and chat.end_of_turn()]
-        stops += np.ravel(tokenizer.settings("generation_config.json").get("eos_token_id") or []).tolist()
-        with suppress(Refusal):  # It may be `auto`.
-            stops.append(tokenizer.id_of(orders.data.eos, "data.eos is"))
         self.stop_ids = sorted({each for each in stops if each is not None})
 
     def ids(self, text: str) -> list[int]:

@@ -37,7 +37,7 @@ class Orders:
     data: DataConfig  # It has no sources.
     tokenizer: TokenizerSource
     vocab_size: int
-    stop_ids: list[int]  # The model's config ends a text with these.
+    stop_ids: list[int]  # The model ends a text with these.
     dp_size: int
     offline: bool
     is_trial: bool  # The tasks are only checked and fetched, and never scored.
