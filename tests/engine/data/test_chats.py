@@ -351,7 +351,7 @@ def test_the_first_record_tells_conversations_from_text(tmp_path):
         ({"messages": ["hello"]}, "an object with `role`"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, "role 'asistant'"),
         ({"messages": [{"role": "user", "text": "a"}]}, "has only role, text"),
-        ({"messages": turns([{"type": "image"}], "a")}, "not text"),
+        ({"messages": turns([{"type": "image"}], "a")}, "text alone"),
         ({"messages": turns("\ud800", "a")}, "half of a character"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "weight 0.5"),
         ({"system": "a", "prompt": "b", "completion": "c"}, "no place for `system`"),
