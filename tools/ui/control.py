@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,87 +20,84 @@ import psutil
 from ...engine.checkpoint import holder
 from ...engine.cluster import commands
 from ...engine.config.data import FILES
-from ...engine.config.dump import dump_config
 from ...engine.config.environment import store_environment
-from ...engine.config.load import load_config
-from ...engine.config.schema import Config
-from ...engine.config.stored import stored_batches
 from ...engine.data.files import STDLIB, find_files
 from ...engine.plan import report
-from ...engine.plan.estimate import changed, plan_for
-from ...engine.storage.checkpoints import resumed_from
-from ...models.architecture import spells_out
 from ...parallel_state.errors import Failure, Refusal
 from ...parallel_state.textfiles import replace_file
-from ..launch import checked_world_size
-from .folder import DIRECTORY, LAUNCH, LAUNCH_CONFIG, LOG, STOP, RunsFolder
-from .form import Invalid, PlanForm, blaming, checked_overrides, new_run
-from .states import ACTIVE, RunState, States
+from ..launch import MAX_NPROC, checked_world_size
+from .folder import DIRECTORY, LAUNCH, LAUNCH_CONFIG, LOG, RESUME, STOP, RunsFolder
+from .form import PlanForm, new_run
+from .job import Job, in_stage
+from .planning import Planner, StagePlan
+from .resuming import Resumption
+from .states import ACTIVE, States
+from .wording import Invalid, blaming
 
 Where = Literal["local", "slurm"]
 ITHACA = [sys.executable, "-P", "-m", "ithaca.tools"]
 
 
 class Control:
-    def __init__(self, folder: RunsFolder, states: States) -> None:
-        self._folder, self._states = folder, states
+    def __init__(self, folder: RunsFolder, states: States, planner: Planner) -> None:
+        self._folder, self._states, self._planner = folder, states, planner
         self._busy: dict[Path, object] = {}
 
-    def launch(self, choices: PlanForm, name: str, where: Where) -> dict[str, Any]:
-        config, cluster = choices.load(self._folder)
-        with blaming("layout"):
-            plan = plan_for(config, cluster)
-        if not plan.fits:
-            raise Refusal(f"{report.verdict(plan)} Pick a layout that does.")
-        if not config.data.train:
-            raise Invalid("data", "A run needs data: give Megatron prefixes, or raw files.")
-        with blaming("data"):
-            for path in {entry.path for entry in config.data.train if entry.type == FILES} - {STDLIB}:
-                find_files(path)
-        run = new_run(self._folder, name)
+    def launch(self, choices: PlanForm, digest: str, where: Where) -> dict[str, Any]:
+        """`digest` is that of the plan that the page shows."""
+        proposal = self._planner.propose(choices)
+        if proposal.digest != digest:
+            raise Invalid("digest", "The config changed after it was planned. Check the new plan, and launch again.")
+        for name, stage in proposal.stages.items():
+            with in_stage(name):
+                _check_can_train(stage)
+        ranks = {config.slurm.ranks for config in proposal.job.stages.values()}
+        if where == "local" and len(ranks) > 1:
+            raise Invalid("ranks", "On this machine all stages take the same ranks. Give their number here.")
+        run = new_run(self._folder, choices.run_name)
         if os.path.lexists(run) or any(other in run.parents for other in self._folder.runs().values()):
             raise Invalid("name", "This name is taken, or lies inside a run. Choose another, or resume it under Runs.")
+        if where == "local":
+            _check_local(proposal.job, max(ranks))
         with self._alone(run):
             run.mkdir(parents=True)
             try:
-                self._start(run, config, where, cluster.ranks, Path.cwd())
+                self._start(run, proposal.job, where, max(ranks), Path.cwd())
             except (Failure, OSError) as error:
                 if isinstance(error, Refusal) or not (run / "slurm").exists():
                     shutil.rmtree(run)  # Nothing has started, so the name is free again.
                 raise
         return {"name": str(run.relative_to(self._folder.root))}
 
-    def resume(self, name: str, where: Where, ranks: int = 1, overrides: str = "") -> dict[str, Any]:
+    def resumption(self, name: str, overrides: str = "") -> dict[str, Any]:
+        """Says what `resume` would do."""
+        return Resumption(self._states.of(self._own(name)), overrides).summary()
+
+    def resume(self, name: str, where: Where, ranks: str | int = 1, overrides: str = "") -> dict[str, Any]:
         """`ranks` is for a local start. Slurm gets the nodes that the config names."""
-        with self._alone(path := self._folder.run(name)):
+        with self._alone(path := self._own(name)):
             self._folder.check_writable(path)
-            run = self._fresh_state(path)
-            if run.state in ACTIVE:
+            if (run := self._states.fresh(path)).state in ACTIVE:
                 raise Refusal(f"The run is {run.state} ({run.owner}). Stop it first.")
-            config = self._own_config(run, checked_overrides(overrides, self._folder))
-            if (config.run.stop_at_step or float("inf")) <= run.saved_step:
-                config = changed(config, run={"stop_at_step": None})
-            if checkpoint := resumed_from(path, config.checkpoint.rollback_to):
-                config.recount_steps(stored_batches(checkpoint))
-            if run.saved_step >= config.train.steps and not config.checkpoint.rollback_to:
-                raise Refusal(f"The run is at step {run.saved_step:,}. To go on, give a higher train.steps.")
-            self._start(path, config, where, ranks, _working_directory(run, Path(config.run.dir)))
+            resumption, count = Resumption(run, overrides), int(ranks) if re.fullmatch(r"[0-9]{1,9}", f"{ranks}") else 0
+            if where == "local":
+                _check_local(resumption.to_train, count)
+            with resumption.repeating_its_rollback():
+                self._start(path, resumption.job, where, count, resumption.directory)
+            _write(path / RESUME, json.dumps({"where": where, "ranks": str(ranks), "overrides": overrides}))
         return {}
 
     def stop(self, name: str) -> dict[str, Any]:
-        with self._alone(path := self._folder.run(name)):
+        with self._alone(path := self._own(name)):
             self._folder.check_writable((path / STOP).parent)
-            run = self._fresh_state(path)
-            # A recipe's job holds the folder of one of its stages.
-            stages = [self._states.of(each) for each in self._folder.entries(path) if (each / holder.FOLDER).is_dir()]
-            if (
-                run.job
-                and any(each.held and each.last_job == run.job.id for each in (run, *stages))
-                and not run.job.waits
-            ):
-                commands.save_and_end(run.job.id)
-            elif run.job:  # It has nothing to save.
-                commands.cancel(run.job.id)
+            run = self._states.fresh(path)
+            for job in reversed(run.jobs):  # A recipe's later jobs go first, so that none of them starts.
+                if run.stage.held and job.id == run.last_job and not job.waits:
+                    commands.save_and_end(job.id)
+                else:  # It has nothing to save.
+                    commands.cancel(job.id)
+            if run.jobs:
+                self._states.queue.refresh()
             elif run.process:
                 _terminate(run.process)
             elif run.owner:
@@ -106,35 +105,22 @@ class Control:
             else:
                 raise Refusal(f"The run is {run.state} already.")
             _write(path / STOP, run.owner)
-            if run.job:
-                self._states.refresh()
         return {}
 
-    def _start(self, run: Path, config: Config, where: Where, ranks: int, cwd: Path) -> None:
-        if where == "local":
-            checked_world_size(config, ranks)
-        _write(run / LAUNCH_CONFIG, dump_config(store_environment(changed(config, run={"dir": str(run)}))))
+    def _own(self, name: str) -> Path:
+        if recipe := self._folder.recipe_of(path := self._folder.run(name)):
+            raise Refusal(f"This is a stage. Stop or resume its recipe, {recipe.relative_to(self._folder.root)}.")
+        return path
+
+    def _start(self, run: Path, job: Job, where: Where, ranks: int, cwd: Path) -> None:
+        stages = {name: store_environment(config, str(run)) for name, config in job.stages.items()}
+        _write(run / LAUNCH_CONFIG, replace(job, stages=stages).yaml())
         _write(run / DIRECTORY, str(cwd))
         if where == "slurm":
             _submit(run, cwd)
-            self._states.refresh()
+            self._states.queue.refresh()
         else:
             _train(run, cwd, ranks)
-
-    def _fresh_state(self, run: Path) -> RunState:
-        if os.path.isdir(run / "slurm"):
-            self._states.refresh()
-        return self._states.of(run)
-
-    def _own_config(self, run: RunState, overrides: list[str]) -> Config:
-        """A resolved config loads with no other file. Another user's could make the job run anything."""
-        if run.config.get("stages"):
-            raise Refusal(f"The page does not resume a recipe's stages. Train or submit {run.config_path} instead.")
-        model = run.config.get("model")
-        resolved = "extends" not in run.config and isinstance(model, dict) and spells_out(model)
-        if not (resolved and run.config_path.stat().st_uid == os.getuid()):
-            raise Refusal("The run has no resolved config.yaml of yours. Resume it from the command line.")
-        return load_config(run.config_path, overrides)
 
     @contextmanager
     def _alone(self, run: Path) -> Iterator[None]:
@@ -145,6 +131,24 @@ class Control:
             yield
         finally:
             del self._busy[run]
+
+
+def _check_can_train(stage: StagePlan) -> None:
+    if not (stage.plan and stage.plan.fits):
+        raise Refusal(f"{report.verdict(stage.plan) if stage.plan else stage.error} Pick another layout.")
+    if not stage.config.data.train:
+        raise Invalid("data", "A run needs data: give Megatron prefixes, or raw files.")
+    with blaming("data"):
+        for path in {entry.path for entry in stage.config.data.train if entry.type == FILES} - {STDLIB}:
+            find_files(path)
+
+
+def _check_local(job: Job, ranks: int) -> None:
+    if not 1 <= ranks <= MAX_NPROC:
+        raise Invalid("ranks", f"This machine takes a whole number of ranks from 1 to {MAX_NPROC}. More need Slurm.")
+    for name, config in job.stages.items():
+        with in_stage(name):
+            checked_world_size(config, ranks)
 
 
 def _train(run: Path, cwd: Path, ranks: int) -> None:
@@ -176,15 +180,6 @@ def _terminate(record: dict[str, Any]) -> None:
             if not {"ithaca.tools", "ithaca.engine.job.rank"} & set(process.cmdline()):
                 raise Refusal(f"{record.get('name')} was not started by `ithaca train`. Stop it where it was started.")
             process.terminate()
-
-
-def _working_directory(run: RunState, run_dir: Path) -> Path:
-    """Returns where the run's relative paths begin. A relative `run.dir` shows that; otherwise the page noted it."""
-    start = Path(*run.path.parts[: len(run.path.parts) - len(run_dir.parts)])
-    if not run_dir.is_absolute() and start / run_dir == run.path:
-        return start
-    noted = run.folder.tail(run.path / DIRECTORY).text
-    return Path(noted) if os.path.isdir(noted) else Path.cwd()
 
 
 def _write(path: Path, text: str) -> None:

@@ -17,7 +17,7 @@ import pyarrow.json
 from ...engine.watch.metrics_file import MAX_ROW_BYTES, check_encoding, parse_row
 
 KEYS = ("loss", "grad_norm", "tokens_per_s", "mfu", "peak_memory_bytes", "valid_loss", "tokens", "step_s")
-KEYS += ("experts/load", "experts/worst_rank_share", "experts/dead")
+KEYS += ("experts/load", "experts/worst_rank_share", "experts/dead", "loss/balance", "loss/router_z")
 FLAGS = ("restart", "skipped")
 BUCKETS = 600  # A chart is about so many pixels wide.
 MAX_SOURCES = 64

@@ -5,19 +5,24 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from ...engine.checkpoint import holder
 from ...engine.config.keys import shown
+from ...engine.config.stored import CONFIG, STAGE_NAME
+from ...engine.config.yaml_reader import read_yaml
 from ...engine.watch.metrics_file import NAME as METRICS
-from ...parallel_state.errors import Refusal
+from ...parallel_state.errors import Failure, Refusal
 
 # The page keeps these files in a run's folder.
 LAUNCH_CONFIG, LAUNCH, LOG = "ui/config.yaml", "ui/launch.json", "ui/train.log"
 DIRECTORY, STOP = "ui/directory", "ui/stop"  # They say where it started, and which job the page asked to stop.
-_SIGNS_OF_A_RUN = (METRICS, holder.FOLDER, "slurm", LAUNCH)
+RESUME = "ui/resume.json"  # It has what was last typed to resume the run.
 MAX_DEPTH = 3
+MAX_CONFIG_BYTES = 2**20
+_SLURM_SUFFIXES = (".sbatch", ".log", ".words")
 
 
 class Tail(NamedTuple):
@@ -41,11 +46,11 @@ class RunsFolder:
     def runs(self) -> dict[str, Path]:
         """Returns the runs by name, which is the path from the root."""
         found = {str(path.relative_to(self.root)): path for path in self._runs_in(self.root, MAX_DEPTH)}
-        return found or ({".": self.root} if _is_run(self.root) else {})
+        return found or ({".": self.root} if self._is_run(self.root) else {})
 
     def run(self, name: str) -> Path:
         path = self.root / name
-        if "\0" in name or not _is_text(name) or not self.contains(path) or not _is_run(path):
+        if "\0" in name or not _is_text(name) or not self.contains(path) or not self._is_run(path):
             raise Refusal(f"{self.root} has no run {shown(name)}")
         return Path(os.path.realpath(path))
 
@@ -87,18 +92,58 @@ class RunsFolder:
             if not self.contains(path):
                 raise Refusal(f"{path} leads out of {self.root}, so the page leaves this run to the command line.")
 
+    def newest(self, folder: Path, pattern: str) -> Path:
+        paths = (path for path in self.entries(folder) if path.match(pattern))
+        return max(paths, key=self.changed_at, default=folder / "none")
+
+    def has_used_slurm(self, run: Path) -> bool:
+        """A folder `slurm` may also be a run of that name, or hold runs."""
+        return any(path.suffix in _SLURM_SUFFIXES for path in self.entries(run / "slurm"))
+
+    def config_of(self, run: Path) -> tuple[Path, dict[str, Any]]:
+        """Returns the config of the last or the planned start. It is only parsed: loading it could read other files."""
+        written = filter(self.changed_at, [run / CONFIG, run / LAUNCH_CONFIG])
+        path = next(written, None) or self.newest(run / "slurm", "config-*.yaml")
+        return path, _settings(self.tail(path, MAX_CONFIG_BYTES).text)
+
+    def stages_of(self, run: Path) -> dict[str, dict[str, Any]]:
+        return stages_in(self.config_of(run)[1])
+
+    def recipe_of(self, run: Path) -> Path | None:
+        return run.parent if run != self.root and run.name in self.stages_of(run.parent) else None
+
     def _runs_in(self, folder: Path, depth: int) -> Iterator[Path]:
         for path in self.entries(folder):
             if _is_text(path.name) and os.path.isdir(path) and not os.path.islink(path):
-                if _is_run(path):
+                if self._is_run(path):
                     yield path
-                # A submitted recipe has its job's files, and the folders in it have the metrics.
-                if depth > 1 and not path.name.startswith(".") and not os.path.lexists(path / METRICS):
+                if stages := [path / name for name in self.stages_of(path)]:
+                    yield from (stage for stage in stages if self.contains(stage) and self._is_run(stage))
+                elif depth > 1 and not path.name.startswith(".") and not _has_file(path, METRICS):
                     yield from self._runs_in(path, depth - 1)
 
+    def _is_run(self, path: Path) -> bool:
+        has_trained = _has_file(path, METRICS) or os.path.lexists(path / holder.FOLDER)
+        return has_trained or _has_file(path, LAUNCH) or self.has_used_slurm(path) or bool(self.stages_of(path))
 
-def _is_run(path: Path) -> bool:
-    return any(os.path.lexists(path / name) for name in _SIGNS_OF_A_RUN)
+
+def stages_in(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns the keys of a resolved recipe's stages, by name. Any other config has none."""
+    with suppress(LookupError, TypeError):
+        return {it["name"]: it for it in config["stages"] if it["resolved"] and STAGE_NAME.fullmatch(it["name"])}
+    return {}
+
+
+def _has_file(folder: Path, name: str) -> bool:
+    return os.path.lexists(folder / name) and not os.path.isdir(folder / name)
+
+
+@lru_cache(maxsize=1024)
+def _settings(text: str) -> dict[str, Any]:
+    with suppress(Failure):
+        if isinstance(settings := read_yaml(text, CONFIG), dict):
+            return settings
+    return {}
 
 
 def _is_text(name: str) -> bool:

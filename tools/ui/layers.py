@@ -12,6 +12,7 @@ from ...engine.watch.metrics_file import parse_row, with_not_finite
 from .curves import Follower
 
 BUCKETS = 160  # Ordinary rows share so many columns, and skipped ones as many again.
+EXPERT_LOAD = "experts/load/"  # Every row has these. Only the rows that have other statistics are kept.
 _SIGNS = tuple(f'"{prefix}'.encode() for prefix in (LAYERS, TRAIN_LOSS))
 
 
@@ -24,10 +25,11 @@ class _Row(NamedTuple):
 
 
 class Layers(Follower):
-    def heat_map(self, statistic: str, first: float, last: float) -> dict[str, Any]:
-        """Returns one statistic from `first` to `last`, or the first statistic if the run lacks that one."""
+    def heat_map(self, statistic: str, first: float, last: float, offset: int = 0) -> dict[str, Any]:
+        """Returns one statistic, or the first if the run lacks that one. `offset` is added to every step."""
         with self._lock:
-            rows, known = [row for row in self._rows if first <= row.step <= last], list(self._keys)
+            rows = [row._replace(step=row.step + offset) for row in self._rows if first <= row.step + offset <= last]
+            known = list(self._keys)
         statistics = list(dict.fromkeys(pair[0] for keys in known for key in keys if (pair := split_key(key))))
         if not statistics:
             return {"statistics": []}
@@ -57,6 +59,7 @@ class Layers(Follower):
                     self._add_row(with_not_finite(row))
 
     def _add_row(self, row: dict[str, Any]) -> None:
+        row = {key.replace(EXPERT_LOAD, f"{LAYERS}expert_load/"): value for key, value in row.items()}
         keys = tuple(key for key in row if key.startswith((LAYERS, TRAIN_LOSS)))
         try:
             values = np.fromiter(map(row.get, keys), np.float64, len(keys))  # A null becomes NaN.

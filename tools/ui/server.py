@@ -25,11 +25,11 @@ from starlette.routing import Route
 from ...parallel_state.errors import Failure, Refusal
 from .control import Control
 from .folder import RunsFolder
-from .form import Invalid
 from .gate import Gate
 from .planning import Planner
 from .states import States
 from .watching import Watching
+from .wording import Invalid, in_page_words
 
 DEFAULT_PORT = 8765
 MAX_REQUEST_BYTES = 2**16
@@ -51,9 +51,10 @@ def serve(runs_dir: Path, port: int | None) -> None:
 def make_app(runs_dir: Path, token: str) -> Gate:
     folder = RunsFolder(runs_dir)
     states = States(folder)
-    planner, watching, control = Planner(folder), Watching(folder, states), Control(folder, states)
+    planner, watching = Planner(folder), Watching(folder, states)
+    control = Control(folder, states, planner)
     reading = [planner.options, watching.runs, watching.run, watching.curves, watching.layers]
-    acting = [planner.plan, planner.search, control.launch, control.stop, control.resume]
+    acting = [planner.plan, planner.search, control.launch, control.stop, control.resumption, control.resume]
     files = {path.name: path for path in _PAGE.iterdir() if path.suffix in (".js", ".css")}
     files["plotly.js"] = Path(str(resources.files("plotly") / "package_data/plotly.min.js"))
     # The map gives the token to the modules that other modules import.
@@ -61,6 +62,7 @@ def make_app(runs_dir: Path, token: str) -> Gate:
     index = (_PAGE / "index.html").read_text("utf-8").replace("$imports", imports).replace("$token", token)
     routes = [
         Route("/", lambda _: HTMLResponse(index)),  # Compression rewrites a response, so each is new.
+        Route("/api/alive", _alive),
         *(_file(name, path) for name, path in files.items()),
         *(_api(function, "GET") for function in reading),
         *(_api(function, "POST") for function in acting),
@@ -69,6 +71,11 @@ def make_app(runs_dir: Path, token: str) -> Gate:
         routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)], max_body_size=MAX_REQUEST_BYTES
     )
     return Gate(app, token, f"sha256-{base64.b64encode(hashlib.sha256(imports.encode()).digest()).decode()}")
+
+
+async def _alive(_: Request) -> Response:
+    """It needs no thread, so it answers even while all of them wait for a search."""
+    return _json({})
 
 
 def _file(name: str, path: Path) -> Route:
@@ -88,13 +95,13 @@ def _api(function: Callable[..., Any], method: str) -> Route:
             return _json({"error": "the request must be a JSON object"}, 400)
         try:
             return _json(await run_in_threadpool(checked, **{name: given[name] for name in names if name in given}))
-        except ValidationError as error:
-            first = error.errors()[0]
-            field = str(first["loc"][-1]) if first["loc"] else ""
-            return _json({"error": f"{field}: {first['msg']}", "field": field}, 400)
+        except ValidationError as error:  # Whatever can be typed is text, so only an edited address comes here.
+            field = str(next(reversed(error.errors()[0]["loc"]), "request"))
+            return _json({"error": f"The address has no valid value for `{field}`.", "field": field}, 400)
         except (Failure, OSError) as error:
             field = error.field if isinstance(error, Invalid) else None
-            return _json({"error": str(error), "field": field}, 400 if isinstance(error, Refusal) else 500)
+            status = 400 if isinstance(error, Refusal) else 500
+            return _json({"error": in_page_words(str(error)), "field": field}, status)
 
     return Route(f"/api/{function.__name__}", endpoint, methods=[method])
 

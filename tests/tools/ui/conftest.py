@@ -17,8 +17,8 @@ class FakeSlurm:
 @pytest.fixture
 def slurm(monkeypatch):
     monkeypatch.setattr(commands, "call", fake := FakeSlurm())
-    monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_EVERY_S", 0)
-    monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_WAIT_S", 60)
+    monkeypatch.setattr("ithaca.tools.ui.background.EVERY_S", 0)
+    monkeypatch.setattr("ithaca.tools.ui.background.WAIT_S", 60)
     return fake
 
 

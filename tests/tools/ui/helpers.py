@@ -1,9 +1,11 @@
 import json
 import math
+import os
 import random
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 from starlette.testclient import TestClient
@@ -16,6 +18,14 @@ from ithaca.tools.ui.server import make_app
 TOKEN = "the-token"
 TINY = {"preset": "tiny", "seq_len": "32", "hardware": "cpu", "ranks": 1}
 SMALL = "model.hidden_size=32 model.intermediate_size=64 train.global_batch=2 train.dtype=fp32"
+OWN_MODEL = {
+    "model_type": "llama",
+    "vocab_size": 257,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+}
 # Every name but loopback's fails, so the browser reaches nothing else.
 BROWSER_FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
@@ -42,6 +52,15 @@ class Api:
     def post(self, route, status=200, **body):
         return self._checked(self.client.post(f"/api/{route}", params={"token": TOKEN}, json=body), status)
 
+    def plan(self, choices):
+        """The plan of a config that has no stages."""
+        answer = self.post("plan", choices=choices)
+        return answer["stages"][0] | answer | {"notes": answer["notes"] + answer["stages"][0].get("notes", [])}
+
+    def launch(self, choices, where="local", status=200):
+        digest = self.post("plan", choices=choices)["digest"]
+        return self.post("launch", status, choices=choices, digest=digest, where=where)
+
     def state(self, name):
         return self.get("run", name=name)["state"]
 
@@ -55,9 +74,15 @@ def lines(steps, **values):
     return "".join(json.dumps({"step": step, "loss": 1 + 1 / step} | values) + "\n" for step in steps)
 
 
-def make_run(path, done=0, steps=10, saved=None):
-    path.mkdir(parents=True)
-    (path / "config.yaml").write_text(dump_config(load_config("tiny", [f"train.steps={steps}"])))
+def write_lock(run, age_s=0, **record):
+    (run / ".lock").mkdir(exist_ok=True)
+    (run / ".lock/1").write_text(json.dumps({"name": "process 1 on n1", "place": "another node"} | record))
+    os.utime(run / ".lock/1", (time.time() - age_s,) * 2)
+
+
+def make_run(path, done=0, steps=10, saved=None, overrides=()):
+    path.mkdir(parents=True, exist_ok=True)
+    (path / "config.yaml").write_text(dump_config(load_config("tiny", [f"train.steps={steps}", *overrides])))
     (path / "metrics.jsonl").write_text(lines(range(1, done + 1)))
     if saved := done if saved is None else saved:
         (path / f"checkpoints/step-{saved:06d}").mkdir(parents=True)
@@ -92,9 +117,9 @@ def find_browser():
 
 
 @contextmanager
-def server(folder, cwd=None):
+def server(folder, cwd=None, port=0):
     """`ithaca ui`, and the address that it printed."""
-    command = [sys.executable, "-m", "ithaca.tools", "ui", str(folder), "--port", "0"]
+    command = [sys.executable, "-m", "ithaca.tools", "ui", str(folder), "--port", str(port)]
     with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             yield process, process.stdout.readline().strip()

@@ -9,47 +9,59 @@ from ithaca.models.batch import MicroBatch
 from ithaca.parallel_state.layout import Layout
 from ithaca.parallel_state.manager import Group
 from ithaca.tools.plan import plan
-from tests.tools.ui.helpers import TINY
+from tests.mock_hub import mock_hub
+from tests.tools.ui.helpers import OWN_MODEL, TINY
 
 RECIPE = {"preset": "llama3.1-8b-128k", "seq_len": "64K", "hardware": "h100", "ranks": 16}
 
 
 def test_the_page_and_the_command_line_agree_on_the_downloaded_config(api, tmp_path, capsys):
     choices = RECIPE | {"data": "'a b' it\\'s", "overrides": "optimizer.lr=1e-4\n'optimizer.betas=[0.9, 0.99]'"}
-    second = api.post("search", choices=choices)["ranked"][1]
-    shown = api.post("plan", choices=choices | {"layout": second["overrides"]}, name="sweep/one")
-    (tmp_path / "one.yaml").write_text(shown["yaml"])
-    plan("one.yaml", [], None, as_json=True)
-    printed = json.loads(capsys.readouterr().out)
-    assert {key: shown[key] for key in printed} == {key: second[key] for key in printed} == printed
+    for row in api.post("search", choices=choices)["layouts"][1::3]:
+        shown = api.plan(choices | {"overrides": row["overrides"], "name": "sweep/one"})
+        (tmp_path / "one.yaml").write_text(shown["yaml"])
+        plan("one.yaml", [], None, as_json=True)
+        printed = json.loads(capsys.readouterr().out)
+        assert printed.pop("refusal") is None and printed.pop("not_checked")
+        assert {key: shown[key] for key in printed} == {key: row[key] for key in printed} == printed
     config = load_config("one.yaml")
     assert [source.path for source in config.data.train] == ["a b", "it's"]
     assert (config.data.seq_len, config.optimizer.betas, config.slurm.nodes) == (65536, (0.9, 0.99), 2)
     assert config.run.dir == str(api.root / "sweep/one") and not api.root.exists()
 
 
-def test_the_page_offers_no_layout_that_submit_would_refuse(api):
-    choices = RECIPE | {"ranks": 8, "overrides": "slurm.save_s=1 train.global_batch=4096"}
-    found = api.post("search", choices=choices)
-    assert found["ranked"] == [] and "could not save in time" in found["own"]["refusal"]
-
-
 def test_every_preset_can_be_planned(api):
     for preset in api.get("options")["presets"]:
-        choices = RECIPE | {"preset": preset["name"], "seq_len": str(preset["seq_len"]), "ranks": preset["ranks"] or 8}
-        shown = api.post("plan", choices=choices)
-        assert shown["fits"] or not preset["ranks"], preset
+        layout = {} if preset["is_job"] else {"overrides": "parallel.sp=1"}  # A typed layout needs no search.
+        shown = api.plan({"preset": preset["name"]} | layout)
+        assert (shown["fits"] and not shown["notes"]) or not preset["is_job"], preset
+
+
+def test_a_model_on_the_hub_is_planned_with_its_weights(api, tmp_path, monkeypatch):
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.commit({"config.json": json.dumps(OWN_MODEL).encode()})
+        shown = api.plan({"preset": "hf", "model": "org/model"})
+        assert api.post("plan", 400, choices={"preset": "hf", "model": "org/other"})["field"] == "model"
+    assert shown["name"] == "model" and "the weights of org/model" in shown["model"]
+    assert "hidden_size: 48" in shown["yaml"] and "init: pretrained" in shown["yaml"]
+
+
+def test_a_ramp_of_batches_is_rounded_to_the_typed_length(api, tmp_path):
+    (tmp_path / "ramp.yaml").write_text("extends: tiny\ntrain: {batch_schedule: {0: 1K, 10K: 4K}}")
+    answer = api.post("plan", choices={"preset": "yaml", "file": "ramp.yaml", "seq_len": "96"})
+    assert answer["stages"][0]["step_tokens"] == 43 * 96 and "1,056, then 4,128 tokens" in answer["notes"][0]
 
 
 @pytest.mark.parametrize(
     ("change", "field", "words"),
     [
-        ({"seq_len": "long"}, "seq_len", "data.seq_len"),
-        ({"seq_len": "100000"}, "seq_len", "not a multiple"),
+        ({"seq_len": "long"}, "seq_len", "is not a length"),
+        ({"seq_len": "96K", "overrides": "train.global_batch_tokens=2M"}, "overrides", "not a multiple"),
         ({"ranks": 12}, "ranks", "8 or 16"),
         ({"ranks": 0}, "ranks", "1 to 16,384"),
-        ({"ranks": "many"}, "ranks", "integer"),
-        ({"ranks": 4}, "layout", "parallel.sp=8 needs a multiple of 8"),
+        ({"ranks": "many"}, "ranks", "whole number"),
+        ({"data": "web", "overrides": "data.train=code"}, "overrides", "Training data"),
+        ({"preset": "yaml", "file": "none.yaml"}, "file", "There is no file"),
         ({"data": "it's"}, "data", "quot"),
         ({"overrides": "train.stepz=1"}, "overrides", "train.steps"),
         ({"overrides": "data.seq_len=8K"}, "overrides", "Context length"),
@@ -62,20 +74,21 @@ def test_an_invalid_choice_names_its_field(api, change, field, words):
 
 
 def test_what_cannot_train_is_not_launched(api):
-    assert api.post("launch", 400, choices=RECIPE, name="run", where="local")["field"] == "data"
-    large = RECIPE | {"seq_len": "2M", "overrides": "memory.mode=fastest"}
-    assert "does not fit" in api.post("launch", 400, choices=large, name="run", where="local")["error"]
-    mistyped = api.post("launch", 400, choices=RECIPE | {"data": "wbe"}, name="run", where="local")
-    assert mistyped["field"] == "data" and "wbe matches no file" in mistyped["error"]
-    many = RECIPE | {"ranks": 256, "data": "python-stdlib"}
-    assert "--nproc 256" in api.post("launch", 400, choices=many, name="run", where="local")["error"]
+    def refusal(**change):
+        return api.launch(RECIPE | {"name": "run", "overrides": "parallel.sp=8"} | change, status=400)
+
+    assert refusal()["field"] == "data"
+    assert "does not fit" in refusal(seq_len="2M", overrides="memory.mode=fastest parallel.sp=8")["error"]
+    assert "parallel.sp=8 needs a multiple of 8" in refusal(ranks=4)["error"]
+    assert (mistyped := refusal(data="wbe"))["field"] == "data" and "wbe matches no file" in mistyped["error"]
+    assert "More need Slurm" in refusal(ranks=256, data="python-stdlib")["error"]
     assert not (api.root / "run").exists()
 
 
 def test_the_picture_shows_what_the_ranks_would_hold(api):
     overrides = "parallel.tp=2 parallel.sp=3 parallel.ring=2 parallel.pp=2 parallel.ep=3 train.micro_batch=1"
     choices = TINY | {"preset": "tiny-moe", "ranks": 48, "seq_len": "48", "overrides": overrides}
-    picture, layout = api.post("plan", choices=choices)["picture"], Layout(tp=2, sp=3, ring=2, pp=2, dp=2, ep=3)
+    picture, layout = api.plan(choices)["picture"], Layout(tp=2, sp=3, ring=2, pp=2, dp=2, ep=3)
     assert picture["experts"] == [[[0, 6]], [[6, 11]], [[11, 16]]]
     for axis, shown in picture["axes"].items():
         groups = [[rank for rank in range(48) if shown["groups"][rank] == n] for n in range(48 // shown["size"])]

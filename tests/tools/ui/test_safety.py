@@ -3,10 +3,12 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from starlette.testclient import WebSocketDenialResponse
 
+from ithaca.engine.watch.scores import write_scores
 from ithaca.parallel_state.errors import Refusal
 from ithaca.tools.ui import ui
 from tests.tools.ui.helpers import TINY, TOKEN, lines, make_run
@@ -75,6 +77,8 @@ def test_nothing_outside_the_folder_is_read_or_written(api, tmp_path):
     for name in ("metrics.jsonl", "ui/train.log", ".lock/error.txt", ".lock/1"):
         (inside / name).symlink_to(outside / "secret")
     (inside / "checkpoints").symlink_to(outside / "checkpoints")
+    write_scores(outside, 5, {"eval/task/acc": 0.5}, {})
+    (inside / "scores").symlink_to(outside / "scores")
     before = sorted(outside.rglob("*"))
 
     assert [run["name"] for run in api.get("runs")["runs"]] == ["inside"]
@@ -83,7 +87,9 @@ def test_nothing_outside_the_folder_is_read_or_written(api, tmp_path):
             assert "has no run" in api.get(route, 400, name=name)["error"]
         api.post("resume", 400, name=name, where="local")
         api.post("stop", 400, name=name)
-        assert api.post("launch", 400, choices=TINY, name=f"{name}/new", where="local")["field"] == "name"
+        assert (
+            api.post("launch", 400, choices=TINY | {"name": f"{name}/new"}, digest="", where="local")["field"] == "name"
+        )
     shown = api.get("run", name="inside")
     assert (shown["step"], shown["log"], shown["error"], shown["checkpoints"]) == (0, "", "", [])
     assert api.get("curves", name="inside") == {}
@@ -99,23 +105,28 @@ def test_a_pipe_in_place_of_a_file_does_not_hang_the_server(api):
     assert api.get("curves", name="run") == {} and api.get("run", name="run")["step"] == 0
 
 
-def test_neither_overrides_nor_a_runs_config_reach_outside(api, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": SECRET}))
-    (tmp_path / "secret.yaml").write_text(f"{SECRET}: 1")
-    (api.root / "model").mkdir(parents=True)
-    (api.root / "model/config.json").symlink_to(tmp_path / "config.json")
+def test_neither_overrides_nor_a_runs_config_reach_outside(api, tmp_path, monkeypatch):
+    (project := tmp_path / "project/.hidden").mkdir(parents=True)
+    monkeypatch.chdir(project.parent)
+    files = ["../secret.yaml", ".hidden/secret.yaml", "secret.txt"]
+    for file in files:
+        Path(file).write_text(f"{SECRET}: 1")
+    Path("link.yaml").symlink_to("../secret.yaml")
+    for file in [*files, "link.yaml"]:
+        for choices in ({"preset": "yaml", "file": file}, {"preset": file}, {"hardware": file}):
+            assert SECRET not in api.post("plan", 400, choices=TINY | choices)["error"]
     run = make_run(api.root / "run", done=5)
     overrides = [
-        *(f"model.hf={path}" for path in (tmp_path, "config.json", "runs/model", "runs/../config.json")),
-        *("'model={hf: config.json}'", "extends=secret.yaml", "slurm.hardware=secret.yaml", "run.dir=elsewhere"),
-        *("'run={dir: elsewhere}'", "eval.dir=elsewhere", "slurm.directives=--output=log", "slurm.environment.A=b"),
+        *("slurm.hardware=../secret.yaml", "run.dir=elsewhere", "'run={dir: elsewhere}'", "checkpoint.dir=elsewhere"),
+        *("eval.dir=elsewhere", "slurm.directives=--output=log", "slurm.environment.A=b"),
+        *("'stages=[{name: a, slurm.directives: [--output=log]}]'", "'stages=[{name: a, eval: {dir: elsewhere}}]'"),
+        "'stages=[{name: a}]' stages.a.slurm.hardware=../secret.yaml",
     ]
     for override in overrides:
-        answers = [api.post("plan", 400, choices=TINY | {field: override}) for field in ("overrides", "layout")]
-        answers.append(api.post("resume", 400, name="run", where="local", overrides=override))
-        assert SECRET not in str(answers)
-    for field in ("preset", "hardware"):
-        assert SECRET not in api.post("plan", 400, choices=TINY | {field: "secret.yaml"})["error"]
+        planned = api.post("plan", 400, choices=TINY | {"overrides": override})
+        resumed = api.post("resume", 400, name="run", where="local", overrides=override)
+        assert "cannot be typed here" in planned["error"] and "cannot be typed here" in resumed["error"]
+    assert SECRET not in api.post("plan", 400, choices=TINY | {"overrides": "extends=../secret.yaml"})["error"]
     for text in ("extends: ../../secret.yaml", "model: {hf: config.json}"):
         (run / "config.yaml").write_text(text)
         assert "no resolved config" in api.post("resume", 400, name="run", where="local")["error"]

@@ -13,7 +13,7 @@ def test_a_job_is_submitted_stopped_with_a_save_resumed_and_cancelled(tmp_path, 
     if reason := obstacle():
         pytest.skip(reason)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ithaca.tools.ui.states.QUEUE_EVERY_S", 0.5)
+    monkeypatch.setattr("ithaca.tools.ui.background.EVERY_S", 0.5)
     (tmp_path / "text.txt").write_text(" ".join(str(number**3) for number in range(2000)))
     with local_cluster() as cluster:
         for name in os.environ.keys() - cluster.env.keys():
@@ -29,7 +29,7 @@ def test_a_job_is_submitted_stopped_with_a_save_resumed_and_cancelled(tmp_path, 
 
         choices = TINY | {"data": "text.txt", "overrides": f"{SMALL} train.steps=1M checkpoint.every=1M"}
         cluster.run("scontrol", "update", "PartitionName=test", "State=DOWN")  # or the job may outrun the first look
-        api.post("launch", choices=choices, name="a run", where="slurm")
+        api.launch(choices | {"name": "a run"}, "slurm")
         assert shown()["state"] == "queued"
         cluster.run("scontrol", "update", "PartitionName=test", "State=UP")
         job = cluster.run("squeue", "-ho%i")
@@ -40,7 +40,7 @@ def test_a_job_is_submitted_stopped_with_a_save_resumed_and_cancelled(tmp_path, 
         until(lambda: shown()["state"] != "stopping", shown)
         run = shown()
         assert run["state"] == "paused" and [each["step"] for each in run["checkpoints"]] == [run["step"]]
-        assert "Saved and stopped" in run["log"] and run["on_slurm"]
+        assert "Saved and stopped" in run["log"] and run["resume"]["where"] == "slurm"
         assert cluster.show(job, "State") == "FAILED" and not cluster.run("squeue", "-h")
 
         refused = api.post("resume", 400, name="a run", where="slurm", overrides="slurm.partition=nowhere")

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import signal
@@ -11,14 +10,10 @@ import pytest
 
 from ithaca.engine.checkpoint import holder
 from ithaca.engine.checkpoint.lock import RunLock
+from ithaca.engine.storage.checkpoints import LINK
+from ithaca.engine.storage.locations import locate
 from tests.local_cluster import until
-from tests.tools.ui.helpers import TINY, make_run
-
-
-def write_lock(run, age_s=0, **record):
-    (run / ".lock").mkdir(exist_ok=True)
-    (run / ".lock/1").write_text(json.dumps({"name": "process 1 on n1", "place": "another node"} | record))
-    os.utime(run / ".lock/1", (time.time() - age_s,) * 2)
+from tests.tools.ui.helpers import TINY, make_run, write_lock
 
 
 @pytest.fixture
@@ -33,7 +28,11 @@ def bystander():
 
 def test_runs_of_the_command_line(api):
     for name, done, saved in (("finished", 10, 10), ("sweep/paused", 4, 4), ("unsaved", 6, 4), ("error", 6, 4)):
-        RunLock(make_run(api.root / name, done, saved=saved)).release()
+        (api.root / name).mkdir(parents=True)
+        lock = RunLock(api.root / name)
+        time.sleep(0.02)  # A file's time is coarser than the clock.
+        make_run(api.root / name, done, saved=saved)
+        lock.release()
     holder.note_error(str(api.root / "error"), "rank 1 failed:\nthe reason")
     write_lock(make_run(api.root / "elsewhere", 3))
     write_lock(make_run(api.root / "killed", 3), age_s=60)
@@ -60,7 +59,7 @@ def test_a_real_runs_checkpoints(api):
     shutil.copytree(Path(__file__).parents[2] / "engine/format_1/run", api.root / "run")
     (api.root / "run/checkpoints/step-000002").mkdir()
     run = api.get("run", name="run")
-    assert (run["state"], run["step"], run["ranks"]) == ("paused", 4, 2)
+    assert (run["state"], run["step"], run["resume"]["ranks"]) == ("paused", 4, "2")
     assert [(each["step"], "problem" in each) for each in run["checkpoints"]] == [(2, True), (4, False)]
 
 
@@ -87,7 +86,7 @@ def test_only_the_runs_own_process_is_signalled(api, bystander):
     bystander.send_signal(signal.SIGCONT)
     assert bystander.wait() == -signal.SIGTERM
     write_lock(run, released=True)
-    assert api.state("run") == "paused"
+    assert api.state("run") == "stopped" and api.get("run", name="run")["saved_step"] is None
 
 
 def test_jobs_of_slurm(api, slurm):
@@ -119,24 +118,41 @@ def test_jobs_of_slurm(api, slurm):
     start = "ithaca: job 8, today: start 1 on n1\n"
     (run / "slurm/8.log").write_text(f"{start}error: an old one\n{start}error: out of\nmemory\nsrun: error: n1\n")
     shown = api.get("run", name="a|b")
-    assert (shown["state"], shown["error"], shown["on_slurm"]) == ("failed", "out of\nmemory", True)
+    assert (shown["state"], shown["error"], shown["resume"]["where"]) == ("failed", "out of\nmemory", "slurm")
 
 
 def test_a_launch_that_fails_before_it_trains_shows_its_error(api, tmp_path):
     (tmp_path / "a corpus.txt").touch()
-    api.post("launch", choices=TINY | {"data": "'a corpus.txt'"}, name="run", where="local")
+    api.launch(TINY | {"data": "'a corpus.txt'", "name": "run"})
     until(lambda: api.state("run") == "failed", lambda: api.get("run", name="run"))
     assert "a corpus.txt is empty" in api.get("run", name="run")["error"]
-    assert "taken" in api.post("launch", 400, choices=TINY, name="run", where="local")["error"]
+    assert "taken" in api.launch(TINY | {"name": "run"}, status=400)["error"]
 
 
 def test_a_submission_that_crashes_leaves_the_name_free(api, monkeypatch):
     monkeypatch.setattr("ithaca.tools.ui.control.ITHACA", ["false"])
-    api.post("launch", 500, choices=TINY | {"data": "python-stdlib"}, name="run", where="slurm")
+    api.launch(TINY | {"name": "run"}, "slurm", 500)
     assert not (api.root / "run").exists()
 
 
-def test_the_stages_of_a_submitted_recipe_are_listed(api):
-    (api.root / "recipe/slurm").mkdir(parents=True)
-    make_run(make_run(api.root / "recipe/long", 3) / "copy")
-    assert [run["name"] for run in api.get("runs")["runs"]] == ["recipe", "recipe/long"]
+def test_checkpoints_in_a_bucket_are_listed(api, bucket):
+    stored = Path(__file__).parents[2] / "engine/format_1/run/checkpoints/step-000004"
+    for file in filter(Path.is_file, stored.rglob("*")):
+        locate(f"{bucket}/run/step-000004/{file.relative_to(stored)}").write_bytes(file.read_bytes())
+    (make_run(api.root / "run", 4, saved=0) / LINK).write_text(f"{bucket}/run\n")
+    run = api.get("run", name="run")
+    assert (run["state"], [(each["step"], each["ranks"]) for each in run["checkpoints"]]) == ("paused", [(4, 2)])
+
+
+def test_a_job_that_extends_a_finished_run_is_starting_and_not_stopping(api, slurm):
+    write_lock(run := make_run(api.root / "run", 10), age_s=60, released=True)
+    (run / "slurm").mkdir()
+    (script := run / "slurm/train-0123.sbatch").touch()
+    slurm.queue = f"7|RUNNING|None|{script}\n"
+    assert api.state("run") == "starting"
+
+
+def test_a_run_that_fails_in_its_last_step_has_failed(api):
+    write_lock(run := make_run(api.root / "run", 10), released=True, since=time.time() - 60)
+    holder.note_error(str(run), "the loss has diverged")
+    assert api.state("run") == "failed"

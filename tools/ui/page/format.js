@@ -5,6 +5,7 @@ const given = (format) => (value) => (value == null ? undefined : format(value))
 export const count = given((value) => Math.round(value).toLocaleString("en-US"));
 export const compact = given((value) =>
   value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 }));
+export const rounded = given((value) => value.toLocaleString("en-US", { maximumSignificantDigits: 3 }));
 export const precise = given((value) => value.toPrecision(4));
 export const share = given((value) => `${Math.round(100 * value)}%`);
 export const moment = given((seconds) =>
@@ -17,8 +18,14 @@ export const bytes = given((value) => {
 
 export const duration = given((seconds) => {
   const [size, unit] = [[86400, "days"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
-  return `${compact(seconds / size)} ${unit}`;
+  return `${rounded(seconds / size)} ${unit}`;
 });
+
+export const days = given((value) => duration(86400 * value));
+
+// The engine's messages begin in lower case. One that begins with a key stays as it is.
+export const sentence = (text) =>
+  text.replace(/^warning: /, "").replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase());
 
 // As the config takes it: 128K is 131,072.
 export const length = (tokens) =>

@@ -1,25 +1,29 @@
 // A heat map of one statistic, by layer and step. Its columns are equally wide, so one skipped step is easy to see.
+import { state, update } from "./address.js";
 import { get } from "./api.js";
+import { frame, SETTINGS } from "./axes.js";
 import * as format from "./format.js";
 import { $, asText, css, el, fill, setText, swatch } from "./parts.js";
+import { isDragging, zoom, zoomTo } from "./zoom.js";
 
 const NOT_FINITE = { inf: "#ff2020", "-inf": "#ff2020", nan: "#ff8ad8" };  // Viridis has neither colour.
 const LINEAR = ["attention_lse", "train_loss"];  // These are logarithms already.
 const MOST_TICKS = 8;
 const plot = $("#layer-map"), choice = $("#layer-statistic"), relative = $("#layer-relative");
-let shown, version, drawn, redraw, zoomTo, rounds = 0;
+let shown, version, drawn, rounds = 0;
 
 fill($("#layer-legend"), ["inf", "nan"].map((name) => el("span", swatch(NOT_FINITE[name]), name)),
   el("span", el("span", { style: "color: var(--bad)" }, "✕"), " skipped"));
-choice.onchange = relative.onchange = () => redraw();
+choice.onchange = () => update({ statistic: choice.value });
+relative.onchange = () => update({ relative: relative.checked ? "1" : "" });
 
-export async function showLayers({ name, step, changed_at }, zoom, settings, charts) {
-  ({ redraw, zoomTo } = charts);
-  const statistic = choice.value || "grad_norm", round = ++rounds;
-  const wanted = JSON.stringify([name, step, changed_at, zoom, statistic]);
+export async function showLayers({ name, step, changed_at }) {
+  relative.checked = Boolean(state.relative);
+  const statistic = state.statistic || "grad_norm", round = ++rounds;
+  const wanted = JSON.stringify([name, step, changed_at, zoom(), statistic]);
   if (wanted !== version) {
-    const answer = await get("layers", { name, statistic, ...(zoom && { first: zoom[0], last: zoom[1] }) });
-    if (round !== rounds || charts.isDragging()) return;
+    const answer = await get("layers", { name, statistic, ...zoom() });
+    if (round !== rounds || isDragging()) return;
     [shown, version] = [answer, wanted];
   }
   const all = JSON.stringify([shown, relative.checked, css("--text")]);
@@ -31,14 +35,15 @@ export async function showLayers({ name, step, changed_at }, zoom, settings, cha
     fill(choice, shown.statistics.map((value) => el("option", { value }, value)));
   }
   choice.value = shown.statistic;
+  setText($("#layers h2"), shown.stage ? `By layer, in the stage ${shown.stage}` : "By layer");
   const [at, where] = shown.not_finite ?? [];
   setText($("#layer-fault"), where ? `Not finite at step ${format.count(at)}: ${where}` : "");
-  draw(settings);
+  draw();
 }
 
-function draw(settings) {
+function draw() {
   const isNew = !plot.on;
-  Plotly.react(plot, traces(), layout(), settings);
+  Plotly.react(plot, traces(), layout(), SETTINGS);
   if (!isNew) return;
   plot.on("plotly_doubleclick", () => zoomTo(null));
   plot.on("plotly_relayout", (change) => {
@@ -69,7 +74,8 @@ function traces() {
   const text = byPlace((value, at, place) => {
     const [first, last] = steps[at].map(format.count), name = asText(places[place]);
     const when = first === last ? `step ${first}` : `the outlier of steps ${first} to ${last}`;
-    return `<b>${value}</b><br>${/^\d+$/.test(name) ? "layer " : ""}${name}<br>${when}${skipped[at] ? ", skipped" : ""}`;
+    const where = /^\d+$/.test(name) ? `layer ${name}` : name;
+    return `<b>${value}</b><br>${where}<br>${when}${skipped[at] ? ", skipped" : ""}`;
   });
   const common = { type: "heatmap", text, hoverinfo: "text", hoverongaps: false };
   const tickvals = [0, 0.25, 0.5, 0.75, 1].map((share) => zmin + share * (zmax - zmin));
@@ -99,15 +105,13 @@ function ticks(labels, most) {
 
 function layout() {
   const { places, steps } = shown, height = Math.max(150, Math.min(520, 50 + 16 * places.length));
+  const labels = steps.map(([first]) => format.count(first));
   return {
+    ...frame(),
     height,
     margin: { l: 48, r: 14, t: 0, b: 24 },
-    paper_bgcolor: "rgba(0,0,0,0)",
-    plot_bgcolor: "rgba(0,0,0,0)",
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: css("--muted") },
     showlegend: false,
-    hoverlabel: { bgcolor: css("--card"), bordercolor: css("--line"), font: { color: css("--text") } },
-    xaxis: { ...ticks(steps.map(([first]) => format.count(first)), MOST_TICKS), range: [-0.5, steps.length - 0.5] },
+    xaxis: { ...ticks(labels, Math.min(MOST_TICKS, plot.clientWidth / 70)), range: [-0.5, steps.length - 0.5] },
     yaxis: { ...ticks(places.map(asText), height / 20), fixedrange: true, domain: [0, 1 - 16 / height] },
     yaxis2: { domain: [1 - 16 / height, 1], range: [-1, 1], fixedrange: true, visible: false },
   };

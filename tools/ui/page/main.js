@@ -1,21 +1,28 @@
-// Shows the view that the address names: #plan, #runs or #runs/NAME.
+// Shows the view that the address names.
+import { linkTo, onChange, state, update } from "./address.js";
 import { get } from "./api.js";
 import { $ } from "./parts.js";
 import { setUpPlan, showPlan } from "./plan.js";
-import { setUpRun } from "./run.js";
+import { setUpResume, showResume } from "./resume.js";
 import { showRuns } from "./runs.js";
 
-function route() {
-  const [, view = "plan", name] = location.hash.match(/^#(plan|runs)(?:\/(.*))?$/) ?? [];
-  for (const main of document.querySelectorAll("main")) main.hidden = main.id !== view;
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${view}`;
-  view === "plan" ? showPlan() : showRuns(name && decodeURIComponent(name));
+async function show() {
+  if (!state.view) {
+    const { runs } = await get("runs");
+    return state.view || update({ view: runs.length ? "runs" : "plan" });
+  }
+  for (const main of document.querySelectorAll("main")) main.hidden = main.id !== state.view;
+  for (const link of document.querySelectorAll("nav a")) {
+    link.href = linkTo({ view: link.dataset.view });
+    link.ariaCurrent = link.dataset.view === state.view;
+  }
+  state.view === "plan" ? showPlan() : showRuns();
+  showResume();
 }
 
 const options = await get("options");
 $("#folder").textContent = options.folder;
 setUpPlan(options);
-setUpRun(options);
-if (!location.hash && (await get("runs")).runs.length) history.replaceState(null, "", "#runs");
-addEventListener("hashchange", route);
-route();
+setUpResume(options);
+onChange(show);
+show();

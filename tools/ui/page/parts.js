@@ -15,7 +15,7 @@ export function el(kind, ...children) {
 }
 
 export function fill(node, ...children) {
-  node.replaceChildren(...children.flat(2).filter((child) => child || child === 0));
+  node.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
   return node;
 }
 
@@ -23,6 +23,11 @@ export function fill(node, ...children) {
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
   node.hidden = !text;
+}
+
+// Assigning even the same text could move the caret.
+export function setValue(field, value) {
+  if (field.value !== value) field.value = value;
 }
 
 export const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();

@@ -1,4 +1,5 @@
 // The ranks on their nodes, coloured by their group along one axis, and what the chosen rank holds.
+import { state, update } from "./address.js";
 import * as format from "./format.js";
 import { el, fill, share, tone } from "./parts.js";
 
@@ -17,36 +18,32 @@ export function showPicture(card, picture) {
   const { axes, totals, ranks_per_node: perNode } = picture;
   const count = axes.tp.places.length, plain = count > MANY;
   const used = Object.keys(axes).filter((name) => axes[name].size > 1);
-  const heads = totals.heads ? "heads" : "linear_heads";
-  let axis = used[0] ?? "dp", chosen = 0;
+  const axis = used.includes(state.axis) ? state.axis : (used[0] ?? "dp"), { size, groups } = axes[axis];
+  const second = axis === "ep" ? "experts" : "heads";
+  const bar = second === "heads" && !totals.heads ? "linear_heads" : second;
 
   const cells = axes.tp.places.map((_, rank) => {
     const held = !plain && heldBy(picture, rank);
     const properties = { onmouseenter: () => choose(rank), onclick: () => choose(rank), onfocus: () => choose(rank) };
     if (plain) return el("div.rank", properties);
     return el("div.rank", { ...properties, tabIndex: 0 },
-      `${rank}`, share(held.tokens, totals.tokens), share(held[heads], totals[heads]));
+      `${rank}`, share(held.tokens, totals.tokens), share(held[bar], totals[bar]));
   });
   const nodes = Array.from({ length: Math.ceil(count / perNode) }, (_, node) =>
     el("div.node", !plain && el("span", `node ${node}`), el("div", cells.slice(node * perNode, (node + 1) * perNode))));
-  const buttons = used.map((name) => el("button.small", { onclick: () => colour(name) }, `${name} ${axes[name].size}`));
-  const caption = el("p.muted.small"), holdings = el("div.holdings");
-
-  function colour(name) {
-    axis = name;
-    const { size, groups } = axes[axis];
-    buttons.forEach((button, index) => (button.ariaPressed = used[index] === axis));
-    cells.forEach((cell, rank) => cell.style.setProperty("--tone", tone(groups[rank])));
-    const number = count / size === 1 ? "One group" : `${format.count(count / size)} groups`;
-    fill(caption,
-      size > 1 && `${number} of ${format.count(size)} along ${axis}, which ${MEANINGS[axis]}. `,
-      plain ? "Each box is a node. Point at a rank to see its group." : "A rank's bars are its tokens and its heads.");
-    choose(chosen);
-  }
+  const buttons = used.map((name) =>
+    el("button.small", { ariaPressed: name === axis, onclick: () => update({ axis: name }) },
+      `${name} ${axes[name].size}`));
+  const number = count / size === 1 ? "One group" : `${format.count(count / size)} groups`;
+  const caption = el("p.muted.small",
+    size > 1 && `${number} of ${format.count(size)} along ${axis}, which ${MEANINGS[axis]}. `,
+    plain ? "Each box is a node. Point at a rank to see its group."
+      : `A rank's bars are its tokens and its ${second}.`);
+  const holdings = el("div.holdings");
+  cells.forEach((cell, rank) => cell.style.setProperty("--tone", tone(groups[rank])));
 
   function choose(rank) {
-    chosen = rank;
-    const { groups } = axes[axis], held = heldBy(picture, rank);
+    const held = heldBy(picture, rank);
     cells.forEach((cell, other) => {
       cell.classList.toggle("peer", groups[other] === groups[rank]);
       cell.classList.toggle("chosen", other === rank);
@@ -70,7 +67,7 @@ export function showPicture(card, picture) {
   fill(card,
     el("div.heading", el("h2", "Ranks"), el("div.axes", buttons), caption),
     el("div.cluster", el(kind, sizes, nodes), holdings));
-  colour(axis);
+  choose(0);
 }
 
 function heldBy(picture, rank) {

@@ -1,165 +1,119 @@
-// The Plan view: its form, the ranked layouts, and launching.
-import { post } from "./api.js";
+// The Plan view. It asks for the plan of the form in the address, and launches or downloads only what it shows.
+import { state, update } from "./address.js";
+import { ask, post } from "./api.js";
 import { showEstimate } from "./estimate.js";
 import * as format from "./format.js";
-import { $, el, explain, fill, placesToRun, table, whileBusy } from "./parts.js";
+import { showLayouts } from "./layouts.js";
+import { $, el, explain, fill, placesToRun, setText, setValue, whileBusy } from "./parts.js";
 import { showPicture } from "./picture.js";
+import { showStagePlans } from "./stages.js";
 
-const form = $("#choices"), launch = $("#launch"), fields = form.elements;
+const FIELDS = ["preset", "model", "file", "seq_len", "ranks", "hardware", "data", "overrides", "name"];
+const ON_LEAVING = ["model", "file"];  // A hub id that is half typed must not be looked up.
 const TYPING_MS = 350;
-let options, typing, searching = Promise.resolve();
-let layout = "";  // the overrides of the picked layout; none for the config's own
-let placeChosen = false;
-let edits = 0, plans = 0;  // an answer to an earlier one is dropped
+const form = $("#choices"), fields = form.elements;
+let hasSlurm, typing, asked, isLaunching = false;
+let shown = null;  // It has the `choices` and the server's `plan` of them, and is null once the form differs.
 
-const choices = () => ({ ...Object.fromEntries(new FormData(form)), layout });
-const runName = () => launch.elements.name.value.trim() || fields.preset.value;
-const heading = (note) => el("div.heading", el("h2", "Layouts"), el("span.muted.small", note));
+const choices = () => Object.fromEntries(FIELDS.map((name) => [name, state[name]]));
 
-export function setUpPlan(given) {
-  options = given;
+export function setUpPlan(options) {
+  hasSlurm = options.slurm;
   const presets = options.presets.toSorted((a, b) => a.parameters - b.parameters);
-  const option = ({ name, parameters }) => el("option", { value: name }, `${name} (${format.compact(parameters)})`);
+  const option = (value, text) => el("option", { value }, text);
+  const preset = ({ name, parameters }) => option(name, `${name} (${format.compact(parameters)})`);
   fill(fields.preset,
-    el("optgroup", { label: "Models" }, presets.filter((preset) => !preset.ranks).map(option)),
-    el("optgroup", { label: "Recipes" }, presets.filter((preset) => preset.ranks).map(option)));
-  fill(fields.hardware, options.hardware.map(({ name, gib }) =>
-    el("option", { value: name }, gib ? `${name.toUpperCase()}, ${Math.round(gib)} GiB` : "This machine's CPU")));
-  placesToRun(launch.elements.where, options.slurm);
-  fields.preset.value = "llama3.1-8b-128k";
-  takePreset();
-  form.oninput = ({ target }) => {
-    if (target === fields.preset) takePreset();
-    if (target === fields.hardware) suggestPlace();
-    edited(target.matches("select") ? 0 : TYPING_MS);
-  };
+    el("optgroup", { label: "Your own" }, option("hf", "A Hugging Face model"), option("yaml", "A YAML file")),
+    el("optgroup", { label: "Ready jobs" }, presets.filter(({ is_job }) => is_job).map(preset)),
+    el("optgroup", { label: "Models" }, presets.filter(({ is_job }) => !is_job).map(preset)));
+  fill(fields.hardware, option("", "Default"), options.hardware.map(({ name, gib }) =>
+    option(name, gib ? `${name.toUpperCase()}, ${Math.round(gib)} GiB` : "This machine's CPU")));
+  placesToRun(fields.where, hasSlurm);
+  const take = ({ target }) => update({ [target.name]: target.value });
+  form.oninput = (event) => (ON_LEAVING.includes(event.target.name) ? showButtons() : take(event));
+  for (const name of ON_LEAVING) fields[name].onchange = take;
   form.onsubmit = (event) => event.preventDefault();
-  launch.oninput = () => explain(launch);
-  launch.elements.where.onchange = () => { placeChosen = true; };
-  launch.onsubmit = start;
+  $("#launch").onclick = launch;
   $("#download").onclick = download;
 }
 
 export function showPlan() {
-  if (!edits) edited(0);
+  for (const name of FIELDS) setValue(fields[name], state[name]);
+  fields.model.closest("label").hidden = state.preset !== "hf";
+  fields.file.closest("label").hidden = state.preset !== "yaml";
+  const wanted = JSON.stringify(choices());
+  if (wanted !== asked) {
+    [asked, shown] = [wanted, null];
+    $("#plans").classList.add("stale");
+    clearTimeout(typing);
+    typing = setTimeout(plan, TYPING_MS);
+  }
+  shown ? showAnswer() : showButtons();
 }
 
-function takePreset() {
-  const preset = options.presets.find(({ name }) => name === fields.preset.value), small = preset.parameters < 1e7;
-  fields.seq_len.value = format.length(preset.seq_len);
-  fields.ranks.value = preset.ranks ?? (small ? 2 : 8);
-  if (small || !edits || fields.hardware.value === "cpu") fields.hardware.value = small ? "cpu" : "h100";
-  fields.data.placeholder = preset.data || "corpus/web corpus/code";
-  launch.elements.name.placeholder = preset.name;
-  suggestPlace();
-}
-
-function suggestPlace() {
-  if (!placeChosen) launch.elements.where.value = options.slurm && fields.hardware.value !== "cpu" ? "slurm" : "local";
-}
-
-function edited(wait) {
-  const edit = ++edits;
-  plans++;
-  layout = "";
-  $("#ranks-label").textContent = fields.hardware.value === "cpu" ? "Ranks" : "GPUs";
-  $("#launch-button").disabled = $("#download").disabled = true;
-  for (const card of $("#plan .content").children) card.classList.add("stale");
-  clearTimeout(typing);
-  typing = setTimeout(async () => {
-    if (!(await plan()) || edit !== edits) return;
-    fill($("#layouts"), heading("Searching…")).classList.remove("stale");
-    searching = searching.then(() => edit === edits && search(edit));  // a search for an older form is never begun
-  }, wait);
-}
-
-// False if the form has a fault that no layout would mend.
 async function plan() {
-  const asked = ++plans, answer = await post("plan", { choices: choices() }).catch((error) => error);
-  if (asked !== plans) return false;
-  const failed = answer instanceof Error, inForm = failed && answer.field !== "layout";
-  explain(form, inForm ? answer : null);
-  explain(launch);
-  $("#launch-button").disabled = failed || !answer.fits;
-  $("#download").disabled = failed;
-  if (inForm) return false;
-  $("#picture").hidden = failed;
-  for (const card of [$("#estimate"), $("#picture")]) card.classList.remove("stale");
-  if (failed) {
-    fill($("#estimate"), el("h1", "This layout cannot run"), el("p.problem", { role: "alert" }, answer.message));
-  } else {
-    showEstimate($("#estimate"), answer);
-    showPicture($("#picture"), answer.picture);
-  }
-  return true;
+  const own = choices(), answer = await ask("plan", { choices: own }).catch((error) => error);
+  if (JSON.stringify(own) !== asked) return;
+  const failed = answer instanceof Error;
+  explain(form, failed ? answer : null);
+  $("#plans").hidden = failed;
+  $("#no-plan").hidden = !failed;
+  if (failed) return showDefaults(() => "", "");
+  shown = { choices: own, plan: answer };
+  $("#plans").classList.remove("stale");
+  showAnswer();
 }
 
-async function search(edit) {
-  const card = $("#layouts");
-  const found = await post("search", { choices: choices() }).catch((error) => error);
-  if (edit !== edits) return;
-  if (found instanceof Error) return fill(card, heading(""), el("p.problem", found.message));
-  const { ranked } = found, own = { ...found.own, overrides: "" };
-  const same = ranked.findIndex((entry) => entry.layout === own.layout && entry.step_s === own.step_s);
-  const entries = same < 0 ? [own, ...ranked] : ranked.with(same, own);
-  // A layout that the user has typed stays, with its explanation. A preset's gives way to one that fits.
-  if (!own.fits && ranked.length && !fields.overrides.value.includes("parallel.")) pick(ranked[0].overrides);
-  const tokens = format.count(found.longest_context), ranks = format.count(found.ranks_that_fit);
-  const longest = tokens && `The longest context that fits is about ${tokens} tokens.`;
-  const more = ranks ? `It would fit on ${ranks}.` : "Nor would many more do.";
-  fill(card,
-    heading(`Fastest first, by estimate. ${longest || ""}`),
-    !ranked.length && el("p.problem", `No layout fits on ${fields.ranks.value} ranks. ${more}`),
-    table(["Layout", "Memory options", "Peak", "Tokens/s", "MFU"], 2, entries.map(row)));
+function showAnswer() {
+  const { plan } = shown, stage = plan.stages.find(({ name }) => name === state.stage) ?? plan.stages[0];
+  showDefaults((text) => (new Set(plan.stages.map(text)).size > 1 ? "by stage" : text(stage)), plan.name);
+  fields.where.value = state.where || (hasSlurm && stage.device !== "cpu" ? "slurm" : "local");
+  setText($("#ranks-label"), stage.device === "cpu" ? "Ranks" : "GPUs");
+  showStagePlans($("#stage-plans"), plan, stage);
+  showEstimate($("#estimate"), stage, plan.notes);
+  showLayouts($("#layouts"), shown, stage);
+  $("#picture").hidden = !stage.picture;
+  if (stage.picture) showPicture($("#picture"), stage.picture);
+  setText($("#yaml pre"), plan.yaml ?? "");
+  $("#yaml").hidden = !plan.yaml;
+  showButtons();
 }
 
-function row(entry) {
-  const radio = el("input", { type: "radio", name: "layout", checked: entry.overrides === layout });
-  radio.onchange = () => pick(entry.overrides);
-  const notes = [
-    !entry.overrides && "as configured",
-    entry.parallel?.pp_interleave > 1 && "interleaved",
-    entry.micro_batch > 1 && `micro-batch ${entry.micro_batch}`,
-  ];
-  const cells = entry.error ? [el("td.bad.small", { colSpan: 4 }, entry.error)] : [
-    el("td.muted", entry.memory_options),
-    el(entry.fits ? "td.number" : "td.number.bad", format.bytes(entry.peak_memory_bytes), !entry.fits && ", no fit"),
-    el("td.number", format.count(entry.tokens_per_s)),
-    el("td.number", format.share(entry.mfu)),
-  ];
-  const name = el("label.inline", radio, entry.layout, el("span.muted.small", notes.filter(Boolean).join(", ")));
-  return el("tr", { title: entry.overrides, onclick: () => radio.checked || radio.click() }, el("td", name), cells);
+// An empty field shows the config's own value, which `own` takes from the stages.
+function showDefaults(own, name) {
+  fields.seq_len.placeholder = own(({ seq_len }) => format.length(seq_len));
+  fields.ranks.placeholder = own(({ ranks }) => `${ranks}`);
+  fields.data.placeholder = own(({ data }) => data) || "Paths or globs";
+  fields.name.placeholder = name;
+  const machine = !state.hardware && own(({ machine }) => machine.replace(/^[\w-]+$/, (word) => word.toUpperCase()));
+  fields.hardware[0].text = machine ? `Default: ${machine}` : "Default";
 }
 
-function pick(overrides) {
-  layout = overrides;
-  plan();
+function showButtons() {
+  const isCurrent = shown && ON_LEAVING.every((name) => fields[name].value === state[name]);
+  const canRun = ({ fits, obstacle }) => fits && !(obstacle && fields.where.value === "slurm");
+  $("#download").disabled = !(isCurrent && shown.plan.yaml);
+  $("#launch").disabled = isLaunching || !(isCurrent && shown.plan.stages.every(canRun));
 }
 
-function explainAnywhere(error) {
-  explain(form, fields[error.field] ? error : null);
-  explain(launch, fields[error.field] ? null : error);
+function download() {
+  const { yaml, name } = shown.plan, href = URL.createObjectURL(new Blob([yaml], { type: "application/yaml" }));
+  el("a", { href, download: `${name.split("/").pop()}.yaml` }).click();
+  URL.revokeObjectURL(href);
 }
 
-async function download() {
-  try {
-    const { yaml } = await post("plan", { choices: choices(), name: runName() });
-    const href = URL.createObjectURL(new Blob([yaml], { type: "application/yaml" }));
-    el("a", { href, download: `${runName().split("/").pop()}.yaml` }).click();
-    URL.revokeObjectURL(href);
-  } catch (error) {
-    explainAnywhere(error);
-  }
-}
-
-async function start(event) {
-  event.preventDefault();
-  const request = { choices: choices(), name: runName(), where: launch.elements.where.value };
+async function launch() {
+  const request = { choices: shown.choices, digest: shown.plan.digest, where: fields.where.value };
+  isLaunching = true;
+  explain(form);
   try {
     const busy = request.where === "slurm" ? "Submitting…" : "Launching…";
-    const { name } = await whileBusy($("#launch-button"), busy, () => post("launch", request));
-    location.hash = `#runs/${encodeURIComponent(name)}`;
+    const { name } = await whileBusy($("#launch"), busy, () => post("launch", request));
+    update({ view: "runs", run: name }, { remember: true });
   } catch (error) {
-    explainAnywhere(error);
+    if (error.field === "digest") await plan();
+    explain(form, error);
   }
+  isLaunching = false;
+  showButtons();
 }

@@ -1,91 +1,89 @@
-// One run: its state, figures, checkpoints and log; stopping and resuming it.
+// The selected run: its state, figures and checkpoints, and stopping it. No other run is ever shown in its place.
+import { linkTo, state, update } from "./address.js";
 import { post } from "./api.js";
 import * as format from "./format.js";
-import { $, el, explain, figures, fill, placesToRun, setText, table, whileBusy } from "./parts.js";
+import { showLog } from "./log.js";
+import { $, el, figures, fill, setText, table } from "./parts.js";
+import { showStageRuns } from "./stages.js";
 
-const dialog = $("#resume-dialog"), form = dialog.querySelector("form"), fields = form.elements;
-let run, hasSlurm;
+let run = null;
 
-const changed = () => document.dispatchEvent(new Event("runchanged"));
+$("#stop").onclick = stop;
+$("#resume").onclick = () => askToResume(run.resume.overrides);
 
-export function setUpRun(options) {
-  hasSlurm = options.slurm;
-  placesToRun(fields.where, hasSlurm);
-  $("#stop").onclick = stop;
-  $("#resume").onclick = askToResume;
-  form.querySelector("[type=button]").onclick = () => dialog.close();
-  fields.where.onchange = () => (fields.ranks.closest("label").hidden = fields.where.value === "slurm");
+export function hideOtherRun() {
+  if (run?.name !== state.run) showNone("Loading…");
 }
 
-export function showRun(next) {
-  const before = run?.name === next.name ? run : null, { state, step, steps, last } = (run = next);
-  if (before?.state !== state) setText($("#action-error"), "");
+function showNone(text) {
+  run = null;
+  $("#run").hidden = true;
+  $("#no-run").hidden = false;
+  fill($("#no-run"), el("h1", state.run), el("p.muted", text));
+}
+
+export function showRun(next, runs) {
+  if (next instanceof Error) return showNone(`${next.message}. Pick a run from the list.`);
+  const before = run, { state: status, step, steps, saved_step, last, recipe } = (run = next);
+  $("#run").hidden = false;
+  $("#no-run").hidden = true;
+  if (before?.state !== status) setText($("#action-error"), "");
   setText($("#run-name"), run.name);
-  setText($("#run-state"), state);
+  setText($("#run-state"), status);
   setText($("#run-owner"), run.owner);
-  setText($("#run-error"), run.error);
-  $("#run-state").className = `pill ${state}`;
-  $("#resume").hidden = Boolean(run.owner);
-  $("#resume").classList.toggle("primary", state !== "finished");
-  const verb = { running: run.saves ? "Save and stop" : "Stop, unsaved", starting: "Cancel", queued: "Cancel" }[state];
-  setText($("#stop"), verb ?? "");
+  setText($("#run-error"), run.error && (status === "finished" ? "A later start trained nothing: " : "") + run.error);
+  $("#run-state").className = `pill ${status}`;
+  // A stage is stopped and resumed through its recipe.
+  setText($("#recipe"), recipe ? `A stage of ${recipe}` : "");
+  $("#recipe").href = linkTo({ run: recipe ?? "" });
+  $("#resume").hidden = Boolean(run.owner || recipe);
+  $("#resume").classList.toggle("primary", status !== "finished");
+  const verb = { running: run.saves ? "Save and stop" : "Stop, unsaved", starting: "Cancel", queued: "Cancel" }[status];
+  setText($("#stop"), (!recipe && verb) || "");
   fill($("#run-figures"), figures({
     "Step": format.count(step) + (steps ? ` of ${format.count(steps)}` : ""),
+    "Last saved": saved_step ? format.count(saved_step) : saved_step === 0 ? "nothing" : "unknown",
     "Loss": format.precise(last.loss),
     "Tokens": format.compact(last.tokens),
     "Tokens/s": format.count(last.tokens_per_s),
     "MFU": format.share(last.mfu),
     "Peak memory": format.bytes(last.peak_memory_bytes),
-    "Left, at this pace": state === "running" && steps && last.step_s && format.duration((steps - step) * last.step_s),
+    "Left, at this pace": status === "running" && steps && last.step_s && format.duration((steps - step) * last.step_s),
   }));
-  if (JSON.stringify(before?.checkpoints) !== JSON.stringify(run.checkpoints)) showCheckpoints();
-  showLog(!before);
+  showStageRuns($("#run-stages"), run, runs);
+  const version = (each) => JSON.stringify([each?.checkpoints, each?.saved_step, each?.owner]);
+  if (version(before) !== version(run)) showCheckpoints();
+  showLog(run, !before);
 }
 
 function showCheckpoints() {
-  const rows = run.checkpoints.toReversed().map(({ step, problem, milestone, saved_at, ranks, bytes }) =>
-    el("tr", el("td", format.count(step), milestone && el("span.muted.small", " milestone")),
-      problem ? el("td.bad.small", { colSpan: 3 }, problem)
-        : [el("td", format.moment(saved_at)), el("td.number", ranks), el("td.number", format.bytes(bytes))]));
+  const { checkpoints, stages, owner, recipe, saved_step } = run, newest = checkpoints.at(-1);
+  const row = ({ stage, step, problem, milestone, saved_at, ranks, bytes }) => {
+    const key = `${stage && `stages.${stage}.`}checkpoint.rollback_to`;
+    const canGoBack = !owner && !recipe && stage === newest.stage && step < newest.step;
+    return el("tr",
+      el("td", stage && `${stage}, `, format.count(step), milestone && el("span.muted.small", " milestone")),
+      problem ? el("td.bad.small", { colSpan: 4 }, problem) : [
+        el("td", format.moment(saved_at)), el("td.number", ranks), el("td.number", format.bytes(bytes)),
+        el("td.number", canGoBack && el("button.link", { onclick: () => askToResume(`${key}=${step}`) }, "Go back")),
+      ]);
+  };
+  const titles = [stages.length ? "Stage and step" : "Step", "Saved", "Ranks", "Size", ""];
+  const none = saved_step === null ? "They lie where this server cannot see them." : "None yet.";
   fill($("#checkpoints"), el("h2", "Checkpoints"),
-    rows.length ? el("div.scroll", table(["Step", "Saved", "Ranks", "Size"], 2, rows)) : el("p.muted", "None yet."));
+    newest ? el("div.scroll", table(titles, 2, checkpoints.toReversed().map(row))) : el("p.muted", none));
 }
 
-// It follows the end, unless the user has scrolled up.
-function showLog(isNew) {
-  const log = $("#log"), follows = isNew || log.scrollTop + log.clientHeight > log.scrollHeight - 20;
-  setText($("#log-file"), run.log_file ?? "");
-  setText(log, run.log || (run.state === "queued" ? "Nothing yet." : "The run's output is not in its folder."));
-  if (follows) log.scrollTop = log.scrollHeight;
+function askToResume(overrides) {
+  update({ resume: "1", resume_where: run.resume.where, resume_ranks: run.resume.ranks, resume_overrides: overrides });
 }
 
 async function stop() {
-  const { name, state, saves } = run;
-  if (state === "running" && !saves && !confirm("checkpoint.every is 0, so all progress is lost. Stop anyway?")) return;
+  const { name, state: status, saves } = run;
+  const losesAll = status === "running" && !saves;
+  if (losesAll && !confirm("checkpoint.every is 0, so all progress is lost. Stop anyway?")) return;
   $("#stop").disabled = true;
-  await post("stop", { name }).catch((error) => setText($("#action-error"), error.message));
+  await post("stop", { name }).catch((error) => name === state.run && setText($("#action-error"), error.message));
   $("#stop").disabled = false;
-  changed();
-}
-
-function askToResume() {
-  const { name, on_slurm, ranks, checkpoints } = run, from = checkpoints.at(-1);
-  form.reset();
-  explain(form);
-  fill(form.querySelector("h2"), from ? `Resume ${name} from step ${format.count(from.step)}` : `Start ${name} again`);
-  fields.where.value = on_slurm && hasSlurm ? "slurm" : "local";
-  fields.where.onchange();
-  fields.ranks.value = ranks;
-  form.onsubmit = async (event) => {
-    event.preventDefault();
-    const request = { name, ...Object.fromEntries(new FormData(form)) };
-    try {
-      await whileBusy(form.querySelector(".primary"), "Starting…", () => post("resume", request));
-      dialog.close();
-      changed();
-    } catch (error) {
-      explain(form, error);
-    }
-  };
-  dialog.showModal();
+  document.dispatchEvent(new Event("runchanged"));
 }

@@ -1,0 +1,23 @@
+// A chart for each benchmark that the runs were scored on. Their keys are eval/TASK/METRIC.
+import { state, update } from "./address.js";
+import { $, el, fill } from "./parts.js";
+
+const AT_ONCE = 8;  // A group such as MMLU has dozens of tasks, and the others are picked from a list.
+const SCORES = { digits: ".4g", group: true, mode: "lines+markers" };
+const choice = $("#task");
+
+choice.onchange = () => update({ task: choice.value });
+
+export function benchmarkCharts(entries) {
+  const keys = entries.flatMap(({ curves }) => Object.keys(curves).filter((key) => key.startsWith("eval/")));
+  // A group's name is shorter than those of its tasks.
+  const tasks = [...new Set(keys.map((key) => key.split("/")[1]))].sort((a, b) => a.length - b.length);
+  const others = tasks.splice(AT_ONCE).sort(), values = ["", ...others];
+  if (values.join() !== [...choice.options].map(({ value }) => value).join()) {
+    fill(choice, values.map((value) => el("option", { value }, value || `${others.length} more benchmarks…`)));
+  }
+  choice.hidden = !others.length;
+  choice.value = others.includes(state.task) ? state.task : "";
+  return [...tasks.sort(), choice.value].filter(Boolean).map((task) =>
+    ({ ...SCORES, key: `eval/${task}`, title: `Benchmark: ${task}` }));
+}
