@@ -73,7 +73,7 @@ def trace(plan: Plan) -> Trace:
         tracer.add(state, on_host=plan.memory.offload_optimizer)
         with tracer:
             trainer.compute_gradients(_batch(trainer, TRACED_MICRO_BATCHES))
-            trainer.update(lr=0.0, grad_norm=1.0)
+            trainer.update(0.0, 1.0)
     estimate = peak(replace(uncompiled.work, device="fake", narrow_values=False)).tensor_bytes
     return Trace(groups.rank, tracer.device_peak, tracer.host_peak, estimate)
 
@@ -109,7 +109,7 @@ def measure(plan: Plan, device: torch.device) -> Measurement:
                 if on_gpu:
                     torch.cuda.reset_peak_memory_stats(device)
                 passes_s = seconds(lambda: trainer.compute_gradients(batch))
-                update_s = seconds(lambda: trainer.update(lr=0.0, grad_norm=1.0))
+                update_s = seconds(lambda: trainer.update(0.0, 1.0))
             if experts_in(plan.work.spec):
                 routings.append(Rounds.fullest_counts)
                 trainer.compute_gradients(batch)
