@@ -165,9 +165,10 @@ def test_chained_jobs_score_a_stages_milestones_while_it_trains_and_at_its_end(c
     for name, value in offline_variables(Path.cwd()).items():
         monkeypatch.setitem(cluster.env, name, value)
     scoring = {"tasks": ["rolling", "loss"], "task_dir": "tasks", "milestones": "chained", "nodes": 1, "samples": 4}
-    stage = {"name": "base", "eval": scoring, "checkpoint": {"milestones": [2]}, "data": {"valid_share": 0.1}}
+    stage = {"name": "base", "eval": scoring, "checkpoint": {"milestones": [2]}, "data": {"valid": "text.txt"}}
     Path("small.yaml").write_text(f"{SMALL}stages: [{json.dumps(stage)}]\n")
-    faults = f"slurm.environment={json.dumps({'PYTHONPATH': FAULTS, 'TEST_HOLD_AT': '4'})}"
+    path = os.pathsep.join(filter(None, [FAULTS, os.environ.get("PYTHONPATH")]))
+    faults = f"slurm.environment={json.dumps({'PYTHONPATH': path, 'TEST_HOLD_AT': '4'})}"
     job = Batch.submit(cluster, "run", "slurm.nodes=2", "slurm.ranks_per_node=1", "train.device=cpu", faults)
     job.run_dir = run = Path("run/base")
 
