@@ -94,7 +94,10 @@ class Architecture(OpenSettings):
     """Registered sublayers in place of the family's own, each as `{type: NAME, layers: [...]}` with its keys."""
 
     def layer(self, index: int) -> Layer:
-        return Layer(mixer=self.attention(index), ffn=self.mlp(), norm=self.norm)
+        return Layer(mixer=self.attention(index), ffn=self.ffn(index), norm=self.norm)
+
+    def ffn(self, index: int) -> FeedForward:
+        return self.mlp()
 
     @property
     def norm(self) -> Norm:

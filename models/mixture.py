@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from .architecture import Architecture
 from .ffn.experts import MOST_EXPERTS, Experts
+from .spec import FeedForward
 
 ExpertCount = Annotated[int, Field(gt=0, le=MOST_EXPERTS)]
 
@@ -19,6 +20,9 @@ class Mixture(Architecture):
 
     @abstractmethod
     def experts(self) -> Experts: ...
+
+    def ffn(self, index: int) -> FeedForward:
+        return self.experts()
 
     def routed(self, count: int, width: int, **others: Any) -> Experts:
         fields: Any = {"activation": self.hidden_act} | others
@@ -33,6 +37,11 @@ class Mixture(Architecture):
                 f"mlp_bias does not decide the biases of a {self.model_type}'s experts; set mlp_bias=false"
             )
         return self
+
+
+class SoftmaxRouted(Mixture):
+    router_aux_loss_coef: float = 0.001
+    """Softmax routers: only copied into exports. Training uses `moe.aux_loss`, which has another scale."""
 
 
 def renamed(given: dict[str, Any], alias: str, name: str) -> dict[str, Any]:

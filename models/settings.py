@@ -124,10 +124,12 @@ class OpenSettings(Settings, metaclass=_ValidatesOnCall):
     def accepted_fields(cls) -> dict[str, FieldInfo]:
         fields = dict(cls.model_fields)
         for name, field in (pair for each in cls._registered() for pair in each.model_fields.items()):
-            known: Any = fields.setdefault(name, field)
-            if name not in cls.model_fields and known.annotation != field.annotation:
-                fields[name] = either = copy.copy(known)
-                either.annotation = known.annotation | field.annotation
+            if name not in cls.model_fields:
+                known: Any = copy.copy(fields.get(name, field))
+                if known.annotation != field.annotation:
+                    known.annotation |= field.annotation
+                known.description = known.description or field.description  # A new default need not repeat it.
+                fields[name] = known
         return fields
 
     @classmethod

@@ -179,7 +179,7 @@ def submit(
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and print the script. Submit nothing.")] = False,
     run: Annotated[
-        str, _option("VERB", "train, verify, eval, doctor, plan, export or checkpoints, with options.")
+        str, _option("VERB", "train, verify, eval, generate, doctor, plan, export or checkpoints, with options.")
     ] = "train",
     after: Annotated[str | None, _option("JOB", "Start when this job has succeeded.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Submit although the plan does not fit.")] = False,

@@ -28,6 +28,7 @@ from ..engine.config.recipe import Recipe
 from ..engine.config.revisions import commits_in
 from ..engine.config.schema import Config
 from ..engine.config.stages import naming
+from ..engine.data.tokenizer import open_tokenizer
 from ..engine.evaluation.weights import for_its_weights
 from ..engine.export.average import last_checkpoints
 from ..engine.job.report import say, show
@@ -41,12 +42,13 @@ from ..engine.weights.inheritance import inherit
 from ..models.plugins import named_plugins
 from ..parallel_state.errors import Refusal
 from ..parallel_state.paths import local_path
-from . import evaluate
+from . import evaluate, generate, verify
 from .stages import one_stage
 
 ON_DEVICES = (*ON_ALL_RANKS, "plan")
 VERBS = (*ON_DEVICES, "export", "checkpoints")
-LOAD_A_MODEL = ("train", "verify", "eval")
+LOOK_AT_WEIGHTS = ("eval", "generate")
+LOAD_A_MODEL = ("train", "verify", *LOOK_AT_WEIGHTS)
 Parse = Callable[[str, list[str], bool], dict[str, Any]]  # It is `cli._parse`.
 Choose = Callable[[Config], dict[str, dict[str, Any]]]  # It plans a config, and returns the keys to freeze.
 
@@ -63,12 +65,14 @@ def submit(
     verb, options = _split(run)
     if after is not None and not re.fullmatch(r"[0-9]{1,10}([:,][0-9]{1,10})*", after):
         raise Refusal(f"--after {after!r} is not a job's id. Give the number that `ithaca submit` printed, or 12,13.")
-    if verb in ("eval", "export", "checkpoints"):
+    if verb in (*LOOK_AT_WEIGHTS, "export", "checkpoints"):
         source, overrides = one_stage(source, overrides, when_finished=bool(after))
-    if verb == "eval":  # The first reading gives the number of ranks, on which the layout depends.
+    if verb in LOOK_AT_WEIGHTS:  # The first reading gives the number of ranks, on which the layout depends.
         config = evaluate.resolved(source, overrides, evaluate.resolved(source, overrides, ranks=1).slurm.ranks)
-        if options:
+        if verb == "eval" and options:
             evaluate.check_for_milestones(config)
+    elif verb == "verify":
+        config = verify.one_config(source, overrides)
     else:
         config = (load_config_or_recipe if verb == "train" else load_config)(source, overrides)
     choose = partial(preflight.resolve_choices, force=force)
@@ -84,6 +88,8 @@ def submit(
     asked = parse(verb, arguments, False)  # A typing error should show now, not after the run that the job waits for.
     if asked.get("nproc") is not None:
         raise Refusal(f"--run {verb}: Slurm starts the ranks, so --nproc cannot. Set slurm.ranks_per_node instead.")
+    if verb == "generate":
+        _check_generate(asked)
     if verb == "export":
         _check_export(config, asked, dry_run, after)
     # A stage releases its pin once it has saved. Any other job holds one in the name of its config, until it ends.
@@ -107,6 +113,13 @@ def submit(
     for path, text in {frozen_file: frozen, **scoring}.items():
         write_in_run_dir(path, text)
     show(_pin_and_submit(_named_by_content(folder, verb, script, ".sbatch"), script, needed, holder))
+
+
+def _check_generate(asked: dict[str, Any]) -> None:
+    if asked["overrides"]:
+        raise Refusal(f"--run generate has {asked['overrides'][0]!r} among its options. Give key=value after CONFIG.")
+    generate.prompt_from(asked["prompt"], asked["prompt_file"], asked["chat"], asked["system"])
+    generate.sampling_from(asked["temperature"], asked["top_k"], asked["top_p"], asked["seed"])
 
 
 def _check_export(config: Config, asked: dict[str, Any], dry_run: bool, after: str | None) -> None:
@@ -215,16 +228,18 @@ def check_model(
     A recipe's later stage starts from `earlier`, which is only planned.
     """
     preflight.check_packages(given, trains=verb == "train")
-    config, is_ready, planned = given, False, None
+    config, is_ready, planned, only_looks = given, False, None, verb in LOOK_AT_WEIGHTS
     with _unless_mended(after):
         weights = "init" if verb == "verify" else None
-        config, notes = for_its_weights(given, Team()) if verb == "eval" else inherit(given, None, weights, earlier)
+        config, notes = for_its_weights(given, Team()) if only_looks else inherit(given, None, weights, earlier)
         for note in notes:
             say(note)
     # The plan is of a training step, which needs far more memory than an evaluation.
-    choices = choose(config) if verb != "eval" else {}
+    choices = {} if only_looks else choose(config)
     with _unless_mended(after):
-        if verb != "verify":
+        if verb == "generate":
+            open_tokenizer(config.tokenizer)  # The node may be offline, so this fetches it.
+        elif verb != "verify":
             check_tasks(config, say, trains=verb == "train", is_submitted=True)
         if earlier:
             planned = inputs.check_stage(changed(config, **choices), earlier, config.slurm.ranks, say)
@@ -248,7 +263,7 @@ def _needed_checkpoints(config: Config, verb: str) -> list[str]:
     """An export reads the run's newest checkpoint, which needs no pin."""
     if verb not in LOAD_A_MODEL or (verb == "train" and has_saved(config.saves_in)):
         return []
-    weights = config.eval.weights if verb == "eval" else None
+    weights = config.eval.weights if verb in LOOK_AT_WEIGHTS else None
     return [path for path in (config.model.init, weights) if path]
 
 
@@ -275,15 +290,15 @@ def _split(run: str) -> tuple[str, list[str]]:
         verb, *options = shlex.split(run)
     except ValueError:
         verb, options = "", []
-    if verb.lower() not in VERBS:
+    if (verb := verb.lower()) not in VERBS:
         raise Refusal(f"--run {run!r} must be one of {', '.join(VERBS)}, with any options: --run 'export out/hf'.")
-    if options and verb.lower() in LOAD_A_MODEL and (verb.lower(), options) != ("eval", ["--milestones"]):
+    if verb == "generate":  # Its options are text, and no paths.
+        return verb, options
+    if options and verb in LOAD_A_MODEL and (verb, options) != ("eval", ["--milestones"]):
         raise Refusal(f"--run {run!r}: {verb} takes no options here. Give key=value after CONFIG.")
     for option in options:
-        (checked_location if verb.lower() == "export" else local_path)(
-            option.removeprefix("--output="), f"--run {verb}"
-        )
-    return verb.lower(), options
+        (checked_location if verb == "export" else local_path)(option.removeprefix("--output="), f"--run {verb}")
+    return verb, options
 
 
 def _arguments(config: Config, verb: str, options: list[str], frozen_file: str, parse: Parse) -> list[str]:
@@ -303,7 +318,7 @@ def _paths(config: Config, verb: str, asked: dict[str, Any]) -> list[str]:
     written = config.eval.dir if verb == "eval" or (verb == "train" and config.eval.milestones) else asked.get("output")
     if verb == "export":
         written = locate(asked["out_dir"]).resolve().parent
-    return [*preflight.paths_of(config), *([str(written)] if written else [])]
+    return [*preflight.paths_of(config), *(str(path) for path in (written, asked.get("prompt_file")) if path)]
 
 
 def _named_by_content(folder: Path, stem: str, text: str, suffix: str) -> Path:

@@ -1,7 +1,8 @@
 """`ithaca verify` compares a layout with one rank. For a recipe it does so for each stage."""
 
-from ..engine.config.load import load_config_or_recipe
+from ..engine.config.load import load_config, load_config_or_recipe
 from ..engine.config.recipe import Recipe
+from ..engine.config.schema import Config
 from ..engine.config.stages import naming
 from ..engine.job.report import show
 from ..engine.plan.estimate import changed
@@ -18,12 +19,23 @@ def verify(source: str, overrides: list[str], nproc: int | None) -> None:
     for name in recipe.chosen:
         with naming(name):
             checked_world_size(recipe.stages[name], nproc)
-    first = next(iter(recipe.stages.values()))
     for name in recipe.chosen:
-        # The stage's own first weights may not exist yet, and any weights show whether a layout is right.
-        config = changed(recipe.stages[name], model={"init": first.model.init, "init_keep": []})
         if is_rank_0():
             show(recipe.title(name))
         with naming(name):
-            if launch(_MAIN, config, nproc):
+            if launch(_MAIN, _on_first_weights(recipe, name), nproc):
                 return
+
+
+def one_config(source: str, overrides: list[str]) -> Config:
+    """A Slurm job has one size, so of a recipe it verifies the stage that `run.stage` names."""
+    loaded = load_config_or_recipe(source, overrides)
+    if isinstance(loaded, Recipe) and len(loaded.chosen) == 1:
+        return _on_first_weights(loaded, loaded.chosen[0])
+    return load_config(source, overrides)
+
+
+def _on_first_weights(recipe: Recipe, stage: str) -> Config:
+    """The stage's own first weights may not exist yet, and any weights show whether a layout is right."""
+    first = next(iter(recipe.stages.values()))
+    return changed(recipe.stages[stage], model={"init": first.model.init, "init_keep": []})

@@ -41,7 +41,7 @@ def check_inputs(config: Config, verb: str, fetch_weights: bool) -> Checkpoint |
     For training, it returns the checkpoint that the run will end with.
     """
     source, planned, has_weights = None, None, has_saved(config.saves_in) and verb != "verify"
-    if verb != "eval":
+    if verb in ("train", "verify"):
         try:
             source = _find_source(config, resumes=verb == "train")
         finally:  # A job that waits for its checkpoint still has its data checked.

@@ -17,7 +17,7 @@ from ..config.slurm import DIRECTIVE, SlurmConfig
 from ..storage.locations import in_bucket
 
 _UNPIN = "import sys, ithaca.engine.storage.locations as s; [s.locate(it).unlink(True) for it in sys.argv[1:]]"
-ON_ALL_RANKS = ("train", "verify", "eval", "doctor")
+ON_ALL_RANKS = ("train", "verify", "eval", "generate", "doctor")
 DATASETS_CACHE = Path(os.environ.get("HF_DATASETS_CACHE") or Path(hub.HF_HOME, "datasets"))
 _SITE = "# The site's modules and environment."
 _KEEPER = "# `keep` runs"

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ...parallel_state.errors import Failure, Interrupted, Refusal
 from ..checkpoint.lock import RunLock
-from ..checkpoint.pins import pinned
 from ..config.load import load_config
 from ..config.schema import Config
 from ..job.job import Job
@@ -23,7 +22,7 @@ from ..watch.watcher import log_late_scores
 from .milestones import is_the_end, saved_milestones, unscored_checkpoints
 from .results import Results, results_folder
 from .suite import Note, Suite
-from .weights import for_its_weights, load_weights, names_of, weights_warnings
+from .weights import for_its_weights, load_weights, names_of, weights_pinned, weights_warnings
 
 
 def evaluate(config: Config, job: Job) -> None:
@@ -66,8 +65,7 @@ class _Evaluator:
         try:
             with ExitStack() as stack:
                 with job.long_phase("starting"):
-                    for path in (config.eval.weights or config.saves_in, config.model.init) if job.rank == 0 else ():
-                        stack.enter_context(pinned(path, "an evaluation"))
+                    stack.enter_context(weights_pinned(config, team, "an evaluation"))
                     config, inherited = for_its_weights(config, team)
                     runtime, suite = self._opened = self._opened or self._open(config)
                     stack.enter_context(explained_out_of_memory(config, runtime))

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from ...parallel_state.errors import Failure, Interrupted
-from ..checkpoint.pins import pinned
 from ..config.schema import Config
 from ..generation.generator import Generator
 from ..generation.request import Request
@@ -19,7 +18,7 @@ from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
 from ..runtime.sharded_model import ShardedModel
 from ..runtime.summary import device_name
-from .weights import for_its_weights, load_weights, names_of, weights_warnings
+from .weights import for_its_weights, load_weights, names_of, weights_pinned, weights_warnings
 
 
 def generate(config: Config, job: Job, request: Request) -> None:
@@ -28,11 +27,9 @@ def generate(config: Config, job: Job, request: Request) -> None:
     note: Callable[[str], None] = say if job.rank == 0 else lambda text: None
     with ExitStack() as stack:
         with job.long_phase("starting"):
-            if job.rank == 0:
-                for path in (config.eval.weights or config.saves_in, config.model.init):
-                    stack.enter_context(pinned(path, "generation"))
+            stack.enter_context(weights_pinned(config, team, "generation"))
             config, inherited = for_its_weights(config, team)
-            prompt = Encoded(*team.lead(lambda: [*encode(request.prompt, config)]))
+            prompt = Encoded._make(team.lead(lambda: [*encode(request.prompt, config)]))
             for line in [*inherited, *prompt.notes, *_length_warnings(config, len(prompt.ids))]:
                 note(line)
             config = _sized_for(config, len(prompt.ids), request.max_tokens)

@@ -1,9 +1,9 @@
-"""Chooses the weights that `ithaca eval` measures, adapts the config to them, and loads them."""
+"""Chooses the weights that `ithaca eval` or `ithaca generate` uses, adapts the config to them, and loads them."""
 
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ...models.hub import unpinned
@@ -11,6 +11,7 @@ from ...parallel_state.errors import Failure, Refusal
 from ..checkpoint import glance_at
 from ..checkpoint.files import CorruptCheckpoint, explained
 from ..checkpoint.folder import folder_of
+from ..checkpoint.pins import pinned
 from ..checkpoint.reader import open_together
 from ..config.difference import check_same_file
 from ..config.lora import LoraConfig
@@ -26,6 +27,15 @@ from ..weights.base import holds_adapters
 from ..weights.inheritance import Inherited, inherit
 from ..weights.source import ResumeSource
 from ..weights.stored_config import stored_model
+
+
+@contextmanager
+def weights_pinned(config: Config, team: Team, reader: str) -> Iterator[None]:
+    """Keeps a job that trains meanwhile from pruning the weights, or the base of their adapters."""
+    with ExitStack() as stack:
+        for path in (config.eval.weights or config.saves_in, config.model.init) if team.rank == 0 else ():
+            stack.enter_context(pinned(path, reader))
+        yield
 
 
 def for_its_weights(config: Config, team: Team) -> Inherited:

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat
 
-from ..ffn.experts import DOWN, GATE_UP, Balance, ClampedSwiglu, Experts
+from ..ffn.experts import DOWN, GATE_UP, ClampedSwiglu, Experts
 from ..hf_tensors import WeightPart
-from ..mixture import ExpertCount, Mixture, renamed
+from ..mixture import ExpertCount, SoftmaxRouted, renamed
 from ..settings import register
 from ..spec import Layer, Param
 
@@ -14,7 +14,7 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 @register("gpt_oss")
-class GptOss(Mixture):
+class GptOss(SoftmaxRouted):
     hidden_act: Literal["silu"] = "silu"  # pyright: ignore[reportIncompatibleVariableOverride]
     attention_bias: bool = True
     sliding_window: int | None = Field(default=128, gt=0)
@@ -25,11 +25,9 @@ class GptOss(Mixture):
     """`gpt_oss`: an expert's gate is x × sigmoid(this × x)."""
     swiglu_limit: PositiveFloat = 7.0
     """`gpt_oss`: the inputs of an expert's activation are clamped at this."""
-    router_aux_loss_coef: float = 0.001
-    """Softmax routers: only copied into exports. Training uses `moe.aux_loss`, which has another scale."""
 
     def layer(self, index: int) -> Layer:
-        return Layer(mixer=self.attention(index, sinks=True), ffn=self.experts(), norm=self.norm)
+        return Layer(mixer=self.attention(index, sinks=True), ffn=self.ffn(index), norm=self.norm)
 
     def experts(self) -> Experts:
         """A softmax over the picks alone equals one over all the experts that is then normalised."""
@@ -45,7 +43,6 @@ class GptOss(Mixture):
     def slides_by_default(self, index: int) -> bool:
         return index % 2 == 0
 
-    default_balance = Balance(aux_loss=0.01)
     hf_defaults = {"vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36}
     hf_defaults |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "rms_norm_eps": 1e-5}
     hf_defaults |= {"rope_theta": 150000.0, "sliding_window": 128, "layer_types": None, "attention_bias": True}

@@ -2,28 +2,21 @@
 
 from typing import Any
 
-from ..ffn.experts import Balance, Experts
+from ..ffn.experts import Experts
 from ..hf_tensors import WeightPart, by_expert
-from ..mixture import ExpertCount, Mixture, renamed
+from ..mixture import ExpertCount, SoftmaxRouted, renamed
 from ..settings import register
-from ..spec import Layer
 
 
 @register("mixtral")
-class Mixtral(Mixture):
+class Mixtral(SoftmaxRouted):
     num_local_experts: ExpertCount = 8
     """`mixtral`, `gpt_oss`: the experts in a layer. Each is `intermediate_size` wide."""
     num_experts_per_tok: ExpertCount = 2
-    router_aux_loss_coef: float = 0.001
-    """Softmax routers: only copied into exports. Training uses `moe.aux_loss`, which has another scale."""
-
-    def layer(self, index: int) -> Layer:
-        return Layer(mixer=self.attention(index), ffn=self.experts(), norm=self.norm)
 
     def experts(self) -> Experts:
         return self.routed(self.num_local_experts, self.intermediate_size)
 
-    default_balance = Balance(aux_loss=0.01)
     hf_defaults = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     hf_defaults |= {"num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
     hf_defaults |= {"sliding_window": None, "bos_token_id": 1, "eos_token_id": 2}

@@ -11,10 +11,11 @@ from ..ffn.experts import Experts
 from ..hf_fields import FULL, MOST_LAYERS, Editable
 from ..mixers.gated_attention import GatedAttention
 from ..mixers.gated_delta import GatedDelta
-from ..mixture import ExpertCount, Mixture, renamed
+from ..mixture import ExpertCount
 from ..settings import Size, register
-from ..spec import FeedForward, Layer, Mixer, Norm
+from ..spec import Layer, Mixer, Norm
 from .partial_rotary import PartialRotary
+from .qwen_routed import Qwen3Routed, QwenRouted
 
 LINEAR = "linear_attention"
 
@@ -56,9 +57,6 @@ class _Hybrid(PartialRotary):
             norm=Norm(self.rms_norm_eps),
             fused=self.fuses_projections,
         )
-
-    def ffn(self, index: int) -> FeedForward:
-        return self.mlp()
 
     @property
     def norm(self) -> Norm:
@@ -130,28 +128,15 @@ class Qwen3_5(_Hybrid):
     hf_defaults |= {"num_key_value_heads": 4}
 
 
-class _SparseHybrid(_Hybrid, Mixture):  # pyright: ignore[reportIncompatibleVariableOverride]
+class _SparseHybrid(_Hybrid, QwenRouted):  # pyright: ignore[reportIncompatibleVariableOverride]
     num_experts: ExpertCount = 256
-    """Qwen's families: the experts in a layer."""
     moe_intermediate_size: Size = 512
-    """Most families with experts: the width of an expert. `intermediate_size` is that of the dense layers."""
     shared_expert_intermediate_size: Size = 512
     """The hybrids with experts: the width of the shared expert."""
-    router_aux_loss_coef: float = 0.001
-    """Softmax routers: only copied into exports. Training uses `moe.aux_loss`, which has another scale."""
-
-    def ffn(self, index: int) -> FeedForward:
-        return self.experts()
 
     def experts(self) -> Experts:
         shared = GatedMlp(width=self.shared_expert_intermediate_size)
-        return self.routed(
-            self.num_experts, self.moe_intermediate_size, shared=shared, shared_name="shared_expert", gates_shared=True
-        )
-
-    @classmethod
-    def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return super().from_hf(renamed(given, "num_local_experts", "num_experts"))
+        return replace(super().experts(), shared=shared, shared_name="shared_expert", gates_shared=True)
 
 
 @register("qwen3_5_moe_text")
@@ -163,27 +148,9 @@ class Qwen3_5Moe(_SparseHybrid):
 
 
 @register("qwen3_next")
-class Qwen3Next(_SparseHybrid):
+class Qwen3Next(_SparseHybrid, Qwen3Routed):  # pyright: ignore[reportIncompatibleVariableOverride]
     num_experts: ExpertCount = 512
     num_experts_per_tok: ExpertCount = 10
-    norm_topk_prob: bool = True
-    """Most families with experts: divide the weights of a token's experts by their sum."""
-    decoder_sparse_step: PositiveInt = 1
-    """`qwen3_moe`, `qwen3_next`: one layer in this many has experts."""
-    mlp_only_layers: list[NonNegativeInt] = []
-    """`qwen3_moe`, `qwen3_next`: these layers are dense too, counted from 0."""
 
     fuses_projections = True
-
-    def ffn(self, index: int) -> FeedForward:
-        is_dense = index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step
-        return self.mlp() if is_dense else self.experts()
-
-    def experts(self) -> Experts:
-        return replace(super().experts(), normalises=self.norm_topk_prob)
-
     hf_defaults = _Hybrid.hf_defaults | {"vocab_size": 151936, "intermediate_size": 5632, "num_hidden_layers": 48}
-
-    @classmethod
-    def from_hf(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return super().from_hf(given | {"mlp_only_layers": given.get("mlp_only_layers") or []})

@@ -191,6 +191,18 @@ def test_chained_jobs_score_a_stages_milestones_while_it_trains_and_at_its_end(c
     assert last["eval/rolling/bits_per_byte"] < first["eval/rolling/bits_per_byte"]
 
 
+@pytest.mark.slow
+def test_a_job_on_two_nodes_writes_what_one_rank_writes(cluster):
+    prompt = """1 8 27 "$(touch ran)" it's 64"""
+    options = ["--prompt", prompt, "--max-tokens", "20", "--temperature", "1", "--json"]
+    keys = "slurm.nodes=2", "slurm.ranks_per_node=1", "train.device=cpu", "train.dtype=fp32"
+    job = Batch.submit(cluster, "run", "--run", shlex.join(["generate", *options]), *keys)
+    alone = json.loads(cluster.run("ithaca", "generate", "small.yaml", *options, *keys).splitlines()[-1])
+    assert job.end() == ("COMPLETED", 0, 0) and "Layout: sp2" in job.log() and not Path("ran").exists()
+    [answer] = (json.loads(line) for line in job.log().splitlines() if line.startswith("{"))
+    assert (answer["token_ids"], answer["prompt_tokens"]) == (alone["token_ids"], len(prompt))
+
+
 def test_ranks_with_gpus_get_all_of_the_jobs_cpus_unbound_and_the_others_their_own(cluster, monkeypatch):
     """The nodes' CPUs are made up, so this shows what Slurm gives the step, and not a real mask."""
     Path("ithaca").write_text(

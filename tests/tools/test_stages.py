@@ -218,6 +218,14 @@ def test_submit_refuses_the_last_stage_by_name(ithaca, keys, message):
     assert not Path("run").exists()
 
 
+def test_a_job_verifies_a_later_stage_before_any_has_trained(ithaca):
+    submit = ["submit", "small.yaml", "run.dir=run", "--run", "verify"]
+    assert "Name one, as in run.stage=cool" in ithaca(*submit, exit_code=2).err
+    assert ithaca(*submit, "run.stage=long").out == "1\n"
+    [frozen] = map(load_config, Path("run/long/slurm").glob("config-*.yaml"))
+    assert (frozen.model.init, frozen.data) == ("random", load_config("small.yaml", ["run.stage=long"]).data)
+
+
 def test_stages_that_ask_for_other_nodes_get_a_job_that_waits_for_the_one_before(ithaca):
     submit = ["submit", "small.yaml", "run.dir=run", "slurm.environment.TOKEN=hunter2", "stages.cool.slurm.nodes=2"]
     assert ithaca(*submit, "--after", "9").out == "2\n"
