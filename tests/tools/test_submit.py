@@ -6,6 +6,9 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,7 @@ from ithaca.engine.config.slurm import SlurmConfig
 from ithaca.engine.data import write_indexed
 from ithaca.engine.storage.locations import locate
 from ithaca.tools import cli
+from tests.engine.evaluation.harness_tasks import offline_variables, write_task
 from tests.engine.runs import rank_train
 from tests.oracle import transformers_model
 from tests.ranks import run_ranks
@@ -335,6 +339,48 @@ def test_weights_are_fetched_for_offline_nodes_but_not_by_a_dry_run(submit, monk
         fetched.clear()
         submit(*arguments, *more.split(), config="resolved.yaml")
         assert bool(fetched) == needed, more
+
+
+FETCHING = """import datasets, functools, os, urllib.request
+def load(keeps, **_):
+    if not (keeps and os.path.exists("fetched.jsonl")):
+        urllib.request.urlretrieve(os.environ["TEST_ADDRESS"], "fetched.jsonl")
+    return datasets.load_dataset("json", data_files={"test": "fetched.jsonl"})
+once, always = functools.partial(load, True), functools.partial(load, False)
+"""
+
+
+@pytest.mark.slow
+def test_a_tasks_data_is_fetched_for_offline_nodes_or_else_refused(submit, monkeypatch):
+    for name in ("once", "always"):
+        write_task("tasks", name, [{"q": "a"}], doc_to_text="q", doc_to_target="q", output_type="loglikelihood")
+        with Path(f"tasks/{name}.yaml").open("a") as file:
+            file.write(f"custom_dataset: !function fetching.{name}\n")
+    Path("tasks/fetching.py").write_text(FETCHING)
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory="tasks")) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        variables = offline_variables(Path.cwd()) | {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": address}
+        variables |= {"ITHACA_TRUSTED_TASKS": "once,always", "TEST_ADDRESS": f"{address}/once.jsonl"}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        keys = ["eval.task_dir=tasks", "eval.milestones=in_job", "--dry-run"]
+        assert "export HF_HUB_OFFLINE=1" in submit("eval.tasks=once", *keys).out and Path("fetched.jsonl").exists()
+        assert "downloads that at every start" in submit("eval.tasks=always", *keys, exit_code=2).err
+        submit("eval.tasks=always", "slurm.environment.HF_HUB_OFFLINE=0", *keys)
+        server.shutdown()
+
+
+def test_the_jobs_that_score_milestones_take_turns_on_their_own_nodes(submit):
+    keys = ["eval.tasks=loss", "eval.milestones=chained", "parallel.replicas=4", "parallel.ring=2"]
+    submit(*keys, "slurm.nodes=4", "eval.nodes=1", "slurm.directives=[--job-name=mine]", "--after", "7")
+    (script,) = (path.read_text() for path in Path("runs/tiny/slurm").glob("config-*.eval.sbatch"))
+    assert {"--nodes=1", "--dependency=singleton", "--job-name=tiny-eval"} < directives(script)
+    assert "--signal" not in script and script.endswith(" parallel.replicas=1 eval.weights=null --milestones\n")
+    assert {"--nodes=4", "--dependency=afterok:7"} < directives(Path("submitted").read_text())
+    refused = submit(*keys, "eval.nodes=1", "slurm.ranks_per_node=1", "slurm.nodes=8", exit_code=2)
+    assert "eval.nodes=1 does not fit" in refused.err
+    assert submit(keys[0], "--run", "eval --milestones", "--dry-run").out.endswith(".yaml --milestones\n")
 
 
 def test_conversations_are_checked_too(submit):

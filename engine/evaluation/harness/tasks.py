@@ -125,7 +125,7 @@ class Benchmark:
                 by_type[request.request_type].append(request)
             count += sum(len(getattr(model, kind)(requests)) for kind, requests in by_type.items())
         tasks = f"{len(self._tasks):,} tasks, " * (len(self._tasks) > 1)
-        notes = [f"{self._name}: {tasks}{count:,} requests"]
+        notes = [f"{self._name}: {tasks}{count:,} request{'s' * (count != 1)}"]
         if model.cut:
             notes.append(
                 f"warning: {model.cut:,} of {self._name}'s requests do not fit data.seq_len={model.max_length}, and "
