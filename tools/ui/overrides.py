@@ -11,10 +11,19 @@ from ...parallel_state.errors import Refusal
 
 # The page takes only these keys of free text. None names a file that the server or the job would write.
 _TEXT_KEYS = {
-    *("model.hf", "model.init", "data.train", "data.valid", "data.tokenizer", "data.chat.template"),
-    *("data.bos", "data.eos", "model.override", "eval.tasks"),
-    *("data.chat.variables", "checkpoint.rollback_to", "log.wandb.project", "log.wandb.entity", "log.wandb.name"),
-    *(f"slurm.{key}" for key in ("partition", "account", "name", "time", "memory", "modules", "container", "mounts")),
+    f"{section}.{key}"
+    for section, keys in {
+        "model": "hf init override inherit model_type sublayers sliding_window_pattern",
+        "data": "train valid tokenizer bos eos chat.template chat.variables",
+        "train": "batch_schedule",
+        "optimizer": "name schedule groups",
+        "lora": "targets",
+        "eval": "tasks",
+        "checkpoint": "rollback_to",
+        "log.wandb": "project entity name",
+        "slurm": "partition account name time memory modules container mounts",
+    }.items()
+    for key in keys.split()
 }
 _LAYOUT_KEYS = ("parallel", "train.micro_batch")
 

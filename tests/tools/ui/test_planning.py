@@ -46,6 +46,11 @@ def test_a_model_on_the_hub_is_planned_with_its_weights(api, tmp_path, monkeypat
     assert "hidden_size: 48" in shown["yaml"] and "init: pretrained" in shown["yaml"]
 
 
+def test_keys_of_text_that_name_no_file_can_be_typed(api):
+    typed = "optimizer.name=muon optimizer.schedule=linear 'train.batch_schedule={0: 64}' eval.tasks=loss"
+    assert "name: muon" in api.plan(TINY | {"overrides": typed})["yaml"]
+
+
 def test_a_ramp_of_batches_is_rounded_to_the_typed_length(api, tmp_path):
     (tmp_path / "ramp.yaml").write_text("extends: tiny\ntrain: {batch_schedule: {0: 1K, 10K: 4K}}")
     answer = api.post("plan", choices={"preset": "yaml", "file": "ramp.yaml", "seq_len": "96"})

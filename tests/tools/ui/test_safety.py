@@ -118,7 +118,7 @@ def test_neither_overrides_nor_a_runs_config_reach_outside(api, tmp_path, monkey
     run = make_run(api.root / "run", done=5)
     overrides = [
         *("slurm.hardware=../secret.yaml", "run.dir=elsewhere", "'run={dir: elsewhere}'", "checkpoint.dir=elsewhere"),
-        *("eval.dir=elsewhere", "slurm.directives=--output=log", "slurm.environment.A=b"),
+        *("eval.dir=elsewhere", "eval.task_dir=elsewhere", "slurm.directives=--output=log", "slurm.environment.A=b"),
         *("'stages=[{name: a, slurm.directives: [--output=log]}]'", "'stages=[{name: a, eval: {dir: elsewhere}}]'"),
         "'stages=[{name: a}]' stages.a.slurm.hardware=../secret.yaml",
     ]

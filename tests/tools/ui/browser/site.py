@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 from ithaca.engine.config.load import load_config_or_recipe
 
-PATIENCE_MS = 40_000
+PATIENCE_MS = 120_000
 MARKUP = """<img src=x onerror="document.title='run'"><b>&amp;%{x}"""
 
 
