@@ -3,7 +3,7 @@ import { state, update } from "./address.js";
 import { $, el, fill } from "./parts.js";
 
 const AT_ONCE = 8;  // A group such as MMLU has dozens of tasks, and the others are picked from a list.
-const SCORES = { digits: ".4g", group: true, mode: "lines+markers" };
+const SCORES = { digits: ".4g", mode: "lines+markers" };
 const choice = $("#task");
 
 choice.onchange = () => update({ task: choice.value });
@@ -18,6 +18,11 @@ export function benchmarkCharts(entries) {
   }
   choice.hidden = !others.length;
   choice.value = others.includes(state.task) ? state.task : "";
-  return [...tasks.sort(), choice.value].filter(Boolean).map((task) =>
-    ({ ...SCORES, key: `eval/${task}`, title: `Benchmark: ${task}` }));
+  return [...tasks.sort(), choice.value].filter(Boolean).flatMap((task) => {
+    // A perplexity would flatten the other scores of its task, so it has a chart of its own.
+    const key = `eval/${task}`, except = [...new Set(keys.filter((each) => each.startsWith(`${key}/`)))]
+      .filter((each) => each.includes("perplexity", key.length));
+    return [{ key, group: true, except }, ...except.map((each) => ({ key: each }))]
+      .map((chart) => ({ ...SCORES, ...chart, title: `Benchmark: ${chart.key.slice("eval/".length)}` }));
+  });
 }

@@ -7,7 +7,7 @@ import { showLayers } from "./layers.js";
 import { $, asText, css, el, fill, setText, tone } from "./parts.js";
 import { isDragging, zoom, zoomTo } from "./zoom.js";
 
-// A `group` has a curve for each key that begins with the chart's.
+// A `group` has a curve for each key that begins with the chart's, but for those in `except`.
 const CHARTS = [
   { key: "loss", title: "Loss", digits: ".4f", logarithmic: true, wide: true },
   { key: "grad_norm", title: "Gradient norm", digits: ".4g", logarithmic: true },
@@ -105,7 +105,7 @@ function figureOf({ key, title, wide }) {
 // The first curve is solid and lies lowest. Each later one has shorter dashes, so that equal curves all stay visible.
 function tracesOf(chart, entries) {
   const keysOf = (curves) => Object.keys(curves).filter((key) =>
-    chart.group ? key.startsWith(`${chart.key}/`) : key === chart.key);
+    chart.group ? key.startsWith(`${chart.key}/`) && !chart.except?.includes(key) : key === chart.key);
   const lines = entries.flatMap((entry, index) => keysOf(entry.curves).map((key) => ({ ...entry, index, key })));
   const trace = ([x, y], name, color, more) => ({
     x, y: y.map((value) => value / (chart.unit ?? 1)), name: asText(name), yhoverformat: chart.digits,

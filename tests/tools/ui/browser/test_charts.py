@@ -57,9 +57,10 @@ def test_experts_have_charts_and_a_heat_map(site, page):
 
 def test_benchmark_scores_appear_even_after_the_run_has_ended(site, page):
     run = make_run(site.runs / "run", 10)
-    write_scores(run, 5, {"eval/piqa/acc": 0.5, "eval/piqa/acc_norm": 0.25}, {})
+    write_scores(run, 5, {"eval/piqa/acc": 0.5, "eval/piqa/acc_norm": 0.25, "eval/piqa/perplexity": 300}, {})
     site.open("runs/run")
     assert [(trace["name"], trace["y"]) for trace in site.traces("eval/piqa")] == [("acc", [0.5]), ("acc_norm", [0.25])]
+    assert site.traces("eval/piqa/perplexity")[0]["y"] == [300]
     write_scores(run, 10, {"eval/piqa/acc": 0.75} | {f"eval/mmlu_{n}/acc": n / 100 for n in range(20)}, {})
     page.get_by_label("Another benchmark").select_option("mmlu_19")
     assert site.traces("eval/mmlu_19")[0]["y"] == [0.19]
