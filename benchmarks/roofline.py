@@ -42,12 +42,12 @@ def _run_rank(folder: str, corpus: str, sequences: int, length: int, steps: int)
 
     from ithaca.engine.config.load import load_config
     from ithaca.engine.doctor import rates
-    from ithaca.models.attention.kernels import fastest_kernel
+    from ithaca.models.attention.kernels import Needs, choose_kernel
 
     from .corpora import CORPORA
 
     device, model = join(folder, "cpu"), load_config("tiny", [f"model.hf={folder}"]).model
-    kernel, world = fastest_kernel(device, torch.float32, model.head_size), dist.get_world_size()
+    kernel, world = choose_kernel("auto", Needs(device, torch.float32, model.head_size)), dist.get_world_size()
     timed = itertools.islice(CORPORA[corpus](model.vocab_size, sequences, length), 1, None)
 
     def measure(batches: "list[Rows]") -> dict[str, float]:

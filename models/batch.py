@@ -15,6 +15,7 @@ from .ops.transfers import copy_to
 from .probe import Probe
 
 NO_TARGET = -100
+_TOKENS, _TARGETS, _POSITIONS, _SEQUENCES = range(4)  # They are the rows of one tensor, so one copy moves them all.
 PADDING = -1  # It is the source of a token that is in no sample.
 
 
@@ -60,9 +61,9 @@ class MicroBatch:
             for number, span in enumerate(sequences):
                 rows[-1][span.start : span.stop] = number
         own = np.stack(rows)[:, places]
-        self.routed_count = int((own[3:] < self.sequence_count).sum())
+        self.routed_count = int((own[_SEQUENCES:] < self.sequence_count).sum())
         # Each tp rank takes one part of these tokens through the final norm.
-        self.targets_by_part: list[int] = (own[1] != NO_TARGET).reshape(layout.tp, -1).sum(1).tolist()
+        self.targets_by_part: list[int] = (own[_TARGETS] != NO_TARGET).reshape(layout.tp, -1).sum(1).tolist()
         self.target_count = sum(self.targets_by_part)
         self.routes = {window: placement.routes(*rank, window) for window in windows}
         self._sources, self._spreads, self._tp = sources, placement.of(*rank), groups.tp
@@ -134,17 +135,17 @@ class MicroBatch:
 
     @property
     def tokens(self) -> torch.Tensor:
-        return self._rows[0]
+        return self._rows[_TOKENS]
 
     @property
     def targets(self) -> torch.Tensor:
-        return self._rows[1]
+        return self._rows[_TARGETS]
 
     @property
     def positions(self) -> torch.Tensor:
-        return self._rows[2]
+        return self._rows[_POSITIONS]
 
     @property
     def sequences(self) -> torch.Tensor:
         """Returns each token's sequence, which for padding is `sequence_count`."""
-        return self._rows[3]
+        return self._rows[_SEQUENCES]

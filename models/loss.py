@@ -6,7 +6,7 @@ buffer lacks one factor, which goes on the narrow side of those two matmuls: tha
 Tokens that have a target are taken first, and the others never reach the head.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ..parallel_state.collectives import all_gather, reduce_scatter
 from .batch import NO_TARGET
 from .loss_terms import LossTerm, Tokens
 from .memory import LOSS_BANDS, MOST_LOGITS
-from .ops.compiling import compiled
+from .ops.compiling import compiled_if
 from .ops.linears import Ops
 from .ops.main_grad import add_product, has_main_grad, main_grad_of
 from .spec import Norm
@@ -182,7 +182,7 @@ class HeadLoss:
         return x.new_empty(rows + -rows % LOSS_BANDS, (len(head) // ROW_ALIGNMENT + 1) * ROW_ALIGNMENT)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self._fused(type(self.norm).__call__)(self.norm, x, weight, self.ops)
+        return compiled_if(self.compile, type(self.norm).__call__)(self.norm, x, weight, self.ops)
 
     def _logits(self, hidden: Tensor, head: Tensor, buffer: Tensor) -> Tensor:
         logits = torch.mm(hidden, head.T, out=buffer[: len(hidden), : len(head)])
@@ -196,7 +196,8 @@ class HeadLoss:
         picked = torch.where(own, logits.gather(1, columns)[:, 0].float(), 0)
         size = len(buffer) // LOSS_BANDS
         whole = buffer[: len(logits) + -len(logits) % size, : logits.shape[1]] if self.compile else logits
-        by_band = [self._fused(_exponentiate)(whole[start : start + size]) for start in range(0, len(whole), size)]
+        exponentiate = compiled_if(self.compile, _exponentiate)
+        by_band = [exponentiate(whole[start : start + size]) for start in range(0, len(whole), size)]
         top, total = (torch.cat(parts)[: len(logits)] for parts in zip(*by_band, strict=True))
         by_rank = all_gather(torch.stack([top + total.log(), picked])[None], self.ops.tp).wait()
         return _Rows(columns, own, top, by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0))
@@ -210,9 +211,6 @@ class HeadLoss:
             tokens = Tokens(lse - picked, lse, hidden, ids.clamp(min=0), positions)
             losses = torch.stack([tokens.cross_entropy, *(term.by_token(tokens).float() for term in self.terms)])
             return losses.detach(), _Slopes(*torch.autograd.grad(losses.sum(), leaves, allow_unused=True))
-
-    def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return compiled(function) if self.compile else function
 
 
 def _into_gradient(powers: Tensor, rows: _Rows, slopes: _Slopes) -> Tensor:

@@ -80,13 +80,13 @@ class Param(NamedTuple):
 
 def column(name: str, inputs: int, outputs: int, bias: bool = False, heads: Any = None) -> dict[str, Param]:
     """States a linear whose outputs are split over tp, for `Ops.column`."""
-    params = {f"{name}.weight": Param((outputs, inputs), Init(), "linear", 0, heads)}
-    return params | ({f"{name}.bias": Param((outputs,), ZEROS, "vector", 0, heads)} if bias else {})
+    params = {f"{name}.weight": Param((outputs, inputs), role="linear", tp_dim=0, heads=heads)}
+    return params | ({f"{name}.bias": Param((outputs,), ZEROS, tp_dim=0, heads=heads)} if bias else {})
 
 
 def row(name: str, inputs: int, outputs: int, bias: bool = False, heads: Any = None) -> dict[str, Param]:
     """States a linear whose inputs are split over tp, for `Ops.row`."""
-    params = {f"{name}.weight": Param((outputs, inputs), Init(depth_scaled=True), "linear", 1, heads)}
+    params = {f"{name}.weight": Param((outputs, inputs), Init(depth_scaled=True), role="linear", tp_dim=1, heads=heads)}
     return params | ({f"{name}.bias": Param((outputs,), ZEROS)} if bias else {})
 
 

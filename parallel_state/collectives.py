@@ -4,7 +4,7 @@ Gloo's own all-gather and reduce-scatter are several times slower than its broad
 are built from those.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from .manager import Group
 
 T = TypeVar("T")
 U = TypeVar("U")
+V = TypeVar("V")
 
 # torch 2.13 renamed these, and 2.11 lacks the new names.
 native_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -42,6 +43,21 @@ class Pending(Generic[T]):
 
 def ready(value: T) -> Pending[T]:
     return Pending(lambda: value)
+
+
+def overlapped(items: Sequence[T], send: Callable[[T], U], work: Callable[[T, U], V]) -> Iterator[tuple[T, V]]:
+    """Yields each item with what its `work` has sent back, once the next item's work has been started.
+
+    So while one item is worked on, the next one's inputs arrive and the last one's results return.
+    """
+    arriving, leaving = [send(items[0])], list[V]()
+    for i, item in enumerate(items):
+        if i + 1 < len(items):
+            arriving.append(send(items[i + 1]))
+        leaving.append(work(item, arriving.pop(0)))
+        if i:
+            yield items[i - 1], leaving.pop(0)
+    yield items[-1], leaving.pop()
 
 
 def all_to_all(send: Tensor, send_sizes: list[int], receive_sizes: list[int], group: Group) -> Pending[Tensor]:

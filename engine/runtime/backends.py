@@ -95,12 +95,12 @@ def choose_backends(
         options = delta_candidates(asked.linear_attention, delta_needs)
         linear = first_sound("linear_attention", options, lambda each: self_test_linear_attention(each, delta_needs))
     backends = Backends(
-        first_sound("attention", attention, lambda kernel: self_test_attention(kernel, needs)),
-        first_sound("fp8", fp8, lambda backend: self_test_fp8(backend, device, dtype)),
-        first_sound("norm", norm, lambda backend: self_test_norm(backend, device, dtype)),
-        first_sound("adam", adam, lambda backend: self_test_adam(backend, device)),
-        passed_over,
-        linear,
+        attention=first_sound("attention", attention, lambda kernel: self_test_attention(kernel, needs)),
+        fp8=first_sound("fp8", fp8, lambda backend: self_test_fp8(backend, device, dtype)),
+        norm=first_sound("norm", norm, lambda backend: self_test_norm(backend, device, dtype)),
+        adam=first_sound("adam", adam, lambda backend: self_test_adam(backend, device)),
+        passed_over=passed_over,
+        linear_attention=linear,
     )
     if self_test and has_experts and (problem := self_test_experts(backends.fp8, device, dtype)):
         way_out = "train.dtype=fp32" if backends.fp8 == "off" else "kernels.fp8=off"

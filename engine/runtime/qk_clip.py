@@ -4,6 +4,8 @@ Kernels give no logits, so it goes by the log-sum-exp. That lies above the large
 number of keys, and by next to nothing in a head that is as sharp as these are.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,11 +14,20 @@ from ...models.spec import ModelSpec
 from ...parallel_state.pieces import Piece
 
 
+class _Rows(NamedTuple):
+    """This rank's shard of one weight or bias that makes logits."""
+
+    shard: Tensor
+    layer: int
+    sharers: int  # So many neighbouring query heads are scaled alike.
+    heads: Tensor  # It has each row's group of those heads,
+    powers: Tensor  # and this the power of their factor that the row takes.
+
+
 class QkClip:
     def __init__(self, spec: ModelSpec, limit: float, weights: dict[str, Piece]) -> None:
         self._limit = limit
-        # For each of this rank's shards: its layer, the query heads that share a row, and each row's head and power.
-        self._shards: list[tuple[Tensor, int, int, Tensor, Tensor]] = []
+        self._shards: list[_Rows] = []
         self._head_counts = [layer.mixer.num_heads for layer in spec.layers]
         for index, layer in enumerate(spec.layers):
             for name, (sharers, sections) in layer.mixer.logit_rows.items():
@@ -26,8 +37,8 @@ class QkClip:
                         own = piece.ranges[0]
                         rows = torch.arange(own.start, own.start + len(own))
                         heads = rows // (piece.full_shape[0] * sharers // layer.mixer.num_heads)
-                        on_device = (copy_to(piece.data.device, x) for x in (heads, powers[rows % len(powers)]))
-                        self._shards.append((piece.data, index, sharers, next(on_device), next(on_device)))
+                        heads, powers = (copy_to(piece.data.device, x) for x in (heads, powers[rows % len(powers)]))
+                        self._shards.append(_Rows(piece.data, index, sharers, heads, powers))
 
     def __call__(self, largest_lse: Tensor) -> None:
         """Takes [layers, heads], over all ranks. A head under the limit is multiplied by exactly 1."""

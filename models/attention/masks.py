@@ -58,7 +58,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Block:
+class RingBlock:
     """One kernel call: a run of one rank's queries against a run of one rank's keys, counted within those ranks."""
 
     queries: range
@@ -90,7 +90,7 @@ class RingPlan:
 
 def blocks_between(
     cu_seqlens: Sequence[int], window: int | None, reader: Sequence[range], source: Sequence[range]
-) -> list[Block]:
+) -> list[RingBlock]:
     """Returns the blocks in which the queries of the chunks in `reader` see the keys of those in `source`."""
     window_left = None if window is None else window - 1
     blocks = []
@@ -102,7 +102,7 @@ def blocks_between(
             for block in (_diagonal if on_diagonal else _below_diagonal)(
                 cu_seqlens, window_left, query_chunk, key_chunk
             ):
-                blocks.append(Block(_moved(block.queries, query_shift), _moved(block.keys, key_shift), block.mask))
+                blocks.append(RingBlock(_moved(block.queries, query_shift), _moved(block.keys, key_shift), block.mask))
     return blocks
 
 
@@ -111,15 +111,15 @@ def _with_shifts(chunks: Sequence[range]) -> list[tuple[range, int]]:
     return [(chunk, end - chunk.stop) for chunk, end in zip(chunks, accumulate(map(len, chunks)), strict=True)]
 
 
-def _diagonal(cu_seqlens: Sequence[int], window_left: int | None, chunk: range, _: range) -> list[Block]:
+def _diagonal(cu_seqlens: Sequence[int], window_left: int | None, chunk: range, _: range) -> list[RingBlock]:
     inner = cu_seqlens[bisect_right(cu_seqlens, chunk.start) : bisect_left(cu_seqlens, chunk.stop)]
     cuts = (0, *(bound - chunk.start for bound in inner), len(chunk))
-    return [Block(chunk, chunk, Mask(cuts, cuts, causal=True, window_left=window_left))]
+    return [RingBlock(chunk, chunk, Mask(cuts, cuts, causal=True, window_left=window_left))]
 
 
 def _below_diagonal(
     cu_seqlens: Sequence[int], window_left: int | None, query_chunk: range, key_chunk: range
-) -> list[Block]:
+) -> list[RingBlock]:
     """Only the document in which the query chunk starts can reach back into an earlier chunk."""
     end = bisect_right(cu_seqlens, query_chunk.start)
     document = range(cu_seqlens[end - 1], cu_seqlens[end])
@@ -131,7 +131,7 @@ def _below_diagonal(
         surplus = max(0, len(queries) - len(keys))  # These queries see every key.
         parts = [(queries[:surplus], None), (queries[surplus:], window_left - (queries.stop - keys.stop))]
     return [
-        Block(rows, keys, Mask((0, len(rows)), (0, len(keys)), causal=False, window_left=back))
+        RingBlock(rows, keys, Mask((0, len(rows)), (0, len(keys)), causal=False, window_left=back))
         for rows, back in parts
         if rows and keys
     ]
@@ -141,5 +141,5 @@ def _moved(span: range, by: int) -> range:
     return range(span.start + by, span.stop + by)
 
 
-def _keys_used(blocks: list[Block]) -> range:
+def _keys_used(blocks: list[RingBlock]) -> range:
     return range(min(b.keys.start for b in blocks), max(b.keys.stop for b in blocks)) if blocks else range(0)

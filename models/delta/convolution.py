@@ -76,8 +76,8 @@ def _tiles(x: Tensor, before: Tensor, size: int) -> list[tuple[slice, Tensor]]:
 
 def _seen(x: Tensor, positions: Tensor, before: Tensor) -> list[Tensor]:
     """Returns what each tap sees, the furthest first. None sees past the start of a document."""
-    both, reach = torch.cat([before, x]), len(before)
-    return [*(both[tap : tap + len(x)] * (positions >= reach - tap)[:, None, None] for tap in range(reach)), x]
+    both, halo = torch.cat([before, x]), len(before)
+    return [*(both[tap : tap + len(x)] * (positions >= halo - tap)[:, None, None] for tap in range(halo)), x]
 
 
 def _convolve(seen: list[Tensor], taps: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def _backward(
     key_dim: int,
 ) -> tuple[Tensor, Tensor]:
     """Fills `grad_x`, and returns the gradients of `before` and `taps`. `later` is that of the next tile's `before`."""
-    seen, reach = _seen(x, positions, before), len(before)
+    seen, halo = _seen(x, positions, before), len(before)
     convolved = _convolve(seen, taps)
     activated = F.silu(convolved[..., : 2 * key_dim]).chunk(2, dim=2)
     parts = []
@@ -122,7 +122,7 @@ def _backward(
     grad = torch.ops.aten.silu_backward(torch.cat([*parts, grads[2]], dim=2), convolved)
     both = torch.cat([torch.zeros_like(later), grad * taps[-1]])
     both[len(x) :] += later
-    for tap in range(reach):
-        both[tap : tap + len(x)].addcmul_(grad * (positions >= reach - tap)[:, None, None], taps[tap])
-    grad_x.copy_(both[reach:])
-    return both[:reach].clone(), torch.stack([(values * grad).sum(0) for values in seen])
+    for tap in range(halo):
+        both[tap : tap + len(x)].addcmul_(grad * (positions >= halo - tap)[:, None, None], taps[tap])
+    grad_x.copy_(both[halo:])
+    return both[:halo].clone(), torch.stack([(values * grad).sum(0) for values in seen])

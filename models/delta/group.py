@@ -62,15 +62,15 @@ class DeltaGroup(HeadGroup):
         nothing = qkv[..., :1].expand(-1, -1, mixer.head_dim)
         if not heads:  # The other ranks of its ring have none either.
             return [nothing]
-        lengths, reach = [run.cu_seqlens[-1] for run in runs], mixer.taps - 1
+        lengths, halo = [run.cu_seqlens[-1] for run in runs], mixer.taps - 1
         qkvs, bas = (x.split(lengths) if len(runs) > 1 else [x][: len(runs)] for x in (qkv, ba))
         gather = partial(_gather, slots=slots, ring=ring, anchor=weights[0])
 
-        ends = [_last(x, reach) for x, run in zip(qkvs, runs, strict=True) if run.hands_over]
-        all_ends, outputs, maps, ending = gather(ends, qkv.new_zeros(reach, heads, channels)), [], [], None
+        ends = [_last(x, halo) for x, run in zip(qkvs, runs, strict=True) if run.hands_over]
+        all_ends, outputs, maps, ending = gather(ends, qkv.new_zeros(halo, heads, channels)), [], [], None
         for run, own, x, scalars in zip(runs, documents, qkvs, bas, strict=True):
-            before = [_last(all_ends[each.slot], min(reach, len(each.tokens))) for each in run.earlier[-reach:]]
-            before = _last(torch.cat([x.detach()[:0], *before]), reach)
+            before = [_last(all_ends[each.slot], min(halo, len(each.tokens))) for each in run.earlier[-halo:]]
+            before = _last(torch.cat([x.detach()[:0], *before]), halo)
             inputs = kernel_inputs(x, scalars, before, own.positions, weights, mixer.key_dim, self._convolving)
             if run.earlier or run.hands_over:
                 out, last = self._from_any_state(inputs, widens=bool(run.earlier))
@@ -79,7 +79,7 @@ class DeltaGroup(HeadGroup):
                 out = self._kernel.documents(inputs, own)
             outputs.append(out)
             if route.keep_state and run is runs[-1] and not ring.rank:  # The first ring rank has the stream's end.
-                ending = inputs, _last(torch.cat([before, x[-mixer.taps :]]), reach)
+                ending = inputs, _last(torch.cat([before, x[-mixer.taps :]]), halo)
 
         shape = heads * mixer.values_per_key, mixer.key_dim, mixer.value_dim + mixer.key_dim
         all_maps = gather(maps, weights[0].new_zeros(shape))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ...parallel_state.collectives import Pending, all_gather, all_to_all
+from ...parallel_state.collectives import Pending, all_gather, all_to_all, overlapped
 from ...parallel_state.manager import Group
 from .permutation import Permutation
 from .rounds import Counts, Round, Rounds
@@ -53,14 +53,8 @@ def exchange(
             returning = [all_to_all(results.pop(0), [*round.received], [*round.sent], ep) for _ in range(len(results))]
         return [each.then(order.sum) for each in returning] if order else returning
 
-    sent, returning = [send(rounds[0])], []
-    for number in range(len(rounds)):
-        if number + 1 < len(rounds):
-            sent.append(send(rounds[number + 1]))
-        returning.append(run(rounds[number], *sent.pop(0)))
-        if number:
-            yield rounds[number - 1].tokens, [each.wait() for each in returning.pop(0)]
-    yield rounds[-1].tokens, [each.wait() for each in returning.pop()]
+    for round, returning in overlapped(rounds, send, lambda round, sent: run(round, *sent)):
+        yield round.tokens, [each.wait() for each in returning]
 
 
 def _destinations(picks: Tensor, experts: int, ep: int) -> Tensor:

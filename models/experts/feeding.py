@@ -1,7 +1,8 @@
 """How a rank runs the rest of a layer that has experts, from the mixed heads on."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..execution import Context, Execution
 from ..ffn.experts import BIAS, DOWN, GATE_UP, Balance, Experts
 from ..ffn.feeding import Feeding, also_minimise, before_feeding
 from ..mixers.mixing import Call, TileGradients
-from ..ops.compiling import compiled
+from ..ops.compiling import compiled_if
 from ..ops.grouped import Groups
 from ..ops.linears import Ops
 from ..ops.wide import wide_matmul
@@ -39,6 +40,7 @@ class ExpertFeeding(Feeding):
             raise Refusal(f"a layer with experts cannot have the norm {layer.ffn_norms.after} after them.")
         super().__init__(layer, execution)
         self._experts, self._index, self._balance, self._execution = cast(Experts, layer.ffn), index, balance, execution
+        self._fused = partial(compiled_if, execution.compile)
         self._region = execution.region(before_experts, layer, "row" if layer.ends_in_matmul else None)
 
     def __call__(self, x: Tensor, mixed: list[Tensor], weights: Weights, context: Context) -> list[Tensor]:
@@ -128,9 +130,6 @@ class ExpertFeeding(Feeding):
 
     def _sequences(self, batch: MicroBatch) -> Tensor:
         return batch.sequences.chunk(self._tp.size)[self._tp.rank]
-
-    def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return compiled(function) if self._execution.compile else function
 
 
 def before_experts(tokens: list[Tensor], weights: Weights, layer: Layer, ops: Ops, last_ops: Ops) -> list[Tensor]:

@@ -11,6 +11,7 @@ from typing import cast
 
 from torch import Tensor
 
+from ...parallel_state.collectives import overlapped
 from ..attention.function import mix_in_groups
 from ..attention.head_group import HeadGroup, InTransit, Outputs, arrived, by_group, over_routes, room_for_gradients
 from ..attention.heads import Heads, group_count
@@ -191,17 +192,9 @@ class GroupedMixing(Mixing):
                 for i, route in enumerate(routes)
             ]
 
-        if not self._overlap:
-            yield from ((group, arrived(run(group, send(group)))) for group in self._groups)
-            return
-        arriving, leaving = [send(self._groups[0])], []
-        for i, group in enumerate(self._groups):
-            if i + 1 < len(self._groups):
-                arriving.append(send(self._groups[i + 1]))
-            leaving.append(run(group, arriving.pop(0)))
-            if i:
-                yield self._groups[i - 1], arrived(leaving.pop(0))
-        yield self._groups[-1], arrived(leaving.pop())
+        in_turn = ((group, run(group, send(group))) for group in self._groups)
+        for group, leaving in overlapped(self._groups, send, run) if self._overlap else in_turn:
+            yield group, arrived(leaving)
 
 
 @cache

@@ -11,7 +11,7 @@ from ..attention.latent import ExpandingAttention
 from ..attention.placement import Route
 from ..attention.softmax import Attention, SinkAttention
 from ..execution import Execution
-from ..ops.compiling import compiled
+from ..ops.compiling import compiled_if
 from ..parameters import LayerWeights
 from ..spec import Layer
 from ..tiles import Tiles
@@ -29,7 +29,7 @@ class SoftmaxMixing(GroupedMixing):
         super().__init__(layer, weights, execution, head_groups)
         mixer = cast(SoftmaxAttention, layer.mixer)
         self._rope = mixer.rope
-        self._swap = compiled(_swap_for_gradient) if execution.compile else _swap_for_gradient
+        self._swap = compiled_if(execution.compile, _swap_for_gradient)
         if mixer.qk_norm_spans_heads and self.group_count > 1:  # Its statistic needs all the heads.
             self._shared.append(execution.region(qk_mean_squares, layer))
 

@@ -28,6 +28,10 @@ def compiled(function: Callable[P, R], collectives: bool = False) -> Callable[P,
     return torch.compile(function, fullgraph=True, dynamic=False, options={"reorder_for_peak_memory": not collectives})
 
 
+def compiled_if(compile: bool, function: Callable[P, R]) -> Callable[P, R]:
+    return compiled(function) if compile else function
+
+
 def on_any_rows(
     function: Callable[..., R], *tensors: torch.Tensor, compile: bool, usual_rows: int | None = None, **settings: object
 ) -> R:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...parallel_state.torch_private import parameters_of, scaled_mm
-from .compiling import compiled
+from .compiling import compiled_if
 from .libraries import gpu_problem, import_problem, interface_problem, refusal
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -85,7 +85,7 @@ def cast(
     elif backend == "transformer_engine":
         both = _cast_by_engine(_padded(x.detach()).contiguous(), scale, dtype, transposed)
     else:  # Step by step, the cast would cost more than FP8 saves.
-        function = compiled(_cast) if x.is_cuda and backend != "emulated" else _cast
+        function = compiled_if(x.is_cuda and backend != "emulated", _cast)
         both = function(x.detach(), scale, dtype, plain, transposed)
     first, second = (
         Operand(data if asked and data is not None else x.new_empty(0, dtype=dtype), scale)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...parallel_state.torch_private import onednn_matmul, scaled_grouped_mm
 from ..memory import MOST_GROUPS
-from .compiling import compiled, on_any_rows
+from .compiling import compiled_if, on_any_rows
 from .fp8 import E4M3, LEAST_AMAX, Operand
 from .libraries import capability
 from .main_grad import add_product
@@ -108,7 +108,7 @@ def _cpu_blocks(x: Tensor) -> Iterator[tuple[slice, Callable[[Tensor, Tensor], T
 
 
 def cast_matrices(matrices: Tensor) -> Operand:
-    return Operand(*(compiled(_cast_rows) if matrices.is_cuda else _cast_rows)(matrices.detach()))
+    return Operand(*compiled_if(matrices.is_cuda, _cast_rows)(matrices.detach()))
 
 
 def _cast_rows(x: Tensor) -> tuple[Tensor, Tensor]:

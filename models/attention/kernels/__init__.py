@@ -1,7 +1,5 @@
 """Attention kernels behind one interface, and the choice among them."""
 
-import torch
-
 from ...ops.libraries import capability, refusal
 from .cudnn import LEAST_SCORES, Cudnn
 from .dense import CpuFlash, Matmuls
@@ -37,7 +35,3 @@ def faster_kernel(kernel: Kernel, needs: Needs) -> Kernel | None:
 
 def choose_kernel(asked: str, needs: Needs) -> Kernel:
     return candidates(asked, needs)[0]
-
-
-def fastest_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
-    return choose_kernel("auto", Needs(device, dtype, head_size))

@@ -20,7 +20,6 @@ from ithaca.models.attention.kernels import (
     candidates,
     choose_kernel,
     cudnn,
-    fastest_kernel,
 )
 from ithaca.models.attention.masks import Mask, RingPlan
 from ithaca.models.self_test import self_test_attention
@@ -160,7 +159,7 @@ def test_auto_takes_the_fastest_that_can(monkeypatch, capability, needs, order):
 def test_each_word_of_the_config_is_a_kernel_and_a_cpu_gets_its_own():
     words = typing.get_args(KernelsConfig.model_fields["attention"].annotation)
     assert sorted(words) == sorted(["auto", *(kernel.key for kernel in KERNELS)])
-    assert isinstance(fastest_kernel(torch.device("cpu"), torch.bfloat16, 64), CpuFlash)
+    assert isinstance(choose_kernel("auto", Needs(torch.device("cpu"), torch.bfloat16, 64)), CpuFlash)
 
 
 def test_a_missing_or_unfit_kernel_is_passed_over_or_refused(monkeypatch, tmp_path):
