@@ -139,7 +139,7 @@ class Benchmarks:
             text = self._tokenizer.backend.decode(ids[-tail:], skip_special_tokens=False) if until else ""
             return ids[-1] in stop_ids or any(stop in text for stop in until)
 
-        sampling = Sampling(**message["sampling"], seed=message["done"])  # No two requests get the same draws.
+        sampling = Sampling(**message["sampling"], first_prompt=message["done"])
         return Generator(model, job).complete(message["prompts"], message["max_tokens"], finished, sampling)
 
     def _receive(self, doing: str, failure: type[Failure]) -> Message:

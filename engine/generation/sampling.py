@@ -12,6 +12,7 @@ class Sampling(NamedTuple):
     top_k: int = 0  # 0 keeps all tokens.
     top_p: float = 1.0
     seed: int = 0
+    first_prompt: int = 0  # A caller that splits its prompts among several calls numbers them from here.
 
     def __str__(self) -> str:
         cuts = f", top-k {self.top_k}" * bool(self.top_k) + f", top-p {self.top_p:g}" * (self.top_p < 1)
@@ -22,7 +23,7 @@ class Sampling(NamedTuple):
         if not self.temperature:
             return int(logits.argmax())
         # Adding Gumbel noise draws from the softmax. Unlike a running sum, it is unmoved by rounding in other logits.
-        noise = np.random.default_rng([self.seed, prompt, position]).gumbel(size=len(logits))
+        noise = np.random.default_rng([self.seed, self.first_prompt + prompt, position]).gumbel(size=len(logits))
         return int((self.tempered(logits) + noise).argmax())
 
     def tempered(self, logits: np.ndarray) -> np.ndarray:

@@ -37,7 +37,9 @@ def steps(run: RunState) -> Generator[Metrics, None, None]:
             run.store.poll()
             if run.hooks.agreed.stop or run.hooks.agreed.save or step == run.last_step or run.store.due(step):
                 run.save(step)
-        if run.scoring.due(step) and not run.hooks.agreed.stop:
+        if run.scoring.due(step) and run.hooks.agreed.stop:
+            run.scoring.leave_out(step, "the run is stopping.")
+        elif run.scoring.due(step):
             run.hooks.ask(stop=run.score(step))
             run.hooks.agree()
     finish(run, step)

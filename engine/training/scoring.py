@@ -48,7 +48,11 @@ class MilestoneScoring:
             self._suite.measure(model, self._job, results)
             self._team.each(lambda: results and results.record_as_milestone(config, step))
         except Failure as error:
-            later = f"\n`{self._command}` scores it later." * bool(config.checkpoint.every)
-            self._note(f"warning: step {step} is not scored: {error}{later}")
-            return isinstance(error, Interrupted)
+            is_stop = isinstance(error, Interrupted)
+            self.leave_out(step, f"it was {error}." if is_stop else str(error))
+            return is_stop
         return False
+
+    def leave_out(self, step: int, reason: str) -> None:
+        later = f"\nA resume from that step scores it, and so does `{self._command}`."
+        self._note(f"warning: step {step} is not scored: {reason}{later * bool(self._config.checkpoint.every)}")

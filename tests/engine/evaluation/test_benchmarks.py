@@ -151,6 +151,31 @@ def test_ruler_is_sized_by_the_runs_tokenizer_whose_code_does_not_run(folder, tm
     assert not (tmp_path / "ran").exists()
 
 
+def evaluate_in_small_messages(config, stride):
+    """The ranks answer every request, `stride` at a time, as if the harness had sent them so."""
+    answer = Benchmarks._continuations
+
+    def in_parts(benchmarks, message, model, job):
+        prompts, firsts = message["prompts"], range(0, len(message["prompts"]), stride)
+        parts = (message | {"prompts": prompts[i : i + stride], "done": message["done"] + i} for i in firsts)
+        return [ids for part in parts for ids in answer(benchmarks, part, model, job)]
+
+    Benchmarks._continuations = in_parts
+    return rank_evaluate([config])
+
+
+@pytest.mark.slow
+def test_repeats_are_sampled_apart_and_alike_on_any_layout(folder, tmp_path):
+    generation = {"do_sample": True, "temperature": 2, "top_k": 50, "max_gen_toks": 6, "until": []}
+    keys = {"doc_to_text": "q", "doc_to_target": "q", "repeats": 3, "generation_kwargs": generation}
+    write_task(tmp_path / "tasks", "drawn", [{"q": "a"}, {"q": "bc"}], **keys)
+    for ranks, stride in (1, 6), (2, 4):
+        settings = {"tasks": "drawn", "task_dir": str(tmp_path / "tasks")}
+        run_ranks(ranks, evaluate_in_small_messages, config_for(folder, tmp_path / str(ranks), eval=settings), stride)
+    answers = read_answers(tmp_path / "1")
+    assert len(set(flat([*answers.values()]))) == 6 and answers == read_answers(tmp_path / "2")
+
+
 def likelihoods_of(config, weights, sequences, targets):
     return log_likelihoods(Scorer(start_trainer(config, weights), Job(), print), sequences, targets, 32, 2)
 
