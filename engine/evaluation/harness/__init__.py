@@ -3,5 +3,6 @@
 The harness seeds the global generators, sets variables and may work for an hour in one call. So kept apart, it cannot
 change a training run, and a stop need not wait for it.
 
-`process` starts it, and `main` is what it runs. `tasks` and `trust` load the tasks, and `model` is the harness's `LM`.
+`process` starts it, and `main` is what it runs. `tasks` and `trust` load the tasks, `text` tokenises their
+prompts, and `model` is the harness's `LM`.
 """

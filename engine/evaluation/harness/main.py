@@ -14,9 +14,10 @@ from typing import Any
 from huggingface_hub import constants as hub
 
 from ....parallel_state.errors import Failure, Refusal
-from .model import IthacaLM, Text
+from .model import IthacaLM
 from .process import Orders
 from .tasks import Benchmark, Catalogue
+from .text import Text
 
 
 def main(pipe: Connection) -> None:

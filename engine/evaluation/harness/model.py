@@ -1,25 +1,19 @@
-"""Ithaca as a model of the harness. It makes the tokens that the harness's Transformers back end would make."""
+"""Ithaca as a model of the harness. It cuts and windows requests as the harness's Transformers back end does."""
 
 import json
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-import xxhash
-from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from ....parallel_state.errors import Refusal
-from ...data.boundaries import choose_bos
-from ...data.chat.template import ChatTokenizer
-from ...data.chat.tokens import follow_settings
-from ...data.tokenizer import open_tokenizer
 from .process import Orders
+from .text import Text
 
 MESSAGE_TOKENS = 2**22  # Every rank holds a message whole.
 MESSAGE_PROMPTS = 128  # A message has at most this many to continue for each data-parallel rank.
@@ -27,66 +21,6 @@ NEW_TOKENS = 256  # It is the harness's default.
 _WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}  # Any other value is refused.
 
 Ask = Callable[[dict[str, Any]], Any]  # It sends the ranks a message, and returns their answer.
-
-
-class Text:
-    """Turns text into the run's tokens. It keeps them, since every milestone gets the same prompts."""
-
-    def __init__(self, orders: Orders) -> None:
-        self._tokenizer = tokenizer = open_tokenizer(orders.tokenizer)
-        self._vocab_size, self._known, self.notes = orders.vocab_size, {}, []
-        self._chat = chat = ChatTokenizer(orders.data, orders.tokenizer) if orders.settings.chat else None
-        if chat:
-            chat.template_for(tools=False)  # It refuses a tokenizer that has none.
-            follow_settings(tokenizer, chat.tokenizer.added_tokens_decoder)
-        self.bos, self.eos = choose_bos(tokenizer, orders.data.bos), tokenizer.declared("eos")
-        self.prefix = next(each for each in (self.bos, self._named_bos(), self.eos) if each is not None)
-        stops = [self.eos, *orders.stop_ids, chat and chat.end_of_turn()]
-        self.stop_ids = sorted({each for each in stops if each is not None})
-
-    def ids(self, text: str) -> list[int]:
-        if (key := xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))) not in self._known:
-            ids = list(self._tokenizer.ids([text])[0])
-            if (highest := max(*ids, self.prefix, 0)) >= self._vocab_size:
-                raise Refusal(
-                    f"it has token id {highest}, outside model.vocab_size={self._vocab_size}. "
-                    "Set data.tokenizer to the model's tokenizer."
-                )
-            self._known[key] = array("i", ids)
-        return self._known[key].tolist()
-
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.backend.decode(ids, skip_special_tokens=True)
-
-    def render(self, messages: list[dict[str, str]], opens_answer: bool) -> str:
-        chat = self._chat
-        assert chat
-        try:
-            return chat.tokenizer.apply_chat_template(
-                messages,
-                chat_template=chat.template_for(tools=False),
-                tokenize=False,
-                add_generation_prompt=opens_answer,
-                continue_final_message=not opens_answer,
-                **chat.settings.variables,
-            )
-        except TemplateError:
-            if messages[0]["role"] != "system":
-                raise
-            self.notes = ["warning: the chat template takes no system message, so the tasks' descriptions are left out"]
-            return self.render(messages[1:], opens_answer)
-
-    def save_tokenizer(self, folder: Path) -> None:
-        """RULER opens a tokenizer with `trust_remote_code=True`, so it gets a copy that names no code."""
-        self._tokenizer.backend.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-
-    def _named_bos(self) -> int | None:
-        """A tokenizer may name a BOS that it does not add."""
-        for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            if token := self._tokenizer.settings(name).get("bos_token"):
-                return self._tokenizer.backend.token_to_id(token["content"] if isinstance(token, dict) else token)
-        return None
 
 
 class IthacaLM(TemplateLM):
@@ -149,11 +83,12 @@ class IthacaLM(TemplateLM):
                     f"data.seq_len={self.max_length}. Raise data.seq_len."
                 )
             encoded = (self.tok_encode(requests[number].args[0]) or [self.prefix_token_id] for number in numbers)
-            prompts = [self._fitted(ids, room) for ids in encoded]
+            prompts = [array("i", self._fitted(ids, room)) for ids in encoded]  # Lists would take ten times the memory.
             for part in self._parts(prompts, most=MESSAGE_PROMPTS * self._dp_size):
-                message = {"kind": "generation", "prompts": prompts[part], "stop_ids": self._text.stop_ids}
+                message = {"kind": "generation", "prompts": [*map(list, prompts[part])]}
+                message |= settings | {"stop_ids": self._text.stop_ids}
                 span = slice(done + part.start, done + part.stop)
-                answers = self._answers(message | settings, span, len(requests), unasked=[])
+                answers = self._answers(message, span, len(requests), unasked=[])
                 for number, ids in zip(numbers[part], answers, strict=True):
                     texts[number] = postprocess_generated_text(self._text.decode(ids), settings["until"], None)
             done += len(numbers)
@@ -164,7 +99,7 @@ class IthacaLM(TemplateLM):
             self.cut, self.most_cut = self.cut + 1, max(self.most_cut, len(ids) - room)
         return ids[-room:]
 
-    def _parts(self, sequences: Sequence[list[int]], most: int) -> Iterator[slice]:
+    def _parts(self, sequences: Sequence[Sequence[int]], most: int) -> Iterator[slice]:
         """Divides the requests among messages, each with enough to keep all data-parallel ranks busy."""
         enough, start, tokens = max(MESSAGE_TOKENS, self.max_length * self._dp_size), 0, 0
         for end, sequence in enumerate(sequences, 1):

@@ -36,7 +36,7 @@ def write_tasks(folder):
     texts = [{"text": words(i, count)} for i, count in enumerate([1, 20, 110])]
     rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text", "num_fewshot": 0}
     write_task(folder, "rolling", texts, **rolling)
-    generation = {"until": ["e", "R", "\n"], "max_gen_toks": 12, "do_sample": False}
+    generation = {"until": ["bl", "C", "e", "R", "\n"], "max_gen_toks": 12, "do_sample": False}
     metrics = [{"metric": "exact_match", **MEAN}]
     write_task(folder, "write", pairs, generation_kwargs=generation, metric_list=metrics, gen_prefix="So", **plain)
     group = {"group": "all_kinds", "task": ["choice", "cloze", "rolling", "write"]}

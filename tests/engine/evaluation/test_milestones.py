@@ -117,6 +117,7 @@ def test_a_stop_in_scoring_is_made_up_on_resume_and_a_rollback_drops_later_score
     assert in_tensorboard(run_dir) == as_charted(run_dir)
 
 
+@pytest.mark.slow
 def test_training_goes_on_after_a_task_fails_and_the_milestone_is_scored_later(tmp_path, capsys):
     run_dir, config = tmp_path / "run", run_config(tmp_path, "run", **sections(tmp_path, log={"tensorboard": True}))
     assert "step 2 is not scored: the task broke" in run_ranks(1, train_with_a_fault_in_scoring, config, "failure")[0]
