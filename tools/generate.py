@@ -25,6 +25,8 @@ def generate(source: str, overrides: list[str], nproc: int | None, request: Requ
 def prompt_from(text: str | None, file: Path | None, chat: bool | None, system: str | None) -> Prompt:
     if file is not None and text is None:
         text = read_text(file, MAX_PROMPT_BYTES).removesuffix("\n")  # An editor adds that line break by itself.
+        if not text:
+            raise Refusal(f"--prompt-file {file} is empty. Write the prompt in it.")
     elif file is not None or text is None:
         raise Refusal("give the prompt either as --prompt TEXT or as --prompt-file FILE.")
     if system is not None and chat is False:

@@ -54,7 +54,7 @@ def test_the_ranks_hold_one_copy_of_the_cache_and_a_tokens_work_is_linear_in_it(
 
 def with_and_without_a_cache(parallel):
     model = {"model_type": "conv_hybrid", "conv_taps": 3, "sublayers": [{"type": "sparse_mlp", "layers": [1]}]}
-    case, job = make_case(model, (23, 1, 3), max_tokens=6, parallel=parallel), Job()
+    case, job = make_case(model, (23, 1, 2), max_tokens=6, parallel=parallel), Job()
     [(written, _)], model = rank_generate([case]), start_model(case, job)
     # A prompt is read by the training pass, so all but the last step of this use no cache.
     again = [prompt + tokens[:end] for prompt, tokens in zip(case.prompts, written, strict=True) for end in range(6)]

@@ -1,5 +1,7 @@
 """Prompts are read, and answers written, as Transformers' tokenizers do it."""
 
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,6 +92,7 @@ def test_a_file_loses_only_the_line_break_that_an_editor_adds(tmp_path, encoding
     [
         ((None, None, None, None), "either as --prompt"),
         (("a", "file", None, None), "either as --prompt"),
+        ((None, os.devnull, None, None), "is empty"),
         (("a", None, False, "Be brief."), "cannot go with --no-chat"),
         (("caf\udce9", None, None, None), "not UTF-8"),
     ],
