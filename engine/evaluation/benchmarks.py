@@ -19,7 +19,7 @@ from ..job.job import Job
 from ..job.team import Team
 from ..runtime.sharded_model import ShardedModel
 from ..weights.model_record import ModelRecord
-from .harness.process import HarnessProcess, Orders
+from .harness.process import HarnessProcess, HarnessSpec
 from .likelihood import log_likelihoods
 from .scorer import PROGRESS_EVERY_S, Scorer
 
@@ -55,7 +55,7 @@ def _check_harness(config: Config) -> None:
 
 
 def _stop_ids(config: Config, tokenizer: Tokenizer) -> list[int]:
-    record = ModelRecord.model_validate(config._inherited_record or {"trained_length": 1})
+    record = ModelRecord.inherited_by(config)
     stops = declared_stops(config, tokenizer, record)
     if config.data.train:  # A run that has just begun has no record of how its documents end.
         with suppress(Refusal):
@@ -79,7 +79,7 @@ class Benchmarks:
         assert config.tokenizer
         self._team, self._note, self._stops, self._noted_at = team, note, stops, time.monotonic()
         self._tokenizer = team.each(lambda: open_tokenizer(config.tokenizer))
-        self._orders = Orders(
+        self._spec = HarnessSpec(
             settings=config.eval,
             data=config.data.model_copy(update={"train": [], "valid": []}),
             tokenizer=config.tokenizer,
@@ -96,7 +96,7 @@ class Benchmarks:
         """Loads the tasks and makes their prompts. Returns what is worth saying of them."""
 
         def start() -> None:
-            self._process = HarnessProcess(self._orders, self._team.tick)
+            self._process = HarnessProcess(self._spec, self._team.tick)
 
         self.close()
         self._team.lead(start)
@@ -127,8 +127,8 @@ class Benchmarks:
             reply = answer(message, model, job)
 
     def _likelihoods(self, message: Message, model: ShardedModel, job: Job) -> list[tuple[float, bool]]:
-        scorer, seq_len = Scorer(model, job, self._note), self._orders.data.seq_len
-        return log_likelihoods(scorer, message["sequences"], message["targets"], seq_len, self._orders.dp_size)
+        scorer, seq_len = Scorer(model, job, self._note), self._spec.data.seq_len
+        return log_likelihoods(scorer, message["sequences"], message["targets"], seq_len, self._spec.dp_size)
 
     def _continuations(self, message: Message, model: ShardedModel, job: Job) -> list[list[int]]:
         until, stop_ids = message["until"], set(message["stop_ids"])

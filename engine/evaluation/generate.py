@@ -18,6 +18,7 @@ from ..runtime.out_of_memory import explained_out_of_memory
 from ..runtime.setup import start_runtime
 from ..runtime.sharded_model import ShardedModel
 from ..runtime.summary import device_name
+from ..weights.model_record import ModelRecord
 from .weights import for_its_weights, load_weights, names_of, weights_pinned, weights_warnings
 
 
@@ -118,7 +119,7 @@ def _sized_for(config: Config, prompt_tokens: int, max_tokens: int) -> Config:
 
 
 def _length_warnings(config: Config, tokens: int) -> list[str]:
-    """A model that began as a published one, or as Megatron's, knows the longer of the two contexts."""
-    trained, model = (config._inherited_record or {}).get("trained_length", 1), config.model
+    """A model that did not begin as random weights may know a longer context than any of its stages had."""
+    trained, model = ModelRecord.inherited_by(config).trained_length, config.model
     longest = trained if trained > 1 and model.init == "random" else max(trained, model.longest_context)
     return [f"warning: the prompt has {tokens:,} tokens, and the model knows up to {longest:,}"] * (tokens > longest)

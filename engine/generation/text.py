@@ -32,7 +32,7 @@ def tokenizer_of(config: Config) -> Tokenizer:
 def encode(prompt: Prompt, config: Config) -> Encoded:
     """`config` must have inherited what its weights were trained with."""
     tokenizer, notes = tokenizer_of(config), []
-    record = ModelRecord.model_validate(config._inherited_record or {"trained_length": 1})
+    record = ModelRecord.inherited_by(config)
     was_tuned = bool(record.chat and record.chat.has_turns)
     is_chat = was_tuned or prompt.system is not None if prompt.chat is None else prompt.chat
     stops = declared_stops(config, tokenizer, record)

@@ -76,6 +76,11 @@ class ModelRecord(BaseModel):
         except (ValidationError, LookupError, TypeError):
             raise Refusal(f"{checkpoint.path} has no valid record of its model; choose another checkpoint.") from None
 
+    @classmethod
+    def inherited_by(cls, config: Config) -> Self:
+        """Random weights have no record, and count as trained on one token."""
+        return cls.model_validate(config._inherited_record or {"trained_length": 1})
+
     @property
     def files(self) -> dict[str, bytes]:
         """Returns the files that a checkpoint stores for the record, by their paths in it."""
@@ -95,7 +100,7 @@ def has_record(checkpoint: Checkpoint) -> bool:
 
 def record_model(config: Config, samples: Samples, team: Team) -> ModelRecord:
     """Returns what this run has inherited and what it trains on, for its checkpoints. Only rank 0 has the files."""
-    inherited = ModelRecord.model_validate(config._inherited_record or {"trained_length": 1})
+    inherited = ModelRecord.inherited_by(config)
     inherited.trained_length = max(inherited.trained_length, config.data.seq_len)
     return team.each(lambda: inherited if team.rank else _extended(inherited, config, samples))
 

@@ -15,7 +15,7 @@ from huggingface_hub import constants as hub
 
 from ....parallel_state.errors import Failure, Refusal
 from .model import IthacaLM
-from .process import Orders
+from .process import HarnessSpec
 from .tasks import Benchmark, Catalogue
 from .text import Text
 
@@ -25,30 +25,30 @@ def main(pipe: Connection) -> None:
         pipe.send_bytes(json.dumps(message, default=str).encode())
         return json.loads(pipe.recv_bytes())
 
-    orders: Orders = pickle.loads(pipe.recv_bytes())  # This process's parent wrote it, so it is safe to unpickle.
+    spec: HarnessSpec = pickle.loads(pipe.recv_bytes())  # This process's parent wrote it, so it is safe to unpickle.
     if hub.HF_HUB_OFFLINE:
         sys.addaudithook(_stay_offline)
     try:
-        text = Text(orders)
-        benchmarks, notes = _open(orders, text)
+        text = Text(spec)
+        benchmarks, notes = _open(spec, text)
         name = ask({"kind": "ready", "notes": notes})
         while True:
             with _explained(Failure, f"the harness failed on {name}"):
-                results = benchmarks[name].score(IthacaLM(text, orders, ask))
+                results = benchmarks[name].score(IthacaLM(text, spec, ask))
             name = ask({"kind": "results", **results})
     except Failure as error:
         ask({"kind": "error", "message": str(error), "needs_network": isinstance(error, _NoData)})
 
 
-def _open(orders: Orders, text: Text) -> tuple[dict[str, Benchmark], list[str]]:
-    catalogue, benchmarks, notes = Catalogue(orders), {}, []
+def _open(spec: HarnessSpec, text: Text) -> tuple[dict[str, Benchmark], list[str]]:
+    catalogue, benchmarks, notes = Catalogue(spec), {}, []
     with tempfile.TemporaryDirectory() as folder:
         text.save_tokenizer(Path(folder))
-        for name in orders.settings.benchmarks:
+        for name in spec.settings.benchmarks:
             with _explained(Refusal, f"eval.tasks has {name}, which cannot be loaded"):
                 benchmarks[name] = catalogue.load(name, folder)
             with _explained(Refusal, f"eval.tasks has {name}, whose prompts cannot be made"):
-                notes += benchmarks[name].check(IthacaLM(text, orders))
+                notes += benchmarks[name].check(IthacaLM(text, spec))
     return benchmarks, [*catalogue.notes, *notes, *text.notes]
 
 

@@ -12,7 +12,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from ....parallel_state.errors import Refusal
-from .process import Orders
+from .process import HarnessSpec
 from .text import Text
 
 MESSAGE_TOKENS = 2**22  # Every rank holds a message whole.
@@ -26,9 +26,9 @@ Ask = Callable[[dict[str, Any]], Any]  # It sends the ranks a message, and retur
 class IthacaLM(TemplateLM):
     """Sends the harness's requests to the ranks. Without `ask` it only checks them, and its answers mean nothing."""
 
-    def __init__(self, text: Text, orders: Orders, ask: Ask | None = None) -> None:
+    def __init__(self, text: Text, spec: HarnessSpec, ask: Ask | None = None) -> None:
         super().__init__()
-        self._text, self._ask, self._dp_size, self.max_length = text, ask, orders.dp_size, orders.data.seq_len
+        self._text, self._ask, self._dp_size, self.max_length = text, ask, spec.dp_size, spec.data.seq_len
         self.cut = self.most_cut = 0  # These count the requests that lost their start, and the most tokens lost.
 
     @property

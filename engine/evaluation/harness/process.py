@@ -30,7 +30,7 @@ _VARIABLES |= {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @dataclass(frozen=True)
-class Orders:
+class HarnessSpec:
     """Tells the harness's process all that it needs to know of a run."""
 
     settings: EvalConfig
@@ -46,11 +46,11 @@ class Orders:
 class HarnessProcess:
     """`tick` is called while the process works, so that the watchdog takes only an idle one for a stall."""
 
-    def __init__(self, orders: Orders, tick: Callable[[], None]) -> None:
+    def __init__(self, spec: HarnessSpec, tick: Callable[[], None]) -> None:
         self._tick, self._cpu_s, self._log = tick, 0.0, tempfile.TemporaryFile()  # noqa: SIM115
         self._pipe, theirs = Pipe()
         variables = _VARIABLES | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        variables |= {"HF_HUB_OFFLINE": "1"} if orders.offline else {}
+        variables |= {"HF_HUB_OFFLINE": "1"} if spec.offline else {}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # It inherits this, and leaves them to the ranks.
         try:
             self._process = subprocess.Popen(
@@ -64,7 +64,7 @@ class HarnessProcess:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
-        self._send(pickle.dumps(orders))
+        self._send(pickle.dumps(spec))
 
     def send(self, message: Any) -> None:
         self._send(json.dumps(message).encode())

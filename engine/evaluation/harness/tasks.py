@@ -21,7 +21,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from ....parallel_state.errors import Refusal
 from ...config.evaluation import OWN_TASKS, EvalConfig
 from .model import IthacaLM
-from .process import Orders
+from .process import HarnessSpec
 from .trust import INSTALLED, check_trusted
 
 RULER = INSTALLED / "ruler"
@@ -34,10 +34,10 @@ BOOTSTRAP_DRAWS = 1000  # The harness's 100,000 take minutes for a standard erro
 class Catalogue:
     """Knows the tasks that can be named. Making it refuses names that are unknown or would run code."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._settings = settings = orders.settings
-        lengths, self.notes = sorted(set(settings.ruler_lengths or [orders.data.seq_len])), []
-        self._ruler_lengths = [min(*lengths, TRIAL_LENGTH)] if orders.is_trial else lengths
+    def __init__(self, spec: HarnessSpec) -> None:
+        self._settings = settings = spec.settings
+        lengths, self.notes = sorted(set(settings.ruler_lengths or [spec.data.seq_len])), []
+        self._ruler_lengths = [min(*lengths, TRIAL_LENGTH)] if spec.is_trial else lengths
         self._metadata: dict[str, Any] = {"runner": "ithaca"}  # The manager shares it, unless it is empty.
         self._folder = Path(settings.task_dir).expanduser() if settings.task_dir else None
         self._manager = self._index(installed=False)

@@ -12,22 +12,22 @@ from ...data.boundaries import choose_bos
 from ...data.chat.template import ChatTokenizer
 from ...data.chat.tokens import follow_settings
 from ...data.tokenizer import open_tokenizer
-from .process import Orders
+from .process import HarnessSpec
 
 
 class Text:
     """Keeps the tokens that it has made, since every milestone gets the same prompts."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._tokenizer = tokenizer = open_tokenizer(orders.tokenizer)
-        self._vocab_size, self._known, self.notes = orders.vocab_size, {}, []
-        self._chat = chat = ChatTokenizer(orders.data, orders.tokenizer) if orders.settings.chat else None
+    def __init__(self, spec: HarnessSpec) -> None:
+        self._tokenizer = tokenizer = open_tokenizer(spec.tokenizer)
+        self._vocab_size, self._known, self.notes = spec.vocab_size, {}, []
+        self._chat = chat = ChatTokenizer(spec.data, spec.tokenizer) if spec.settings.chat else None
         if chat:
             chat.template_for(tools=False)  # It refuses a tokenizer that has none.
             follow_settings(tokenizer, chat.tokenizer.added_tokens_decoder)
-        self.bos, self.eos = choose_bos(tokenizer, orders.data.bos), tokenizer.declared("eos")
+        self.bos, self.eos = choose_bos(tokenizer, spec.data.bos), tokenizer.declared("eos")
         self.prefix = next(each for each in (self.bos, self._named_bos(), self.eos) if each is not None)
-        stops = [self.eos, *orders.stop_ids, chat and chat.end_of_turn()]
+        stops = [self.eos, *spec.stop_ids, chat and chat.end_of_turn()]
         self.stop_ids = sorted({each for each in stops if each is not None})
 
     def ids(self, text: str) -> list[int]:
