@@ -7,6 +7,7 @@ from ..engine.checkpoint.folder import find_checkpoints, has_saved
 from ..engine.config.execution import ParallelConfig
 from ..engine.config.load import load_config, load_pretrained
 from ..engine.config.schema import Config
+from ..engine.config.stored import saved_stages
 from ..engine.storage.checkpoints import CHECKPOINTS, CONFIG, MANIFEST, step_of
 from ..engine.storage.copies import local_copy
 from ..engine.storage.locations import checked_location, in_bucket, lies_in, locate
@@ -17,10 +18,18 @@ from .stages import one_stage
 
 
 def evaluate(source: str, overrides: list[str], nproc: int | None, milestones: bool = False) -> None:
-    config = resolved(source, overrides, world_size(nproc))
-    if milestones:
+    ranks = world_size(nproc)
+    if not milestones:
+        launch("ithaca.engine.evaluation.evaluate:evaluate", resolved(source, overrides, ranks), nproc)
+        return
+    stages = [] if "run.stage" in typed_keys(overrides) else saved_stages(checked_location(source, "CONFIG"))
+    configs = [resolved(each, overrides, ranks) for each in [*filter(has_saved, map(str, stages))] or [source]]
+    configs = [config for config in configs if config.eval.tasks] or configs
+    for config in configs:
         check_for_milestones(config)
-    launch(f"ithaca.engine.evaluation.evaluate:evaluate{'_milestones' * milestones}", config, nproc)
+    for config in configs:
+        if launch("ithaca.engine.evaluation.evaluate:evaluate_milestones", config, nproc):
+            return
 
 
 def check_for_milestones(config: Config) -> None:

@@ -1,11 +1,13 @@
 """`ithaca generate` checks its options, and spreads one prompt over all the ranks."""
 
 import math
+import os
 from pathlib import Path
 
 from ..engine.config.schema import Config
 from ..engine.generation.request import Prompt, Request
 from ..engine.generation.sampling import GREEDY, Sampling
+from ..engine.job.placement import Placement
 from ..engine.plan.fit import fewest_heads
 from ..parallel_state.errors import Refusal
 from ..parallel_state.textfiles import read_text
@@ -52,10 +54,19 @@ def sampling_from(temperature: float | None, top_k: int | None, top_p: float | N
 
 
 def _spread_the_prompt(config: Config, ranks: int, typed: set[str]) -> None:
-    """Data parallelism has nothing to share here, so its ranks go to sp, or to the ring if they would lack heads."""
-    parallel = config.parallel
+    """Data parallelism has nothing to share here, so its ranks go to the other axes.
+
+    tp comes first, since only it divides the weights that each new token reads. It takes no more than a node, and
+    copies no KV head. Then comes sp, or the ring if sp would lack heads.
+    """
+    parallel, place = config.parallel, Placement.from_environment(os.environ)
     if "parallel.replicas" not in typed:
         parallel.replicas = 1
+    if "parallel.tp" not in typed:
+        kv_heads = (len(layer.mixer.heads.kv) for layer in config.model.spec.kinds)
+        on_a_node = place.local_world_size if place else ranks
+        widest = math.gcd(parallel.tp * parallel.layout(ranks).dp, on_a_node, *kv_heads)
+        parallel.tp = parallel.tp if widest % parallel.tp else widest
     spare = parallel.layout(ranks).dp
     if "parallel.sp" not in typed and parallel.tp * parallel.sp * spare <= fewest_heads(config).number:
         parallel.sp *= spare

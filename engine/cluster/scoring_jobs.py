@@ -28,7 +28,7 @@ class ScoringJobs:
         chained = {stage: config for stage, config in runs.items() if config.eval.milestones == "chained"}
         self._runs = {script_beside(frozen_config, stage): config for stage, config in chained.items()}
         self._seen: dict[Path, set[int]] = {script: set() for script in self._runs}
-        self._lock = threading.Lock()
+        self._lock, self._warning = threading.Lock(), ""
         if not all(script.is_file() for script in self._runs):
             raise Refusal(
                 "eval.milestones=chained needs the script that `ithaca submit` writes for its jobs. "
@@ -56,8 +56,11 @@ class ScoringJobs:
                 try:
                     steps = set(saved_milestones(config))
                     new = [step for step in sorted(steps - self._seen[script]) if lacks_scores(config, step)]
-                    self._seen[script] = steps
                     if new and not any(job.waits and job.command == str(script) for job in commands.own_jobs()):
                         say(f"job {commands.sbatch(str(script))} scores step {', '.join(map(str, new))}")
-                except (Failure, OSError) as error:  # The next milestone's job makes up for it.
-                    say(f"warning: no job is queued to score {config.run.dir}: {error}")
+                    self._seen[script] = steps
+                except (Failure, OSError) as error:  # The next look tries again, and says nothing that is not new.
+                    warning = f"warning: no job is queued yet to score {config.run.dir}: {error}"
+                    if warning != self._warning:
+                        say(warning)
+                    self._warning = warning

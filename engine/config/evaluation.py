@@ -62,5 +62,5 @@ class EvalConfig(Settings):
     def settings_by_task(self, seq_len: int) -> dict[str, Any]:
         """Returns the keys that each task's scores depend on."""
         keys = {"loss": {"samples"}, "passkey": {"passkey_lengths", "passkey_depths", "passkey_trials"}}
-        others = set(BENCHMARK_KEYS) - {"task_dir"}  # The folder may move with the run.
+        others = set[str](BENCHMARK_KEYS) - {"task_dir"}  # The folder may move with the run.
         return {name: self.model_dump(include=keys.get(name, others)) | {"seq_len": seq_len} for name in self.tasks}

@@ -1,4 +1,4 @@
-"""`ithaca eval` changes no checkpoint and needs no lock, so it may run beside the job that trains."""
+"""`ithaca eval` changes no checkpoint, so it may run beside the job that trains."""
 
 import gc
 from contextlib import ExitStack, closing, suppress
@@ -21,7 +21,7 @@ from ..watch.display import Display
 from ..watch.watcher import log_late_scores
 from .milestones import is_the_end, saved_milestones, unscored_checkpoints
 from .results import Results, results_folder
-from .suite import Note, Suite
+from .suite import Note, Record, Suite
 from .weights import for_its_weights, load_weights, names_of, weights_pinned, weights_warnings
 
 
@@ -34,7 +34,7 @@ def evaluate(config: Config, job: Job) -> None:
 def evaluate_milestones(config: Config, job: Job) -> None:
     """Measures each of the run's milestones that lacks scores, and adds those to its metrics. All ranks call it."""
     with ExitStack() as stack:
-        evaluator, tried = _Evaluator(job, stack), set()
+        evaluator, tried, failed = _Evaluator(job, stack), set(), []
         team, note = evaluator.team, evaluator.note
 
         def next_unscored() -> tuple[int, str] | None:  # The run may save further ones meanwhile.
@@ -43,12 +43,21 @@ def evaluate_milestones(config: Config, job: Job) -> None:
 
         while found := team.lead(next_unscored):
             tried.add(found[0])
-            _score_milestone(evaluator, config, *found)
+            try:
+                _score_milestone(evaluator, config, *found)
+            except Failure as failure:
+                if isinstance(failure, Interrupted) or evaluator.cannot_open:
+                    raise
+                failed.append(found[0])
+                note(f"warning: step {found[0]} is not scored in full: {failure}")
+            gc.collect()  # The model's modules refer to one another, and the next milestone needs their memory.
         if not tried:
             count = team.lead(lambda: len(saved_milestones(config)))
             note(f"Nothing to do: {config.run.dir} has {count or 'no'} milestones{', all scored' * bool(count)}.")
         with job.long_phase("logging the scores"):
             team.lead(lambda: _log_if_finished(config, note))
+    if failed:
+        raise Failure(f"the scoring of step {', '.join(map(str, failed))} failed, as is told above.")
 
 
 class _Evaluator:
@@ -59,8 +68,9 @@ class _Evaluator:
         self.team = Team(job.host_group, job.tick)
         self.note: Note = self._display.note if job.rank == 0 else lambda text: None
         self._opened: tuple[Runtime, Suite] | None = None
+        self.cannot_open = False  # The runtime or the tasks were refused, as they would be for any weights.
 
-    def measure(self, config: Config) -> Results | None:
+    def measure(self, config: Config, record: Record = lambda results, task: None) -> None:
         job, team, note, folder = self._job, self.team, self.note, None
         try:
             with ExitStack() as stack:
@@ -68,7 +78,6 @@ class _Evaluator:
                     stack.enter_context(weights_pinned(config, team, "an evaluation"))
                     config, inherited = for_its_weights(config, team)
                     runtime, suite = self._opened = self._opened or self._open(config)
-                    stack.enter_context(explained_out_of_memory(config, runtime))
                     model = ShardedModel(config, runtime, job.beat)
                     source = load_weights(config, model, team, note)
                     name, weights = names_of(source, config)
@@ -77,17 +86,19 @@ class _Evaluator:
                     self._introduce(config, runtime, weights, [*inherited, *warnings(config, runtime), *doubts])
                     step = source.checkpoint and source.checkpoint.step
                     results = suite.results_in(folder, weights, step, runtime.dtype)
-                suite.measure(model, job, results)
+                suite.measure(model, job, results, record)
         except Interrupted as stop:
             kept = f" Any task that it had finished is in {folder}." if folder else ""
-            raise Failure(f"the evaluation was {stop}.{kept}") from None
+            raise Interrupted(f"the evaluation was {stop}.{kept}") from None
         note(f"\nWeights: {weights}. The results are in {folder}.")
-        return results
 
     def _open(self, config: Config) -> tuple[Runtime, Suite]:
+        self.cannot_open = True
         runtime = start_runtime(config, self._job)
+        self._stack.enter_context(explained_out_of_memory(config, runtime))  # It is one rank's, so it ends the job.
         suite = self._stack.enter_context(closing(Suite(config, self.team, self.note)))
         suite.open_benchmarks(self._job)
+        self.cannot_open = False
         return runtime, suite
 
     def _introduce(self, config: Config, runtime: Runtime, weights: str, notes: list[str]) -> None:
@@ -103,18 +114,15 @@ def _score_milestone(evaluator: _Evaluator, config: Config, step: int, checkpoin
     def seal() -> bytes:
         return read_small(locate(checkpoint) / MANIFEST).partition(b"\n")[0]
 
-    def record() -> None:
-        assert results
+    def record(results: Results, task: str) -> None:
         if seal() == before:
-            results.record_as_milestone(config, step)
+            results.record_as_milestone(config, step, task)
         else:
             evaluator.note(f"warning: the run has rolled back past step {step}, so it does not get these scores")
 
     before = evaluator.team.lead(seal)
     folder = config.eval.dir and str(Path(config.eval.dir, locate(checkpoint).name))
-    results = evaluator.measure(changed(config, eval={"weights": checkpoint, "dir": folder}))
-    evaluator.team.lead(record)
-    gc.collect()  # The model's modules refer to one another, and the next milestone needs their memory.
+    evaluator.measure(changed(config, eval={"weights": checkpoint, "dir": folder}), record)
 
 
 def _log_if_finished(config: Config, note: Note) -> None:

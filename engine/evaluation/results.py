@@ -109,10 +109,13 @@ class Results:
         )
         self._write()
 
-    def record_as_milestone(self, config: Config, step: int) -> None:
-        scores = {PREFIX + key: value for key, value in self._scores.items()}
+    def record_as_milestone(self, config: Config, step: int, task: str) -> None:
+        """Adds the scores of the task that has just finished to the run's metrics."""
+        scores, self._scores = {PREFIX + key: value for key, value in self._scores.items()}, {}
+        settings = {task: config.eval.settings_by_task(config.data.seq_len)[task]}
         with explained(f"cannot write the scores in {config.run.dir}", "Make room there, or let it be written."):
-            write_scores(Path(config.run.dir), step, scores, config.eval.settings_by_task(config.data.seq_len))
+            if aside := write_scores(Path(config.run.dir), step, scores, settings):
+                self._note(f"warning: step {step} had scores for {task} with other settings. They are now in {aside}.")
 
     def _show(self, title: str, header: list[str], rows: list[list[str]]) -> None:
         self._tables.append(table(title, header, rows))

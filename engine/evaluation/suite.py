@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...parallel_state.errors import Refusal
+from ...parallel_state.errors import Failure, Interrupted, Refusal
 from ..config.data import DataConfig
 from ..config.evaluation import BENCHMARK_KEYS, OWN_TASKS
 from ..config.schema import Config
@@ -25,6 +25,7 @@ from .scorer import Scorer
 TRAINING_SAMPLES = 1000  # Without validation data, this many samples of each source are measured by default.
 
 Note = Callable[[str], None]
+Record = Callable[[Results, str], None]  # It gets the results so far, and the task that has just finished.
 
 
 class Suite:
@@ -65,19 +66,38 @@ class Suite:
         }
         return self._team.each(lambda: Results(folder, about, self._note) if self._team.rank == 0 else None)
 
-    def measure(self, model: ShardedModel, job: Job, results: Results | None) -> None:
+    def measure(
+        self, model: ShardedModel, job: Job, results: Results | None, record: Record = lambda results, task: None
+    ) -> None:
+        """Rank 0 calls `record` after each task. A task's failure is raised once the others have had their turn."""
+        own = ["loss"] * bool(self.selection) + ["passkey"] * bool(self._prompts)
+        failures = []
+        for task in *own, *self._config.eval.benchmarks:
+            try:
+                self._measure(task, model, job, results)
+                self._team.each(lambda task=task: results and record(results, task))
+            except Interrupted:
+                raise
+            except Failure as failure:
+                failures.append(failure)
+        if failures:
+            raise failures[0] if len(failures) == 1 else Failure("\n".join(map(str, failures)))
+
+    def _measure(self, task: str, model: ShardedModel, job: Job, results: Results | None) -> None:
         def add(method: Callable[..., None], *arguments: Any) -> None:
             self._team.each(lambda: results and method(results, *arguments))
 
-        scorer, settings, seq_len = Scorer(model, job, self._note), self._config.eval, self._config.data.seq_len
-        if self.selection:
+        scorer, seq_len = Scorer(model, job, self._note), self._config.data.seq_len
+        if task == "loss":
+            assert self.selection
             add(Results.add_loss, measure_loss(scorer, self.selection, seq_len), self.selection, seq_len)
-        for prompts in self._prompts:
-            add(Results.add_passkey, prompts.measure(scorer), prompts is self._prompts[-1])
-        for name in settings.benchmarks:
+        elif task == "passkey":
+            for prompts in self._prompts:
+                add(Results.add_passkey, prompts.measure(scorer), prompts is self._prompts[-1])
+        else:
             assert self._benchmarks
-            found = self._benchmarks.score(name, model, job)
-            add(Results.add_benchmark, name, found["rows"], found["answers"], settings.chat)
+            found = self._benchmarks.score(task, model, job)
+            add(Results.add_benchmark, task, found["rows"], found["answers"], self._config.eval.chat)
 
     def _open_loss(self) -> Selection | None:
         config, team, note = self._config, self._team, self._note

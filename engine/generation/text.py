@@ -34,7 +34,8 @@ def encode(prompt: Prompt, config: Config) -> Encoded:
     tokenizer, notes = tokenizer_of(config), []
     record = ModelRecord.inherited_by(config)
     was_tuned = bool(record.chat and record.chat.has_turns)
-    is_chat = was_tuned or prompt.system is not None if prompt.chat is None else prompt.chat
+    by_default = was_tuned or prompt.system is not None
+    is_chat = by_default if prompt.chat is None else prompt.chat
     stops = declared_stops(config, tokenizer, record)
     if is_chat:
         chat = ChatTokenizer(config.data, config.tokenizer)

@@ -171,6 +171,8 @@ class RunState:
     def score(self, step: int) -> bool:
         """Scores a milestone, in time that belongs to no step. Returns whether a stop signal cut that short."""
         with self.stopwatch.paused():
+            with self.job.long_phase("saving"):  # Scoring has no memory plan, and must not take the save down with it.
+                self.store.wait()
             was_stopped = self.scoring.score(step, self.trainer, self._runtime.dtype)
             if self._watcher:
                 self._watcher.log_scores()

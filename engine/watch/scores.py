@@ -7,6 +7,7 @@ milestone while the run trains, and a file that is replaced whole is safe on any
 import json
 import re
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,19 @@ def read_scores(run_dir: Path) -> list[Metrics]:
     return [row for row in found if len(row) > 1]
 
 
-def write_scores(run_dir: Path, step: int, scores: dict[str, float], settings: dict[str, Any]) -> None:
-    """`settings` has an entry for each task that was named. The step keeps its scores on other tasks."""
-    earlier = _read(path := _file(run_dir, step))
+def write_scores(run_dir: Path, step: int, scores: dict[str, float], settings: dict[str, Any]) -> Path | None:
+    """`settings` has an entry for each task that was scored. The step keeps its scores on other tasks.
+
+    A quick look must not destroy what took hours, so scores under other settings go to the file that is returned.
+    """
+    earlier, aside = _read(path := _file(run_dir, step)), None
+    if any(_settings(earlier).get(task, each) != each for task, each in settings.items()):
+        aside = _aside(path)
+        replace_file(aside, json.dumps(earlier) + "\n")
     row = {"step": step} | earlier | finite(scores) | {_SETTINGS: _settings(earlier) | settings}
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_file(path, json.dumps(row) + "\n")
+    return aside
 
 
 def is_scored(run_dir: Path, step: int, settings: dict[str, Any]) -> bool:
@@ -44,8 +52,12 @@ def is_scored(run_dir: Path, step: int, settings: dict[str, Any]) -> bool:
 def drop_scores_after(run_dir: Path, step: int) -> None:
     """Sets aside the scores of steps that are about to be trained again."""
     for path in [path for later, path in _files(run_dir).items() if later > step]:
-        (aside := path.parent / "dropped").mkdir(exist_ok=True)
-        path.replace(aside / path.name)
+        path.replace(_aside(path))
+
+
+def attempt_file(run_dir: Path, step: int) -> Path:
+    """It exists while the training job scores the step, and so afterwards if that killed the job."""
+    return run_dir / FOLDER / f".scoring-{step_name(step)}"
 
 
 def take_unlogged(run_dir: Path) -> list[Metrics]:
@@ -62,6 +74,12 @@ def take_unlogged(run_dir: Path) -> list[Metrics]:
 
 def _file(run_dir: Path, step: int) -> Path:
     return run_dir / FOLDER / f"{step_name(step)}.json"
+
+
+def _aside(path: Path) -> Path:
+    (folder := path.parent / "dropped").mkdir(exist_ok=True)
+    names = (path.stem + f"-{number}" * (number > 1) + path.suffix for number in count(1))
+    return next(folder / name for name in names if not (folder / name).exists())
 
 
 def _files(run_dir: Path) -> dict[int, Path]:

@@ -39,28 +39,27 @@ class SoftmaxDecoding(Decoding):
     def __call__(self, x: Tensor, weights: Weights, context: Context, caches: Sequence[Cache]) -> Tensor:
         mixer, (q, k, v) = self._mixer, self._project(self._with_tables(x, context), weights)
         wide = torch.promote_types(q.dtype, torch.float32)
-        queries = q.to(wide) * mixer.qk_dim**-0.5
-        head_weights = [each.to(wide) for each in mixer.head_weights(weights[mixer.name])]
-        out = queries.new_zeros(len(caches), q.shape[1], mixer.head_dim)
-        lse = queries.new_full((len(caches), q.shape[1], 1), -torch.inf)
+        head_weights = mixer.head_weights(weights[mixer.name])
+        out = q.new_zeros(len(caches), q.shape[1], mixer.head_dim, dtype=wide)
+        lse = out.new_full((len(caches), q.shape[1], 1), -torch.inf)
         for row, cache in enumerate(caches):
             own = cache.keys_and_values[context.layer]
             if cache.length % self._size == self._rank:  # The ranks take the new tokens in turn.
                 own.extend([k[row : row + 1], v[row : row + 1]], np.array([cache.length]))
             own.forget_before(self._oldest_seen(cache))
             if own:
-                keys, values = (each.to(wide) for each in own.tensors)
-                out[row], lse[row] = self._attend(queries[row], keys, values, head_weights)
+                keys, values = own.tensors
+                out[row], lse[row] = self._attend(q[row], keys, values, head_weights)
         if caches:
-            out = self._merged(out, lse, sinks=head_weights[0] if mixer.sinks else None)
+            out = self._merged(out, lse, sinks=head_weights[0].to(wide) if mixer.sinks else None)
         return F.pad(out.to(q.dtype), (0, 0, 0, 0, 0, len(q) - len(caches)))
 
     def _attend(self, q: Tensor, keys: Tensor, values: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Returns each head's output and log-sum-exp, for one token's queries."""
         outs, lses = [], []
         for query, kv in self._heads.uniform_runs():
-            scores = q[query].unflatten(0, (len(keys[kv]), -1)) @ keys[kv].mT
-            outs.append((scores.softmax(2) @ values[kv]).flatten(0, 1))
+            scores = _product(q[query].unflatten(0, (len(keys[kv]), -1)), keys[kv].mT) * self._mixer.qk_dim**-0.5
+            outs.append(_product(scores.softmax(2), values[kv]).flatten(0, 1))
             lses.append(scores.logsumexp(2, keepdim=True).flatten(0, 1))
         return torch.cat(outs), torch.cat(lses)
 
@@ -84,8 +83,18 @@ class LatentDecoding(SoftmaxDecoding):
     """The cache has the rotary key and the latent. It is never expanded: the query and the output are, instead."""
 
     def _attend(self, q: Tensor, keys: Tensor, values: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor]:
-        mixer, [rotary_keys], [latents] = cast(LatentAttention, self._mixer), keys, values
+        mixer = cast(LatentAttention, self._mixer)
         to_keys, to_values = weights[0].split([mixer.unrotated_dim, mixer.head_dim], dim=1)
         rotary, unrotated = q[:, : mixer.query_dim].split([mixer.rope.size, mixer.unrotated_dim], dim=1)
-        scores = rotary @ rotary_keys.T + (unrotated[:, None] @ to_keys)[:, 0] @ latents.T
-        return (to_values @ (scores.softmax(1) @ latents)[..., None])[..., 0], scores.logsumexp(1, keepdim=True)
+        absorbed = _product(unrotated[:, None], to_keys).transpose(0, 1)
+        scores = (_product(rotary[None], keys.mT) + _product(absorbed, values.mT)) * mixer.qk_dim**-0.5
+        latents = _product(scores.softmax(2), values).transpose(0, 1)
+        return _product(latents, to_values.mT)[:, 0], scores[0].logsumexp(1, keepdim=True)
+
+
+def _product(small: Tensor, large: Tensor) -> Tensor:
+    """Returns the batched matmul in at least fp32. A GPU reads `large`, such as the cache, without widening it."""
+    wide = torch.promote_types(large.dtype, torch.float32)
+    if large.is_cuda and large.dtype != wide:
+        return torch.bmm(small.to(large.dtype), large, out_dtype=wide)
+    return small.to(wide) @ large.to(wide)

@@ -50,7 +50,7 @@ def test_smollm2_at_sp3_writes_what_transformers_writes(tmp_path, is_chat):
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     (tmp_path / "prompt.txt").write_text(text + "\n")
-    options = "--max-tokens", 32, "--json", "--nproc", 3, *["--chat"] * is_chat
+    options = "--max-tokens", 32, "--json", "--nproc", 3, "parallel.sp=3", *["--chat"] * is_chat
     answer, notes = generate(name, "--prompt-file", tmp_path / "prompt.txt", *options)
     assert (answer["token_ids"], answer["text"]) == (ids, expected) and "Layout: sp3" in notes
     assert answer["finish_reason"] == ("stop" if is_chat else "length") and ("Paris" in expected) == is_chat
@@ -103,10 +103,12 @@ def test_an_answer_streams_as_text_and_ends_when_its_reader_does(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "ranks", "layout"),
     [
-        ([], 4, "sp4"),
+        ([], 4, "tp4"),
+        ([], 8, "tp4 × sp2"),
+        ([], 3, "sp3"),
         (["parallel.tp=2"], 16, "tp2 × ring8"),
-        (["parallel.sp=2"], 4, "sp2 × ring2"),
-        (["parallel.sp=2", "parallel.ring=1"], 4, "sp2 × dp2"),
+        (["parallel.sp=2"], 16, "tp4 × sp2 × ring2"),
+        (["parallel.sp=2", "parallel.ring=1", "parallel.tp=1"], 4, "sp2 × dp2"),
     ],
 )
 def test_ranks_that_would_idle_share_the_prompt(monkeypatch, overrides, ranks, layout):

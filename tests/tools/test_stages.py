@@ -20,7 +20,7 @@ from ithaca.engine.config.load import load_config, load_recipe
 from ithaca.engine.config.run import CheckpointConfig
 from ithaca.engine.training.recipe_folder import write_recipe
 from ithaca.parallel_state import Refusal
-from ithaca.tools import cli
+from ithaca.tools import cli, evaluate
 from ithaca.tools.evaluate import resolved
 from tests.engine.runs import column, rank_train, stored
 from tests.local_cluster import local_cluster, obstacle, until
@@ -131,6 +131,14 @@ def _stopped_in_long(tmp_path_factory):
 @pytest.fixture
 def begun(_stopped_in_long):
     shutil.copytree(_stopped_in_long, "run")
+
+
+def test_milestones_are_scored_in_every_stage_that_has_saved(begun, monkeypatch):
+    launched = []
+    monkeypatch.setattr(evaluate, "launch", lambda main, config, nproc: launched.append(config.run.dir))
+    for keys in [], ["run.stage=base"]:
+        evaluate.evaluate("run", ["eval.tasks=loss", *keys], None, milestones=True)
+    assert launched == ["run/base", "run/long", "run/base"]
 
 
 def test_the_same_command_goes_on_where_it_stopped_and_equals_three_by_hand(begun):

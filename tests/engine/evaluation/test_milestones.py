@@ -11,6 +11,7 @@ import torch
 
 from ithaca.engine.checkpoint.lock import RunLock
 from ithaca.engine.evaluation.evaluate import evaluate_milestones
+from ithaca.engine.evaluation.passkey import Prompts
 from ithaca.engine.evaluation.suite import Suite
 from ithaca.engine.job.job import Job
 from ithaca.engine.watch.scores import read_scores, take_unlogged, write_scores
@@ -21,6 +22,7 @@ from tests.engine.evaluation.harness_tasks import offline_variables, write_tasks
 from tests.engine.runs import column, rank_train, run, run_config, stored, write_corpus
 from tests.oracle import LOSS_TOLERANCE
 from tests.ranks import run_ranks
+from tests.slow_writer import slow_down
 
 NO_SAVING = {"every": 0, "milestone_every": None, "keep": 3}
 
@@ -88,15 +90,20 @@ def test_benchmarks_in_the_job_leave_training_as_it_was_and_equal_those_of_the_c
 def train_with_a_fault_in_scoring(config, fault):
     measure, calls = Suite.measure, []
 
-    def disturbed(suite, model, job, results):
+    def disturbed(suite, model, job, results, record):
         calls.append(None)
         if len(calls) == 1 and fault == "failure":
             raise Failure("the task broke")
+        if fault == "memory":
+            assert Path(config.run.dir, "checkpoints/step-000002/manifest.json").exists()
+            raise torch.OutOfMemoryError("CUDA out of memory")
         if len(calls) == 1 and job.rank == 1:
             job.request_stop()
-        measure(suite, model, job, results)
+        measure(suite, model, job, results, record)
 
     Suite.measure = disturbed
+    if fault == "memory":
+        slow_down(1)
     return rank_train(config)
 
 
@@ -120,7 +127,10 @@ def test_a_stop_in_scoring_is_made_up_on_resume_and_a_rollback_drops_later_score
 @pytest.mark.slow
 def test_training_goes_on_after_a_task_fails_and_the_milestone_is_scored_later(tmp_path, capsys):
     run_dir, config = tmp_path / "run", run_config(tmp_path, "run", **sections(tmp_path, log={"tensorboard": True}))
-    assert "step 2 is not scored: the task broke" in run_ranks(1, train_with_a_fault_in_scoring, config, "failure")[0]
+    assert (
+        "step 2 is not scored in full: the task broke"
+        in run_ranks(1, train_with_a_fault_in_scoring, config, "failure")[0]
+    )
     assert_scored(run_dir, [4, 5])
     metrics, lock = (run_dir / "metrics.jsonl").read_bytes(), RunLock(run_dir)
     said = run_ranks(1, rank_score, resolved(str(run_dir), [], 1))[0]
@@ -138,14 +148,46 @@ def test_training_goes_on_after_a_task_fails_and_the_milestone_is_scored_later(t
     assert f"eval/loss/loss {last} {earlier} at step 4" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.slow
+def test_scoring_that_kills_the_job_neither_loses_its_save_nor_holds_up_the_run(tmp_path):
+    with pytest.raises(Refusal, match="ran out of memory"):
+        run_ranks(1, train_with_a_fault_in_scoring, run_config(tmp_path, "run", **sections(tmp_path)), "memory")
+    assert "the last job died while it scored that step" in run(tmp_path, "run", **sections(tmp_path))
+    assert_scored(tmp_path / "run", [4, 5])
+
+
+def score_without_a_passkey(config):
+    def fail(prompts, scorer):
+        raise Failure("no passkey today")
+
+    Prompts.measure = fail
+    return rank_score(config)
+
+
+@pytest.mark.slow
+def test_neither_a_bad_milestone_nor_a_bad_task_holds_up_the_others_and_no_score_is_overwritten(tmp_path):
+    run_dir, keys = tmp_path / "run", {"model": {"vocab_size": 257}, "data": {"tokenizer": "bytes"}}
+    run(tmp_path, "run", **sections(tmp_path, None, **keys))
+    shard = max((run_dir / "checkpoints/step-000002").iterdir(), key=lambda path: path.is_file() * path.stat().st_size)
+    shard.write_bytes(shard.read_bytes()[:-9])
+    both = ["eval.tasks=[loss,passkey]", "eval.passkey_lengths=[200]"]
+    with pytest.raises(Failure, match="the scoring of step 2, 4, 5 failed"):
+        run_ranks(2, score_without_a_passkey, resolved(str(run_dir), both, 2))
+    assert_scored(run_dir, [4, 5])
+    shutil.rmtree(shard.parent)
+    before = (run_dir / "scores/step-000004.json").read_text()
+    assert "with other settings" in run_ranks(1, rank_score, resolved(str(run_dir), ["eval.samples=1"], 1))[0]
+    assert (run_dir / "scores/dropped/step-000004.json").read_text() == before
+
+
 def score_while_the_run_rolls_back(config):
     measure, checkpoints = Suite.measure, Path(config.run.dir, "checkpoints")
 
-    def then_roll_back(suite, model, job, results):
-        measure(suite, model, job, results)
+    def then_roll_back(suite, model, job, results, record):
         if results._data["step"] == 4:
             for name in ("step-000004", "step-000005"):
                 shutil.rmtree(checkpoints / name)
+        measure(suite, model, job, results, record)
 
     Suite.measure = then_roll_back
     return rank_score(config)
