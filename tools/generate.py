@@ -4,6 +4,7 @@ import math
 import os
 from pathlib import Path
 
+from ..engine.config.execution import ParallelConfig
 from ..engine.config.schema import Config
 from ..engine.generation.request import Prompt, Request
 from ..engine.generation.sampling import GREEDY, Sampling
@@ -11,21 +12,32 @@ from ..engine.job.placement import Placement
 from ..engine.plan.fit import fewest_heads
 from ..parallel_state.errors import Refusal
 from ..parallel_state.textfiles import read_text
-from .evaluate import resolved, typed_keys
 from .launch import launch, world_size
+from .weights import resolved, typed_keys
 
+OPTIONS = ("--prompt", "--max-tokens", "--temperature", "--top-k", "--top-p", "--seed", "--system")
 MAX_PROMPT_BYTES = 2**25  # That is about eight million tokens, and as much as a tokenizer takes at once.
 
 
 def generate(source: str, overrides: list[str], nproc: int | None, request: Request) -> None:
     ranks = world_size(nproc)
+    _check_overrides(overrides)
     config = resolved(source, overrides, ranks)
     _spread_the_prompt(config, ranks, typed_keys(overrides))
     launch("ithaca.engine.evaluation.generate:generate", config, nproc, arguments=(request,))
 
 
+def _check_overrides(overrides: list[str]) -> None:
+    for key, is_pair, _ in (override.partition("=") for override in overrides):
+        if not is_pair:
+            raise Refusal(f"{key[:100]!r} is no key=value. If it is part of the prompt, put all of that in quotes.")
+        if (option := f"--{key.replace('_', '-')}") in OPTIONS:
+            raise Refusal(f"{key} is no key of a config. Give it as the option {option}.")
+
+
 def prompt_from(text: str | None, file: Path | None, chat: bool | None, system: str | None) -> Prompt:
     if file is not None and text is None:
+        file = Path("/dev/stdin") if str(file) == "-" else file
         text = read_text(file, MAX_PROMPT_BYTES).removesuffix("\n")  # An editor adds that line break by itself.
         if not text:
             raise Refusal(f"--prompt-file {file} is empty. Write the prompt in it.")
@@ -59,9 +71,15 @@ def _spread_the_prompt(config: Config, ranks: int, typed: set[str]) -> None:
     tp comes first, since only it divides the weights that each new token reads. It takes no more than a node, and
     copies no KV head. Then comes sp, or the ring if sp would lack heads.
     """
-    parallel, place = config.parallel, Placement.from_environment(os.environ)
     if "parallel.replicas" not in typed:
-        parallel.replicas = 1
+        config.parallel.replicas = 1
+    try:
+        config.parallel.layout(ranks)
+    except Refusal:  # As with a run, the layout that a config trains with need not fit these ranks.
+        if any(key.startswith("parallel") for key in typed):
+            raise
+        config.parallel = ParallelConfig()
+    parallel, place = config.parallel, Placement.from_environment(os.environ)
     if "parallel.tp" not in typed:
         kv_heads = (len(layer.mixer.heads.kv) for layer in config.model.spec.kinds)
         on_a_node = place.local_world_size if place else ranks

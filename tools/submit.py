@@ -44,6 +44,7 @@ from ..parallel_state.errors import Refusal
 from ..parallel_state.paths import local_path
 from . import evaluate, generate, verify
 from .stages import one_stage
+from .weights import resolved
 
 ON_DEVICES = (*ON_ALL_RANKS, "plan")
 VERBS = (*ON_DEVICES, "export", "checkpoints")
@@ -68,7 +69,7 @@ def submit(
     if verb in (*LOOK_AT_WEIGHTS, "export", "checkpoints"):
         source, overrides = one_stage(source, overrides, when_finished=bool(after))
     if verb in LOOK_AT_WEIGHTS:  # The first reading gives the number of ranks, on which the layout depends.
-        config = evaluate.resolved(source, overrides, evaluate.resolved(source, overrides, ranks=1).slurm.ranks)
+        config = resolved(source, overrides, resolved(source, overrides, ranks=1).slurm.ranks)
         if verb == "eval" and options:
             evaluate.check_for_milestones(config)
     elif verb == "verify":
@@ -118,6 +119,8 @@ def submit(
 def _check_generate(asked: dict[str, Any]) -> None:
     if asked["overrides"]:
         raise Refusal(f"--run generate has {asked['overrides'][0]!r} among its options. Give key=value after CONFIG.")
+    if str(asked["prompt_file"]) == "-":
+        raise Refusal("--run generate: a job has no standard input. Give --prompt-file the name of a file.")
     generate.prompt_from(asked["prompt"], asked["prompt_file"], asked["chat"], asked["system"])
     generate.sampling_from(asked["temperature"], asked["top_k"], asked["top_p"], asked["seed"])
 

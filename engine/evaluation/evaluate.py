@@ -53,7 +53,7 @@ def evaluate_milestones(config: Config, job: Job) -> None:
             gc.collect()  # The model's modules refer to one another, and the next milestone needs their memory.
         if not tried:
             count = team.lead(lambda: len(saved_milestones(config)))
-            note(f"Nothing to do: {config.run.dir} has {count or 'no'} milestones{', all scored' * bool(count)}.")
+            note(f"Nothing to do: {config.run.dir} has {'scores for every milestone' if count else 'no milestones'}.")
         with job.long_phase("logging the scores"):
             team.lead(lambda: _log_if_finished(config, note))
     if failed:

@@ -21,6 +21,8 @@ from ..runtime.summary import device_name
 from ..weights.model_record import ModelRecord
 from .weights import for_its_weights, load_weights, names_of, weights_pinned, weights_warnings
 
+_ENDINGS = {"stop": " The model ended its answer.", "length": " It was cut off at --max-tokens.", "interrupted": ""}
+
 
 def generate(config: Config, job: Job, request: Request) -> None:
     """Rank 0 writes the answer to standard output, and all else to standard error. All ranks call it."""
@@ -31,8 +33,10 @@ def generate(config: Config, job: Job, request: Request) -> None:
             stack.enter_context(weights_pinned(config, team, "generation"))
             config, inherited = for_its_weights(config, team)
             prompt = Encoded._make(team.lead(lambda: [*encode(request.prompt, config)]))
-            for line in [*inherited, *prompt.notes, *_length_warnings(config, len(prompt.ids))]:
+            for line in [*inherited, *prompt.notes]:
                 note(line)
+            if len(prompt.ids) > (known := _known_context(config)):
+                note(f"warning: the prompt has {len(prompt.ids):,} tokens, and the model knows up to {known:,}")
             config = _sized_for(config, len(prompt.ids), request.max_tokens)
             runtime = start_runtime(config, job)
             stack.enter_context(explained_out_of_memory(config, runtime))
@@ -53,21 +57,26 @@ def generate(config: Config, job: Job, request: Request) -> None:
             return tokens[-1] in prompt.stops
 
         try:
-            Generator(model, job).complete([prompt.ids], request.max_tokens, finished, request.sampling)
+            [written] = Generator(model, job).complete([prompt.ids], request.max_tokens, finished, request.sampling)
         except Interrupted:
+            if team.lead(lambda: answer and answer.has_no_reader):
+                return
+            team.each(lambda: answer and answer.end("interrupted"))
             raise Failure("stopped before the answer's end.") from None
-        finally:
-            if answer:
-                answer.end()
+        if answer:
+            answer.end("stop" if written[-1] in prompt.stops else "length")
+        if len(prompt.ids) <= known < len(prompt.ids) + len(written) - 1:
+            note(f"warning: the answer goes on past the {known:,} tokens of context that the model knows")
 
 
 class _Answer:
     """Shows the tokens as they come, and times them."""
 
     def __init__(self, config: Config, prompt: Encoded, request: Request, job: Job) -> None:
-        self._prompt, self._request, self._job = prompt, request, job
+        self._prompt, self._as_json, self._job = prompt, request.as_json, job
         self._transcript = Transcript(tokenizer_of(config), [] if prompt.is_chat else prompt.ids)
         self._tokens, self._times = list[int](), [time.perf_counter()]
+        self.has_no_reader = False
 
     def add(self, token: int) -> None:
         self._tokens.append(token)
@@ -75,37 +84,35 @@ class _Answer:
         if token not in self._prompt.stops:
             self._stream(self._transcript.add(token))
 
-    def end(self) -> None:
-        self._stream(self._transcript.flush() + "\n" * bool(self._tokens))
-        tokens, times = self._tokens, self._times
-        has_stopped = bool(tokens) and tokens[-1] in self._prompt.stops
-        if not has_stopped and len(tokens) < self._request.max_tokens:  # The error that cut it short follows.
+    def end(self, reason: str) -> None:
+        if not (tokens := self._tokens):
             return
-        first_s, later_s = times[1] - times[0], (times[-1] - times[1]) / (len(tokens) - 1) if tokens[1:] else None
+        self._stream(self._transcript.flush() + "\n")
+        start, first, *later = self._times
+        later_s = (later[-1] - first) / len(later) if later else None
         pace = "" if later_s is None else f", and each later one {1000 * later_s:,.0f} ms"
-        say(
-            f"Tokens: {len(self._prompt.ids):,} in, {len(tokens):,} out. The first took {first_s:,.1f} s{pace}. "
-            + ("The model ended its answer." if has_stopped else "It was cut off at --max-tokens.")
-        )
-        if self._request.as_json:
+        counts = f"Tokens: {len(self._prompt.ids):,} in, {len(tokens):,} out."
+        say(f"{counts} The first took {first - start:,.1f} s{pace}.{_ENDINGS[reason]}")
+        if self._as_json:
             result = {
                 "text": self._transcript.text,
                 "token_ids": tokens,
-                "finish_reason": "stop" if has_stopped else "length",
+                "finish_reason": reason,
                 "prompt_tokens": len(self._prompt.ids),
-                "first_token_s": first_s,
+                "first_token_s": first - start,
                 "later_token_s": later_s,
             }
             self._write(json.dumps(result) + "\n")
 
     def _stream(self, text: str) -> None:
-        if not self._request.as_json:
+        if not self._as_json:
             self._write(text)
 
     def _write(self, text: str) -> None:
         try:
             show(text, end="")
         except BrokenPipeError:  # The reader, such as `head`, has had enough.
+            self.has_no_reader = True
             self._job.request_stop()
 
 
@@ -118,8 +125,7 @@ def _sized_for(config: Config, prompt_tokens: int, max_tokens: int) -> Config:
     return changed(config, data={"seq_len": length}, train=one_sample | {"tokens": None, "compile": False})
 
 
-def _length_warnings(config: Config, tokens: int) -> list[str]:
+def _known_context(config: Config) -> int:
     """A model that did not begin as random weights may know a longer context than any of its stages had."""
     trained, model = ModelRecord.inherited_by(config).trained_length, config.model
-    longest = trained if trained > 1 and model.init == "random" else max(trained, model.longest_context)
-    return [f"warning: the prompt has {tokens:,} tokens, and the model knows up to {longest:,}"] * (tokens > longest)
+    return trained if trained > 1 and model.init == "random" else max(trained, model.longest_context)

@@ -16,6 +16,7 @@ from ..data.sources import open_sources
 from ..job.job import Job
 from ..job.team import Team
 from ..runtime.sharded_model import ShardedModel
+from ..weights.model_record import ModelRecord
 from .benchmarks import Benchmarks
 from .loss import Selection, measure_loss
 from .passkey import Prompts, passkey_prompts
@@ -43,6 +44,9 @@ class Suite:
         for key in BENCHMARK_KEYS if not settings.benchmarks else ():
             if getattr(settings, key):
                 note(f"warning: eval.{key} has no effect, since eval.tasks names no task of the harness")
+        chat = ModelRecord.inherited_by(config).chat
+        if settings.benchmarks and not settings.chat and chat and chat.has_turns:
+            note("These weights were tuned on conversations. eval.chat=true asks the tasks in their chat template.")
 
     def open_benchmarks(self, job: Job) -> None:
         if self._config.eval.benchmarks:

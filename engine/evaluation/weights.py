@@ -43,7 +43,7 @@ def for_its_weights(config: Config, team: Team) -> Inherited:
     weights = config.eval.weights or team.lead(lambda: _default_weights(config))
     config = changed(config, eval={"weights": weights})
     if weights == "init":
-        check_init_is_chosen(config.model, "evaluate")
+        check_init_is_chosen(config.model, "use")
     elif not config.lora.rank and (adapters := team.lead(lambda: _adapters_of(weights))):
         config.lora = LoraConfig.model_validate(adapters.pop("lora"))
         config = changed(config, **adapters)

@@ -72,6 +72,6 @@ def _last_line(run: RunState, step: int) -> str:
     if not config.checkpoint.every:
         return f"Ended after step {step}. Nothing is saved, since checkpoint.every is 0."
     if step < config.train.steps:
-        again = "Train again with run.stop_at_step=null" if step == run.last_step else "Run the same command"
+        again = "Train again without run.stop_at_step" if step == run.last_step else "Run the same command"
         return f"Saved and stopped after step {step}. {again} to go on."
     return f"Finished {step} steps. The checkpoints are in {config.saves_in}."

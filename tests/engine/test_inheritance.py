@@ -180,7 +180,7 @@ def test_weights_that_nobody_chose_are_not_tuned_or_evaluated():
     Path("base.yaml").write_text(BASE.replace(", init: pretrained", ""))
     with pytest.raises(Refusal, match=r"To tune model, set model\.init=pretrained"):
         train("adapters", "lora.rank=2")
-    with pytest.raises(Refusal, match=r"To evaluate model, set model\.init=pretrained"):
+    with pytest.raises(Refusal, match=r"To use model, set model\.init=pretrained"):
         run_ranks(1, rank_evaluate, load_config("base.yaml"))
 
 

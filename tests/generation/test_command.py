@@ -3,9 +3,12 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -97,7 +100,32 @@ def test_an_answer_streams_as_text_and_ends_when_its_reader_does(tmp_path):
         notes = process.stderr.read().decode()
     assert re.search(rb"\\x1[0-9a-f]", first) and not re.search(rb"[\x10-\x1f]", first)
     assert "the prompt has 10 tokens, and the model knows up to 4" in notes
-    assert process.returncode == 1 and notes.endswith("error: stopped before the answer's end.\n")
+    assert process.returncode == 0 and "error" not in notes.lower()
+
+
+@pytest.mark.slow
+def test_a_prompt_may_be_piped_in_and_ctrl_c_keeps_what_was_written(tmp_path):
+    tiny_hf.make_model(tmp_path, eos_token_id=None, max_position_embeddings=12)
+    tiny_hf.make_tokenizer(tmp_path, eos=None)
+    command, pipes = (
+        [*COMMAND, tmp_path, "--prompt-file", "-", "--json", *ON_CPU],
+        {"capture_output": True, "text": True},
+    )
+    whole = subprocess.run([*command, "--max-tokens", "4"], input="Sing, Muse\n", **pipes)
+    assert "goes on past the 12 tokens" in whole.stderr and json.loads(whole.stdout)["prompt_tokens"] == 10
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*command, "--max-tokens", "1000000"], text=True, **pipes) as process:
+        process.stdin.write("Sing, Muse")
+        process.stdin.close()
+        next(line for line in process.stderr if line.startswith("Weights:"))
+        [rank] = psutil.Process(process.pid).children()
+        start = rank.cpu_times().user
+        while rank.cpu_times().user < start + 4:  # That is many times what the first token takes.
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        cut = json.loads(process.stdout.read())
+        assert "stopped before the answer's end" in process.stderr.read() and process.wait() == 1
+    assert (cut["finish_reason"], cut["token_ids"][0]) == ("interrupted", json.loads(whole.stdout)["token_ids"][0])
 
 
 @pytest.mark.parametrize(
@@ -118,7 +146,36 @@ def test_ranks_that_would_idle_share_the_prompt(monkeypatch, overrides, ranks, l
     assert str(launched[0].parallel.layout(ranks)) == layout
 
 
-def test_a_folder_of_peft_adapters_is_refused_by_name(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(Refusal, match="holds PEFT adapters"):
-        verb.generate(str(tmp_path), [], None, None)
+def test_a_config_need_not_have_the_ranks_that_it_trains_on(monkeypatch):
+    launched = []
+    monkeypatch.setattr(verb, "launch", lambda main, config, *rest, **more: launched.append(config))
+    verb.generate("qwen3-4b-128k", [], 2, None)
+    assert str(launched[0].parallel.layout(2)) == "tp2"
+    with pytest.raises(Refusal, match="needs a multiple of 3 ranks"):
+        verb.generate("tiny", ["parallel.sp=3"], 2, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("adapters", "holds PEFT adapters"),
+        ("model/model.safetensors", "Name its folder, model"),
+        ("runs", "Name one, such as runs/sailor"),
+        ("runs/sailr", "Did you mean runs/sailor"),
+        ("tiny wind blew", "put all of that in quotes"),
+        ("tiny top_p=0.9", "as the option --top-p"),
+    ],
+)
+def test_a_near_miss_is_told_what_was_meant(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    for name in (
+        "adapters/adapter_config.json",
+        "model/config.json",
+        "model/model.safetensors",
+        "runs/sailor/config.yaml",
+    ):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    source, *overrides = arguments.split()
+    with pytest.raises(Refusal, match=words):
+        verb.generate(source, overrides, None, None)

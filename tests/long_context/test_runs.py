@@ -24,7 +24,7 @@ from ithaca.engine.weights.inheritance import inherit
 from ithaca.engine.weights.source import ResumeSource
 from ithaca.models.mixers.gated_delta import GatedDelta
 from ithaca.parallel_state import Layout, Refusal
-from ithaca.tools.evaluate import resolved
+from ithaca.tools.weights import resolved
 from tests.engine.evaluation.references import losses_by_token, write_source
 from tests.engine.evaluation.test_evaluate import rank_evaluate
 from tests.engine.runs import column, run_config, stored

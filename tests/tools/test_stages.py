@@ -21,7 +21,7 @@ from ithaca.engine.config.run import CheckpointConfig
 from ithaca.engine.training.recipe_folder import write_recipe
 from ithaca.parallel_state import Refusal
 from ithaca.tools import cli, evaluate
-from ithaca.tools.evaluate import resolved
+from ithaca.tools.weights import resolved
 from tests.engine.runs import column, rank_train, stored
 from tests.local_cluster import local_cluster, obstacle, until
 from tests.ports import reserved_port, torchrun

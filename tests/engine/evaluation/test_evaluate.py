@@ -22,7 +22,7 @@ from ithaca.engine.job.job import Job
 from ithaca.engine.job.team import Team
 from ithaca.engine.weights.source import ResumeSource
 from ithaca.parallel_state import Failure, Refusal
-from ithaca.tools.evaluate import resolved
+from ithaca.tools.weights import resolved
 from tests.engine.evaluation.references import losses_by_token, model_of, write_source
 from tests.engine.runs import column, run, run_config
 from tests.oracle import LOSS_TOLERANCE, loud_weights, make_config, reference_model, start_trainer

@@ -17,7 +17,8 @@ from ithaca.engine.job.job import Job
 from ithaca.engine.watch.scores import read_scores, take_unlogged, write_scores
 from ithaca.parallel_state import Failure, Refusal
 from ithaca.tools.compare import compare
-from ithaca.tools.evaluate import check_for_milestones, resolved
+from ithaca.tools.evaluate import check_for_milestones
+from ithaca.tools.weights import resolved
 from tests.engine.evaluation.harness_tasks import offline_variables, write_tasks
 from tests.engine.runs import column, rank_train, run, run_config, stored, write_corpus
 from tests.oracle import LOSS_TOLERANCE
@@ -137,7 +138,7 @@ def test_training_goes_on_after_a_task_fails_and_the_milestone_is_scored_later(t
     lock.release()
     assert said.count("The results are in") == 1 and len(in_tensorboard(run_dir)) == 2
     assert_scored(run_dir, [2, 4, 5])
-    assert "has 3 milestones, all scored" in run_ranks(1, rank_score, resolved(str(run_dir), [], 1))[0]
+    assert "has scores for every milestone" in run_ranks(1, rank_score, resolved(str(run_dir), [], 1))[0]
     assert sorted(in_tensorboard(run_dir)) == as_charted(run_dir) and len(in_tensorboard(run_dir, "train/loss")) == 5
     assert (run_dir / "metrics.jsonl").read_bytes() == metrics
 
