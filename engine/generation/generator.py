@@ -19,6 +19,7 @@ from .batches import next_tokens_batch, prompt_batch
 from .sampling import GREEDY, Sampling
 
 MOST_SEQUENCES = 32  # A data-parallel rank continues no more at once, since it attends to them one by one.
+DEVICE_SHARE = 1 / 4  # Caches take no more of a GPU, since a context that trains by offloading might not fit.
 _NOT_FINITE = -1
 
 Finished = Callable[[int, list[int]], bool]  # It gets a prompt's number and its new tokens so far.
@@ -68,12 +69,13 @@ class Generator:
 
     def _read(self, prompts: Sequence[Sequence[int]], numbers: list[int]) -> dict[int, Cache]:
         """Returns the caches of this data-parallel rank's prompts. A prompt's last token is left for `_next_tokens`."""
-        caches = {}
+        caches, device = {}, self._groups.device
+        room = DEVICE_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else np.inf
         for first in range(0, len(numbers), self._dp_size):
             together = numbers[first : first + self._dp_size]
             number = together[self._dp_rank] if self._dp_rank < len(together) else None
             tokens = () if number is None else prompts[number][:-1]
-            cache = Cache(len(tokens))
+            cache = Cache(len(tokens), room / -(-len(numbers) // self._dp_size))
             if longest := len(prompts[together[0]]) - 1:
                 batch = prompt_batch(tokens, longest, self._model.config.model.spec, self._groups)
                 batch.prompt_cache = cache if cache.length else None

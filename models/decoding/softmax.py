@@ -34,7 +34,7 @@ class SoftmaxDecoding(Decoding):
         if first < len(positions):
             tokens = self._with_tables(call.x, call.context)
             keys_and_values = call.tiles.forward(lambda *given: self._project(*given)[1:], tokens, call.weights)
-            cache.keys_and_values[call.context.layer].extend([x[first:] for x in keys_and_values], positions[first:])
+            cache.keep_prompt(call.context.layer, [x[first:] for x in keys_and_values], positions[first:])
 
     def __call__(self, x: Tensor, weights: Weights, context: Context, caches: Sequence[Cache]) -> Tensor:
         mixer, (q, k, v) = self._mixer, self._project(self._with_tables(x, context), weights)
@@ -48,7 +48,7 @@ class SoftmaxDecoding(Decoding):
                 own.extend([k[row : row + 1], v[row : row + 1]], np.array([cache.length]))
             own.forget_before(self._oldest_seen(cache))
             if own:
-                keys, values = own.tensors
+                keys, values = (each.to(q.device) for each in own.tensors)
                 out[row], lse[row] = self._attend(q[row], keys, values, head_weights)
         if caches:
             out = self._merged(out, lse, sinks=head_weights[0].to(wide) if mixer.sinks else None)

@@ -5,10 +5,12 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from ithaca.engine.checkpoint import open_checkpoint
 from ithaca.engine.config.load import load_config
 from ithaca.engine.diagnostics.verify import verify
+from ithaca.engine.generation import generator
 from ithaca.engine.generation.generator import Generator
 from ithaca.engine.runtime.setup import start_runtime
 from ithaca.engine.runtime.sharded_model import ShardedModel
@@ -170,6 +172,20 @@ def test_generation_neither_races_nor_deadlocks_nor_compiles(on_h100, tmp_path, 
     traces = on_h100(run_job, job_config(tmp_path, f"{SHORT} {overrides}"), ranks, generate)
     assert violations(traces) == {}
     assert all(any(launch.phase == "generating" for launch in trace.launches) for trace in traces)
+
+
+def generate_with_room_for_one_layer(config, job):
+    model, batches = ShardedModel(config, start_runtime(config, job)), []
+    model.stages[0].register_forward_pre_hook(lambda _, arguments: batches.append(arguments[1]))
+    one_layer = 1000 * 2 * config.model.kv_heads * config.model.head_size * torch.bfloat16.itemsize
+    generator.DEVICE_SHARE = 1.5 * one_layer / torch.cuda.get_device_properties(job.device).total_memory
+    Generator(model, job).complete([[1] * 1001], 3, lambda number, tokens: False)
+    held = batches[-1].continued[0].keys_and_values.values()
+    assert [(len(each), each.tensors[0].device.type) for each in held] == [(1003, "cuda"), (1003, "cpu")]
+
+
+def test_generation_offloads_the_cache_that_a_gpu_has_no_room_for(on_h100, tmp_path):
+    assert violations(on_h100(run_job, job_config(tmp_path, SHORT), 1, generate_with_room_for_one_layer)) == {}
 
 
 def test_the_main_job_saves_and_resumes(on_h100, tmp_path):
