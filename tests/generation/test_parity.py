@@ -1,12 +1,14 @@
 """Greedy tokens, and the logits behind them, against Transformers' `generate` on one process."""
 
 import pytest
+import torch
 
 from ithaca.models.architecture import FAMILIES
 from tests.engine.test_parity import layout
 from tests.generation.reference import MODELS, assert_as_transformers, make_case, rank_generate
 from tests.long_context.reference import DEEPSEEK, GPT_OSS, NEXT, QWEN
 from tests.models.families import GEMMA, OLMO2, SHARED_KV
+from tests.oracle import relative_error
 from tests.ranks import run_ranks
 
 SMALLEST = {"memory": {"mode": "smallest", "tile_tokens": 12}}
@@ -54,3 +56,13 @@ def test_several_prompts_on_every_axis(text, models, settings):
 @pytest.mark.slow
 def test_an_answer_outgrows_the_room_that_its_cache_began_with():
     assert_layout_matches("dp1", [GEMMA], lengths=(9,), max_tokens=300)
+
+
+@pytest.mark.slow
+def test_in_bf16_the_first_tokens_logits_stay_near_those_in_fp32():
+    """Later tokens may differ, once a near tie has gone the other way."""
+    models = GEMMA, QWEN, DEEPSEEK | {"first_k_dense_replace": 2}
+    cases = [make_case(model, max_tokens=2, train={"dtype": dtype}) for model in models for dtype in ("fp32", "bf16")]
+    [results] = run_ranks(1, rank_generate, cases)
+    first = [torch.from_numpy(logits[0, 36]) for _, logits in results]
+    assert all(0 < relative_error(narrow, wide) < 0.05 for wide, narrow in zip(first[::2], first[1::2], strict=True))
