@@ -89,7 +89,7 @@ class Architecture(OpenSettings):
     bos_token_id: int | None = None
     """Carried into exports."""
     eos_token_id: int | list[int] | None = None
-    """Carried into exports."""
+    """Carried into exports. Generation stops at it, if the tokenizer is that of `hf` and lists no stop tokens."""
     sublayers: list[SerializeAsAny[Replacement]] = []
     """Registered sublayers in place of the family's own, each as `{type: NAME, layers: [...]}` with its keys."""
 

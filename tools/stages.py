@@ -20,7 +20,7 @@ def one_stage(source: str, overrides: list[str], when_finished: bool = False) ->
     """
     if in_bucket(source) or Path(source, STAGES).expanduser().is_file():
         return str(newest_stage(checked_location(source, "CONFIG"))), overrides
-    folder, named = Path(source).expanduser(), [each for each in overrides if _key(each) == "run.stage"]
+    folder, named = Path(source).expanduser(), [each for each in overrides if key_of(each) == "run.stage"]
     if stage_folders(folder):
         recipe = load_recipe(folder / CONFIG, [f"run.dir={json.dumps(str(folder))}", *named])
         stage = folder / _pick(recipe, when_finished)
@@ -49,5 +49,5 @@ def _pick(recipe: Recipe, when_finished: bool) -> str:
     return newest if newest in recipe.chosen and not when_finished else recipe.chosen[-1]
 
 
-def _key(override: str) -> str:
+def key_of(override: str) -> str:
     return override.partition("=")[0].strip()

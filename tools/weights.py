@@ -16,7 +16,7 @@ from ..engine.storage.copies import local_copy
 from ..engine.storage.locations import checked_location, in_bucket, lies_in
 from ..models.hub import HubId
 from ..parallel_state.errors import Refusal
-from .stages import one_stage
+from .stages import key_of, one_stage
 
 
 def resolved(source: str, overrides: list[str], ranks: int) -> Config:
@@ -45,7 +45,7 @@ def resolved(source: str, overrides: list[str], ranks: int) -> Config:
 
 
 def typed_keys(overrides: list[str]) -> set[str]:
-    return {override.partition("=")[0].strip() for override in overrides}
+    return set(map(key_of, overrides))
 
 
 def _is_hugging_face_model(source: str) -> bool:

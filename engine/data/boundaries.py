@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from ...parallel_state.errors import Refusal
 from ..config.data import DataConfig
-from .tokenizer import TEMPLATE_FILE, Tokenizer
+from .tokenizer import Tokenizer
 
 AUTO, NONE = "auto", "none"
 # Model families spell the end of a text in these ways. If a tokenizer has several, the first counts.
@@ -83,8 +83,7 @@ def _end_of_text(tokenizer: Tokenizer) -> int:
     stops = tokenizer.settings("generation_config.json").get("eos_token_id")
     if listed := [end for end in ends if isinstance(stops, list) and str(end) in map(str, stops)]:
         return listed[0]
-    has_turns = (tokenizer.folder / TEMPLATE_FILE).exists()
-    return ends[0] if has_turns or tokenizer.settings("tokenizer_config.json").get("chat_template") else declared
+    return ends[0] if tokenizer.has_chat_template() else declared
 
 
 def as_setting(tokenizer: Tokenizer, number: int | None) -> str:

@@ -109,6 +109,11 @@ class Tokenizer:
             raise Refusal(f"{file} does not hold a JSON object. Mend it, or copy it again.")
         return settings
 
+    def has_chat_template(self) -> bool:
+        return (self.folder / TEMPLATE_FILE).exists() or bool(
+            self.settings("tokenizer_config.json").get("chat_template")
+        )
+
     def declared(self, kind: str) -> int:
         """Returns the id that the tokenizer's files give as its `eos` or its `bos`."""
         for name in CONFIG_FILES:
@@ -153,6 +158,9 @@ class ByteTokenizer(Tokenizer):
 
     def settings(self, name: str) -> dict[str, Any]:
         return {"eos_token_id": 256}
+
+    def has_chat_template(self) -> bool:
+        return False
 
 
 def byte_tokenizer() -> tokenizers.Tokenizer:

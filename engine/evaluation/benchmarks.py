@@ -4,21 +4,18 @@ import json
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
 from ...parallel_state.errors import Failure, Interrupted, Refusal
 from ..config.schema import Config
-from ..data.boundaries import choose_boundaries
 from ..data.tokenizer import Tokenizer, open_tokenizer
 from ..generation.generator import Generator
 from ..generation.sampling import Sampling
-from ..generation.text import declared_stops
+from ..generation.text import declared_stops, document_stops
 from ..job.job import Job
 from ..job.team import Team
 from ..runtime.sharded_model import ShardedModel
-from ..weights.model_record import ModelRecord
 from .harness.process import HarnessProcess, HarnessSpec
 from .likelihood import log_likelihoods
 from .scorer import PROGRESS_EVERY_S, Scorer
@@ -55,12 +52,8 @@ def _check_harness(config: Config) -> None:
 
 
 def _stop_ids(config: Config, tokenizer: Tokenizer) -> list[int]:
-    record = ModelRecord.inherited_by(config)
-    stops = declared_stops(config, tokenizer, record)
-    if config.data.train:  # A run that has just begun has no record of how its documents end.
-        with suppress(Refusal):
-            stops.append(choose_boundaries(tokenizer, config.data.bos, config.data.eos).eos)
-    return [stop for stop in stops if stop is not None]
+    """A run that has just begun has no record of how its documents end, so its data is asked too."""
+    return declared_stops(config, tokenizer) + (document_stops(config, tokenizer) if config.data.train else [])
 
 
 class Benchmarks:

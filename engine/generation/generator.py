@@ -40,7 +40,8 @@ class Generator:
         written: list[list[int]] = [[] for _ in prompts]
         with self._passes():
             for going in self._batches(prompts, max_tokens):
-                caches, rows = self._read(prompts, going), -(-len(going) // self._dp_size)
+                rows = -(-len(going) // self._dp_size)  # No data-parallel rank has more of these prompts.
+                caches = self._read(prompts, going, rows)
                 while going := [number for number in going if len(written[number]) < max_tokens]:
                     last = {number: (written[number] or prompts[number])[-1] for number in going}
                     for number, token in self._next_tokens(last, caches, rows, sampling).items():
@@ -67,7 +68,7 @@ class Generator:
             yield waiting[:count]
             del waiting[:count]
 
-    def _read(self, prompts: Sequence[Sequence[int]], numbers: list[int]) -> dict[int, Cache]:
+    def _read(self, prompts: Sequence[Sequence[int]], numbers: list[int], rows: int) -> dict[int, Cache]:
         """Returns the caches of this data-parallel rank's prompts. A prompt's last token is left for `_next_tokens`."""
         caches, device = {}, self._groups.device
         room = DEVICE_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else np.inf
@@ -75,7 +76,7 @@ class Generator:
             together = numbers[first : first + self._dp_size]
             number = together[self._dp_rank] if self._dp_rank < len(together) else None
             tokens = () if number is None else prompts[number][:-1]
-            cache = Cache(len(tokens), room / -(-len(numbers) // self._dp_size))
+            cache = Cache(len(tokens), room / rows)
             if longest := len(prompts[together[0]]) - 1:
                 batch = prompt_batch(tokens, longest, self._model.config.model.spec, self._groups)
                 batch.prompt_cache = cache if cache.length else None
@@ -88,10 +89,7 @@ class Generator:
     def _next_tokens(
         self, last: dict[int, int], caches: dict[int, Cache], rows: int, sampling: Sampling
     ) -> dict[int, int]:
-        """Takes each unfinished prompt's last token, and returns its next. One rank chooses each, and tells all.
-
-        No data-parallel rank has more than `rows` of them.
-        """
+        """Takes each unfinished prompt's last token, and returns its next. One rank chooses each, and tells all."""
         own = [number for number in last if number in caches]
         batch = next_tokens_batch([last[n] for n in own], [caches[n] for n in own], min(rows, len(last)), self._groups)
         chosen = dict.fromkeys(last, 0)

@@ -9,7 +9,7 @@ from ...parallel_state.errors import Refusal
 from ..config.schema import Config
 from ..data.boundaries import choose_bos, choose_boundaries
 from ..data.chat.template import ChatTokenizer
-from ..data.tokenizer import TEMPLATE_FILE, Tokenizer, open_tokenizer
+from ..data.tokenizer import Tokenizer, open_tokenizer
 from ..weights.model_record import ModelRecord
 from .request import Prompt
 
@@ -36,16 +36,16 @@ def encode(prompt: Prompt, config: Config) -> Encoded:
     was_tuned = bool(record.chat and record.chat.has_turns)
     by_default = was_tuned or prompt.system is not None
     is_chat = by_default if prompt.chat is None else prompt.chat
-    stops = declared_stops(config, tokenizer, record)
+    stops = declared_stops(config, tokenizer)
     if is_chat:
         chat = ChatTokenizer(config.data, config.tokenizer)
         system = [] if prompt.system is None else [{"role": "system", "content": prompt.system}]
         ids = chat.prompt_ids([*system, {"role": "user", "content": prompt.text}])
-        stops.append(chat.end_of_turn())
+        stops += [] if (end := chat.end_of_turn()) is None else [end]
     else:
         bos, [text] = choose_bos(tokenizer, config.data.bos), tokenizer.ids([prompt.text])
         ids = [*text] if bos is None or bos in text[:1] else [bos, *text]
-        if prompt.chat is None and _has_template(tokenizer):
+        if prompt.chat is None and tokenizer.has_chat_template():
             notes.append("The prompt is continued as plain text. --chat puts it through the model's chat template.")
     if not ids:
         raise Refusal("the prompt is empty, and this model has no BOS to start from. Give it some text.")
@@ -54,30 +54,25 @@ def encode(prompt: Prompt, config: Config) -> Encoded:
             f"the prompt has token id {max(ids)}, outside model.vocab_size={config.model.vocab_size}. "
             "Set data.tokenizer to the model's tokenizer."
         )
-    stops = [stop for stop in stops if stop is not None] or [_end_of_document(config, tokenizer)]
-    return Encoded(ids, [stop for stop in stops if stop is not None], is_chat, notes)
+    return Encoded(ids, stops or document_stops(config, tokenizer), is_chat, notes)
 
 
-def declared_stops(config: Config, tokenizer: Tokenizer, record: ModelRecord) -> list[int | None]:
+def declared_stops(config: Config, tokenizer: Tokenizer) -> list[int]:
     """A config's own EOS is that of its Hugging Face model's tokenizer, or else a mere default."""
+    record = ModelRecord.inherited_by(config)
     is_published = unpinned(record.tokenizer or config.data.tokenizer or "") in ("", unpinned(config.model.hf or ""))
     listed = tokenizer.settings("generation_config.json").get("eos_token_id")
     declared = listed if listed is not None else config.model.eos_token_id if is_published else None
     trained = [record.documents and record.documents.eos, record.chat and record.chat.end_of_turn]
-    return [*np.ravel(np.array(declared)).tolist(), *trained]
+    return [stop for stop in (*np.ravel(np.array(declared)).tolist(), *trained) if stop is not None]
 
 
-def _end_of_document(config: Config, tokenizer: Tokenizer) -> int | None:
+def document_stops(config: Config, tokenizer: Tokenizer) -> list[int]:
+    """Returns the token with which this config's data ends a document, if the tokenizer names one."""
     try:
-        return choose_boundaries(tokenizer, config.data.bos, config.data.eos).eos
-    except Refusal:  # A tokenizer need not name one.
-        return None
-
-
-def _has_template(tokenizer: Tokenizer) -> bool:
-    if tokenizer.name == "bytes":
-        return False
-    return (tokenizer.folder / TEMPLATE_FILE).exists() or "chat_template" in tokenizer.settings("tokenizer_config.json")
+        return [choose_boundaries(tokenizer, config.data.bos, config.data.eos).eos]
+    except Refusal:
+        return []
 
 
 class Transcript:
