@@ -1,11 +1,11 @@
 """Scores continuations. They are packed as documents, so that short ones are not padded to the context's length."""
 
-from bisect import bisect_left, insort
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..data import Sample
+from ..data.packing import best_fit
 from .scorer import Scorer
 
 SHORTEST_ROW = 256  # Each length of row is compiled apart.
@@ -16,7 +16,7 @@ class PackedRequests:
 
     def __init__(self, sequences: Sequence[Sequence[int]], targets: Sequence[int], length: int) -> None:
         self._sequences, self._targets, self._length = sequences, targets, length
-        self._rows = _best_fit([len(sequence) for sequence in sequences], length + 1)
+        self._rows = _rows_of(np.array([len(sequence) for sequence in sequences], np.int64), length + 1)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -53,15 +53,10 @@ def _row_length(sizes: list[int], seq_len: int, dp_size: int) -> int:
     return length
 
 
-def _best_fit(sizes: list[int], capacity: int) -> list[list[int]]:
-    """Puts the longest request first, each into the fullest row that holds it."""
-    rows: list[list[int]] = []
-    rooms: list[tuple[int, int]] = []  # It has each row's free room and its number, in order.
-    for request in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
-        if (place := bisect_left(rooms, (sizes[request], 0))) == len(rooms):
-            rooms.append((capacity, len(rows)))
-            rows.append([])
-        room, row = rooms.pop(place)
-        rows[row].append(request)
-        insort(rooms, (room - sizes[request], row))
+def _rows_of(sizes: np.ndarray, capacity: int) -> list[list[int]]:
+    """Returns each row's requests, the longest first."""
+    bins = best_fit(sizes, capacity)
+    rows: list[list[int]] = [[] for _ in range(bins.max(initial=-1) + 1)]
+    for request in np.argsort(-sizes, kind="stable").tolist():
+        rows[bins[request]].append(request)
     return rows
